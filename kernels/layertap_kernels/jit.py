@@ -1,0 +1,95 @@
+"""The `kernel` decorator, and its cache of compiled code.
+
+Numba's own cache serves stale code after an edit in another file or an interrupted write, and raises when no
+folder is writable. This one is keyed by every kernel source, the compiler and the processor. An entry is one
+file, published by rename, and any failure to read or write it only costs a compilation.
+"""
+
+import contextlib
+import functools
+import hashlib
+import pickle
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core import compiler, serialize
+from numba.core.registry import cpu_target
+
+from layertap_kernels.cache import cache_root
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on first use, with IEEE arithmetic in the order written."""
+    return _compile(function, fastmath=False)
+
+
+def reduction(function: Function) -> Function:
+    """Like `kernel`, but sums may be reordered and fused with products, so that they vectorise."""
+    return _compile(function, fastmath={"reassoc", "contract"})
+
+
+def target() -> tuple[str, str, str]:
+    """The triple, processor name and feature list that Numba compiles for."""
+    return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
+
+
+def _compile(function: Function, fastmath: bool | set[str]) -> Function:
+    dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, error_model="numpy")
+    dispatcher._cache = _CompiledCode(f"{function.__module__}.{function.__qualname__}")
+    return cast(Function, dispatcher)
+
+
+@functools.cache
+def _build_key() -> str:
+    versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__, target())
+    digest = hashlib.sha256(repr(versions).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+class _CompiledCode:
+    """The part of Numba's cache interface that a dispatcher calls."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def cache_path(self) -> Path:
+        return cache_root() / "kernels" / _build_key()
+
+    def _entry(self, signature: object) -> Path:
+        return self.cache_path / f"{self._name}-{hashlib.sha256(str(signature).encode()).hexdigest()[:16]}"
+
+    def load_overload(self, signature: object, context: Any) -> Any:
+        try:
+            entry = self._entry(signature).read_bytes()
+        except OSError:
+            return None
+        checksum, payload = entry[:32], entry[32:]
+        if hashlib.sha256(payload).digest() != checksum:
+            return None
+        context.refresh()
+        return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
+
+    def save_overload(self, signature: object, compiled: Any) -> None:
+        payload = serialize.dumps(compiled._reduce())
+        draft = self.cache_path / f"{uuid.uuid4().hex}.tmp"
+        with contextlib.suppress(OSError):
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                draft.write_bytes(hashlib.sha256(payload).digest() + payload)
+                draft.replace(self._entry(signature))
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def flush(self) -> None:
+        """Entries never go stale, so there is nothing to drop."""

@@ -1,0 +1,115 @@
+"""Per-dimension mean and variance, and exact all-pairs cosine anisotropy, from one pass over the rows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from layertap_kernels.arrays import Doubles, Floats
+from layertap_kernels.jit import kernel, reduction
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """A summary of some rows, in float64. `a + b` summarises the rows of both."""
+
+    count: int
+    norm_sum: float
+    """Σ‖x‖."""
+    mean: Doubles
+    deviations: Doubles
+    """Σ(x - mean)², by dimension."""
+    unit_sum: Doubles
+    """Σu by dimension, where u = x / ‖x‖, or zero for a zero vector."""
+    unit_squares: Doubles
+    """Σu², by dimension."""
+
+    @classmethod
+    def empty(cls, width: int) -> Self:
+        return cls(0, 0.0, *np.zeros((4, width)))
+
+    @classmethod
+    def of(cls, rows: Floats) -> Self:
+        count, width = rows.shape
+        if count == 0:
+            return cls.empty(width)
+        # Summing differences from the first row keeps a large mean from cancelling a small variance.
+        shift = rows[0].astype(np.float64)
+        total, squares, unit_sum, unit_squares = np.zeros((4, width))
+        norm_sum = _accumulate(rows, shift, total, squares, unit_sum, unit_squares)
+        deviations = np.maximum(squares - total * total / count, 0)
+        return cls(count, norm_sum, shift + total / count, deviations, unit_sum, unit_squares)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        """The pairwise update of Chan, Golub and LeVeque."""
+        if not (self.count and other.count):
+            return self if self.count else other
+        count = self.count + other.count
+        step = other.mean - self.mean
+        return Moments(
+            count,
+            self.norm_sum + other.norm_sum,
+            self.mean + step * (other.count / count),
+            self.deviations + other.deviations + step * step * (self.count * other.count / count),
+            self.unit_sum + other.unit_sum,
+            self.unit_squares + other.unit_squares,
+        )
+
+    @property
+    def std(self) -> Doubles:
+        """The population standard deviation of each dimension."""
+        return np.sqrt(self.deviations / max(self.count, 1))
+
+    @property
+    def contributions(self) -> Doubles:
+        """Each dimension's part of the mean cosine over all pairs of rows: ((Σu)² - Σu²) / (n(n - 1))."""
+        if self.count < 2:
+            return np.full_like(self.mean, np.nan)
+        return (self.unit_sum**2 - self.unit_squares) / float(self.count * (self.count - 1))
+
+
+@reduction
+def _norm(row: Floats) -> float:
+    total = 0.0
+    for j in range(len(row)):
+        total += np.float64(row[j]) * np.float64(row[j])
+    return float(np.sqrt(total))
+
+
+@kernel
+def _inverse(norm: float) -> float:
+    return 1 / norm if norm > 0 else 0.0
+
+
+@reduction
+def _accumulate(
+    rows: Floats, shift: Doubles, total: Doubles, squares: Doubles, unit_sum: Doubles, unit_squares: Doubles
+) -> float:
+    """Add Σ(x - shift), Σ(x - shift)², Σu and Σu² to the four arrays. Returns Σ‖x‖."""
+    norm_sum = 0.0
+    whole = len(rows) - len(rows) % 4
+    for i in range(0, whole, 4):  # four rows for each load and store of the sums
+        a, b, c, d = rows[i], rows[i + 1], rows[i + 2], rows[i + 3]
+        na, nb, nc, nd = _norm(a), _norm(b), _norm(c), _norm(d)
+        norm_sum += (na + nb) + (nc + nd)
+        ia, ib, ic, id_ = _inverse(na), _inverse(nb), _inverse(nc), _inverse(nd)
+        for j in range(len(shift)):
+            w, x, y, z = np.float64(a[j]), np.float64(b[j]), np.float64(c[j]), np.float64(d[j])
+            p, q, r, s = w - shift[j], x - shift[j], y - shift[j], z - shift[j]
+            total[j] += (p + q) + (r + s)
+            squares[j] = squares[j] + p * p + q * q + r * r + s * s
+            p, q, r, s = w * ia, x * ib, y * ic, z * id_
+            unit_sum[j] += (p + q) + (r + s)
+            unit_squares[j] = unit_squares[j] + p * p + q * q + r * r + s * s
+    for i in range(whole, len(rows)):
+        a = rows[i]
+        na = _norm(a)
+        norm_sum += na
+        ia = _inverse(na)
+        for j in range(len(shift)):
+            p, u = a[j] - shift[j], a[j] * ia
+            total[j] += p
+            squares[j] += p * p
+            unit_sum[j] += u
+            unit_squares[j] += u * u
+    return norm_sum

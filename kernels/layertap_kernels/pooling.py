@@ -1,0 +1,43 @@
+"""Pool spans of token vectors into one vector each."""
+
+import numpy as np
+
+from layertap_kernels.arrays import Floats, Ints
+from layertap_kernels.jit import kernel
+
+
+def pool(states: Floats, starts: Ints, stops: Ints, *, maximum: bool = False) -> Floats:
+    """out[i] = the mean, or the maximum, of states[starts[i]:stops[i]]. No span may be empty."""
+    if len(starts) != len(stops) or ((starts < 0) | (starts >= stops) | (stops > len(states))).any():
+        raise ValueError("a span is empty or lies outside the batch")
+    out = np.empty((len(starts), states.shape[1]), np.float32)
+    (_maximum if maximum else _mean)(states, starts, stops, out)
+    return out
+
+
+@kernel
+def _mean(states: Floats, starts: Ints, stops: Ints, out: Floats) -> None:
+    for i in range(len(starts)):
+        row, first = out[i], states[starts[i]]
+        for j in range(len(row)):
+            row[j] = first[j]
+        for t in range(starts[i] + 1, stops[i]):
+            token = states[t]
+            for j in range(len(row)):
+                row[j] += token[j]
+        count = np.float32(stops[i] - starts[i])
+        if count > 1:
+            for j in range(len(row)):
+                row[j] /= count
+
+
+@kernel
+def _maximum(states: Floats, starts: Ints, stops: Ints, out: Floats) -> None:
+    for i in range(len(starts)):
+        row, first = out[i], states[starts[i]]
+        for j in range(len(row)):
+            row[j] = first[j]
+        for t in range(starts[i] + 1, stops[i]):
+            token = states[t]
+            for j in range(len(row)):
+                row[j] = np.maximum(row[j], token[j])  # unlike max(), this keeps a NaN

@@ -1,0 +1,39 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import layertap_kernels
+
+PROGRAM = """
+import numpy as np
+from layertap_kernels import pooling
+value = pooling.pool(np.array([[1], [3]], np.float32), np.array([0]), np.array([2]))[0, 0]
+print(value, "cached" if pooling._mean.stats.cache_hits else "compiled")
+"""
+
+
+def run(cache, **environment):
+    environment = os.environ | {"LAYERTAP_CACHE": str(cache)} | environment
+    return subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True).split()
+
+
+def test_code_is_cached_and_a_damaged_entry_is_rebuilt(tmp_path):
+    assert run(tmp_path) == ["2.0", "compiled"]
+    assert run(tmp_path) == ["2.0", "cached"]
+    (entry,) = tmp_path.glob("kernels/*/*")
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert run(tmp_path) == ["2.0", "compiled"]
+
+
+def test_an_edit_in_another_file_is_noticed(tmp_path):
+    copy = shutil.copytree(Path(layertap_kernels.__file__).parent, tmp_path / "source/layertap_kernels")
+    run(tmp_path, PYTHONPATH=str(copy.parent))
+    (copy / "half.py").write_text("# edited\n")
+    assert run(tmp_path, PYTHONPATH=str(copy.parent)) == ["2.0", "compiled"]
+
+
+def test_kernels_run_without_a_writable_cache(tmp_path):
+    (tmp_path / "file").touch()
+    assert run(tmp_path / "file/cache") == ["2.0", "compiled"]
