@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test format bench-setup
+
+demo: .venv/demo.stamp
+	$(BIN)/layertap extract examples/mouse.txt -o demo.store --overwrite
+	$(BIN)/layertap stats demo.store
+
+test: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+format: .venv/test.stamp
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# NeuroX pins old packages that it runs without. OpenVINO's only other dependency reports usage.
+bench-setup: .venv/test.stamp
+	$(BIN)/pip install -q -c constraints.txt h5py matplotlib scikit-learn sentence-transformers
+	$(BIN)/pip install -q -c constraints.txt --no-deps neurox openvino
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q -c constraints.txt -e ".[torch]" hypothesis import-linter mypy pytest ruff types-regex
+	touch $@

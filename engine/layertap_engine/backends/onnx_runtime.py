@@ -1,0 +1,71 @@
+"""The float32 back end: the padding-free graph under ONNX Runtime."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from layertap_engine.backends.cache import cached_files, source_key
+from layertap_engine.errors import LayertapError, first_line
+from layertap_engine.models.model import Model
+from layertap_engine.tokenize.batch import Batch
+from layertap_kernels.arrays import Floats
+from layertap_kernels.pooling import pool
+
+_WEIGHTS = "weights.bin"
+
+log = logging.getLogger("layertap")
+
+
+class OnnxBackend:
+    batch_tokens = 512
+
+    def __init__(self, model: Model, layers: Sequence[int], *, maximum: bool) -> None:
+        path = _cached_graph(model, layers)
+        try:
+            self._session = open_session(str(path))
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+            raise LayertapError(f"Cannot load {path}: {first_line(error)}. Delete its folder to rebuild it.") from error
+        self._maximum = maximum
+
+    def run(self, batch: Batch) -> list[Floats]:
+        inputs = {
+            "input_ids": batch.ids,
+            "position_ids": batch.positions,
+            "token_type_ids": batch.segments,
+            "offsets": batch.offsets,
+        }
+        states = self._session.run(None, inputs)
+        return [pool(layer, batch.starts, batch.stops, maximum=self._maximum) for layer in states]
+
+
+def open_session(graph: str | bytes) -> Any:
+    """A CPU session whose runs stay on the thread that calls them."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, on import; without it, use is reported
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.enable_mem_pattern = False  # it keeps a plan for every input shape, and shapes seldom repeat
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def _cached_graph(model: Model, layers: Sequence[int]) -> Path:
+    # The writers import onnx themselves: that takes over a second, and a warm cache does not need it.
+    def write_weights(path: Path) -> None:
+        from layertap_engine.backends.onnx_graph import trace
+
+        log.info("Exporting %s to ONNX. This happens once.", model.card.name)
+        trace(model.network, [model.network.depth], _WEIGHTS).write_weights(path)
+
+    def write_graph(path: Path) -> None:
+        from layertap_engine.backends.onnx_graph import trace
+
+        trace(model.network, layers, _WEIGHTS).write_graph(path)
+
+    key = f"onnx/{model.card.hash[:24]}-{source_key(Path(__file__).with_name('onnx_graph.py'))}"
+    graph = f"layers-{hashlib.sha256(repr(list(layers)).encode()).hexdigest()[:12]}.onnx"
+    return cached_files(key, {_WEIGHTS: write_weights, graph: write_graph}) / graph

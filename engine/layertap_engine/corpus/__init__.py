@@ -1,0 +1,1 @@
+"""Read a corpus as records and their words."""

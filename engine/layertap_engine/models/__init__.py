@@ -1,0 +1,1 @@
+"""Find a model, read its weights, and describe its forward pass."""

@@ -1,0 +1,42 @@
+"""The one forward pass. A back end supplies the operations: it may run them, or write them down as a graph."""
+
+from collections.abc import Collection
+from typing import Protocol, TypeVar
+
+from layertap_engine.models.network import Activation, Embeddings, Linear, Network, Norm
+from layertap_engine.options import layer_name
+
+X = TypeVar("X")
+
+
+class Ops(Protocol[X]):
+    """Operations on one packed batch. An `X` stands for a matrix with one row for each token."""
+
+    def embed(self, embeddings: Embeddings) -> X:
+        """The sum of each token's word, segment and position embeddings."""
+
+    def linear(self, x: X, w: Linear, activation: Activation | None = None, residual: X | None = None) -> X:
+        """activation(x @ weight.T + bias) + residual."""
+
+    def norm(self, x: X, w: Norm) -> X: ...
+
+    def attention(self, query: X, key: X, value: X, heads: int, causal: bool) -> X:
+        """Scaled dot-product attention within each input of the batch."""
+
+    def tap(self, name: str, x: X) -> None:
+        """Emit `x`."""
+
+
+def forward(ops: Ops[X], network: Network, layers: Collection[int]) -> None:
+    """Tap the given layers, in order, and stop after the last."""
+    x = ops.norm(ops.embed(network.embeddings), network.embedding_norm)
+    if 0 in layers:
+        ops.tap(layer_name(0), x)
+    for layer, block in enumerate(network.blocks[: max(layers)], 1):
+        query, key, value = (ops.linear(x, w) for w in (block.query, block.key, block.value))
+        mixed = ops.attention(query, key, value, network.heads, network.causal)
+        x = ops.norm(ops.linear(mixed, block.attention_out, residual=x), block.attention_norm)
+        neurons = ops.linear(x, block.mlp_in, activation=network.activation)
+        x = ops.norm(ops.linear(neurons, block.mlp_out, residual=x), block.mlp_norm)
+        if layer in layers:
+            ops.tap(layer_name(layer), x)

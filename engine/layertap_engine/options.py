@@ -1,0 +1,113 @@
+"""The choices that decide what a store holds. Imports nothing heavy, because `--help` reads it."""
+
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, SupportsIndex, get_args
+
+from layertap_engine.errors import InputError
+
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+
+Unit = Literal["word", "token", "sentence"]
+Pool = Literal["mean", "first", "last", "max", "cls"]
+Special = Literal["drop", "keep", "none"]
+WordRule = Literal["punctuation", "whitespace"]
+Long = Literal["window", "truncate", "error"]
+Precision = Literal["fast", "exact"]
+DType = Literal["float16", "float32"]
+Format = Literal["arrow", "parquet"]
+InputFormat = Literal["auto", "text", "conllu"]
+Device = Literal["auto", "cpu"]
+BackendName = Literal["auto", "onnx"]
+Transform = Literal["zscore"]
+Layers = str | int | Iterable[int]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How records become rows. Every default has been settled against the model."""
+
+    layers: tuple[int, ...]
+    unit: Unit
+    pool: Pool
+    special: Special
+    word_rule: WordRule
+    long: Long
+    max_length: int
+    precision: Precision
+    dtype: DType
+    no_vectors: bool
+
+    def __post_init__(self) -> None:
+        check_choice("unit", self.unit, Unit)
+        check_choice("pool", self.pool, Pool)
+        check_choice("special", self.special, Special)
+        check_choice("word-rule", self.word_rule, WordRule)
+        check_choice("long", self.long, Long)
+        check_choice("precision", self.precision, Precision)
+        check_choice("dtype", self.dtype, DType)
+        if self.pool == "cls" and self.unit != "sentence":
+            raise InputError("--pool cls gives one vector for a whole record. Add --unit sentence.")
+        if self.pool == "cls" and self.special == "none":
+            raise InputError("--pool cls reads a special token, and --special none leaves it out. Drop one of the two.")
+
+
+def check_choice(flag: str, value: object, choices: object) -> None:
+    """Refuse a value that is not in the `Literal` type `choices`."""
+    if value not in get_args(choices):
+        raise InputError(f"--{flag} cannot be {value!r}. Choose from: {', '.join(get_args(choices))}.")
+
+
+def check_positive(flag: str, value: object) -> None:
+    """Refuse anything but None and whole numbers from 1 up."""
+    if value is not None and (not isinstance(value, SupportsIndex) or operator.index(value) < 1):
+        raise InputError(f"--{flag} cannot be {value!r}. Give a whole number, 1 or more.")
+
+
+def parse_layers(layers: Layers, depth: int) -> tuple[int, ...]:
+    """The layers that `all`, `0,6,12`, `9-12`, `-1` or some integers name, in order, for a model of `depth` blocks."""
+
+    def resolve(layer: int) -> int:
+        if not -depth - 1 <= layer <= depth:
+            raise InputError(
+                f"The model has no layer {layer}. Choose --layers from 0 (the embeddings) to {depth}, "
+                "or from -1 (the last) backwards."
+            )
+        return layer % (depth + 1)
+
+    malformed = InputError(f"Cannot read --layers {layers!r}. Write all, a list (0,6,12), a range (9-12) or -1.")
+    chosen: set[int] = set()
+    if not isinstance(layers, str):
+        for layer in layers if isinstance(layers, Iterable) else [layers]:
+            if not isinstance(layer, SupportsIndex):
+                raise malformed
+            chosen.add(resolve(operator.index(layer)))
+    elif layers.strip().lower() == "all":
+        chosen.update(range(depth + 1))
+    else:
+        for item in layers.split(","):
+            match = re.fullmatch(r"\s*(-?\d{1,9})(?:\s*-\s*(-?\d{1,9}))?\s*", item)
+            if not match or (first := resolve(int(match[1]))) > (last := resolve(int(match[2] or match[1]))):
+                raise malformed
+            chosen.update(range(first, last + 1))
+    if not chosen:
+        raise malformed
+    return tuple(sorted(chosen))
+
+
+def format_layers(layers: Iterable[int]) -> str:
+    """The inverse of `parse_layers`: 0, 9, 10, 11 becomes `0,9-11`."""
+    runs: list[list[int]] = []
+    for layer in layers:
+        if runs and runs[-1][-1] == layer - 1:
+            runs[-1][1:] = [layer]
+        else:
+            runs.append([layer])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def layer_name(layer: int) -> str:
+    """What a layer's tap, graph output and column are called."""
+    return f"layer_{layer}"

@@ -1,0 +1,1 @@
+"""Plan a store, then compute its missing parts."""

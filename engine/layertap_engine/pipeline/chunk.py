@@ -1,0 +1,121 @@
+"""A chunk is a run of rows that is sorted, computed and written together."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from layertap_engine.errors import InputError
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.store.summary import Summary
+from layertap_engine.store.tables import to_column
+from layertap_engine.tokenize.batch import Job, pack_jobs
+from layertap_engine.tokenize.rows import Rows
+from layertap_kernels.arrays import Bools, Floats, Ints
+from layertap_kernels.half import narrow
+from layertap_kernels.moments import Moments
+
+CHUNK_BYTES = 48 << 20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a job leaves to be done in order."""
+
+    summary: Summary
+    """Of the rows that it finished."""
+    piece_rows: Ints
+    piece_tokens: Ints
+    pieces: list[Floats]
+    """For each layer, the pooled pieces of rows that go on in another window."""
+
+
+class Chunk:
+    def __init__(self, extractor: Extractor, rows: Rows, chosen: slice) -> None:
+        self._extractor = extractor
+        self._table = rows.table[chosen]
+        self._counts = Counter(rows.counts if chosen.start == 0 else {})
+        self.jobs = list(pack_jobs(rows, chosen, extractor.backend.batch_tokens))
+        options, shape = extractor.options, (len(self._table), extractor.model.card.width)
+        self._vectors = (
+            {} if options.no_vectors else {name: np.zeros(shape, options.dtype) for name in extractor.columns}
+        )
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def run(self, job: Job) -> Outcome:
+        """Jobs fill different rows, so any number may run at once."""
+        pooled = self._extractor.backend.run(job.batch)
+        partial = ~job.whole
+        whole = [layer[job.whole] for layer in pooled] if partial.any() else pooled
+        return Outcome(
+            self._keep(job.rows[job.whole], whole),
+            job.rows[partial],
+            (job.batch.stops - job.batch.starts)[partial],
+            [layer[partial] for layer in pooled],
+        )
+
+    def finish(self, outcomes: Sequence[Outcome]) -> tuple[pa.RecordBatch, Summary]:
+        summary = Summary.empty(self._extractor.columns, self._extractor.model.card.width)
+        summary.counts = self._counts
+        for outcome in outcomes:
+            summary.add(outcome.summary)
+        if any(len(outcome.piece_rows) for outcome in outcomes):
+            summary.add(self._keep(*_join_pieces(outcomes, maximum=self._extractor.options.pool == "max")))
+        table = self._table
+        for name, vectors in self._vectors.items():
+            column = to_column(vectors)
+            table = table.append_column(pa.field(name, column.type, nullable=False), column)
+        return table, summary
+
+    def _keep(self, rows: Ints, layers: list[Floats]) -> Summary:
+        """Measure finished rows while they are float32, and put them in their places."""
+        moments = {}
+        for name, values in zip(self._extractor.columns, layers, strict=True):
+            moments[name] = Moments.of(values)
+            if not np.isfinite(moments[name].norm_sum):
+                record = self._record(rows, ~np.isfinite(values))
+                raise InputError(f"The model gives NaN or infinity in {name} for record {record}. Check its weights.")
+            if self._vectors and not narrow(values, self._vectors[name], rows):
+                record = self._record(rows, ~np.isfinite(self._vectors[name][rows]))
+                raise InputError(
+                    f"{name} reaches {np.abs(values).max():.3g} in record {record}, and float16 ends at 65504. "
+                    "Extract with --dtype float32 --overwrite."
+                )
+        return Summary(moments)
+
+    def _record(self, rows: Ints, faults: Bools) -> int:
+        return int(self._table["record"][rows[faults.any(axis=1)].min()].as_py())
+
+
+def cut_chunks(extractor: Extractor, rows: Rows) -> Iterator[Chunk]:
+    """Chunks of bounded size, cut between records unless one alone is too large. There is always one."""
+    total = len(rows.table)
+    limit = max(1, CHUNK_BYTES // extractor.vector_bytes)
+    record_starts = np.append(np.flatnonzero(np.asarray(rows.table["index"]) == 0), total)
+    start = 0
+    while True:
+        boundary = record_starts[np.searchsorted(record_starts, start + limit, "right") - 1]
+        stop = int(boundary) if boundary > start else min(start + limit, total)
+        yield Chunk(extractor, rows, slice(start, stop))
+        if (start := stop) == total:
+            return
+
+
+def _join_pieces(outcomes: Sequence[Outcome], *, maximum: bool) -> tuple[Ints, list[Floats]]:
+    piece_rows = np.concatenate([outcome.piece_rows for outcome in outcomes])
+    order = np.argsort(piece_rows, kind="stable")
+    rows, firsts = np.unique(piece_rows[order], return_index=True)
+    weights = np.concatenate([outcome.piece_tokens for outcome in outcomes])[order, None].astype(np.float64)
+    joined = []
+    for layer in zip(*(outcome.pieces for outcome in outcomes), strict=True):
+        pieces = np.concatenate(layer)[order]
+        if maximum:
+            joined.append(np.maximum.reduceat(pieces, firsts))
+        else:
+            mean = np.add.reduceat(pieces * weights, firsts) / np.add.reduceat(weights, firsts)
+            joined.append(mean.astype(np.float32))
+    return rows, joined

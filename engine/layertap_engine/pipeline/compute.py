@@ -1,0 +1,76 @@
+"""Overlap reading, computing and writing.
+
+One thread reads and tokenizes a chunk ahead. A pool runs one batch on each core. The caller's thread receives
+finished chunks in corpus order, and writes them while the pool works through a bounded backlog.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+import pyarrow as pa
+
+from layertap_engine.pipeline.chunk import Chunk, Outcome, cut_chunks
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.store.summary import Summary
+from layertap_engine.tokenize.batch import Job
+from layertap_engine.tokenize.rows import lay_out_rows
+
+BACKLOG = 3
+"""Batches that wait for each core while a chunk is written."""
+
+Advance = Callable[[float, int], None]
+"""Told, from any thread, of rows and tokens done."""
+Result = tuple[pa.RecordBatch, Summary]
+Item = TypeVar("Item")
+
+
+def compute(
+    extractor: Extractor, parts: Iterable[Iterable[pa.RecordBatch]], advance: Advance
+) -> Generator[Result | None, None, None]:
+    """Turn each part's blocks into rows. Yields at least one result for each block, and None after each part."""
+
+    def prepare() -> Iterator[Chunk | None]:
+        for blocks in parts:
+            for block in blocks:
+                yield from cut_chunks(extractor, lay_out_rows(block, extractor.model.tokenizer, extractor.options))
+            yield None
+
+    def submit(chunk: Chunk) -> list[Future[Outcome]]:
+        rows_a_token = len(chunk) / max(1, sum(job.tokens for job in chunk.jobs))
+
+        def run(job: Job) -> Outcome:
+            outcome = chunk.run(job)
+            advance(job.tokens * rows_a_token, job.tokens)
+            return outcome
+
+        return [pool.submit(run, job) for job in chunk.jobs]
+
+    def collect() -> Result | None:
+        chunk, futures = pending.popleft()
+        return None if chunk is None else chunk.finish([future.result() for future in futures])
+
+    def backlog() -> int:
+        return sum(len(futures) or 1 for chunk, futures in islice(pending, 1, None) if chunk is not None)
+
+    pending: deque[tuple[Chunk | None, list[Future[Outcome]]]] = deque()
+    pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
+    try:
+        for chunk in _read_ahead(prepare()):
+            pending.append((chunk, [] if chunk is None else submit(chunk)))
+            while backlog() >= BACKLOG * extractor.threads:
+                yield collect()
+        while pending:
+            yield collect()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    with ThreadPoolExecutor(1, "layertap-read") as reader:
+        upcoming = reader.submit(list, islice(items, 1))
+        while ready := upcoming.result():
+            upcoming = reader.submit(list, islice(items, 1))
+            yield ready.pop()

@@ -1,0 +1,97 @@
+"""A model with its options settled, and the back end that runs it."""
+
+import functools
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from layertap_engine.backends.backend import Backend
+from layertap_engine.backends.onnx_runtime import OnnxBackend
+from layertap_engine.errors import InputError
+from layertap_engine.hardware import usable_threads
+from layertap_engine.models.model import Model
+from layertap_engine.options import (
+    BackendName,
+    Device,
+    DType,
+    Layers,
+    Long,
+    Options,
+    Pool,
+    Precision,
+    Special,
+    Unit,
+    WordRule,
+    check_choice,
+    check_positive,
+    layer_name,
+    parse_layers,
+)
+
+
+@dataclass(frozen=True)
+class Extractor:
+    model: Model
+    options: Options
+    backend_name: str
+    threads: int
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        """Loaded on first use, so that bad input fails before the wait."""
+        return OnnxBackend(self.model, self.options.layers, maximum=self.options.pool == "max")
+
+    @property
+    def columns(self) -> list[str]:
+        return [layer_name(layer) for layer in self.options.layers]
+
+    @property
+    def vector_bytes(self) -> int:
+        """The size of one row's vectors, if they are stored."""
+        return len(self.options.layers) * self.model.card.width * np.dtype(self.options.dtype).itemsize
+
+
+def make_extractor(
+    model: Model,
+    *,
+    layers: Layers,
+    unit: Unit,
+    pool: Pool,
+    special: Special,
+    word_rule: WordRule,
+    long: Long,
+    max_length: int | None,
+    precision: Precision,
+    dtype: DType | None,
+    no_vectors: bool,
+    device: Device,
+    backend: BackendName,
+    threads: int | None,
+) -> Extractor:
+    check_choice("device", device, Device)
+    check_choice("backend", backend, BackendName)
+    check_positive("threads", threads)
+    check_positive("max-length", max_length)
+    shortest = 1 + (0 if special == "none" else model.tokenizer.lead + model.tokenizer.trail)
+    longest = model.network.max_length
+    if max_length is not None and not shortest <= max_length <= longest:
+        raise InputError(
+            f"--max-length cannot be {max_length}. It counts special tokens: for {model.card.name}, "
+            f"choose from {shortest} to {longest}."
+        )
+    if pool == "cls" and not model.tokenizer.lead:
+        raise InputError(f"{model.card.name} puts no special token before the text. Choose a --pool other than cls.")
+    options = Options(
+        layers=parse_layers(layers, model.card.depth),
+        unit=unit,
+        pool=pool,
+        special=special,
+        word_rule=word_rule,
+        long=long,
+        max_length=operator.index(max_length or longest),
+        precision=precision,
+        dtype=dtype or ("float32" if precision == "exact" else "float16"),
+        no_vectors=bool(no_vectors),
+    )
+    return Extractor(model, options, "onnx", threads or usable_threads())

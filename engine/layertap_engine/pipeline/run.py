@@ -1,0 +1,38 @@
+"""The two ways to run the pipeline: into a store's missing parts, or into memory."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+
+from layertap_engine.corpus.block import blocks_of, conform
+from layertap_engine.corpus.record import Record
+from layertap_engine.errors import InputError
+from layertap_engine.pipeline.compute import Advance, compute
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.pipeline.survey import Survey
+from layertap_engine.store.commit import commit_part
+from layertap_engine.store.contents import MemoryContents
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.manifest import Part, Request
+from layertap_engine.store.summary import Summary
+
+
+def run_parts(extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance) -> None:
+    """Compute and commit some parts of a claimed store. Reads nothing but its records."""
+    with closing(compute(extractor, map(store.blocks, parts), advance)) as results:
+        for part in parts:
+            commit_part(store, part, iter(results.__next__, None))
+
+
+def run_in_memory(extractor: Extractor, records: Iterable[Record]) -> MemoryContents:
+    survey = Survey(extractor)
+    blocks = list(blocks_of(records, extractor.options.word_rule))
+    if not blocks:
+        raise InputError("There is nothing to encode. Give at least one text.")
+    part = Part(sum(map(len, blocks)), sum(int(survey.add(block).sum()) for block in blocks))
+    blocks = [conform(block, survey.schema) for block in blocks]
+    batches, summary = [], Summary.empty(extractor.columns, extractor.model.card.width)
+    for rows, its_summary in filter(None, compute(extractor, [blocks], lambda rows, tokens: None)):
+        batches.append(rows)
+        summary.add(its_summary)
+    request = Request(extractor.model.card, extractor.options, "arrow", inputs=())
+    return MemoryContents(survey.manifest(request, [part], blank_lines=0), blocks, batches, summary)

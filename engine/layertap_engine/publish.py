@@ -1,0 +1,37 @@
+"""Write a file so that readers see all of it or none of it, even after a power cut."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def publishing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
+    """Yield a draft's path to write to. If all goes well, the draft is synced and renamed to `path`.
+
+    The draft lies in `drafts`, which must be on the same file system, or else beside `path`.
+    """
+    draft = (drafts or path.parent) / f"{path.name}.{uuid.uuid4().hex[:12]}.tmp"
+    try:
+        yield draft
+        _sync(draft, os.O_RDWR)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        _sync(path.parent, os.O_RDONLY)
+
+
+def publish_text(path: Path, text: str, drafts: Path | None = None) -> None:
+    with publishing(path, drafts) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

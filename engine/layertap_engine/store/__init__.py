@@ -1,0 +1,1 @@
+"""The store on disk and in memory. docs/store.md describes the format."""

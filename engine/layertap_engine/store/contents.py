@@ -1,0 +1,57 @@
+"""What a reader needs from a store, wherever it lives."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import pyarrow as pa
+
+from layertap_engine.store.manifest import Manifest
+from layertap_engine.store.summary import Summary
+from layertap_kernels.moments import Moments
+
+
+class Contents(Protocol):
+    @property
+    def path(self) -> Path | None: ...
+
+    @property
+    def manifest(self) -> Manifest: ...
+
+    def columns(self) -> list[str]:
+        """The names of the rows' columns."""
+
+    def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
+        """In corpus order. `mapped` spares a copy, for batches that the caller will not keep."""
+
+    def records(self) -> Iterator[pa.RecordBatch]: ...
+
+    def moments(self) -> dict[str, Moments]: ...
+
+    def counts(self) -> Counter[str]: ...
+
+
+@dataclass(frozen=True)
+class MemoryContents:
+    manifest: Manifest
+    blocks: list[pa.RecordBatch]
+    batches: list[pa.RecordBatch]
+    summary: Summary
+    path: None = None
+
+    def columns(self) -> list[str]:
+        return list(self.batches[0].schema.names)
+
+    def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
+        return (batch.select(columns) for batch in self.batches)
+
+    def records(self) -> Iterator[pa.RecordBatch]:
+        return iter(self.blocks)
+
+    def moments(self) -> dict[str, Moments]:
+        return self.summary.moments
+
+    def counts(self) -> Counter[str]:
+        return self.summary.counts

@@ -1,0 +1,1 @@
+"""Turn records into tokens, windows, rows and packed batches."""

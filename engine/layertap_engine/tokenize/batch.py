@@ -1,0 +1,86 @@
+"""Sort windows by length and pack them into batches, without padding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from layertap_engine.ragged import offsets_of, owners, places, ranges
+from layertap_engine.tokenize.rows import Rows
+from layertap_engine.tokenize.tokens import Tokens
+from layertap_engine.tokenize.windows import Windows
+from layertap_kernels.arrays import Bools, Ints
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Several inputs to the model, end to end, and the spans of their tokens to pool."""
+
+    ids: Ints
+    positions: Ints
+    segments: Ints
+    offsets: Ints
+    """Input i has the tokens from offsets[i] up to offsets[i + 1]."""
+    starts: Ints
+    stops: Ints
+
+
+@dataclass(frozen=True)
+class Job:
+    """A batch, and the bookkeeping that travels beside it."""
+
+    batch: Batch
+    rows: Ints
+    """The row that each span belongs to."""
+    whole: Bools
+    """Whether the span is all of its row. A row that crosses into another window comes in pieces."""
+    tokens: int
+    """How many of the corpus's tokens the batch accounts for: overlap is not counted twice."""
+
+
+def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
+    """Jobs that compute the chosen rows, which they number from 0. The longest inputs come first."""
+    windows = rows.windows
+    valid = np.flatnonzero(rows.firsts[chosen] < rows.stops[chosen])
+    firsts, stops = rows.firsts[chosen][valid], rows.stops[chosen][valid]
+
+    # A piece is the part of one row that one window owns.
+    first_windows = windows.owner(firsts)
+    n_pieces = windows.owner(stops - 1) - first_windows + 1
+    piece_rows, piece_windows = owners(n_pieces), ranges(first_windows, n_pieces)
+    origins = windows.origins[piece_windows]
+    piece_starts = np.maximum(firsts[piece_rows], windows.owned[piece_windows]) - origins
+    piece_stops = np.minimum(stops[piece_rows], windows.owned[piece_windows + 1]) - origins
+
+    by_window = np.argsort(piece_windows, kind="stable")
+    needed, first_pieces, piece_counts = np.unique(piece_windows[by_window], return_index=True, return_counts=True)
+    queue = np.argsort(-windows.lengths[needed], kind="stable")
+    while len(queue):
+        # Counting every input as the longest also bounds the grid that attention pads them into.
+        group, queue = np.split(queue, [max(1, budget // windows.lengths[needed[queue[0]]])])
+        members = needed[group]
+        ids, positions, offsets = _inputs(rows.tokens, windows, members)
+        pieces = by_window[ranges(first_pieces[group], piece_counts[group])]
+        shifts = np.repeat(offsets[:-1], piece_counts[group])
+        yield Job(
+            Batch(
+                ids, positions, np.zeros_like(ids), offsets, piece_starts[pieces] + shifts, piece_stops[pieces] + shifts
+            ),
+            valid[piece_rows[pieces]],
+            n_pieces[piece_rows[pieces]] == 1,
+            int((windows.owned[members + 1] - windows.owned[members]).sum()),
+        )
+
+
+def _inputs(tokens: Tokens, windows: Windows, members: Ints) -> tuple[Ints, Ints, Ints]:
+    """The ids, positions and offsets of some windows, each wrapped in its record's special tokens."""
+    lengths = windows.lengths[members]
+    positions, window = places(lengths), members[owners(lengths)]
+    from_end = positions - windows.lengths[window]
+    record = windows.records[window]
+    sources = np.select(
+        [positions < tokens.lead, from_end >= -tokens.trail],
+        [tokens.offsets[record] + positions, tokens.offsets[record + 1] + from_end],
+        windows.origins[window] + positions,
+    )
+    return tokens.ids[sources], positions, offsets_of(lengths)

@@ -1,0 +1,49 @@
+"""Cut records into inputs that fit the model.
+
+A record that fits is one window. A longer one gets full windows that overlap by half, the last ending with the
+record. Every window has its own special tokens. Each token is owned by the window in which it is most central,
+the earlier one on a tie, and takes its vector from there. The first window owns the record's leading special
+tokens, and the last its trailing ones.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from layertap_engine.ragged import owners, places
+from layertap_engine.tokenize.tokens import Tokens
+from layertap_kernels.arrays import Ints
+
+
+@dataclass(frozen=True)
+class Windows:
+    """One entry for each window, in corpus order. Tokens are named by their index in the `Tokens`."""
+
+    records: Ints
+    origins: Ints
+    """Token t stands at position t - origin."""
+    lengths: Ints
+    """Special tokens included."""
+    owned: Ints
+    """Window w owns the tokens from owned[w] up to owned[w + 1]."""
+
+    @classmethod
+    def cut(cls, tokens: Tokens, max_length: int) -> Self:
+        room = max_length - tokens.lead - tokens.trail
+        stride = max(1, room // 2)
+        excess = np.maximum(tokens.lengths - max_length, 0)
+        counts = 1 + -(-excess // stride)
+        records, nth = owners(counts), places(counts)
+        shifts = np.minimum(nth * stride, excess[records])
+        halfway = tokens.lead + ((nth - 1) * stride + shifts + room + 1) // 2  # between this centre and the last
+        firsts = tokens.offsets[records]
+        owned = np.append(firsts + np.where(nth == 0, 0, halfway), len(tokens.ids))
+        return cls(records, firsts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)
+
+    def owner(self, token: Ints) -> Ints:
+        return np.searchsorted(self.owned, token, "right") - 1
+
+    def position(self, token: Ints) -> Ints:
+        """Each token's place in the input that its vector comes from."""
+        return token - self.origins[self.owner(token)]

@@ -1,0 +1,3 @@
+from layertap.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line. Modules here import only click until a command runs."""

@@ -1,0 +1,116 @@
+"""The commands. Each passes its flags to the function of the same name, and shows the result."""
+
+import logging
+from typing import Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.flags import choice
+from layertap.cli.show import show_bench, show_info, show_json, show_stats
+from layertap_engine.options import DType, Format, InputFormat, Long, Pool, Special, Transform, Unit, WordRule
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
+@click.version_option(package_name="layertap")
+def commands() -> None:
+    """Every layer of a BERT-like model, one row per word, in Arrow or Parquet.
+
+    \b
+    layertap extract treebank.conllu -o treebank.store
+    layertap stats treebank.store
+    """
+
+
+@commands.command()
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write.")
+@flags.model
+@flags.revision
+@flags.layers
+@choice("--unit", Unit, "What a row stands for. A sentence is one record.")
+@choice("--pool", Pool, "How a row's tokens become one vector. cls is for sentences.")
+@choice("--special", Special, "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
+@choice("--word-rule", WordRule, "How raw text is split into words.")
+@choice("--long", Long, "What to do with a record that is longer than the model takes.")
+@click.option("--max-length", type=int, metavar="N", help="Tokens in one input, special ones too. At most the model's.")
+@flags.precision
+@choice("--dtype", DType, "How vectors are stored, if not as --precision says.", optional=True)
+@choice("--format", Format, "Arrow is faster. DuckDB needs Parquet.")
+@click.option("--no-vectors", is_flag=True, help="Gather statistics without storing the vectors.")
+@click.option("--overwrite", is_flag=True, help="Replace a store that is already there.")
+@flags.device
+@flags.backend
+@flags.threads
+@click.option("--part-rows", type=int, metavar="N", help="About N rows in each file. By default, about 256 MB.")
+@choice("--input-format", InputFormat, "auto goes by the file's name and first lines.")
+@click.option("--encoding", metavar="NAME", help="For input that is not UTF-8 and has no byte order mark.")
+@click.option("--quiet", is_flag=True, help="Show no progress.")
+@flags.as_json
+def extract(as_json: bool, **options: Any) -> None:
+    """Run a model over a corpus, and store its hidden states.
+
+    INPUT is CoNLL-U, or plain text with one record on each line. After an interruption, run the same command again
+    to finish the store.
+    """
+    if options["quiet"]:
+        logging.getLogger("layertap").setLevel(logging.WARNING)
+    (show_json if as_json else show_info)(layertap.info(layertap.extract(**options)))
+
+
+@commands.command()
+@click.argument("store")
+@flags.as_json
+def info(as_json: bool, **options: Any) -> None:
+    """Show what a store holds, and how it was made."""
+    (show_json if as_json else show_info)(layertap.info(**options))
+
+
+@commands.command()
+@click.argument("store")
+@flags.layers
+@click.option(
+    "--where", multiple=True, metavar="COLUMN[=VALUE]", help="Only rows with this label or value. Repeatable."
+)
+@choice("--transform", Transform, "Measure after standardising each dimension.", optional=True)
+@click.option("--fit-on", metavar="STORE", help="Take the transform's statistics from another store.")
+@click.option("--top", default=3, metavar="N", help="How many dimensions to list.")
+@flags.as_json
+def stats(as_json: bool, **options: Any) -> None:
+    """Show each layer's anisotropy and rogue dimensions.
+
+    Anisotropy is the mean cosine over all pairs of rows. A dimension's share is its part of that mean.
+    """
+    (show_json if as_json else show_stats)(layertap.stats(**options))
+
+
+@commands.command("export-onnx")
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="FOLDER", help="The folder to write.")
+@flags.revision
+@flags.layers
+@click.option("--overwrite", is_flag=True, help="Replace an export that is already there.")
+@flags.as_json
+def export_onnx(as_json: bool, **options: Any) -> None:
+    """Write a padding-free ONNX graph, with layers as its outputs."""
+    path = str(layertap.export_onnx(**options))
+    if as_json:
+        show_json({"path": path})
+    else:
+        click.echo(path)
+
+
+@commands.command()
+@flags.model
+@flags.revision
+@flags.layers
+@flags.precision
+@flags.device
+@flags.backend
+@flags.threads
+@click.option("--seconds", default=30.0, metavar="N", help="About how long to measure for.")
+@flags.as_json
+def bench(as_json: bool, **options: Any) -> None:
+    """Measure extraction speed, beside this machine's matrix product rate."""
+    (show_json if as_json else show_bench)(layertap.bench(**options))

@@ -1,0 +1,73 @@
+"""Print results to standard output."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from layertap.sizes import readable_size
+from layertap_engine.options import format_layers
+
+if TYPE_CHECKING:
+    from layertap import Bench, Info, Stats
+
+_ISOTROPIC = 0.005
+
+
+def show_json(result: Any) -> None:
+    click.echo(json.dumps(result, default=dataclasses.asdict, allow_nan=False))
+
+
+def show_info(info: "Info") -> None:
+    counts, options = info.counts, info.options
+    missing = f"unfinished, missing parts {format_layers(info.missing_parts)}"
+    vectors = "statistics only" if options["no_vectors"] else options["dtype"]
+    settings = ("pool", "special", "word_rule", "long", "max_length", "precision")
+    lines = {
+        "store": f"{info.path} ({'complete' if info.complete else missing})",
+        "files": f"{readable_size(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
+        "input": ", ".join(info.inputs[:3]) + (f" and {len(info.inputs) - 3} more" if len(info.inputs) > 3 else ""),
+        "model": info.model + (f" at {info.revision[:12]}" if info.revision else "") + f", {info.backend} back end",
+        "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
+        "layers": f"{format_layers(info.layers)}, width {info.width}, {vectors}",
+        "rows": f"{info.rows:,}, one for each {options['unit']}",
+        "columns": " ".join(info.columns),
+        "records": f"{counts.records:,} ({counts.windowed:,} windowed, {counts.truncated:,} truncated; "
+        f"{counts.blank_lines:,} blank lines skipped)",
+        "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
+        "tokens": f"{counts.tokens:,}",
+    }
+    _table(lines.items(), "<<")
+
+
+def show_stats(stats: "Stats") -> None:
+    click.echo(f"{stats.rows:,} rows, {'z-scored' if stats.transform else 'raw'}\n")
+    rows = [("layer", "anisotropy", "mean norm", "top dimensions (share of the anisotropy)")]
+    for layer in stats.layers:
+        top = "  ".join(f"{dimension.dim:>4} ({dimension.share:.3f})" for dimension in layer.top_dims)
+        shares = top if layer.anisotropy >= _ISOTROPIC else "none: the anisotropy is near zero"
+        rows.append((str(layer.layer), f"{layer.anisotropy:z.4f}", f"{layer.mean_norm:.2f}", shares))
+    _table(rows, ">>><")
+
+
+def show_bench(bench: "Bench") -> None:
+    lines = {
+        "model": f"{bench.model}, {bench.backend} back end, ready in {bench.startup_seconds:.1f} s",
+        "processor": f"{bench.processor}, {bench.threads} thread{'s' * (bench.threads > 1)}",
+        "GEMM": f"{bench.gemm_gflops:,.1f} GFLOP/s in float32",
+    }
+    _table(lines.items(), "<<")
+    click.echo()
+    rows = [(w.name, f"{w.tokens_per_second:,.0f}", f"{w.gflops:,.1f}", f"{w.of_gemm:.0%}") for w in bench.workloads]
+    _table([("workload", "tokens/s", "GFLOP/s", "of GEMM"), *rows], "<>>>")
+
+
+def _table(rows: Iterable[Sequence[str]], alignments: str) -> None:
+    """Cells are never wrapped or cut, so that a table survives a narrow terminal and a pipe."""
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{align}{width}}" for cell, align, width in zip(row, alignments, widths, strict=True))
+        click.echo("  ".join(cells).rstrip())

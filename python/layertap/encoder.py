@@ -1,0 +1,67 @@
+"""`layertap.Encoder`."""
+
+from collections.abc import Iterable
+
+from layertap.store import Store
+from layertap_engine.corpus.files import PathLike
+from layertap_engine.corpus.texts import read_texts
+from layertap_engine.models.model import load_model
+from layertap_engine.options import (
+    DEFAULT_MODEL,
+    BackendName,
+    Device,
+    DType,
+    Layers,
+    Long,
+    Pool,
+    Precision,
+    Special,
+    Unit,
+    WordRule,
+)
+from layertap_engine.pipeline.extractor import make_extractor
+from layertap_engine.pipeline.run import run_in_memory
+
+
+class Encoder:
+    """A model that stays loaded, for texts in memory. The keywords mean what they do for `extract`."""
+
+    def __init__(
+        self,
+        model: PathLike = DEFAULT_MODEL,
+        *,
+        revision: str | None = None,
+        layers: Layers = "all",
+        unit: Unit = "word",
+        pool: Pool = "mean",
+        special: Special = "drop",
+        word_rule: WordRule = "punctuation",
+        long: Long = "window",
+        max_length: int | None = None,
+        precision: Precision = "fast",
+        dtype: DType | None = None,
+        device: Device = "auto",
+        backend: BackendName = "auto",
+        threads: int | None = None,
+    ) -> None:
+        self._extractor = make_extractor(
+            load_model(model, revision),
+            layers=layers,
+            unit=unit,
+            pool=pool,
+            special=special,
+            word_rule=word_rule,
+            long=long,
+            max_length=max_length,
+            precision=precision,
+            dtype=dtype,
+            no_vectors=False,
+            device=device,
+            backend=backend,
+            threads=threads,
+        )
+        _ = self._extractor.backend  # load it now, so that `encode` does not wait
+
+    def encode(self, texts: str | Iterable[str | Iterable[str]]) -> Store:
+        """A store in memory, with one record for each item: a string, or a list of words that are already split."""
+        return Store(run_in_memory(self._extractor, read_texts([texts] if isinstance(texts, str) else texts)))

@@ -1,0 +1,86 @@
+"""`layertap.info`."""
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from layertap.store import Store
+from layertap_engine.corpus.files import PathLike
+from layertap_engine.options import layer_name
+from layertap_engine.store.contents import Contents
+from layertap_engine.store.folder import FOLDERS, StoreFolder
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What the finished parts hold."""
+
+    records: int
+    words: int
+    tokens: int
+    """Special tokens included. A token in two overlapping windows counts once."""
+    unknown: int
+    """Words with an unknown token."""
+    dropped: int
+    """Words with no token: the tokenizer dropped them, or truncation cut them off."""
+    windowed: int
+    """Records that ran in several windows."""
+    truncated: int
+    """Records that were cut short."""
+    blank_lines: int
+    """Lines of plain text that were passed over."""
+
+
+@dataclass(frozen=True)
+class Info:
+    path: str | None
+    complete: bool
+    model: str
+    revision: str | None
+    backend: str
+    inputs: tuple[str, ...]
+    rows: int
+    """As planned, whether finished or not."""
+    layers: tuple[int, ...]
+    width: int
+    columns: tuple[str, ...]
+    """Of the rows, apart from the vectors. Empty until the first part is finished."""
+    options: dict[str, object]
+    """The other keywords of `extract` that decided the contents."""
+    counts: Counts
+    parts: int
+    missing_parts: tuple[int, ...]
+    bytes: int
+    """On disk."""
+
+
+def info(store: Store | PathLike) -> Info:
+    """What a store holds, and how it was made. It need not be finished. A view reports on its whole store."""
+    contents: Contents = store._contents if isinstance(store, Store) else StoreFolder.open(Path(store))
+    manifest, request = contents.manifest, contents.manifest.request
+    missing, size = [], 0
+    if isinstance(contents, StoreFolder):
+        missing = contents.missing_parts()
+        size = sum(file.stat().st_size for folder in FOLDERS for file in (contents.path / folder).glob("part-*"))
+    options = asdict(request.options) | {"format": request.file_format}
+    del options["layers"]
+    layers = request.options.layers
+    counts = contents.counts()
+    counts["blank_lines"] = manifest.blank_lines
+    vectors = set(map(layer_name, layers))
+    return Info(
+        path=None if contents.path is None else str(contents.path),
+        complete=not missing,
+        model=request.model.name,
+        revision=request.model.revision,
+        backend=manifest.backend,
+        inputs=tuple(file.path for file in request.inputs),
+        rows=manifest.rows,
+        layers=layers,
+        width=request.model.width,
+        columns=() if 0 in missing else tuple(name for name in contents.columns() if name not in vectors),
+        options=options,
+        counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),
+        parts=len(manifest.parts),
+        missing_parts=tuple(missing),
+        bytes=size,
+    )

@@ -1,0 +1,121 @@
+import bz2
+import gzip
+import lzma
+
+import pytest
+
+from layertap_engine.corpus.block import blocks_of
+from layertap_engine.corpus.files import FileCorpus
+from layertap_engine.corpus.record import Record
+from layertap_engine.corpus.words import locate_words
+from layertap_engine.errors import InputError
+from reference import TREEBANK
+
+PLAIN = "Otters eat fish.\nCafé prices rose\n"
+WORD = "{}\tword\t_\t_\t_\t_\t{}\t_\t_\t_\n"
+
+
+def read(path, input_format="auto", encoding=None):
+    return list(FileCorpus([path], input_format, encoding))
+
+
+@pytest.mark.parametrize(
+    ("text", "rule", "words"),
+    [
+        ("a well-fed cat's 3rd", "punctuation", ["a", "well", "-", "fed", "cat", "'", "s", "3rd"]),
+        ("cafe\u0301 soft\u00adware", "punctuation", ["cafe\u0301", "soft\u00adware"]),
+        ("猫が好きです 👩\u200d🔬ok", "punctuation", ["猫", "が", "好", "きです", "👩\u200d🔬", "ok"]),
+        ("मराठी भाषा?!", "punctuation", ["मराठी", "भाषा", "?", "!"]),
+        (" well-fed\u00a0cat. ", "whitespace", ["well-fed", "cat."]),
+    ],
+)
+def test_word_rules(text, rule, words):
+    same, spans = locate_words(text, rule)
+    assert same == text
+    assert [text[start:end] for start, end in spans] == words
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("crlf.txt", "\ufeffOtters eat fish.\r\n \r\nCafé prices rose".encode()),
+        ("cr.txt", PLAIN.replace("\n", "\r").encode()),
+        ("utf16.txt", PLAIN.encode("utf-16")),
+        ("utf32", PLAIN.encode("utf-32")),
+        ("a.txt.gz", gzip.compress(PLAIN.encode())),
+        ("a.TXT.BZ2", bz2.compress(PLAIN.encode("utf-16"))),
+        ("a.xz", lzma.compress(PLAIN.encode())),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_text_reads_the_same_however_it_was_saved(write, name, content):
+    assert [record.content for record in read(write(name, content))] == PLAIN.splitlines()
+
+
+def test_only_line_feeds_and_returns_end_a_record(write):
+    corpus = FileCorpus([write("a.txt", "one\u2028two\x85three\ffour\n\nsix\n")], "auto", None)
+    assert [(record.content, record.line) for record in corpus] == [("one\u2028two\x85three\ffour", 1), ("six", 3)]
+    assert corpus.blank_lines == 1
+
+
+def test_another_encoding_must_be_named(write):
+    path = write("legacy.txt", PLAIN.encode("cp1252"))
+    with pytest.raises(InputError, match=r"legacy.txt, line 2 .*--encoding"):
+        read(path)
+    assert read(path, encoding="cp1252")[1].content == "Café prices rose"
+
+
+@pytest.mark.parametrize("name", ["a.conllu", "a.txt", "a.conll"])
+def test_conllu_gives_syntactic_words_with_labels(write, name):
+    first, second = read(write(name, TREEBANK))
+    assert list(first.content) == ["Otters", "do", "n't", "eat", "."]
+    assert first.columns == {"newdoc_id": "river", "sent_id": "one", "text": "Otters don't eat."}
+    assert first.labels["head"] == [4, 4, 4, 0, 4]
+    assert first.labels["feats"] == ["Number=Plur", None, None, None, None]
+    assert (first.line, second.line) == (4, 12)
+
+
+def test_conllu_skips_empty_nodes_and_keeps_odd_forms(write):
+    rest = "\t_" * 8
+    (record,) = read(write("a.conllu", f"0.1\tis{rest}\n1\t12 500{rest}\n2\t_{rest}\n2.1\tx{rest}\n3\t#tag{rest}"))
+    assert list(record.content) == ["12 500", "_", "#tag"]
+
+
+def test_comments_cannot_make_endless_columns(write, caplog):
+    records = read(write("a.conllu", "\n".join(f"# key{n} = 1\n" + WORD.format(1, 0) for n in range(100))))
+    assert len(records) == 100
+    assert sum(len(record.columns) for record in records) == 64
+    assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.conllu", "1 word _ _\n", "line 1 has 1 tab-separated fields"),
+        ("a.conllu", WORD.format(1, 0) + WORD.format(1, 0), "line 2 has the word ID '1' where 2 is due"),
+        ("a.conllu", WORD.format(1, 2), "line 1 has the head '2'"),
+        ("a.conllu", "# only = comments\n", "holds no text"),
+        ("a.txt", " \n\n", "holds no text"),
+        ("a.txt", "ab".encode("utf-16-le"), "line 1 is not utf-8 text"),
+        ("a.txt.gz", gzip.compress(b"text\n" * 99)[:-9], "Cannot read"),
+        ("a.csv", "text\nhello\n", "--input-format text"),
+    ],
+    ids=range(8),
+)
+def test_bad_input_names_the_place(write, name, content, message):
+    with pytest.raises(InputError, match=f"{name}.*{message}|{message}.*{name}"):
+        read(write(name, content))
+
+
+def test_colliding_names_get_a_prefix():
+    record = Record(["a"], columns={"text": 1, "input_text": 2, "layer_3": 3, "year": 4}, labels={"start": [5]})
+    (block,) = blocks_of([record], "punctuation")
+    row = block.to_pylist()[0]
+    assert [row[name] for name in ("text", "input_text", "input_input_text", "input_layer_3", "year")] == [
+        "a",
+        1,
+        2,
+        3,
+        4,
+    ]
+    assert row["words"] == [{"start": 0, "end": 1, "input_start": 5}]

@@ -1,0 +1,114 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+
+import layertap
+from layertap import progress
+from layertap.cli.commands import commands
+from reference import TREEBANK, snapshot
+
+
+@pytest.fixture
+def folder(write, tmp_path, monkeypatch):
+    write("a.conllu", TREEBANK)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_extract_then_info_and_stats(cli, bert, folder, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    extracted = cli("extract", "a.conllu", "-o", "[bold]store", "--model", bert, "--layers", "-1")
+    assert extracted.code == 0
+    assert "9 rows, about" in extracted.err
+    assert "tokens/s, 0:00:00 left" in extracted.err
+    assert "[bold]store (complete)" in extracted.out
+    assert "9 (0 unknown, 1 dropped)" in extracted.out
+    assert cli("info", "[bold]store").out == extracted.out
+    assert json.loads(cli("info", "[bold]store", "--json").out)["counts"]["records"] == 2
+
+    result = json.loads(cli("stats", "[bold]store", "--json").out)
+    assert result["rows"] == 8
+    assert result["layers"][0].keys() == {"layer", "anisotropy", "mean_norm", "top_dims"}
+    assert result["layers"][0]["top_dims"][0].keys() == {"dim", "share", "mean", "std"}
+    assert f"{result['layers'][0]['anisotropy']:.4f}" in cli("stats", "[bold]store").out
+
+
+def test_quiet_json(cli, bert, folder):
+    result = cli("extract", "a.conllu", "-o", "store", "--model", bert, "--quiet", "--json")
+    assert (json.loads(result.out)["rows"], result.err) == (9, "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        ("missing.txt -o new/store", "missing.txt"),
+        ("a.conllu broken.conllu -o new/store", "broken.conllu, line 1"),
+        ("a.conllu broken.conllu -o empty", "broken.conllu, line 1"),
+        ("a.conllu -o new --model nobody/nothing", "nobody/nothing"),
+        ("a.conllu -o new --model ./nowhere", "./nowhere"),
+        ("a.conllu -o new --layers 4", "no layer 4"),
+        ("a.conllu -o new --unit line", "--unit"),
+        ("a.conllu -o new --pool cls", "--unit sentence"),
+        ("a.conllu -o new --max-length 49", "3 to 48"),
+        ("a.conllu -o new --long error --max-length 8", "a.conllu, line 4"),
+        ("a.conllu -o new --threads 0", "--threads"),
+        ("a.conllu -o new --encoding klingon", "--encoding"),
+        ("a.conllu -o a.conllu", "is a file"),
+        ("a.conllu -o a.conllu/store", "Cannot write"),
+        ("a.conllu -o mine --overwrite", "not a layertap store"),
+        ("a.conllu -o site --overwrite", "not a layertap store"),
+    ],
+)
+def test_a_mistake_is_one_line_and_touches_nothing(cli, bert, folder, write, monkeypatch, arguments, names):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for name in ("mine/rows", "site", "empty"):
+        (folder / name).mkdir(parents=True)
+    write("site/manifest.json", '{"format": 1}')
+    write("broken.conllu", "oops")
+    before = snapshot(folder)
+    result = cli("extract", "--model", bert, *arguments.split())
+    assert (result.code, result.out) == (2, "")
+    (line,) = result.err.splitlines()
+    assert line.startswith("Error: ")
+    assert names in line
+    assert snapshot(folder) == before
+
+
+def test_an_interruption_exits_with_130(cli, monkeypatch):
+    def interrupt(**options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("layertap.overview.info", interrupt)
+    assert cli("info", "store").code == 130
+
+
+@pytest.mark.parametrize("name", commands.commands)
+def test_every_flag_is_a_keyword_with_the_same_default(name):
+    command = commands.commands[name]
+    keywords = inspect.signature(getattr(layertap, name.replace("-", "_"))).parameters
+    flags = command.make_context(name, [], resilient_parsing=True).params
+    assert flags.keys() - {"as_json"} == keywords.keys()
+    for keyword in keywords.values():
+        if keyword.default is not keyword.empty:
+            assert flags[keyword.name] == keyword.default
+
+
+def test_help_imports_nothing_heavy():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "layertap", "extract", "--help"], capture_output=True
+    )
+    assert b"--layers" in result.stdout
+    assert b"click" in result.stderr
+    assert b"numpy" not in result.stderr
+
+
+def test_bench_states_speed_against_gemm(cli, bert):
+    result = json.loads(cli("bench", "--model", bert, "--seconds", "0.2", "--threads", "1", "--json").out)
+    assert [workload["name"] for workload in result["workloads"]] == ["sentences", "paragraphs"]
+    for workload in result["workloads"]:
+        linear, attention = 3 * 2 * (4 * 32 * 32 + 2 * 32 * 80), 3 * 4 * 32 * 48
+        assert linear < 1e9 * workload["gflops"] / workload["tokens_per_second"] <= linear + attention + 1e-6
+        assert workload["of_gemm"] == pytest.approx(workload["gflops"] / result["gemm_gflops"])

@@ -1,0 +1,132 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import layertap
+from reference import TREEBANK, random_lines, save_tiny_bert
+
+
+@pytest.fixture(scope="module", params=["arrow", "parquet"])
+def store(request, bert, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("store")
+    (folder / "a.conllu").write_text((TREEBANK + "\n") * 20)
+    options = {"model": bert, "layers": "0,2,3", "precision": "exact", "part_rows": 40, "format": request.param}
+    return layertap.open(layertap.extract(folder / "a.conllu", folder / "store", **options).path)
+
+
+@pytest.fixture(scope="module")
+def train(bert):
+    return layertap.Encoder(bert, precision="exact").encode(random_lines(50))
+
+
+def standardised(vectors, fitted):
+    fitted = fitted.astype(np.float64)
+    return (vectors - fitted.mean(axis=0)) / fitted.std(axis=0)
+
+
+@pytest.mark.parametrize("size", [1, 7, 180, 1000])
+def test_batches_equal_the_whole(store, size):
+    batches = list(store.batches([0, -1], size))
+    assert {len(batch.rows) for batch in batches[:-1]} <= {size}
+    assert np.concatenate([batch.rows for batch in batches]).tolist() == list(range(180))
+    for layer in (0, 3):
+        np.testing.assert_array_equal(np.concatenate([batch.vectors[layer] for batch in batches]), store.vectors(layer))
+
+
+def test_zscore_uses_valid_rows_and_leaves_the_others_zero(store):
+    raw, scored = store.vectors(2), store.vectors(2, transform="zscore")
+    np.testing.assert_allclose(scored[store.valid], standardised(raw[store.valid], raw[store.valid]), atol=1e-5)
+    assert (~store.valid).sum() == 20
+    assert not scored[~store.valid].any()
+
+
+def test_zscore_with_another_stores_statistics(store, train, tmp_path):
+    scored = store.vectors(2, transform="zscore", fit_on=train)[store.valid]
+    np.testing.assert_allclose(scored, standardised(store.vectors(2)[store.valid], train.vectors(2)), atol=1e-5)
+    with pytest.raises(layertap.InputError, match="has no layer 1"):
+        train.vectors(1, transform="zscore", fit_on=store.path)
+    with pytest.raises(layertap.InputError, match="another model"):
+        store.vectors(2, transform="zscore", fit_on=layertap.Encoder(save_tiny_bert(tmp_path, seed=1)).encode("yes"))
+    with pytest.raises(layertap.InputError, match="--transform"):
+        store.vectors(2, fit_on=train)
+
+
+def test_views(store):
+    upos, record = np.array(store.rows["upos"].to_pylist()), store.rows["record"].to_numpy()
+    view, mask = (
+        store.select(upos=["NOUN", "X"]).select(sent_id="two"),
+        np.isin(upos, ["NOUN", "X"]) & (record % 2 == 1),
+    )
+    assert view.rows == store.rows.filter(mask)
+    assert view.valid.tolist() == store.valid[mask].tolist()
+    np.testing.assert_array_equal(view.vectors(3, transform="zscore"), store.vectors(3, transform="zscore")[mask])
+    np.testing.assert_allclose(view.stats[3].mean, store.vectors(3)[mask & store.valid].mean(axis=0), atol=1e-5)
+    assert (len(store.select(feats=...)), len(store.select(feats=None)), len(store.select(head="0"))) == (20, 160, 40)
+    assert store.select(upos="NONE").vectors(0).shape == (0, 32)
+    with pytest.raises(layertap.InputError, match=r'no column named "pos".*upos'):
+        store.select(pos="NOUN")
+
+
+@pytest.mark.parametrize("transform", [None, "zscore"])
+def test_stats_equal_the_mean_cosine_over_all_pairs(store, transform):
+    vectors = store.vectors(3, transform=transform)[store.valid].astype(np.float64)
+    units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    first, second = np.triu_indices(len(units), 1)
+    contributions = (units[first] * units[second]).mean(axis=0)
+    result = layertap.stats(store, layers=-1, transform=transform, top=2)
+    (layer,) = result.layers
+    assert (result.rows, layer.layer) == (160, 3)
+    assert layer.anisotropy == pytest.approx(contributions.sum())
+    assert layer.mean_norm == pytest.approx(np.linalg.norm(vectors, axis=1).mean())
+    assert [dimension.dim for dimension in layer.top_dims] == np.argsort(-contributions)[:2].tolist()
+    assert layer.top_dims[0].share == pytest.approx(contributions.max() / contributions.sum())
+
+
+def test_stats_where(store):
+    assert layertap.stats(store.path, where=["upos=NOUN", "upos=VERB", "newdoc_id"]).rows == 40
+    with pytest.raises(layertap.InputError, match="--where"):
+        layertap.stats(store, where="upos=NONE")
+
+
+def test_reading_one_parquet_layer_does_not_read_the_others(bert, write, tmp_path):
+    store = layertap.extract(write("a.txt", "the cat"), tmp_path / "store", model=bert, format="parquet")
+    expected = store.vectors(2)
+    (part,) = (store.path / "rows").iterdir()
+    group = pq.read_metadata(part).row_group(0)
+    with part.open("r+b") as file:
+        for column in map(group.column, range(group.num_columns)):
+            if column.path_in_schema.startswith("layer_1"):
+                file.seek(column.data_page_offset)
+                file.write(b"\xff" * column.total_compressed_size)
+    np.testing.assert_array_equal(store.vectors(2), expected)
+    with pytest.raises(layertap.InputError, match="Cannot read"):
+        store.vectors(1)
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of bytes read")
+def test_reading_one_arrow_layer_does_not_read_the_others(bert, write, tmp_path):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    store = layertap.extract(write("a.txt", "the cat\n" * 4000), tmp_path / "store", model=bert, precision="exact")
+    store.vectors(0)
+    before = bytes_read()
+    assert len(store.vectors(2)) == len(store.rows)
+    assert bytes_read() - before < 8000 * 32 * 4
+
+
+def test_a_newer_format_is_refused(store, tmp_path):
+    manifest = shutil.copytree(store.path, tmp_path / "copy") / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    with pytest.raises(layertap.InputError, match=r"format 2.*Upgrade"):
+        layertap.open(manifest.parent)
+
+
+@pytest.mark.parametrize("texts", [[], [3], [["a", None]], ["\ud800"], [b"bytes"]])
+def test_the_encoder_refuses_what_is_not_text(bert, texts):
+    with pytest.raises(layertap.InputError):
+        layertap.Encoder(bert).encode(texts)
