@@ -77,13 +77,13 @@ def bench(
     gemm, each = Gemm(extractor.threads), seconds / (len(_WORKLOADS) * (_ROUNDS + 1))
     gemm_rates, rates = [gemm.rate(each / 8)], {}
     for name, lengths in _WORKLOADS.items():
-        _extract(extractor, list(_records(1, lengths)))  # compiles the kernels, if need be
-        words = 800 * extractor.threads
-        words = max(words, round(words * each / _extract(extractor, list(_records(words, lengths)))))
+        _time(extractor, list(_records(1, lengths)))  # compiles the kernels, if need be
+        words = 400 * extractor.threads
+        words = max(words, round(words * each / _time(extractor, list(_records(words, lengths)))))
         texts = list(_records(words, lengths))
         times = []
         for _ in range(_ROUNDS):
-            times.append(_extract(extractor, texts))
+            times.append(_time(extractor, texts))
             gemm_rates.append(gemm.rate(each / 8))
         rates[name] = extractor.model.tokenizer(texts, special=True).lengths, statistics.median(times)
 
@@ -104,17 +104,21 @@ def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
         yield " ".join(chance.choices(vocabulary, k=length))
 
 
-def _extract(extractor: Extractor, texts: list[str]) -> float:
+def extract_with(extractor: Extractor, file: Path, path: Path) -> None:
+    """What `extract` does to make a new store, once its model is loaded."""
+    corpus = FileCorpus([file], "text", None)
+    with claim(path):
+        request = Request(extractor.model.card, extractor.options, "arrow", corpus.inputs)
+        store = plan_store(path, corpus, extractor, request, None)
+        run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
+
+
+def _time(extractor: Extractor, texts: list[str]) -> float:
     """The seconds from a text file to a finished store."""
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
-        file, path = Path(folder, "corpus.txt"), Path(folder, "store")
-        file.write_text("\n".join(texts), encoding="utf-8")
+        (file := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
         start = time.perf_counter()
-        corpus = FileCorpus([file], "text", None)
-        with claim(path):
-            request = Request(extractor.model.card, extractor.options, "arrow", corpus.inputs)
-            store = plan_store(path, corpus, extractor, request, None)
-            run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
+        extract_with(extractor, file, Path(folder, "store"))
         return time.perf_counter() - start
 
 

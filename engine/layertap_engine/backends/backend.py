@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from layertap_engine.models.network import Network
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Floats
 
@@ -17,3 +18,11 @@ class Backend(Protocol):
 
         Uses the calling thread alone, releases the GIL, and may be called from several threads at once.
         """
+
+
+def batch_tokens_for(network: Network) -> int:
+    """On a CPU, 256 tokens bring BERT-base's products to full speed, and small batches end evenly across cores.
+
+    A narrower model needs more to hide the fixed cost of a batch.
+    """
+    return min(2048, max(256, 256 * 768 // network.width))

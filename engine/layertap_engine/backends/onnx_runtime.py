@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from layertap_engine.backends.backend import batch_tokens_for
 from layertap_engine.backends.cache import cached_files, source_key
 from layertap_engine.errors import LayertapError, first_line
 from layertap_engine.models.model import Model
@@ -20,8 +21,6 @@ log = logging.getLogger("layertap")
 
 
 class OnnxBackend:
-    batch_tokens = 512
-
     def __init__(self, model: Model, layers: Sequence[int], *, maximum: bool) -> None:
         path = _cached_graph(model, layers)
         try:
@@ -29,6 +28,7 @@ class OnnxBackend:
         except Exception as error:  # ONNX Runtime's exceptions share no narrower base
             raise LayertapError(f"Cannot load {path}: {first_line(error)}. Delete its folder to rebuild it.") from error
         self._maximum = maximum
+        self.batch_tokens = batch_tokens_for(model.network)
 
     def run(self, batch: Batch) -> list[Floats]:
         inputs = {

@@ -1,0 +1,55 @@
+"""Measure the command line's peak memory and start-up time. Linux only."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+SMALL_MODEL = "google/bert_uncased_L-2_H-128_A-2"
+
+
+def measure(*arguments):
+    """One run's seconds and peak resident megabytes."""
+    start = time.perf_counter()
+    child = subprocess.Popen([Path(sys.executable).with_name("layertap"), *arguments], stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"layertap {arguments} failed")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("treebank", type=Path, help="for BERT-base")
+    parser.add_argument("text", type=Path, help="for the small model, which reads it once and then ten times over")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        one, tenfold = Path(scratch, "one.txt"), Path(scratch, "tenfold.txt")
+        one.write_text("The mouse ran.\n")
+        tenfold.write_bytes(arguments.text.read_bytes() * 10)
+
+        def extract(corpus, *flags):
+            return measure("extract", corpus, "-o", Path(scratch, "store"), "--overwrite", "--quiet", *flags)
+
+        def median(run):
+            return map(statistics.median, zip(*[run() for _ in range(6)][1:], strict=True))
+
+        print("| Run | Seconds | Peak MB |\n|---|--:|--:|")
+        runs = {
+            "`--help`": lambda: median(lambda: measure("--help")),
+            "BERT-base, one sentence": lambda: median(lambda: extract(one)),
+            f"BERT-base, {arguments.treebank.name}": lambda: extract(arguments.treebank),
+            "Small model, one sentence": lambda: median(lambda: extract(one, "--model", SMALL_MODEL)),
+            f"Small model, {arguments.text.name}": lambda: extract(arguments.text, "--model", SMALL_MODEL),
+            "Small model, ten times that": lambda: extract(tenfold, "--model", SMALL_MODEL),
+        }
+        for name, run in runs.items():
+            print("| {} | {:.2f} | {:,.0f} |".format(name, *run()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

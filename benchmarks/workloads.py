@@ -1,0 +1,25 @@
+"""The race's corpora. Every contender reads the same file: one record on each line, words split by spaces."""
+
+import random
+from pathlib import Path
+
+from layertap_engine.corpus.files import FileCorpus
+from layertap_engine.models.model import load_model
+
+
+def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
+    """About `tokens` tokens' worth of records, drawn by a fixed seed and left in file order, and their true count.
+
+    WikiText's headings are left out, and so are records longer than the model, which the peers cannot take.
+    """
+    contents = (record.content for record in FileCorpus([path], "auto", None))
+    lines = [" ".join(content.split() if isinstance(content, str) else content) for content in contents]
+    lines = [line for line in lines if not (line.startswith("= ") and line.endswith(" ="))]
+    loaded = load_model(model)
+    lengths = loaded.tokenizer(lines, special=True).lengths
+    chosen, total = [], 0
+    for number in random.Random(0).sample(range(len(lines)), len(lines)):
+        if total < tokens and lengths[number] <= loaded.network.max_length:
+            chosen.append(number)
+            total += int(lengths[number])
+    return [lines[number] for number in sorted(chosen)], total
