@@ -1,6 +1,7 @@
 """Compare a store of mean-pooled words with float32 transformers, run on one record at a time."""
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,18 +20,30 @@ def reference(model, tokenizer, text, spans):
 
 
 @torch.inference_mode()
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stores", nargs="+", help="stores of one model and one corpus, with no windowed record")
-    stores = [layertap.open(path) for path in parser.parse_args().stores]
-    info, rows = layertap.info(stores[0]), stores[0].rows
+def references(store):
+    info, rows = layertap.info(store), store.rows
     tokenizer = AutoTokenizer.from_pretrained(info.model, revision=info.revision)
     model = AutoModel.from_pretrained(info.model, revision=info.revision, dtype=torch.float32).eval()
     spans = torch.tensor(np.stack([rows["start"], rows["end"]], axis=1)).split(np.bincount(rows["record"]).tolist())
-    texts = stores[0].records["text"].to_pylist()
-    expected = np.concatenate([reference(model, tokenizer, *pair) for pair in zip(texts, spans, strict=True)], axis=1)
+    texts = store.records["text"].to_pylist()
+    return np.concatenate([reference(model, tokenizer, *pair) for pair in zip(texts, spans, strict=True)], axis=1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stores", nargs="+", help="stores of one model and one corpus, with no windowed record")
+    parser.add_argument("--keep", type=Path, help="a .npy file that keeps the reference from one run to the next")
+    arguments = parser.parse_args()
+    stores = [layertap.open(path) for path in arguments.stores]
+    if arguments.keep and arguments.keep.exists():
+        expected = np.load(arguments.keep, mmap_mode="r")
+    else:
+        expected = references(stores[0])
+        if arguments.keep:
+            np.save(arguments.keep, expected)
     for store in stores:
-        errors = [np.linalg.norm(store.vectors(n) - expected[n]) / np.linalg.norm(expected[n]) for n in store.layers]
+        pairs = ((store.vectors(layer), expected[layer].astype(np.float64)) for layer in store.layers)
+        errors = [np.linalg.norm(found - truth) / np.linalg.norm(truth) for found, truth in pairs]
         print(f"{store.path}: {len(store):,} rows, worst {max(errors):.1e}; by layer", *(f"{e:.1e}" for e in errors))
 
 

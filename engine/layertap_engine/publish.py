@@ -11,9 +11,12 @@ from pathlib import Path
 def publishing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
     """Yield a draft's path to write to. If all goes well, the draft is synced and renamed to `path`.
 
-    The draft lies in `drafts`, which must be on the same file system, or else beside `path`.
+    The draft lies in `drafts` if that is on the same file system, and otherwise beside `path`.
     """
-    draft = (drafts or path.parent) / f"{path.name}.{uuid.uuid4().hex[:12]}.tmp"
+    path.parent.mkdir(exist_ok=True)
+    if drafts is None or drafts.stat().st_dev != path.parent.stat().st_dev:
+        drafts = path.parent
+    draft = drafts / f"{path.name}.{uuid.uuid4().hex[:12]}.tmp"
     try:
         yield draft
         _sync(draft, os.O_RDWR)
@@ -27,6 +30,12 @@ def publishing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
 def publish_text(path: Path, text: str, drafts: Path | None = None) -> None:
     with publishing(path, drafts) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def remove_drafts(folder: Path) -> None:
+    """Delete what killed writers left behind. The caller must hold a lock that keeps out live ones."""
+    for draft in folder.glob(f"*.{'[0-9a-f]' * 12}.tmp"):
+        draft.unlink()
 
 
 def _sync(path: Path, mode: int) -> None:

@@ -11,10 +11,10 @@ from layertap_kernels.jit import kernel
 
 
 def zscore(values: Stored, mean: Doubles, std: Doubles, out: Floats) -> None:
-    """out[:] = (values - mean) / std, computed in float64. A dimension that never varied is only centred."""
+    """out[:] = (values - mean) / std, computed in float64. A dimension that never varied becomes zero."""
     if values.shape != out.shape or not values.shape[1] == len(mean) == len(std):
         raise ValueError("the vectors, the statistics and the output differ in shape")
-    _zscore(kernel_view(values), mean, 1 / np.where(std > 0, std, 1), out)
+    _zscore(kernel_view(values), mean, 1 / np.where(std > 0, std, np.inf), out)
 
 
 @kernel

@@ -9,22 +9,28 @@ from typing import TYPE_CHECKING
 from layertap_engine.errors import InputError, LayertapError
 
 if TYPE_CHECKING:
-    from layertap.anisotropy import Stats, stats
+    from layertap.anisotropy import Dimension, LayerAnisotropy, Stats, stats
     from layertap.encoder import Encoder
     from layertap.extraction import extract
     from layertap.onnx_export import export_onnx
-    from layertap.overview import Info, info
-    from layertap.store import Store, open
-    from layertap.throughput import Bench, bench
+    from layertap.overview import Counts, Info, info
+    from layertap.store import Batch, Statistics, Store, open
+    from layertap.throughput import Bench, Workload, bench
 
 __all__ = [
+    "Batch",
     "Bench",
+    "Counts",
+    "Dimension",
     "Encoder",
     "Info",
     "InputError",
+    "LayerAnisotropy",
     "LayertapError",
+    "Statistics",
     "Stats",
     "Store",
+    "Workload",
     "bench",
     "export_onnx",
     "extract",
@@ -34,13 +40,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "anisotropy": ("Stats", "stats"),
+    "anisotropy": ("Dimension", "LayerAnisotropy", "Stats", "stats"),
     "encoder": ("Encoder",),
     "extraction": ("extract",),
     "onnx_export": ("export_onnx",),
-    "overview": ("Info", "info"),
-    "store": ("Store", "open"),
-    "throughput": ("Bench", "bench"),
+    "overview": ("Counts", "Info", "info"),
+    "store": ("Batch", "Statistics", "Store", "open"),
+    "throughput": ("Bench", "Workload", "bench"),
 }
 
 if not TYPE_CHECKING:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layertap.selection import Where, parse_where
-from layertap.store import LayerStatistics, Store, as_store
+from layertap.store import Statistics, Store, describe, scaling_for, view_of
 from layertap_engine.corpus.files import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Layers, Transform, check_positive
@@ -21,7 +21,7 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class LayerStats:
+class LayerAnisotropy:
     layer: int
     anisotropy: float
     """The mean cosine over all pairs of rows."""
@@ -35,7 +35,7 @@ class Stats:
     rows: int
     """How many valid rows were measured."""
     transform: Transform | None
-    layers: tuple[LayerStats, ...]
+    layers: tuple[LayerAnisotropy, ...]
 
 
 def stats(
@@ -52,21 +52,21 @@ def stats(
     Without `where` or `transform` this reads only the statistics that extraction gathered.
     """
     check_positive("top", top)
-    store = as_store(store)
+    view = view_of(store)
     if conditions := parse_where(where):
-        store = store.select(**conditions)
-    measured = store._statistics(store._resolve(layers), transform, fit_on)
-    rows = next(iter(measured.values())).count
-    if rows < 2:
-        remedy = "Check --where." if conditions else "Extract more text."
-        raise InputError(f"{store._name} has {rows} valid rows to measure, and anisotropy needs a pair. {remedy}")
-    return Stats(rows, transform, tuple(_rank(layer, one, top) for layer, one in measured.items()))
+        view = view.select(conditions)
+    chosen = view.resolve(layers)
+    measured = view.measure(chosen, scaling_for(view, chosen, transform, fit_on))
+    if (rows := measured[chosen[0]].count) < 2:
+        remedy = "Check --where, and repeat it to allow several values." if conditions else "Extract more text."
+        raise InputError(f"{view.name} has {rows} valid rows to measure, and anisotropy needs a pair. {remedy}")
+    return Stats(rows, transform, tuple(_rank(layer, describe(one), top) for layer, one in measured.items()))
 
 
-def _rank(layer: int, statistics: LayerStatistics, top: int) -> LayerStats:
+def _rank(layer: int, statistics: Statistics, top: int) -> LayerAnisotropy:
     shares = statistics.contributions / (statistics.anisotropy or np.inf)
     dimensions = (
         Dimension(int(dim), float(shares[dim]), float(statistics.mean[dim]), float(statistics.std[dim]))
         for dim in np.argsort(-statistics.contributions, kind="stable")[:top]
     )
-    return LayerStats(layer, statistics.anisotropy, statistics.mean_norm, tuple(dimensions))
+    return LayerAnisotropy(layer, statistics.anisotropy, statistics.mean_norm, tuple(dimensions))

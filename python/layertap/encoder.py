@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from layertap.store import Store
+from layertap.view import View
 from layertap_engine.corpus.files import PathLike
 from layertap_engine.corpus.texts import read_texts
 from layertap_engine.models.model import load_model
@@ -60,8 +61,8 @@ class Encoder:
             backend=backend,
             threads=threads,
         )
-        _ = self._extractor.backend  # load it now, so that `encode` does not wait
+        self._extractor.load()
 
     def encode(self, texts: str | Iterable[str | Iterable[str]]) -> Store:
         """A store in memory, with one record for each item: a string, or a list of words that are already split."""
-        return Store(run_in_memory(self._extractor, read_texts([texts] if isinstance(texts, str) else texts)))
+        return Store(View(run_in_memory(self._extractor, read_texts([texts] if isinstance(texts, str) else texts))))

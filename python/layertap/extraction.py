@@ -9,6 +9,7 @@ from pathlib import Path
 from layertap.progress import progress_bar
 from layertap.sizes import readable_size
 from layertap.store import Store
+from layertap.view import View
 from layertap_engine.corpus.files import FileCorpus, PathLike
 from layertap_engine.errors import InputError, LayertapError, first_line
 from layertap_engine.models.model import load_model
@@ -74,7 +75,7 @@ def extract(
     """
     check_choice("format", format, Format)
     check_positive("part-rows", part_rows)
-    path = Path(output)
+    path = Path(output).expanduser()
     previous = existing_store(path)
     corpus = FileCorpus([inputs] if isinstance(inputs, str | os.PathLike) else list(inputs), input_format, encoding)
     if previous and not overwrite and previous.manifest.request.model.name == os.fspath(model):
@@ -96,20 +97,22 @@ def extract(
         threads=threads,
     )
     request = Request(extractor.model.card, extractor.options, format, corpus.inputs)
-    if not overwrite and (store := _matching_store(path, request)) and not store.missing_parts():
+    store = None if overwrite else _matching_store(path, request)
+    if store and not store.missing_parts():
         log.info("%s is already complete.", path)
-        return Store(store)
+        return Store(View(store))
     try:
         with claim(path):
             store = None if overwrite else _matching_store(path, request)  # again, now that nobody else can write
             store = store or plan_store(path, corpus, extractor, request, part_rows)
             _finish(store, extractor, quiet)
     except OSError as error:
+        kept = "Finished parts are kept: fix this, and run the command again without --overwrite."
         raise LayertapError(
             f"Cannot write {path}: {os.strerror(error.errno) if error.errno else first_line(error)}. "
-            "Finished parts are kept: fix this, and run the command again without --overwrite."
+            + (kept if store else "Fix this, and run the command again.")
         ) from error
-    return Store(store)
+    return Store(View(store))
 
 
 def _matching_store(path: Path, request: Request) -> StoreFolder | None:
@@ -123,6 +126,7 @@ def _matching_store(path: Path, request: Request) -> StoreFolder | None:
 
 def _finish(store: StoreFolder, extractor: Extractor, quiet: bool) -> None:
     parts, missing = store.manifest.parts, store.missing_parts()
+    store.check_records(missing)
     rows = sum(parts[part].rows for part in missing)
     records_bytes = sum(store.file("records", part).stat().st_size for part in missing)
     row_bytes = _FIXED_ROW_BYTES + (0 if extractor.options.no_vectors else extractor.vector_bytes)
@@ -134,10 +138,11 @@ def _finish(store: StoreFolder, extractor: Extractor, quiet: bool) -> None:
             readable_size(expected),
             readable_size(free),
         )
+    extractor.load()
     resuming = f"Resuming with {len(missing)} of {len(parts)} parts left: " if len(missing) < len(parts) else ""
     heading = (
         f"{resuming}{rows:,} rows, about {readable_size(expected)} on disk "
         f"({extractor.backend_name} back end, CPU, {extractor.threads} thread{'s' * (extractor.threads > 1)})"
     )
-    with progress_bar(heading, rows, prepare=lambda: extractor.backend, quiet=quiet) as advance:
+    with progress_bar(heading, rows, quiet=quiet) as advance:
         run_parts(extractor, store, missing, advance)

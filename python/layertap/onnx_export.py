@@ -16,7 +16,7 @@ def export_onnx(
     model: PathLike, output: PathLike, *, revision: str | None = None, layers: Layers = "all", overwrite: bool = False
 ) -> Path:
     """Write a model's padding-free graph, weights and tokenizer into the folder `output`. Returns the graph's path."""
-    folder = Path(output)
+    folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and the export is a folder. Choose another -o.")
     for name in (_GRAPH, _WEIGHTS, _TOKENIZER):

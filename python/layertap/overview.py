@@ -3,11 +3,11 @@
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
-from layertap.store import Store
+from layertap.store import Store, view_of
 from layertap_engine.corpus.files import PathLike
 from layertap_engine.options import layer_name
 from layertap_engine.store.contents import Contents
-from layertap_engine.store.folder import FOLDERS, StoreFolder
+from layertap_engine.store.folder import StoreFolder, part_files
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,14 @@ class Info:
 
 def info(store: Store | PathLike) -> Info:
     """What a store holds, and how it was made. It need not be finished. A view reports on its whole store."""
-    contents: Contents = store._contents if isinstance(store, Store) else StoreFolder.open(Path(store))
+    contents: Contents = (
+        view_of(store).contents if isinstance(store, Store) else StoreFolder.open(Path(store).expanduser())
+    )
     manifest, request = contents.manifest, contents.manifest.request
     missing, size = [], 0
     if isinstance(contents, StoreFolder):
         missing = contents.missing_parts()
-        size = sum(file.stat().st_size for folder in FOLDERS for file in (contents.path / folder).glob("part-*"))
+        size = sum(file.stat().st_size for file in part_files(contents.path))
     options = asdict(request.options) | {"format": request.file_format}
     del options["layers"]
     layers = request.options.layers

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -15,11 +15,10 @@ _LOG_SECONDS = 30
 
 
 @contextmanager
-def progress_bar(heading: str, rows: int, *, prepare: Callable[[], object], quiet: bool) -> Iterator[Advance]:
-    """A live bar in a terminal or notebook, and a line now and then in a log. `prepare` is not timed."""
+def progress_bar(heading: str, rows: int, *, quiet: bool) -> Iterator[Advance]:
+    """A live bar in a terminal or notebook, and a line now and then in a log."""
     console = Console(stderr=True, quiet=quiet, highlight=False, markup=False, soft_wrap=True)
     console.print(heading)
-    prepare()
     live = not quiet and (console.is_interactive or console.is_jupyter)
     columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
     lock = threading.Lock()

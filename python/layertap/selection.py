@@ -1,6 +1,6 @@
 """Find the rows whose columns have given values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from layertap_engine.errors import InputError
 from layertap_kernels.arrays import Bools
 
-Where = str | Iterable[str]
+Where = str | Iterable[str] | Mapping[str, object]
 
 
 def matches(column: pa.ChunkedArray, name: str, wanted: object) -> Bools:
@@ -28,6 +28,8 @@ def matches(column: pa.ChunkedArray, name: str, wanted: object) -> Bools:
 
 def parse_where(where: Where) -> dict[str, object]:
     """Turn `COLUMN` and `COLUMN=VALUE` into keywords for `Store.select`. Values for one column are alternatives."""
+    if isinstance(where, Mapping):
+        return dict(where)
     values: dict[str, list[str]] = {}
     for clause in [where] if isinstance(where, str) else where:
         name, equals, value = clause.partition("=")

@@ -96,7 +96,7 @@ def test_comments_cannot_make_endless_columns(write, caplog):
         ("a.conllu", WORD.format(1, 2), "line 1 has the head '2'"),
         ("a.conllu", "# only = comments\n", "holds no text"),
         ("a.txt", " \n\n", "holds no text"),
-        ("a.txt", "ab".encode("utf-16-le"), "line 1 is not utf-8 text"),
+        ("a.txt", "ab".encode("utf-16-le"), "line 1 holds a NUL"),
         ("a.txt.gz", gzip.compress(b"text\n" * 99)[:-9], "Cannot read"),
         ("a.csv", "text\nhello\n", "--input-format text"),
     ],

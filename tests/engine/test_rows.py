@@ -67,7 +67,7 @@ def test_dropped_words_keep_a_row_and_shift_nothing(bert):
     assert column(store, "n_tokens") == [1, 0, 1, 0, 0, 1, 0, 2, 1]
     assert column(store, "position") == [1, None, 2, None, None, 1, None, 2, 4]
     assert worst_error(all_layers(store), word_vectors(bert, [words for words in sentences if words])) < 1e-5
-    assert store.stats[3].count == store.valid.sum() == 5
+    assert store.stats[3].rows == store.valid.sum() == 5
     counts = layertap.info(store).counts
     assert (counts.records, counts.words, counts.dropped, counts.unknown) == (4, 9, 4, 1)
 
@@ -126,7 +126,7 @@ def test_words_that_cross_windows(bert, monkeypatch, pool, chunk_rows):
     )
     assert column(store, "n_tokens") == lengths
     assert worst_error(all_layers(store), expected) < 1e-5
-    assert store.stats[2].count == len(lengths)
+    assert store.stats[2].rows == len(lengths)
     np.testing.assert_allclose(store.stats[2].mean, expected[2].mean(axis=0), atol=1e-5)
     assert layertap.info(store).counts.windowed == sum(len(load(bert)[0].tokenize(text)) > 14 for text in LONG)
 

@@ -14,7 +14,7 @@ def test_zscore_equals_numpy(dtype, centre, spread):
     np.testing.assert_allclose(out, (exact - exact.mean(axis=0)) / exact.std(axis=0), rtol=1e-6)
 
 
-def test_a_constant_dimension_is_only_centred():
+def test_a_constant_dimension_becomes_zero():
     out = np.empty((2, 1), np.float32)
     zscore(np.array([[5], [7]], np.float32), np.array([5.0]), np.array([0.0]), out)
-    assert out.tolist() == [[0], [2]]
+    assert out.tolist() == [[0], [0]]

@@ -1,10 +1,12 @@
 import errno
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
+import safetensors.numpy
 import xxhash
 
 import layertap
@@ -160,14 +162,37 @@ def test_another_model_or_corpus_is_refused(extract, corpus, tmp_path):
 
 def test_overwrite_replaces_the_store_alone_and_only_for_good_input(extract, write):
     path = extract(part_rows=500).path
-    (path / "notes.txt").write_text("mine")
+    mine = [path / name for name in ("notes.txt", "stats/results.csv", "records/corpus.txt", "tmp/mine.tmp")]
+    for file in mine:
+        file.write_text("mine")
     before = snapshot(path)
     with pytest.raises(layertap.InputError, match="line 2"):
         extract(inputs=write("bad.txt", b"fine\n\xff\n"), overwrite=True)
     assert snapshot(path) == before
     assert len(extract(inputs=write("good.txt", "yes"), overwrite=True)) == 1
     assert len(list((path / "rows").iterdir())) == 1
-    assert (path / "notes.txt").read_text() == "mine"
+    assert {file.read_text() for file in mine} == {"mine"}
+
+
+def test_overwrite_keeps_the_old_store_if_the_model_cannot_run(bert, extract, tmp_path):
+    path = extract().path
+    before = snapshot(path)
+    file = shutil.copytree(bert, tmp_path / "model") / "model.safetensors"
+    weights = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file({name: value.astype(np.int8) for name, value in weights.items()}, file)
+    with pytest.raises(layertap.InputError, match="quantised"):
+        extract(model=file.parent, overwrite=True)
+    assert snapshot(path) == before
+
+
+def test_deleted_rows_are_rebuilt_and_deleted_records_are_named(extract):
+    path = extract(part_rows=700).path
+    before = snapshot(path)
+    shutil.rmtree(path / "rows")
+    assert snapshot(extract().path) == before
+    (path / "records/part-00000001.arrow").unlink()
+    with pytest.raises(layertap.InputError, match=r"part-00000001.arrow is missing.*--overwrite"):
+        extract()
 
 
 def test_a_second_writer_is_refused(extract, tmp_path):

@@ -1,4 +1,6 @@
 import json
+import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -31,8 +33,8 @@ def standardised(vectors, fitted):
 @pytest.mark.parametrize("size", [1, 7, 180, 1000])
 def test_batches_equal_the_whole(store, size):
     batches = list(store.batches([0, -1], size))
-    assert {len(batch.rows) for batch in batches[:-1]} <= {size}
-    assert np.concatenate([batch.rows for batch in batches]).tolist() == list(range(180))
+    assert {len(batch.row_numbers) for batch in batches[:-1]} <= {size}
+    assert np.concatenate([batch.row_numbers for batch in batches]).tolist() == list(range(180))
     for layer in (0, 3):
         np.testing.assert_array_equal(np.concatenate([batch.vectors[layer] for batch in batches]), store.vectors(layer))
 
@@ -87,6 +89,7 @@ def test_stats_equal_the_mean_cosine_over_all_pairs(store, transform):
 
 
 def test_stats_where(store):
+    assert layertap.stats(store, where={"upos": "NOUN"}).rows == 40
     assert layertap.stats(store.path, where=["upos=NOUN", "upos=VERB", "newdoc_id"]).rows == 40
     with pytest.raises(layertap.InputError, match="--where"):
         layertap.stats(store, where="upos=NONE")
@@ -130,3 +133,63 @@ def test_a_newer_format_is_refused(store, tmp_path):
 def test_the_encoder_refuses_what_is_not_text(bert, texts):
     with pytest.raises(layertap.InputError):
         layertap.Encoder(bert).encode(texts)
+
+
+def test_negative_layers_work_everywhere(store):
+    assert store.stats[-1] is store.stats[3]
+    np.testing.assert_array_equal(next(store.batches(-2, 1000)).vectors[-2], store.vectors(2))
+    with pytest.raises(KeyError):
+        store.stats[-3]
+
+
+def test_a_store_can_be_sent_to_another_process(store):
+    view = store.select(upos="NOUN")
+    expected = view.vectors(2, transform="zscore"), view.stats[-1].mean
+    copy = pickle.loads(pickle.dumps(view))
+    np.testing.assert_equal((copy.vectors(2, transform="zscore"), copy.stats[-1].mean), expected)
+
+
+def test_an_open_store_never_reads_another_in_its_place(bert, write, tmp_path, monkeypatch):
+    corpus = write("a.txt", "the otters")
+    monkeypatch.chdir(tmp_path)
+    store = layertap.extract(corpus, "store", model=bert)
+    expected = store.vectors(1)
+    monkeypatch.chdir(bert)
+    layertap.extract(corpus, store.path, model=bert, overwrite=True)
+    np.testing.assert_array_equal(store.vectors(1), expected)
+    layertap.extract(corpus, store.path, model=bert, overwrite=True, pool="max")
+    with pytest.raises(layertap.InputError, match="replaced"):
+        store.vectors(1)
+
+
+def test_a_constant_layer_has_no_anisotropy_once_z_scored(bert):
+    store = layertap.Encoder(bert, unit="sentence", pool="cls").encode(random_lines(9))
+    assert layertap.stats(store, layers=0, transform="zscore").layers[0].anisotropy == 0
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parents[1].glob("stores/format-*")), ids=lambda path: path.name)
+def test_released_formats_open_whole(path):
+    store = layertap.open(path)
+    assert store.rows["text"].to_pylist() == ["Otters", "do", "n't", "eat", ".", "The", "\u00ad", "mouse", "ran"]
+    assert store.rows["head"].to_pylist() == [4, 4, 4, 0, 4, 3, 3, 4, 0]
+    assert store.records["sent_id"].to_pylist() == ["one", "two"]
+    assert layertap.info(store).counts.dropped == 1
+    expected = np.load(path.parent / "vectors.npy")
+    for layer, vectors in zip(store.layers, expected, strict=True):
+        np.testing.assert_allclose(store.vectors(layer), vectors, atol=5e-3)
+        np.testing.assert_allclose(store.stats[layer].mean, vectors[store.valid].mean(axis=0), atol=5e-3)
+
+
+def test_the_documented_examples_run(bert, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.conllu", "test.conllu"):
+        write(name, TREEBANK)
+    layertap.extract("test.conllu", "dev.store", model=bert)
+    monkeypatch.setattr("layertap_engine.models.model.locate", lambda name, revision: (bert, None))
+    names = {"layertap": layertap}
+    for page in ("python.md", "store.md"):
+        for example in re.findall(
+            r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S
+        ):
+            exec(example, names)
+    assert (len(names["X"]), len(names["y"]), len(names["table"]), len(names["store"])) == (8, 8, 9, 7)

@@ -12,6 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 import layertap_engine.models
+from layertap_engine.publish import remove_drafts
 from layertap_kernels.cache import cache_root
 
 log = logging.getLogger("layertap")
@@ -44,8 +45,7 @@ def _fill(folder: Path, writers: dict[str, Callable[[Path], None]]) -> None:
         return
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):
-        for abandoned in folder.glob("*.tmp"):
-            abandoned.unlink()
+        remove_drafts(folder)
         for name, write in writers.items():
             if not (folder / name).is_file():
                 write(folder / name)

@@ -37,7 +37,7 @@ class FileCorpus:
         check_encoding(encoding)
         if not paths:
             raise InputError("No input was given. Name a text or CoNLL-U file.")
-        self.inputs = tuple(_describe(Path(path), input_format, encoding) for path in paths)
+        self.inputs = tuple(_describe(Path(path).expanduser(), input_format, encoding) for path in paths)
         self.blank_lines = 0
         """How many blank lines of plain text have been passed over."""
 
@@ -60,7 +60,7 @@ class FileCorpus:
 
 
 def _describe(path: Path, input_format: InputFormat, encoding: str | None) -> InputFile:
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
         raise InputError(f"{path} does not exist. Check the path.")
     if not path.is_file():
         raise InputError(f"{path} is not a regular file. Name text or CoNLL-U files.")

@@ -22,7 +22,7 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 # Undecodable bytes become a lone surrogate, so that the error can name their line.
 codecs.register_error("layertap-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -35,6 +35,11 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
             head = file.peek(4)
             name = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding or "utf-8")
             for number, line in enumerate(io.TextIOWrapper(file, name, "layertap-mark"), 1):
+                if "\0" in line:
+                    raise InputError(
+                        f"{path}, line {number} holds a NUL character. Remove it; or, if the file is UTF-16, give "
+                        "--encoding utf-16-le; or, if it is compressed, end its name in .gz, .bz2 or .xz."
+                    )
                 if _NOT_TEXT.search(line):
                     raise InputError(
                         f"{path}, line {number} is not {name} text. "

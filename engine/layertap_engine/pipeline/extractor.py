@@ -42,6 +42,10 @@ class Extractor:
         """Loaded on first use, so that bad input fails before the wait."""
         return OnnxBackend(self.model, self.options.layers, maximum=self.options.pool == "max")
 
+    def load(self) -> None:
+        """Load the back end now."""
+        _ = self.backend
+
     @property
     def columns(self) -> list[str]:
         return [layer_name(layer) for layer in self.options.layers]

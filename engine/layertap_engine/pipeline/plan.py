@@ -30,9 +30,9 @@ PART_CHARACTERS = 1 << 20
 def plan_store(
     path: Path, corpus: FileCorpus, extractor: Extractor, request: Request, part_rows: int | None
 ) -> StoreFolder:
-    """Plan into a claimed folder. What it holds is replaced only after the whole corpus has proved readable."""
+    """Plan into a claimed folder. What it holds is replaced only after the corpus and the model have proved usable."""
     survey = Survey(extractor)
-    with tempfile.TemporaryFile(dir=path / DRAFTS, suffix=".tmp") as spool:
+    with tempfile.TemporaryFile(dir=path / DRAFTS) as spool:
         total = 0.0
         for block in blocks_of(corpus, extractor.options.word_rule):
             rows = survey.add(block)
@@ -44,9 +44,10 @@ def plan_store(
             total += loads.sum()
             _spool(spool, block, rows, loads)
 
+        extractor.load()
         clear(path)
         for folder in FOLDERS:
-            (path / folder).mkdir()
+            (path / folder).mkdir(exist_ok=True)
         parts: list[Part] = []
         for _, slices in groupby(_cut(spool, total), key=lambda cut: cut[0]):
             file = part_path(path, "records", len(parts), request.file_format)

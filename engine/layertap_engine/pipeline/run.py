@@ -1,12 +1,12 @@
 """The two ways to run the pipeline: into a store's missing parts, or into memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 from layertap_engine.corpus.block import blocks_of, conform
 from layertap_engine.corpus.record import Record
 from layertap_engine.errors import InputError
-from layertap_engine.pipeline.compute import Advance, compute
+from layertap_engine.pipeline.compute import Advance, Result, compute
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.survey import Survey
 from layertap_engine.store.commit import commit_part
@@ -20,7 +20,12 @@ def run_parts(extractor: Extractor, store: StoreFolder, parts: Sequence[int], ad
     """Compute and commit some parts of a claimed store. Reads nothing but its records."""
     with closing(compute(extractor, map(store.blocks, parts), advance)) as results:
         for part in parts:
-            commit_part(store, part, iter(results.__next__, None))
+            commit_part(store, part, _until_none(results))
+
+
+def _until_none(results: Iterator[Result | None]) -> Iterator[Result]:
+    while result := next(results):
+        yield result
 
 
 def run_in_memory(extractor: Extractor, records: Iterable[Record]) -> MemoryContents:

@@ -1,6 +1,5 @@
 """Take a folder for writing, without harming anything that is not a store."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +7,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from layertap_engine.errors import InputError
-from layertap_engine.store.folder import FOLDERS, MANIFEST, StoreFolder
+from layertap_engine.publish import remove_drafts
+from layertap_engine.store.folder import FOLDERS, MANIFEST, StoreFolder, part_files
 
 DRAFTS = "tmp"
 _LOCK = "layertap.lock"
@@ -23,10 +23,7 @@ def existing_store(path: Path) -> StoreFolder | None:
     if not path.is_dir():
         raise InputError(f"{path} is a file, and a store is a folder. Choose another -o.")
     if (path / MANIFEST).exists():
-        try:
-            return StoreFolder.open(path)
-        except InputError as error:
-            raise InputError(f"{str(error).rpartition('. ')[0]}. Choose another -o.") from error
+        return StoreFolder.open(path, remedy="Choose another -o.")
     if (path / DRAFTS / _OWNER).exists():
         return None
     if others := sorted(entry.name for entry in path.iterdir() if entry.name not in _CLUTTER):
@@ -53,8 +50,7 @@ def claim(path: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another -o.") from error
     try:
-        for abandoned in drafts.glob("*.tmp"):
-            abandoned.unlink()
+        remove_drafts(drafts)
         yield
     finally:
         if not (planned := (path / MANIFEST).exists()):
@@ -63,7 +59,7 @@ def claim(path: Path) -> Iterator[None]:
         lock.release()
         if not planned:
             (drafts / _LOCK).unlink(missing_ok=True)
-            for folder in (drafts, *created):
+            for folder in (*(path / name for name in FOLDERS), drafts, *created):
                 with suppress(OSError):
                     folder.rmdir()
 
@@ -72,6 +68,5 @@ def clear(path: Path) -> None:
     """Delete the claimed store's own files, and nothing else in its folder."""
     (path / DRAFTS / _OWNER).touch()
     (path / MANIFEST).unlink(missing_ok=True)
-    for folder in FOLDERS:
-        if (path / folder).exists():
-            shutil.rmtree(path / folder)
+    for file in list(part_files(path)):
+        file.unlink()

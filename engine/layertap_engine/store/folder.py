@@ -1,8 +1,9 @@
 """Read a store on disk. Parts are opened one at a time, because there may be 100,000."""
 
 import json
+import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -25,33 +26,43 @@ def part_path(root: Path, folder: str, part: int, file_format: str) -> Path:
     return root / folder / f"part-{part:08d}.{suffix}"
 
 
+def part_files(root: Path) -> Iterator[Path]:
+    """The files that are a store's own, markers first. Users may keep theirs beside them."""
+    for folder in FOLDERS:
+        yield from (root / folder).glob(f"part-{'[0-9]' * 8}.*")
+
+
 class StoreFolder:
     """A planned store, finished or not."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
-        self.path, self.manifest = path, manifest
+        self.path, self.manifest = path.absolute(), manifest
+        self._stamp = _stamp(path)
 
     @classmethod
-    def open(cls, path: Path) -> Self:
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Give the folder that `layertap extract -o` wrote.")
+    def open(cls, path: Path, remedy: str = "Give the folder that `layertap extract -o` wrote.") -> Self:
+        if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
+            raise InputError(f"{path} does not exist. {remedy}")
         try:
             fields = json.loads((path / MANIFEST).read_bytes())
-            version = fields["format"] if "rows_hash" in fields else None
-            if version == FORMAT_VERSION:
-                return cls(path, Manifest.from_json(fields))
         except PermissionError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-        except (OSError, ValueError, KeyError, TypeError):
-            version = None
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        except (OSError, ValueError):
+            fields = None
+        if not (isinstance(fields, dict) and {"format", "rows_hash"} <= fields.keys()):
+            raise InputError(f"{path} is not a layertap store: it has no {MANIFEST} of ours. {remedy}")
+        if fields["format"] != FORMAT_VERSION:
             raise InputError(
-                f"{path} is in store format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade layertap."
+                f"{path} is in store format {fields['format']}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade layertap."
             )
-        raise InputError(
-            f"{path} is not a layertap store: it has no readable {MANIFEST} of ours. "
-            "Give the folder that `layertap extract -o` wrote."
-        )
+        try:
+            return cls(path, Manifest.from_json(fields))
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{path / MANIFEST} was edited, or uses a feature that this release lacks ({first_line(error)}). "
+                "Restore it, or upgrade layertap."
+            ) from error
 
     def file(self, folder: str, part: int) -> Path:
         return part_path(self.path, folder, part, self.manifest.request.file_format)
@@ -70,8 +81,13 @@ class StoreFolder:
     def missing_parts(self) -> list[int]:
         return [part for part in self._parts if self.marker(part) is None]
 
+    def check_records(self, parts: Iterable[int]) -> None:
+        for file in (self.file("records", part) for part in parts):
+            if not file.is_file():
+                raise InputError(f"{file} is missing, so its part cannot be computed. Start again with --overwrite.")
+
     def columns(self) -> list[str]:
-        with _reading(path := self.file("rows", 0)):
+        with self._reading(path := self.file("rows", 0)):
             return list(read_schema(path).names)
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
@@ -107,7 +123,7 @@ class StoreFolder:
     def _read(
         self, folder: str, part: int, length: int, columns: Sequence[str] | None = None, mapped: bool = False
     ) -> Iterator[pa.RecordBatch]:
-        with _reading(path := self.file(folder, part)):
+        with self._reading(path := self.file(folder, part)):
             found = 0
             for batch in read_batches(path, columns, mapped=mapped):
                 if (found := found + len(batch)) > length:
@@ -116,10 +132,22 @@ class StoreFolder:
             if found != length:
                 raise OSError(f"it should hold {length} rows")
 
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        """Rows that were read earlier must never be paired with the vectors of a store that has replaced theirs."""
+        if (stamp := _stamp(self.path)) != self._stamp:
+            if stamp is None or StoreFolder.open(self.path).manifest != self.manifest:
+                raise InputError(f"{self.path} has been replaced or removed since it was opened. Open it again.")
+            self._stamp = stamp
+        try:
+            yield
+        except (OSError, pa.ArrowInvalid) as error:
+            raise InputError(f"Cannot read {path}: {first_line(error)}. Extract again with --overwrite.") from error
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
+
+def _stamp(root: Path) -> tuple[int, int] | None:
     try:
-        yield
-    except (OSError, pa.ArrowInvalid) as error:
-        raise InputError(f"Cannot read {path}: {first_line(error)}. Extract again with --overwrite.") from error
+        status = (root / MANIFEST).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

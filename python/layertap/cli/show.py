@@ -47,7 +47,7 @@ def show_stats(stats: "Stats") -> None:
     rows = [("layer", "anisotropy", "mean norm", "top dimensions (share of the anisotropy)")]
     for layer in stats.layers:
         top = "  ".join(f"{dimension.dim:>4} ({dimension.share:.3f})" for dimension in layer.top_dims)
-        shares = top if layer.anisotropy >= _ISOTROPIC else "none: the anisotropy is near zero"
+        shares = top if layer.anisotropy >= _ISOTROPIC else "none: there is no anisotropy to share"
         rows.append((str(layer.layer), f"{layer.anisotropy:z.4f}", f"{layer.mean_norm:.2f}", shares))
     _table(rows, ">>><")
 

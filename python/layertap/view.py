@@ -1,0 +1,135 @@
+"""Read chosen rows of a store. `Store` is the public face of this."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from layertap.selection import matches
+from layertap_engine.errors import InputError
+from layertap_engine.options import Layers, format_layers, layer_name, parse_layers
+from layertap_engine.store.contents import Contents
+from layertap_engine.store.tables import to_matrix
+from layertap_kernels.arrays import Bools, Floats
+from layertap_kernels.half import widen
+from layertap_kernels.moments import Moments
+from layertap_kernels.zscore import zscore
+
+_BATCH_VALUES = 1 << 23
+
+Scaling = Mapping[int, Moments]
+"""The statistics to z-score each layer with. Empty for raw vectors."""
+
+log = logging.getLogger("layertap")
+
+
+class View:
+    """The rows of `contents` that `mask` picks, or all of them."""
+
+    def __init__(self, contents: Contents, mask: Bools | None = None, whole: "View | None" = None) -> None:
+        self.contents, self._mask = contents, mask
+        self.whole = self if whole is None else whole
+        self.model, self.options = contents.manifest.request.model, contents.manifest.request.options
+        self.name = str(contents.path or "The store")
+
+    def __len__(self) -> int:
+        return self.contents.manifest.rows if self._mask is None else int(self._mask.sum())
+
+    @cached_property
+    def row_columns(self) -> list[str]:
+        vectors = set(map(layer_name, self.options.layers))
+        return [name for name in self.contents.columns() if name not in vectors]
+
+    @cached_property
+    def records(self) -> pa.Table:
+        return pa.Table.from_batches(block.drop_columns("words") for block in self.contents.records())
+
+    @cached_property
+    def moments(self) -> dict[int, Moments]:
+        if self._mask is not None:
+            return self.measure(self.options.layers, {})
+        gathered = self.contents.moments()
+        return {layer: gathered[layer_name(layer)] for layer in self.options.layers}
+
+    def table(self, columns: Sequence[str]) -> pa.Table:
+        return pa.Table.from_batches(self._scan(columns))
+
+    def select(self, conditions: Mapping[str, object]) -> "View":
+        whole = self.whole
+        mask = np.ones(len(whole), bool) if self._mask is None else self._mask.copy()
+        for name, wanted in conditions.items():
+            if name in whole.row_columns:
+                mask &= matches(whole.table([name])[name], name, wanted)
+            elif name in whole.records.column_names:
+                mask &= matches(whole.records[name], name, wanted)[np.asarray(whole.table(["record"])["record"])]
+            else:
+                known = ", ".join(dict.fromkeys(whole.row_columns + whole.records.column_names))
+                raise InputError(f'{self.name} has no column named "{name}". Choose from: {known}.')
+        return View(self.contents, mask, whole)
+
+    def resolve(self, layers: Layers) -> tuple[int, ...]:
+        stored = self.options.layers
+        if isinstance(layers, str) and layers.strip().lower() == "all":
+            return stored
+        chosen = parse_layers(layers, self.model.depth)
+        if missing := sorted(set(chosen) - set(stored)):
+            raise InputError(f"{self.name} has no layer {missing[0]}. Choose from: {format_layers(stored)}.")
+        return chosen
+
+    def scaling_from(self, source: "View", layers: Sequence[int]) -> Scaling:
+        if source.model.hash != self.model.hash:
+            raise InputError(
+                f"{source.name} comes from another model ({source.model.name}) than this one ({self.model.name}), "
+                "so their dimensions are unrelated. Fit on a store of the same model."
+            )
+        for option in ("unit", "pool", "special"):
+            if (theirs := getattr(source.options, option)) != (ours := getattr(self.options, option)):
+                log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
+        if not all(source.moments[layer].count for layer in source.resolve(layers)):
+            raise InputError(f"{source.name} has no valid rows to take statistics from. Fit on another store.")
+        return source.moments
+
+    def require_vectors(self) -> None:
+        if self.options.no_vectors:
+            raise InputError(f"{self.name} was made with --no-vectors, and this needs them. Extract again without it.")
+
+    def read(self, layers: Sequence[int], size: int, scaling: Scaling) -> Iterator[tuple[dict[int, Floats], Bools]]:
+        """The vectors by layer, and which rows are valid, `size` rows at a time."""
+        left, filled = len(self), 0
+        for stored in self._scan(["n_tokens", *map(layer_name, layers)], mapped=True):
+            while len(stored):
+                if not filled:
+                    valid = np.empty(min(size, left), bool)
+                    vectors = {layer: np.empty((len(valid), self.model.width), np.float32) for layer in layers}
+                piece, stored = stored[: len(valid) - filled], stored[len(valid) - filled :]
+                place = slice(filled, filled + len(piece))
+                valid[place] = np.asarray(piece["n_tokens"]) > 0
+                for layer in layers:
+                    values, out = to_matrix(piece[layer_name(layer)]), vectors[layer][place]
+                    if scaling:
+                        zscore(values, scaling[layer].mean, scaling[layer].std, out)
+                        out[~valid[place]] = 0
+                    else:
+                        widen(values, out)
+                left, filled = left - len(piece), place.stop % len(valid)
+                if not filled:
+                    yield vectors, valid
+
+    def measure(self, layers: Sequence[int], scaling: Scaling) -> dict[int, Moments]:
+        """The moments of the valid rows. Those gathered during extraction serve where they can."""
+        if self._mask is None and not scaling:
+            return {layer: self.moments[layer] for layer in layers}
+        self.require_vectors()
+        moments = dict.fromkeys(layers, Moments.empty(self.model.width))
+        for vectors, valid in self.read(layers, max(1, _BATCH_VALUES // (self.model.width * len(layers))), scaling):
+            for layer, values in vectors.items():
+                moments[layer] += Moments.of(values if valid.all() else values[valid])
+        return moments
+
+    def _scan(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch in self.contents.rows(columns, mapped=mapped):
+            yield batch if self._mask is None else batch.filter(self._mask[start : start + len(batch)])
+            start += len(batch)
