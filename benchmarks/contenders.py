@@ -159,13 +159,14 @@ class SentenceTransformers(Loop):
 
 
 class StockOnnx(Loop):
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Setup, quantised=False):
         import onnxruntime
 
         super().__init__(setup)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(setup.stock_onnx, options, providers=["CPUExecutionProvider"])
+        path = setup.stock_onnx + (".int8" if quantised else "")
+        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def forward(self, batch):
         return self.session.run(None, {name: batch[name] for name in INPUTS})
@@ -174,7 +175,7 @@ class StockOnnx(Loop):
 class OpenVino(Loop):
     """The stock export, with one stream on each core."""
 
-    def __init__(self, setup: Setup, precision="f32"):
+    def __init__(self, setup: Setup):
         import openvino
 
         super().__init__(setup)
@@ -182,7 +183,7 @@ class OpenVino(Loop):
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": setup.threads,
             "INFERENCE_NUM_THREADS": setup.threads,
-            "INFERENCE_PRECISION_HINT": precision,
+            "INFERENCE_PRECISION_HINT": "f32",
         }
         model = openvino.Core().compile_model(setup.stock_onnx, "CPU", config)
         self.queue = openvino.AsyncInferQueue(model, setup.threads)
@@ -237,9 +238,10 @@ class Reference(TransformersInOrder):
 
 CONTENDERS = {
     "layertap": Layertap,
-    "layertap exact": lambda setup: Layertap(setup, precision="exact"),
     "ONNX Runtime": StockOnnx,
+    "layertap on ONNX": lambda setup: Layertap(setup, backend="onnx"),
     "OpenVINO": OpenVino,
+    "ONNX Runtime int8": lambda setup: StockOnnx(setup, quantised=True),
     "transformers sorted": TransformersSorted,
     "sentence-transformers": SentenceTransformers,
     "transformers in order": TransformersInOrder,
@@ -248,8 +250,9 @@ CONTENDERS = {
 
 
 def export_stock_onnx(model: str, path: Path):
-    """`torch.onnx.export`, with every hidden state as an output."""
+    """`torch.onnx.export`, with every hidden state as an output; and beside it, its dynamic int8 quantisation."""
     import torch
+    from onnxruntime.quantization import quantize_dynamic
     from transformers import AutoModel
 
     class HiddenStates(torch.nn.Module):
@@ -264,4 +267,5 @@ def export_stock_onnx(model: str, path: Path):
     axes = {name: {0: "batch", 1: "length"} for name in INPUTS}
     draft = path.with_suffix(".tmp")
     torch.onnx.export(HiddenStates().eval(), example, draft, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
+    quantize_dynamic(draft, f"{path}.int8", op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)
     draft.replace(path)

@@ -55,6 +55,10 @@ def launch(name: str, setup: Setup, warm_up: Path):
     return worker, time.perf_counter() - began
 
 
+def best(laps: list):
+    return min(seconds for seconds, _, _ in laps)
+
+
 def summarise(laps: dict, tokens: int):
     """Speeds are medians. A ratio is the median, over rounds, of the first contender's speed over this one's."""
     ours = [seconds for seconds, _, _ in next(iter(laps.values()))]
@@ -62,7 +66,7 @@ def summarise(laps: dict, tokens: int):
     def speed(times):
         if times[0] is None:
             return None
-        ratios = [theirs / own for theirs, own in zip(times, ours, strict=True)]
+        ratios = [theirs / own for theirs, own in zip(times, ours, strict=False)]
         return {
             "tokens_per_second": tokens / statistics.median(times),
             "ratio": statistics.median(ratios),
@@ -89,6 +93,7 @@ def show(name: str, workload: dict, startup: dict):
 
 
 def main():
+    from chart import draw
     from layertap_engine.hardware import processor_name, usable_threads
     from layertap_engine.options import DEFAULT_MODEL
     from layertap_kernels.cache import cache_root
@@ -98,15 +103,16 @@ def main():
     parser.add_argument("corpora", nargs="+", type=Path, help="CoNLL-U or text files, one workload each")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=4000, help="how much of each corpus to sample")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7, help="3 at most for one that takes twice layertap's time")
     parser.add_argument("--batch-tokens", type=int, default=256, help="the peers' batch size")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER")
     parser.add_argument("--json", type=Path, help="save every measurement here")
+    parser.add_argument("--chart", type=Path, help="draw the result here, as SVG or PNG")
     arguments = parser.parse_args()
 
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONWARNINGS": "ignore"}
     stock = cache_root() / "benchmarks" / f"{arguments.model.replace('/', '--')}.onnx"
-    if not stock.exists():
+    if not stock.exists() and any(name.startswith(("ONNX", "OpenVINO")) for name in arguments.only):
         stock.parent.mkdir(parents=True, exist_ok=True)
         with process() as exporter:
             exporter.submit(export_stock_onnx, arguments.model, stock).result()
@@ -130,6 +136,9 @@ def main():
             laps = {name: [] for name in workers}
             for turn in range(arguments.rounds):
                 for name in reversed(workers) if turn % 2 else workers:
+                    if turn >= 3 and best(laps[name]) > 2 * best(laps[arguments.only[0]]):
+                        continue
+                    workers[name].submit(lap, warm_up, None).result()  # an idle process's pages may have been evicted
                     laps[name].append(workers[name].submit(lap, corpus, reference).result())
                     print(f"{path.name}, round {turn + 1}: {name} {laps[name][-1][0]:.1f} s", file=sys.stderr)
             workload = {"records": len(lines), "tokens": tokens, "contenders": summarise(laps, tokens)}
@@ -139,6 +148,8 @@ def main():
             worker.shutdown()
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+    if arguments.chart:
+        draw(report, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ DType = Literal["float16", "float32"]
 Format = Literal["arrow", "parquet"]
 InputFormat = Literal["auto", "text", "conllu"]
 Device = Literal["auto", "cpu"]
-BackendName = Literal["auto", "onnx"]
+BackendName = Literal["auto", "onnx", "native"]
 Transform = Literal["zscore"]
 Layers = str | int | Iterable[int]
 

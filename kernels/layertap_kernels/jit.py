@@ -8,6 +8,7 @@ file, published by rename, and any failure to read or write it only costs a comp
 import contextlib
 import functools
 import hashlib
+import logging
 import pickle
 import sys
 import uuid
@@ -42,16 +43,26 @@ def target() -> tuple[str, str, str]:
 
 
 def _compile(function: Function, fastmath: bool | set[str]) -> Function:
-    dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, error_model="numpy")
+    # Kernels allocate nothing. Without Numba's runtime they count no references, which threads would fight over.
+    dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, error_model="numpy", _nrt=False)
     dispatcher._cache = _CompiledCode(f"{function.__module__}.{function.__qualname__}")
     return cast(Function, dispatcher)
+
+
+def sources() -> list[Path]:
+    return sorted(Path(__file__).parent.rglob("*.py"))
+
+
+@functools.cache
+def _announce() -> None:
+    logging.getLogger("layertap").info("Compiling kernels for this processor. This happens once.")
 
 
 @functools.cache
 def _build_key() -> str:
     versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__, target())
     digest = hashlib.sha256(repr(versions).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in sources():
         digest.update(source.read_bytes())
     return digest.hexdigest()[:24]
 
@@ -70,14 +81,14 @@ class _CompiledCode:
         return self.cache_path / f"{self._name}-{hashlib.sha256(str(signature).encode()).hexdigest()[:16]}"
 
     def load_overload(self, signature: object, context: Any) -> Any:
-        try:
+        entry = b""
+        with contextlib.suppress(OSError):
             entry = self._entry(signature).read_bytes()
-        except OSError:
-            return None
         checksum, payload = entry[:32], entry[32:]
         if hashlib.sha256(payload).digest() != checksum:
+            _announce()
             return None
-        context.refresh()
+        # Numba's cache refreshes the context here, which loads all that a compiler needs, and takes half a second.
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: object, compiled: Any) -> None:

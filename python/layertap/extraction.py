@@ -4,7 +4,9 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from layertap.progress import progress_bar
 from layertap.sizes import readable_size
@@ -97,14 +99,19 @@ def extract(
         threads=threads,
     )
     request = Request(extractor.model.card, extractor.options, format, corpus.inputs)
-    store = None if overwrite else _matching_store(path, request)
+    store = None if overwrite else _matching_store(path, request, backend)
     if store and not store.missing_parts():
         log.info("%s is already complete.", path)
         return Store(View(store))
     try:
         with claim(path):
-            store = None if overwrite else _matching_store(path, request)  # again, now that nobody else can write
-            store = store or plan_store(path, corpus, extractor, request, part_rows)
+            store = (
+                None if overwrite else _matching_store(path, request, backend)
+            )  # again, now that nobody else can write
+            if store:
+                extractor = _as_planned(extractor, store)
+            else:
+                store = plan_store(path, corpus, extractor, request, part_rows)
             _finish(store, extractor, quiet)
     except OSError as error:
         kept = "Finished parts are kept: fix this, and run the command again without --overwrite."
@@ -115,13 +122,23 @@ def extract(
     return Store(View(store))
 
 
-def _matching_store(path: Path, request: Request) -> StoreFolder | None:
+def _matching_store(path: Path, request: Request, backend: BackendName) -> StoreFolder | None:
     store = existing_store(path)
-    if store and (differences := store.manifest.request.differences(request)):
+    if store and (differences := store.manifest.differences(request, backend)):
         raise InputError(
             f"{path} holds a store made with {'; '.join(differences)}. Choose another -o, or add --overwrite."
         )
     return store
+
+
+def _as_planned(extractor: Extractor, store: StoreFolder) -> Extractor:
+    """One store never mixes two back ends."""
+    planned = store.manifest.backend
+    check_choice("backend", planned, BackendName)
+    extractor = replace(extractor, asked_backend=cast(BackendName, planned))
+    if extractor.backend.name != planned:
+        raise InputError(f"{store.path} was begun on the {planned} back end, which cannot go on. Add --overwrite.")
+    return extractor
 
 
 def _finish(store: StoreFolder, extractor: Extractor, quiet: bool) -> None:
@@ -138,11 +155,10 @@ def _finish(store: StoreFolder, extractor: Extractor, quiet: bool) -> None:
             readable_size(expected),
             readable_size(free),
         )
-    extractor.load()
     resuming = f"Resuming with {len(missing)} of {len(parts)} parts left: " if len(missing) < len(parts) else ""
     heading = (
         f"{resuming}{rows:,} rows, about {readable_size(expected)} on disk "
-        f"({extractor.backend_name} back end, CPU, {extractor.threads} thread{'s' * (extractor.threads > 1)})"
+        f"({extractor.backend.name} back end, CPU, {extractor.threads} thread{'s' * (extractor.threads > 1)})"
     )
     with progress_bar(heading, rows, quiet=quiet) as advance:
         run_parts(extractor, store, missing, advance)

@@ -37,6 +37,8 @@ class Info:
     model: str
     revision: str | None
     backend: str
+    error: tuple[float, ...] | None
+    """For each of `layers`, as measured on a sample. None if the back end computes in float32."""
     inputs: tuple[str, ...]
     rows: int
     """As planned, whether finished or not."""
@@ -75,6 +77,7 @@ def info(store: Store | PathLike) -> Info:
         model=request.model.name,
         revision=request.model.revision,
         backend=manifest.backend,
+        error=manifest.error,
         inputs=tuple(file.path for file in request.inputs),
         rows=manifest.rows,
         layers=layers,

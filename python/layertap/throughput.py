@@ -93,7 +93,7 @@ def bench(
         workloads.append(Workload(name, int(tokens.sum()), float(tokens.sum() / elapsed), flops / 1e9, flops / peak))
     card = extractor.model.card
     return Bench(
-        card.name, extractor.backend_name, processor_name(), extractor.threads, startup, peak / 1e9, tuple(workloads)
+        card.name, extractor.backend.name, processor_name(), extractor.threads, startup, peak / 1e9, tuple(workloads)
     )
 
 

@@ -44,6 +44,7 @@ def edit_json(path, **changes):
 )
 def test_variants_equal_transformers(tmp_path, variant):
     assert error_against_transformers(save_tiny_bert(tmp_path, **variant), precision="exact") < 1e-5
+    assert error_against_transformers(tmp_path) < 2e-3
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("exact", 1e-5), ("fast", 2e-3)])

@@ -54,6 +54,7 @@ def test_quiet_json(cli, bert, folder):
         ("a.conllu -o new --pool cls", "--unit sentence"),
         ("a.conllu -o new --max-length 49", "3 to 48"),
         ("a.conllu -o new --long error --max-length 8", "a.conllu, line 4"),
+        ("a.conllu -o new --backend native --precision exact", "--precision exact"),
         ("a.conllu -o new --threads 0", "--threads"),
         ("a.conllu -o new --encoding klingon", "--encoding"),
         ("a.conllu -o a.conllu", "is a file"),

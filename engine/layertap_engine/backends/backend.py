@@ -10,6 +10,7 @@ from layertap_kernels.arrays import Floats
 class Backend(Protocol):
     """Runs one model, for one choice of layers and pooling."""
 
+    name: str
     batch_tokens: int
     """The batch size that it runs best at. It must not depend on the thread count, or the vectors would."""
 

@@ -67,6 +67,9 @@ class OnnxOps:
         )
         return self._node("Gather", self._node("Reshape", grid, self._constant([-1, self._width])), from_grid)
 
+    def prune(self, *matrices: str) -> tuple[str, ...]:
+        return matrices  # the graph does not know which tokens will be pooled
+
     def tap(self, name: str, x: str) -> None:
         self._nodes.append(helper.make_node("Identity", [x], [name]))
         self._outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, ["tokens", self._width]))

@@ -21,6 +21,8 @@ log = logging.getLogger("layertap")
 
 
 class OnnxBackend:
+    name = "onnx"
+
     def __init__(self, model: Model, layers: Sequence[int], *, maximum: bool) -> None:
         path = _cached_graph(model, layers)
         try:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors
 
@@ -48,6 +47,8 @@ class Checkpoint:
 
     def _load(self, key: str) -> Floats:
         with safetensors.safe_open(self.path, "np") as file:
+            if file.get_slice(key).get_dtype() not in ("F16", "F32", "F64"):
+                import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and takes up to two seconds)
             values = file.get_tensor(key)
         if values.dtype.name not in ("bfloat16", "float16", "float32", "float64"):
             raise InputError(f"{key} in {self.path} is quantised to {values.dtype}. Use the unquantised model.")

@@ -23,6 +23,9 @@ class Ops(Protocol[X]):
     def attention(self, query: X, key: X, value: X, heads: int, causal: bool) -> X:
         """Scaled dot-product attention within each input of the batch."""
 
+    def prune(self, *matrices: X) -> tuple[X, ...]:
+        """Called after the last attention. From here on, a back end may leave out the tokens that no row pools."""
+
     def tap(self, name: str, x: X) -> None:
         """Emit `x`."""
 
@@ -35,6 +38,8 @@ def forward(ops: Ops[X], network: Network, layers: Collection[int]) -> None:
     for layer, block in enumerate(network.blocks[: max(layers)], 1):
         query, key, value = (ops.linear(x, w) for w in (block.query, block.key, block.value))
         mixed = ops.attention(query, key, value, network.heads, network.causal)
+        if layer == max(layers):
+            x, mixed = ops.prune(x, mixed)
         x = ops.norm(ops.linear(mixed, block.attention_out, residual=x), block.attention_norm)
         neurons = ops.linear(x, block.mlp_in, activation=network.activation)
         x = ops.norm(ops.linear(neurons, block.mlp_out, residual=x), block.mlp_norm)

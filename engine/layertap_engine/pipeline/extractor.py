@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from layertap_engine.backends.backend import Backend
-from layertap_engine.backends.onnx_runtime import OnnxBackend
+from layertap_engine.backends.choose import Choice, check_backend, choose_backend
 from layertap_engine.errors import InputError
 from layertap_engine.hardware import usable_threads
 from layertap_engine.models.model import Model
@@ -34,17 +34,24 @@ from layertap_engine.options import (
 class Extractor:
     model: Model
     options: Options
-    backend_name: str
+    asked_backend: BackendName
     threads: int
 
+    def __post_init__(self) -> None:
+        check_backend(self.asked_backend, self.options)
+
     @functools.cached_property
+    def choice(self) -> Choice:
+        """Made on first use, so that bad input fails before the wait."""
+        return choose_backend(self.model, self.options, self.asked_backend, self.threads)
+
+    @property
     def backend(self) -> Backend:
-        """Loaded on first use, so that bad input fails before the wait."""
-        return OnnxBackend(self.model, self.options.layers, maximum=self.options.pool == "max")
+        return self.choice.backend
 
     def load(self) -> None:
         """Load the back end now."""
-        _ = self.backend
+        _ = self.choice
 
     @property
     def columns(self) -> list[str]:
@@ -98,4 +105,4 @@ def make_extractor(
         dtype=dtype or ("float32" if precision == "exact" else "float16"),
         no_vectors=bool(no_vectors),
     )
-    return Extractor(model, options, "onnx", threads or usable_threads())
+    return Extractor(model, options, backend, threads or usable_threads())

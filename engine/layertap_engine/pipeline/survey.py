@@ -48,8 +48,16 @@ class Survey:
 
     def manifest(self, request: Request, parts: list[Part], blank_lines: int) -> Manifest:
         identity = hashlib.sha256(request.options.unit.encode() + b"".join(one.digest() for one in self._digests))
-        backend = self._extractor.backend_name
-        return Manifest(request, backend, None, tuple(parts), blank_lines, identity.hexdigest(), version("layertap"))
+        choice = self._extractor.choice
+        return Manifest(
+            request,
+            choice.backend.name,
+            choice.error,
+            tuple(parts),
+            blank_lines,
+            identity.hexdigest(),
+            version("layertap"),
+        )
 
 
 def _typed(field: pa.Field) -> pa.Field:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from layertap_engine.corpus.files import InputFile
 from layertap_engine.models.model import ModelCard
-from layertap_engine.options import Format, Options, format_layers
+from layertap_engine.options import BackendName, Format, Options, format_layers
 
 FORMAT_VERSION = 1
 
@@ -70,6 +70,10 @@ class Manifest:
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+    def differences(self, asked: Request, backend: BackendName) -> list[str]:
+        found = self.request.differences(asked)
+        return found if backend in ("auto", self.backend) else [*found, f"--backend {self.backend} (now {backend})"]
 
     def to_json(self) -> str:
         fields = asdict(self)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -52,24 +53,38 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     piece_starts = np.maximum(firsts[piece_rows], windows.owned[piece_windows]) - origins
     piece_stops = np.minimum(stops[piece_rows], windows.owned[piece_windows + 1]) - origins
 
-    by_window = np.argsort(piece_windows, kind="stable")
-    needed, first_pieces, piece_counts = np.unique(piece_windows[by_window], return_index=True, return_counts=True)
-    queue = np.argsort(-windows.lengths[needed], kind="stable")
+    needed, piece_inputs = np.unique(piece_windows, return_inverse=True)
+    ids, _, offsets = _inputs(rows.tokens, windows, needed)
+    originals = _first_copies(ids, offsets)
+    accounted = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
+    piece_inputs = originals[piece_inputs]
+    by_input, piece_counts = np.argsort(piece_inputs, kind="stable"), np.bincount(piece_inputs)
+    first_pieces = offsets_of(piece_counts)
+
+    queue = np.unique(originals)
+    queue = queue[np.argsort(-windows.lengths[needed[queue]], kind="stable")]
     while len(queue):
         # Counting every input as the longest also bounds the grid that attention pads them into.
         group, queue = np.split(queue, [max(1, budget // windows.lengths[needed[queue[0]]])])
-        members = needed[group]
-        ids, positions, offsets = _inputs(rows.tokens, windows, members)
-        pieces = by_window[ranges(first_pieces[group], piece_counts[group])]
+        ids, positions, offsets = _inputs(rows.tokens, windows, needed[group])
+        pieces = by_input[ranges(first_pieces[group], piece_counts[group])]
         shifts = np.repeat(offsets[:-1], piece_counts[group])
+        starts, stops = piece_starts[pieces] + shifts, piece_stops[pieces] + shifts
         yield Job(
-            Batch(
-                ids, positions, np.zeros_like(ids), offsets, piece_starts[pieces] + shifts, piece_stops[pieces] + shifts
-            ),
+            Batch(ids, positions, np.zeros_like(ids), offsets, starts, stops),
             valid[piece_rows[pieces]],
             n_pieces[piece_rows[pieces]] == 1,
-            int((windows.owned[members + 1] - windows.owned[members]).sum()),
+            int(accounted[group].sum()),
         )
+
+
+def _first_copies(ids: Ints, offsets: Ints) -> Ints:
+    """For each input, the first that has the same tokens. A repeated sentence runs once."""
+    data, seen = ids.tobytes(), dict[bytes, int]()
+    bounds = pairwise((offsets * ids.itemsize).tolist())
+    return np.array(
+        [seen.setdefault(data[start:stop], number) for number, (start, stop) in enumerate(bounds)], np.int64
+    )
 
 
 def _inputs(tokens: Tokens, windows: Windows, members: Ints) -> tuple[Ints, Ints, Ints]:

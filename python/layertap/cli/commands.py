@@ -9,6 +9,7 @@ import layertap
 from layertap.cli import flags
 from layertap.cli.flags import choice
 from layertap.cli.show import show_bench, show_info, show_json, show_stats
+from layertap.cli.startup import load_engine
 from layertap_engine.options import DType, Format, InputFormat, Long, Pool, Special, Transform, Unit, WordRule
 
 
@@ -56,6 +57,7 @@ def extract(as_json: bool, **options: Any) -> None:
     """
     if options["quiet"]:
         logging.getLogger("layertap").setLevel(logging.WARNING)
+    load_engine()
     (show_json if as_json else show_info)(layertap.info(layertap.extract(**options)))
 
 

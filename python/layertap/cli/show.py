@@ -29,7 +29,9 @@ def show_info(info: "Info") -> None:
         "store": f"{info.path} ({'complete' if info.complete else missing})",
         "files": f"{readable_size(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
         "input": ", ".join(info.inputs[:3]) + (f" and {len(info.inputs) - 3} more" if len(info.inputs) > 3 else ""),
-        "model": info.model + (f" at {info.revision[:12]}" if info.revision else "") + f", {info.backend} back end",
+        "model": info.model + (f" at {info.revision[:12]}" if info.revision else ""),
+        "back end": f"{info.backend}, "
+        + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else "float32"),
         "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
         "layers": f"{format_layers(info.layers)}, width {info.width}, {vectors}",
         "rows": f"{info.rows:,}, one for each {options['unit']}",

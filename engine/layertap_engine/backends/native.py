@@ -1,0 +1,104 @@
+"""The native back end: int16 matrix products and float32 for the rest, all in Numba.
+
+Nothing here mixes one input's tokens with another's, and integer sums are exact. So an input's vectors are the same,
+bit for bit, in any batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layertap_engine.backends.backend import batch_tokens_for
+from layertap_engine.backends.native_weights import NativeWeights
+from layertap_engine.models.forward import forward
+from layertap_engine.models.model import Model
+from layertap_engine.models.network import Activation, Embeddings, Linear, Norm
+from layertap_engine.ragged import offsets_of
+from layertap_engine.tokenize.batch import Batch
+from layertap_kernels import activations
+from layertap_kernels.arrays import Floats
+from layertap_kernels.attention import attend
+from layertap_kernels.buffers import aligned
+from layertap_kernels.norm import normalise
+from layertap_kernels.operands import Operands, pack_tokens
+from layertap_kernels.pooling import pool
+from layertap_kernels.product import multiply
+from layertap_kernels.tiles import Variant
+
+_ACTIVATIONS = {
+    None: activations.IDENTITY,
+    "relu": activations.RELU,
+    "gelu": activations.GELU,
+    "gelu_tanh": activations.GELU_TANH,
+}
+
+
+class NativeBackend:
+    name = "native"
+
+    def __init__(self, model: Model, layers: Sequence[int], variant: Variant, *, maximum: bool) -> None:
+        self._network, self._weights = model.network, NativeWeights(model)
+        self._layers, self._variant, self._maximum = layers, variant, maximum
+        self.batch_tokens = batch_tokens_for(model.network)
+
+    def run(self, batch: Batch) -> list[Floats]:
+        ops = _NativeOps(self._weights, self._network.width, self._variant, batch, self._maximum)
+        forward(ops, self._network, self._layers)
+        return ops.pooled
+
+
+@dataclass
+class _Matrix:
+    """One row for each token, padded with zeros to a multiple of 64 columns."""
+
+    values: Floats
+    operands: list[Operands] | None = None
+    """Kept, because queries, keys and values all multiply the same matrix."""
+
+
+class _NativeOps:
+    """`Ops` that compute at once, on one batch."""
+
+    def __init__(self, weights: NativeWeights, width: int, variant: Variant, batch: Batch, maximum: bool) -> None:
+        self._weights, self._width, self._variant, self._batch, self._maximum = weights, width, variant, batch, maximum
+        self._starts, self._stops = batch.starts, batch.stops
+        self.pooled: list[Floats] = []
+
+    def embed(self, embeddings: Embeddings) -> _Matrix:
+        x = self._weights.floats(embeddings.words)[self._batch.ids]
+        x += self._weights.floats(embeddings.segments)[self._batch.segments]
+        x += self._weights.floats(embeddings.positions)[self._batch.positions]
+        return _Matrix(x)
+
+    def linear(
+        self, x: _Matrix, w: Linear, activation: Activation | None = None, residual: _Matrix | None = None
+    ) -> _Matrix:
+        x.operands = x.operands or pack_tokens(x.values)
+        matrix, bias = self._weights.matrix(w), self._weights.floats(w.bias)
+        out = aligned((len(x.values), len(bias)), np.float32)
+        addend = None if residual is None else residual.values
+        multiply(self._variant, x.operands, matrix, bias, out, _ACTIVATIONS[activation], addend)
+        return _Matrix(out)
+
+    def norm(self, x: _Matrix, w: Norm) -> _Matrix:
+        out = aligned(x.values.shape, np.float32)
+        normalise(x.values, self._weights.floats(w.weight), self._weights.floats(w.bias), self._width, w.epsilon, out)
+        return _Matrix(out)
+
+    def attention(self, query: _Matrix, key: _Matrix, value: _Matrix, heads: int, causal: bool) -> _Matrix:
+        out = aligned(query.values.shape, np.float32)
+        attend(query.values, key.values, value.values, self._batch.offsets, heads, self._width // heads, causal, out)
+        return _Matrix(out)
+
+    def prune(self, *matrices: _Matrix) -> tuple[_Matrix, ...]:
+        tokens = len(self._batch.ids) + 1
+        depths = np.cumsum(np.bincount(self._starts, minlength=tokens) - np.bincount(self._stops, minlength=tokens))
+        kept = depths[:-1] > 0
+        before = offsets_of(kept)
+        self._starts, self._stops = before[self._starts], before[self._stops]
+        return tuple(_Matrix(x.values[kept]) for x in matrices)
+
+    def tap(self, name: str, x: _Matrix) -> None:
+        pooled = pool(x.values, self._starts, self._stops, maximum=self._maximum)
+        self.pooled.append(np.ascontiguousarray(pooled[:, : self._width]))

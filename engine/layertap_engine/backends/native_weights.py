@@ -1,0 +1,69 @@
+"""A model's weights as the native kernels take them: padded, quantised and packed once, then cached and mapped."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from layertap_engine.backends.array_file import map_arrays, write_arrays
+from layertap_engine.backends.cache import cached_files, source_key
+from layertap_engine.errors import LayertapError, first_line
+from layertap_engine.models.checkpoint import Tensor
+from layertap_engine.models.model import Model
+from layertap_engine.models.network import Linear, Network
+from layertap_kernels.arrays import Floats
+from layertap_kernels.buffers import pad_columns
+from layertap_kernels.jit import sources
+from layertap_kernels.operands import Operands, pack_weights
+from layertap_kernels.quantise import BLOCK, GROUP
+
+_FILE = "weights.bin"
+
+log = logging.getLogger("layertap")
+
+
+def cache_key(model: Model) -> str:
+    """Covers all the code that decides the native back end's results."""
+    return f"native/{model.card.hash[:24]}-{source_key(*sources(), *sorted(Path(__file__).parent.glob('*.py')))}"
+
+
+class NativeWeights:
+    def __init__(self, model: Model) -> None:
+        def write(path: Path) -> None:
+            log.info("Packing the weights of %s. This happens once.", model.card.name)
+            write_arrays(path, _arrays(model.network))
+
+        path = cached_files(cache_key(model), {_FILE: write}) / _FILE
+        try:
+            self._arrays = map_arrays(path)
+        except ValueError as error:
+            raise LayertapError(f"Cannot load {path}: {first_line(error)}. Delete its folder to rebuild it.") from error
+        self._matrices = {w: self._blocks(w.weight) for block in model.network.blocks for w in block.linears}
+
+    def floats(self, tensor: Tensor) -> Floats:
+        """Padded with zeros to a multiple of 64 columns."""
+        return self._arrays[tensor.name]
+
+    def matrix(self, linear: Linear) -> list[Operands]:
+        return self._matrices[linear]
+
+    def _blocks(self, weight: Tensor) -> list[Operands]:
+        return [
+            Operands(*(self._arrays[f"{weight.name}/{number}/{field.name}"] for field in fields(Operands)))
+            for number in range(-(-weight.shape[1] // BLOCK))
+        ]
+
+
+def _arrays(network: Network) -> Iterator[tuple[str, NDArray[Any]]]:
+    embeddings, linears = network.embeddings, [w for block in network.blocks for w in block.linears]
+    norms = [network.embedding_norm, *(w for block in network.blocks for w in (block.attention_norm, block.mlp_norm))]
+    tensors = [embeddings.words, embeddings.positions, embeddings.segments, *(w.bias for w in linears)]
+    for tensor in (*tensors, *(one for w in norms for one in (w.weight, w.bias))):
+        yield tensor.name, pad_columns(tensor.load(), GROUP)
+    for w in linears:
+        for number, block in enumerate(pack_weights(w.weight.load())):
+            for field in fields(block):
+                yield f"{w.weight.name}/{number}/{field.name}", getattr(block, field.name)

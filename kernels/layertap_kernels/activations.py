@@ -1,0 +1,46 @@
+"""The exponential and the activation functions, on vectors. The polynomials are minimax fits."""
+
+import math
+
+from layertap_kernels.jit import kernel
+from layertap_kernels.simd import Vector, at_least, at_most, exponent_from_low_bits, fma, magnitude
+
+IDENTITY, RELU, GELU, GELU_TANH = range(4)
+LOG2_E = math.log2(math.e)
+
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a biased exponent, in the lowest bits
+_TANH_SLOPE = -2 * math.sqrt(2 / math.pi) * LOG2_E
+
+
+@kernel
+def exp2(x: Vector) -> Vector:
+    """2**x within 3e-7, for x up to 127. It stops at 2**-60, so that no later product is a slow subnormal."""
+    x = at_least(x, -60)
+    shifted = x + _ROUNDER
+    f = x - (shifted - _ROUNDER)
+    p = fma(fma(fma(fma(fma(f, 0.0013264742, 0.009671518), f, 0.0555073376), f, 0.24022242), f, 0.6931469776), f, 1)
+    return p * exponent_from_low_bits(shifted)
+
+
+@kernel
+def gelu(x: Vector) -> Vector:
+    """x Φ(x) within 1e-6, as max(x, 0) - |x| Φ(-|x|). The polynomial is log2 Φ(-a) on [0, 6]."""
+    a = at_most(magnitude(x), 6)
+    p = fma(fma(fma(fma(a, -0.000491615, 0.0072239054), a, -0.0522095023), a, -0.4595317556), a, -1.1510227539)
+    return at_least(x, 0) - a * exp2(fma(p, a, -1))
+
+
+@kernel
+def gelu_tanh(x: Vector) -> Vector:
+    """x (1 + tanh u) / 2 = x / (1 + exp(-2u)), where u = sqrt(2 / π) (x + 0.044715 x³)."""
+    x = at_least(x, -9)
+    return x / (1 + exp2(x * fma(x * x, 0.044715 * _TANH_SLOPE, _TANH_SLOPE)))
+
+
+@kernel
+def activate(x: Vector, activation: int) -> Vector:
+    if activation == GELU:
+        return gelu(x)
+    if activation == GELU_TANH:
+        return gelu_tanh(x)
+    return at_least(x, 0) if activation == RELU else x

@@ -1,0 +1,86 @@
+"""Round rows of float32 to int16, so that no dot product of two rows can overflow int32.
+
+A row is cut into blocks of up to 768 values, and each block gets its own scale. First each group of 64 values is
+multiplied by a Hadamard matrix. Doing so to both sides of a product changes nothing, as the matrix is orthogonal, but
+it spreads a rogue dimension over its group, so that one huge value no longer coarsens the rest.
+
+The scale is the largest that keeps the block's length within NORM and every value within PEAK.
+
+No sum overflows. Rounding moves each of n <= 768 values by at most 1/2, and so the length by at most sqrt(n)/2 < 14.
+The scale comes from a float32 sum of 768 squares, in 16 lanes, so it is too large by at most a factor 1 + 60 * 2**-24,
+which adds under 1. Hence every block has a length under NORM + 15 = 46,315, and by Cauchy-Schwarz
+|a . w| < 46,315**2 = 2,145,079,225 < 2**31. Partial sums may wrap, as they do in Strassen's products, but arithmetic
+modulo 2**32 is exact, so a final sum that fits is right.
+
+No operand overflows. Strassen's operands add two values, and Winograd's form adds two operands: 4 * PEAK < 2**15.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layertap_kernels.arrays import Floats
+from layertap_kernels.jit import kernel
+from layertap_kernels.simd import (
+    LANES,
+    at_least,
+    fma,
+    hadamard,
+    largest,
+    load,
+    magnitude,
+    round_to_int16,
+    splat,
+    store,
+    total,
+)
+
+GROUP = 4 * LANES
+BLOCK = 768
+NORM, PEAK = 46_300, 8_191
+
+_TINY = np.float32(1e-33)  # PEAK over anything smaller would overflow; such rows just get fewer bits
+
+
+@kernel
+def quantise_row(x: Floats, row: int, first: int, rotated: Floats, out: NDArray[np.int16]) -> np.float32:
+    """Quantise len(out) values of x[row], from column `first`. `rotated` is scratch space of that length.
+
+    Returns the scale: two rows' dot product is that of their integers, times both scales. A row that is not finite
+    gives zeros and a scale of NaN, so that it spoils its own results and no others.
+    """
+    peaks = splat(0)
+    for j in range(0, len(out), GROUP):
+        k = first + j  # dividing by 64 first keeps the sums of huge values finite
+        a, b = load(x, (row, k)) * (1 / 64), load(x, (row, k + LANES)) * (1 / 64)
+        c, d = load(x, (row, k + 2 * LANES)) * (1 / 64), load(x, (row, k + 3 * LANES)) * (1 / 64)
+        a, b, c, d = a + b, a - b, c + d, c - d
+        a, b, c, d = hadamard(a + c), hadamard(b + d), hadamard(a - c), hadamard(b - d)
+        store(rotated, (j,), a)
+        store(rotated, (j + LANES,), b)
+        store(rotated, (j + 2 * LANES,), c)
+        store(rotated, (j + 3 * LANES,), d)
+        peaks = at_least(peaks, at_least(at_least(magnitude(a), magnitude(b)), at_least(magnitude(c), magnitude(d))))
+    gain = np.float32(PEAK) / max(largest(peaks), _TINY)
+
+    squares = splat(0)
+    for j in range(0, len(out), LANES):
+        scaled = load(rotated, (j,)) * gain
+        squares = fma(scaled, scaled, squares)
+    length = np.sqrt(total(squares))
+    if not np.isfinite(length):
+        for j in range(len(out)):
+            out[j] = 0
+        return np.float32(np.nan)
+    if length > NORM:
+        gain *= np.float32(NORM) / length
+
+    for j in range(0, len(out), LANES):
+        store(out, (j,), round_to_int16(load(rotated, (j,)) * gain))
+    return np.float32(8) / gain if length > 0 else np.float32(0)  # the matrix over 8 is orthogonal, not over 64
+
+
+@kernel
+def quantise(x: Floats, first: int, rotated: Floats, out: NDArray[np.int16], scales: Floats) -> None:
+    """`quantise_row` for every row."""
+    for row in range(len(x)):
+        scales[row] = quantise_row(x, row, first, rotated, out[row])

@@ -1,0 +1,223 @@
+"""Vectors of 16 lanes, for use inside kernels.
+
+LLVM maps one onto a 512-bit register or two 256-bit ones. Every operation has one IEEE meaning and sums have a fixed
+order, so a result depends on neither the processor nor the vectoriser's mood. `+`, `-`, `*` and `/` work lane by lane,
+and a number stands for a vector of that number. Nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+I32 = ir.IntType(32)
+
+Vector = Any
+Emit = Callable[..., Any]
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, lane: Any) -> None:
+        self.lane = lane
+        super().__init__(f"{lane}x{LANES}")
+
+
+def _model(manager: Any, kind: VectorType) -> Any:
+    return models.PrimitiveModel(manager, kind, ir.VectorType(manager.lookup(kind.lane).get_value_type(), LANES))
+
+
+register_model(VectorType)(_model)
+FLOATS = VectorType(types.float32)
+
+
+def address(context: Any, builder: Any, kind: Any, array: Any, index: list[Any]) -> Any:
+    """A pointer to array[index]."""
+    return cgutils.get_item_pointer(context, builder, kind, context.make_array(kind)(context, builder, array), index)
+
+
+def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    single = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), None), value, I32(0))
+    return builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(I32, lanes), None))
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call an LLVM intrinsic."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """A pointer to the vector that starts at array[index], the first two arguments."""
+    kind, index_kinds = signature.args[:2]
+    values = cgutils.unpack_tuple(builder, arguments[1])
+    index = [context.cast(builder, value, own, types.intp) for value, own in zip(values, index_kinds, strict=True)]
+    vector = context.get_value_type(VectorType(kind.dtype))
+    return builder.bitcast(address(context, builder, kind, arguments[0], index), vector.as_pointer())
+
+
+def _type_load(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_lanes(context, builder, signature, arguments), align=1)
+
+    return (VectorType(array.dtype)(array, index), generate) if len(index) == array.ndim else None
+
+
+def _type_store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _lanes(context, builder, signature, arguments), align=1)
+
+    fits = vector == VectorType(array.dtype) and len(index) == array.ndim and array.mutable
+    return (types.void(array, index, vector), generate) if fits else None
+
+
+def _type_prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit_prefetch(builder, builder.bitcast(_lanes(context, builder, signature, arguments), cgutils.voidptr_t))
+
+    return types.void(array, index), generate
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # data to read, into L2
+
+
+prefetch = intrinsic(_type_prefetch)
+"""prefetch(array, (i, j)) starts fetching that element's cache line. It may lie outside the array."""
+load = intrinsic(_type_load)
+"""load(array, (i, j)) is array[i, j : j + 16]."""
+store = intrinsic(_type_store)
+"""store(array, (i, j), vector) sets array[i, j : j + 16]."""
+
+
+def _lower(emit: Emit) -> Callable[..., Any]:
+    """Code that calls emit(builder, *vectors), with numbers broadcast to the type of the vectors beside them."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lane = next((kind.lane for kind in signature.args if isinstance(kind, VectorType)), types.float32)
+        vectors = [
+            value if isinstance(kind, VectorType) else broadcast(builder, context.cast(builder, value, kind, lane))
+            for value, kind in zip(arguments, signature.args, strict=True)
+        ]
+        return emit(builder, *vectors)
+
+    return generate
+
+
+def _operator(function: Any, on_floats: str, on_integers: str) -> None:
+    def result(left: Any, right: Any) -> Any:
+        vectors = {kind for kind in (left, right) if isinstance(kind, VectorType)}
+        return vectors.pop() if len(vectors) == 1 else None
+
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        return getattr(builder, on_integers if isinstance(left.type.element, ir.IntType) else on_floats)(left, right)
+
+    type_callable(function)(lambda context: result)
+    for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
+        lower_builtin(function, *kinds)(_lower(emit))
+
+
+_operator(operator.add, "fadd", "add")
+_operator(operator.sub, "fsub", "sub")
+_operator(operator.mul, "fmul", "mul")
+_operator(operator.truediv, "fdiv", "sdiv")
+
+
+def _function(result: Any) -> Callable[[Emit], Any]:
+    """Make `emit(builder, *vectors)` a function of one to three vectors that kernels can call."""
+
+    def define(emit: Emit) -> Any:
+        typers = [
+            lambda context, a: (result(a), _lower(emit)),
+            lambda context, a, b: (result(a, b), _lower(emit)),
+            lambda context, a, b, c: (result(a, b, c), _lower(emit)),
+        ]
+        return intrinsic(typers[emit.__code__.co_argcount - 2])
+
+    return define
+
+
+def _integers(bits: int) -> Any:
+    return ir.VectorType(ir.IntType(bits), LANES)
+
+
+def _partner(builder: Any, x: Any, distance: int) -> Any:
+    """Each lane swapped with the one `distance` away."""
+    return builder.shuffle_vector(x, x, ir.Constant(_integers(32), [lane ^ distance for lane in range(LANES)]))
+
+
+def _fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fma.v{LANES}f32", a.type, a, b, c)
+
+
+def _maximum(builder: Any, x: Any, floor: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", floor, x), floor, x)
+
+
+fma = _function(FLOATS)(_fma)
+"""fma(a, b, c) is a * b + c, rounded once."""
+at_least = _function(FLOATS)(_maximum)
+"""at_least(x, floor) is the larger. A NaN in x stays."""
+
+
+@_function(FLOATS)
+def at_most(builder: Any, x: Any, ceiling: Any) -> Any:
+    """The smaller. A NaN in x stays."""
+    return builder.select(builder.fcmp_ordered("<", ceiling, x), ceiling, x)
+
+
+@_function(FLOATS)
+def splat(builder: Any, number: Any) -> Any:
+    return number
+
+
+@_function(FLOATS)
+def magnitude(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.fabs.v{LANES}f32", x.type, x)
+
+
+@_function(types.float32)
+def total(builder: Any, x: Any) -> Any:
+    for distance in (8, 4, 2, 1):
+        x = builder.fadd(x, _partner(builder, x, distance))
+    return builder.extract_element(x, I32(0))
+
+
+@_function(types.float32)
+def largest(builder: Any, x: Any) -> Any:
+    for distance in (8, 4, 2, 1):
+        x = _maximum(builder, x, _partner(builder, x, distance))
+    return builder.extract_element(x, I32(0))
+
+
+@_function(FLOATS)
+def hadamard(builder: Any, x: Any) -> Any:
+    """The lanes times Sylvester's 16 by 16 matrix of ones and minus ones."""
+    for distance in (1, 2, 4, 8):
+        signs = ir.Constant(x.type, [-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        x = _fma(builder, x, signs, _partner(builder, x, distance))
+    return x
+
+
+@_function(FLOATS)
+def to_floats(builder: Any, integers: Any) -> Any:
+    return builder.sitofp(integers, ir.VectorType(ir.FloatType(), LANES))
+
+
+@_function(VectorType(types.int16))
+def round_to_int16(builder: Any, x: Any) -> Any:
+    """To nearest, ties to even. Every lane must fit."""
+    rounded = call(builder, f"llvm.rint.v{LANES}f32", x.type, x)
+    return builder.trunc(builder.fptosi(rounded, _integers(32)), _integers(16))
+
+
+@_function(FLOATS)
+def exponent_from_low_bits(builder: Any, x: Any) -> Any:
+    """The float whose exponent field is the lowest bits of x's mantissa."""
+    return builder.bitcast(
+        builder.shl(builder.bitcast(x, _integers(32)), ir.Constant(_integers(32), [23] * LANES)), x.type
+    )

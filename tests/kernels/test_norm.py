@@ -1,0 +1,17 @@
+import numpy as np
+import pytest
+
+from layertap_kernels.buffers import pad_columns
+from layertap_kernels.norm import normalise
+
+
+@pytest.mark.parametrize("width", [5, 64, 312])
+@pytest.mark.parametrize(("centre", "epsilon"), [(0, 1e-12), (100, 0.1)])
+def test_normalise_equals_numpy(width, centre, epsilon):
+    weight, bias, *rows = np.random.default_rng(0).standard_normal((9, width), np.float32)
+    x = np.stack(rows) + np.float32(centre)
+    exact = x.astype(np.float64)
+    expected = (exact - exact.mean(1, keepdims=True)) / np.sqrt(exact.var(1, keepdims=True) + epsilon) * weight + bias
+    out = np.full_like(pad_columns(x, 64), np.nan)
+    normalise(pad_columns(x, 64), pad_columns(weight, 64), pad_columns(bias, 64), width, epsilon, out)
+    np.testing.assert_allclose(out, pad_columns(expected, 64), atol=2e-6 * (1 + centre))
