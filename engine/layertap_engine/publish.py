@@ -1,10 +1,13 @@
 """Write a file so that readers see all of it or none of it, even after a power cut."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import xxhash
 
 
 @contextmanager
@@ -30,6 +33,12 @@ def publishing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
 def publish_text(path: Path, text: str, drafts: Path | None = None) -> None:
     with publishing(path, drafts) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def checksum(path: Path) -> str:
+    """XXH3-128, which runs at the speed of memory."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def remove_drafts(folder: Path) -> None:

@@ -34,6 +34,7 @@ class Operands:
     """For each token, or each output."""
     cross: Words
     """The dot product of each operand's first half with its second, which Winograd's form must take away."""
+    inputs: int
 
 
 def pack_weights(weight: Floats) -> list[Operands]:
@@ -49,7 +50,7 @@ def pack_weights(weight: Floats) -> list[Operands]:
         cross = np.einsum("...k,...k", *np.split(seven, 2, axis=-1), dtype=np.int32)
         pairs = np.ascontiguousarray(seven).view(np.int32).reshape(-1, 7, 2, LANES, size // 4).swapaxes(3, 4)
         values = np.ascontiguousarray(pairs)[..., None].view(np.int16)
-        blocks.append(Operands(values, scales, np.ascontiguousarray(cross)))
+        blocks.append(Operands(values, scales, np.ascontiguousarray(cross), size))
     return blocks
 
 
@@ -61,7 +62,7 @@ def pack_tokens(x: Floats) -> list[Operands]:
     for first in range(0, x.shape[1], BLOCK):
         size = min(BLOCK, x.shape[1] - first)
         block = Operands(
-            aligned((7, pairs, HALF), np.int16), np.empty(2 * pairs, np.float32), np.empty((7, pairs), np.int32)
+            aligned((7, pairs, HALF), np.int16), np.empty(2 * pairs, np.float32), np.empty((7, pairs), np.int32), size
         )
         _pack(
             x, first, np.empty(size, np.float32), np.empty((2, size), np.int16), block.values, block.scales, block.cross

@@ -31,8 +31,11 @@ def multiply(
 ) -> None:
     """out[:] = activation(x @ weight.T + bias) + residual. All are as wide as the padded weights."""
     fits = out.shape[1] == len(bias) == len(weights[0].scales) and 0 <= len(tokens[0].scales) - len(out) < 4
+    fits &= [x.inputs for x in tokens] == [w.inputs for w in weights]
     if not fits or (residual is not None and residual.shape != out.shape):
         raise ValueError("the operands, the bias and the output differ in shape")
+    if not len(out):
+        return
     sums = aligned((7, STRIPE, GROUP // 2), np.int32)
     for number, (x, w) in enumerate(zip(tokens, weights, strict=True)):
         first, last = number == 0, number == len(weights) - 1

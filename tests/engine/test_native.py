@@ -129,10 +129,13 @@ def test_a_store_is_finished_by_the_back_end_that_began_it(bert, write, tmp_path
     assert snapshot(layertap.extract(corpus, path, model=bert).path) == expected
 
 
-def test_packed_weights_that_were_cut_short_are_named(bert, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["native", "onnx"])
+def test_a_damaged_cache_is_rebuilt(bert, tmp_path, monkeypatch, backend):
     monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path))
-    layertap.Encoder(bert)
-    (path,) = tmp_path.glob("native/*/weights.bin")
-    path.write_bytes(path.read_bytes()[:5000])
-    with pytest.raises(layertap.LayertapError, match="Delete its folder"):
-        layertap.Encoder(bert)
+    expected = bits(layertap.Encoder(bert, backend=backend, dtype="float32").encode(TEXTS))
+    for path in (*tmp_path.glob("*/*/*.bin"), *tmp_path.glob("*/*/*.json"), *tmp_path.glob("*/*/*.onnx")):
+        content = path.read_bytes()
+        path.write_bytes(bytes(len(content) // 2) + content[len(content) // 2 :])
+    np.testing.assert_array_equal(
+        bits(layertap.Encoder(bert, backend=backend, dtype="float32").encode(TEXTS)), expected
+    )

@@ -44,7 +44,7 @@ def test_every_choice_of_layers_shares_one_file_of_weights(bert, tmp_path, monke
     few = layertap.Encoder(bert, layers=1, precision="exact").encode("the cat")
     every = layertap.Encoder(bert, precision="exact").encode("the cat")
     np.testing.assert_array_equal(few.vectors(1), every.vectors(1))
-    assert sorted(path.suffix for path in tmp_path.glob("onnx/*/*.*")) == [".bin", ".onnx", ".onnx"]
+    assert [len(list(tmp_path.glob(f"onnx/*/*.{suffix}"))) for suffix in ("bin", "onnx")] == [1, 2]
 
 
 def test_concurrent_first_runs_agree_and_need_no_torch(bert, tmp_path):
@@ -59,7 +59,7 @@ def test_concurrent_first_runs_agree_and_need_no_torch(bert, tmp_path):
 def test_it_runs_without_a_writable_cache(bert, write, monkeypatch, caplog):
     monkeypatch.setenv("LAYERTAP_CACHE", str(write("file", "") / "cache"))
     assert layertap.Encoder(bert).encode("yes").vectors(3).any()
-    assert "LAYERTAP_CACHE" in caplog.text
+    assert caplog.text.count("LAYERTAP_CACHE") == 1
 
 
 def test_padding_stays_hidden_from_huge_attention_scores(tmp_path):

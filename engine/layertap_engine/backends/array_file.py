@@ -27,10 +27,8 @@ def write_arrays(path: Path, arrays: Iterable[tuple[str, NDArray[Any]]]) -> None
 
 
 def map_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    """Read-only views. Raises ValueError if the file is cut short."""
+    """Read-only views."""
     memory = np.memmap(path, np.uint8, "r")
     length = int.from_bytes(memory[-8:].tobytes())
-    if length > min(len(memory), 1 << 24):
-        raise ValueError("it has no index")
     index = json.loads(memory[-8 - length : -8].tobytes())
     return {name: np.ndarray(shape, dtype, memory, offset) for name, (shape, dtype, offset) in index.items()}

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 import layertap_engine.models
-from layertap_engine.publish import remove_drafts
+from layertap_engine.publish import checksum, publish_text, remove_drafts
 from layertap_kernels.cache import cache_root
 
 log = logging.getLogger("layertap")
@@ -26,33 +26,40 @@ def source_key(*sources: Path) -> str:
     return digest.hexdigest()[:12]
 
 
-def cached_files(key: str, writers: dict[str, Callable[[Path], None]]) -> Path:
-    """The folder `key` in the cache, after calling the writer of each file that it lacks.
+def cached_file(name: str, write: Callable[[Path], None]) -> Path:
+    """The cache's file `name`, written first if it is missing or no longer matches its checksum.
 
-    A writer must publish its file by rename. Where several processes ask at once, one writes and the others wait.
+    `write` must publish its file by rename. Where several processes ask at once, one writes and the others wait.
     """
-    folder = cache_root() / key
+    root = cache_root()
+    if _is_intact(root / name):
+        return root / name
     try:
-        _fill(folder, writers)
+        return _fill(root / name, write)
     except OSError as error:
-        log.warning("Cannot write to %s: %s. Set LAYERTAP_CACHE to start faster.", folder, error.strerror)
-        _fill(folder := _scratch() / key, writers)
-    return folder
+        return _fill(_scratch(root, error.strerror) / name, write)
 
 
-def _fill(folder: Path, writers: dict[str, Callable[[Path], None]]) -> None:
-    if all((folder / name).is_file() for name in writers):
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        remove_drafts(folder)
-        for name, write in writers.items():
-            if not (folder / name).is_file():
-                write(folder / name)
+def _fill(path: Path, write: Callable[[Path], None]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.parent / "lock"):
+        if not _is_intact(path):
+            remove_drafts(path.parent)
+            write(path)
+            publish_text(Path(f"{path}.xxh3"), checksum(path))
+    return path
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        return Path(f"{path}.xxh3").read_bytes() == checksum(path).encode()
+    except OSError:
+        return False
 
 
 @functools.cache
-def _scratch() -> Path:
+def _scratch(root: Path, reason: str | None) -> Path:
+    log.warning("Cannot write to %s: %s. Every run will start slowly until you set LAYERTAP_CACHE.", root, reason)
     folder = Path(tempfile.mkdtemp(prefix="layertap-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

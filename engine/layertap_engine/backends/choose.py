@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from layertap_engine.backends.backend import Backend
 from layertap_engine.backends.guard import native_errors
 from layertap_engine.backends.native import NativeBackend
+from layertap_engine.backends.native_weights import NativeWeights
 from layertap_engine.backends.onnx_runtime import OnnxBackend
 from layertap_engine.errors import InputError
 from layertap_engine.models.model import Model
@@ -13,7 +14,7 @@ from layertap_engine.options import BackendName, Options
 from layertap_kernels.tiles import best_variant
 
 FAST_LIMIT = 2e-3
-SAMPLE_LIMIT = 0.75 * FAST_LIMIT
+SAMPLE_LIMIT = FAST_LIMIT / 2
 """A corpus can be harder on a model than the built-in sample is."""
 
 log = logging.getLogger("layertap")
@@ -40,11 +41,12 @@ def check_backend(name: BackendName, options: Options) -> None:
 def choose_backend(model: Model, options: Options, name: BackendName, threads: int) -> Choice:
     maximum = options.pool == "max"
     if name != "onnx" and options.precision == "fast" and (variant := best_variant()):
-        measured = native_errors(model, variant, threads)
+        weights = NativeWeights(model)
+        measured = native_errors(model, weights, variant, threads)
         worst = max(options.layers, key=measured.__getitem__)
         if measured[worst] <= SAMPLE_LIMIT:
             errors = tuple(measured[layer] for layer in options.layers)
-            return Choice(NativeBackend(model, options.layers, variant, maximum=maximum), errors)
+            return Choice(NativeBackend(weights, options.layers, variant, maximum=maximum), errors)
         log.warning(
             "On a sample, the native back end is off by %.1e in layer %d of %s, so it cannot promise %.0e. "
             "Computing in float32 instead, which is slower.",

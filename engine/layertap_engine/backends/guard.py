@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from layertap_engine.backends.backend import Backend
-from layertap_engine.backends.cache import cached_files
+from layertap_engine.backends.cache import cached_file
 from layertap_engine.backends.native import NativeBackend
 from layertap_engine.backends.native_weights import NativeWeights, cache_key
 from layertap_engine.backends.onnx_runtime import OnnxBackend
@@ -19,32 +19,30 @@ from layertap_engine.ragged import places
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.tiles import Variant
 
-_FILE = "error.json"
 _FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean square
 
 log = logging.getLogger("layertap")
 
 
-def native_errors(model: Model, variant: Variant, threads: int) -> list[float]:
+def native_errors(model: Model, weights: NativeWeights, variant: Variant, threads: int) -> list[float]:
     """Each layer's relative error over the tokens of a built-in sample, once stored as float16."""
 
     def write(path: Path) -> None:
         log.info("Checking the native back end against float32 for %s. This happens once.", model.card.name)
-        publish_text(path, json.dumps(_measure(model, variant, threads)))
+        publish_text(path, json.dumps(_measure(model, weights, variant, threads)))
 
-    NativeWeights(model)  # first, because the two files share a lock
-    errors: list[float] = json.loads((cached_files(cache_key(model), {_FILE: write}) / _FILE).read_text())
+    errors: list[float] = json.loads(cached_file(f"{cache_key(model)}/error.json", write).read_text())
     return errors
 
 
-def _measure(model: Model, variant: Variant, threads: int) -> list[float]:
+def _measure(model: Model, weights: NativeWeights, variant: Variant, threads: int) -> list[float]:
     layers = range(model.network.depth + 1)
     tokens = model.tokenizer(sample_texts(), special=True).truncated(model.network.max_length)
     rows = np.flatnonzero(~tokens.special)
     batch = Batch(tokens.ids, places(tokens.lengths), np.zeros_like(tokens.ids), tokens.offsets, rows, rows + 1)
     backends: list[Backend] = [
         OnnxBackend(model, layers, maximum=False),
-        NativeBackend(model, layers, variant, maximum=False),
+        NativeBackend(weights, layers, variant, maximum=False),
     ]
     with ThreadPoolExecutor(threads) as pool:
         expected, found = pool.map(lambda backend: np.array(backend.run(batch), np.float64), backends)

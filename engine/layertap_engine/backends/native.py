@@ -12,7 +12,6 @@ import numpy as np
 from layertap_engine.backends.backend import batch_tokens_for
 from layertap_engine.backends.native_weights import NativeWeights
 from layertap_engine.models.forward import forward
-from layertap_engine.models.model import Model
 from layertap_engine.models.network import Activation, Embeddings, Linear, Norm
 from layertap_engine.ragged import offsets_of
 from layertap_engine.tokenize.batch import Batch
@@ -37,10 +36,10 @@ _ACTIVATIONS = {
 class NativeBackend:
     name = "native"
 
-    def __init__(self, model: Model, layers: Sequence[int], variant: Variant, *, maximum: bool) -> None:
-        self._network, self._weights = model.network, NativeWeights(model)
+    def __init__(self, weights: NativeWeights, layers: Sequence[int], variant: Variant, *, maximum: bool) -> None:
+        self._network, self._weights = weights.network, weights
         self._layers, self._variant, self._maximum = layers, variant, maximum
-        self.batch_tokens = batch_tokens_for(model.network)
+        self.batch_tokens = batch_tokens_for(weights.network)
 
     def run(self, batch: Batch) -> list[Floats]:
         ops = _NativeOps(self._weights, self._network.width, self._variant, batch, self._maximum)

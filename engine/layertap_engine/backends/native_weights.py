@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from layertap_engine.backends.array_file import map_arrays, write_arrays
-from layertap_engine.backends.cache import cached_files, source_key
-from layertap_engine.errors import LayertapError, first_line
+from layertap_engine.backends.cache import cached_file, source_key
 from layertap_engine.models.checkpoint import Tensor
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Linear, Network
@@ -20,7 +18,7 @@ from layertap_kernels.jit import sources
 from layertap_kernels.operands import Operands, pack_weights
 from layertap_kernels.quantise import BLOCK, GROUP
 
-_FILE = "weights.bin"
+_PACKED = ("values", "scales", "cross")
 
 log = logging.getLogger("layertap")
 
@@ -36,11 +34,8 @@ class NativeWeights:
             log.info("Packing the weights of %s. This happens once.", model.card.name)
             write_arrays(path, _arrays(model.network))
 
-        path = cached_files(cache_key(model), {_FILE: write}) / _FILE
-        try:
-            self._arrays = map_arrays(path)
-        except ValueError as error:
-            raise LayertapError(f"Cannot load {path}: {first_line(error)}. Delete its folder to rebuild it.") from error
+        self.network = model.network
+        self._arrays = map_arrays(cached_file(f"{cache_key(model)}/weights.bin", write))
         self._matrices = {w: self._blocks(w.weight) for block in model.network.blocks for w in block.linears}
 
     def floats(self, tensor: Tensor) -> Floats:
@@ -51,10 +46,11 @@ class NativeWeights:
         return self._matrices[linear]
 
     def _blocks(self, weight: Tensor) -> list[Operands]:
-        return [
-            Operands(*(self._arrays[f"{weight.name}/{number}/{field.name}"] for field in fields(Operands)))
-            for number in range(-(-weight.shape[1] // BLOCK))
-        ]
+        blocks = []
+        for number, first in enumerate(range(0, weight.shape[1], BLOCK)):
+            values, scales, cross = (self._arrays[f"{weight.name}/{number}/{name}"] for name in _PACKED)
+            blocks.append(Operands(values, scales, cross, min(BLOCK, -(-(weight.shape[1] - first) // GROUP) * GROUP)))
+        return blocks
 
 
 def _arrays(network: Network) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -65,5 +61,5 @@ def _arrays(network: Network) -> Iterator[tuple[str, NDArray[Any]]]:
         yield tensor.name, pad_columns(tensor.load(), GROUP)
     for w in linears:
         for number, block in enumerate(pack_weights(w.weight.load())):
-            for field in fields(block):
-                yield f"{w.weight.name}/{number}/{field.name}", getattr(block, field.name)
+            for name in _PACKED:
+                yield f"{w.weight.name}/{number}/{name}", getattr(block, name)

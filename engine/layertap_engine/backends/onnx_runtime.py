@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from layertap_engine.backends.backend import batch_tokens_for
-from layertap_engine.backends.cache import cached_files, source_key
-from layertap_engine.errors import LayertapError, first_line
+from layertap_engine.backends.cache import cached_file, source_key
 from layertap_engine.models.model import Model
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Floats
@@ -24,11 +23,8 @@ class OnnxBackend:
     name = "onnx"
 
     def __init__(self, model: Model, layers: Sequence[int], *, maximum: bool) -> None:
-        path = _cached_graph(model, layers)
-        try:
-            self._session = open_session(str(path))
-        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-            raise LayertapError(f"Cannot load {path}: {first_line(error)}. Delete its folder to rebuild it.") from error
+        folder, graph = _cached_graph(model, layers)
+        self._session = open_session(graph.read_bytes(), folder)
         self._maximum = maximum
         self.batch_tokens = batch_tokens_for(model.network)
 
@@ -43,7 +39,7 @@ class OnnxBackend:
         return [pool(layer, batch.starts, batch.stops, maximum=self._maximum) for layer in states]
 
 
-def open_session(graph: str | bytes) -> Any:
+def open_session(graph: bytes, weights_folder: Path | None = None) -> Any:
     """A CPU session whose runs stay on the thread that calls them."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, on import; without it, use is reported
     import onnxruntime
@@ -52,10 +48,14 @@ def open_session(graph: str | bytes) -> Any:
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # it keeps a plan for every input shape, and shapes seldom repeat
     options.log_severity_level = 3
+    if weights_folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
-def _cached_graph(model: Model, layers: Sequence[int]) -> Path:
+def _cached_graph(model: Model, layers: Sequence[int]) -> tuple[Path, Path]:
+    """The folder that holds the weights, and the graph. They differ if the cache has become read-only."""
+
     # The writers import onnx themselves: that takes over a second, and a warm cache does not need it.
     def write_weights(path: Path) -> None:
         from layertap_engine.backends.onnx_graph import trace
@@ -70,4 +70,5 @@ def _cached_graph(model: Model, layers: Sequence[int]) -> Path:
 
     key = f"onnx/{model.card.hash[:24]}-{source_key(Path(__file__).with_name('onnx_graph.py'))}"
     graph = f"layers-{hashlib.sha256(repr(list(layers)).encode()).hexdigest()[:12]}.onnx"
-    return cached_files(key, {_WEIGHTS: write_weights, graph: write_graph}) / graph
+    weights = cached_file(f"{key}/{_WEIGHTS}", write_weights)
+    return weights.parent, cached_file(f"{key}/{graph}", write_graph)

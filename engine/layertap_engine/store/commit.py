@@ -1,19 +1,17 @@
 """Write a part. Its files are drafted in tmp/, synced and renamed; its marker in done/ comes last, and commits it."""
 
 import functools
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 import pyarrow as pa
-import xxhash
 
 from layertap_engine.errors import LayertapError
 from layertap_engine.hardware import processor_name
 from layertap_engine.options import Format, layer_name
-from layertap_engine.publish import publish_text, publishing
+from layertap_engine.publish import checksum, publish_text, publishing
 from layertap_engine.store.claim import DRAFTS
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.summary import Summary, moments_to_arrow
@@ -53,9 +51,7 @@ def publish_batches(path: Path, file_format: Format, batches: Iterable[pa.Record
 
 
 def _describe(path: Path) -> dict[str, object]:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128)
-    return {"bytes": path.stat().st_size, "xxh3_128": digest.hexdigest()}
+    return {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
 
 
 @functools.cache
