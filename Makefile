@@ -31,5 +31,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[torch]" hypothesis import-linter mypy pytest ruff types-regex
+	$(BIN)/pip install -q -c constraints.txt -e ".[torch]" datasets hypothesis import-linter mypy pandas pytest ruff types-regex
 	touch $@

@@ -52,15 +52,33 @@ def save_tiny_bert(folder, seed=0, edit=None, head=False, **overrides):
     }
     kind = transformers.BertForMaskedLM if head else transformers.BertModel
     model = kind(transformers.BertConfig(**settings | overrides))
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():  # the usual initial weights have no biases, and attend almost uniformly
-        for name, weight in model.named_parameters():
-            weight.copy_(0.2 * torch.randn(weight.shape, generator=generator) + name.endswith("LayerNorm.weight"))
-        if edit:
+    randomise(model, seed)
+    if edit:
+        with torch.no_grad():
             edit(model)
     model.save_pretrained(folder)
     transformers.BertTokenizer({token: number for number, token in enumerate(VOCABULARY)}).save_pretrained(folder)
     return folder
+
+
+def randomise(model, seed=0):
+    """The usual initial weights have no biases, and attend almost uniformly."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            scales = weight.ndim == 1 and name.endswith("weight")
+            weight.copy_(0.2 * torch.randn(weight.shape, generator=generator) + scales)
+    return model
+
+
+def read_corpus(inputs, encoding=None):
+    from layertap_engine.corpus.corpus import open_corpus
+    from layertap_engine.corpus.fields import Columns
+
+    with open_corpus(inputs, "auto", encoding, Columns()) as corpus:
+        return list(corpus.records())
 
 
 def random_lines(count, longest=12, seed=0):
@@ -75,6 +93,7 @@ def load(model):
     import transformers
 
     network = transformers.AutoModel.from_pretrained(model, dtype=torch.float32).eval()
+    network = network.get_encoder() if network.config.is_encoder_decoder else network
     return transformers.AutoTokenizer.from_pretrained(model), network
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, SupportsIndex, get_args
 
 from layertap_engine.errors import InputError
+from layertap_engine.names import find_name
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 
@@ -18,9 +19,11 @@ Long = Literal["window", "truncate", "error"]
 Precision = Literal["fast", "exact"]
 DType = Literal["float16", "float32"]
 Format = Literal["arrow", "parquet"]
-InputFormat = Literal["auto", "text", "conllu"]
+InputFormat = Literal["auto", "text", "conllu", "conll", "csv", "tsv", "jsonl", "json", "parquet", "arrow"]
+Match = Literal["casefold", "exact", "lemma"]
+OnError = Literal["stop", "skip"]
 Device = Literal["auto", "cpu"]
-BackendName = Literal["auto", "onnx", "native"]
+BackendName = Literal["auto", "onnx", "native", "transformers"]
 Transform = Literal["zscore"]
 Layers = str | int | Iterable[int]
 
@@ -52,6 +55,38 @@ class Options:
             raise InputError("--pool cls gives one vector for a whole record. Add --unit sentence.")
         if self.pool == "cls" and self.special == "none":
             raise InputError("--pool cls reads a special token, and --special none leaves it out. Drop one of the two.")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Which of the input's fields, records and words are used."""
+
+    text_column: str | None = None
+    pair_column: str | None = None
+    on_error: OnError = "stop"
+    words: tuple[str, ...] = ()
+    match: Match = "casefold"
+    max_per_word: int | None = None
+    where: tuple[str, ...] = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("on-error", self.on_error, OnError)
+        check_choice("match", self.match, Match)
+        check_positive("max-per-word", self.max_per_word)
+        object.__setattr__(self, "seed", operator.index(self.seed))  # NumPy's integers do not go into JSON
+        object.__setattr__(self, "max_per_word", self.max_per_word and operator.index(self.max_per_word))
+        if self.text_column is not None and self.text_column == self.pair_column:
+            raise InputError("--text-column and --pair-column name the same column. Give the pair's second text.")
+
+
+def split_where(clauses: Iterable[str]) -> dict[str, list[str]]:
+    """For each column in `COLUMN` or `COLUMN=VALUE`, the values that it may have. None listed means any."""
+    values: dict[str, list[str]] = {}
+    for clause in clauses:
+        name, equals, value = clause.partition("=")
+        values.setdefault(find_name(name, values) or name, []).extend([value] if equals else [])
+    return values
 
 
 def check_choice(flag: str, value: object, choices: object) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Bools, Ints
 
 
 def offsets_of(lengths: ArrayLike) -> Ints:
@@ -25,3 +25,9 @@ def places(lengths: Ints) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """The ranges from each start, end to end: [10, 5, 7], [2, 0, 3] -> [10, 11, 7, 8, 9]."""
     return np.repeat(starts, lengths) + places(lengths)
+
+
+def covered(starts: Ints, stops: Ints, length: int) -> Bools:
+    """Whether each of `length` places lies in any of the ranges."""
+    opened = np.bincount(starts, minlength=length + 1) - np.bincount(stops, minlength=length + 1)
+    return np.cumsum(opened)[:length] > 0

@@ -30,7 +30,9 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def pad_columns(values: Floats, multiple: int) -> Floats:
-    """A copy, with zeros that make the last axis a multiple."""
+    """As float32, with zeros that make the last axis a multiple."""
+    if values.shape[-1] % multiple == 0:
+        return np.ascontiguousarray(values, np.float32)
     out = np.zeros((*values.shape[:-1], values.shape[-1] + -values.shape[-1] % multiple), np.float32)
     out[..., : values.shape[-1]] = values
     return out

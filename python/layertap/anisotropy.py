@@ -6,7 +6,7 @@ import numpy as np
 
 from layertap.selection import Where, parse_where
 from layertap.store import Statistics, Store, describe, scaling_for, view_of
-from layertap_engine.corpus.files import PathLike
+from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Layers, Transform, check_positive
 

@@ -1,11 +1,13 @@
 """`layertap.Encoder`."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from layertap.store import Store
 from layertap.view import View
-from layertap_engine.corpus.files import PathLike
-from layertap_engine.corpus.texts import read_texts
+from layertap_engine.corpus.corpus import corpus_in_memory
+from layertap_engine.corpus.fields import Columns
+from layertap_engine.corpus.paths import PathLike
 from layertap_engine.models.model import load_model
 from layertap_engine.options import (
     DEFAULT_MODEL,
@@ -16,6 +18,7 @@ from layertap_engine.options import (
     Long,
     Pool,
     Precision,
+    Reading,
     Special,
     Unit,
     WordRule,
@@ -29,8 +32,9 @@ class Encoder:
 
     def __init__(
         self,
-        model: PathLike = DEFAULT_MODEL,
+        model: PathLike | Any = DEFAULT_MODEL,
         *,
+        tokenizer: Any = None,
         revision: str | None = None,
         layers: Layers = "all",
         unit: Unit = "word",
@@ -46,7 +50,7 @@ class Encoder:
         threads: int | None = None,
     ) -> None:
         self._extractor = make_extractor(
-            load_model(model, revision),
+            load_model(model, revision, tokenizer, as_module=backend == "transformers"),
             layers=layers,
             unit=unit,
             pool=pool,
@@ -63,6 +67,10 @@ class Encoder:
         )
         self._extractor.load()
 
-    def encode(self, texts: str | Iterable[str | Iterable[str]]) -> Store:
-        """A store in memory, with one record for each item: a string, or a list of words that are already split."""
-        return Store(View(run_in_memory(self._extractor, read_texts([texts] if isinstance(texts, str) else texts))))
+    def encode(
+        self, texts: str | Iterable[Any], *, text_column: str | None = None, pair_column: str | None = None
+    ) -> Store:
+        """A store in memory, with one record for each item: a string, a list of words, or a row of a table."""
+        reading = Reading(text_column, pair_column)
+        corpus = corpus_in_memory([texts] if isinstance(texts, str) else texts, Columns(text_column, pair_column))
+        return Store(View(run_in_memory(self._extractor, corpus, reading)))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from layertap_engine.backends.onnx_graph import trace
-from layertap_engine.corpus.files import PathLike
+from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError, LayertapError
 from layertap_engine.models.model import load_model
 from layertap_engine.options import Layers, parse_layers

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from layertap.store import Store, view_of
-from layertap_engine.corpus.files import PathLike
+from layertap_engine.corpus.paths import PathLike
 from layertap_engine.options import layer_name
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.folder import StoreFolder, part_files
@@ -27,7 +27,9 @@ class Counts:
     truncated: int
     """Records that were cut short."""
     blank_lines: int
-    """Lines of plain text that were passed over."""
+    """Blank lines and empty rows that were passed over."""
+    skipped: int
+    """Bad records that were passed over."""
 
 
 @dataclass(frozen=True)
@@ -51,29 +53,38 @@ class Info:
     counts: Counts
     parts: int
     missing_parts: tuple[int, ...]
+    damaged_parts: tuple[int, ...] | None
+    """Those whose files no longer match their checksums, or None without `verify`."""
+    unmatched_words: tuple[str, ...]
+    """Those of `--words` that had no hits."""
     bytes: int
     """On disk."""
 
 
-def info(store: Store | PathLike) -> Info:
-    """What a store holds, and how it was made. It need not be finished. A view reports on its whole store."""
+def info(store: Store | PathLike, *, verify: bool = False) -> Info:
+    """What a store holds, and how it was made. It need not be finished. A view reports on its whole store.
+
+    `verify` reads every file, and checks it against its checksum.
+    """
     contents: Contents = (
         view_of(store).contents if isinstance(store, Store) else StoreFolder.open(Path(store).expanduser())
     )
     manifest, request = contents.manifest, contents.manifest.request
-    missing, size = [], 0
+    missing, damaged, size = [], [], 0
     if isinstance(contents, StoreFolder):
         missing = contents.missing_parts()
+        if verify:
+            damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
         size = sum(file.stat().st_size for file in part_files(contents.path))
-    options = asdict(request.options) | {"format": request.file_format}
+    options = asdict(request.options) | asdict(request.reading) | {"format": request.file_format}
     del options["layers"]
     layers = request.options.layers
     counts = contents.counts()
-    counts["blank_lines"] = manifest.blank_lines
+    counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
     vectors = set(map(layer_name, layers))
     return Info(
         path=None if contents.path is None else str(contents.path),
-        complete=not missing,
+        complete=not (missing or damaged),
         model=request.model.name,
         revision=request.model.revision,
         backend=manifest.backend,
@@ -82,10 +93,12 @@ def info(store: Store | PathLike) -> Info:
         rows=manifest.rows,
         layers=layers,
         width=request.model.width,
-        columns=() if 0 in missing else tuple(name for name in contents.columns() if name not in vectors),
+        columns=() if 0 in missing + damaged else tuple(name for name in contents.columns() if name not in vectors),
         options=options,
         counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),
         parts=len(manifest.parts),
         missing_parts=tuple(missing),
+        damaged_parts=tuple(damaged) if verify else None,
+        unmatched_words=manifest.unmatched_words,
         bytes=size,
     )

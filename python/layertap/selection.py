@@ -1,12 +1,18 @@
-"""Find the rows whose columns have given values."""
+"""Read `--words` and `--where`, and find the rows whose columns have given values."""
 
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap_engine.corpus.paths import PathLike
+from layertap_engine.corpus.record import Fault
+from layertap_engine.corpus.source import Source
 from layertap_engine.errors import InputError
+from layertap_engine.options import split_where
 from layertap_kernels.arrays import Bools
 
 Where = str | Iterable[str] | Mapping[str, object]
@@ -16,9 +22,8 @@ def matches(column: pa.ChunkedArray, name: str, wanted: object) -> Bools:
     """`wanted` is a value, a collection of values, None for a missing value, or `...` for any value."""
     if wanted is ...:
         return np.asarray(column.is_valid())
-    values = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes) else [wanted]
     try:
-        choices = pa.array(values).cast(column.type)
+        choices = pa.array(_alternatives(wanted)).cast(column.type)
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(
             f"The column {name} holds {column.type}, and {wanted!r} is not one. Check the value."
@@ -30,8 +35,38 @@ def parse_where(where: Where) -> dict[str, object]:
     """Turn `COLUMN` and `COLUMN=VALUE` into keywords for `Store.select`. Values for one column are alternatives."""
     if isinstance(where, Mapping):
         return dict(where)
-    values: dict[str, list[str]] = {}
-    for clause in [where] if isinstance(where, str) else where:
-        name, equals, value = clause.partition("=")
-        values.setdefault(name, []).extend([value] if equals else [])
-    return {name: alternatives or ... for name, alternatives in values.items()}
+    clauses = [where] if isinstance(where, str) else where
+    return {name: alternatives or ... for name, alternatives in split_where(clauses).items()}
+
+
+def where_clauses(where: Where) -> tuple[str, ...]:
+    """The other way round, for extraction, in a fixed order."""
+    clauses = set()
+    for name, wanted in parse_where(where).items():
+        if wanted is ...:
+            clauses.add(name)
+        elif None in (values := _alternatives(wanted)) or not values:
+            raise InputError(f"Extraction cannot keep the rows that lack {name}. Use Store.select afterwards.")
+        else:
+            clauses.update(f"{name}={value}" for value in values)
+    return tuple(sorted(clauses))
+
+
+def parse_words(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
+    """From `mouse,bank`, `@FILE` or a path, with one word on each line, or a list. In a fixed order."""
+    if words is None:
+        return ()
+    if isinstance(words, os.PathLike) or (isinstance(words, str) and words.startswith("@")):
+        name, words = os.fspath(words).removeprefix("@"), []
+        for number, line in Source(Path(name).expanduser(), name, None).lines():
+            if isinstance(line, Fault):
+                raise InputError(f"{name}, line {number} is not UTF-8 text. Save the list of words as UTF-8.")
+            words.append(line)
+    found = {str(word).strip() for word in (words.split(",") if isinstance(words, str) else words)} - {""}
+    if not found:
+        raise InputError("--words names no word. Write mouse,bank or @FILE, or leave it out.")
+    return tuple(sorted(found))
+
+
+def _alternatives(wanted: object) -> list[object]:
+    return list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes) else [wanted]

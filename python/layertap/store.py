@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from layertap.view import Scaling, View
-from layertap_engine.corpus.files import PathLike
+from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Layers, Transform, check_choice, check_positive, format_layers
 from layertap_engine.store.folder import StoreFolder
@@ -76,8 +76,14 @@ class Store:
 
     @property
     def records(self) -> pa.Table:
-        """One row for each record of the corpus, so that `record` indexes it. A view has them all too."""
+        """The records that were run, in order. Join them to `rows` on `record`. A view has them all too."""
         return self._view.whole.records
+
+    @cached_property
+    def skipped(self) -> pa.Table:
+        """The bad records that `on_error="skip"` passed over, and why."""
+        schema = pa.schema({"record": pa.int64(), "source": pa.string(), "line": pa.int64(), "reason": pa.string()})
+        return pa.Table.from_pylist(self._view.contents.skipped(), schema)
 
     @cached_property
     def valid(self) -> Bools:

@@ -12,10 +12,13 @@ import numpy as np
 
 from layertap.encoder import Encoder
 from layertap_engine.backends.gemm import Gemm
-from layertap_engine.corpus.files import FileCorpus, PathLike
-from layertap_engine.corpus.texts import sample_texts
+from layertap_engine.corpus.corpus import open_corpus
+from layertap_engine.corpus.fields import Columns
+from layertap_engine.corpus.paths import PathLike
+from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.errors import InputError
 from layertap_engine.hardware import processor_name
+from layertap_engine.models.model import load_model
 from layertap_engine.models.network import Network
 from layertap_engine.options import DEFAULT_MODEL, BackendName, Device, Layers, Precision
 from layertap_engine.pipeline.extractor import Extractor
@@ -74,6 +77,7 @@ def bench(
         model, revision=revision, layers=layers, precision=precision, device=device, backend=backend, threads=threads
     )._extractor
     startup = time.perf_counter() - start
+    network = load_model(model, revision).network  # the arithmetic is counted from its weights
     gemm, each = Gemm(extractor.threads), seconds / (len(_WORKLOADS) * (_ROUNDS + 1))
     gemm_rates, rates = [gemm.rate(each / 8)], {}
     for name, lengths in _WORKLOADS.items():
@@ -89,7 +93,7 @@ def bench(
 
     peak, workloads = statistics.median(gemm_rates), []
     for name, (tokens, elapsed) in rates.items():
-        flops = _flops(extractor.model.network, max(extractor.options.layers), tokens) / elapsed
+        flops = _flops(network, max(extractor.options.layers), tokens) / elapsed
         workloads.append(Workload(name, int(tokens.sum()), float(tokens.sum() / elapsed), flops / 1e9, flops / peak))
     card = extractor.model.card
     return Bench(
@@ -106,8 +110,7 @@ def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
 
 def extract_with(extractor: Extractor, file: Path, path: Path) -> None:
     """What `extract` does to make a new store, once its model is loaded."""
-    corpus = FileCorpus([file], "text", None)
-    with claim(path):
+    with open_corpus(file, "text", None, Columns()) as corpus, claim(path):
         request = Request(extractor.model.card, extractor.options, "arrow", corpus.inputs)
         store = plan_store(path, corpus, extractor, request, None)
         run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)

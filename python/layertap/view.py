@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from layertap.selection import matches
 from layertap_engine.errors import InputError
+from layertap_engine.names import find_name
 from layertap_engine.options import Layers, format_layers, layer_name, parse_layers
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.tables import to_matrix
@@ -59,14 +60,15 @@ class View:
     def select(self, conditions: Mapping[str, object]) -> "View":
         whole = self.whole
         mask = np.ones(len(whole), bool) if self._mask is None else self._mask.copy()
-        for name, wanted in conditions.items():
-            if name in whole.row_columns:
+        for asked, wanted in conditions.items():
+            if name := find_name(asked, whole.row_columns):
                 mask &= matches(whole.table([name])[name], name, wanted)
-            elif name in whole.records.column_names:
-                mask &= matches(whole.records[name], name, wanted)[np.asarray(whole.table(["record"])["record"])]
+            elif name := find_name(asked, whole.records.column_names):
+                chosen = np.asarray(whole.records["record"])[matches(whole.records[name], name, wanted)]
+                mask &= np.isin(whole.table(["record"])["record"], chosen)
             else:
                 known = ", ".join(dict.fromkeys(whole.row_columns + whole.records.column_names))
-                raise InputError(f'{self.name} has no column named "{name}". Choose from: {known}.')
+                raise InputError(f'{self.name} has no column named "{asked}". Choose from: {known}.')
         return View(self.contents, mask, whole)
 
     def resolve(self, layers: Layers) -> tuple[int, ...]:
@@ -87,6 +89,9 @@ class View:
         for option in ("unit", "pool", "special"):
             if (theirs := getattr(source.options, option)) != (ours := getattr(self.options, option)):
                 log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
+        reading = source.contents.manifest.request.reading
+        if source is self.whole and (reading.words or reading.where or reading.max_per_word):
+            log.warning("%s is filtered, so it is z-scored on the kept rows alone. See --fit-on.", self.name)
         if not all(source.moments[layer].count for layer in source.resolve(layers)):
             raise InputError(f"{source.name} has no valid rows to take statistics from. Fit on another store.")
         return source.moments

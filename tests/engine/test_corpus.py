@@ -5,18 +5,13 @@ import lzma
 import pytest
 
 from layertap_engine.corpus.block import blocks_of
-from layertap_engine.corpus.files import FileCorpus
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.errors import InputError
-from reference import TREEBANK
+from reference import TREEBANK, read_corpus
 
 PLAIN = "Otters eat fish.\nCafé prices rose\n"
 WORD = "{}\tword\t_\t_\t_\t_\t{}\t_\t_\t_\n"
-
-
-def read(path, input_format="auto", encoding=None):
-    return list(FileCorpus([path], input_format, encoding))
 
 
 @pytest.mark.parametrize(
@@ -49,25 +44,27 @@ def test_word_rules(text, rule, words):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_text_reads_the_same_however_it_was_saved(write, name, content):
-    assert [record.content for record in read(write(name, content))] == PLAIN.splitlines()
+    assert [record.content for record in read_corpus(write(name, content))] == PLAIN.splitlines()
 
 
 def test_only_line_feeds_and_returns_end_a_record(write):
-    corpus = FileCorpus([write("a.txt", "one\u2028two\x85three\ffour\n\nsix\n")], "auto", None)
-    assert [(record.content, record.line) for record in corpus] == [("one\u2028two\x85three\ffour", 1), ("six", 3)]
-    assert corpus.blank_lines == 1
+    records = read_corpus(write("a.txt", "one\u2028two\x85three\ffour\n\nsix\n"))
+    assert [(one.content, one.line, one.number) for one in records] == [
+        ("one\u2028two\x85three\ffour", 1, 0),
+        ("six", 3, 1),
+    ]
 
 
 def test_another_encoding_must_be_named(write):
     path = write("legacy.txt", PLAIN.encode("cp1252"))
     with pytest.raises(InputError, match=r"legacy.txt, line 2 .*--encoding"):
-        read(path)
-    assert read(path, encoding="cp1252")[1].content == "Café prices rose"
+        read_corpus(path)
+    assert read_corpus(path, encoding="cp1252")[1].content == "Café prices rose"
 
 
 @pytest.mark.parametrize("name", ["a.conllu", "a.txt", "a.conll"])
 def test_conllu_gives_syntactic_words_with_labels(write, name):
-    first, second = read(write(name, TREEBANK))
+    first, second = read_corpus(write(name, TREEBANK))
     assert list(first.content) == ["Otters", "do", "n't", "eat", "."]
     assert first.columns == {"newdoc_id": "river", "sent_id": "one", "text": "Otters don't eat."}
     assert first.labels["head"] == [4, 4, 4, 0, 4]
@@ -77,12 +74,14 @@ def test_conllu_gives_syntactic_words_with_labels(write, name):
 
 def test_conllu_skips_empty_nodes_and_keeps_odd_forms(write):
     rest = "\t_" * 8
-    (record,) = read(write("a.conllu", f"0.1\tis{rest}\n1\t12 500{rest}\n2\t_{rest}\n2.1\tx{rest}\n3\t#tag{rest}"))
+    (record,) = read_corpus(
+        write("a.conllu", f"0.1\tis{rest}\n1\t12 500{rest}\n2\t_{rest}\n2.1\tx{rest}\n3\t#tag{rest}")
+    )
     assert list(record.content) == ["12 500", "_", "#tag"]
 
 
 def test_comments_cannot_make_endless_columns(write, caplog):
-    records = read(write("a.conllu", "\n".join(f"# key{n} = 1\n" + WORD.format(1, 0) for n in range(100))))
+    records = read_corpus(write("a.conllu", "\n".join(f"# key{n} = 1\n" + WORD.format(1, 0) for n in range(100))))
     assert len(records) == 100
     assert sum(len(record.columns) for record in records) == 64
     assert len(caplog.records) == 1
@@ -98,13 +97,12 @@ def test_comments_cannot_make_endless_columns(write, caplog):
         ("a.txt", " \n\n", "holds no text"),
         ("a.txt", "ab".encode("utf-16-le"), "line 1 holds a NUL"),
         ("a.txt.gz", gzip.compress(b"text\n" * 99)[:-9], "Cannot read"),
-        ("a.csv", "text\nhello\n", "--input-format text"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_bad_input_names_the_place(write, name, content, message):
     with pytest.raises(InputError, match=f"{name}.*{message}|{message}.*{name}"):
-        read(write(name, content))
+        read_corpus(write(name, content))
 
 
 def test_colliding_names_get_a_prefix():

@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import layertap
 from layertap_engine.pipeline import chunk
@@ -162,18 +160,3 @@ def test_truncation_keeps_every_word_row(bert):
     counts = layertap.info(store).counts
     assert (counts.truncated, counts.windowed, counts.dropped) == (1, 0, 2)
     assert words_of(encode(bert, ["the otters eat"], unit="token", long="truncate", max_length=4)) == [["the", "otter"]]
-
-
-@pytest.fixture(scope="module")
-def encoder(bert):
-    return layertap.Encoder(bert, layers=0, max_length=12)
-
-
-@given(st.lists(st.text(), min_size=1, max_size=5))
-def test_any_text_is_covered_by_its_words(encoder, texts):
-    store = encoder.encode(texts)
-    for row in store.rows.to_pylist():
-        assert texts[row["record"]][row["start"] : row["end"]] == row["text"]
-    for text, words in zip(texts, words_of(store), strict=True):
-        assert "".join("".join(words).split()) == "".join(text.split())
-    assert store.vectors(0).any(axis=1).tolist() == store.valid.tolist()

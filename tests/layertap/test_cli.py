@@ -91,9 +91,9 @@ def test_every_flag_is_a_keyword_with_the_same_default(name):
     command = commands.commands[name]
     keywords = inspect.signature(getattr(layertap, name.replace("-", "_"))).parameters
     flags = command.make_context(name, [], resilient_parsing=True).params
-    assert flags.keys() - {"as_json"} == keywords.keys()
+    assert flags.keys() - {"as_json"} == keywords.keys() - {"tokenizer"}
     for keyword in keywords.values():
-        if keyword.default is not keyword.empty:
+        if keyword.default is not keyword.empty and keyword.name in flags:
             assert flags[keyword.name] == keyword.default
 
 

@@ -185,14 +185,12 @@ def test_overwrite_keeps_the_old_store_if_the_model_cannot_run(bert, extract, tm
     assert snapshot(path) == before
 
 
-def test_deleted_rows_are_rebuilt_and_deleted_records_are_named(extract):
+def test_deleted_folders_are_rebuilt(extract):
     path = extract(part_rows=700).path
     before = snapshot(path)
-    shutil.rmtree(path / "rows")
+    for folder in ("rows", "records"):
+        shutil.rmtree(path / folder)
     assert snapshot(extract().path) == before
-    (path / "records/part-00000001.arrow").unlink()
-    with pytest.raises(layertap.InputError, match=r"part-00000001.arrow is missing.*--overwrite"):
-        extract()
 
 
 def test_a_second_writer_is_refused(extract, tmp_path):

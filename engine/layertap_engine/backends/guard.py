@@ -12,7 +12,7 @@ from layertap_engine.backends.cache import cached_file
 from layertap_engine.backends.native import NativeBackend
 from layertap_engine.backends.native_weights import NativeWeights, cache_key
 from layertap_engine.backends.onnx_runtime import OnnxBackend
-from layertap_engine.corpus.texts import sample_texts
+from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.models.model import Model
 from layertap_engine.publish import publish_text
 from layertap_engine.ragged import places
@@ -39,13 +39,17 @@ def _measure(model: Model, weights: NativeWeights, variant: Variant, threads: in
     layers = range(model.network.depth + 1)
     tokens = model.tokenizer(sample_texts(), special=True).truncated(model.network.max_length)
     rows = np.flatnonzero(~tokens.special)
-    batch = Batch(tokens.ids, places(tokens.lengths), np.zeros_like(tokens.ids), tokens.offsets, rows, rows + 1)
+    batch = Batch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, rows, rows + 1)
     backends: list[Backend] = [
         OnnxBackend(model, layers, maximum=False),
         NativeBackend(weights, layers, variant, maximum=False),
     ]
     with ThreadPoolExecutor(threads) as pool:
         expected, found = pool.map(lambda backend: np.array(backend.run(batch), np.float64), backends)
-    with np.errstate(all="ignore"):
-        errors = np.linalg.norm(found - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2))
+    # GPT-2's first token has values so large that they would hide the error in all the others.
+    errors = np.zeros(len(layers))
+    for chosen in (slice(None), batch.positions[rows] > 0):
+        sizes = (np.linalg.norm(values[:, chosen], axis=(1, 2)) for values in (found - expected, expected))
+        with np.errstate(all="ignore"):
+            errors = np.maximum(errors, np.divide(*sizes))
     return [float(error) for error in np.hypot(np.nan_to_num(errors, nan=np.inf, posinf=np.inf), _FLOAT16_ERROR)]

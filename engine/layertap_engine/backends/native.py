@@ -13,7 +13,7 @@ from layertap_engine.backends.backend import batch_tokens_for
 from layertap_engine.backends.native_weights import NativeWeights
 from layertap_engine.models.forward import forward
 from layertap_engine.models.network import Activation, Embeddings, Linear, Norm
-from layertap_engine.ragged import offsets_of
+from layertap_engine.ragged import covered, offsets_of
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels import activations
 from layertap_kernels.arrays import Floats
@@ -66,7 +66,8 @@ class _NativeOps:
 
     def embed(self, embeddings: Embeddings) -> _Matrix:
         x = self._weights.floats(embeddings.words)[self._batch.ids]
-        x += self._weights.floats(embeddings.segments)[self._batch.segments]
+        if embeddings.segments:
+            x += self._weights.floats(embeddings.segments).take(self._batch.segments, axis=0, mode="clip")
         x += self._weights.floats(embeddings.positions)[self._batch.positions]
         return _Matrix(x)
 
@@ -82,7 +83,8 @@ class _NativeOps:
 
     def norm(self, x: _Matrix, w: Norm) -> _Matrix:
         out = aligned(x.values.shape, np.float32)
-        normalise(x.values, self._weights.floats(w.weight), self._weights.floats(w.bias), self._width, w.epsilon, out)
+        weight, bias = self._weights.floats(w.weight), self._weights.floats(w.bias)
+        normalise(x.values, weight, bias, w.weight.shape[0], w.epsilon, out)
         return _Matrix(out)
 
     def attention(self, query: _Matrix, key: _Matrix, value: _Matrix, heads: int, causal: bool) -> _Matrix:
@@ -91,9 +93,7 @@ class _NativeOps:
         return _Matrix(out)
 
     def prune(self, *matrices: _Matrix) -> tuple[_Matrix, ...]:
-        tokens = len(self._batch.ids) + 1
-        depths = np.cumsum(np.bincount(self._starts, minlength=tokens) - np.bincount(self._stops, minlength=tokens))
-        kept = depths[:-1] > 0
+        kept = covered(self._starts, self._stops, len(self._batch.ids))
         before = offsets_of(kept)
         self._starts, self._stops = before[self._starts], before[self._stops]
         return tuple(_Matrix(x.values[kept]) for x in matrices)

@@ -36,7 +36,7 @@ class NativeWeights:
 
         self.network = model.network
         self._arrays = map_arrays(cached_file(f"{cache_key(model)}/weights.bin", write))
-        self._matrices = {w: self._blocks(w.weight) for block in model.network.blocks for w in block.linears}
+        self._matrices = {w: self._blocks(w.weight) for w in model.network.linears}
 
     def floats(self, tensor: Tensor) -> Floats:
         """Padded with zeros to a multiple of 64 columns."""
@@ -54,12 +54,11 @@ class NativeWeights:
 
 
 def _arrays(network: Network) -> Iterator[tuple[str, NDArray[Any]]]:
-    embeddings, linears = network.embeddings, [w for block in network.blocks for w in block.linears]
-    norms = [network.embedding_norm, *(w for block in network.blocks for w in (block.attention_norm, block.mlp_norm))]
-    tensors = [embeddings.words, embeddings.positions, embeddings.segments, *(w.bias for w in linears)]
-    for tensor in (*tensors, *(one for w in norms for one in (w.weight, w.bias))):
+    embeddings = network.embeddings
+    tables = filter(None, [embeddings.words, embeddings.positions, embeddings.segments])
+    for tensor in (*tables, *(w.bias for w in network.linears + network.norms), *(w.weight for w in network.norms)):
         yield tensor.name, pad_columns(tensor.load(), GROUP)
-    for w in linears:
+    for w in network.linears:
         for number, block in enumerate(pack_weights(w.weight.load())):
             for name in _PACKED:
                 yield f"{w.weight.name}/{number}/{name}", getattr(block, name)

@@ -37,10 +37,11 @@ class OnnxOps:
         self._size = 0
 
     def embed(self, embeddings: Embeddings) -> str:
-        words = self._node("Gather", self._weight(embeddings.words), "input_ids")
-        segments = self._node("Gather", self._weight(embeddings.segments), "token_type_ids")
-        positions = self._node("Gather", self._weight(embeddings.positions), "position_ids")
-        return self._node("Add", self._node("Add", words, segments), positions)
+        x = self._node("Gather", self._weight(embeddings.words), "input_ids")
+        if embeddings.segments:
+            types = self._node("Min", "token_type_ids", self._constant(embeddings.segments.shape[0] - 1))
+            x = self._node("Add", x, self._node("Gather", self._weight(embeddings.segments), types))
+        return self._node("Add", x, self._node("Gather", self._weight(embeddings.positions), "position_ids"))
 
     def linear(self, x: str, w: Linear, activation: Activation | None = None, residual: str | None = None) -> str:
         y = self._node("Gemm", x, self._weight(w.weight), self._weight(w.bias), transB=1)

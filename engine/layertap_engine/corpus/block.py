@@ -1,94 +1,168 @@
 """A block is a few thousand words' worth of records, as one Arrow record batch.
 
 Its columns are `record`, `text`, `source`, `line`, the input's own columns, and `words`: for each record a list of
-structs that hold a word's `start`, `end` and labels.
+structs that hold a word's `start`, `end` and labels. Pairs add `text_pair` and each word's `segment`, and a filter
+adds whether each word is `kept`.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from layertap_engine.corpus.record import Record
+from layertap_engine.corpus.record import MAX_COLUMNS, Record
+from layertap_engine.corpus.values import common_type, convert, to_array
 from layertap_engine.corpus.words import locate_words
+from layertap_engine.errors import InputError
 from layertap_engine.options import WordRule
-from layertap_engine.ragged import offsets_of
-from layertap_kernels.arrays import Ints
+from layertap_engine.ragged import offsets_of, owners
+from layertap_kernels.arrays import Bools, Ints
 
 BLOCK_CHARACTERS = 1 << 16
-"""Tokenizing takes about 170 bytes of memory for a byte of text, so records are tokenized a block at a time."""
+"""Records are tokenized a block at a time, which bounds the memory that it takes."""
 
 OWN_COLUMNS = ("record", "text", "source", "line", "words")
+OWN_WORD_FIELDS = ("start", "end", "segment", "kept")
 _RESERVED = re.compile(
-    "|".join(OWN_COLUMNS)
-    + r"|index|start|end|segment|position|n_tokens|token_id|word_index|(layer|attn_out|mlp_out|neurons)_\d+"
+    "(input_)*("
+    + "|".join(OWN_COLUMNS + OWN_WORD_FIELDS)
+    + r"|text_pair|index|position|n_tokens|token_id|word_index|(layer|attn_out|mlp_out|neurons)_\d+)"
 )
 
 
 def blocks_of(records: Iterable[Record], rule: WordRule) -> Iterator[pa.RecordBatch]:
-    """Number the records from 0, find their words, and group them."""
+    """Find the records' words, and group them."""
     group: list[Record] = []
-    first = size = 0
+    size = 0
     for record in records:
         group.append(record)
-        content = record.content
-        size += 1 + len(content) + (0 if isinstance(content, str) else sum(map(len, content)))
+        for content in (record.content, record.pair or ""):
+            size += 8 + len(content) + (0 if isinstance(content, str) else sum(map(len, content)))
+        if record.columns:
+            size += sum(len(value) for value in record.columns.values() if isinstance(value, str | bytes | list)) // 64
         if size >= BLOCK_CHARACTERS:
-            yield _block(group, first, rule)
-            group, first, size = [], first + len(group), 0
+            yield _block(group, rule)
+            group, size = [], 0
     if group:
-        yield _block(group, first, rule)
+        yield _block(group, rule)
+
+
+@functools.lru_cache(maxsize=4096)
+def column_name(name: str) -> str:
+    """A name of ours gets the prefix `input_`. So does one of ours with that prefix, or the two would collide."""
+    return f"input_{name}" if _RESERVED.fullmatch(name) else name
+
+
+def text_columns(block: pa.RecordBatch) -> list[pa.Array]:
+    """One, or two for pairs."""
+    return [block[name] for name in ("text", "text_pair") if name in block.schema.names]
+
+
+def text_lengths(block: pa.RecordBatch) -> Ints:
+    """In code points: (records, 1), or (records, 2) for pairs."""
+    return np.stack([np.asarray(pc.utf8_length(column), np.int64) for column in text_columns(block)], axis=1)
 
 
 def word_counts(block: pa.RecordBatch) -> Ints:
     return np.asarray(block["words"].value_lengths(), np.int64)
 
 
-def word_spans(block: pa.RecordBatch) -> tuple[Ints, Ints]:
-    """The start and the end of every word, each in its own record's text."""
+def word_spans(block: pa.RecordBatch) -> tuple[Ints, Ints, Ints]:
+    """The start, the end and the segment of every word. The first two are in that segment's own text."""
     words = block["words"].flatten()
-    return np.asarray(words.field("start"), np.int64), np.asarray(words.field("end"), np.int64)
+    starts, ends = np.asarray(words.field("start"), np.int64), np.asarray(words.field("end"), np.int64)
+    paired = words.type.get_field_index("segment") >= 0
+    return starts, ends, np.asarray(words.field("segment"), np.int64) if paired else np.zeros_like(starts)
+
+
+def kept_words(block: pa.RecordBatch) -> Bools | None:
+    """None if words are not being filtered."""
+    words = block["words"].flatten()
+    return np.asarray(words.field("kept")) if words.type.get_field_index("kept") >= 0 else None
 
 
 def place_of(block: pa.RecordBatch, index: int) -> str:
     """Where a record came from, for a message."""
     record, source, line = (block[name][index].as_py() for name in ("record", "source", "line"))
-    return f"Text {record}" if source is None else f"{source}, line {line}"
+    return f"Item {record}" if source is None else f"{source}, line {line}"
 
 
-def conform(block: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
-    """`block` under a wider schema, with nulls for the columns and labels that it lacks."""
-    columns = [
-        block[field.name].cast(field.type) if field.name in block.schema.names else pa.nulls(len(block), field.type)
-        for field in schema
-    ]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
+class BlockSchema:
+    """Grows to hold every block that it is shown."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, pa.DataType] = {}
+        self._word_fields: dict[str, pa.DataType] = {}
+
+    def add(self, block: pa.RecordBatch) -> None:
+        for types, fields in ((self._columns, block.schema), (self._word_fields, block["words"].type.value_type)):
+            for field in fields:
+                kind = pa.null() if field.name == "words" else field.type
+                types[field.name] = common_type(types.get(field.name, kind), kind)
+        _check_width(len(self._columns) + len(self._word_fields), block)
+
+    def conform(self, block: pa.RecordBatch) -> pa.RecordBatch:
+        """With nulls for the columns and labels that it lacks."""
+        words = block["words"].flatten()
+        fields = _fill(self._word_fields, dict(zip(words.type.names, words.flatten(), strict=True)), len(words))
+        given = {name: block[name] for name in block.schema.names if name != "words"}
+        return pa.RecordBatch.from_pydict(
+            _fill(self._columns, given, len(block)) | {"words": _nest(fields, word_counts(block))}
+        )
 
 
-def _block(records: list[Record], first: int, rule: WordRule) -> pa.RecordBatch:
-    texts, spans = zip(*(locate_words(record.content, rule) for record in records), strict=True)
-    bounds = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int32).reshape(-1, 2)
-    words = {"start": pa.array(bounds[:, 0]), "end": pa.array(bounds[:, 1])}
-    for name in dict.fromkeys(chain.from_iterable(record.labels for record in records)):
-        values = (record.labels.get(name) or [None] * len(own) for record, own in zip(records, spans, strict=True))
-        words[_column_name(name)] = pa.array(list(chain.from_iterable(values)))
+def _fill(types: dict[str, pa.DataType], arrays: dict[str, pa.Array], length: int) -> dict[str, pa.Array]:
+    """A column that never had a value is typed as strings, which every reader takes."""
+    types = {name: pa.string() if kind == pa.null() else kind for name, kind in types.items()}
+    return {
+        name: convert(arrays[name], kind) if name in arrays else pa.nulls(length, kind) for name, kind in types.items()
+    }
+
+
+def _nest(fields: dict[str, pa.Array], counts: Ints) -> pa.Array:
+    struct = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    return pa.ListArray.from_arrays(pa.array(offsets_of(counts), pa.int32()), struct)
+
+
+def _check_width(columns: int, block: pa.RecordBatch) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(
+            f"{place_of(block, 0)} and the records around it have over {MAX_COLUMNS:,} different fields. "
+            "Keep those that you need, or nest the rest in one."
+        )
+
+
+def _block(records: list[Record], rule: WordRule) -> pa.RecordBatch:
+    paired = records[0].pair is not None
+    contents = chain.from_iterable((record.content, record.pair or "")[: 1 + paired] for record in records)
+    texts, spans = zip(*(locate_words(content, rule) for content in contents), strict=True)
+    lengths = np.fromiter(map(len, spans), np.int64)
+    counts = lengths.reshape(len(records), -1).sum(axis=1)
     columns = {
-        "record": pa.array(np.arange(first, first + len(records), dtype=np.int64)),
-        "text": pa.array(texts, pa.string()),
+        "record": pa.array([record.number for record in records], pa.int64()),
+        "text": pa.array(texts[:: 1 + paired], pa.string()),
+        **({"text_pair": pa.array(texts[1::2], pa.string())} if paired else {}),
         "source": pa.array([record.source for record in records], pa.string()),
         "line": pa.array([record.line for record in records], pa.int64()),
-        "words": pa.ListArray.from_arrays(
-            pa.array(offsets_of([len(own) for own in spans]), pa.int32()),
-            pa.StructArray.from_arrays(list(words.values()), list(words)),
-        ),
     }
-    for name in dict.fromkeys(chain.from_iterable(record.columns for record in records)):
-        columns[_column_name(name)] = pa.array([record.columns.get(name) for record in records])
+    label_names = dict.fromkeys(chain.from_iterable(record.labels for record in records))
+    column_names = dict.fromkeys(chain.from_iterable(record.columns for record in records))
+    _check_width(len(label_names) + len(column_names), pa.RecordBatch.from_pydict(columns))
+
+    bounds = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int32).reshape(-1, 2)
+    words = {"start": pa.array(bounds[:, 0]), "end": pa.array(bounds[:, 1])}
+    if paired:
+        words["segment"] = pa.array(owners(lengths) % 2, pa.int8())
+    if records[0].kept is not None:
+        words["kept"] = pa.array(chain.from_iterable(record.kept or () for record in records), pa.bool_())
+    for name in label_names:
+        values = (record.labels.get(name) or [None] * count for record, count in zip(records, counts, strict=True))
+        words[column_name(name)] = to_array(list(chain.from_iterable(values)))
+    columns["words"] = _nest(words, counts)
+    for name in column_names:
+        columns[column_name(name)] = to_array([record.columns.get(name) for record in records])
     return pa.RecordBatch.from_pydict(columns)
-
-
-def _column_name(name: str) -> str:
-    """A name of ours gets the prefix `input_`. So does one of ours with that prefix, or the two would collide."""
-    return f"input_{name}" if _RESERVED.fullmatch(re.sub("^(input_)+", "", name)) else name

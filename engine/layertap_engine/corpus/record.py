@@ -1,18 +1,48 @@
-"""What every reader yields."""
+"""What every reader yields, and the limits that all of them keep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+MAX_RECORD_BYTES = 10_000_000
+"""Tokenizing takes about 170 bytes of memory for a byte of text."""
+MAX_NESTING = 100
+MAX_COLUMNS = 1000
+TOO_LARGE = f"is part of a record of over {MAX_RECORD_BYTES // 10**6} MB. Split it into smaller records."
+
+Content = str | Sequence[str]
+"""Raw text, or the words that the input gives."""
 
 
 @dataclass(slots=True)
 class Record:
     """One input to the model, and where it came from."""
 
-    content: str | Sequence[str]
-    """Raw text, or the words that the input gives."""
-    source: str | None = None
+    content: Content
     line: int | None = None
     columns: Mapping[str, object] = field(default_factory=dict)
     """Values that describe the whole record."""
     labels: Mapping[str, Sequence[object]] = field(default_factory=dict)
     """For given words: columns with one value for each word."""
+    pair: Content | None = None
+    source: str | None = None
+    number: int = 0
+    kept: Sequence[bool] | None = None
+    """If words are being filtered: whether each one gets its rows."""
+
+
+class Fault(Exception):
+    """A record that cannot be read. Readers yield it and carry on; they raise it if they cannot."""
+
+    def __init__(self, line: int, reason: str) -> None:
+        super().__init__(line, reason)
+        self.line, self.reason = line, reason
+        """The rest of a sentence that starts with the place, and then the remedy."""
+
+
+Item = Record | Fault | None
+"""None stands for a blank line, which is not a record."""
+
+
+def size_of(text: str) -> int:
+    """In UTF-8."""
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))

@@ -1,13 +1,16 @@
-"""Read weights from safetensors, one tensor at a time."""
+"""Read a model's weights, one tensor at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
 
 from layertap_engine.errors import InputError, first_line
+from layertap_engine.extras import require
 from layertap_kernels.arrays import Floats
 
 
@@ -19,43 +22,86 @@ class Tensor:
     shape: tuple[int, ...]
     load: Callable[[], Floats]
 
+    def rows(self, start: int, stop: int) -> "Tensor":
+        return Tensor(f"{self.name}[{start}:{stop}]", (stop - start, *self.shape[1:]), lambda: self.load()[start:stop])
+
+    def transposed(self) -> "Tensor":
+        return Tensor(f"{self.name}.T", self.shape[::-1], lambda: np.ascontiguousarray(self.load().T))
+
 
 class Checkpoint:
     """A model's tensors, by the names that they have without a task head."""
 
-    def __init__(self, folder: Path, prefix: str) -> None:
-        self.path = folder / "model.safetensors"
-        if not self.path.is_file():
-            raise InputError(f"{folder} has no model.safetensors. Save the model with transformers' save_pretrained.")
-        try:
-            with safetensors.safe_open(self.path, "np") as file:
-                shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-        except (OSError, safetensors.SafetensorError) as error:
-            raise InputError(f"Cannot read {self.path}: {first_line(error)}. Save or download it again.") from error
-        self._entries = {_plain_name(key, prefix): (key, shape) for key, shape in shapes.items()}
+    def __init__(self, files: Sequence[Path], anchor: str) -> None:
+        """What precedes the name `anchor` in the files is the prefix that a task head has put on every name."""
+        self.folder = files[0].parent
+        read = _from_safetensors if files[0].suffix == ".safetensors" else _from_pickle
+        self._tensors = {_modern_name(tensor.name): tensor for file in files for tensor in read(file)}
+        prefixes = sorted(name.removesuffix(anchor) for name in self._tensors if f".{name}".endswith(f".{anchor}"))
+        if len(prefixes) > 1:
+            listed = " and ".join(repr(prefix) for prefix in prefixes[:3])
+            raise InputError(f"{self.folder} holds several encoders, under {listed}. Save the one you want by itself.")
+        self._prefix = "".join(prefixes)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        if name not in self._entries:
-            raise InputError(f"{self.path} lacks the weight {name}. Check that it goes with the config.json beside it.")
-        key, found = self._entries[name]
-        if found != shape:
+        if not (tensor := self._tensors.get(self._prefix + name)):
             raise InputError(
-                f"{name} in {self.path} has the shape {found}, and config.json implies {shape}. "
-                "Check that the two files go together."
+                f"{self.folder} lacks the weight {name}. Check that its config.json goes with its weights."
             )
-        return Tensor(name, shape, lambda: self._load(key))
-
-    def _load(self, key: str) -> Floats:
-        with safetensors.safe_open(self.path, "np") as file:
-            if file.get_slice(key).get_dtype() not in ("F16", "F32", "F64"):
-                import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and takes up to two seconds)
-            values = file.get_tensor(key)
-        if values.dtype.name not in ("bfloat16", "float16", "float32", "float64"):
-            raise InputError(f"{key} in {self.path} is quantised to {values.dtype}. Use the unquantised model.")
-        return np.asarray(values, np.float32)
+        if tensor.shape != shape:
+            raise InputError(
+                f"{name} in {self.folder} has the shape {tensor.shape}, and config.json implies {shape}. "
+                "Check that the two go together."
+            )
+        return tensor
 
 
-def _plain_name(key: str, prefix: str) -> str:
+def _modern_name(name: str) -> str:
     """Checkpoints converted from TensorFlow call a norm's weight and bias gamma and beta."""
-    stem, dot, leaf = key.removeprefix(prefix).rpartition(".")
+    stem, dot, leaf = name.rpartition(".")
     return stem + dot + {"gamma": "weight", "beta": "bias"}.get(leaf, leaf)
+
+
+def _from_safetensors(path: Path) -> list[Tensor]:
+    def load(name: str) -> Floats:
+        with safetensors.safe_open(path, "np") as file:
+            if (kind := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
+                raise _quantised(name, path, kind)
+            if kind == "BF16":
+                import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and takes up to two seconds)
+            return np.asarray(file.get_tensor(name), np.float32)
+
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            names = file.keys()
+            return [Tensor(name, tuple(file.get_slice(name).get_shape()), partial(load, name)) for name in names]
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Save or download it again.") from error
+
+
+def _from_pickle(path: Path) -> list[Tensor]:
+    """A pickle can hold code. With `weights_only`, torch refuses to run any."""
+
+    def load(name: str, values: Any) -> Floats:
+        if not values.is_floating_point():
+            raise _quantised(name, path, values.dtype)
+        return np.asarray(values.detach().float().numpy())
+
+    torch = require("torch", f"{path} is in torch's own format")
+    try:
+        with path.open("rb") as file:
+            mappable = file.read(2) == b"PK"
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+        return [
+            Tensor(name, tuple(one.shape), partial(load, name, one))
+            for name, one in state.items()
+            if torch.is_tensor(one)
+        ]
+    except Exception as error:  # unpickling can raise nearly anything
+        raise InputError(
+            f"{path} is damaged, or holds more than plain weights. Save it again as safetensors."
+        ) from error
+
+
+def _quantised(name: str, path: Path, kind: object) -> InputError:
+    return InputError(f"{name} in {path} is quantised to {kind}. Use the unquantised model.")

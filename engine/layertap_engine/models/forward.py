@@ -13,7 +13,7 @@ class Ops(Protocol[X]):
     """Operations on one packed batch. An `X` stands for a matrix with one row for each token."""
 
     def embed(self, embeddings: Embeddings) -> X:
-        """The sum of each token's word, segment and position embeddings."""
+        """The sum of each token's word, segment and position embeddings. Segments past the table get its last."""
 
     def linear(self, x: X, w: Linear, activation: Activation | None = None, residual: X | None = None) -> X:
         """activation(x @ weight.T + bias) + residual."""
@@ -32,16 +32,31 @@ class Ops(Protocol[X]):
 
 def forward(ops: Ops[X], network: Network, layers: Collection[int]) -> None:
     """Tap the given layers, in order, and stop after the last."""
-    x = ops.norm(ops.embed(network.embeddings), network.embedding_norm)
+    pre_norm = network.final_norm is not None
+
+    def reading(x: X, norm: Norm) -> X:
+        return ops.norm(x, norm) if pre_norm else x
+
+    def writing(x: X, norm: Norm) -> X:
+        return x if pre_norm else ops.norm(x, norm)
+
+    x = ops.embed(network.embeddings)
+    if network.embedding_norm:
+        x = ops.norm(x, network.embedding_norm)
+    if network.projection:
+        x = ops.linear(x, network.projection)
     if 0 in layers:
         ops.tap(layer_name(0), x)
     for layer, block in enumerate(network.blocks[: max(layers)], 1):
-        query, key, value = (ops.linear(x, w) for w in (block.query, block.key, block.value))
+        source = reading(x, block.attention_norm)
+        query, key, value = (ops.linear(source, w) for w in (block.query, block.key, block.value))
         mixed = ops.attention(query, key, value, network.heads, network.causal)
         if layer == max(layers):
             x, mixed = ops.prune(x, mixed)
-        x = ops.norm(ops.linear(mixed, block.attention_out, residual=x), block.attention_norm)
-        neurons = ops.linear(x, block.mlp_in, activation=network.activation)
-        x = ops.norm(ops.linear(neurons, block.mlp_out, residual=x), block.mlp_norm)
+        x = writing(ops.linear(mixed, block.attention_out, residual=x), block.attention_norm)
+        neurons = ops.linear(reading(x, block.mlp_norm), block.mlp_in, activation=network.activation)
+        x = writing(ops.linear(neurons, block.mlp_out, residual=x), block.mlp_norm)
+        if network.final_norm and layer == network.depth:
+            x = ops.norm(x, network.final_norm)
         if layer in layers:
             ops.tap(layer_name(layer), x)

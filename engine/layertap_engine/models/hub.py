@@ -7,14 +7,17 @@ from typing import Any
 
 from layertap_engine.errors import InputError, first_line
 
-_FILES = [
-    "config.json",
-    "model.safetensors",
+TOKENIZER_FILES = (
     "added_tokens.json",
+    "merges.txt",
     "tokenizer.json",
     "tokenizer_config.json",
+    "vocab.json",
     "vocab.txt",
-]
+)
+SENTENCEPIECE_FILES = ("sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model")
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+"""In order of preference. Either may be split into shards, which an index lists."""
 
 
 def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
@@ -25,8 +28,31 @@ def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
         return folder, None
     if folder.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
         raise InputError(f"The model {name} is not a folder. Give the folder that holds config.json, or a hub id.")
-    folder = _download(name, revision)
-    return folder, folder.name
+    for weights in WEIGHT_FILES:
+        stem, suffix = weights.split(".")
+        patterns = ["config.json", *TOKENIZER_FILES, weights, f"{weights}.index.json", f"{stem}-*-of-*.{suffix}"]
+        folder = _download(name, revision, patterns)
+        revision = folder.name
+        if (folder / weights).exists() or (folder / f"{weights}.index.json").exists():
+            break
+    if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
+        _download(name, revision, list(SENTENCEPIECE_FILES))
+    return folder, revision
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = sorted(
+                {folder / Path(str(shard)).name for shard in read_json(index).get("weight_map", {}).values()}
+            )
+            if missing := [shard.name for shard in shards if not shard.is_file()]:
+                raise InputError(f"{folder} lacks the shard {missing[0]}. Save or download the model again.")
+            if shards:
+                return shards
+    raise InputError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. Save the model with save_pretrained.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -39,7 +65,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     """Asks the hub which commit is current, and falls back on the cached one when the hub cannot be reached."""
     from huggingface_hub import errors, snapshot_download
     from tqdm.auto import tqdm
@@ -52,7 +78,7 @@ def _download(name: str, revision: str | None) -> Path:
             super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_FILES, tqdm_class=LateBar))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
     except errors.RevisionNotFoundError as error:
         raise InputError(f"The model {name} has no revision {revision}. Check --revision.") from error
     except (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:

@@ -27,7 +27,7 @@ class Norm:
 class Embeddings:
     words: Tensor
     positions: Tensor
-    segments: Tensor
+    segments: Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,19 +49,29 @@ class Block:
 @dataclass(frozen=True, eq=False)
 class Network:
     embeddings: Embeddings
-    embedding_norm: Norm
     blocks: tuple[Block, ...]
+    width: int
     heads: int
     activation: Activation
     causal: bool
+    embedding_norm: Norm | None = None
+    projection: Linear | None = None
+    """From narrower embeddings to the width of the blocks."""
+    final_norm: Norm | None = None
+    """If there is one, blocks normalise what they read. Otherwise they normalise what they write."""
 
     @property
     def depth(self) -> int:
         return len(self.blocks)
 
     @property
-    def width(self) -> int:
-        return self.embedding_norm.weight.shape[0]
+    def linears(self) -> list[Linear]:
+        return [*filter(None, [self.projection]), *(w for block in self.blocks for w in block.linears)]
+
+    @property
+    def norms(self) -> list[Norm]:
+        inner = (w for block in self.blocks for w in (block.attention_norm, block.mlp_norm))
+        return list(filter(None, [self.embedding_norm, *inner, self.final_norm]))
 
     @property
     def max_length(self) -> int:

@@ -95,7 +95,7 @@ def cut_chunks(extractor: Extractor, rows: Rows) -> Iterator[Chunk]:
     """Chunks of bounded size, cut between records unless one alone is too large. There is always one."""
     total = len(rows.table)
     limit = max(1, CHUNK_BYTES // extractor.vector_bytes)
-    record_starts = np.append(np.flatnonzero(np.asarray(rows.table["index"]) == 0), total)
+    record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
     start = 0
     while True:
         boundary = record_starts[np.searchsorted(record_starts, start + limit, "right") - 1]

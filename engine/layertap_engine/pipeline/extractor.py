@@ -11,6 +11,7 @@ from layertap_engine.backends.choose import Choice, check_backend, choose_backen
 from layertap_engine.errors import InputError
 from layertap_engine.hardware import usable_threads
 from layertap_engine.models.model import Model
+from layertap_engine.models.torch_module import TorchModule
 from layertap_engine.options import (
     BackendName,
     Device,
@@ -38,7 +39,7 @@ class Extractor:
     threads: int
 
     def __post_init__(self) -> None:
-        check_backend(self.asked_backend, self.options)
+        check_backend(self.asked_backend, self.model, self.options)
 
     @functools.cached_property
     def choice(self) -> Choice:
@@ -84,8 +85,8 @@ def make_extractor(
     check_choice("backend", backend, BackendName)
     check_positive("threads", threads)
     check_positive("max-length", max_length)
-    shortest = 1 + (0 if special == "none" else model.tokenizer.lead + model.tokenizer.trail)
-    longest = model.network.max_length
+    shortest = 1 + (0 if special == "none" else model.tokenizer.special_count(paired=False))
+    longest = model.body.max_length
     if max_length is not None and not shortest <= max_length <= longest:
         raise InputError(
             f"--max-length cannot be {max_length}. It counts special tokens: for {model.card.name}, "
@@ -105,4 +106,5 @@ def make_extractor(
         dtype=dtype or ("float32" if precision == "exact" else "float16"),
         no_vectors=bool(no_vectors),
     )
-    return Extractor(model, options, backend, threads or usable_threads())
+    lent = isinstance(model.body, TorchModule) and model.body.lent  # its hooks expect one batch at a time
+    return Extractor(model, options, backend, 1 if lent else threads or usable_threads())

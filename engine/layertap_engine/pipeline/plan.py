@@ -1,24 +1,28 @@
 """Plan a store: read the whole corpus, cut it into parts, and write records/ and then the manifest."""
 
+import json
 import math
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from layertap_engine.corpus.block import blocks_of, conform
-from layertap_engine.corpus.files import FileCorpus
+from layertap_engine.corpus.block import text_lengths
+from layertap_engine.corpus.corpus import Corpus
+from layertap_engine.errors import InputError
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.survey import Survey
-from layertap_engine.publish import publish_text
+from layertap_engine.publish import checksum, publish_text, publishing
 from layertap_engine.store.claim import DRAFTS, clear
 from layertap_engine.store.commit import publish_batches
-from layertap_engine.store.folder import FOLDERS, MANIFEST, StoreFolder, part_path
+from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_path
 from layertap_engine.store.manifest import Part, Request
 from layertap_kernels.arrays import Doubles, Ints
 
@@ -26,35 +30,66 @@ PART_BYTES = 256 << 20
 PART_CHARACTERS = 1 << 20
 """Where rows are few or small, text limits a part instead, so that an interrupted run loses minutes at most."""
 
+Slice = tuple[int, pa.RecordBatch, int]
+"""A key for the part that it goes to, some records, and how many rows they have."""
+
 
 def plan_store(
-    path: Path, corpus: FileCorpus, extractor: Extractor, request: Request, part_rows: int | None
+    path: Path, corpus: Corpus, extractor: Extractor, request: Request, part_rows: int | None
 ) -> StoreFolder:
     """Plan into a claimed folder. What it holds is replaced only after the corpus and the model have proved usable."""
-    survey = Survey(extractor)
+    with tempfile.TemporaryFile(dir=path / DRAFTS) as skipped:
+        survey = Survey(extractor, request, lambda one: skipped.write(json.dumps(asdict(one)).encode() + b"\n"))
+        with _cut_into_parts(path, corpus, extractor, survey, part_rows) as slices_by_part:
+            extractor.load()
+            clear(path)
+            for folder in FOLDERS:
+                (path / folder).mkdir(exist_ok=True)
+            parts = [
+                _write_records(part_path(path, "records", number, request.file_format), request, slices)
+                for number, slices in enumerate(slices_by_part)
+            ]
+        if skipped.tell():
+            skipped.seek(0)
+            with publishing(path / SKIPPED, path / DRAFTS) as draft, draft.open("wb") as file:
+                shutil.copyfileobj(skipped, file)
+    manifest = survey.manifest(parts, corpus, part_rows)
+    publish_text(path / MANIFEST, manifest.to_json(), path / DRAFTS)
+    return StoreFolder(path, manifest)
+
+
+def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, extractor: Extractor) -> None:
+    """Write some parts of a claimed store's records/ again, from the corpus that it was planned on."""
+    manifest = store.manifest
+    survey = Survey(extractor, manifest.request, lambda skipped: None)
+    with _cut_into_parts(store.path, corpus, extractor, survey, manifest.part_rows) as slices_by_part:
+        for number, slices in enumerate(slices_by_part):
+            if number in lost:
+                _write_records(store.file("records", number), manifest.request, slices)
+    if still_lost := store.damaged_records(lost):
+        raise InputError(
+            f"{store.file('records', still_lost[0])} is damaged, and does not come out the same again. "
+            "Give the input under the same path as before, or start again with --overwrite."
+        )
+
+
+@contextmanager
+def _cut_into_parts(
+    path: Path, corpus: Corpus, extractor: Extractor, survey: Survey, part_rows: int | None
+) -> Iterator[Iterator[Iterator[Slice]]]:
+    """Reads the whole corpus into a temporary file, as the schema and the cuts are not known before its end."""
     with tempfile.TemporaryFile(dir=path / DRAFTS) as spool:
         total = 0.0
-        for block in blocks_of(corpus, extractor.options.word_rule):
-            rows = survey.add(block)
+        for block, rows in survey.read(corpus):
             if part_rows:
                 loads = rows / part_rows  # the fraction of a part that each record fills
             else:
-                characters = np.asarray(pc.utf8_length(block["text"]))
+                characters = text_lengths(block).sum(axis=1)
                 loads = np.maximum(rows * (extractor.vector_bytes / PART_BYTES), characters / PART_CHARACTERS)
             total += loads.sum()
             _spool(spool, block, rows, loads)
-
-        extractor.load()
-        clear(path)
-        for folder in FOLDERS:
-            (path / folder).mkdir(exist_ok=True)
-        parts: list[Part] = []
-        for _, slices in groupby(_cut(spool, total), key=lambda cut: cut[0]):
-            file = part_path(path, "records", len(parts), request.file_format)
-            parts.append(_write_records(file, request, survey.schema, slices))
-    manifest = survey.manifest(request, parts, corpus.blank_lines)
-    publish_text(path / MANIFEST, manifest.to_json(), path / DRAFTS)
-    return StoreFolder(path, manifest)
+        blocks = ((survey.schema.conform(block), rows, loads) for block, rows, loads in _unspool(spool))
+        yield (slices for _, slices in groupby(_cut(blocks, total), key=lambda cut: cut[0]))
 
 
 def _spool(spool: IO[bytes], block: pa.RecordBatch, rows: Ints, loads: Doubles) -> None:
@@ -73,11 +108,10 @@ def _unspool(spool: IO[bytes]) -> Iterator[tuple[pa.RecordBatch, Ints, Doubles]]
         yield batch.select(range(batch.num_columns - 2)), np.asarray(rows), np.asarray(loads)
 
 
-def _cut(spool: IO[bytes], total: float) -> Iterator[tuple[int, pa.RecordBatch, int]]:
-    """The spooled blocks, sliced into parts of equal load: a key for the part, the slice, and its rows."""
-    count = max(1, math.ceil(total - 1e-6))
-    done = 0.0
-    for block, rows, loads in _unspool(spool):
+def _cut(blocks: Iterator[tuple[pa.RecordBatch, Ints, Doubles]], total: float) -> Iterator[Slice]:
+    """Into parts of equal load."""
+    count, done = max(1, math.ceil(total - 1e-6)), 0.0
+    for block, rows, loads in blocks:
         middles = done + np.cumsum(loads) - loads / 2
         done += loads.sum()
         keys = np.maximum.accumulate(np.minimum(middles * (count / (total or 1)), count - 1).astype(np.int64))
@@ -85,16 +119,14 @@ def _cut(spool: IO[bytes], total: float) -> Iterator[tuple[int, pa.RecordBatch, 
             yield int(key), block.slice(first, length), int(rows[first : first + length].sum())
 
 
-def _write_records(
-    file: Path, request: Request, schema: pa.Schema, slices: Iterator[tuple[int, pa.RecordBatch, int]]
-) -> Part:
+def _write_records(file: Path, request: Request, slices: Iterator[Slice]) -> Part:
     records = rows = 0
 
     def blocks() -> Iterator[pa.RecordBatch]:
         nonlocal records, rows
         for _, block, its_rows in slices:
             records, rows = records + len(block), rows + its_rows
-            yield conform(block, schema)
+            yield block
 
     publish_batches(file, request.file_format, blocks())
-    return Part(records, rows)
+    return Part(records, rows, checksum(file))

@@ -1,11 +1,10 @@
 """The two ways to run the pipeline: into a store's missing parts, or into memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
-from layertap_engine.corpus.block import blocks_of, conform
-from layertap_engine.corpus.record import Record
-from layertap_engine.errors import InputError
+from layertap_engine.corpus.corpus import Corpus
+from layertap_engine.options import Reading
 from layertap_engine.pipeline.compute import Advance, Result, compute
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.survey import Survey
@@ -28,16 +27,13 @@ def _until_none(results: Iterator[Result | None]) -> Iterator[Result]:
         yield result
 
 
-def run_in_memory(extractor: Extractor, records: Iterable[Record]) -> MemoryContents:
-    survey = Survey(extractor)
-    blocks = list(blocks_of(records, extractor.options.word_rule))
-    if not blocks:
-        raise InputError("There is nothing to encode. Give at least one text.")
-    part = Part(sum(map(len, blocks)), sum(int(survey.add(block).sum()) for block in blocks))
-    blocks = [conform(block, survey.schema) for block in blocks]
+def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> MemoryContents:
+    survey = Survey(extractor, Request(extractor.model.card, extractor.options, "arrow", (), reading), lambda _: None)
+    surveyed = list(survey.read(corpus))
+    blocks = [survey.schema.conform(block) for block, _ in surveyed]
+    part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in surveyed))
     batches, summary = [], Summary.empty(extractor.columns, extractor.model.card.width)
     for rows, its_summary in filter(None, compute(extractor, [blocks], lambda rows, tokens: None)):
         batches.append(rows)
         summary.add(its_summary)
-    request = Request(extractor.model.card, extractor.options, "arrow", inputs=())
-    return MemoryContents(survey.manifest(request, [part], blank_lines=0), blocks, batches, summary)
+    return MemoryContents(survey.manifest([part], corpus, part_rows=None), blocks, batches, summary)

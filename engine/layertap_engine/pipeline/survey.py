@@ -1,66 +1,93 @@
-"""The first pass over a corpus: count its rows, settle its schema, and hash what the rows stand for."""
+"""The first pass over a corpus: filter it, count its rows, settle its schema, and hash what the rows stand for."""
 
 import hashlib
+import logging
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.corpus.block import word_counts, word_spans
+from layertap_engine.corpus.block import BlockSchema, blocks_of, kept_words, text_columns, word_counts, word_spans
+from layertap_engine.corpus.corpus import Corpus, Skipped
+from layertap_engine.corpus.filters import Filter
+from layertap_engine.errors import InputError
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.manifest import Manifest, Part, Request
 from layertap_engine.tokenize.rows import count_rows, fit_tokens
 from layertap_kernels.arrays import Ints
 
+log = logging.getLogger("layertap")
+
 
 class Survey:
-    def __init__(self, extractor: Extractor) -> None:
-        self._extractor = extractor
-        self._schema = pa.schema([])
+    def __init__(self, extractor: Extractor, request: Request, on_skip: Callable[[Skipped], object]) -> None:
+        self._extractor, self._request, self._on_skip = extractor, request, on_skip
+        self._filter = Filter(request.reading, request.options.word_rule)
+        self._skipped, self._first_skipped = 0, ""
         # One digest for each quantity, so that the hash does not depend on where blocks are cut.
-        self._digests = [hashlib.sha256() for _ in range(6)]
+        self._digests: dict[str, hashlib._Hash] = {}
+        self.schema = BlockSchema()
 
-    def add(self, block: pa.RecordBatch) -> Ints:
-        """Returns the number of rows of each record."""
-        tokenizer, options = self._extractor.model.tokenizer, self._extractor.options
-        self._schema = pa.unify_schemas([self._schema, block.schema], promote_options="permissive")
-        rows = count_rows(block, tokenizer, options)
-        quantities = [rows, pc.binary_length(block["text"])]
-        if options.unit == "word":
-            quantities += [word_counts(block), *word_spans(block)]
-        elif options.unit == "token":
-            tokens, _ = fit_tokens(block, tokenizer, options)
-            kept = ~tokens.special | (options.special == "keep")
-            quantities += [tokens.ids[kept], tokens.starts[kept], tokens.ends[kept]]
-        streams = [
-            "".join(block["text"].to_pylist()).encode(),
-            *(np.asarray(one, "<i8").tobytes() for one in quantities),
-        ]
-        for digest, stream in zip(self._digests, streams, strict=False):
-            digest.update(stream)
-        return rows
+    def read(self, corpus: Corpus) -> Iterator[tuple[pa.RecordBatch, Ints]]:
+        """Each block, and the number of rows of each of its records."""
+        options, reading = self._request.options, self._request.reading
+        records = self._filter.apply(corpus.records(self._skip if reading.on_error == "skip" else None))
+        for block in blocks_of(records, options.word_rule):
+            self.schema.add(block)
+            rows = count_rows(block, self._extractor.model.tokenizer, options)
+            self._hash(block, rows)
+            yield block, rows
+        unmatched = self._filter.unmatched
+        listed = ", ".join(unmatched[:20]) + (f" and {len(unmatched) - 20:,} more" if len(unmatched) > 20 else "")
+        if not self._digests:
+            if reading.words or reading.where:
+                missed = f": no hits for {listed}" if unmatched else ""
+                raise InputError(f"The filters keep nothing{missed}. Check --words, --match and --where.")
+            raise InputError(f"No record can be read. {self._first_skipped}")
+        if unmatched:
+            log.warning("No hits for: %s.", listed)
+        if self._skipped:
+            log.warning(
+                "Skipped %d bad records, which the store lists. The first: %s", self._skipped, self._first_skipped
+            )
 
-    @property
-    def schema(self) -> pa.Schema:
-        """Holds every block. A column that never had a value is typed as strings, which every reader takes."""
-        return pa.schema(map(_typed, self._schema))
-
-    def manifest(self, request: Request, parts: list[Part], blank_lines: int) -> Manifest:
-        identity = hashlib.sha256(request.options.unit.encode() + b"".join(one.digest() for one in self._digests))
+    def manifest(self, parts: list[Part], corpus: Corpus, part_rows: int | None) -> Manifest:
+        digests = b"".join(name.encode() + digest.digest() for name, digest in sorted(self._digests.items()))
         choice = self._extractor.choice
         return Manifest(
-            request,
+            self._request,
             choice.backend.name,
             choice.error,
             tuple(parts),
-            blank_lines,
-            identity.hexdigest(),
+            corpus.blank_lines,
+            hashlib.sha256(self._request.options.unit.encode() + digests).hexdigest(),
             version("layertap"),
+            part_rows and int(part_rows),
+            self._skipped,
+            self._filter.unmatched,
         )
 
+    def _skip(self, skipped: Skipped) -> None:
+        self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or skipped.reason
+        self._on_skip(skipped)
 
-def _typed(field: pa.Field) -> pa.Field:
-    if field.name == "words":
-        return field.with_type(pa.list_(pa.struct(map(_typed, field.type.value_type))))
-    return field.with_type(pa.string()) if pa.types.is_null(field.type) else field
+    def _hash(self, block: pa.RecordBatch, rows: Ints) -> None:
+        options = self._request.options
+        numbers = {"record": block["record"], "rows": rows}
+        streams = {}
+        for segment, texts in enumerate(text_columns(block)):
+            numbers[f"length {segment}"] = pc.binary_length(texts)
+            streams[f"text {segment}"] = "".join(texts.to_pylist()).encode()
+        if options.unit != "sentence" and (kept := kept_words(block)) is not None:
+            numbers["kept"] = kept
+        if options.unit == "word":
+            numbers["words"], (numbers["start"], numbers["end"], _) = word_counts(block), word_spans(block)
+        elif options.unit == "token":
+            tokens, _ = fit_tokens(block, self._extractor.model.tokenizer, options)
+            chosen = ~tokens.special | (options.special == "keep")
+            numbers |= {"id": tokens.ids[chosen], "start": tokens.starts[chosen], "end": tokens.ends[chosen]}
+        streams |= {name: np.asarray(values, "<i8").tobytes() for name, values in numbers.items()}
+        for name, stream in streams.items():
+            self._digests.setdefault(name, hashlib.sha256()).update(stream)

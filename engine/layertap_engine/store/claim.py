@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from layertap_engine.errors import InputError
 from layertap_engine.publish import remove_drafts
-from layertap_engine.store.folder import FOLDERS, MANIFEST, StoreFolder, part_files
+from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_files
 
 DRAFTS = "tmp"
 _LOCK = "layertap.lock"
@@ -26,7 +26,8 @@ def existing_store(path: Path) -> StoreFolder | None:
         return StoreFolder.open(path, remedy="Choose another -o.")
     if (path / DRAFTS / _OWNER).exists():
         return None
-    if others := sorted(entry.name for entry in path.iterdir() if entry.name not in _CLUTTER):
+    unused = _CLUTTER | ({DRAFTS} if (path / DRAFTS).is_dir() and not any((path / DRAFTS).iterdir()) else set())
+    if others := sorted(entry.name for entry in path.iterdir() if entry.name not in unused):
         raise InputError(f"{path} is not a layertap store, and holds {others[0]}. Choose a new or empty folder for -o.")
     return None
 
@@ -68,5 +69,6 @@ def clear(path: Path) -> None:
     """Delete the claimed store's own files, and nothing else in its folder."""
     (path / DRAFTS / _OWNER).touch()
     (path / MANIFEST).unlink(missing_ok=True)
+    (path / SKIPPED).unlink(missing_ok=True)
     for file in list(part_files(path)):
         file.unlink()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 
@@ -32,6 +32,8 @@ class Contents(Protocol):
 
     def counts(self) -> Counter[str]: ...
 
+    def skipped(self) -> list[dict[str, Any]]: ...
+
 
 @dataclass(frozen=True)
 class MemoryContents:
@@ -55,3 +57,6 @@ class MemoryContents:
 
     def counts(self) -> Counter[str]:
         return self.summary.counts
+
+    def skipped(self) -> list[dict[str, Any]]:
+        return []

@@ -12,12 +12,14 @@ import pyarrow as pa
 
 from layertap_engine.errors import InputError, first_line
 from layertap_engine.options import layer_name
+from layertap_engine.publish import checksum
 from layertap_engine.store.manifest import FORMAT_VERSION, Manifest
 from layertap_engine.store.summary import Summary, moments_from_arrow
 from layertap_engine.store.tables import read_batches, read_schema
 from layertap_kernels.moments import Moments
 
 MANIFEST = "manifest.json"
+SKIPPED = "skipped.jsonl"
 FOLDERS = ("done", "rows", "stats", "records")
 
 
@@ -74,17 +76,37 @@ class StoreFolder:
             sizes = [
                 self.file(folder, part).stat().st_size == file["bytes"] for folder, file in marker["files"].items()
             ]
-        except (FileNotFoundError, ValueError, KeyError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
         return marker if all(sizes) else None
 
     def missing_parts(self) -> list[int]:
         return [part for part in self._parts if self.marker(part) is None]
 
-    def check_records(self, parts: Iterable[int]) -> None:
-        for file in (self.file("records", part) for part in parts):
-            if not file.is_file():
-                raise InputError(f"{file} is missing, so its part cannot be computed. Start again with --overwrite.")
+    def damaged_parts(self) -> list[int]:
+        """The parts that have a marker, and whose files are missing or no longer match it. Reads every byte."""
+
+        def intact(part: int) -> bool:
+            marker = self.marker(part)
+            files = marker["files"].items() if marker else ()
+            return bool(files) and all(checksum(self.file(folder, part)) == file["xxh3_128"] for folder, file in files)
+
+        return [part for part in self._parts if self.file("done", part).exists() and not intact(part)]
+
+    def damaged_records(self, parts: Iterable[int]) -> list[int]:
+        """Those of `parts` whose records are not as they were planned."""
+
+        def intact(part: int) -> bool:
+            file, planned = self.file("records", part), self.manifest.parts[part].records_xxh3_128
+            return file.is_file() and planned in (None, checksum(file))
+
+        return [part for part in parts if not intact(part)]
+
+    def skipped(self) -> list[dict[str, Any]]:
+        if not self.manifest.skipped:
+            return []
+        with self._reading(self.path / SKIPPED), (self.path / SKIPPED).open("rb") as file:
+            return list(map(json.loads, file))
 
     def columns(self) -> list[str]:
         with self._reading(path := self.file("rows", 0)):
@@ -142,7 +164,9 @@ class StoreFolder:
         try:
             yield
         except (OSError, pa.ArrowInvalid) as error:
-            raise InputError(f"Cannot read {path}: {first_line(error)}. Extract again with --overwrite.") from error
+            raise InputError(
+                f"Cannot read {path}: {first_line(error)}. Run the same `layertap extract` to repair it."
+            ) from error
 
 
 def _stamp(root: Path) -> tuple[int, int] | None:

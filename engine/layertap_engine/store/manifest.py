@@ -1,12 +1,12 @@
 """What a store is planned to hold. It is written once, before any vector, and never changes."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from layertap_engine.corpus.files import InputFile
+from layertap_engine.corpus.corpus import InputFile
 from layertap_engine.models.model import ModelCard
-from layertap_engine.options import BackendName, Format, Options, format_layers
+from layertap_engine.options import BackendName, Format, Options, Reading, format_layers
 
 FORMAT_VERSION = 1
 
@@ -15,6 +15,7 @@ FORMAT_VERSION = 1
 class Part:
     records: int
     rows: int
+    records_xxh3_128: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,19 @@ class Request:
     options: Options
     file_format: Format
     inputs: tuple[InputFile, ...]
+    reading: Reading = field(default_factory=Reading)
 
     def differences(self, asked: "Request") -> list[str]:
         """How this differs from what is asked for now, in the user's terms."""
         found = []
         if self.model.hash != asked.model.hash:
             same_name = self.model.name == asked.model.name
-            found.append("other files for the model" if same_name else f"--model {self.model.name}")
+            found.append("other weights, settings or hooks in the model" if same_name else f"--model {self.model.name}")
         else:
             before, now = self._flags(), asked._flags()
-            found += [f"--{flag} {before[flag]} (now {now[flag]})" for flag in before if before[flag] != now[flag]]
+            found += [
+                f"--{flag} {before[flag]!s:.60} (now {now[flag]!s:.60})" for flag in before if before[flag] != now[flag]
+            ]
         if [file.sha256 for file in self.inputs] != [file.sha256 for file in asked.inputs]:
             same_names = [file.path for file in self.inputs] == [file.path for file in asked.inputs]
             names = ", ".join(file.path for file in self.inputs[:3]) + (", ..." if len(self.inputs) > 3 else "")
@@ -46,12 +50,18 @@ class Request:
         return found
 
     def _flags(self) -> dict[str, object]:
-        values = asdict(self.options) | {
-            "layers": format_layers(self.options.layers),
-            "no_vectors": "on" if self.options.no_vectors else "off",
-            "format": self.file_format,
-        }
-        return {name.replace("_", "-"): value for name, value in values.items()}
+        values = (
+            asdict(self.options)
+            | asdict(self.reading)
+            | {
+                "words": ",".join(self.reading.words) or None,
+                "where": " ".join(self.reading.where) or None,
+                "layers": format_layers(self.options.layers),
+                "no_vectors": "on" if self.options.no_vectors else "off",
+                "format": self.file_format,
+            }
+        )
+        return {name.replace("_", "-"): "unset" if value is None else value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,9 @@ class Manifest:
     """Equal for two stores whose rows stand for the same things, in the same order."""
     version: str
     """Of layertap."""
+    part_rows: int | None = None
+    skipped: int = 0
+    unmatched_words: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -81,14 +94,16 @@ class Manifest:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        def freeze(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+        fields = freeze(fields)
+        del fields["format"]
         request = Request(
-            ModelCard(**fields["model"]),
-            Options(**fields["options"] | {"layers": tuple(fields["options"]["layers"])}),
-            fields["file_format"],
-            tuple(InputFile(**file) for file in fields["inputs"]),
+            ModelCard(**fields.pop("model")),
+            Options(**freeze(fields.pop("options"))),
+            fields.pop("file_format"),
+            tuple(InputFile(**file) for file in fields.pop("inputs")),
+            Reading(**freeze(fields.pop("reading", {}))),
         )
-        error = fields["error"] and tuple(fields["error"])
-        parts = tuple(Part(**part) for part in fields["parts"])
-        return cls(
-            request, fields["backend"], error, parts, fields["blank_lines"], fields["rows_hash"], fields["version"]
-        )
+        return cls(request, parts=tuple(Part(**part) for part in fields.pop("parts")), **fields)

@@ -5,12 +5,11 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from layertap_engine.corpus.block import word_counts, word_spans
-from layertap_engine.ragged import offsets_of, owners
+from layertap_engine.corpus.block import text_lengths, word_counts, word_spans
+from layertap_engine.ragged import covered, offsets_of, owners
 from layertap_engine.tokenize.tokens import Tokens
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Bools, Ints
 
 
 @dataclass(frozen=True)
@@ -26,12 +25,18 @@ class Alignment:
     @classmethod
     def of(cls, block: pa.RecordBatch, tokens: Tokens) -> Self:
         # Lay the texts end to end, a character apart, so that one search serves every record.
-        bases = offsets_of(np.asarray(pc.utf8_length(block["text"]), np.int64) + 1)
-        word_starts, word_ends = word_spans(block) + bases[owners(word_counts(block))]
-        token_starts, token_ends = (tokens.starts, tokens.ends) + bases[owners(tokens.lengths)]
+        lengths = text_lengths(block)
+        bases = offsets_of(lengths.ravel() + 1)[:-1].reshape(lengths.shape)
+        starts, ends, segments = word_spans(block)
+        word_starts, word_ends = (starts, ends) + bases[owners(word_counts(block)), segments]
+        token_starts, token_ends = (tokens.starts, tokens.ends) + bases[owners(tokens.lengths), tokens.segments]
         firsts, stops = _overlaps(word_starts, word_ends, token_starts, token_ends)
         first_words, stop_words = _overlaps(token_starts, token_ends, word_starts, word_ends)
         return cls(firsts, stops, np.where(first_words < stop_words, first_words, -1))
+
+    def tokens_of(self, words: Bools) -> Bools:
+        """Whether each token belongs to any of the marked words."""
+        return covered(self.firsts[words], self.stops[words], len(self.words))
 
 
 def _overlaps(starts: Ints, ends: Ints, other_starts: Ints, other_ends: Ints) -> tuple[Ints, Ints]:

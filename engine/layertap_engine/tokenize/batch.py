@@ -34,7 +34,7 @@ class Job:
     rows: Ints
     """The row that each span belongs to."""
     whole: Bools
-    """Whether the span is all of its row. A row that crosses into another window comes in pieces."""
+    """Whether the span is all of its row. A row that crosses into another window or text comes in pieces."""
     tokens: int
     """How many of the corpus's tokens the batch accounts for: overlap is not counted twice."""
 
@@ -42,20 +42,22 @@ class Job:
 def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     """Jobs that compute the chosen rows, which they number from 0. The longest inputs come first."""
     windows = rows.windows
-    valid = np.flatnonzero(rows.firsts[chosen] < rows.stops[chosen])
-    firsts, stops = rows.firsts[chosen][valid], rows.stops[chosen][valid]
+    filled = rows.firsts[chosen] < rows.stops[chosen]
+    firsts, stops, span_rows = rows.firsts[chosen][filled], rows.stops[chosen][filled], np.nonzero(filled)[0]
 
-    # A piece is the part of one row that one window owns.
+    # A piece is the part of one span that one window owns.
     first_windows = windows.owner(firsts)
     n_pieces = windows.owner(stops - 1) - first_windows + 1
-    piece_rows, piece_windows = owners(n_pieces), ranges(first_windows, n_pieces)
+    piece_spans, piece_windows = owners(n_pieces), ranges(first_windows, n_pieces)
+    piece_rows = span_rows[piece_spans]
+    whole = np.bincount(piece_rows)[piece_rows] == 1
     origins = windows.origins[piece_windows]
-    piece_starts = np.maximum(firsts[piece_rows], windows.owned[piece_windows]) - origins
-    piece_stops = np.minimum(stops[piece_rows], windows.owned[piece_windows + 1]) - origins
+    piece_starts = np.maximum(firsts[piece_spans], windows.owned[piece_windows]) - origins
+    piece_stops = np.minimum(stops[piece_spans], windows.owned[piece_windows + 1]) - origins
 
     needed, piece_inputs = np.unique(piece_windows, return_inverse=True)
-    ids, _, offsets = _inputs(rows.tokens, windows, needed)
-    originals = _first_copies(ids, offsets)
+    sources, _, offsets = _inputs(rows.tokens, windows, needed)
+    originals = _first_copies(rows.tokens.ids[sources] + (rows.tokens.types[sources] << 32), offsets)
     accounted = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
     piece_inputs = originals[piece_inputs]
     by_input, piece_counts = np.argsort(piece_inputs, kind="stable"), np.bincount(piece_inputs)
@@ -66,14 +68,14 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     while len(queue):
         # Counting every input as the longest also bounds the grid that attention pads them into.
         group, queue = np.split(queue, [max(1, budget // windows.lengths[needed[queue[0]]])])
-        ids, positions, offsets = _inputs(rows.tokens, windows, needed[group])
+        sources, positions, offsets = _inputs(rows.tokens, windows, needed[group])
         pieces = by_input[ranges(first_pieces[group], piece_counts[group])]
         shifts = np.repeat(offsets[:-1], piece_counts[group])
         starts, stops = piece_starts[pieces] + shifts, piece_stops[pieces] + shifts
         yield Job(
-            Batch(ids, positions, np.zeros_like(ids), offsets, starts, stops),
-            valid[piece_rows[pieces]],
-            n_pieces[piece_rows[pieces]] == 1,
+            Batch(rows.tokens.ids[sources], positions, rows.tokens.types[sources], offsets, starts, stops),
+            piece_rows[pieces],
+            whole[pieces],
             int(accounted[group].sum()),
         )
 
@@ -88,7 +90,7 @@ def _first_copies(ids: Ints, offsets: Ints) -> Ints:
 
 
 def _inputs(tokens: Tokens, windows: Windows, members: Ints) -> tuple[Ints, Ints, Ints]:
-    """The ids, positions and offsets of some windows, each wrapped in its record's special tokens."""
+    """The tokens, positions and offsets of some windows, each wrapped in its record's special tokens."""
     lengths = windows.lengths[members]
     positions, window = places(lengths), members[owners(lengths)]
     from_end = positions - windows.lengths[window]
@@ -98,4 +100,4 @@ def _inputs(tokens: Tokens, windows: Windows, members: Ints) -> tuple[Ints, Ints
         [tokens.offsets[record] + positions, tokens.offsets[record + 1] + from_end],
         windows.origins[window] + positions,
     )
-    return tokens.ids[sources], positions, offsets_of(lengths)
+    return sources, positions, offsets_of(lengths)

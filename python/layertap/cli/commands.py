@@ -1,6 +1,7 @@
 """The commands. Each passes its flags to the function of the same name, and shows the result."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import click
@@ -10,7 +11,20 @@ from layertap.cli import flags
 from layertap.cli.flags import choice
 from layertap.cli.show import show_bench, show_info, show_json, show_stats
 from layertap.cli.startup import load_engine
-from layertap_engine.options import DType, Format, InputFormat, Long, Pool, Special, Transform, Unit, WordRule
+from layertap_engine.options import (
+    DType,
+    Format,
+    InputFormat,
+    Long,
+    Match,
+    OnError,
+    Pool,
+    Special,
+    Transform,
+    Unit,
+    WordRule,
+    format_layers,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
@@ -25,7 +39,7 @@ def commands() -> None:
 
 
 @commands.command()
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, required=True, type=Path, metavar="INPUT...")
 @click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write.")
 @flags.model
 @flags.revision
@@ -34,6 +48,11 @@ def commands() -> None:
 @choice("--pool", Pool, "How a row's tokens become one vector. cls is for sentences.")
 @choice("--special", Special, "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
 @choice("--word-rule", WordRule, "How raw text is split into words.")
+@click.option("--words", metavar="A,B|@FILE", help="Keep only these words' rows, and run only their records.")
+@choice("--match", Match, "How --words are matched. lemma needs a lemma column.")
+@click.option("--max-per-word", type=int, metavar="N", help="Keep a random sample of each word's occurrences.")
+@flags.where
+@click.option("--seed", default=0, metavar="N", help="For that sample.")
 @choice("--long", Long, "What to do with a record that is longer than the model takes.")
 @click.option("--max-length", type=int, metavar="N", help="Tokens in one input, special ones too. At most the model's.")
 @flags.precision
@@ -45,15 +64,19 @@ def commands() -> None:
 @flags.backend
 @flags.threads
 @click.option("--part-rows", type=int, metavar="N", help="About N rows in each file. By default, about 256 MB.")
+@click.option("--text-column", metavar="NAME", help="By default, one called words, text, tokens or sentence.")
+@click.option("--pair-column", metavar="NAME", help="The second text of a sentence pair.")
 @choice("--input-format", InputFormat, "auto goes by the file's name and first lines.")
 @click.option("--encoding", metavar="NAME", help="For input that is not UTF-8 and has no byte order mark.")
+@choice("--on-error", OnError, "What to do with a bad record. Those skipped are listed in the store.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")
 @flags.as_json
 def extract(as_json: bool, **options: Any) -> None:
     """Run a model over a corpus, and store its hidden states.
 
-    INPUT is CoNLL-U, or plain text with one record on each line. After an interruption, run the same command again
-    to finish the store.
+    INPUT is a file, a folder, a glob, or - for standard input: plain text with one record on each line, CoNLL-U,
+    CoNLL columns, CSV, TSV, JSON, JSON Lines, Parquet or Arrow, compressed or not. After an interruption, run the same
+    command again to finish the store.
     """
     if options["quiet"]:
         logging.getLogger("layertap").setLevel(logging.WARNING)
@@ -63,18 +86,23 @@ def extract(as_json: bool, **options: Any) -> None:
 
 @commands.command()
 @click.argument("store")
+@click.option("--verify", is_flag=True, help="Check every file against its checksum. Exits with 1 if a part is bad.")
 @flags.as_json
 def info(as_json: bool, **options: Any) -> None:
     """Show what a store holds, and how it was made."""
-    (show_json if as_json else show_info)(layertap.info(**options))
+    result = layertap.info(**options)
+    (show_json if as_json else show_info)(result)
+    if options["verify"] and not result.complete:
+        parts = format_layers(sorted({*result.missing_parts, *(result.damaged_parts or ())}))
+        raise layertap.LayertapError(
+            f"Missing or damaged parts: {parts}. Run the same `layertap extract` to rebuild them."
+        )
 
 
 @commands.command()
 @click.argument("store")
 @flags.layers
-@click.option(
-    "--where", multiple=True, metavar="COLUMN[=VALUE]", help="Only rows with this label or value. Repeatable."
-)
+@flags.where
 @choice("--transform", Transform, "Measure after standardising each dimension.", optional=True)
 @click.option("--fit-on", metavar="STORE", help="Take the transform's statistics from another store.")
 @click.option("--top", default=3, metavar="N", help="How many dimensions to list.")

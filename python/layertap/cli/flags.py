@@ -28,4 +28,7 @@ precision = choice(
 device = choice("--device", Device, "Where the model runs.")
 backend = choice("--backend", BackendName, "What runs the model.")
 threads = click.option("--threads", type=int, metavar="N", help="By default, every core that this process may use.")
+where = click.option(
+    "--where", multiple=True, metavar="COLUMN[=VALUE]", help="Only rows with this label or value. Repeatable."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")

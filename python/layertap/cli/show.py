@@ -22,26 +22,33 @@ def show_json(result: Any) -> None:
 
 def show_info(info: "Info") -> None:
     counts, options = info.counts, info.options
-    missing = f"unfinished, missing parts {format_layers(info.missing_parts)}"
+    state = "complete" if info.damaged_parts is None else "complete, and every checksum matches"
+    if info.damaged_parts:
+        state = f"damaged parts {format_layers(info.damaged_parts)}"
+    elif info.missing_parts:
+        state = f"unfinished, missing parts {format_layers(info.missing_parts)}"
+    filters = [f"--{name} {_few(values)}" for name in ("words", "where") if (values := options[name])]
     vectors = "statistics only" if options["no_vectors"] else options["dtype"]
     settings = ("pool", "special", "word_rule", "long", "max_length", "precision")
     lines = {
-        "store": f"{info.path} ({'complete' if info.complete else missing})",
+        "store": f"{info.path} ({state})",
         "files": f"{readable_size(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
-        "input": ", ".join(info.inputs[:3]) + (f" and {len(info.inputs) - 3} more" if len(info.inputs) > 3 else ""),
+        "input": _few(info.inputs),
         "model": info.model + (f" at {info.revision[:12]}" if info.revision else ""),
         "back end": f"{info.backend}, "
         + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else "float32"),
         "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
+        "filters": " ".join(filters),
+        "no hits": _few(info.unmatched_words),
         "layers": f"{format_layers(info.layers)}, width {info.width}, {vectors}",
         "rows": f"{info.rows:,}, one for each {options['unit']}",
         "columns": " ".join(info.columns),
         "records": f"{counts.records:,} ({counts.windowed:,} windowed, {counts.truncated:,} truncated; "
-        f"{counts.blank_lines:,} blank lines skipped)",
+        f"{counts.blank_lines:,} blank lines and {counts.skipped:,} bad records skipped)",
         "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
         "tokens": f"{counts.tokens:,}",
     }
-    _table(lines.items(), "<<")
+    _table((line for line in lines.items() if line[1]), "<<")
 
 
 def show_stats(stats: "Stats") -> None:
@@ -64,6 +71,10 @@ def show_bench(bench: "Bench") -> None:
     click.echo()
     rows = [(w.name, f"{w.tokens_per_second:,.0f}", f"{w.gflops:,.1f}", f"{w.of_gemm:.0%}") for w in bench.workloads]
     _table([("workload", "tokens/s", "GFLOP/s", "of GEMM"), *rows], "<>>>")
+
+
+def _few(names: Any) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
 def _table(rows: Iterable[Sequence[str]], alignments: str) -> None:

@@ -1,0 +1,138 @@
+"""Keep only the words and records that a study needs, before any is tokenized."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from layertap_engine.corpus.block import column_name
+from layertap_engine.corpus.record import Content, Record
+from layertap_engine.corpus.words import locate_words
+from layertap_engine.errors import InputError
+from layertap_engine.names import find_name
+from layertap_engine.options import Reading, WordRule, split_where
+
+_GROUP_CHARACTERS = 1 << 18
+_MAX_PATTERN = 20_000
+
+
+class Filter:
+    def __init__(self, reading: Reading, rule: WordRule) -> None:
+        self._reading, self._rule = reading, rule
+        self._where = split_where(reading.where)
+        self._wanted = {self._key(word): word for word in reading.words}
+        self._hits: Counter[str] = Counter()
+        self._columns = {"text": "text", "source": "source"}
+        """Every column met so far: its name in the store, and in the input."""
+
+    @property
+    def unmatched(self) -> tuple[str, ...]:
+        """The wanted words that have not occurred."""
+        return tuple(word for key, word in self._wanted.items() if not self._hits[key])
+
+    def apply(self, records: Iterator[Record]) -> Iterator[Record]:
+        reading = self._reading
+        if not (self._wanted or self._where or reading.max_per_word):
+            yield from records
+            return
+        if self._where or reading.match == "lemma":
+            records = map(self._note_columns, records)
+        hits = (hit for record in self._screen(records) if (hit := self._mark(record)))
+        if reading.max_per_word:
+            yield from _sample(hits, reading.max_per_word, reading.seed)
+        else:
+            yield from (record for record, _ in hits)
+        for name in (*self._where, *["lemma"] * (reading.match == "lemma")):
+            if not find_name(name, self._columns):
+                known, flag = ", ".join(self._columns), "--where" if name in self._where else "--match"
+                raise InputError(f'The input has no column named "{name}". It has: {known}. Check {flag}.')
+
+    def _key(self, word: str) -> str:
+        return word if self._reading.match == "exact" else unicodedata.normalize("NFC", word.casefold())
+
+    def _note_columns(self, record: Record) -> Record:
+        for name in chain(record.labels, record.columns):
+            self._columns.setdefault(column_name(name), name)
+        return record
+
+    def _screen(self, records: Iterator[Record]) -> Iterator[Record]:
+        """Drop the records that cannot hold a wanted word. One search over many texts is far faster than splitting."""
+        pattern = "|".join(re.sub(r"\W", lambda other: f"\\x{{{ord(other[0]):x}}}", key) for key in self._wanted)
+        if not 0 < len(pattern) < _MAX_PATTERN or self._reading.match == "lemma":
+            yield from records
+        while True:
+            group, texts, size = [], [], 0
+            for record in records:
+                group.append(record)
+                texts.append(self._key(_joined(record.content) + " " + _joined(record.pair or "")))
+                if (size := size + len(texts[-1]) + 100) >= _GROUP_CHARACTERS:
+                    break
+            if not group:
+                return
+            yield from compress(group, pc.match_substring_regex(pa.array(texts), pattern).to_pylist())
+
+    def _mark(self, record: Record) -> tuple[Record, list[str]] | None:
+        """The record, with its words marked, and what each is matched by. None if it has nothing to keep."""
+        by_word: list[tuple[Sequence[object] | None, Sequence[str]]] = []
+        for wanted, values in self._where.items():
+            name = self._columns.get(find_name(wanted, self._columns) or "", "")
+            if wanted == "text" or name in record.labels:
+                by_word.append((None if wanted == "text" else record.labels[name], values))
+            elif not _accepts(record.source if wanted == "source" else record.columns.get(name), values):
+                return None
+        if not (by_word or self._wanted or self._reading.max_per_word):
+            return record, []
+        words = []
+        for content in (record.content, record.pair or ""):
+            text, spans = locate_words(content, self._rule)
+            words += [text[start:end] for start, end in spans]
+        lemmas = record.labels.get(find_name("lemma", record.labels) or "", [None] * len(words))
+        keys = [
+            self._key("" if one is None else str(one)) for one in (lemmas if self._reading.match == "lemma" else words)
+        ]
+        kept = [key in self._wanted for key in keys] if self._wanted else [True] * len(keys)
+        for labels, allowed in by_word:
+            kept = [keep and _accepts(label, allowed) for keep, label in zip(kept, labels or words, strict=True)]
+        if self._wanted:
+            self._hits.update(compress(keys, kept))
+        record.kept = kept
+        return (record, keys) if any(kept) else None
+
+
+def _joined(content: Content) -> str:
+    return content if isinstance(content, str) else " ".join(content)
+
+
+def _accepts(value: object, wanted: Sequence[str]) -> bool:
+    """Whether there is a value and, if any are `wanted`, it is written like one of them."""
+    if value is None or not wanted:
+        return value is not None
+    if isinstance(value, bool):
+        return str(value).lower() in map(str.lower, wanted)
+    return str(value) in wanted or (isinstance(value, float) and str(value).removesuffix(".0") in wanted)
+
+
+def _sample(hits: Iterable[tuple[Record, list[str]]], size: int, seed: int) -> Iterator[Record]:
+    """Keep a uniform sample of each word's occurrences, in a reservoir. Other words do not change a word's sample."""
+    reservoirs: dict[str, list[tuple[Record, int]]] = {}
+    seen: Counter[str] = Counter()
+    for record, keys in hits:
+        for place in compress(range(len(keys)), record.kept or ()):
+            reservoir = reservoirs.setdefault(key := keys[place], [])
+            seen[key] += 1
+            if len(reservoir) < size:
+                reservoir.append((record, place))
+            elif (slot := xxhash.xxh3_64_intdigest(f"{seed} {seen[key]} {key}".encode()) % seen[key]) < size:
+                reservoir[slot] = record, place
+    chosen: dict[int, tuple[Record, set[int]]] = {}
+    for record, place in chain.from_iterable(reservoirs.values()):
+        chosen.setdefault(record.number, (record, set()))[1].add(place)
+    for number in sorted(chosen):
+        record, places = chosen[number]
+        record.kept = [place in places for place in range(len(record.kept or ()))]
+        yield record

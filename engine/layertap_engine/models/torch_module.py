@@ -1,0 +1,126 @@
+"""Run a torch module that follows transformers' conventions, whether loaded here or lent by the user."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from layertap_engine.errors import InputError, first_line
+from layertap_engine.extras import require
+from layertap_kernels.arrays import Bools, Floats, Ints
+
+_USUAL_LENGTH = 512
+_HOOKS_FLAG = "_output_capturing_hooks_installed"
+
+log = logging.getLogger("layertap")
+
+
+class TorchModule:
+    def __init__(self, module: Any, name: str, *, lent: bool) -> None:
+        self.name, self.lent, self._whole = name, lent, module
+        self.config = getattr(module, "config", None)
+        if getattr(self.config, "is_encoder_decoder", False) and hasattr(module, "get_encoder"):
+            module = module.get_encoder()
+        elif hasattr(type(module), "base_model_prefix"):
+            module = module.base_model  # without its task head
+        self._module = module
+
+    @property
+    def max_length(self) -> int:
+        length = getattr(self.config, "max_position_embeddings", None) or 0
+        for name, part in self._module.named_modules():
+            if name.endswith("position_embeddings") and getattr(part, "padding_idx", None) is not None:
+                return int(length - part.padding_idx - 1)  # positions start after the pad id, as in RoBERTa
+        return length if length > 0 else _USUAL_LENGTH
+
+    def hidden_states(self, ids: Ints, types: Ints, mask: Bools) -> list[Any]:
+        """For inputs that are padded on the right: each layer's tensor, (inputs, length, width)."""
+        import torch
+
+        given = {
+            "input_ids": np.where(mask, ids, getattr(self.config, "pad_token_id", None) or 0),
+            "attention_mask": mask,
+        }
+        if types.any() and getattr(self.config, "type_vocab_size", 0) > 1:
+            given["token_type_ids"] = types
+        device = next(self._module.parameters()).device
+        tensors = {name: torch.as_tensor(values, dtype=torch.long, device=device) for name, values in given.items()}
+        with torch.no_grad(), _borrowed(self._whole) if self.lent else nullcontext():
+            return list(self._module(**tensors, output_hidden_states=True, return_dict=True).hidden_states)
+
+    def probe(self, ids: Ints) -> Floats:
+        """(layers, tokens, width) for one input, or an error if the module does not give that."""
+        try:
+            states = self.hidden_states(ids[None], np.zeros_like(ids)[None], np.ones((1, len(ids)), bool))
+            shapes = {tuple(layer.shape[:-1]) for layer in states}, {layer.shape[-1] for layer in states}
+        except Exception as error:  # it is somebody else's forward pass
+            raise InputError(
+                f"{self.name} does not give hidden states for text: {first_line(error)}. "
+                "Use a model that takes input_ids, attention_mask and output_hidden_states."
+            ) from error
+        if shapes[0] != {(1, len(ids))} or len(shapes[1]) != 1:
+            raise InputError(f"{self.name} does not give one vector of one width for each token. Use another model.")
+        return np.stack([layer[0].float().cpu().numpy() for layer in states])
+
+    def weights_hash(self) -> str:
+        import torch
+
+        digest = xxhash.xxh3_128()
+        for name, tensor in self._whole.state_dict().items():
+            if torch.is_tensor(tensor):
+                digest.update(name.encode())
+                digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
+        if narrow := {str(one.dtype) for one in self._whole.parameters()} - {"torch.float32", "torch.float64"}:
+            log.warning("%s computes in %s, so the limits on error do not hold.", self.name, min(narrow))
+        return digest.hexdigest()
+
+
+def load_module(folder: Path, name: str, family: str) -> TorchModule:
+    reason = f"{name} is a {family} model on the transformers back end"
+    torch, transformers = require("torch", reason), require("transformers", reason)
+    settings = {"dtype": torch.float32, "trust_remote_code": False, "weights_only": True, "output_loading_info": True}
+    try:
+        with _quietly(transformers.logging):
+            module, report = transformers.AutoModel.from_pretrained(folder, **settings)
+    except Exception as error:  # transformers raises many kinds
+        own_code = "trust_remote_code" in str(error)
+        cause = "it needs its own code, which layertap never runs" if own_code else first_line(error).split(". ")[0]
+        raise InputError(f"Cannot load {name}: {cause}. If you can load it, give the module in Python.") from error
+    unused = ("pooler.", "decoder.") if module.config.is_encoder_decoder else ("pooler.",)
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+        raise InputError(f"{folder} lacks the weight {missing[0]}. Check that its config.json goes with its weights.")
+    return TorchModule(module.eval(), name, lent=False)
+
+
+@contextmanager
+def _quietly(their_logging: Any) -> Iterator[None]:
+    verbosity, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
+    their_logging.set_verbosity_error()
+    their_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        their_logging.set_verbosity(verbosity)
+        if bars:
+            their_logging.enable_progress_bar()
+
+
+@contextmanager
+def _borrowed(module: Any) -> Iterator[None]:
+    """Turn dropout off. Afterwards restore it, and take off the hooks that transformers adds to catch hidden states."""
+    before = [(part, part.training, set(part._forward_hooks), _HOOKS_FLAG in vars(part)) for part in module.modules()]
+    for part, *_ in before:
+        part.training = False  # unlike eval(), this makes no adapter merge its weights
+    try:
+        yield
+    finally:
+        for part, training, hooks, flagged in before:
+            part.training = training
+            for added in part._forward_hooks.keys() - hooks:
+                del part._forward_hooks[added]
+            if not flagged:
+                vars(part).pop(_HOOKS_FLAG, None)

@@ -1,0 +1,129 @@
+"""A model's tokenizer, set never to pad, truncate, or obey a control token that is typed in the text."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from layertap_engine.ragged import owners
+from layertap_engine.tokenize.tokens import BETWEEN, FIRST, LEAD, SECOND, TRAIL, Tokens
+from layertap_kernels.arrays import Ints
+
+
+@dataclass(frozen=True)
+class _Template:
+    """The ids and the types of the five runs. A text's run has one type, and no ids."""
+
+    ids: list[list[int]]
+    types: list[list[int]]
+
+
+class Tokenizer:
+    def __init__(self, inner: tokenizers.Tokenizer) -> None:
+        """Takes `inner` over."""
+        inner.no_padding()
+        inner.no_truncation()
+        inner.encode_special_tokens = True
+        if getattr(inner.model, "dropout", None):
+            inner.model.dropout = None
+        self._inner = inner
+        self._templates = {paired: _template(inner, paired) for paired in (False, True)}
+        self._control = {
+            number: token.content for number, token in inner.get_added_tokens_decoder().items() if token.special
+        }
+        unknown = getattr(inner.model, "unk_token", None) or "<unk>"  # a Unigram model does not say
+        self.unknown_id: int | None = inner.token_to_id(unknown)
+
+    @property
+    def largest_id(self) -> int:
+        """Of the tokens that can occur. A pad token that was added and never embedded does no harm."""
+        used = {number for template in self._templates.values() for ids in template.ids for number in ids}
+        unused = self._control.keys() - used - {self.unknown_id}
+        return next(number for number in reversed(range(self._inner.get_vocab_size())) if number not in unused)
+
+    @property
+    def lead(self) -> int:
+        """How many special tokens come before a text."""
+        return len(self._templates[False].ids[LEAD])
+
+    def special_count(self, *, paired: bool) -> int:
+        return sum(map(len, self._templates[paired].ids))
+
+    def to_json(self) -> str:
+        return str(self._inner.to_str())
+
+    def strings(self, ids: Ints) -> list[str]:
+        return list(map(self._inner.id_to_token, ids.tolist()))
+
+    def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, special: bool) -> Tokens:
+        template, paired = self._templates[pairs is not None], pairs is not None
+        sides = {FIRST: texts} if pairs is None else {FIRST: texts, SECOND: pairs}
+        encoded = {kind: self._encode(side) for kind, side in sides.items()}
+        runs = np.tile([len(ids) * special for ids in template.ids], (len(texts), 1))
+        for kind, (lengths, _, _) in encoded.items():
+            runs[:, kind] = lengths
+        records, kinds = np.divmod(owners(runs.ravel()), 5)
+        ids, types, starts, ends = np.zeros((4, len(kinds)), np.int64)
+        for kind, (_, own_ids, spans) in encoded.items():
+            place = kinds == kind
+            ids[place], types[place], (starts[place], ends[place]) = own_ids, template.types[kind][0], spans.T
+        for kind, before in ((LEAD, None), (BETWEEN, texts), (TRAIL, texts if pairs is None else pairs)):
+            if (place := kinds == kind).any():
+                ids[place], types[place] = (np.tile(own[kind], len(texts)) for own in (template.ids, template.types))
+                if before is not None:
+                    starts[place] = ends[place] = np.fromiter(map(len, before), np.int64)[records[place]]
+        segments = ((kinds >= SECOND) & paired).astype(np.int64)
+        lead, trail = (len(template.ids[kind]) * special for kind in (LEAD, TRAIL))
+        return Tokens(ids, types, starts, ends, segments, runs, lead, trail)
+
+    def _encode(self, texts: Sequence[str], inner: Any = None) -> tuple[Ints, Ints, Ints]:
+        """Each text's length, and the ids and spans of all."""
+        encodings = (inner or self._inner).encode_batch(texts, add_special_tokens=False)
+        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
+        if inner is None and any(
+            number != self.unknown_id or any(self._control[number] in text for text in texts)
+            for number in np.intersect1d(ids, list(self._control)).tolist()
+        ):
+            return self._encode(texts, self._defused)
+        offsets = chain.from_iterable(encoding.offsets for encoding in encodings)
+        spans = np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2)
+        return np.fromiter(map(len, encodings), np.int64), ids, spans
+
+    @cached_property
+    def _defused(self) -> Any:
+        """A copy in which no control token can be typed. XLM-R's vocabulary also holds them as ordinary pieces."""
+        description = json.loads(self.to_json())
+        model = description["model"]
+        names = {token: f"\0 {number}" for number, token in self._control.items()}
+        if isinstance(model["vocab"], list):
+            model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        else:
+            model["vocab"] = {names.get(piece, piece): number for piece, number in model["vocab"].items()}
+        if model.get("unk_token"):
+            model["unk_token"] = names.get(model["unk_token"], model["unk_token"])
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if not names.keys() & {*pair, "".join(pair)}]
+        for token in description["added_tokens"]:
+            token["content"] = names.get(token["content"], token["content"])
+        return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+def _template(inner: tokenizers.Tokenizer, paired: bool) -> _Template:
+    """Read off what the tokenizer puts around a text, or around a pair."""
+    encoding = inner.encode("a", "b" if paired else None)
+    template, kind = _Template([[] for _ in range(5)], [[] for _ in range(5)]), LEAD
+    for number, own_type, special in zip(encoding.ids, encoding.type_ids, encoding.special_tokens_mask, strict=True):
+        if special:
+            kind = kind if kind % 2 == 0 else BETWEEN if paired and kind == FIRST else TRAIL
+            template.ids[kind].append(number)
+        elif kind % 2 == 0:
+            kind += 1
+        template.types[kind].append(own_type)
+    for kind in (FIRST, SECOND):  # with nothing between two texts, the last token's type is the second's
+        template.types[kind] = template.types[kind][:1] or encoding.type_ids[-1:]
+    return template

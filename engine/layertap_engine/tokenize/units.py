@@ -1,0 +1,113 @@
+"""What a row stands for: a word, a token or a sentence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from layertap_engine.corpus.block import (
+    OWN_COLUMNS,
+    OWN_WORD_FIELDS,
+    kept_words,
+    text_columns,
+    text_lengths,
+    word_counts,
+    word_spans,
+)
+from layertap_engine.options import Options
+from layertap_engine.ragged import offsets_of, owners
+from layertap_engine.tokenize.align import Alignment
+from layertap_engine.tokenize.tokenizer import Tokenizer
+from layertap_engine.tokenize.tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
+from layertap_kernels.arrays import Bools, Ints
+
+
+@dataclass(frozen=True)
+class Units:
+    """One entry for each row, before any filter."""
+
+    records: Ints
+    texts: pa.Array
+    starts: Ints
+    ends: Ints
+    segments: Ints
+    firsts: Ints
+    """(rows, spans): a row pools the tokens from each first up to its stop. Only a pair's sentence has two spans."""
+    stops: Ints
+    columns: dict[str, pa.Array]
+    kept: Bools | None
+
+
+def word_units(
+    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
+) -> Units:
+    records, (starts, ends, segments) = owners(word_counts(block)), word_spans(block)
+    sources = [column.to_pylist() for column in text_columns(block)]
+    places = zip(segments.tolist(), records.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    texts = [sources[segment][record][start:end] for segment, record, start, end in places]
+
+    # With --special keep, the special tokens have rows too, around their record's words.
+    special = np.flatnonzero(tokens.special & (options.special == "keep"))
+    special_records = owners(tokens.lengths)[special]
+    runs = [5 * records + np.where(segments, SECOND, FIRST), 5 * special_records + tokens.kinds[special]]
+    order = np.argsort(np.concatenate(runs), kind="stable")
+    words, kept = np.where(order < len(records), order, -1), kept_words(block)
+
+    def merge(of_words: Ints, of_special: Ints) -> Ints:
+        return np.concatenate([of_words, of_special])[order]
+
+    return Units(
+        merge(records, special_records),
+        pa.array(texts + tokenizer.strings(tokens.ids[special]), pa.string()).take(order),
+        merge(starts, tokens.starts[special]),
+        merge(ends, tokens.ends[special]),
+        merge(segments, tokens.segments[special]),
+        merge(alignment.firsts, special)[:, None],
+        merge(alignment.stops, special + 1)[:, None],
+        _labels(block, words),
+        None if kept is None else np.append(kept, False)[words],
+    )
+
+
+def token_units(
+    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
+) -> Units:
+    chosen = np.flatnonzero(~tokens.special | (options.special == "keep"))
+    records, words, kept = owners(tokens.lengths)[chosen], alignment.words[chosen], kept_words(block)
+    columns = {
+        "token_id": pa.array(tokens.ids[chosen], pa.int32()),
+        "word_index": pa.array(words - offsets_of(word_counts(block))[records], pa.int32(), mask=words < 0),
+        **_labels(block, words),
+    }
+    return Units(
+        records,
+        pa.array(tokenizer.strings(tokens.ids[chosen]), pa.string()),
+        tokens.starts[chosen],
+        tokens.ends[chosen],
+        tokens.segments[chosen],
+        chosen[:, None],
+        chosen[:, None] + 1,
+        columns,
+        None if kept is None else alignment.tokens_of(kept)[chosen],
+    )
+
+
+def sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> Units:
+    bounds = offsets_of(tokens.runs.ravel())
+    firsts, stops = bounds[:-1].reshape(-1, 5), bounds[1:].reshape(-1, 5)
+    if options.pool == "cls":
+        firsts, stops = firsts[:, [LEAD]], firsts[:, [LEAD]] + 1
+    elif options.special == "drop":
+        firsts, stops = firsts[:, [FIRST, SECOND]], stops[:, [FIRST, SECOND]]
+    else:
+        firsts, stops = firsts[:, [LEAD]], stops[:, [TRAIL]]
+    ends = text_lengths(block)[:, 0]
+    columns = {name: block[name] for name in block.schema.names if name not in OWN_COLUMNS}
+    zeros = np.zeros_like(ends)
+    return Units(np.arange(len(block)), block["text"], zeros, ends, zeros, firsts, stops, columns, None)
+
+
+def _labels(block: pa.RecordBatch, words: Ints) -> dict[str, pa.Array]:
+    """The labels of the given words, and nulls for -1."""
+    struct, indices = block["words"].flatten(), pa.array(words, mask=words < 0)
+    return {name: struct.field(name).take(indices) for name in struct.type.names if name not in OWN_WORD_FIELDS}
