@@ -25,12 +25,13 @@ def measure(*arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("treebank", type=Path, help="for BERT-base")
-    parser.add_argument("text", type=Path, help="for the small model, which reads it once and then ten times over")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        one, tenfold = Path(scratch, "one.txt"), Path(scratch, "tenfold.txt")
+        one, many, tenfold = (Path(scratch, f"{name}.txt") for name in ("one", "many", "tenfold"))
         one.write_text("The mouse ran.\n")
-        tenfold.write_bytes(arguments.text.read_bytes() * 10)
+        for path, count in ((many, 10**5), (tenfold, 10**6)):
+            with path.open("w") as file:
+                file.writelines(f"{number % 997} mice {number // 997}\n" for number in range(count))
 
         def extract(corpus, *flags):
             return measure("extract", corpus, "-o", Path(scratch, "store"), "--overwrite", "--quiet", *flags)
@@ -43,9 +44,8 @@ def main():
             "`--help`": lambda: median(lambda: measure("--help")),
             "BERT-base, one sentence": lambda: median(lambda: extract(one)),
             f"BERT-base, {arguments.treebank.name}": lambda: extract(arguments.treebank),
-            "Small model, one sentence": lambda: median(lambda: extract(one, "--model", SMALL_MODEL)),
-            f"Small model, {arguments.text.name}": lambda: extract(arguments.text, "--model", SMALL_MODEL),
-            "Small model, ten times that": lambda: extract(tenfold, "--model", SMALL_MODEL),
+            "Small model, 100,000 short lines": lambda: extract(many, "--model", SMALL_MODEL),
+            "Small model, 1,000,000 short lines": lambda: extract(tenfold, "--model", SMALL_MODEL),
         }
         for name, run in runs.items():
             print("| {} | {:.2f} | {:,.0f} |".format(name, *run()), flush=True)

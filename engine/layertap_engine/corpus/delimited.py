@@ -52,7 +52,7 @@ def read_delimited(source: Source, usual_separator: str, columns: Columns) -> It
             continue
         number, cells = row
         trimmed = [cell.strip() for cell in cells]
-        if not any(trimmed) or (header.filled > 1 and trimmed == header.cells):  # joined files repeat the header
+        if not any(trimmed) or (header.filled > 1 and trimmed in (header.cells, ["```"])):  # joined or pasted files
             yield None
         elif any(trimmed[len(names) :]) or any(cell and not name for name, cell in zip(names, trimmed, strict=False)):
             yield Fault(
