@@ -148,7 +148,11 @@ def test_lists_as_long_as_the_words_are_labels(write):
             {"column_2": ("NN", "VB"), "tag": ("B-X", "O")},
         ),
         ("a.tsv", "#1\tB-X\nb\tO\n\t\nc\tO", {"tag": ("B-X", "O")}),
-        ("a.conll", "# text = x\n1\t#1\tA\n2\tb\tB\n\n1\tc\tA\n", {"column_1": ("1", "2"), "tag": ("A", "B")}),
+        (
+            "a.conll",
+            "word\ttag\n# sent_id=1\n# text = x\n1\t#1\tA\n2\tb\tB\n\n1\tc\tA\n",
+            {"column_1": ("1", "2"), "tag": ("A", "B")},
+        ),
     ],
     ids=range(3),
 )
@@ -163,6 +167,9 @@ def test_column_files(write, name, content, labels):
         ("a.csv", "text,label\nok,a\none, two,b\n", "line 3 has more cells"),
         ("a.csv", 'text,label\n"never closed,a\nnext,b\n', "line 2 has a quote"),
         ("a.csv", "Title\nq;a\n1;2;3\n", "It has: q, a. Choose one with --text-column"),
+        ("a.csv", "id,body,type\n1,hello,image\n2,good,text\n3,bad,text", "It has: id, body, type"),
+        ("a.csv", "text,label,note\nok,a,b\nHello, world,pos,", "line 3 has more cells"),
+        ("a.json", '{"version": "1.1", "data": [{"title": "x"}]}', "It has: version, data"),
         ("a.csv", "text,Text\na,b\n", "twice"),
         ("a.tsv", 'id\ttext\tlabel\n1\t"two\nlines"\ta\n', "line 2 has too few cells"),
         ("a.conll", "a O\nb O\nNew York O\n", "line 3 has 3 columns"),
@@ -176,7 +183,7 @@ def test_column_files(write, name, content, labels):
         ("a.parquet", "text", "Cannot read"),
         ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_bad_file_is_named_with_its_cause(write, name, content, message):
     with pytest.raises(InputError, match=message) as caught:

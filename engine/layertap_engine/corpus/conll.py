@@ -10,7 +10,9 @@ from layertap_engine.corpus.sentences import Sentence, read_sentences
 from layertap_engine.corpus.source import Source
 from layertap_engine.errors import InputError
 
-_NOT_A_WORD = re.compile(r"-DOCSTART-(\s.*)?|# [\w. ]+ = [^\t]*")  # any other line that starts with # is a word
+_NOT_A_WORD = re.compile(  # any other line that starts with # is a word
+    r"-DOCSTART-(\s.*)?|# \w[\w. ]*=[^\t]*|# id .+|(?i:(words?|tokens?)\s+(\w+\s+)*(tags?|labels?|ner_tags))"
+)
 
 
 def looks_like_columns(lines: Iterable[str]) -> bool:

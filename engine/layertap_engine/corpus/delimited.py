@@ -46,6 +46,7 @@ def read_delimited(source: Source, usual_separator: str, columns: Columns) -> It
         log.warning("%s: the header is on line %d. Passing over %d lines above it.", source.name, header.line, titles)
     # A TSV writer that quotes the header quotes everything. Most others leave a text's own quotes alone.
     by_line = header.separator == "\t" and '"' not in header.raw
+    usual, warned = 0, False
     for row in _tab_separated(lines, len(names)) if by_line else _quoted(lines, header):
         if isinstance(row, Fault):
             yield row
@@ -54,16 +55,19 @@ def read_delimited(source: Source, usual_separator: str, columns: Columns) -> It
         trimmed = [cell.strip() for cell in cells]
         if not any(trimmed) or (header.filled > 1 and trimmed in (header.cells, ["```"])):  # joined or pasted files
             yield None
-        elif any(trimmed[len(names) :]) or any(cell and not name for name, cell in zip(names, trimmed, strict=False)):
+        elif any(trimmed[len(names) :]) or len(cells) > (usual := usual or max(len(cells), len(header.cells))):
             yield Fault(
                 number,
-                f"has more cells than the header's {sum(map(bool, names))}. "
-                f"Put quotes around a cell that holds {header.separator!r}.",
+                f"has more cells than the header's {len(names)}. "
+                f"Put quotes around a cell that holds {header.separator!r}, with no space before them.",
             )
         else:
+            if len(cells) < len(names) and not warned:
+                log.warning("%s, line %d has too few cells. The last are taken to be empty.", source.name, number)
+                warned = True
             cells += [""] * (len(names) - len(cells))
             pairs = zip(names, cells, strict=False)
-            yield number, {name: cell if name in texts else cell.strip() or None for name, cell in pairs if name}
+            yield number, {name: cell if name in texts else cell.strip() or None for name, cell in pairs}
 
 
 def _find_header(source: Source, usual_separator: str, columns: Columns) -> _Header | None:
@@ -85,11 +89,14 @@ def _find_header(source: Source, usual_separator: str, columns: Columns) -> _Hea
             )
             for one in separators
         ]
+        above = widest.filled if widest else 0
         widest = max(filter(None, [widest, *splits]), key=lambda header: header.filled)
         if naming := [header for header in splits if any(find_name(name, header.cells) for name in wanted)]:
             header = max(naming, key=lambda header: header.filled)
-            if header.filled > 1:
+            if header.filled > 1 and (columns.text or above < header.filled):
                 return header
+            if header.filled > 1:  # under a line as full as itself, this is more likely a row that mentions "text"
+                break
             lone = lone or header  # a file of one column, unless this is a title and a fuller header follows
         elif lone:
             break
@@ -121,12 +128,12 @@ def _names(header: _Header, source: Source) -> list[str]:
 
 def _quoted(lines: Lines, header: _Header) -> Iterator[Cells]:
     """By the rules of CSV, under which a quoted cell may span lines."""
-    first = size = 0
+    first = last = size = 0
 
     def feed() -> Iterator[str]:
-        nonlocal first, size
+        nonlocal first, last, size
         for number, line in lines:
-            first = first or number
+            first, last = first or number, number
             if isinstance(line, Fault):
                 raise line
             if (size := size + size_of(line)) > MAX_RECORD_BYTES:
@@ -146,7 +153,10 @@ def _quoted(lines: Lines, header: _Header) -> Iterator[Cells]:
             return
         except (csv.Error, Fault) as error:
             quotes = 'has a quote that does not enclose its whole cell. Inside quotes, write " as "".'
-            yield error if isinstance(error, Fault) else Fault(first, quotes)
+            fault = error if isinstance(error, Fault) else Fault(first, quotes)
+            if last > first or fault.opens_a_quote:
+                raise fault from None  # there is no telling where the next row starts
+            yield fault
             reader = start()
         else:
             yield first, cells
@@ -154,15 +164,17 @@ def _quoted(lines: Lines, header: _Header) -> Iterator[Cells]:
 
 def _tab_separated(lines: Lines, width: int) -> Iterator[Cells]:
     """One row on each line. Quotes are text, unless they enclose a cell that needed them: one with a tab or a quote."""
+    opened = False
     for number, line in lines:
         if isinstance(line, Fault):
             yield line
             continue
         cells = line.split("\t") if '"' not in line else list(_unquote(line, tabs=line.count("\t") >= width))
-        if len(cells) < width and line.count('"') % 2:
-            yield Fault(number, "has too few cells and an unpaired quote. Save cells that hold line breaks as CSV.")
-        else:
-            yield number, cells
+        unpaired = line.count('"') % 2 == 1
+        if len(cells) < width and (unpaired or (opened and line.strip())):
+            raise Fault(number, "has too few cells beside an unpaired quote. Save cells that hold line breaks as CSV.")
+        opened = unpaired or (opened and not line.strip())
+        yield number, cells
 
 
 def _unquote(line: str, *, tabs: bool) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Make records from rows of named fields, whether JSON, a table or Python objects supplied them."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -14,6 +15,8 @@ _LOOK_AHEAD_ROWS, _LOOK_AHEAD_CHARACTERS = 200, 1 << 22
 
 Row = tuple[int, Any] | Fault | None
 """A line number, with a string, a list of words or a dictionary; or else as an `Item`."""
+
+log = logging.getLogger("layertap")
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,9 @@ class _Layout:
         if columns.text:
             found = [find_name(columns.text, others)]
         else:
-            found = [find_name(name, textual or others) for name in TEXT_NAMES] + textual * (len(textual) == 1)
+            rest = (sample[name] for sample in samples for name in others if name in sample and name not in textual)
+            alone = len(textual) == 1 and all(isinstance(value, int | float) for value in rest)
+            found = [find_name(name, textual or others) for name in TEXT_NAMES] + textual * alone
             if found[0] and not any(isinstance(sample.get(found[0]), list) for sample in samples):
                 found.append(found.pop(0))  # `words` comes first only as a list: in a table it may be a count
         if not (text := next(filter(None, found), None)):
@@ -82,6 +87,15 @@ class _Layout:
             for name, fits in self._lists(sample).items():
                 votes[name] = votes.get(name, 0) + (1 if fits else -1)
         self._per_word = {name: vote >= 0 for name, vote in votes.items()}
+        if not columns.text:
+            self._warn_of_other_readings(samples[0], source)
+
+    def _warn_of_other_readings(self, sample: dict[str, Any], source: str) -> None:
+        content = sample.get(self._text)
+        if isinstance(content, str) and isinstance(sample.get("tokens"), list):
+            log.warning('%s: reading "%s". For its own words and labels, add --text-column tokens.', source, self._text)
+        elif isinstance(content, list) and content and all(" " in str(word) for word in content):
+            log.warning('%s: each item of "%s" is read as one word. Give one row for each text.', source, self._text)
 
     def record(self, row: dict[str, Any], line: int) -> Record:
         texts = {}
@@ -89,6 +103,9 @@ class _Layout:
             if (key := name if name in row else find_name(name, row)) is None:
                 raise Fault(line, f'has no field "{name}". Add it, or choose another with --text-column.')
             texts[key] = _content(row[key], line, f'has, in "{name}",')
+            if key != name:
+                row = {name if other == key else other: value for other, value in row.items()}
+                texts[name] = texts.pop(key)
         labels = {}
         for name, fits in self._lists(row).items():
             if self._per_word.setdefault(name, fits):

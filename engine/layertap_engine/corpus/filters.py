@@ -80,10 +80,13 @@ class Filter:
         """The record, with its words marked, and what each is matched by. None if it has nothing to keep."""
         by_word: list[tuple[Sequence[object] | None, Sequence[str]]] = []
         for wanted, values in self._where.items():
-            name = self._columns.get(find_name(wanted, self._columns) or "", "")
-            if wanted == "text" or name in record.labels:
-                by_word.append((None if wanted == "text" else record.labels[name], values))
-            elif not _accepts(record.source if wanted == "source" else record.columns.get(name), values):
+            asked = find_name(wanted, self._columns)
+            if asked == "source" and "input_source" in self._columns:
+                asked = "input_source"
+            name = self._columns.get(asked or "", "")
+            if asked == "text" or name in record.labels:
+                by_word.append((None if asked == "text" else record.labels[name], values))
+            elif not _accepts(record.source if asked == "source" else record.columns.get(name), values):
                 return None
         if not (by_word or self._wanted or self._reading.max_per_word):
             return record, []
@@ -112,6 +115,8 @@ def _accepts(value: object, wanted: Sequence[str]) -> bool:
     """Whether there is a value and, if any are `wanted`, it is written like one of them."""
     if value is None or not wanted:
         return value is not None
+    if isinstance(value, list):
+        return any(_accepts(one, wanted) for one in value)
     if isinstance(value, bool):
         return str(value).lower() in map(str.lower, wanted)
     return str(value) in wanted or (isinstance(value, float) and str(value).removesuffix(".0") in wanted)

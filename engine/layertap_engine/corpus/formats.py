@@ -1,6 +1,7 @@
 """Tell a file's format from its name and its first bytes, and read it."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -27,6 +28,8 @@ _SUFFIXES = {
     "arrow": (".arrow", ".feather", ".ipc"),
 }
 _HEAD = 1 << 16
+
+log = logging.getLogger("layertap")
 
 
 def format_by_name(name: str) -> str | None:
@@ -72,8 +75,18 @@ def detect_format(source: Source, columns: Columns) -> str:
         return "jsonl"
     if re.match(r'[\s\ufeff]*\[\s*\{\s*"', head):
         return "json"
-    has_header = re.search(r'(^|[,;\t])"?text"?[,;\t]|[,;\t]"?text"?$', first, re.IGNORECASE) and " " not in first
-    return "csv" if columns.text or columns.pair or has_header else "text"
+    cells = first.split("\t") if "\t" in first else re.split("[,;]", first) if " " not in first else []
+    if (
+        columns.text
+        or columns.pair
+        or (len(cells) > 1 and {"text", "sentence"} & {one.strip('"').lower() for one in cells})
+    ):
+        return "csv"
+    if len(lines) > 1 and all("\t" in line.strip() for line in lines):
+        log.warning(
+            "%s is read as plain text, tabs and all. For a table, give --input-format tsv or conll.", source.name
+        )
+    return "text"
 
 
 def read_file(source: Source, file_format: str, columns: Columns) -> Iterator[Item]:

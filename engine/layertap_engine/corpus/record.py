@@ -37,6 +37,8 @@ class Fault(Exception):
         super().__init__(line, reason)
         self.line, self.reason = line, reason
         """The rest of a sentence that starts with the place, and then the remedy."""
+        self.opens_a_quote = False
+        """Whether an unreadable line may go on, in CSV, into the next."""
 
 
 Item = Record | Fault | None

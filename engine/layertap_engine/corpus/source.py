@@ -85,8 +85,11 @@ class Source:
                     yield number, Fault(number, TOO_LARGE)
                     while whole and not whole.endswith("\n"):
                         whole = text.readline(1 << 20)
-                else:  # files that were joined have marks inside
-                    yield number, check_text(line, number, text.encoding) or line.removeprefix("\ufeff")
+                elif fault := check_text(line, number, text.encoding):
+                    fault.opens_a_quote = line.count('"') % 2 == 1
+                    yield number, fault
+                else:
+                    yield number, line.removeprefix("\ufeff")  # files that were joined have marks inside
 
 
 def check_text(text: str, line: int, encoding: str) -> Fault | None:
