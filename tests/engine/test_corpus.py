@@ -21,6 +21,7 @@ WORD = "{}\tword\t_\t_\t_\t_\t{}\t_\t_\t_\n"
         ("cafe\u0301 soft\u00adware", "punctuation", ["cafe\u0301", "soft\u00adware"]),
         ("猫が好きです 👩\u200d🔬ok", "punctuation", ["猫", "が", "好", "きです", "👩\u200d🔬", "ok"]),
         ("मराठी भाषा?!", "punctuation", ["मराठी", "भाषा", "?", "!"]),
+        ("🇩🇪🇫🇷\ufe0f🇩!", "punctuation", ["🇩🇪", "🇫🇷\ufe0f", "🇩", "!"]),
         (" well-fed\u00a0cat. ", "whitespace", ["well-fed", "cat."]),
     ],
 )

@@ -8,9 +8,11 @@ from layertap_engine.options import WordRule
 
 _NOT_HAN = r"--[\p{Han}&&\p{Ideographic}]"
 _LETTERS_AND_DIGITS = r"[[\p{L}\p{N}]" + _NOT_HAN + r"][[\p{L}\p{N}\p{M}\p{Cf}]" + _NOT_HAN + "]*"
+# `\X` would find flags too, but counts back to the start of their run for each, in quadratic time.
+_FLAG = r"\p{Regional_Indicator}{2}[\p{GCB=Extend}\p{GCB=ZWJ}\p{GCB=SpacingMark}]*"
 _OTHER_GRAPHEME = r"(?!\s)\X"
 _RULES = {
-    "punctuation": regex.compile(f"{_LETTERS_AND_DIGITS}|{_OTHER_GRAPHEME}", regex.VERSION1),
+    "punctuation": regex.compile(f"{_LETTERS_AND_DIGITS}|{_FLAG}|{_OTHER_GRAPHEME}", regex.VERSION1),
     "whitespace": regex.compile(r"\S+"),
 }
 
