@@ -174,6 +174,7 @@ def test_released_formats_open_whole(path):
     assert store.rows["head"].to_pylist() == [4, 4, 4, 0, 4, 3, 3, 4, 0]
     assert store.records["sent_id"].to_pylist() == ["one", "two"]
     assert layertap.info(store).counts.dropped == 1
+    assert layertap.info(path, verify=True).damaged_parts == ()
     expected = np.load(path.parent / "vectors.npy")
     for layer, vectors in zip(store.layers, expected, strict=True):
         np.testing.assert_allclose(store.vectors(layer), vectors, atol=5e-3)

@@ -98,7 +98,7 @@ class StoreFolder:
 
         def intact(part: int) -> bool:
             file, planned = self.file("records", part), self.manifest.parts[part].records_xxh3_128
-            return file.is_file() and planned in (None, checksum(file))
+            return file.is_file() and checksum(file) == planned
 
         return [part for part in parts if not intact(part)]
 

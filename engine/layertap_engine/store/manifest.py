@@ -1,4 +1,7 @@
-"""What a store is planned to hold. It is written once, before any vector, and never changes."""
+"""What a store is planned to hold. It is written once, before any vector, and never changes.
+
+A field that is added here, or to `Options` or `Reading`, needs a default, or stores written earlier stop opening.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -15,7 +18,7 @@ FORMAT_VERSION = 1
 class Part:
     records: int
     rows: int
-    records_xxh3_128: str | None = None
+    records_xxh3_128: str
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,9 @@ class Manifest:
     """Equal for two stores whose rows stand for the same things, in the same order."""
     version: str
     """Of layertap."""
-    part_rows: int | None = None
-    skipped: int = 0
-    unmatched_words: tuple[str, ...] = ()
+    part_rows: int | None
+    skipped: int
+    unmatched_words: tuple[str, ...]
 
     @property
     def rows(self) -> int:
@@ -104,6 +107,6 @@ class Manifest:
             Options(**freeze(fields.pop("options"))),
             fields.pop("file_format"),
             tuple(InputFile(**file) for file in fields.pop("inputs")),
-            Reading(**freeze(fields.pop("reading", {}))),
+            Reading(**freeze(fields.pop("reading"))),
         )
         return cls(request, parts=tuple(Part(**part) for part in fields.pop("parts")), **fields)
