@@ -77,7 +77,8 @@ def bench(
         model, revision=revision, layers=layers, precision=precision, device=device, backend=backend, threads=threads
     )._extractor
     startup = time.perf_counter() - start
-    network = load_model(model, revision).network  # the arithmetic is counted from its weights
+    body = extractor.model.body  # the arithmetic is counted from a network's weights, which a torch module hides
+    network = body if isinstance(body, Network) else load_model(model, revision).network
     gemm, each = Gemm(extractor.threads), seconds / (len(_WORKLOADS) * (_ROUNDS + 1))
     gemm_rates, rates = [gemm.rate(each / 8)], {}
     for name, lengths in _WORKLOADS.items():

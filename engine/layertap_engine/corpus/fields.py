@@ -102,10 +102,9 @@ class _Layout:
         for name in filter(None, (self._text, self._pair)):
             if (key := name if name in row else find_name(name, row)) is None:
                 raise Fault(line, f'has no field "{name}". Add it, or choose another with --text-column.')
-            texts[key] = _content(row[key], line, f'has, in "{name}",')
-            if key != name:
+            texts[name] = _content(row[key], line, f'has, in "{name}",')
+            if key != name:  # the same field, in another letter case
                 row = {name if other == key else other: value for other, value in row.items()}
-                texts[name] = texts.pop(key)
         labels = {}
         for name, fits in self._lists(row).items():
             if self._per_word.setdefault(name, fits):

@@ -65,6 +65,7 @@ class Filter:
         pattern = "|".join(re.sub(r"\W", lambda other: f"\\x{{{ord(other[0]):x}}}", key) for key in self._wanted)
         if not 0 < len(pattern) < _MAX_PATTERN or self._reading.match == "lemma":
             yield from records
+            return
         while True:
             group, texts, size = [], [], 0
             for record in records:

@@ -15,7 +15,8 @@ from layertap_engine.corpus.filters import Filter
 from layertap_engine.errors import InputError
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.manifest import Manifest, Part, Request
-from layertap_engine.tokenize.rows import count_rows, fit_tokens
+from layertap_engine.tokenize.rows import count_rows, tokens_for_planning
+from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Ints
 
 log = logging.getLogger("layertap")
@@ -32,12 +33,13 @@ class Survey:
 
     def read(self, corpus: Corpus) -> Iterator[tuple[pa.RecordBatch, Ints]]:
         """Each block, and the number of rows of each of its records."""
-        options, reading = self._request.options, self._request.reading
+        options, reading, tokenizer = self._request.options, self._request.reading, self._extractor.model.tokenizer
         records = self._filter.apply(corpus.records(self._skip if reading.on_error == "skip" else None))
         for block in blocks_of(records, options.word_rule):
             self.schema.add(block)
-            rows = count_rows(block, self._extractor.model.tokenizer, options)
-            self._hash(block, rows)
+            tokens = tokens_for_planning(block, tokenizer, options)
+            rows = count_rows(block, tokens, tokenizer, options)
+            self._hash(block, tokens, rows)
             yield block, rows
         unmatched = self._filter.unmatched
         listed = ", ".join(unmatched[:20]) + (f" and {len(unmatched) - 20:,} more" if len(unmatched) > 20 else "")
@@ -73,7 +75,7 @@ class Survey:
         self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or skipped.reason
         self._on_skip(skipped)
 
-    def _hash(self, block: pa.RecordBatch, rows: Ints) -> None:
+    def _hash(self, block: pa.RecordBatch, tokens: Tokens | None, rows: Ints) -> None:
         options = self._request.options
         numbers = {"record": block["record"], "rows": rows}
         streams = {}
@@ -84,8 +86,7 @@ class Survey:
             numbers["kept"] = kept
         if options.unit == "word":
             numbers["words"], (numbers["start"], numbers["end"], _) = word_counts(block), word_spans(block)
-        elif options.unit == "token":
-            tokens, _ = fit_tokens(block, self._extractor.model.tokenizer, options)
+        elif tokens is not None:
             chosen = ~tokens.special | (options.special == "keep")
             numbers |= {"id": tokens.ids[chosen], "start": tokens.starts[chosen], "end": tokens.ends[chosen]}
         streams |= {name: np.asarray(values, "<i8").tobytes() for name, values in numbers.items()}

@@ -43,22 +43,29 @@ def fit_tokens(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) ->
     return (tokens.truncated(options.max_length) if options.long == "truncate" else tokens), len(long)
 
 
-def count_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Ints:
-    """How many rows each record will have. Tokenizes only where it must."""
+def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Tokens | None:
+    """Refuses what will not fit. Tokenizes only where it must, and returns the tokens only if they are the rows."""
     special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
     if options.special != "none" and options.max_length <= special:
         raise InputError(f"--max-length {options.max_length} leaves no room beside {special} special tokens. Raise it.")
+    if options.unit != "token" and options.long != "error":
+        return None
+    tokens, _ = fit_tokens(block, tokenizer, options)
+    return tokens if options.unit == "token" else None
+
+
+def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenizer, options: Options) -> Ints:
+    """How many rows each record will have. `tokens` comes from `tokens_for_planning`."""
     kept = kept_words(block)
-    if options.unit == "token" or options.long == "error":
-        tokens, _ = fit_tokens(block, tokenizer, options)
-        if options.unit == "token":
-            chosen = ~tokens.special | (options.special == "keep")
-            chosen &= kept is None or Alignment.of(block, tokens).tokens_of(kept)
-            return np.bincount(owners(tokens.lengths)[chosen], minlength=len(block))
+    if tokens is not None:
+        chosen = ~tokens.special | (options.special == "keep")
+        chosen &= kept is None or Alignment.of(block, tokens).tokens_of(kept)
+        return np.bincount(owners(tokens.lengths)[chosen], minlength=len(block))
     if options.unit == "sentence":
         return np.ones(len(block), np.int64)
     if kept is not None:
         return np.bincount(owners(word_counts(block))[kept], minlength=len(block))
+    special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
     return word_counts(block) + (special if options.special == "keep" else 0)
 
 
