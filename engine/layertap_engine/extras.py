@@ -1,15 +1,17 @@
-"""Import what only the `torch` extra installs."""
+"""Import what only an extra installs."""
 
 from importlib import import_module
 from typing import Any
 
 from layertap_engine.errors import InputError
 
+_PACKAGES = {"torch": 'torch "transformers>=5"', "sklearn": "scikit-learn", "plot": "matplotlib", "hdf5": "h5py"}
 
-def require(module: str, reason: str) -> Any:
+
+def require(module: str, reason: str, extra: str = "torch") -> Any:
     """`reason` is a sentence's first half, such as "X is a T5 model"."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        remedy = 'Install layertap\'s torch extra, or run: pip install torch "transformers>=5"'
+        remedy = f"Install layertap's {extra} extra, or run: pip install {_PACKAGES[extra]}"
         raise InputError(f"{reason}, which needs {error.name}. {remedy}") from error

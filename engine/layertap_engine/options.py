@@ -11,8 +11,8 @@ from layertap_engine.names import find_name
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 
-Unit = Literal["word", "token", "sentence"]
-Pool = Literal["mean", "first", "last", "max", "cls"]
+Unit = Literal["word", "token", "sentence", "span"]
+Pool = Literal["mean", "first", "last", "max", "cls", "endpoints"]
 Special = Literal["drop", "keep", "none"]
 WordRule = Literal["punctuation", "whitespace"]
 Long = Literal["window", "truncate", "error"]
@@ -25,6 +25,11 @@ OnError = Literal["stop", "skip"]
 Device = Literal["auto", "cpu"]
 BackendName = Literal["auto", "onnx", "native", "transformers"]
 Transform = Literal["zscore"]
+Combine = Literal["concat", "sum", "mean"]
+Kind = Literal["word", "arc", "pair"]
+Join = Literal["concat", "difference", "product"]
+ProbeName = Literal["linear", "mlp", "structural"]
+Export = Literal["arrow", "parquet", "npz", "neurox", "bert-jsonl", "projector"]
 Layers = str | int | Iterable[int]
 
 
@@ -42,6 +47,7 @@ class Options:
     precision: Precision
     dtype: DType
     no_vectors: bool
+    spans: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("unit", self.unit, Unit)
@@ -51,10 +57,18 @@ class Options:
         check_choice("long", self.long, Long)
         check_choice("precision", self.precision, Precision)
         check_choice("dtype", self.dtype, DType)
+        if self.unit == "span" and not self.spans:
+            raise InputError("--unit span needs to know the spans. Name a column of BIO tags or objects with --spans.")
+        if self.spans and self.unit != "span":
+            raise InputError("--spans names the spans that get a row each. Add --unit span.")
         if self.pool == "cls" and self.unit != "sentence":
             raise InputError("--pool cls gives one vector for a whole record. Add --unit sentence.")
         if self.pool == "cls" and self.special == "none":
             raise InputError("--pool cls reads a special token, and --special none leaves it out. Drop one of the two.")
+
+    def row_width(self, model_width: int) -> int:
+        """`endpoints` lays a row's first and last token side by side."""
+        return model_width * (2 if self.pool == "endpoints" else 1)
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,12 @@ def check_positive(flag: str, value: object) -> None:
     """Refuse anything but None and whole numbers from 1 up."""
     if value is not None and (not isinstance(value, SupportsIndex) or operator.index(value) < 1):
         raise InputError(f"--{flag} cannot be {value!r}. Give a whole number, 1 or more.")
+
+
+def check_seed(seed: object) -> int:
+    if not isinstance(seed, SupportsIndex) or not 0 <= operator.index(seed) < 2**63:
+        raise InputError(f"--seed cannot be {seed!r}. Give a whole number, 0 or more.")
+    return operator.index(seed)
 
 
 def parse_layers(layers: Layers, depth: int) -> tuple[int, ...]:

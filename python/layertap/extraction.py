@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from layertap.progress import progress_bar
+from layertap.progress import extraction_progress
 from layertap.selection import Where, parse_words, where_clauses
 from layertap.sizes import readable_size
 from layertap.store import Store
@@ -60,6 +60,7 @@ def extract(
     revision: str | None = None,
     layers: Layers = "all",
     unit: Unit = "word",
+    spans: str | None = None,
     pool: Pool = "mean",
     special: Special = "drop",
     word_rule: WordRule = "punctuation",
@@ -111,6 +112,7 @@ def extract(
             load_model(model, revision, tokenizer, as_module=backend == "transformers"),
             layers=layers,
             unit=unit,
+            spans=spans,
             pool=pool,
             special=special,
             word_rule=word_rule,
@@ -206,5 +208,5 @@ def _finish(store: StoreFolder, extractor: Extractor, quiet: bool) -> None:
         f"{resuming}{rows:,} rows, about {readable_size(expected)} on disk "
         f"({extractor.backend.name} back end, CPU, {extractor.threads} thread{'s' * (extractor.threads > 1)})"
     )
-    with progress_bar(heading, rows, quiet=quiet) as advance:
+    with extraction_progress(heading, rows, quiet=quiet) as advance:
         run_parts(extractor, store, missing, advance)

@@ -9,10 +9,15 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
+from layertap.featurizing.examples import Exclude, find_examples, settle_kind
+from layertap.featurizing.features import Features
+from layertap.featurizing.gather import Gatherer, recipe_for
+from layertap.featurizing.pairs import Pairs
 from layertap.view import Scaling, View
+from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
-from layertap_engine.options import Layers, Transform, check_choice, check_positive, format_layers
+from layertap_engine.options import Combine, Join, Kind, Layers, Transform, check_choice, check_positive, format_layers
 from layertap_engine.store.folder import StoreFolder
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
@@ -67,7 +72,7 @@ class Store:
 
     @property
     def width(self) -> int:
-        return self._view.model.width
+        return self._view.width
 
     @cached_property
     def rows(self) -> pa.Table:
@@ -85,12 +90,10 @@ class Store:
         schema = pa.schema({"record": pa.int64(), "source": pa.string(), "line": pa.int64(), "reason": pa.string()})
         return pa.Table.from_pylist(self._view.contents.skipped(), schema)
 
-    @cached_property
+    @property
     def valid(self) -> Bools:
         """False for the rows that have no tokens. Their vectors are zero, and statistics leave them out."""
-        valid = np.asarray(self._view.table(["n_tokens"])["n_tokens"]) > 0
-        valid.flags.writeable = False
-        return valid
+        return self._view.valid
 
     @cached_property
     def stats(self) -> Mapping[int, Statistics]:
@@ -135,6 +138,34 @@ class Store:
             Batch(number * size + np.arange(len(valid)), self._by_layer(vectors))
             for number, (vectors, valid) in enumerate(batches)
         )
+
+    def features(
+        self,
+        layers: Layers,
+        target: str | None = None,
+        *,
+        kind: Kind | None = None,
+        pairs: Inputs | None = None,
+        join: Join = "concat",
+        combine: Combine | None = None,
+        weights: Sequence[float] | None = None,
+        exclude: Exclude = (),
+        transform: Transform | None = None,
+        fit_on: "Store | PathLike | None" = None,
+    ) -> Features:
+        """Examples for a probe: `X, y = store.features(8, target="upos")`.
+
+        An example is a row (`kind="word"`), a word and its head ("arc", the default for deprel), or two rows that
+        `pairs` lists ("pair"). Each layer is transformed, multiplied by its weight and combined in the order given:
+        by default concatenated, or summed if there are `weights`. Then the two vectors of an arc or pair are joined.
+        Rows with no tokens, no label or an excluded one are left out.
+        """
+        view, chosen = self._view, self._view.resolve_in_order(layers)
+        kind = settle_kind(kind, target, has_pairs=pairs is not None)
+        scaling = scaling_for(view, chosen, transform, fit_on)
+        recipe = recipe_for(view, chosen, scaling, combine or ("concat" if weights is None else "sum"), join, weights)
+        examples = find_examples(view, kind, target, None if pairs is None else Pairs.read(pairs), exclude)
+        return Features(Gatherer(view, chosen, recipe), examples)
 
     def _by_layer(self, values: dict[int, Value]) -> Mapping[int, Value]:
         by_layer = _ByLayer(values)

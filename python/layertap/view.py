@@ -1,19 +1,21 @@
 """Read chosen rows of a store. `Store` is the public face of this."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
+from layertap.remake import extract_command
 from layertap.selection import matches
+from layertap_engine.corpus.block import LISTS
 from layertap_engine.errors import InputError
 from layertap_engine.names import find_name
 from layertap_engine.options import Layers, format_layers, layer_name, parse_layers
-from layertap_engine.store.contents import Contents
+from layertap_engine.store.contents import Contents, Piece
 from layertap_engine.store.tables import to_matrix
-from layertap_kernels.arrays import Bools, Floats
+from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import widen
 from layertap_kernels.moments import Moments
 from layertap_kernels.zscore import zscore
@@ -30,13 +32,14 @@ class View:
     """The rows of `contents` that `mask` picks, or all of them."""
 
     def __init__(self, contents: Contents, mask: Bools | None = None, whole: "View | None" = None) -> None:
-        self.contents, self._mask = contents, mask
+        self.contents, self.mask = contents, mask
         self.whole = self if whole is None else whole
         self.model, self.options = contents.manifest.request.model, contents.manifest.request.options
+        self.width = contents.manifest.request.width
         self.name = str(contents.path or "The store")
 
     def __len__(self) -> int:
-        return self.contents.manifest.rows if self._mask is None else int(self._mask.sum())
+        return self.contents.manifest.rows if self.mask is None else int(self.mask.sum())
 
     @cached_property
     def row_columns(self) -> list[str]:
@@ -45,21 +48,58 @@ class View:
 
     @cached_property
     def records(self) -> pa.Table:
-        return pa.Table.from_batches(block.drop_columns("words") for block in self.contents.records())
+        blocks = self.contents.records()
+        return pa.Table.from_batches(one.select([n for n in one.schema.names if n not in LISTS]) for one in blocks)
 
     @cached_property
     def moments(self) -> dict[int, Moments]:
-        if self._mask is not None:
+        if self.mask is not None:
             return self.measure(self.options.layers, {})
         gathered = self.contents.moments()
         return {layer: gathered[layer_name(layer)] for layer in self.options.layers}
+
+    @cached_property
+    def valid(self) -> Bools:
+        valid = np.asarray(self.table(["n_tokens"])["n_tokens"]) > 0
+        valid.flags.writeable = False
+        return valid
+
+    @cached_property
+    def special(self) -> Bools:
+        """Whether each word or token row stands for a special token."""
+        table = self.table(["start", "end"])
+        return np.asarray(self.valid & np.equal(table["start"], table["end"]) & (self.options.special == "keep"))
+
+    @cached_property
+    def places(self) -> tuple[Ints, Ints]:
+        """Each row's `record` and `index`."""
+        table = self.table(["record", "index"])
+        return np.asarray(table["record"], np.int64), np.asarray(table["index"], np.int64)
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return self.contents.pieces()
+
+    def find_rows(self, records: Ints, indices: Ints) -> Ints:
+        """The number of the row with each `record` and `index`, or -1."""
+        own_records, own_indices = self.places
+        if not len(own_records):
+            return np.full_like(records, -1)
+        longest = int(own_indices.max()) + 1
+        keys = np.minimum(records, own_records[-1]) * longest + np.minimum(indices, longest)
+        rows = np.minimum(np.searchsorted(own_records * longest + own_indices, keys), len(own_records) - 1)
+        return np.where((own_records[rows] == records) & (own_indices[rows] == indices), rows, -1)
+
+    def command(self, **changes: object) -> str:
+        """The command line that makes a store like this one, but for the `changes`."""
+        return extract_command(self.contents.manifest.request, changes)
 
     def table(self, columns: Sequence[str]) -> pa.Table:
         return pa.Table.from_batches(self._scan(columns))
 
     def select(self, conditions: Mapping[str, object]) -> "View":
         whole = self.whole
-        mask = np.ones(len(whole), bool) if self._mask is None else self._mask.copy()
+        mask = np.ones(len(whole), bool) if self.mask is None else self.mask.copy()
         for asked, wanted in conditions.items():
             if name := find_name(asked, whole.row_columns):
                 mask &= matches(whole.table([name])[name], name, wanted)
@@ -80,11 +120,22 @@ class View:
             raise InputError(f"{self.name} has no layer {missing[0]}. Choose from: {format_layers(stored)}.")
         return chosen
 
+    def resolve_in_order(self, layers: Layers) -> tuple[int, ...]:
+        """In the order given, for where that matters: a weight or a place goes with each."""
+        items = layers.split(",") if isinstance(layers, str) else list(layers) if isinstance(layers, Iterable) else []
+        chosen = [layer for item in items for layer in self.resolve(item)] if items else self.resolve(layers)
+        return tuple(dict.fromkeys(chosen))
+
     def scaling_from(self, source: "View", layers: Sequence[int]) -> Scaling:
         if source.model.hash != self.model.hash:
             raise InputError(
                 f"{source.name} comes from another model ({source.model.name}) than this one ({self.model.name}), "
                 "so their dimensions are unrelated. Fit on a store of the same model."
+            )
+        if source.width != self.width:
+            raise InputError(
+                f"{source.name} has vectors of width {source.width}, and {self.name} of {self.width}. "
+                "Fit on a store with the same --pool."
             )
         for option in ("unit", "pool", "special"):
             if (theirs := getattr(source.options, option)) != (ours := getattr(self.options, option)):
@@ -107,7 +158,7 @@ class View:
             while len(stored):
                 if not filled:
                     valid = np.empty(min(size, left), bool)
-                    vectors = {layer: np.empty((len(valid), self.model.width), np.float32) for layer in layers}
+                    vectors = {layer: np.empty((len(valid), self.width), np.float32) for layer in layers}
                 piece, stored = stored[: len(valid) - filled], stored[len(valid) - filled :]
                 place = slice(filled, filled + len(piece))
                 valid[place] = np.asarray(piece["n_tokens"]) > 0
@@ -124,11 +175,11 @@ class View:
 
     def measure(self, layers: Sequence[int], scaling: Scaling) -> dict[int, Moments]:
         """The moments of the valid rows. Those gathered during extraction serve where they can."""
-        if self._mask is None and not scaling:
+        if self.mask is None and not scaling:
             return {layer: self.moments[layer] for layer in layers}
         self.require_vectors()
-        moments = dict.fromkeys(layers, Moments.empty(self.model.width))
-        for vectors, valid in self.read(layers, max(1, _BATCH_VALUES // (self.model.width * len(layers))), scaling):
+        moments = dict.fromkeys(layers, Moments.empty(self.width))
+        for vectors, valid in self.read(layers, max(1, _BATCH_VALUES // (self.width * len(layers))), scaling):
             for layer, values in vectors.items():
                 moments[layer] += Moments.of(values if valid.all() else values[valid])
         return moments
@@ -136,5 +187,5 @@ class View:
     def _scan(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
         start = 0
         for batch in self.contents.rows(columns, mapped=mapped):
-            yield batch if self._mask is None else batch.filter(self._mask[start : start + len(batch)])
+            yield batch if self.mask is None else batch.filter(self.mask[start : start + len(batch)])
             start += len(batch)

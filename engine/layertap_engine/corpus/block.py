@@ -2,13 +2,13 @@
 
 Its columns are `record`, `text`, `source`, `line`, the input's own columns, and `words`: for each record a list of
 structs that hold a word's `start`, `end` and labels. Pairs add `text_pair` and each word's `segment`, and a filter
-adds whether each word is `kept`.
+adds whether each word is `kept`. Under `--unit span`, `span_rows` lists each record's spans in the same way.
 """
 
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,8 @@ from layertap_kernels.arrays import Bools, Ints
 BLOCK_CHARACTERS = 1 << 16
 """Records are tokenized a block at a time, which bounds the memory that it takes."""
 
-OWN_COLUMNS = ("record", "text", "source", "line", "words")
+OWN_COLUMNS = ("record", "text", "source", "line", "words", "span_rows")
+LISTS = ("words", "span_rows")
 OWN_WORD_FIELDS = ("start", "end", "segment", "kept")
 _RESERVED = re.compile(
     "(input_)*("
@@ -67,21 +68,22 @@ def text_lengths(block: pa.RecordBatch) -> Ints:
     return np.stack([np.asarray(pc.utf8_length(column), np.int64) for column in text_columns(block)], axis=1)
 
 
-def word_counts(block: pa.RecordBatch) -> Ints:
-    return np.asarray(block["words"].value_lengths(), np.int64)
+def word_counts(block: pa.RecordBatch, column: str = "words") -> Ints:
+    """Here and below, `column` may also be "span_rows"."""
+    return np.asarray(block[column].value_lengths(), np.int64)
 
 
-def word_spans(block: pa.RecordBatch) -> tuple[Ints, Ints, Ints]:
+def word_spans(block: pa.RecordBatch, column: str = "words") -> tuple[Ints, Ints, Ints]:
     """The start, the end and the segment of every word. The first two are in that segment's own text."""
-    words = block["words"].flatten()
+    words = block[column].flatten()
     starts, ends = np.asarray(words.field("start"), np.int64), np.asarray(words.field("end"), np.int64)
     paired = words.type.get_field_index("segment") >= 0
     return starts, ends, np.asarray(words.field("segment"), np.int64) if paired else np.zeros_like(starts)
 
 
-def kept_words(block: pa.RecordBatch) -> Bools | None:
+def kept_words(block: pa.RecordBatch, column: str = "words") -> Bools | None:
     """None if words are not being filtered."""
-    words = block["words"].flatten()
+    words = block[column].flatten()
     return np.asarray(words.field("kept")) if words.type.get_field_index("kept") >= 0 else None
 
 
@@ -96,23 +98,29 @@ class BlockSchema:
 
     def __init__(self) -> None:
         self._columns: dict[str, pa.DataType] = {}
-        self._word_fields: dict[str, pa.DataType] = {}
+        self._fields: dict[str, dict[str, pa.DataType]] = {}
+        """Of the structs in each of the `LISTS`."""
 
     def add(self, block: pa.RecordBatch) -> None:
-        for types, fields in ((self._columns, block.schema), (self._word_fields, block["words"].type.value_type)):
-            for field in fields:
-                kind = pa.null() if field.name == "words" else field.type
-                types[field.name] = common_type(types.get(field.name, kind), kind)
-        _check_width(len(self._columns) + len(self._word_fields), block)
+        for column in block.schema:
+            _widen(self._columns, column.name, pa.null() if column.name in LISTS else column.type)
+            for field in column.type.value_type if column.name in LISTS else ():
+                _widen(self._fields.setdefault(column.name, {}), field.name, field.type)
+        _check_width(len(self._columns) + sum(map(len, self._fields.values())), block)
 
     def conform(self, block: pa.RecordBatch) -> pa.RecordBatch:
         """With nulls for the columns and labels that it lacks."""
-        words = block["words"].flatten()
-        fields = _fill(self._word_fields, dict(zip(words.type.names, words.flatten(), strict=True)), len(words))
-        given = {name: block[name] for name in block.schema.names if name != "words"}
-        return pa.RecordBatch.from_pydict(
-            _fill(self._columns, given, len(block)) | {"words": _nest(fields, word_counts(block))}
-        )
+        given = {name: block[name] for name in block.schema.names if name not in LISTS}
+        columns = _fill(self._columns, given, len(block))
+        for name, types in self._fields.items():
+            items = block[name].flatten()
+            fields = _fill(types, dict(zip(items.type.names, items.flatten(), strict=True)), len(items))
+            columns[name] = _nest(fields, word_counts(block, name))
+        return pa.RecordBatch.from_pydict(columns)
+
+
+def _widen(types: dict[str, pa.DataType], name: str, kind: pa.DataType) -> None:
+    types[name] = common_type(types.get(name, kind), kind)
 
 
 def _fill(types: dict[str, pa.DataType], arrays: dict[str, pa.Array], length: int) -> dict[str, pa.Array]:
@@ -163,6 +171,28 @@ def _block(records: list[Record], rule: WordRule) -> pa.RecordBatch:
         values = (record.labels.get(name) or [None] * count for record, count in zip(records, counts, strict=True))
         words[column_name(name)] = to_array(list(chain.from_iterable(values)))
     columns["words"] = _nest(words, counts)
+    if records[0].spans is not None:
+        columns["span_rows"] = _span_rows(records, columns["words"])
     for name in column_names:
         columns[column_name(name)] = to_array([record.columns.get(name) for record in records])
     return pa.RecordBatch.from_pydict(columns)
+
+
+def _span_rows(records: list[Record], words: pa.Array) -> pa.Array:
+    """Where words are filtered, a span is kept if it overlaps a kept word."""
+    spans = [span for record in records for span in record.spans or ()]
+    for record, own in zip(records, words, strict=True):
+        if record.kept is not None:
+            kept = [word for word in own.as_py() if word["kept"]]
+            for span in record.spans or ():
+                near = (word for word in kept if word.get("segment", 0) == span.segment)
+                span.kept &= any(word["start"] < span.end and span.start < word["end"] for word in near)
+    fields = {
+        "start": pa.array([span.start for span in spans], pa.int32()),
+        "end": pa.array([span.end for span in spans], pa.int32()),
+        "segment": pa.array([span.segment for span in spans], pa.int8()),
+        "kept": pa.array([span.kept for span in spans], pa.bool_()),
+    }
+    for name in islice(dict.fromkeys(chain.from_iterable(span.labels for span in spans)), MAX_COLUMNS):
+        fields[column_name(name)] = to_array([span.labels.get(name) for span in spans])
+    return _nest(fields, np.array([len(record.spans or ()) for record in records]))

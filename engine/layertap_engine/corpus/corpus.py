@@ -21,6 +21,7 @@ from layertap_engine.corpus.objects import read_objects
 from layertap_engine.corpus.paths import STANDARD_INPUT, PathLike, expand, names_files
 from layertap_engine.corpus.record import Fault, Item, Record
 from layertap_engine.corpus.source import Source, check_encoding
+from layertap_engine.corpus.spans import SpanFinder
 from layertap_engine.errors import InputError
 from layertap_engine.options import InputFormat, check_choice
 
@@ -55,7 +56,9 @@ class Corpus:
         self.blank_lines = 0
         """How many blank lines and empty rows have been passed over."""
 
-    def records(self, skip: Callable[[Skipped], None] | None = None) -> Iterator[Record]:
+    def records(
+        self, skip: Callable[[Skipped], None] | None = None, spans: SpanFinder | None = None
+    ) -> Iterator[Record]:
         """Numbered from 0. A bad record is an error, unless there is a `skip` to tell; it then keeps its number."""
         number = self.blank_lines = 0
         empty = []
@@ -66,6 +69,8 @@ class Corpus:
                     if item is None:
                         self.blank_lines += 1
                         continue
+                    if spans and isinstance(item, Record):
+                        item = spans.with_spans(item)
                     if isinstance(item, Record):
                         item.number, item.source, item.line = number, source, item.line if source else None
                         yield item
@@ -80,6 +85,8 @@ class Corpus:
                 empty.append(file.path)
         if empty and not number:
             raise InputError(f"{empty[0]} holds no text. Check that it is the right input.")
+        if spans:
+            spans.check()
         for name in empty:
             log.warning("%s holds no text.", name)
 

@@ -101,7 +101,9 @@ def _find_header(source: Source, usual_separator: str, columns: Columns) -> _Hea
         elif lone:
             break
     if widest and not lone:
-        raise no_such_column(source.name, columns.text, filter(None, _first_full_line(source, widest).cells))
+        raise no_such_column(
+            source.name, columns.text, filter(None, _first_full_line(source, widest).cells), columns.flag
+        )
     return lone
 
 

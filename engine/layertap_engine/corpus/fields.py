@@ -25,11 +25,14 @@ class Columns:
 
     text: str | None = None
     pair: str | None = None
+    flag: str | None = "--text-column"
+    """What chose `text`. None if the table must have a column of that name."""
 
 
-def no_such_column(source: str, wanted: str | None, names: Iterable[str], flag: str = "--text-column") -> InputError:
+def no_such_column(source: str, wanted: str | None, names: Iterable[str], flag: str | None) -> InputError:
     listed = ", ".join(name[:40] for name in list(names)[:20])
-    return InputError(f'{source} has no column named "{wanted or "text"}". It has: {listed}. Choose one with {flag}.')
+    remedy = f"Choose one with {flag}." if flag else "Name the columns in a header line."
+    return InputError(f'{source} has no column named "{wanted or "text"}". It has: {listed}. {remedy}')
 
 
 def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[Item]:
@@ -80,7 +83,7 @@ class _Layout:
             if found[0] and not any(isinstance(sample.get(found[0]), list) for sample in samples):
                 found.append(found.pop(0))  # `words` comes first only as a list: in a table it may be a count
         if not (text := next(filter(None, found), None)):
-            raise no_such_column(source, columns.text, others)
+            raise no_such_column(source, columns.text, others, columns.flag)
         self._text = text
         votes: dict[str, int] = {}
         for sample in samples:

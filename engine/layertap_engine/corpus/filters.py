@@ -56,7 +56,7 @@ class Filter:
         return word if self._reading.match == "exact" else unicodedata.normalize("NFC", word.casefold())
 
     def _note_columns(self, record: Record) -> Record:
-        for name in chain(record.labels, record.columns):
+        for name in chain(record.labels, record.columns, *(span.labels for span in record.spans or ())):
             self._columns.setdefault(column_name(name), name)
         return record
 
@@ -85,7 +85,13 @@ class Filter:
             if asked == "source" and "input_source" in self._columns:
                 asked = "input_source"
             name = self._columns.get(asked or "", "")
-            if asked == "text" or name in record.labels:
+            if record.spans and (asked == "text" or any(name in span.labels for span in record.spans)):
+                for span in record.spans:
+                    own = _joined((record.content, record.pair or "")[span.segment])[span.start : span.end]
+                    span.kept &= _accepts(own if asked == "text" else span.labels.get(name), values)
+                if not any(span.kept for span in record.spans):
+                    return None
+            elif asked == "text" or name in record.labels:
                 by_word.append((None if asked == "text" else record.labels[name], values))
             elif not _accepts(record.source if asked == "source" else record.columns.get(name), values):
                 return None

@@ -10,7 +10,7 @@ from layertap_engine.corpus.columnar import read_columnar
 from layertap_engine.corpus.conll import looks_like_columns, read_conll
 from layertap_engine.corpus.conllu import looks_like_conllu, read_conllu
 from layertap_engine.corpus.delimited import read_delimited
-from layertap_engine.corpus.fields import Columns, read_fields
+from layertap_engine.corpus.fields import Columns, Row, read_fields
 from layertap_engine.corpus.jsons import read_json, read_json_lines
 from layertap_engine.corpus.record import Fault, Item, Record
 from layertap_engine.corpus.source import COMPRESSED, Source
@@ -100,15 +100,19 @@ def read_file(source: Source, file_format: str, columns: Columns) -> Iterator[It
             return read_conllu(source)
         case "conll":
             return read_conll(source, columns.text)
-        case "csv" | "tsv":
-            rows = read_delimited(source, "," if file_format == "csv" else "\t", columns)
+    return read_fields(read_rows(source, file_format, columns), source.name, columns)
+
+
+def read_rows(source: Source, file_format: str, columns: Columns) -> Iterator[Row]:
+    """Of a format that has named fields."""
+    match file_format:
         case "jsonl":
-            rows = read_json_lines(source)
+            return read_json_lines(source)
         case "json":
-            rows = read_json(source)
-        case _:
-            rows = read_columnar(source, parquet=file_format == "parquet")
-    return read_fields(rows, source.name, columns)
+            return read_json(source)
+        case "parquet" | "arrow":
+            return read_columnar(source, parquet=file_format == "parquet")
+    return read_delimited(source, "," if file_format == "csv" else "\t", columns)
 
 
 def _read_text(source: Source) -> Iterator[Item]:

@@ -14,6 +14,17 @@ Content = str | Sequence[str]
 
 
 @dataclass(slots=True)
+class Span:
+    """A stretch of a record's text that gets a row, in code points."""
+
+    segment: int
+    start: int
+    end: int
+    labels: Mapping[str, object]
+    kept: bool = True
+
+
+@dataclass(slots=True)
 class Record:
     """One input to the model, and where it came from."""
 
@@ -28,6 +39,7 @@ class Record:
     number: int = 0
     kept: Sequence[bool] | None = None
     """If words are being filtered: whether each one gets its rows."""
+    spans: Sequence[Span] | None = None
 
 
 class Fault(Exception):

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from layertap_engine.errors import InputError
+from layertap_engine.options import Pool
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_column
@@ -38,7 +39,7 @@ class Chunk:
         self._table = rows.table[chosen]
         self._counts = Counter(rows.counts if chosen.start == 0 else {})
         self.jobs = list(pack_jobs(rows, chosen, extractor.backend.batch_tokens))
-        options, shape = extractor.options, (len(self._table), extractor.model.card.width)
+        options, shape = extractor.options, (len(self._table), extractor.width)
         self._vectors = (
             {} if options.no_vectors else {name: np.zeros(shape, options.dtype) for name in extractor.columns}
         )
@@ -59,12 +60,12 @@ class Chunk:
         )
 
     def finish(self, outcomes: Sequence[Outcome]) -> tuple[pa.RecordBatch, Summary]:
-        summary = Summary.empty(self._extractor.columns, self._extractor.model.card.width)
+        summary = Summary.empty(self._extractor.columns, self._extractor.width)
         summary.counts = self._counts
         for outcome in outcomes:
             summary.add(outcome.summary)
         if any(len(outcome.piece_rows) for outcome in outcomes):
-            summary.add(self._keep(*_join_pieces(outcomes, maximum=self._extractor.options.pool == "max")))
+            summary.add(self._keep(*_join_pieces(outcomes, self._extractor.options.pool)))
         table = self._table
         for name, vectors in self._vectors.items():
             column = to_column(vectors)
@@ -105,15 +106,17 @@ def cut_chunks(extractor: Extractor, rows: Rows) -> Iterator[Chunk]:
             return
 
 
-def _join_pieces(outcomes: Sequence[Outcome], *, maximum: bool) -> tuple[Ints, list[Floats]]:
+def _join_pieces(outcomes: Sequence[Outcome], pool: Pool) -> tuple[Ints, list[Floats]]:
     piece_rows = np.concatenate([outcome.piece_rows for outcome in outcomes])
     order = np.argsort(piece_rows, kind="stable")
+    layers = (np.concatenate(layer)[order] for layer in zip(*(outcome.pieces for outcome in outcomes), strict=True))
+    if pool == "endpoints":
+        return piece_rows[order][::2] // 2, [pieces.reshape(len(pieces) // 2, -1) for pieces in layers]
     rows, firsts = np.unique(piece_rows[order], return_index=True)
     weights = np.concatenate([outcome.piece_tokens for outcome in outcomes])[order, None].astype(np.float64)
     joined = []
-    for layer in zip(*(outcome.pieces for outcome in outcomes), strict=True):
-        pieces = np.concatenate(layer)[order]
-        if maximum:
+    for pieces in layers:
+        if pool == "max":
             joined.append(np.maximum.reduceat(pieces, firsts))
         else:
             mean = np.add.reduceat(pieces * weights, firsts) / np.add.reduceat(weights, firsts)

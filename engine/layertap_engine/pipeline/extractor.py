@@ -59,9 +59,13 @@ class Extractor:
         return [layer_name(layer) for layer in self.options.layers]
 
     @property
+    def width(self) -> int:
+        return self.options.row_width(self.model.card.width)
+
+    @property
     def vector_bytes(self) -> int:
         """The size of one row's vectors, if they are stored."""
-        return len(self.options.layers) * self.model.card.width * np.dtype(self.options.dtype).itemsize
+        return len(self.options.layers) * self.width * np.dtype(self.options.dtype).itemsize
 
 
 def make_extractor(
@@ -69,6 +73,7 @@ def make_extractor(
     *,
     layers: Layers,
     unit: Unit,
+    spans: str | None,
     pool: Pool,
     special: Special,
     word_rule: WordRule,
@@ -105,6 +110,7 @@ def make_extractor(
         precision=precision,
         dtype=dtype or ("float32" if precision == "exact" else "float16"),
         no_vectors=bool(no_vectors),
+        spans=spans,
     )
     lent = isinstance(model.body, TorchModule) and model.body.lent  # its hooks expect one batch at a time
     return Extractor(model, options, backend, 1 if lent else threads or usable_threads())

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from layertap_engine.corpus.block import BlockSchema, blocks_of, kept_words, text_columns, word_counts, word_spans
 from layertap_engine.corpus.corpus import Corpus, Skipped
 from layertap_engine.corpus.filters import Filter
+from layertap_engine.corpus.spans import SpanFinder
 from layertap_engine.errors import InputError
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.manifest import Manifest, Part, Request
@@ -34,7 +35,8 @@ class Survey:
     def read(self, corpus: Corpus) -> Iterator[tuple[pa.RecordBatch, Ints]]:
         """Each block, and the number of rows of each of its records."""
         options, reading, tokenizer = self._request.options, self._request.reading, self._extractor.model.tokenizer
-        records = self._filter.apply(corpus.records(self._skip if reading.on_error == "skip" else None))
+        spans = SpanFinder(options.spans, options.word_rule) if options.spans else None
+        records = self._filter.apply(corpus.records(self._skip if reading.on_error == "skip" else None, spans))
         for block in blocks_of(records, options.word_rule):
             self.schema.add(block)
             tokens = tokens_for_planning(block, tokenizer, options)
@@ -82,10 +84,13 @@ class Survey:
         for segment, texts in enumerate(text_columns(block)):
             numbers[f"length {segment}"] = pc.binary_length(texts)
             streams[f"text {segment}"] = "".join(texts.to_pylist()).encode()
-        if options.unit != "sentence" and (kept := kept_words(block)) is not None:
+        column = "span_rows" if options.unit == "span" else "words"
+        if options.unit != "sentence" and (kept := kept_words(block, column)) is not None:
             numbers["kept"] = kept
-        if options.unit == "word":
-            numbers["words"], (numbers["start"], numbers["end"], _) = word_counts(block), word_spans(block)
+        if options.unit in ("word", "span"):
+            numbers["words"] = word_counts(block, column)
+            numbers["start"], numbers["end"], segments = word_spans(block, column)
+            numbers |= {"segment": segments} if options.unit == "span" else {}
         elif tokens is not None:
             chosen = ~tokens.special | (options.special == "keep")
             numbers |= {"id": tokens.ids[chosen], "start": tokens.starts[chosen], "end": tokens.ends[chosen]}

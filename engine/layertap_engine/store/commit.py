@@ -20,7 +20,7 @@ from layertap_engine.store.tables import write_batches
 
 def commit_part(store: StoreFolder, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]]) -> None:
     request, planned = store.manifest.request, store.manifest.parts[part]
-    summary = Summary.empty(map(layer_name, request.options.layers), request.model.width)
+    summary = Summary.empty(map(layer_name, request.options.layers), request.width)
 
     def rows() -> Iterator[pa.RecordBatch]:
         written = 0

@@ -13,6 +13,15 @@ from layertap_engine.store.summary import Summary
 from layertap_kernels.moments import Moments
 
 
+@dataclass(frozen=True)
+class Piece:
+    """Rows that were written together, and can be read without any others."""
+
+    part: int
+    number: int
+    rows: int
+
+
 class Contents(Protocol):
     @property
     def path(self) -> Path | None: ...
@@ -25,6 +34,11 @@ class Contents(Protocol):
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
         """In corpus order. `mapped` spares a copy, for batches that the caller will not keep."""
+
+    def pieces(self) -> list[Piece]:
+        """In corpus order."""
+
+    def piece(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch: ...
 
     def records(self) -> Iterator[pa.RecordBatch]: ...
 
@@ -48,6 +62,12 @@ class MemoryContents:
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
         return (batch.select(columns) for batch in self.batches)
+
+    def pieces(self) -> list[Piece]:
+        return [Piece(0, number, len(batch)) for number, batch in enumerate(self.batches)]
+
+    def piece(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch:
+        return self.batches[piece.number].select(columns)
 
     def records(self) -> Iterator[pa.RecordBatch]:
         return iter(self.blocks)

@@ -13,9 +13,10 @@ import pyarrow as pa
 from layertap_engine.errors import InputError, first_line
 from layertap_engine.options import layer_name
 from layertap_engine.publish import checksum
+from layertap_engine.store.contents import Piece
 from layertap_engine.store.manifest import FORMAT_VERSION, Manifest
 from layertap_engine.store.summary import Summary, moments_from_arrow
-from layertap_engine.store.tables import read_batches, read_schema
+from layertap_engine.store.tables import read_batch, read_batches, read_schema
 from layertap_kernels.moments import Moments
 
 MANIFEST = "manifest.json"
@@ -116,6 +117,17 @@ class StoreFolder:
         for part, planned in enumerate(self.manifest.parts):
             yield from self._read("rows", part, planned.rows, columns, mapped)
 
+    def pieces(self) -> list[Piece]:
+        return [
+            Piece(part, number, len(batch))
+            for part, planned in enumerate(self.manifest.parts)
+            for number, batch in enumerate(self._read("rows", part, planned.rows, ["segment"]))
+        ]
+
+    def piece(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch:
+        with self._reading(path := self.file("rows", piece.part)):
+            return read_batch(path, piece.number, columns)
+
     def records(self) -> Iterator[pa.RecordBatch]:
         for part in self._parts:
             yield from self.blocks(part)
@@ -125,7 +137,7 @@ class StoreFolder:
 
     def moments(self) -> dict[str, Moments]:
         request = self.manifest.request
-        total = Summary.empty(map(layer_name, request.options.layers), request.model.width)
+        total = Summary.empty(map(layer_name, request.options.layers), request.width)
         for part in self._parts:
             for batch in self._read("stats", part, len(total.moments)):
                 total.add(Summary(moments_from_arrow(batch)))

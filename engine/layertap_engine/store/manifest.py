@@ -31,6 +31,11 @@ class Request:
     inputs: tuple[InputFile, ...]
     reading: Reading = field(default_factory=Reading)
 
+    @property
+    def width(self) -> int:
+        """Of a stored vector."""
+        return self.options.row_width(self.model.width)
+
     def differences(self, asked: "Request") -> list[str]:
         """How this differs from what is asked for now, in the user's terms."""
         found = []

@@ -51,6 +51,17 @@ def read_batches(path: Path, columns: Sequence[str] | None = None, *, mapped: bo
             yield reader.get_batch(number).select(columns)
 
 
+def read_batch(path: Path, number: int, columns: Sequence[str]) -> pa.RecordBatch:
+    """One of those that `read_batches` yields, mapped if it can be. It must not be empty."""
+    if path.suffix == ".parquet":
+        import pyarrow.parquet as pq
+
+        with pq.ParquetFile(path) as parquet:
+            return parquet.read_row_group(number, columns, use_threads=False).combine_chunks().to_batches()[0]
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_file(file).get_batch(number).select(columns)
+
+
 def to_column(vectors: Stored) -> pa.Array:
     """A matrix as a `fixed_size_list` column, without a copy."""
     values = pa.Array.from_buffers(pa.from_numpy_dtype(vectors.dtype), vectors.size, [None, pa.py_buffer(vectors)])

@@ -23,12 +23,13 @@ class Alignment:
     """The first word that each token belongs to, or -1."""
 
     @classmethod
-    def of(cls, block: pa.RecordBatch, tokens: Tokens) -> Self:
+    def of(cls, block: pa.RecordBatch, tokens: Tokens, column: str = "words") -> Self:
+        """Of the "span_rows" column, only `firsts` and `stops` mean anything, since spans may nest."""
         # Lay the texts end to end, a character apart, so that one search serves every record.
         lengths = text_lengths(block)
         bases = offsets_of(lengths.ravel() + 1)[:-1].reshape(lengths.shape)
-        starts, ends, segments = word_spans(block)
-        word_starts, word_ends = (starts, ends) + bases[owners(word_counts(block)), segments]
+        starts, ends, segments = word_spans(block, column)
+        word_starts, word_ends = (starts, ends) + bases[owners(word_counts(block, column)), segments]
         token_starts, token_ends = (tokens.starts, tokens.ends) + bases[owners(tokens.lengths), tokens.segments]
         firsts, stops = _overlaps(word_starts, word_ends, token_starts, token_ends)
         first_words, stop_words = _overlaps(token_starts, token_ends, word_starts, word_ends)

@@ -32,7 +32,7 @@ class Job:
 
     batch: Batch
     rows: Ints
-    """The row that each span belongs to."""
+    """The row that each span belongs to. Where a row's two spans stay apart, twice that, and 1 more for the second."""
     whole: Bools
     """Whether the span is all of its row. A row that crosses into another window or text comes in pieces."""
     tokens: int
@@ -49,8 +49,8 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     first_windows = windows.owner(firsts)
     n_pieces = windows.owner(stops - 1) - first_windows + 1
     piece_spans, piece_windows = owners(n_pieces), ranges(first_windows, n_pieces)
-    piece_rows = span_rows[piece_spans]
-    whole = np.bincount(piece_rows)[piece_rows] == 1
+    whole = np.bincount(span_rows[piece_spans])[span_rows[piece_spans]] == 1
+    piece_rows = (np.flatnonzero(filled) if rows.apart else span_rows)[piece_spans]
     origins = windows.origins[piece_windows]
     piece_starts = np.maximum(firsts[piece_spans], windows.owned[piece_windows]) - origins
     piece_stops = np.minimum(stops[piece_spans], windows.owned[piece_windows + 1]) - origins

@@ -12,7 +12,7 @@ from layertap_engine.ragged import offsets_of, owners, places
 from layertap_engine.tokenize.align import Alignment
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
-from layertap_engine.tokenize.units import sentence_units, token_units, word_units
+from layertap_engine.tokenize.units import sentence_units, span_units, token_units, word_units
 from layertap_engine.tokenize.windows import Windows
 from layertap_kernels.arrays import Ints
 
@@ -26,6 +26,8 @@ class Rows:
     firsts: Ints
     """(rows, spans): a row pools the tokens from each first up to its stop."""
     stops: Ints
+    apart: bool
+    """Whether a row's two spans are laid side by side, and not pooled together."""
     tokens: Tokens
     windows: Windows
     counts: dict[str, int]
@@ -63,6 +65,9 @@ def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenize
         return np.bincount(owners(tokens.lengths)[chosen], minlength=len(block))
     if options.unit == "sentence":
         return np.ones(len(block), np.int64)
+    if options.unit == "span":
+        records = owners(word_counts(block, "span_rows"))
+        return np.bincount(records[kept_words(block, "span_rows")], minlength=len(block))
     if kept is not None:
         return np.bincount(owners(word_counts(block))[kept], minlength=len(block))
     special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
@@ -74,6 +79,8 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     windows, alignment = Windows.cut(tokens, options.max_length), Alignment.of(block, tokens)
     if options.unit == "sentence":
         units = sentence_units(block, tokens, options)
+    elif options.unit == "span":
+        units = span_units(block, tokens)
     else:
         units = (word_units if options.unit == "word" else token_units)(block, tokens, alignment, tokenizer, options)
 
@@ -96,17 +103,17 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
             **units.columns,
         }
     )
-    if options.pool == "first":
-        firsts, stops = first, first + valid[:, None]
-    elif options.pool == "last":
-        stops = np.where(filled, stops, 0).max(axis=1, keepdims=True)
-        firsts = stops - valid[:, None]
+    if options.pool in ("first", "last", "endpoints"):
+        last = np.where(filled, stops - 1, 0).max(axis=1, keepdims=True)
+        firsts = np.hstack({"first": [first], "last": [last], "endpoints": [first, last]}[options.pool])
+        stops = firsts + valid[:, None]
     if units.kept is not None:
         table, firsts, stops = table.filter(units.kept), firsts[units.kept], stops[units.kept]
 
     counts = {"records": len(block), "rows": len(table), "tokens": len(tokens.ids), "windowed": 0, "truncated": 0}
     counts["truncated" if options.long == "truncate" else "windowed"] = long
-    return Rows(table, firsts, stops, tokens, windows, counts | _word_counts(block, tokens, alignment, tokenizer))
+    counts |= _word_counts(block, tokens, alignment, tokenizer)
+    return Rows(table, firsts, stops, options.pool == "endpoints", tokens, windows, counts)
 
 
 def _word_counts(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:

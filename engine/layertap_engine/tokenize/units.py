@@ -1,4 +1,4 @@
-"""What a row stands for: a word, a token or a sentence."""
+"""What a row stands for: a word, a token, a span or a sentence."""
 
 from dataclasses import dataclass
 
@@ -42,9 +42,7 @@ def word_units(
     block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
 ) -> Units:
     records, (starts, ends, segments) = owners(word_counts(block)), word_spans(block)
-    sources = [column.to_pylist() for column in text_columns(block)]
-    places = zip(segments.tolist(), records.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    texts = [sources[segment][record][start:end] for segment, record, start, end in places]
+    texts = _texts(block, records, starts, ends, segments)
 
     # With --special keep, the special tokens have rows too, around their record's words.
     special = np.flatnonzero(tokens.special & (options.special == "keep"))
@@ -107,7 +105,29 @@ def sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> U
     return Units(np.arange(len(block)), block["text"], zeros, ends, zeros, firsts, stops, columns, None)
 
 
-def _labels(block: pa.RecordBatch, words: Ints) -> dict[str, pa.Array]:
+def span_units(block: pa.RecordBatch, tokens: Tokens) -> Units:
+    records, (starts, ends, segments) = owners(word_counts(block, "span_rows")), word_spans(block, "span_rows")
+    alignment = Alignment.of(block, tokens, "span_rows")
+    return Units(
+        records,
+        pa.array(_texts(block, records, starts, ends, segments), pa.string()),
+        starts,
+        ends,
+        segments,
+        alignment.firsts[:, None],
+        alignment.stops[:, None],
+        _labels(block, np.arange(len(records)), "span_rows"),
+        kept_words(block, "span_rows"),
+    )
+
+
+def _texts(block: pa.RecordBatch, records: Ints, starts: Ints, ends: Ints, segments: Ints) -> list[str]:
+    sources = [column.to_pylist() for column in text_columns(block)]
+    places = zip(segments.tolist(), records.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    return [sources[segment][record][start:end] for segment, record, start, end in places]
+
+
+def _labels(block: pa.RecordBatch, words: Ints, column: str = "words") -> dict[str, pa.Array]:
     """The labels of the given words, and nulls for -1."""
-    struct, indices = block["words"].flatten(), pa.array(words, mask=words < 0)
+    struct, indices = block[column].flatten(), pa.array(words, mask=words < 0)
     return {name: struct.field(name).take(indices) for name in struct.type.names if name not in OWN_WORD_FIELDS}

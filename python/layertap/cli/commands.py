@@ -45,7 +45,8 @@ def commands() -> None:
 @flags.revision
 @flags.layers
 @choice("--unit", Unit, "What a row stands for. A sentence is one record.")
-@choice("--pool", Pool, "How a row's tokens become one vector. cls is for sentences.")
+@click.option("--spans", metavar="COLUMN", help="For --unit span: BIO tags, or {start, end, label} objects.")
+@choice("--pool", Pool, "How a row's tokens become one vector. cls is for sentences. endpoints is [first; last].")
 @choice("--special", Special, "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
 @choice("--word-rule", WordRule, "How raw text is split into words.")
 @click.option("--words", metavar="A,B|@FILE", help="Keep only these words' rows, and run only their records.")

@@ -1,0 +1,106 @@
+"""Find the spans that `--spans COLUMN` names: BIO tags, or objects with a start and an end."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from layertap_engine.corpus.record import Fault, Record, Span
+from layertap_engine.corpus.words import locate_words
+from layertap_engine.errors import InputError
+from layertap_engine.names import find_name
+from layertap_engine.options import WordRule
+
+_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
+_SHAPE = 'Give BIO tags, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
+
+Word = tuple[int, int, int]
+"""Its segment, start and end."""
+
+
+class SpanFinder:
+    def __init__(self, column: str, rule: WordRule) -> None:
+        self._column, self._rule = column, rule
+        self._names: dict[str, None] = {}
+        self._found = False
+
+    def with_spans(self, record: Record) -> Record | Fault:
+        """A record without the column has no spans."""
+        fields = {**record.columns, **record.labels}
+        self._names.update(dict.fromkeys(fields))
+        value = fields.get(find_name(self._column, fields) or "")
+        try:
+            record.spans = list(self._read(value, record))
+        except ValueError as error:
+            return Fault(record.line or 0, f'has, in "{self._column}", {error}')
+        self._found |= bool(record.spans)
+        return record
+
+    def check(self) -> None:
+        """After the last record."""
+        if self._names and not find_name(self._column, self._names):
+            known = ", ".join(list(self._names)[:20])
+            raise InputError(f'The input has no column named "{self._column}". It has: {known}. Check --spans.')
+        if not self._found:
+            raise InputError(f'No record has a span in "{self._column}" that can be read. {_SHAPE}')
+
+    def _read(self, value: Any, record: Record) -> Iterator[Span]:
+        if isinstance(value, str):  # a table's cell
+            try:
+                value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split()
+            except (ValueError, RecursionError):
+                raise ValueError(f"{value!r:.60}, which is not JSON. {_SHAPE}") from None
+        items = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+        contents = [record.content] if record.pair is None else [record.content, record.pair]
+        texts, bounds = zip(*(locate_words(content, self._rule) for content in contents), strict=True)
+        if not any(isinstance(item, dict | list) for item in items):
+            words = [(segment, *word) for segment, own in enumerate(bounds) for word in own]
+            yield from _from_tags(items, words) if items else ()
+            return
+        given = [None if isinstance(content, str) else own for content, own in zip(contents, bounds, strict=True)]
+        for item in items:
+            yield _from_object(item, texts, given)
+
+
+def _from_tags(tags: Sequence[object], words: Sequence[Word]) -> Iterator[Span]:
+    """Reads BIO, BIOES and BILOU. As in conlleval, an I tag that continues nothing begins a span."""
+    if len(tags) != len(words):
+        raise ValueError(f"{len(tags)} tags for {len(words)} words. Give the words as a list, and one tag for each.")
+    span = None
+    for tag, (segment, start, end) in chain(zip(tags, words, strict=True), [("O", (0, 0, 0))]):
+        match = _TAG.fullmatch(tag) if isinstance(tag, str) else None
+        if not match and tag not in ("O", None):
+            raise ValueError(
+                f"the tag {tag!r:.30}. Write tags as O, B-PER and I-PER, and not as numbers or bare labels."
+            )
+        prefix, label = match.groups() if match else ("O", None)
+        if span and not (prefix in "IEL" and (span.segment, span.labels["label"]) == (segment, label)):
+            yield span
+            span = None
+        if match:
+            span = span or Span(segment, start, end, {"label": label})
+            span.end = end
+            if prefix in "ESLU":
+                yield span
+                span = None
+
+
+def _from_object(item: Any, texts: Sequence[str], given: Sequence[Sequence[tuple[int, int]] | None]) -> Span:
+    """Offsets count words where the input gives words, and otherwise code points. The end is not included."""
+    if isinstance(item, list) and len(item) in (2, 3):
+        item = dict(zip(("start", "end", "label"), item, strict=False))
+    labels = dict(item) if isinstance(item, dict) else {}
+    start, end, segment = labels.pop("start", None), labels.pop("end", None), labels.pop("segment", None) or 0
+    if not (type(start) is type(end) is type(segment) is int and 0 <= segment < len(texts)):
+        raise ValueError(f"{item!r:.60}. {_SHAPE}")
+    text, words = texts[segment], given[segment]
+    length, unit = (len(text), "characters") if words is None else (len(words), "words")
+    rule = f"Offsets count {unit} from 0, and the end is not included."
+    if not 0 <= start < end <= length:
+        raise ValueError(f"a span from {start} to {end}, in a text of {length} {unit}. {rule}")
+    span = Span(segment, *((start, end) if words is None else (words[start][0], words[end - 1][1])), labels)
+    covered, claimed = text[span.start : span.end], labels.get("text")
+    if isinstance(claimed, str) and "".join(labels.pop("text").split()) != "".join(covered.split()):
+        raise ValueError(f"the span {claimed!r:.40}, whose offsets cover {covered!r:.40}. {rule}")
+    return span

@@ -1,0 +1,37 @@
+"""Read `--device`, and count GPUs without importing a framework."""
+
+import ctypes
+import functools
+import re
+import sys
+
+from layertap_engine.errors import InputError
+
+
+@functools.cache
+def gpu_count() -> int:
+    """How many NVIDIA GPUs this process may use. The driver itself honours CUDA_VISIBLE_DEVICES."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+
+
+def parse_device(device: str) -> tuple[int, ...]:
+    """The GPUs that `auto`, `cpu`, `cuda` or `cuda:0,1` names. Those that are named must exist."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,3}(?:,\d{1,3})*))?", str(device).replace(" ", "").lower())
+    if not match:
+        raise InputError(f"--device cannot be {device!r}. Choose from: auto, cpu, cuda, or some GPUs, as in cuda:0,1.")
+    if match[0] == "cpu":
+        return ()
+    if match[0] != "auto" and not gpu_count():
+        raise InputError(
+            f"--device {device} needs an NVIDIA GPU and its driver, and none was found. "
+            "Check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    chosen = tuple(dict.fromkeys(map(int, match[1].split(",")))) if match[1] else tuple(range(gpu_count()))
+    if chosen and max(chosen) >= gpu_count():
+        raise InputError(f"There is no GPU {max(chosen)}. Choose --device from cuda:0 to cuda:{gpu_count() - 1}.")
+    return chosen

@@ -1,0 +1,50 @@
+"""Distances in a dependency tree, and the tree that best fits given distances."""
+
+import numpy as np
+
+from layertap_kernels.arrays import Bools, Floats, Ints
+from layertap_kernels.jit import kernel
+
+
+def tree_distances(heads: Ints) -> Floats | None:
+    """The number of arcs between each two words. `heads` counts from 0, with -1 for the root. None if not a tree."""
+    if np.count_nonzero(heads == -1) != 1 or heads.min() < -1 or heads.max() >= len(heads):
+        return None
+    ancestors = np.zeros((len(heads), len(heads)), np.float32)
+    if not _mark_ancestors(heads, ancestors):
+        return None
+    depths = ancestors.sum(axis=1)
+    return np.asarray(depths[:, None] + depths - 2 * ancestors @ ancestors.T)
+
+
+def spanning_tree(distances: Floats) -> Ints:
+    """The minimum spanning tree, by Prim's algorithm: each node's neighbour on the way to node 0, which has -1."""
+    parents = np.zeros(len(distances), np.int64)
+    parents[0] = -1
+    _prim(distances, parents, distances[0].copy(), parents < 0)
+    return parents
+
+
+@kernel
+def _mark_ancestors(heads: Ints, ancestors: Floats) -> bool:
+    for word in range(len(heads)):
+        above = word
+        while above >= 0:
+            if ancestors[word, above]:  # a cycle
+                return False
+            ancestors[word, above] = 1
+            above = heads[above]
+    return True
+
+
+@kernel
+def _prim(distances: Floats, parents: Ints, nearest: Floats, joined: Bools) -> None:
+    for _ in range(len(parents) - 1):
+        best = -1
+        for node in range(len(parents)):
+            if not joined[node] and (best < 0 or nearest[node] < nearest[best]):
+                best = node
+        joined[best] = True
+        for node in range(len(parents)):
+            if not joined[node] and distances[best, node] < nearest[node]:
+                nearest[node], parents[node] = distances[best, node], best

@@ -1,0 +1,1 @@
+"""Write a store in the formats that other tools read."""

@@ -1,0 +1,101 @@
+"""Read any rows of a store, in any order, as features."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from layertap.view import Scaling, View
+from layertap_engine.errors import InputError
+from layertap_engine.options import Combine, Join, check_choice, layer_name
+from layertap_engine.ragged import offsets_of, ranges
+from layertap_engine.store.tables import to_matrix
+from layertap_kernels.arrays import Floats, Ints, Stored
+from layertap_kernels.featurize import Recipe, featurize
+
+WINDOW_BYTES = 64 << 20
+_RUNS = 64
+_KEPT_MAPS, _KEPT_BYTES = 16_384, 1 << 30  # Linux allows a process 65,530 maps
+
+
+def recipe_for(
+    view: View,
+    layers: Sequence[int],
+    scaling: Scaling,
+    combine: Combine = "concat",
+    join: Join = "concat",
+    weights: Sequence[float] | None = None,
+) -> Recipe:
+    check_choice("combine", combine, Combine)
+    check_choice("join", join, Join)
+    factors = np.ones(len(layers)) if weights is None else np.array(weights, np.float64)
+    if factors.shape != (len(layers),) or not np.isfinite(factors).all():
+        raise InputError(
+            f"There are {len(layers)} layers, and the weights are {weights!r:.80}. Give a number for each."
+        )
+    if combine == "mean":
+        if not factors.sum():
+            raise InputError('The weights add up to zero, so they give no mean. Use combine="sum".')
+        factors /= factors.sum()
+    shift, scale = np.zeros((len(layers), view.width)), np.ones((len(layers), view.width))
+    for place, layer in enumerate(layers if scaling else ()):
+        std = scaling[layer].std
+        shift[place], scale[place] = scaling[layer].mean, 1 / np.where(std > 0, std, np.inf)
+    return Recipe(shift.astype(np.float32), (scale * factors[:, None]).astype(np.float32), combine != "concat", join)
+
+
+class Gatherer:
+    """Call it with (examples, sides) row numbers of the whole store. It has no lock, so forks may share it."""
+
+    def __init__(self, view: View, layers: Sequence[int], recipe: Recipe, *, scattered: bool = False) -> None:
+        """Expect `scattered` reads, and pieces stay open for the next one. Otherwise only the last few do."""
+        view.require_vectors()
+        self.view, self.layers, self.recipe = view, tuple(layers), recipe
+        self._pieces = view.whole.pieces
+        self._starts = offsets_of([piece.rows for piece in self._pieces])
+        self._open: dict[int, list[Stored]] = {}
+        self._keep = _KEPT_MAPS if scattered else 2
+        if scattered and view.contents.manifest.request.file_format == "parquet":  # decoded, so they take memory
+            largest = max(1, *(piece.rows for piece in self._pieces)) * len(layers) * view.width * 4
+            self._keep = max(2, min(_KEPT_MAPS, _KEPT_BYTES // largest))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": {}}
+
+    def following(self, recipe: Recipe) -> "Gatherer":
+        return Gatherer(self.view, self.layers, recipe)
+
+    def __call__(self, rows: Ints) -> Floats:
+        out = np.empty((len(rows), self.recipe.width(rows.shape[1])), np.float32)
+        pieces = np.searchsorted(self._starts, rows, "right") - 1
+        keys = pieces[:, 0] * len(self._pieces) + pieces[:, -1]
+        order = np.argsort(keys, kind="stable")
+        bounds = np.flatnonzero(np.diff(keys[order], prepend=-1, append=-1)) if len(rows) else ()
+        for start, stop in pairwise(bounds):
+            places = order[start:stop]
+            own = pieces[places[0]]
+            featurize(list(map(self._layers_of, own)), rows[places] - self._starts[own], self.recipe, out, places)
+        return out
+
+    def _layers_of(self, piece: int) -> list[Stored]:
+        if (layers := self._open.pop(piece, None)) is None:
+            names = [layer_name(layer) for layer in self.layers]
+            batch = self.view.contents.piece(self._pieces[piece], list(dict.fromkeys(names)))
+            layers = [to_matrix(batch[name]) for name in names]
+        self._open[piece] = layers
+        for stale in list(self._open)[: -self._keep] if len(self._open) > self._keep else ():
+            self._open.pop(stale, None)
+        return layers
+
+
+def shuffled_windows(count: int, width: int, size: int, chance: np.random.Generator) -> Iterator[Ints]:
+    """Every example's number once, in windows that fit in memory and hold whole batches of `size`.
+
+    A window is a shuffle of some runs of neighbours, taken from all over. So the disk is read in long stretches.
+    """
+    window = size * math.ceil(WINDOW_BYTES / (4 * width * size))
+    starts = chance.permutation(np.arange(0, count, run := max(1, window // _RUNS)))
+    order = ranges(starts, np.minimum(run, count - starts))
+    return (chance.permutation(order[start : start + window]) for start in range(0, count, window))

@@ -1,0 +1,1 @@
+"""Train probes, and measure in bits what they find."""

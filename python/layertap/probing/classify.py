@@ -1,0 +1,152 @@
+"""Train a classifier on some inputs, search for the best, and score it in bits."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from typing import Any, Protocol
+
+import numpy as np
+
+from layertap.featurizing.gather import shuffled_windows
+from layertap.probing.architecture import Architecture, architectures
+from layertap.probing.descent import Trained, descend
+from layertap.probing.inputs import Inputs, Words, blocks
+from layertap.probing.linear import Linear, Predictor, WordLinear
+from layertap_kernels.arrays import Bools, Doubles, Ints
+
+_FAIR_TRIAL = 100_000
+"""A trial is not given up before it has seen this many examples."""
+
+
+class Learner(Protocol):
+    def step(self, batch: Any, labels: Ints, /) -> None: ...
+
+    def snapshot(self) -> Predictor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    inputs: Inputs
+    labels: Ints
+
+    def take(self, chosen: Ints | Bools) -> "Labelled":
+        return Labelled(self.inputs.take(chosen), self.labels[chosen])
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """For each example that was tested."""
+
+    bits: Doubles
+    predicted: Ints
+    correct: Bools
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """A label that training lacks gets the probability 1 / (examples + classes), as under add-one smoothing."""
+
+    predict: Predictor
+    seen: Ints
+    """The class of each logit."""
+    classes: int
+    examples: int
+    dev_loss: float = math.nan
+    steps: int = 0
+    architecture: Architecture | None = None
+
+    @property
+    def settings(self) -> dict[str, float]:
+        shape = asdict(self.architecture) if self.architecture else {}
+        return {name: value for name, value in shape.items() if name != "embedding"} | {"steps": self.steps}
+
+    def score(self, test: Labelled) -> Scores:
+        unseen = 1 / (self.examples + self.classes)
+        seen_bits = -math.log2(1 - unseen * (self.classes - len(self.seen)))
+        places = np.minimum(np.searchsorted(self.seen, test.labels), len(self.seen) - 1)
+        nats, predicted = np.empty(len(places)), np.empty(len(places), np.int64)
+        for block in blocks(len(places), max(test.inputs.width, len(self.seen))):
+            logits = self.predict(test.inputs.read(block))
+            best, each = logits.argmax(axis=1), np.arange(len(logits))
+            logits -= logits[each, best][:, None]
+            nats[block] = np.log(np.exp(np.maximum(logits, -60)).sum(axis=1)) - logits[each, places[block]]
+            predicted[block] = self.seen[best]
+        bits = np.where(self.seen[places] == test.labels, nats / math.log(2) + seen_bits, -math.log2(unseen))
+        return Scores(bits, predicted, predicted == test.labels)
+
+
+@dataclass(frozen=True)
+class Trainer:
+    classes: int
+    trials: int | None
+    """How many MLPs to try. None for a linear probe."""
+    seed: int
+    device: str
+    tick: Callable[[float], None]
+    """Told of the trials done, and with 0 between steps. It raises to stop the work."""
+
+    def search(self, train: Labelled, dev: Labelled) -> Classifier:
+        """The best by dev loss. A trial that trails two thirds of the earlier ones, after as many steps, is given up."""
+        curves: list[list[float]] = []
+        size = self._batch_size(len(train.labels))
+
+        def hopeless(steps: int, curve: list[float]) -> bool:
+            rivals = [other[: len(curve)][-1] for other in curves]
+            return steps * size >= _FAIR_TRIAL and len(rivals) > 1 and bool(curve[-1] > np.quantile(rivals, 1 / 3))
+
+        def trials() -> Iterator[Classifier]:
+            for shape in [None] if self.trials is None else islice(architectures(self.seed), self.trials):
+                trained = self._train(train, dev, shape, hopeless)
+                curves.append(trained.curve)
+                self.tick(1)
+                yield replace(trained.model, dev_loss=trained.dev_loss, steps=trained.steps, architecture=shape)
+
+        return min(trials(), key=lambda classifier: classifier.dev_loss)
+
+    def fit(self, train: Labelled, dev: Labelled, shape: Architecture | None) -> Classifier:
+        return self._train(train, dev, shape, lambda steps, curve: False).model
+
+    def _batch_size(self, examples: int) -> int:
+        return 128 if examples < 50_000 else 256 if self.trials is None else 512
+
+    def _train(
+        self, train: Labelled, dev: Labelled, shape: Architecture | None, hopeless: Callable[[int, list[float]], bool]
+    ) -> Trained[Classifier]:
+        seen, labels, counts = np.unique(train.labels, return_inverse=True, return_counts=True)
+        learner = self._learner(train.inputs, counts, shape)
+        size, chance = self._batch_size(len(labels)), np.random.default_rng(self.seed)
+
+        def steps() -> Iterator[None]:
+            while True:
+                for window in shuffled_windows(len(labels), train.inputs.width, size, chance):
+                    inputs, own = train.inputs.read(window, chance), labels[window]
+                    for start in range(0, len(window), size):
+                        learner.step(inputs[start : start + size], own[start : start + size])
+                        yield self.tick(0)
+                    del inputs
+
+        return descend(
+            steps(),
+            lambda: Classifier(learner.snapshot(), seen, self.classes, len(labels)),
+            lambda classifier: float(classifier.score(dev).bits.mean()),
+            spacing=math.ceil(min(len(labels), 2 * len(dev.labels)) / size),
+            patience=2 if shape is None else 3,
+            hopeless=hopeless,
+        )
+
+    def _learner(self, inputs: Inputs, counts: Ints, shape: Architecture | None) -> Learner:
+        log_prior = np.log(counts / counts.sum()).astype(np.float32)
+        if shape is None and isinstance(inputs, Words):
+            return WordLinear(inputs, log_prior)
+        if shape is None and self.device == "cpu":
+            return Linear(inputs.width, log_prior)
+        from layertap.probing.networks import Mlp, TorchLinear
+
+        if shape is None:
+            return TorchLinear(inputs.width, log_prior, self.device)
+        return Mlp(inputs, log_prior, shape, self.seed, self.device)
+
+
+def labelled(inputs: Sequence[Inputs], labels: Sequence[Ints]) -> list[Labelled]:
+    return [Labelled(*split) for split in zip(inputs, labels, strict=True)]

@@ -1,0 +1,55 @@
+"""The one training loop: take steps, look at the dev loss now and then, and keep the best that was seen."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+GROWTH = 1.25
+"""Looks grow apart by this factor, so the rule for stopping means the same at any size."""
+LEAST_GAIN = 0.001
+LEAST_STEPS = 50
+
+Model = TypeVar("Model")
+
+
+@dataclass(frozen=True)
+class Trained(Generic[Model]):
+    model: Model
+    dev_loss: float
+    steps: int
+    """At which it was kept."""
+    curve: list[float]
+    """The best dev loss up to each look."""
+
+
+def descend(
+    steps: Iterator[object],
+    snapshot: Callable[[], Model],
+    dev_loss: Callable[[Model], float],
+    *,
+    spacing: int,
+    patience: int,
+    hopeless: Callable[[int, list[float]], bool] = lambda taken, curve: False,
+) -> Trained[Model]:
+    """Advancing `steps` takes one. Stops once `patience` looks together have gained less than `LEAST_GAIN` each.
+
+    Looks are at least `spacing` steps apart. The untrained model counts too: where there is nothing to learn, it wins.
+    """
+    best = snapshot()
+    curve, best_steps, taken = [dev_loss(best)], 0, 0
+    while True:
+        for _ in range(more := max(spacing, math.ceil(taken * (GROWTH - 1)))):
+            next(steps)
+        taken += more
+        if (loss := dev_loss(model := snapshot())) < curve[-1]:
+            best, best_steps = model, taken
+        curve.append(min(curve[-1], loss))
+        stalled = len(curve) > patience and not curve[-1 - patience] - curve[-1] >= patience * LEAST_GAIN
+        if (stalled and taken >= LEAST_STEPS) or hopeless(taken, curve):
+            return Trained(best, curve[-1], best_steps, curve)
+
+
+def averaging(step: int) -> float:
+    """The weight of a step, from 1, in the running average of the parameters. The last fifth of them count most."""
+    return 4 / (step + 3)

@@ -1,0 +1,54 @@
+"""Save what each layer's probe said of each test example."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from layertap.outputs import writing
+from layertap.probing.classify import Scores
+from layertap.probing.results import Layer
+from layertap.probing.task import Task
+from layertap_engine.store.tables import write_batches
+
+SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")
+
+
+def save_predictions(path: Path, task: Task, scores: Mapping[Layer, Scores]) -> None:
+    batches, suffix = _batches(task, scores), path.suffix.lower()
+    with writing(path) as draft:
+        if suffix in (".parquet", ".arrow"):
+            write_batches(draft, "parquet" if suffix == ".parquet" else "arrow", batches)
+            return
+        with draft.open("wb") as file:
+            for number, batch in enumerate(batches):
+                if suffix == ".csv":
+                    pyarrow.csv.write_csv(_inert(batch), file, pyarrow.csv.WriteOptions(include_header=not number))
+                else:
+                    file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in batch.to_pylist())
+
+
+def _batches(task: Task, scores: Mapping[Layer, Scores]) -> Iterator[pa.RecordBatch]:
+    test, columns = task.splits[2], {}
+    records, indices = test.view.whole.places
+    for prefix, rows, texts in zip(("", "second_"), test.examples.rows.T, task.text_numbers[2].T, strict=False):
+        columns |= {f"{prefix}record": records[rows], f"{prefix}index": indices[rows]}
+        columns[f"{prefix}text"] = task.texts.take(texts)
+    columns["label"] = task.classes.take(task.labels[2])
+    for layer, own in scores.items():
+        said = {"predicted": task.classes.take(own.predicted), "bits": own.bits}
+        yield pa.RecordBatch.from_pydict({"layer": pa.repeat(layer, len(own.bits))} | columns | said)
+
+
+def _inert(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """With an apostrophe before any text that a spreadsheet would run as a formula."""
+    columns = [
+        pc.replace_substring_regex(column, r"(?s)^(\s*[=+\-@].)", r"'\1")
+        if column.type == pa.large_string()
+        else column
+        for column in batch.columns
+    ]
+    return pa.RecordBatch.from_arrays(columns, batch.schema.names)

@@ -1,0 +1,109 @@
+"""What `layertap.probe` returns. Entropies are in bits, and measured on the test split unless they say otherwise."""
+
+from dataclasses import dataclass
+
+from layertap_engine.options import Kind
+
+Interval = tuple[float, float]
+"""95%, from resampling the test split's records. It does not cover the luck of training."""
+Layer = int | str
+"""A number or, for combined layers, a name such as `sum(9-12)`."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    train: int
+    dev: int
+    test: int
+
+
+@dataclass(frozen=True)
+class Control:
+    name: str
+    """As it was given."""
+    accuracy: float
+    h_t_given_r: float
+    gain: float
+    """The control's `h_t_given_r` minus the layer's."""
+    gain_interval: Interval
+    selectivity: float | None
+    """For a control task: the layer's accuracy minus the control's."""
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """What a layer adds to layer 0."""
+
+    h_t_given_baseline: float
+    h_t_given_both: float
+    gain: float
+    gain_interval: Interval
+
+
+@dataclass(frozen=True)
+class CodeLength:
+    """The cost of sending the training labels to someone who has the vectors, and trains as the labels arrive."""
+
+    bits: float
+    compression: float
+    """The cost of a uniform code, over `bits`."""
+
+
+@dataclass(frozen=True)
+class LayerProbe:
+    layer: Layer
+    accuracy: float
+    accuracy_interval: Interval
+    h_t_given_r: float
+    """The probe's cross-entropy, which bounds H(T|R) from above."""
+    h_t_given_r_interval: Interval
+    mi: float
+    """H(T) minus that."""
+    mi_interval: Interval
+    dev_loss: float
+    settings: dict[str, float]
+    """Of the probe that was kept."""
+    controls: tuple[Control, ...]
+    conditional: Conditional | None
+    mdl: CodeLength | None
+
+
+@dataclass(frozen=True)
+class Probe:
+    model: str
+    target: str
+    kind: Kind
+    probe: str
+    seed: int
+    examples: Sizes
+    classes: int
+    unseen: int
+    """How many test examples have a label that training lacks."""
+    majority: float
+    """The accuracy of always giving the commonest training label."""
+    h_t: float
+    """By counting over all three splits, as is `h_t_given_word`."""
+    h_t_given_word: float
+    layers: tuple[LayerProbe, ...]
+
+
+@dataclass(frozen=True)
+class LayerStructure:
+    layer: Layer
+    uuas: float
+    """The share of the tree's arcs, undirected and without punctuation, in the predicted minimum spanning tree."""
+    uuas_interval: Interval
+    spearman: float | None
+    """Between true and predicted distances. None if no test sentence has 5 to 50 words."""
+    dev_loss: float
+
+
+@dataclass(frozen=True)
+class StructuralProbe:
+    model: str
+    rank: int
+    seed: int
+    sentences: Sizes
+    chain_uuas: float
+    """Of joining each word to the next."""
+    layers: tuple[LayerStructure, ...]

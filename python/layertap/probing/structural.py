@@ -1,0 +1,97 @@
+"""The structural probe: a projection under which squared distances are those in the tree. Importing this needs torch."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from layertap.featurizing.gather import shuffled_windows
+from layertap.probing.bits import interval
+from layertap.probing.descent import averaging, descend
+from layertap.probing.inputs import Vectors
+from layertap.probing.results import Layer, LayerStructure
+from layertap.probing.sentences import Trees
+from layertap_engine.ragged import offsets_of, ranges
+from layertap_kernels.arrays import Floats, Ints
+
+BATCH = 20
+
+Batch = tuple[Ints, Floats]
+"""Some sentences, and the vectors of their words, end to end."""
+
+
+def fit_structure(
+    layer: Layer,
+    vectors: Sequence[Vectors],
+    trees: Sequence[Trees],
+    rank: int,
+    seed: int,
+    device: str,
+    tick: Callable[[float], None],
+) -> LayerStructure:
+    """`vectors` and `trees` are those of train, dev and test."""
+    width, chance = vectors[0].width, np.random.default_rng(seed)
+    start = chance.standard_normal((width, rank), np.float32) / math.sqrt(width * rank)
+    projection, average = torch.tensor(start, device=device, requires_grad=True), torch.tensor(start, device=device)
+    optimiser = torch.optim.Adam([projection], 0.15 / math.sqrt(width * rank), fused=True)
+
+    def steps() -> Iterator[None]:
+        taken = 0
+        while True:
+            for window in shuffled_windows(len(trees[0]), width * len(vectors[0]) // len(trees[0]), BATCH, chance):
+                for batch in _batches(vectors[0], trees[0], window):
+                    with torch.enable_grad():
+                        _losses(projection, trees[0], batch).mean().backward()
+                    optimiser.step()
+                    optimiser.zero_grad()
+                    average.lerp_(projection.detach(), averaging(taken := taken + 1))
+                    yield tick(0)
+
+    def in_order(split: int) -> Iterator[Batch]:
+        for first in range(0, len(trees[split]), BATCH):
+            yield from _batches(vectors[split], trees[split], np.arange(first, min(first + BATCH, len(trees[split]))))
+
+    def dev_loss(weights: Any) -> float:
+        return float(torch.cat([_losses(weights, trees[1], batch) for batch in in_order(1)]).mean())
+
+    def predictions(weights: Any) -> Iterator[Floats]:
+        for batch in in_order(2):
+            padded, lengths = _distances(weights, trees[2], batch)
+            yield from (own[:length, :length] for own, length in zip(padded.cpu().numpy(), lengths, strict=True))
+
+    spacing = math.ceil(min(len(trees[0]), 2 * len(trees[1])) / BATCH)
+    trained = descend(steps(), average.clone, dev_loss, spacing=spacing, patience=3)
+    recovered, arcs, spearman = trees[2].score(predictions(trained.model))
+    tick(1)
+    spread = interval(recovered, np.arange(len(arcs)), seed, arcs)
+    return LayerStructure(layer, float(recovered.sum() / max(1, arcs.sum())), spread, spearman, trained.dev_loss)
+
+
+def _batches(vectors: Vectors, trees: Trees, sentences: Ints) -> Iterator[Batch]:
+    lengths = np.diff(trees.offsets)[sentences]
+    values, offsets = vectors.read(ranges(trees.offsets[sentences], lengths)), offsets_of(lengths)
+    for first in range(0, len(sentences), BATCH):
+        yield sentences[first : first + BATCH], values[offsets[first] : offsets[min(first + BATCH, len(sentences))]]
+
+
+def _distances(projection: Any, trees: Trees, batch: Batch) -> tuple[Any, list[int]]:
+    """Squared, and padded to (sentences, longest, longest); and each sentence's length."""
+    sentences, values = batch
+    lengths = (trees.offsets[sentences + 1] - trees.offsets[sentences]).tolist()
+    points = (torch.from_numpy(values).to(projection.device) @ projection).split(lengths)
+    padded = torch.nn.utils.rnn.pad_sequence(points, batch_first=True)
+    products = padded @ padded.mT
+    squares = products.diagonal(dim1=1, dim2=2)
+    return squares[:, :, None] + squares[:, None, :] - 2 * products, lengths
+
+
+def _losses(projection: Any, trees: Trees, batch: Batch) -> Any:
+    """Each sentence's mean absolute error, over all pairs of its words."""
+    predicted, lengths = _distances(projection, trees, batch)
+    true, weights = np.zeros((2, *predicted.shape), np.float32)
+    for place, (sentence, length) in enumerate(zip(batch[0], lengths, strict=True)):
+        true[place, :length, :length], weights[place, :length, :length] = trees.distances(sentence), length**-2
+    errors = (predicted - torch.from_numpy(true).to(predicted.device)).abs()
+    return (errors * torch.from_numpy(weights).to(predicted.device)).sum(dim=(1, 2))
