@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from layertap_kernels.arrays import Bools, Doubles, Ints
 
 _FAIR_TRIAL = 100_000
 """A trial is not given up before it has seen this many examples."""
+_WIDEST_WAVE = 32
 
 
 class Learner(Protocol):
@@ -85,24 +87,33 @@ class Trainer:
     device: str
     tick: Callable[[float], None]
     """Told of the trials done, and with 0 between steps. It raises to stop the work."""
+    run: Callable[[Sequence[Callable[[], Any]]], list[Any]]
+    """Runs some trials at once."""
 
     def search(self, train: Labelled, dev: Labelled) -> Classifier:
-        """The best by dev loss. A trial that trails two thirds of the earlier ones, after as many steps, is given up."""
-        curves: list[list[float]] = []
-        size = self._batch_size(len(train.labels))
+        """The best by dev loss.
+
+        Trials run in waves of 2, 2, 4, 8 and so on. One is given up if, after as many steps, it trails two thirds of
+        those in earlier waves. So nothing depends on which trial finishes first.
+        """
+        shapes = [None] if self.trials is None else list(islice(architectures(self.seed), self.trials))
+        size, curves, best = self._batch_size(len(train.labels)), list[list[float]](), list[Classifier]()
 
         def hopeless(steps: int, curve: list[float]) -> bool:
             rivals = [other[: len(curve)][-1] for other in curves]
-            return steps * size >= _FAIR_TRIAL and len(rivals) > 1 and bool(curve[-1] > np.quantile(rivals, 1 / 3))
+            return bool(steps * size >= _FAIR_TRIAL and rivals and curve[-1] > np.quantile(rivals, 1 / 3))
 
-        def trials() -> Iterator[Classifier]:
-            for shape in [None] if self.trials is None else islice(architectures(self.seed), self.trials):
-                trained = self._train(train, dev, shape, hopeless)
-                curves.append(trained.curve)
-                self.tick(1)
-                yield replace(trained.model, dev_loss=trained.dev_loss, steps=trained.steps, architecture=shape)
+        def trial(shape: Architecture | None) -> tuple[Classifier, list[float]]:
+            trained = self._train(train, dev, shape, hopeless)
+            self.tick(1)
+            found = replace(trained.model, dev_loss=trained.dev_loss, steps=trained.steps, architecture=shape)
+            return found, trained.curve
 
-        return min(trials(), key=lambda classifier: classifier.dev_loss)
+        while wave := shapes[len(curves) :][: min(max(2, len(curves)), _WIDEST_WAVE)]:
+            for classifier, curve in self.run([partial(trial, shape) for shape in wave]):
+                best = [min([*best, classifier], key=lambda one: one.dev_loss)]
+                curves.append(curve)
+        return best[0]
 
     def fit(self, train: Labelled, dev: Labelled, shape: Architecture | None) -> Classifier:
         return self._train(train, dev, shape, lambda steps, curve: False).model

@@ -4,6 +4,7 @@ import copy
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -49,7 +50,7 @@ class Mlp:
     def __init__(self, inputs: Inputs, log_prior: Floats, shape: Architecture, seed: int, device: str) -> None:
         self._network = _Network(inputs, log_prior, shape, torch.Generator().manual_seed(seed)).to(device)
         self._average = copy.deepcopy(self._network).requires_grad_(False)
-        self._chance = torch.Generator(device).manual_seed(seed)
+        self._chance = np.random.PCG64(seed)
         self._device, self._steps = device, 0
         groups = [
             {"params": list(self._network.layers.parameters())},
@@ -87,7 +88,7 @@ class _Network(nn.Module):  # type: ignore[misc]
         self.layers.extend([torch.zeros(len(log_prior), widths[-1]), torch.tensor(log_prior)])
         self._dropouts = [shape.input_dropout, *[shape.dropout] * shape.depth]
 
-    def forward(self, batch: Floats | Bags, device: str, chance: Any = None) -> Any:
+    def forward(self, batch: Floats | Bags, device: str, chance: np.random.BitGenerator | None = None) -> Any:
         if isinstance(batch, Bags):
             words, offsets = torch.from_numpy(batch.words).to(device), torch.from_numpy(batch.offsets[:-1]).to(device)
             x = nn.functional.embedding_bag(words, self.embeddings[0], offsets).reshape(len(batch), -1)
@@ -96,6 +97,13 @@ class _Network(nn.Module):  # type: ignore[misc]
         for number, dropout in enumerate(self._dropouts):
             x = x.relu() if number else x
             if chance is not None and dropout:
-                x = x * torch.empty_like(x).bernoulli_(1 - dropout, generator=chance).div_(1 - dropout)
+                x = x * torch.from_numpy(_dropout_mask(x.numel(), dropout, chance)).to(device).view(x.shape)
             x = nn.functional.linear(x, self.layers[2 * number], self.layers[2 * number + 1])
         return x
+
+
+def _dropout_mask(size: int, dropout: float, chance: np.random.BitGenerator) -> Floats:
+    """A random byte decides each unit. torch's own sampler would take as long as the matrix products."""
+    dropped = round(256 * dropout)
+    kept = chance.random_raw(-(-size // 8)).view(np.uint8)[:size] >= dropped
+    return kept * np.float32(256 / (256 - dropped))

@@ -1,4 +1,4 @@
-"""The structural probe: a projection under which squared distances are those in the tree. Importing this needs torch."""
+"""The structural probe: a projection whose squared distances are those in the tree. Importing this needs torch."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -79,7 +79,8 @@ class Study:
 
     def run(self, workers: Workers, trials: int | None, device: str) -> dict[Hashable, Outcome]:
         def job(fit: Fit) -> Outcome:
-            trainer = Trainer(len(self._task.classes), trials, self._seed, device, workers.ticker(fit.title))
+            tick = workers.ticker(fit.title)
+            trainer = Trainer(len(self._task.classes), trials, self._seed, device, tick, workers.run)
             train, dev, test = labelled(fit.inputs(), fit.labels)
             best = trainer.search(train, dev)
             scores, records = best.score(test), self._task.splits[0].examples.records

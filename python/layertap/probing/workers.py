@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import TypeVar
@@ -44,7 +44,8 @@ class Workers:
 
     def __init__(self, threads: int, step: Step) -> None:
         self._threads, self._step = threads, step
-        self._stopping = threading.Event()
+        self._cores, self._local = threading.Semaphore(threads), threading.local()
+        self._stopping, self._failures = threading.Event(), list[BaseException]()
 
     def ticker(self, status: str) -> Callable[[float], None]:
         """For a job to call often, with how much it has done. It raises when the job should stop."""
@@ -58,16 +59,37 @@ class Workers:
         return tick
 
     def run(self, jobs: Sequence[Callable[[], Result]]) -> list[Result]:
-        with ThreadPoolExecutor(self._threads, "layertap-probe") as pool:
-            futures = [pool.submit(job) for job in jobs]
-            try:
-                for future in as_completed(futures):
-                    future.result()
-            except BaseException:
-                self._stopping.set()
-                pool.shutdown(cancel_futures=True)
-                raise
+        """A job may call this in turn. It gives up its core while it waits."""
+        nested = getattr(self._local, "working", False)
+        if nested and len(jobs) == 1:
+            return [jobs[0]()]
+        if nested:
+            self._cores.release()
+        try:
+            with ThreadPoolExecutor(self._threads, "layertap-probe") as pool:
+                try:
+                    futures = [pool.submit(self._on_a_core, job) for job in jobs]
+                    wait(futures)
+                except BaseException:  # Ctrl-C
+                    self._stopping.set()
+                    raise
+        finally:
+            if nested:
+                self._cores.acquire()
+        if self._failures:
+            raise self._failures[0]
         return [future.result() for future in futures]
+
+    def _on_a_core(self, job: Callable[[], Result]) -> Result:
+        with self._cores:
+            self._local.working = True
+            try:
+                self.ticker("")(0)
+                return job()
+            except BaseException as error:
+                self._failures.append(error)
+                self._stopping.set()
+                raise
 
 
 @contextmanager
