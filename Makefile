@@ -18,10 +18,10 @@ format: .venv/test.stamp
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# NeuroX pins old packages that it runs without. OpenVINO's only other dependency reports usage.
+# OpenVINO's only other dependency reports usage.
 bench-setup: .venv/test.stamp
-	$(BIN)/pip install -q -c constraints.txt h5py matplotlib scikit-learn sentence-transformers
-	$(BIN)/pip install -q -c constraints.txt --no-deps neurox openvino
+	$(BIN)/pip install -q -c constraints.txt sentence-transformers
+	$(BIN)/pip install -q -c constraints.txt --no-deps openvino
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -31,5 +31,6 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[torch]" datasets hypothesis import-linter mypy pandas pytest ruff types-regex
+	$(BIN)/pip install -q -c constraints.txt -e ".[all]" datasets duckdb hypothesis import-linter mypy pandas polars pytest ruff types-regex
+	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	touch $@

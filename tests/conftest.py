@@ -1,3 +1,4 @@
+import functools
 import os
 from types import SimpleNamespace
 
@@ -5,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from layertap.cli.main import main
-from reference import save_tiny_bert
+from reference import random_treebank, save_tiny_bert
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -65,3 +66,18 @@ def cli(capfd):
         return SimpleNamespace(code=code, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def treebank(bert, tmp_path_factory):
+    """`treebank(size, seed, **options)` is the store of a random treebank, in several parts. Do not change it."""
+    import layertap
+
+    @functools.cache
+    def extract(size=150, seed=0, model=bert, **options):
+        folder = tmp_path_factory.mktemp("treebank")
+        (folder / "a.conllu").write_text(random_treebank(size, seed))
+        options = {"backend": "onnx", "part_rows": 300, "quiet": True} | options
+        return layertap.extract(folder / "a.conllu", folder / "store", model=model, **options)
+
+    return extract

@@ -138,3 +138,26 @@ def worst_error(found, expected):
 def snapshot(folder):
     """Everything under a folder, to show that nothing was touched."""
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def random_treebank(count, seed=0):
+    """CoNLL-U from a small grammar. `fish` and `rose` are nouns or verbs, so a word's tag needs its context."""
+    chance, sentences = random.Random(seed), []
+
+    def phrase(first, head, relation):
+        adjectives = [(chance.choice(["well", "fed"]), "ADJ", "amod") for _ in range(chance.randint(0, 2))]
+        before = [("the", "DET", "det"), *adjectives]
+        noun = chance.choice(["mouse", "cat", "otters", "fish", "rose"]), "NOUN", head, relation
+        return [*((form, tag, first + len(before), label) for form, tag, label in before), noun]
+
+    for number in range(count):
+        subject = phrase(1, None, "nsubj")
+        verb = len(subject) + 1
+        words = [*subject, (chance.choice(["ran", "eat", "fish", "rose"]), "VERB", 0, "root")]
+        words += phrase(verb + 1, verb, "obj") if (transitive := chance.random() < 0.6) else []
+        lines = [f"# sent_id = {seed}-{number}", f"# transitive = {transitive}"]
+        for index, (form, tag, head, label) in enumerate([*words, (".", "PUNCT", verb, "punct")], 1):
+            head, noise = verb if head is None else head, chance.choice("ab")
+            lines.append(f"{index}\t{form}\t_\t{tag}\t{noise}\t_\t{head}\t{label}\t_\t_")
+        sentences.append("\n".join(lines) + "\n\n")
+    return "".join(sentences)

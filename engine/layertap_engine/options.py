@@ -163,6 +163,11 @@ def format_layers(layers: Iterable[int]) -> str:
     return ",".join("-".join(map(str, run)) for run in runs)
 
 
+def combination_name(combine: Combine, layers: Iterable[int]) -> str:
+    """What stands for a layer's number in a result: `sum(9-12)`."""
+    return f"{combine}({format_layers(layers)})"
+
+
 def layer_name(layer: int) -> str:
     """What a layer's tap, graph output and column are called."""
     return f"layer_{layer}"

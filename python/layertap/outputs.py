@@ -1,12 +1,9 @@
 """Check a result's path before the work is done, and write it whole or not at all."""
 
-import dataclasses
-import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError, LayertapError, first_line
@@ -43,7 +40,3 @@ def writing(path: Path) -> Iterator[Path]:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else first_line(error)
         raise LayertapError(f"Cannot write {path}: {reason}. Make room, or choose another path.") from error
-
-
-def as_json(result: Any) -> str:
-    return json.dumps(result, default=dataclasses.asdict, allow_nan=False)

@@ -13,6 +13,7 @@ from layertap.featurizing.examples import Exclude, find_examples, settle_kind
 from layertap.featurizing.features import Features
 from layertap.featurizing.gather import Gatherer, recipe_for
 from layertap.featurizing.pairs import Pairs
+from layertap.selection import Where, parse_where
 from layertap.view import Scaling, View
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
@@ -195,8 +196,9 @@ def open(path: PathLike) -> Store:
     return Store(View(folder))
 
 
-def view_of(store: Store | PathLike) -> View:
-    return (store if isinstance(store, Store) else open(store))._view
+def view_of(store: Store | PathLike, where: Where = ()) -> View:
+    view = (store if isinstance(store, Store) else open(store))._view
+    return view.select(conditions) if (conditions := parse_where(where)) else view
 
 
 def scaling_for(

@@ -58,6 +58,11 @@ class View:
         gathered = self.contents.moments()
         return {layer: gathered[layer_name(layer)] for layer in self.options.layers}
 
+    @property
+    def numbers(self) -> Ints:
+        """Each row's number in the whole store."""
+        return np.arange(len(self)) if self.mask is None else np.flatnonzero(self.mask)
+
     @cached_property
     def valid(self) -> Bools:
         valid = np.asarray(self.table(["n_tokens"])["n_tokens"]) > 0
@@ -95,7 +100,7 @@ class View:
         return extract_command(self.contents.manifest.request, changes)
 
     def table(self, columns: Sequence[str]) -> pa.Table:
-        return pa.Table.from_batches(self._scan(columns))
+        return pa.Table.from_batches(self.scan(columns))
 
     def select(self, conditions: Mapping[str, object]) -> "View":
         whole = self.whole
@@ -110,6 +115,12 @@ class View:
                 known = ", ".join(dict.fromkeys(whole.row_columns + whole.records.column_names))
                 raise InputError(f'{self.name} has no column named "{asked}". Choose from: {known}.')
         return View(self.contents, mask, whole)
+
+    def only(self, rows: Ints) -> "View":
+        """Those rows of the whole store."""
+        mask = np.zeros(len(self.whole), bool)
+        mask[rows] = True
+        return View(self.contents, mask, self.whole)
 
     def resolve(self, layers: Layers) -> tuple[int, ...]:
         stored = self.options.layers
@@ -154,7 +165,7 @@ class View:
     def read(self, layers: Sequence[int], size: int, scaling: Scaling) -> Iterator[tuple[dict[int, Floats], Bools]]:
         """The vectors by layer, and which rows are valid, `size` rows at a time."""
         left, filled = len(self), 0
-        for stored in self._scan(["n_tokens", *map(layer_name, layers)], mapped=True):
+        for stored in self.scan(["n_tokens", *map(layer_name, layers)], mapped=True):
             while len(stored):
                 if not filled:
                     valid = np.empty(min(size, left), bool)
@@ -184,7 +195,7 @@ class View:
                 moments[layer] += Moments.of(values if valid.all() else values[valid])
         return moments
 
-    def _scan(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
+    def scan(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
         start = 0
         for batch in self.contents.rows(columns, mapped=mapped):
             yield batch if self.mask is None else batch.filter(self.mask[start : start + len(batch)])

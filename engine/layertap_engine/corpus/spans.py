@@ -55,7 +55,7 @@ class SpanFinder:
         contents = [record.content] if record.pair is None else [record.content, record.pair]
         texts, bounds = zip(*(locate_words(content, self._rule) for content in contents), strict=True)
         if not any(isinstance(item, dict | list) for item in items):
-            words = [(segment, *word) for segment, own in enumerate(bounds) for word in own]
+            words = [(segment, start, end) for segment, own in enumerate(bounds) for start, end in own]
             yield from _from_tags(items, words) if items else ()
             return
         given = [None if isinstance(content, str) else own for content, own in zip(contents, bounds, strict=True)]

@@ -74,6 +74,8 @@ class Chunk:
 
     def _keep(self, rows: Ints, layers: list[Floats]) -> Summary:
         """Measure finished rows while they are float32, and put them in their places."""
+        if not len(rows):
+            return Summary({})
         moments = {}
         for name, values in zip(self._extractor.columns, layers, strict=True):
             moments[name] = Moments.of(values)

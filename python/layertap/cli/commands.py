@@ -1,18 +1,19 @@
 """The commands. Each passes its flags to the function of the same name, and shows the result."""
 
-import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import layertap
 from layertap.cli import flags
 from layertap.cli.flags import choice
-from layertap.cli.show import show_bench, show_info, show_json, show_stats
+from layertap.cli.probe import probe
+from layertap.cli.show import show_bench, show_info, show_json, show_path, show_stats
 from layertap.cli.startup import load_engine
 from layertap_engine.options import (
     DType,
+    Export,
     Format,
     InputFormat,
     Long,
@@ -20,7 +21,6 @@ from layertap_engine.options import (
     OnError,
     Pool,
     Special,
-    Transform,
     Unit,
     WordRule,
     format_layers,
@@ -35,6 +35,7 @@ def commands() -> None:
     \b
     layertap extract treebank.conllu -o treebank.store
     layertap stats treebank.store
+    layertap probe treebank.store --target upos
     """
 
 
@@ -53,14 +54,14 @@ def commands() -> None:
 @choice("--match", Match, "How --words are matched. lemma needs a lemma column.")
 @click.option("--max-per-word", type=int, metavar="N", help="Keep a random sample of each word's occurrences.")
 @flags.where
-@click.option("--seed", default=0, metavar="N", help="For that sample.")
+@flags.seed("For that sample.")
 @choice("--long", Long, "What to do with a record that is longer than the model takes.")
 @click.option("--max-length", type=int, metavar="N", help="Tokens in one input, special ones too. At most the model's.")
 @flags.precision
 @choice("--dtype", DType, "How vectors are stored, if not as --precision says.", optional=True)
 @choice("--format", Format, "Arrow is faster. DuckDB needs Parquet.")
 @click.option("--no-vectors", is_flag=True, help="Gather statistics without storing the vectors.")
-@click.option("--overwrite", is_flag=True, help="Replace a store that is already there.")
+@flags.overwrite("Replace a store that is already there.")
 @flags.device
 @flags.backend
 @flags.threads
@@ -70,7 +71,7 @@ def commands() -> None:
 @choice("--input-format", InputFormat, "auto goes by the file's name and first lines.")
 @click.option("--encoding", metavar="NAME", help="For input that is not UTF-8 and has no byte order mark.")
 @choice("--on-error", OnError, "What to do with a bad record. Those skipped are listed in the store.")
-@click.option("--quiet", is_flag=True, help="Show no progress.")
+@flags.quiet
 @flags.as_json
 def extract(as_json: bool, **options: Any) -> None:
     """Run a model over a corpus, and store its hidden states.
@@ -79,8 +80,6 @@ def extract(as_json: bool, **options: Any) -> None:
     CoNLL columns, CSV, TSV, JSON, JSON Lines, Parquet or Arrow, compressed or not. After an interruption, run the same
     command again to finish the store.
     """
-    if options["quiet"]:
-        logging.getLogger("layertap").setLevel(logging.WARNING)
     load_engine()
     (show_json if as_json else show_info)(layertap.info(layertap.extract(**options)))
 
@@ -103,9 +102,10 @@ def info(as_json: bool, **options: Any) -> None:
 @commands.command()
 @click.argument("store")
 @flags.layers
+@flags.combine
 @flags.where
-@choice("--transform", Transform, "Measure after standardising each dimension.", optional=True)
-@click.option("--fit-on", metavar="STORE", help="Take the transform's statistics from another store.")
+@flags.transform
+@flags.fit_on
 @click.option("--top", default=3, metavar="N", help="How many dimensions to list.")
 @flags.as_json
 def stats(as_json: bool, **options: Any) -> None:
@@ -116,20 +116,42 @@ def stats(as_json: bool, **options: Any) -> None:
     (show_json if as_json else show_stats)(layertap.stats(**options))
 
 
+commands.add_command(probe)
+
+
+@commands.command()
+@click.argument("store")
+@click.option("--to", required=True, type=click.Choice(get_args(Export), case_sensitive=False), help="The format.")
+@click.option("-o", "--output", required=True, metavar="PATH", help="The file to write, or the projector's folder.")
+@flags.layers
+@flags.combine
+@flags.where
+@flags.transform
+@flags.fit_on
+@choice("--dtype", DType, "For arrow, parquet and npz. By default as stored, or float32 once computed.", optional=True)
+@flags.seed("For the projector's sample, if there are over 100,000 rows.")
+@flags.overwrite("Replace what is already there.")
+@flags.quiet
+@flags.as_json
+def convert(as_json: bool, **options: Any) -> None:
+    """Write a store in the format that another tool reads.
+
+    arrow, parquet and npz are one file with every column. neurox is the HDF5 of NeuroX and of Hewitt's probes.
+    bert-jsonl is that of Google's extract_features.py. projector is for TensorBoard.
+    """
+    show_path(layertap.convert(**options), as_json)
+
+
 @commands.command("export-onnx")
 @click.argument("model")
 @click.option("-o", "--output", required=True, metavar="FOLDER", help="The folder to write.")
 @flags.revision
 @flags.layers
-@click.option("--overwrite", is_flag=True, help="Replace an export that is already there.")
+@flags.overwrite("Replace an export that is already there.")
 @flags.as_json
 def export_onnx(as_json: bool, **options: Any) -> None:
     """Write a padding-free ONNX graph, with layers as its outputs."""
-    path = str(layertap.export_onnx(**options))
-    if as_json:
-        show_json({"path": path})
-    else:
-        click.echo(path)
+    show_path(layertap.export_onnx(**options), as_json)
 
 
 @commands.command()

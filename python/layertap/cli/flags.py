@@ -1,11 +1,12 @@
 """Flags that several commands share. Each has the name and the default of the keyword in Python."""
 
+import logging
 from collections.abc import Callable
 from typing import Any, get_args
 
 import click
 
-from layertap_engine.options import DEFAULT_MODEL, BackendName, Device, Precision
+from layertap_engine.options import DEFAULT_MODEL, BackendName, Combine, Precision, Transform
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -17,6 +18,20 @@ def choice(flag: str, choices: object, help: str, *, optional: bool = False) -> 
     return click.option(flag, type=kind, default=None if optional else values[0], help=help)
 
 
+def seed(help: str) -> Decorator:
+    return click.option("--seed", default=0, metavar="N", help=help)
+
+
+def overwrite(help: str) -> Decorator:
+    return click.option("--overwrite", is_flag=True, help=help)
+
+
+def _hush(context: click.Context, flag: click.Parameter, quiet: bool) -> bool:
+    if quiet:
+        logging.getLogger("layertap").setLevel(logging.WARNING)
+    return quiet
+
+
 model = click.option("--model", default=DEFAULT_MODEL, metavar="ID|FOLDER", help="A Hugging Face id, or a folder.")
 revision = click.option("--revision", metavar="REV", help="A branch, tag or commit of a hub model.")
 layers = click.option(
@@ -25,10 +40,14 @@ layers = click.option(
 precision = choice(
     "--precision", Precision, "fast: within 2e-3 of float32, stored as float16. exact: float32 throughout."
 )
-device = choice("--device", Device, "Where the model runs.")
+device = click.option("--device", default="auto", metavar="auto|cpu|cuda[:0,1]", help="auto takes a GPU if it can.")
 backend = choice("--backend", BackendName, "What runs the model.")
 threads = click.option("--threads", type=int, metavar="N", help="By default, every core that this process may use.")
 where = click.option(
     "--where", multiple=True, metavar="COLUMN[=VALUE]", help="Only rows with this label or value. Repeatable."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+combine = choice("--combine", Combine, "Make one vector of the layers. Otherwise each stands alone.", optional=True)
+transform = choice("--transform", Transform, "Standardise each dimension of each layer first.", optional=True)
+fit_on = click.option("--fit-on", metavar="STORE", help="Take the transform's statistics from this store.")
+quiet = click.option("--quiet", is_flag=True, callback=_hush, help="Show no progress.")

@@ -1,12 +1,13 @@
 """Print results to standard output."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from layertap.serialise import to_json
 from layertap.sizes import readable_size
 from layertap_engine.options import format_layers
 
@@ -17,7 +18,11 @@ _ISOTROPIC = 0.005
 
 
 def show_json(result: Any) -> None:
-    click.echo(json.dumps(result, default=dataclasses.asdict, allow_nan=False))
+    click.echo(to_json(result))
+
+
+def show_path(path: Path, as_json: bool) -> None:
+    click.echo(json.dumps({"path": str(path)}) if as_json else path)
 
 
 def show_info(info: "Info") -> None:
@@ -48,7 +53,7 @@ def show_info(info: "Info") -> None:
         "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
         "tokens": f"{counts.tokens:,}",
     }
-    _table((line for line in lines.items() if line[1]), "<<")
+    table((line for line in lines.items() if line[1]), "<<")
 
 
 def show_stats(stats: "Stats") -> None:
@@ -58,7 +63,7 @@ def show_stats(stats: "Stats") -> None:
         top = "  ".join(f"{dimension.dim:>4} ({dimension.share:.3f})" for dimension in layer.top_dims)
         shares = top if layer.anisotropy >= _ISOTROPIC else "none: there is no anisotropy to share"
         rows.append((str(layer.layer), f"{layer.anisotropy:z.4f}", f"{layer.mean_norm:.2f}", shares))
-    _table(rows, ">>><")
+    table(rows, ">>><")
 
 
 def show_bench(bench: "Bench") -> None:
@@ -67,17 +72,17 @@ def show_bench(bench: "Bench") -> None:
         "processor": f"{bench.processor}, {bench.threads} thread{'s' * (bench.threads > 1)}",
         "GEMM": f"{bench.gemm_gflops:,.1f} GFLOP/s in float32",
     }
-    _table(lines.items(), "<<")
+    table(lines.items(), "<<")
     click.echo()
     rows = [(w.name, f"{w.tokens_per_second:,.0f}", f"{w.gflops:,.1f}", f"{w.of_gemm:.0%}") for w in bench.workloads]
-    _table([("workload", "tokens/s", "GFLOP/s", "of GEMM"), *rows], "<>>>")
+    table([("workload", "tokens/s", "GFLOP/s", "of GEMM"), *rows], "<>>>")
 
 
 def _few(names: Any) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
 
 
-def _table(rows: Iterable[Sequence[str]], alignments: str) -> None:
+def table(rows: Iterable[Sequence[str]], alignments: str) -> None:
     """Cells are never wrapped or cut, so that a table survives a narrow terminal and a pipe."""
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

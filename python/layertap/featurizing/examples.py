@@ -117,7 +117,7 @@ def find_heads(view: View) -> tuple[Ints, Bools]:
         raise InputError(
             f'{view.name} has no column named "head", which arcs need. Extract a treebank, or use --kind word.'
         )
-    table = view.table([name, "segment", "start"])
+    table = view.table([name, "segment"])
     if np.any(table["segment"]):
         raise InputError(f"{view.name} holds pairs of texts, so a head could count in either. Extract them one by one.")
     try:
@@ -129,7 +129,9 @@ def find_heads(view: View) -> tuple[Ints, Bools]:
     records, indices = view.places
     lead = 0
     if view.options.special == "keep" and len(words := np.flatnonzero(heads >= 0)):  # `index` counts special tokens
-        lead = indices[words[0]] - _word_number(view, records[words[0]], table["start"][words[0]].as_py())
+        lead = indices[words[0]] - _word_number(
+            view, records[words[0]], view.table(["start"])["start"][words[0]].as_py()
+        )
     return np.where(heads > 0, view.find_rows(records, heads - 1 + lead), -1), heads == 0
 
 

@@ -13,6 +13,7 @@ from layertap.featurizing.examples import Examples
 from layertap.featurizing.gather import Gatherer, shuffled_windows
 from layertap_engine.errors import InputError
 from layertap_engine.extras import require
+from layertap_engine.hardware import usable_threads
 from layertap_engine.options import check_positive, check_seed
 from layertap_kernels.arrays import Floats, Ints
 
@@ -44,7 +45,7 @@ class Features:
 
     @cached_property
     def X(self) -> Floats:
-        return self._gather(self._examples.rows)
+        return self._gather(self._examples.rows, usable_threads())
 
     @cached_property
     def y(self) -> Labels | None:
@@ -62,8 +63,7 @@ class Features:
     @property
     def row_numbers(self) -> Ints:
         """For each example, an index into the store's `rows`: the word, the dependent, or the first of the pair."""
-        rows, mask = self._examples.rows[:, 0], self._gather.view.mask
-        return rows.copy() if mask is None else np.searchsorted(np.flatnonzero(mask), rows)
+        return np.searchsorted(self._gather.view.numbers, self._examples.rows[:, 0])
 
     @property
     def missing_heads(self) -> int:

@@ -1,7 +1,8 @@
 """Read any rows of a store, in any order, as features."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any
 
@@ -14,10 +15,13 @@ from layertap_engine.ragged import offsets_of, ranges
 from layertap_engine.store.tables import to_matrix
 from layertap_kernels.arrays import Floats, Ints, Stored
 from layertap_kernels.featurize import Recipe, featurize
+from layertap_kernels.moments import Moments
 
+BLOCK_VALUES = 1 << 20
 WINDOW_BYTES = 64 << 20
 _RUNS = 64
-_KEPT_MAPS, _KEPT_BYTES = 16_384, 1 << 30  # Linux allows a process 65,530 maps
+_KEPT_BYTES, _SCATTERED_BYTES = 64 << 20, 1 << 30
+_MOST_MAPS = 16_384  # Linux allows a process 65,530 maps
 
 
 def recipe_for(
@@ -56,10 +60,11 @@ class Gatherer:
         self._pieces = view.whole.pieces
         self._starts = offsets_of([piece.rows for piece in self._pieces])
         self._open: dict[int, list[Stored]] = {}
-        self._keep = _KEPT_MAPS if scattered else 2
-        if scattered and view.contents.manifest.request.file_format == "parquet":  # decoded, so they take memory
-            largest = max(1, *(piece.rows for piece in self._pieces)) * len(layers) * view.width * 4
-            self._keep = max(2, min(_KEPT_MAPS, _KEPT_BYTES // largest))
+        mapped = view.contents.manifest.request.file_format == "arrow"  # Parquet is decoded, so it takes memory
+        piece_bytes = 4 * view.width * max(1, *(piece.rows for piece in self._pieces))
+        budget = _SCATTERED_BYTES if scattered else _KEPT_BYTES
+        fitting = budget // (piece_bytes * len(view.options.layers if mapped else layers))
+        self._keep = _MOST_MAPS if scattered and mapped else min(max(2, fitting), _MOST_MAPS if scattered else 64)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}
@@ -67,16 +72,23 @@ class Gatherer:
     def following(self, recipe: Recipe) -> "Gatherer":
         return Gatherer(self.view, self.layers, recipe)
 
-    def __call__(self, rows: Ints) -> Floats:
+    def __call__(self, rows: Ints, threads: int = 1) -> Floats:
         out = np.empty((len(rows), self.recipe.width(rows.shape[1])), np.float32)
         pieces = np.searchsorted(self._starts, rows, "right") - 1
         keys = pieces[:, 0] * len(self._pieces) + pieces[:, -1]
         order = np.argsort(keys, kind="stable")
         bounds = np.flatnonzero(np.diff(keys[order], prepend=-1, append=-1)) if len(rows) else ()
-        for start, stop in pairwise(bounds):
-            places = order[start:stop]
+
+        def fill(places: Ints) -> None:
             own = pieces[places[0]]
             featurize(list(map(self._layers_of, own)), rows[places] - self._starts[own], self.recipe, out, places)
+
+        groups = [order[start:stop] for start, stop in pairwise(bounds)]
+        if threads > 1 and len(groups) > 1:
+            with ThreadPoolExecutor(threads, "layertap-gather") as pool:
+                list(pool.map(fill, groups))
+        else:
+            list(map(fill, groups))
         return out
 
     def _layers_of(self, piece: int) -> list[Stored]:
@@ -88,6 +100,16 @@ class Gatherer:
         for stale in list(self._open)[: -self._keep] if len(self._open) > self._keep else ():
             self._open.pop(stale, None)
         return layers
+
+
+def measure(gather: Callable[[Ints], Floats], rows: Ints, width: int) -> Moments:
+    return sum((Moments.of(gather(rows[block])) for block in blocks(len(rows), width)), Moments.empty(width))
+
+
+def blocks(count: int, width: int) -> list[slice]:
+    """Some examples at a time, in order."""
+    size = max(1, BLOCK_VALUES // width)
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def shuffled_windows(count: int, width: int, size: int, chance: np.random.Generator) -> Iterator[Ints]:

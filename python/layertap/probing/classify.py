@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from layertap.featurizing.gather import shuffled_windows
+from layertap.featurizing.gather import blocks, shuffled_windows
 from layertap.probing.architecture import Architecture, architectures
 from layertap.probing.descent import Trained, descend
-from layertap.probing.inputs import Inputs, Words, blocks
+from layertap.probing.inputs import Inputs, Words
 from layertap.probing.linear import Linear, Predictor, WordLinear
 from layertap_kernels.arrays import Bools, Doubles, Ints
 
@@ -125,8 +125,9 @@ class Trainer:
         self, train: Labelled, dev: Labelled, shape: Architecture | None, hopeless: Callable[[int, list[float]], bool]
     ) -> Trained[Classifier]:
         seen, labels, counts = np.unique(train.labels, return_inverse=True, return_counts=True)
-        learner = self._learner(train.inputs, counts, shape)
         size, chance = self._batch_size(len(labels)), np.random.default_rng(self.seed)
+        epoch = math.ceil(len(labels) / size)
+        learner = self._learner(train.inputs, counts, shape, epoch)
 
         def steps() -> Iterator[None]:
             while True:
@@ -134,19 +135,22 @@ class Trainer:
                     inputs, own = train.inputs.read(window, chance), labels[window]
                     for start in range(0, len(window), size):
                         learner.step(inputs[start : start + size], own[start : start + size])
-                        yield self.tick(0)
+                        self.tick(0)
+                        yield
                     del inputs
 
         return descend(
             steps(),
             lambda: Classifier(learner.snapshot(), seen, self.classes, len(labels)),
             lambda classifier: float(classifier.score(dev).bits.mean()),
-            spacing=math.ceil(min(len(labels), 2 * len(dev.labels)) / size),
+            epoch=epoch,
+            dev_batches=math.ceil(len(dev.labels) / size),
             patience=2 if shape is None else 3,
+            most_steps=10_000 if shape is None else 2000,  # a linear probe's steps cost little
             hopeless=hopeless,
         )
 
-    def _learner(self, inputs: Inputs, counts: Ints, shape: Architecture | None) -> Learner:
+    def _learner(self, inputs: Inputs, counts: Ints, shape: Architecture | None, epoch: int) -> Learner:
         log_prior = np.log(counts / counts.sum()).astype(np.float32)
         if shape is None and isinstance(inputs, Words):
             return WordLinear(inputs, log_prior)
@@ -156,7 +160,7 @@ class Trainer:
 
         if shape is None:
             return TorchLinear(inputs.width, log_prior, self.device)
-        return Mlp(inputs, log_prior, shape, self.seed, self.device)
+        return Mlp(inputs, log_prior, shape, epoch, self.seed, self.device)
 
 
 def labelled(inputs: Sequence[Inputs], labels: Sequence[Ints]) -> list[Labelled]:

@@ -9,6 +9,7 @@ GROWTH = 1.25
 """Looks grow apart by this factor, so the rule for stopping means the same at any size."""
 LEAST_GAIN = 0.001
 LEAST_STEPS = 50
+MOST_EPOCHS = 50
 
 Model = TypeVar("Model")
 
@@ -28,16 +29,20 @@ def descend(
     snapshot: Callable[[], Model],
     dev_loss: Callable[[Model], float],
     *,
-    spacing: int,
-    patience: int,
+    epoch: int,
+    dev_batches: int,
+    patience: int = 3,
+    most_steps: int = 2000,
     hopeless: Callable[[int, list[float]], bool] = lambda taken, curve: False,
 ) -> Trained[Model]:
     """Advancing `steps` takes one. Stops once `patience` looks together have gained less than `LEAST_GAIN` each.
 
-    Looks are at least `spacing` steps apart. The untrained model counts too: where there is nothing to learn, it wins.
+    It also stops, gaining or not, once it has passed both `MOST_EPOCHS` and `most_steps`.
+    The untrained model counts too: where there is nothing to learn, it wins.
     """
     best = snapshot()
     curve, best_steps, taken = [dev_loss(best)], 0, 0
+    spacing = min(epoch, 2 * dev_batches)  # so that looking costs less than learning
     while True:
         for _ in range(more := max(spacing, math.ceil(taken * (GROWTH - 1)))):
             next(steps)
@@ -46,7 +51,11 @@ def descend(
             best, best_steps = model, taken
         curve.append(min(curve[-1], loss))
         stalled = len(curve) > patience and not curve[-1 - patience] - curve[-1] >= patience * LEAST_GAIN
-        if (stalled and taken >= LEAST_STEPS) or hopeless(taken, curve):
+        if (
+            (stalled and taken >= LEAST_STEPS)
+            or taken >= max(MOST_EPOCHS * epoch, most_steps)
+            or hopeless(taken, curve)
+        ):
             return Trained(best, curve[-1], best_steps, curve)
 
 

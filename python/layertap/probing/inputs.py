@@ -6,12 +6,11 @@ from typing import Protocol, Self
 
 import numpy as np
 
+from layertap.featurizing.gather import measure
 from layertap_engine.ragged import offsets_of, ranges
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.featurize import Recipe, featurize
-from layertap_kernels.moments import Moments
 
-BLOCK_VALUES = 1 << 21
 UNKNOWN = 0
 
 
@@ -64,17 +63,9 @@ class Vectors:
 
 def standardised(sources: Sequence[Source], rows: Sequence[Ints]) -> list[Vectors]:
     """For each split. Every feature is scaled by its mean and deviation in the first, which is the training split."""
-    train = Vectors((sources[0],), rows[0])
-    moments = Moments.empty(train.width)
-    for block in blocks(len(train), train.width):
-        moments += Moments.of(train.read(block))
+    moments = measure(sources[0], rows[0], sources[0].recipe.width(rows[0].shape[1]))
     recipe = sources[0].recipe.standardising(moments.mean, moments.std)
     return [Vectors((source.following(recipe),), own) for source, own in zip(sources, rows, strict=True)]
-
-
-def blocks(count: int, width: int) -> list[slice]:
-    size = max(1, BLOCK_VALUES // width)
-    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -47,16 +47,20 @@ class TorchLinear:
 class Mlp:
     """Trained by AdamW. What is measured is a running average of its parameters."""
 
-    def __init__(self, inputs: Inputs, log_prior: Floats, shape: Architecture, seed: int, device: str) -> None:
+    def __init__(
+        self, inputs: Inputs, log_prior: Floats, shape: Architecture, epoch: int, seed: int, device: str
+    ) -> None:
+        """An `epoch` is that many steps."""
         self._network = _Network(inputs, log_prior, shape, torch.Generator().manual_seed(seed)).to(device)
         self._average = copy.deepcopy(self._network).requires_grad_(False)
         self._chance = np.random.PCG64(seed)
         self._device, self._steps = device, 0
         groups = [
-            {"params": list(self._network.layers.parameters())},
+            {"params": list(self._network.layers[::2]), "weight_decay": shape.decay / (shape.rate * max(epoch, 20))},
+            {"params": list(self._network.layers[1::2])},  # the biases
             {"params": list(self._network.embeddings.parameters()), "lr": _WORD_RATE_FACTOR * shape.rate},
         ]
-        self._optimiser = torch.optim.AdamW(groups, shape.rate, weight_decay=shape.decay, fused=True)
+        self._optimiser = torch.optim.AdamW(groups, shape.rate, weight_decay=0, fused=True)
 
     def step(self, batch: Floats | Bags, labels: Ints) -> None:
         self._steps += 1

@@ -32,7 +32,7 @@ def save_predictions(path: Path, task: Task, scores: Mapping[Layer, Scores]) -> 
 
 
 def _batches(task: Task, scores: Mapping[Layer, Scores]) -> Iterator[pa.RecordBatch]:
-    test, columns = task.splits[2], {}
+    test, columns = task.splits[2], dict[str, object]()
     records, indices = test.view.whole.places
     for prefix, rows, texts in zip(("", "second_"), test.examples.rows.T, task.text_numbers[2].T, strict=False):
         columns |= {f"{prefix}record": records[rows], f"{prefix}index": indices[rows]}

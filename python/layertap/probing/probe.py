@@ -12,7 +12,7 @@ import numpy as np
 
 from layertap.featurizing.examples import Examples, Exclude, excluded_labels, find_examples, settle_kind
 from layertap.featurizing.pairs import Pairs
-from layertap.outputs import as_json, check_output, writing
+from layertap.outputs import check_output, writing
 from layertap.probing import plot as plotting
 from layertap.probing.controls import open_other_stores, parse_controls
 from layertap.probing.predictions import SUFFIXES, save_predictions
@@ -24,6 +24,7 @@ from layertap.probing.study import Study
 from layertap.probing.task import Task
 from layertap.probing.workers import Workers, choose_device, workers
 from layertap.selection import Where
+from layertap.serialise import to_json
 from layertap.store import Store
 from layertap.view import View
 from layertap_engine.corpus.corpus import Inputs
@@ -42,6 +43,7 @@ from layertap_engine.options import (
 )
 
 TRIALS, RANK = 10, 128
+_CLASSIFIERS = ("linear", "mlp")
 
 log = logging.getLogger("layertap")
 
@@ -100,15 +102,10 @@ def probe(
     if (store is None) == (train is None):
         raise InputError("Give one store, to be split by record, or else --train with --dev and --test.")
     controls, lists = parse_controls(control), _listed(pairs)
-    labelled = {"target": target, "exclude": excluded_labels(exclude), "kind": kind, "pairs": lists}
-    labelled |= {"control": controls, "conditional": conditional, "mdl": mdl, "predictions": predictions}  # type: ignore[dict-item]
-    unused = {
-        "linear": {"trials": trials, "rank": rank},
-        "mlp": {"rank": rank},
-        "structural": {"trials": trials} | labelled,
-    }
-    if stray := next((flag for flag, value in unused[probe].items() if value), None):
-        raise InputError(f"--probe {probe} does not use --{stray}. Leave it out, or choose another --probe.")
+    _refuse_unless(probe, ["mlp"], trials=trials)
+    _refuse_unless(probe, ["structural"], rank=rank)
+    _refuse_unless(probe, _CLASSIFIERS, target=target, exclude=excluded_labels(exclude), kind=kind, pairs=lists)
+    _refuse_unless(probe, _CLASSIFIERS, control=controls, conditional=conditional, mdl=mdl, predictions=predictions)
     output = output and check_output(output, "-o", [".json"], overwrite=overwrite)
     plot = plot and check_output(plot, "--plot", plotting.SUFFIXES, overwrite=overwrite)
     predictions = predictions and check_output(predictions, "--predictions", SUFFIXES, overwrite=overwrite)
@@ -132,7 +129,7 @@ def probe(
         result = _probe_labels(setting, target, kind, lists, exclude, controls, trials, conditional, mdl, predictions)
     if output:
         with writing(Path(output)) as draft:
-            draft.write_text(as_json(result) + "\n")
+            draft.write_text(to_json(result) + "\n")
     if plot:
         plotting.save_plot(Path(plot), result)
     return result
@@ -207,6 +204,12 @@ def _probe_trees(setting: _Setting, rank: int) -> StructuralProbe:
     recovered, arcs, _ = trees[2].score(trees[2].chain())
     chain = float(recovered.sum() / max(1, arcs.sum()))
     return StructuralProbe(views["train"].model.name, rank, seed, Sizes(*map(len, trees)), chain, tuple(layers))
+
+
+def _refuse_unless(probe: ProbeName, users: Sequence[str], **flags: object) -> None:
+    for flag, value in flags.items():
+        if value and probe not in users:
+            raise InputError(f"--probe {probe} does not use --{flag}. Leave it out, or use --probe {users[0]}.")
 
 
 def _listed(pairs: Any) -> list[Inputs]:

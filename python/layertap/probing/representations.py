@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from layertap.featurizing.gather import Gatherer, recipe_for
 from layertap.probing.inputs import Vectors, standardised
 from layertap.probing.results import Layer
 from layertap.store import Store, scaling_for
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
-from layertap_engine.options import Combine, Join, Layers, Transform, format_layers
+from layertap_engine.options import Combine, Join, Layers, Transform, combination_name
 from layertap_kernels.arrays import Ints
 
 
@@ -32,16 +30,14 @@ class Reader:
         scaling_for(views[0], chosen, self.transform, self.fit_on or (Store(views[0]) if self.transform else None))
         recipe_for(views[0], chosen, {}, self.combine or "concat", self.join)
         if self.combine and len(chosen) > 1:
-            return {f"{self.combine}({format_layers(chosen)})": chosen}
+            return {combination_name(self.combine, chosen): chosen}
         return {layer: (layer,) for layer in chosen}
 
     def vectors(self, views: Sequence[View], rows: Sequence[Ints], layers: Sequence[int]) -> list[Vectors]:
         """For train, dev and test."""
         train = views[0].whole
         if self.transform and self.fit_on is None:
-            mask = np.zeros(len(train), bool)
-            mask[rows[0]] = True
-            scaling = View(train.contents, mask, train).measure(layers, {})
+            scaling = train.only(rows[0]).measure(layers, {})
         else:
             scaling = dict(scaling_for(train, layers, self.transform, self.fit_on))
         recipe = recipe_for(train, layers, scaling, self.combine or "concat", self.join)

@@ -29,7 +29,7 @@ def whole_sentences(view: View) -> Examples:
     heads, roots = find_heads(whole)
     chosen = np.ones(len(whole), bool) if view.mask is None else view.mask
     rows, records = np.flatnonzero(chosen & ~whole.special), whole.places[0]
-    lengths = {}
+    lengths: dict[int, int] = {}
     for block in whole.contents.records():
         lengths |= dict(zip(block["record"].to_pylist(), block["words"].value_lengths().to_pylist(), strict=True))
     kept, sentences = [], np.split(rows, np.flatnonzero(np.diff(records[rows])) + 1) if len(rows) else []

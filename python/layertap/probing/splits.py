@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from layertap.featurizing.examples import Examples
-from layertap.selection import Where, parse_where
+from layertap.selection import Where
 from layertap.store import Store, view_of
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
@@ -31,14 +31,13 @@ class Split:
 
 def open_stores(stores: Sequence[Store | PathLike | None], where: Where) -> dict[str, View]:
     """Those of train, dev and test that are given."""
-    views = {name: view_of(store) for name, store in zip(NAMES, stores, strict=True) if store is not None}
+    views = {name: view_of(store, where) for name, store in zip(NAMES, stores, strict=True) if store is not None}
     check_alike(list(views.values()))
     for (name, view), (other_name, other) in combinations(views.items(), 2):
         same = view.contents.manifest.rows_hash == other.contents.manifest.rows_hash
         if same and (view.mask is None or other.mask is None or (view.mask & other.mask).any()):
             log.warning("--%s and --%s share their rows, so the figures are too good.", name, other_name)
-    conditions = parse_where(where)
-    return {name: view.select(conditions) if conditions else view for name, view in views.items()}
+    return views
 
 
 def check_alike(views: Sequence[View]) -> None:

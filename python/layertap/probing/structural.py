@@ -35,7 +35,7 @@ def fit_structure(
     width, chance = vectors[0].width, np.random.default_rng(seed)
     start = chance.standard_normal((width, rank), np.float32) / math.sqrt(width * rank)
     projection, average = torch.tensor(start, device=device, requires_grad=True), torch.tensor(start, device=device)
-    optimiser = torch.optim.Adam([projection], 0.15 / math.sqrt(width * rank), fused=True)
+    optimiser = torch.optim.Adam([projection], fused=True)
 
     def steps() -> Iterator[None]:
         taken = 0
@@ -44,10 +44,13 @@ def fit_structure(
                 for batch in _batches(vectors[0], trees[0], window):
                     with torch.enable_grad():
                         _losses(projection, trees[0], batch).mean().backward()
+                    # Rotating the projection costs nothing, so large steps would make it wander and blur the average.
+                    optimiser.param_groups[0]["lr"] = 0.04 / math.sqrt(width * rank * (1 + taken / 500))
                     optimiser.step()
                     optimiser.zero_grad()
                     average.lerp_(projection.detach(), averaging(taken := taken + 1))
-                    yield tick(0)
+                    tick(0)
+                    yield
 
     def in_order(split: int) -> Iterator[Batch]:
         for first in range(0, len(trees[split]), BATCH):
@@ -61,8 +64,8 @@ def fit_structure(
             padded, lengths = _distances(weights, trees[2], batch)
             yield from (own[:length, :length] for own, length in zip(padded.cpu().numpy(), lengths, strict=True))
 
-    spacing = math.ceil(min(len(trees[0]), 2 * len(trees[1])) / BATCH)
-    trained = descend(steps(), average.clone, dev_loss, spacing=spacing, patience=3)
+    epoch, dev_batches = (math.ceil(len(own) / BATCH) for own in trees[:2])
+    trained = descend(steps(), average.clone, dev_loss, epoch=epoch, dev_batches=dev_batches)
     recovered, arcs, spearman = trees[2].score(predictions(trained.model))
     tick(1)
     spread = interval(recovered, np.arange(len(arcs)), seed, arcs)

@@ -1,0 +1,133 @@
+"""The `probe` command."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.flags import choice
+from layertap.cli.show import show_json, table
+from layertap_engine.options import Join, Kind, ProbeName
+
+if TYPE_CHECKING:
+    from layertap import LayerProbe, Probe, Sizes, StructuralProbe
+
+
+@click.command()
+@click.argument("store", required=False)
+@click.option("--train", metavar="STORE", help="In place of one STORE.")
+@click.option("--dev", metavar="STORE", help="Decides when to stop, and which trial wins. Else a tenth of --train.")
+@click.option("--test", metavar="STORE", help="Gives the figures. Else a tenth of --train.")
+@click.option("--target", metavar="COLUMN", help="upos, deprel, or any column of the rows, records or pairs.")
+@click.option("--exclude", multiple=True, metavar="LABEL", help="Leave out this label's examples. Repeatable.")
+@choice("--kind", Kind, "What an example is. By default a row, or for deprel a word and its head.", optional=True)
+@click.option(
+    "--pairs", multiple=True, metavar="FILE", help="A table of record, first, second and labels, for each store."
+)
+@choice("--join", Join, "How the two vectors of an arc or a pair become one.")
+@flags.layers
+@flags.combine
+@flags.where
+@flags.transform
+@flags.fit_on
+@choice("--probe", ProbeName, "mlp gives the tightest bound. structural recovers the tree, and takes no --target.")
+@click.option("--trials", type=int, metavar="N", help="How many MLPs to try. By default 10.")
+@click.option("--rank", type=int, metavar="N", help="Of the structural probe. By default 128.")
+@click.option(
+    "--control", multiple=True, metavar="NAME", help="identity, task, vectors:FILE or store:PATH[@LAYER]. Repeatable."
+)
+@click.option("--conditional", is_flag=True, help="Also measure what each layer adds to layer 0.")
+@click.option("--mdl", is_flag=True, help="Also measure the online code length.")
+@flags.seed("For the split, the training and the intervals.")
+@flags.device
+@flags.threads
+@click.option("-o", "--output", metavar="FILE", help="Also save the result, as JSON.")
+@click.option("--plot", metavar="FILE", help="Draw it by layer, as PNG, SVG or PDF.")
+@click.option("--predictions", metavar="FILE", help="Save the test predictions, as Parquet, Arrow, CSV or JSONL.")
+@flags.overwrite("Replace those files if they are there.")
+@flags.quiet
+@flags.as_json
+def probe(as_json: bool, **options: Any) -> None:
+    """Measure, in bits, what each layer says about a label.
+
+    \b
+    layertap probe --train train.store --dev dev.store --test test.store --target upos --control identity
+    layertap probe treebank.store --target deprel --probe mlp --layers 8
+
+    One STORE is split by record. Features are always standardised, on the training split alone.
+    """
+    result = layertap.probe(**options)
+    if as_json:
+        show_json(result)
+    elif isinstance(result, layertap.Probe):
+        _show_bits(result)
+    else:
+        _show_trees(result)
+
+
+def _show_bits(result: "Probe") -> None:
+    lines = {
+        "probe": f"{result.probe}, for {result.target} ({result.classes} classes) from {result.kind} features",
+        "examples": _sizes(result.examples),
+        "H(T)": f"{result.h_t:.4f} bits; the majority label has accuracy {result.majority:.4f}",
+        "H(T|word)": f"{result.h_t_given_word:.4f} bits",
+    }
+    table(lines.items(), "<<")
+    click.echo()
+    rows = [_cells(layer) for layer in result.layers]
+    heads = max(rows, key=len)
+    table([list(heads), *([row.get(head, "") for head in heads] for row in rows)], ">" * len(heads))
+    if controls := [(one.layer, control) for one in result.layers for control in one.controls]:
+        click.echo()
+        controls.sort(key=lambda pair: [control.name for control in result.layers[0].controls].index(pair[1].name))
+        cells = [
+            (
+                control.name,
+                str(layer),
+                f"{control.accuracy:.4f}",
+                f"{control.h_t_given_r:.4f}",
+                _within(control.gain, control.gain_interval),
+                "" if control.selectivity is None else f"{control.selectivity:.4f}",
+            )
+            for layer, control in controls
+        ]
+        last = "selectivity" if any(row[-1] for row in cells) else ""
+        table([("control", "layer", "accuracy", "H(T|R)", "gain [95%]", last), *cells], "<>>>>>")
+
+
+def _cells(layer: "LayerProbe") -> dict[str, str]:
+    cells = {
+        "layer": str(layer.layer),
+        "accuracy [95%]": _within(layer.accuracy, layer.accuracy_interval),
+        "H(T|R) [95%]": _within(layer.h_t_given_r, layer.h_t_given_r_interval),
+        "MI": f"{layer.mi:z.4f}",
+    }
+    if layer.mdl:
+        cells |= {"code kbits": f"{layer.mdl.bits / 1000:,.2f}", "compression": f"{layer.mdl.compression:.2f}"}
+    if layer.conditional:
+        cells["beyond layer 0 [95%]"] = _within(layer.conditional.gain, layer.conditional.gain_interval)
+    return cells
+
+
+def _show_trees(result: "StructuralProbe") -> None:
+    lines = {
+        "probe": f"structural, of rank {result.rank}",
+        "sentences": _sizes(result.sentences),
+        "baseline": f"joining each word to the next has UUAS {result.chain_uuas:.4f}",
+    }
+    table(lines.items(), "<<")
+    click.echo()
+    rows = [
+        (str(one.layer), _within(one.uuas, one.uuas_interval), "" if one.spearman is None else f"{one.spearman:.4f}")
+        for one in result.layers
+    ]
+    table([("layer", "UUAS [95%]", "Spearman"), *rows], ">>>")
+
+
+def _sizes(sizes: "Sizes") -> str:
+    return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
+
+
+def _within(value: float, interval: tuple[float, float]) -> str:
+    return f"{value:z.4f} [{interval[0]:z.3f}, {interval[1]:z.3f}]"

@@ -1,0 +1,81 @@
+"""Exports that keep every row and column: one Arrow, Parquet or NumPy file."""
+
+import logging
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from layertap.exports.selected import BLOCK_VALUES, Selected
+from layertap_engine.errors import InputError
+from layertap_engine.options import Format
+from layertap_engine.store.tables import to_column, write_batches
+
+log = logging.getLogger("layertap")
+
+
+def write_table(selected: Selected, path: Path, file_format: Format) -> None:
+    _check_names(selected)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        rows = selected.view.numbers
+        for labels in selected.view.scan(selected.view.row_columns):
+            for start in range(0, len(labels), size := 4 * selected.block_rows):
+                batch = labels[start : start + size]
+                own, rows = rows[: len(batch)], rows[len(batch) :]
+                for name in selected.columns:
+                    column = to_column(selected.read_stored(name, own))
+                    batch = batch.append_column(pa.field(name, column.type, nullable=False), column)
+                yield batch
+
+    write_batches(path, file_format, batches())
+
+
+def write_npz(selected: Selected, path: Path) -> None:
+    """NumPy's own writer needs every array in memory. Nothing here is pickled, so `np.load` takes it as it is."""
+    _check_names(selected)
+    view, rows = selected.view, selected.view.numbers
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in selected.columns:
+            blocks = (selected.read_stored(name, block) for block in selected.blocks(rows))
+            _write_array(archive, name, np.dtype(selected.dtype), (len(rows), selected.width), blocks)
+        for name in view.row_columns:
+            column = view.table([name])[name]
+            if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+                log.warning("Leaving out the column %s, since an npz file cannot hold %s.", name, column.type)
+            else:
+                dtype, plain = _plain(column)
+                size = max(1, BLOCK_VALUES // dtype.itemsize)
+                blocks = (np.asarray(plain[start : start + size]).astype(dtype) for start in range(0, len(rows), size))
+                _write_array(archive, name, dtype, (len(rows),), blocks)
+
+
+def _plain(column: pa.ChunkedArray) -> tuple[np.dtype[Any], pa.ChunkedArray]:
+    """A null becomes -1 among integers, NaN among floats, and otherwise an empty string."""
+    if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        plain = column.fill_null(-1 if pa.types.is_integer(column.type) else np.nan)
+        return np.asarray(plain[:1]).dtype, plain
+    if pa.types.is_boolean(column.type) and not column.null_count:
+        return np.dtype(bool), column
+    plain = column.cast(pa.string()).fill_null("")
+    return np.dtype(f"U{max(1, pc.max(pc.utf8_length(plain)).as_py())}"), plain
+
+
+def _write_array(
+    archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], blocks: Iterable[NDArray[Any]]
+) -> None:
+    # A column's name is the user's text, and must not become a path when the archive is unpacked.
+    with archive.open(name.replace("/", "_").replace("\\", "_") + ".npy", "w", force_zip64=True) as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+        for block in blocks:
+            file.write(block.reshape(-1).view(np.uint8).data)
+
+
+def _check_names(selected: Selected) -> None:
+    if clashes := set(selected.columns) & set(selected.view.row_columns):
+        raise InputError(f'{selected.view.name} has a column named "{min(clashes)}" already. Leave out --combine.')

@@ -1,0 +1,49 @@
+"""The JSON Lines of `extract_features.py` in google-research/bert."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from layertap.exports.selected import Selected
+from layertap.view import View
+from layertap_engine.errors import InputError
+from layertap_engine.options import Combine
+from layertap_kernels.decimals import decimal_rows
+
+log = logging.getLogger("layertap")
+
+
+def layers_for_bert_jsonl(
+    view: View, layers: Sequence[int], combine: Combine | None, *, named: bool
+) -> tuple[int, ...]:
+    """Its layers are the blocks' outputs, so layer 0 has no number there. It is an error only if it was `named`."""
+    if (view.options.unit, view.options.special) != ("token", "keep"):
+        raise InputError(
+            f"--to bert-jsonl holds every token, special ones too, and {view.name} has --unit {view.options.unit} "
+            f"--special {view.options.special}. Make such a store with: {view.command(unit='token', special='keep')}"
+        )
+    if combine:
+        raise InputError("--to bert-jsonl lists each layer by itself. Leave out --combine.")
+    blocks = tuple(layer for layer in layers if layer)
+    if 0 in layers and (named or not blocks):
+        raise InputError("--to bert-jsonl has no number for layer 0, the embeddings. Choose --layers from 1 up.")
+    if 0 in layers:
+        log.info("Leaving out layer 0, which this format has no number for.")
+    return blocks
+
+
+def write_bert_jsonl(selected: Selected, path: Path) -> None:
+    whole = selected.view.whole
+    texts = whole.table(["text"])["text"]
+    numbers = [gather.layers[0] - whole.model.depth - 1 for gather in selected.columns.values()]
+    token = b'{"token": %b, "layers": [' + b", ".join(b'{"index": %d, "values": [%%b]}' % n for n in numbers) + b"]}"
+    with path.open("wb") as file:
+        for record, rows in selected.by_record(selected.view.numbers):
+            file.write(b'{"linex_index": %d, "features": [' % record)
+            for number, block in enumerate(selected.blocks(rows)):
+                strings = texts[block[0] : block[-1] + 1].take(block - block[0]).to_pylist()
+                layers = [decimal_rows(selected.read(name, block), b",") for name in selected.columns]
+                fields = zip((json.dumps(text).encode() for text in strings), *layers, strict=True)
+                file.write(b", " * (number > 0) + b", ".join(token % own for own in fields))
+            file.write(b"]}\n")

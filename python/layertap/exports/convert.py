@@ -1,0 +1,75 @@
+"""`layertap.convert`."""
+
+from pathlib import Path
+
+from layertap.exports.arrays import write_npz, write_table
+from layertap.exports.bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
+from layertap.exports.neurox import check_neurox, write_neurox
+from layertap.exports.projector import check_folder, points_of, write_projector
+from layertap.exports.selected import Selected
+from layertap.featurizing.gather import Gatherer, recipe_for
+from layertap.outputs import check_output, writing
+from layertap.progress import progress
+from layertap.selection import Where
+from layertap.store import Store, scaling_for, view_of
+from layertap_engine.corpus.paths import PathLike
+from layertap_engine.errors import InputError
+from layertap_engine.options import Combine, DType, Export, Layers, Transform, check_choice, check_seed, layer_name
+
+
+def convert(
+    store: Store | PathLike,
+    output: PathLike,
+    *,
+    to: Export,
+    layers: Layers = "all",
+    combine: Combine | None = None,
+    where: Where = (),
+    transform: Transform | None = None,
+    fit_on: Store | PathLike | None = None,
+    dtype: DType | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Path:
+    """Write a store in another tool's format, in bounded memory. The keywords are the flags of `layertap convert`.
+
+    Returns `output`, which is one file, or for the projector a folder. It appears whole, or not at all.
+    """
+    check_choice("to", to, Export)
+    view, path = view_of(store, where), Path(output).expanduser()
+    chosen = view.resolve_in_order(layers)
+    if dtype is not None:
+        check_choice("dtype", dtype, DType)
+        if to not in ("arrow", "parquet", "npz"):
+            raise InputError(f"--to {to} has a number format of its own. Leave out --dtype.")
+    if to == "bert-jsonl":
+        chosen = layers_for_bert_jsonl(view, chosen, combine, named=str(layers).strip().lower() != "all")
+    elif to == "neurox":
+        check_neurox(view)
+    if to == "projector":
+        check_folder(path, overwrite=overwrite)
+        view = points_of(view, check_seed(seed))
+    else:
+        check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
+    if not len(view):
+        raise InputError(f"{view.name} has no rows to export. Check --where.")
+
+    scaling = scaling_for(view, chosen, transform, fit_on)
+    groups = {"vectors": chosen} if combine else {layer_name(layer): (layer,) for layer in chosen}
+    columns = {
+        name: Gatherer(view, own, recipe_for(view, own, scaling, combine or "concat")) for name, own in groups.items()
+    }
+    as_stored = not transform and combine in (None, "concat")
+    with progress(f"Writing {len(view):,} rows to {path}", len(view), quiet=quiet) as step:
+        dtype = dtype or (view.options.dtype if as_stored else "float32")
+        selected = Selected(view, columns, dtype, lambda rows: step(rows, to))
+        if to == "projector":
+            write_projector(selected, path)
+            return path
+        with writing(path) as draft:
+            if to == "arrow" or to == "parquet":
+                write_table(selected, draft, to)
+            else:
+                {"npz": write_npz, "neurox": write_neurox, "bert-jsonl": write_bert_jsonl}[to](selected, draft)
+    return path

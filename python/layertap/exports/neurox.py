@@ -1,0 +1,62 @@
+"""The HDF5 file that NeuroX, contextual-repr-analysis and Hewitt's probes (as `ELMo-disk`) read."""
+
+import json
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from layertap.exports.selected import Selected
+from layertap.view import View
+from layertap_engine.errors import InputError
+from layertap_engine.extras import require
+from layertap_kernels.arrays import Ints
+
+log = logging.getLogger("layertap")
+
+
+def check_neurox(view: View) -> Any:
+    """Returns h5py."""
+    if view.options.unit != "word":
+        raise InputError(
+            f"--to neurox holds words, and {view.name} has a row for each {view.options.unit}. "
+            f"Make a store of words with: {view.command(unit='word')}"
+        )
+    return require("h5py", "--to neurox writes an HDF5 file", "hdf5")
+
+
+def write_neurox(selected: Selected, path: Path) -> None:
+    h5py, whole = check_neurox(selected.view), selected.view.whole
+    rows, texts = selected.view.numbers, whole.table(["text"])["text"]
+    rows = rows[~whole.special[rows]]
+    if not _is_whole(selected.view, rows):  # the tools pair the vectors with a text file, by line and by word
+        log.warning("Some of the input is filtered out, skipped or empty. Take the tool's text from sentence_to_index.")
+    if pc.any(pc.match_substring_regex(texts, r"^$|[\s\pZ]")).as_py():
+        log.warning("Some words are empty or hold a space. A tool that splits its text at spaces will miscount them.")
+    index: dict[str, str] = {}
+    repeats: Counter[str] = Counter()
+    with h5py.File(path, "w") as file:
+        for number, (_, own) in enumerate(selected.by_record(rows)):
+            dataset = file.create_dataset(str(number), (len(selected.columns), len(own), selected.width), np.float32)
+            for start in range(0, len(own), selected.block_rows):
+                block = own[start : start + selected.block_rows]
+                dataset[:, start : start + len(block)] = np.stack(
+                    [selected.read(name, block) for name in selected.columns]
+                )
+            words = texts[own[0] : own[-1] + 1].take(own - own[0]).to_pylist()
+            key = sentence = " ".join(words)
+            while key in index:
+                repeats[sentence] += 1
+                key = f"{sentence} (Occurrence {repeats[sentence] + 1})"
+            index[key] = str(number)
+        file.create_dataset("sentence_to_index", data=[json.dumps(index)], dtype=h5py.string_dtype())
+
+
+def _is_whole(view: View, rows: Ints) -> bool:
+    manifest = view.contents.manifest
+    reading, records = manifest.request.reading, sum(part.records for part in manifest.parts)
+    filtered = view.mask is not None or manifest.skipped or reading.words or reading.where or reading.max_per_word
+    return not filtered and len(np.unique(view.whole.places[0][rows])) == records

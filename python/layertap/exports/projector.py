@@ -1,0 +1,73 @@
+"""A folder for TensorBoard's embedding projector."""
+
+import logging
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from layertap.exports.selected import Selected
+from layertap.outputs import writing
+from layertap.view import View
+from layertap_engine.errors import InputError
+from layertap_kernels.decimals import decimal_rows
+
+MAX_POINTS = 100_000
+METADATA, CONFIG = "metadata.tsv", "projector_config.pbtxt"
+
+_OWN = re.compile(r"vectors(_layer_\d+)?\.tsv|metadata\.tsv|projector_config\.pbtxt")
+_HIDDEN = {"text", "start", "end", "segment", "n_tokens"}
+_BREAKS = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
+
+log = logging.getLogger("layertap")
+
+
+def check_folder(folder: Path, *, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and --to projector writes a folder. Choose another -o.")
+    if (earlier := _earlier_files(folder)) and not overwrite:
+        raise InputError(f"{earlier[0]} exists. Choose another -o, or replace it with --overwrite.")
+
+
+def points_of(view: View, seed: int) -> View:
+    """The rows that have tokens, or a sample of them if the projector could not show them all."""
+    whole = view.whole
+    rows = np.flatnonzero(whole.valid if view.mask is None else whole.valid & view.mask)
+    if len(rows) > MAX_POINTS:
+        log.warning("The projector shows %d points at most. Sampling them from %d, by --seed.", MAX_POINTS, len(rows))
+        rows = np.random.default_rng(seed).choice(rows, MAX_POINTS, replace=False)
+    return whole.only(rows)
+
+
+def write_projector(selected: Selected, folder: Path) -> None:
+    view, alone = selected.view, len(selected.columns) == 1
+    files = {name: "vectors.tsv" if alone else f"vectors_{name}.tsv" for name in selected.columns}
+    labels = view.table(["text", *(name for name in view.row_columns if name not in _HIDDEN)])
+    with ExitStack() as drafts:
+        with drafts.enter_context(writing(folder / METADATA)).open("w", encoding="utf-8", newline="\n") as metadata:
+            metadata.write(_line(labels.column_names))
+            for batch in labels.to_batches():
+                metadata.writelines(_line(row.values()) for row in batch.to_pylist())
+        for name, file in files.items():
+            with drafts.enter_context(writing(folder / file)).open("wb") as vectors:
+                for block in selected.blocks(selected.view.numbers):
+                    vectors.writelines(row + b"\n" for row in decimal_rows(selected.read(name, block), b"\t"))
+        drafts.enter_context(writing(folder / CONFIG)).write_text(
+            "".join(
+                f'embeddings {{\n  tensor_name: "{name}"\n  tensor_path: "{file}"\n  metadata_path: "{METADATA}"\n}}\n'
+                for name, file in files.items()
+            )
+        )
+        for earlier in _earlier_files(folder):  # old vectors must never meet new labels
+            earlier.unlink()
+
+
+def _earlier_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob("*") if _OWN.fullmatch(file.name))
+
+
+def _line(values: Iterable[object]) -> str:
+    """The projector knows no quoting, so tabs and line breaks become spaces."""
+    return "\t".join("" if value is None else _BREAKS.sub(" ", str(value)) for value in values) + "\n"
