@@ -194,3 +194,14 @@ def test_the_documented_examples_run(bert, write, tmp_path, monkeypatch):
         ):
             exec(example, names)
     assert (len(names["X"]), len(names["y"]), len(names["table"]), len(names["store"])) == (8, 8, 9, 7)
+    for example in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/features.md").read_text(), re.S):
+        exec(example, names)
+    assert (names["X_test"].shape, names["vectors"].shape) == ((6, 64), (8, 32))
+
+
+def test_stats_combine_layers(treebank):
+    store = treebank()
+    (combined,) = layertap.stats(store, layers="1-2", combine="sum", where="upos=NOUN").layers
+    nouns = store.select(upos="NOUN")
+    norms = np.linalg.norm(nouns.vectors(1) + nouns.vectors(2), axis=1)
+    assert (combined.layer, combined.mean_norm) == ("sum(1-2)", pytest.approx(norms.mean()))
