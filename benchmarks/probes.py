@@ -4,11 +4,11 @@ python benchmarks/probes.py TRAIN.store DEV.store
 """
 
 import argparse
+import logging
 import math
 import os
 import statistics
 import time
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -54,9 +54,9 @@ def tune(train, dev):
     return C, next(tol for tol in TOLERANCES if logistic_regression(train, dev, layer, C, tol)[1] < min(losses) + SLACK)
 
 
-def race_probes(train, dev, rounds):
+def race_probes(train, dev, rounds, settings):
     """Our time covers reading, scaling, testing and the intervals too."""
-    C, tol = tune(train, dev)
+    C, tol = settings or tune(train, dev)
     times = []
     for _ in range(rounds):
         ours, result = timed(lambda: layertap.probe(train=train, dev=dev, test=dev, target="upos", quiet=True))
@@ -105,10 +105,13 @@ def main():
     parser.add_argument("train", type=layertap.open)
     parser.add_argument("dev", type=layertap.open)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--settings", type=float, nargs=2, metavar=("C", "TOL"), help="the peer's, from an earlier search"
+    )
     arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
+    logging.disable()  # dev serves as the test split too
     race_arcs(arguments.train, 3 * arguments.rounds)
-    race_probes(arguments.train, arguments.dev, arguments.rounds)
+    race_probes(arguments.train, arguments.dev, arguments.rounds, arguments.settings)
 
 
 if __name__ == "__main__":

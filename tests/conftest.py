@@ -6,10 +6,36 @@ import pytest
 from hypothesis import settings
 
 from layertap.cli.main import main
+from layertap_engine.devices import gpu_count
 from reference import random_treebank, save_tiny_bert
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu_unless_marked(request, monkeypatch):
+    """Other tests mean the CPU, also on a machine that has a GPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("layertap_engine.devices._driver", lambda: None)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def fake_gpus(monkeypatch):
+    """The driver reports two GPUs. Nothing can run on them."""
+
+    def count(pointer):
+        pointer._obj.value = 2
+        return 0
+
+    driver = SimpleNamespace(cuDeviceGetCount=count, cuDeviceGet=lambda handle, gpu: 1)
+    monkeypatch.setattr("layertap_engine.devices._driver", lambda: driver)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -77,7 +103,7 @@ def treebank(bert, tmp_path_factory):
     def extract(size=150, seed=0, model=bert, **options):
         folder = tmp_path_factory.mktemp("treebank")
         (folder / "a.conllu").write_text(random_treebank(size, seed))
-        options = {"backend": "onnx", "part_rows": 300, "quiet": True} | options
+        options = {"backend": "onnx", "device": "cpu", "part_rows": 300, "quiet": True} | options
         return layertap.extract(folder / "a.conllu", folder / "store", model=model, **options)
 
     return extract

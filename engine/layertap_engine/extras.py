@@ -5,7 +5,13 @@ from typing import Any
 
 from layertap_engine.errors import InputError
 
-_PACKAGES = {"torch": 'torch "transformers>=5"', "sklearn": "scikit-learn", "plot": "matplotlib", "hdf5": "h5py"}
+_PACKAGES = {
+    "torch": '"torch>=2.11" "transformers>=5"',
+    "sklearn": "scikit-learn",
+    "plot": "matplotlib",
+    "hdf5": "h5py",
+    "ray": "ray",
+}
 
 
 def require(module: str, reason: str, extra: str = "torch") -> Any:

@@ -22,8 +22,9 @@ Format = Literal["arrow", "parquet"]
 InputFormat = Literal["auto", "text", "conllu", "conll", "csv", "tsv", "jsonl", "json", "parquet", "arrow"]
 Match = Literal["casefold", "exact", "lemma"]
 OnError = Literal["stop", "skip"]
-Device = Literal["auto", "cpu"]
-BackendName = Literal["auto", "onnx", "native", "transformers"]
+Device = str
+"""auto, cpu, cuda, or some GPUs, as in cuda:0,1."""
+BackendName = Literal["auto", "onnx", "native", "torch", "transformers"]
 Transform = Literal["zscore"]
 Combine = Literal["concat", "sum", "mean"]
 Kind = Literal["word", "arc", "pair"]

@@ -6,8 +6,11 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
+
+_STRETCH = 2 << 20
 
 
 @contextmanager
@@ -41,10 +44,28 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def remove_drafts(folder: Path) -> None:
+class SummingFile:
+    """Takes a file's `checksum` as it is written, in stretches, so that each byte is fetched from memory once."""
+
+    closed = False
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._digest = file, xxhash.xxh3_128()
+
+    def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _STRETCH):
+            self._digest.update(stretch := view[start : start + _STRETCH])
+            self._file.write(stretch)
+
+    def checksum(self) -> str:
+        return self._digest.hexdigest()
+
+
+def remove_drafts(folder: Path, prefix: str = "") -> None:
     """Delete what killed writers left behind. The caller must hold a lock that keeps out live ones."""
-    for draft in folder.glob(f"*.{'[0-9a-f]' * 12}.tmp"):
-        draft.unlink()
+    for draft in folder.glob(f"{prefix}*.{'[0-9a-f]' * 12}.tmp"):
+        draft.unlink(missing_ok=True)
 
 
 def _sync(path: Path, mode: int) -> None:

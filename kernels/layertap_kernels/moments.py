@@ -37,6 +37,22 @@ class Moments:
         shift = rows[0].astype(np.float64)
         total, squares, unit_sum, unit_squares = np.zeros((4, width))
         norm_sum = _accumulate(rows, shift, total, squares, unit_sum, unit_squares)
+        return cls.from_sums(count, norm_sum, shift, total, squares, unit_sum, unit_squares)
+
+    @classmethod
+    def from_sums(
+        cls,
+        count: int,
+        norm_sum: float,
+        shift: Doubles,
+        total: Doubles,
+        squares: Doubles,
+        unit_sum: Doubles,
+        unit_squares: Doubles,
+    ) -> Self:
+        """`total` is Σ(x - shift), and `squares` is Σ(x - shift)²."""
+        if count == 0:
+            return cls.empty(len(shift))
         deviations = np.maximum(squares - total * total / count, 0)
         return cls(count, norm_sum, shift + total / count, deviations, unit_sum, unit_squares)
 

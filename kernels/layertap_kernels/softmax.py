@@ -43,18 +43,21 @@ def adam_step(
     momentum: Floats,
     power: Floats,
     spare: Floats,
+    penalty: float,
     rate: float,
     forgetting: float,
     averaging: float,
 ) -> None:
     """Adam, with one second moment for each class, and a running average of the weights.
 
+    The loss gains penalty / 2 times the squared weights.
     `gradient` and `momentum` are (width, classes). `weights` and `average` have the bias as one more row.
     """
     width, classes = gradient.shape
     spare[:] = 0
     for j in range(width):
         for k in range(classes):
+            gradient[j, k] += np.float32(penalty) * weights[j, k]
             spare[k] += gradient[j, k] * gradient[j, k]
     for k in range(classes):
         power[k] += forgetting * (spare[k] / width - power[k])

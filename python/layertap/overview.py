@@ -39,8 +39,10 @@ class Info:
     model: str
     revision: str | None
     backend: str
+    device: str
+    """cpu or cuda."""
     error: tuple[float, ...] | None
-    """For each of `layers`, as measured on a sample. None if the back end computes in float32."""
+    """For each of `layers`, as measured on a sample. None in float32, or if the plan was made without its GPU."""
     inputs: tuple[str, ...]
     rows: int
     """As planned, whether finished or not."""
@@ -88,6 +90,7 @@ def info(store: Store | PathLike, *, verify: bool = False) -> Info:
         model=request.model.name,
         revision=request.model.revision,
         backend=manifest.backend,
+        device=manifest.device,
         error=manifest.error,
         inputs=tuple(file.path for file in request.inputs),
         rows=manifest.rows,

@@ -188,11 +188,7 @@ class _ByLayer(dict[int, Value]):
 def open(path: PathLike) -> Store:
     """Open a finished store. Vectors stay on disk until they are asked for."""
     folder = StoreFolder.open(Path(path).expanduser())
-    if missing := folder.missing_parts():
-        raise InputError(
-            f"{path} is unfinished: {len(missing)} of its {len(folder.manifest.parts)} parts are missing. "
-            "Run the same `layertap extract` again to finish it."
-        )
+    folder.require_complete()
     return Store(View(folder))
 
 

@@ -1,25 +1,32 @@
 """`layertap.bench`."""
 
+import logging
+import os
 import random
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from layertap.encoder import Encoder
+from layertap_engine.backends.card import Card
 from layertap_engine.backends.gemm import Gemm
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.corpus.fields import Columns
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.corpus.sample import sample_texts
+from layertap_engine.devices import gpu_name, parse_device
 from layertap_engine.errors import InputError
 from layertap_engine.hardware import processor_name
+from layertap_engine.models.hub import locate
 from layertap_engine.models.model import load_model
 from layertap_engine.models.network import Network
+from layertap_engine.models.random_bert import save_random_bert
 from layertap_engine.options import DEFAULT_MODEL, BackendName, Device, Layers, Precision
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.plan import plan_store
@@ -30,6 +37,10 @@ from layertap_kernels.arrays import Ints
 
 _WORKLOADS = {"sentences": (4, 24), "paragraphs": (80, 200)}  # words in a record
 _ROUNDS = 3
+_MOST_BYTES = 4 << 30
+RANDOM = "random"
+
+log = logging.getLogger("layertap")
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,11 @@ class Workload:
     gflops: float
     """The model's arithmetic, at that speed."""
     of_gemm: float
-    """`gflops` over the machine's float32 matrix product rate."""
+    """`gflops` over the device's matrix product rate."""
+    gb_per_second: float
+    """Of vectors stored."""
+    of_output: float | None
+    """That, over the slower of the disk's rate and a GPU's copy rate. None with `no_vectors`."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +64,15 @@ class Bench:
     model: str
     backend: str
     processor: str
+    gpu: str | None
     threads: int
     startup_seconds: float
     gemm_gflops: float
+    """In float32, or in float16 on a GPU that computes in it."""
+    copy_gb_per_second: float | None
+    """From a GPU to pinned memory."""
+    disk_gb_per_second: float
+    """Of plain writes to the temporary folder, synced."""
     workloads: tuple[Workload, ...]
 
 
@@ -61,6 +82,7 @@ def bench(
     revision: str | None = None,
     layers: Layers = "all",
     precision: Precision = "fast",
+    no_vectors: bool = False,
     device: Device = "auto",
     backend: BackendName = "auto",
     threads: int | None = None,
@@ -68,38 +90,94 @@ def bench(
 ) -> Bench:
     """Time whole extractions of made-up text into a temporary folder, for about `seconds` in all.
 
-    Rounds alternate with float32 matrix products on the same threads, and the medians are reported.
+    Rounds alternate with bare matrix products, and the medians are reported. The model "random" is BERT-base with
+    random weights, which also stands in for the default model if that cannot be downloaded. It uses one GPU at most.
     """
     if not 0 < seconds < 1e6:
         raise InputError(f"--seconds cannot be {seconds}. Give a number above 0.")
-    start = time.perf_counter()
-    extractor = Encoder(
-        model, revision=revision, layers=layers, precision=precision, device=device, backend=backend, threads=threads
-    )._extractor
-    startup = time.perf_counter() - start
-    body = extractor.model.body  # the arithmetic is counted from a network's weights, which a torch module hides
-    network = body if isinstance(body, Network) else load_model(model, revision).network
-    gemm, each = Gemm(extractor.threads), seconds / (len(_WORKLOADS) * (_ROUNDS + 1))
-    gemm_rates, rates = [gemm.rate(each / 8)], {}
-    for name, lengths in _WORKLOADS.items():
+    parse_device(device)
+    with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
+        if made_up := model == RANDOM or (model == DEFAULT_MODEL and not _is_at_hand(revision)):
+            model, revision = save_random_bert(Path(folder), sample_texts()), None
+        start = time.perf_counter()
+        extractor = Encoder(
+            model,
+            revision=revision,
+            layers=layers,
+            precision=precision,
+            device=device,
+            backend=backend,
+            threads=threads,
+        )._extractor
+        if no_vectors:
+            extractor = replace(extractor, options=replace(extractor.options, no_vectors=True))
+            start = time.perf_counter()
+            extractor.load()
+        startup = time.perf_counter() - start
+        body = extractor.model.body  # the arithmetic is counted from a network's weights, which a torch module hides
+        network = body if isinstance(body, Network) else load_model(model, revision).network
+        return _measure(extractor, network, RANDOM if made_up else extractor.model.card.name, startup, seconds)
+
+
+def _is_at_hand(revision: str | None) -> bool:
+    try:
+        locate(DEFAULT_MODEL, revision)
+    except InputError:
+        log.warning("%s cannot be downloaded. Measuring the same shape with random weights.", DEFAULT_MODEL)
+        return False
+    return True
+
+
+def _measure(extractor: Extractor, network: Network, name: str, startup: float, seconds: float) -> Bench:
+    gpus, each = extractor.choice.gpus, seconds / (len(_WORKLOADS) * (_ROUNDS + 1))
+    gemm = Card(gpus[0], half=extractor.choice.error is not None) if gpus else Gemm(extractor.threads)
+    row_bytes = 0 if extractor.options.no_vectors else extractor.vector_bytes
+    gemm_rates, rounds = [gemm.rate(each / 8)], {}
+    for workload, lengths in _WORKLOADS.items():
         _time(extractor, list(_records(1, lengths)))  # compiles the kernels, if need be
-        words = 400 * extractor.threads
-        words = max(words, round(words * each / _time(extractor, list(_records(words, lengths)))))
-        texts = list(_records(words, lengths))
-        times = []
+        words = (10_000 if gpus else 400) * extractor.threads
+        words = max(words, round(words * each / _time(extractor, list(_records(words, lengths)))[0]))
+        texts = list(_records(min(words, _MOST_BYTES // max(1, row_bytes)), lengths))
+        laps = []
         for _ in range(_ROUNDS):
-            times.append(_time(extractor, texts))
+            laps.append(_time(extractor, texts))
             gemm_rates.append(gemm.rate(each / 8))
-        rates[name] = extractor.model.tokenizer(texts, special=True).lengths, statistics.median(times)
+        rounds[workload] = extractor.model.tokenizer(texts, special=True).lengths, *statistics.median_low(laps)
 
     peak, workloads = statistics.median(gemm_rates), []
-    for name, (tokens, elapsed) in rates.items():
-        flops = _flops(network, max(extractor.options.layers), tokens) / elapsed
-        workloads.append(Workload(name, int(tokens.sum()), float(tokens.sum() / elapsed), flops / 1e9, flops / peak))
-    card = extractor.model.card
+    disk, copy = disk_rate(extractor.lanes, each / 4), gemm.copy_rate(each / 8) if isinstance(gemm, Card) else None
+    for workload, (tokens, elapsed, rows) in rounds.items():
+        flops, output = _flops(network, max(extractor.options.layers), tokens) / elapsed, rows * row_bytes / elapsed
+        of_output, count = output / min(disk, copy or disk) if row_bytes else None, int(tokens.sum())
+        workloads.append(Workload(workload, count, count / elapsed, flops / 1e9, flops / peak, output / 1e9, of_output))
     return Bench(
-        card.name, extractor.backend.name, processor_name(), extractor.threads, startup, peak / 1e9, tuple(workloads)
+        model=name,
+        backend=extractor.backend.name,
+        processor=processor_name(),
+        gpu=gpu_name(gpus[0]) if gpus else None,
+        threads=extractor.threads,
+        startup_seconds=startup,
+        gemm_gflops=peak / 1e9,
+        copy_gb_per_second=copy and copy / 1e9,
+        disk_gb_per_second=disk / 1e9,
+        workloads=tuple(workloads),
     )
+
+
+def disk_rate(threads: int, seconds: float) -> float:
+    """Bytes a second, when each thread writes and syncs one file after another in the temporary folder."""
+    data, start = np.random.default_rng(0).bytes(32 << 20), time.perf_counter()
+
+    def write(_: int) -> int:
+        written = 0
+        while not written or time.perf_counter() - start < seconds:
+            with tempfile.TemporaryFile(buffering=0) as file:
+                written += sum(file.write(data) for _ in range(4))
+                os.fsync(file.fileno())
+        return written
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(write, range(threads))) / (time.perf_counter() - start)
 
 
 def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
@@ -109,21 +187,22 @@ def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
         yield " ".join(chance.choices(vocabulary, k=length))
 
 
-def extract_with(extractor: Extractor, file: Path, path: Path) -> None:
-    """What `extract` does to make a new store, once its model is loaded."""
+def extract_with(extractor: Extractor, file: Path, path: Path) -> int:
+    """What `extract` does to make a new store, once its model is loaded. Returns how many rows it has."""
     with open_corpus(file, "text", None, Columns()) as corpus, claim(path):
         request = Request(extractor.model.card, extractor.options, "arrow", corpus.inputs)
         store = plan_store(path, corpus, extractor, request, None)
         run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
+    return store.manifest.rows
 
 
-def _time(extractor: Extractor, texts: list[str]) -> float:
-    """The seconds from a text file to a finished store."""
+def _time(extractor: Extractor, texts: list[str]) -> tuple[float, int]:
+    """The seconds from a text file to a finished store, and its rows."""
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
         (file := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
         start = time.perf_counter()
-        extract_with(extractor, file, Path(folder, "store"))
-        return time.perf_counter() - start
+        rows = extract_with(extractor, file, Path(folder, "store"))
+        return time.perf_counter() - start, rows
 
 
 def _flops(network: Network, depth: int, lengths: Ints) -> float:

@@ -8,6 +8,7 @@ import pytest
 import layertap
 from layertap import progress
 from layertap.cli.commands import commands
+from layertap_engine.models import random_bert
 from reference import TREEBANK, snapshot
 
 
@@ -113,3 +114,13 @@ def test_bench_states_speed_against_gemm(cli, bert):
         linear, attention = 3 * 2 * (4 * 32 * 32 + 2 * 32 * 80), 3 * 4 * 32 * 48
         assert linear < 1e9 * workload["gflops"] / workload["tokens_per_second"] <= linear + attention + 1e-6
         assert workload["of_gemm"] == pytest.approx(workload["gflops"] / result["gemm_gflops"])
+
+
+def test_bench_needs_no_network(cli, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("layertap.throughput.DEFAULT_MODEL", "nobody/nothing")
+    for size, value in {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1}.items():
+        monkeypatch.setitem(random_bert.CONFIG, size, value)
+    result = cli("bench", "--model", "nobody/nothing", "--seconds", "0.2", "--no-vectors", "--backend", "onnx")
+    assert "random, onnx back end" in result.out
+    assert "random weights" in result.err

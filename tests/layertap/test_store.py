@@ -194,7 +194,9 @@ def test_the_documented_examples_run(bert, write, tmp_path, monkeypatch):
         ):
             exec(example, names)
     assert (len(names["X"]), len(names["y"]), len(names["table"]), len(names["store"])) == (8, 8, 9, 7)
-    for example in re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/features.md").read_text(), re.S):
+    for example in re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/features.md").read_text(), re.S
+    ):
         exec(example, names)
     assert (names["X_test"].shape, names["vectors"].shape) == ((6, 64), (8, 32))
 

@@ -1,10 +1,12 @@
 """The whole contract between the pipeline and a back end."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
 from layertap_engine.models.network import Network
 from layertap_engine.tokenize.batch import Batch
-from layertap_kernels.arrays import Floats
+from layertap_kernels.arrays import Bools, Floats, Stored
+from layertap_kernels.moments import Moments
 
 
 class Backend(Protocol):
@@ -19,6 +21,25 @@ class Backend(Protocol):
 
         Uses the calling thread alone, releases the GIL, and may be called from several threads at once.
         """
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A batch's spans, by layer. Some are whole rows, and the others are pieces that the host must join."""
+
+    moments: list[Moments]
+    """Of the whole rows, before they were cast."""
+    vectors: list[Stored]
+    """The whole rows, in the storage type. Empty if no vectors are stored."""
+    pieces: list[Floats]
+
+
+@runtime_checkable
+class Finisher(Protocol):
+    """A back end that also measures and casts rows on its device, and so copies only what will be stored."""
+
+    def finish(self, batch: Batch, whole: Bools) -> Finished | None:
+        """None if a value may not be finite once stored. The caller then looks for it, with `run`."""
 
 
 def batch_tokens_for(network: Network) -> int:

@@ -1,55 +1,107 @@
-"""Measure how far the native back end strays from float32, once for each model."""
+"""Measure how far a back end strays from float32 on the CPU, on a built-in sample."""
 
 import json
 import logging
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from layertap_engine.backends.backend import Backend
-from layertap_engine.backends.cache import cached_file
+from layertap_engine.backends.cache import cached_file, source_key
+from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.native import NativeBackend
 from layertap_engine.backends.native_weights import NativeWeights, cache_key
 from layertap_engine.backends.onnx_runtime import OnnxBackend
 from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.models.model import Model
-from layertap_engine.publish import publish_text
+from layertap_engine.options import Options
+from layertap_engine.publish import publish_text, publishing
 from layertap_engine.ragged import places
 from layertap_engine.tokenize.batch import Batch
+from layertap_kernels.arrays import Doubles, Floats
+from layertap_kernels.moments import Moments
+from layertap_kernels.pooling import pool
 from layertap_kernels.tiles import Variant
 
+FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
 _FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean square
 
 log = logging.getLogger("layertap")
 
 
 def native_errors(model: Model, weights: NativeWeights, variant: Variant, threads: int) -> list[float]:
-    """Each layer's relative error over the tokens of a built-in sample, once stored as float16."""
+    """Each layer's relative error, once stored as float16. Integer sums are exact, so it is measured only once."""
 
     def write(path: Path) -> None:
         log.info("Checking the native back end against float32 for %s. This happens once.", model.card.name)
-        publish_text(path, json.dumps(_measure(model, weights, variant, threads)))
+        layers, batch = range(model.network.depth + 1), _sample(model)
+        backends: list[Backend] = [
+            OnnxBackend(model, layers, maximum=False),
+            NativeBackend(weights, layers, variant, maximum=False),
+        ]
+        with ThreadPoolExecutor(threads) as workers:
+            expected, found = workers.map(lambda backend: backend.run(batch), backends)
+        publish_text(path, json.dumps(np.hypot(_errors(found, expected, batch), _FLOAT16_ERROR).tolist()))
 
     errors: list[float] = json.loads(cached_file(f"{cache_key(model)}/error.json", write).read_text())
     return errors
 
 
-def _measure(model: Model, weights: NativeWeights, variant: Variant, threads: int) -> list[float]:
-    layers = range(model.network.depth + 1)
+def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tuple[float, ...]:
+    """For each of the layers. It covers the device's pooling and statistics too.
+
+    It is measured on every start, since a driver or a library may have changed.
+    """
+    tokens = _sample(model)
+    longer = np.append(tokens.starts[1:] == tokens.stops[:-1], False) & (np.arange(len(tokens.starts)) % 8 == 7)
+    batch = Batch(tokens.ids, tokens.positions, tokens.segments, tokens.offsets, tokens.starts, tokens.stops + longer)
+    reference, spans = _reference(model, tokens), np.arange(len(longer))
+    expected = [
+        pool(reference[layer], spans, spans + 1 + longer, maximum=options.pool == "max") for layer in options.layers
+    ]
+    found = backend.run(batch)
+    errors = _errors(found, expected, batch)
+    if finished := backend.finish(batch, np.ones(len(spans), bool)):
+        for layer, (values, moments) in enumerate(zip(found, finished.moments, strict=True)):
+            true = Moments.of(values)
+            pairs = [(moments.deviations, true.deviations), (moments.unit_squares, true.unit_squares)]
+            pairs += (
+                [(finished.vectors[layer].astype(np.float64), values.astype(np.float64))] if finished.vectors else []
+            )
+            if not all(np.linalg.norm(ours - theirs) <= FAST_LIMIT * np.linalg.norm(theirs) for ours, theirs in pairs):
+                errors[layer] = np.inf
+    return tuple(np.hypot(errors, _FLOAT16_ERROR * (options.precision == "fast")).tolist())
+
+
+def _sample(model: Model) -> Batch:
+    """With a span for every ordinary token."""
     tokens = model.tokenizer(sample_texts(), special=True).truncated(model.network.max_length)
     rows = np.flatnonzero(~tokens.special)
-    batch = Batch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, rows, rows + 1)
-    backends: list[Backend] = [
-        OnnxBackend(model, layers, maximum=False),
-        NativeBackend(weights, layers, variant, maximum=False),
-    ]
-    with ThreadPoolExecutor(threads) as pool:
-        expected, found = pool.map(lambda backend: np.array(backend.run(batch), np.float64), backends)
+    return Batch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, rows, rows + 1)
+
+
+def _reference(model: Model, batch: Batch) -> Floats:
+    """(layers, spans, width), from the CPU."""
+
+    def write(path: Path) -> None:
+        states = OnnxBackend(model, range(model.network.depth + 1), maximum=False).run(batch)
+        with publishing(path) as draft, draft.open("wb") as file:
+            np.save(file, states)
+
+    sample = Path(__file__).parents[1] / "corpus/sample.txt"
+    name = f"reference/{model.card.hash[:24]}-{source_key(Path(__file__), sample)}/states.npy"
+    states: Floats = np.load(cached_file(name, write))
+    return states
+
+
+def _errors(found: Sequence[Floats], expected: Sequence[Floats], batch: Batch) -> Doubles:
+    true = np.array(expected, np.float64)
+    errors = np.zeros(len(true))
     # GPT-2's first token has values so large that they would hide the error in all the others.
-    errors = np.zeros(len(layers))
-    for chosen in (slice(None), batch.positions[rows] > 0):
-        sizes = (np.linalg.norm(values[:, chosen], axis=(1, 2)) for values in (found - expected, expected))
+    for chosen in (slice(None), batch.positions[batch.starts] > 0):
         with np.errstate(all="ignore"):
+            sizes = (np.linalg.norm(values[:, chosen], axis=(1, 2)) for values in (np.array(found) - true, true))
             errors = np.maximum(errors, np.divide(*sizes))
-    return [float(error) for error in np.hypot(np.nan_to_num(errors, nan=np.inf, posinf=np.inf), _FLOAT16_ERROR)]
+    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)

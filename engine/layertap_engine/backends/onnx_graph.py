@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from layertap_engine.models.checkpoint import Tensor
 from layertap_engine.models.forward import forward
@@ -18,6 +18,7 @@ from layertap_engine.models.network import Activation, Embeddings, Linear, Netwo
 from layertap_engine.publish import publishing
 
 _ALIGNMENT = 1 << 16  # the coarsest offset that any system needs to map a file
+_FLOAT32 = np.dtype("<f4")
 
 
 class OnnxOps:
@@ -33,7 +34,8 @@ class OnnxOps:
         self._initializers: list[TensorProto] = []
         self._outputs: list[ValueInfoProto] = []
         self._grid: tuple[str, str, str] | None = None
-        self._weights: list[tuple[int, Tensor]] = []
+        self._weights: list[tuple[int, Tensor, np.dtype[Any]]] = []
+        self._product_type: np.dtype[Any] = _FLOAT32
         self._size = 0
 
     def embed(self, embeddings: Embeddings) -> str:
@@ -44,7 +46,8 @@ class OnnxOps:
         return self._node("Add", x, self._node("Gather", self._weight(embeddings.positions), "position_ids"))
 
     def linear(self, x: str, w: Linear, activation: Activation | None = None, residual: str | None = None) -> str:
-        y = self._node("Gemm", x, self._weight(w.weight), self._weight(w.bias), transB=1)
+        weight, bias = (self._weight(tensor, self._product_type) for tensor in (w.weight, w.bias))
+        y = self._node("Gemm", x, weight, bias, transB=1)
         if activation == "relu":
             y = self._node("Relu", y)
         elif activation:
@@ -72,28 +75,34 @@ class OnnxOps:
         return matrices  # the graph does not know which tokens will be pooled
 
     def tap(self, name: str, x: str) -> None:
-        self._nodes.append(helper.make_node("Identity", [x], [name]))
-        self._outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, ["tokens", self._width]))
+        self._output(name, x, TensorProto.FLOAT, ["tokens", self._width])
 
     def write_graph(self, path: Path) -> None:
         with publishing(path) as draft:
-            draft.write_bytes(self._model().SerializeToString())
+            draft.write_bytes(self.serialise())
 
     def write_weights(self, path: Path) -> None:
-        with publishing(path) as draft, draft.open("wb") as file:
-            for offset, tensor in self._weights:
+        with publishing(path) as draft, draft.open("wb") as file, np.errstate(over="ignore"):
+            for offset, tensor, dtype in self._weights:
                 file.seek(offset)
-                file.write(np.ascontiguousarray(tensor.load(), "<f4").data)
+                file.write(np.ascontiguousarray(tensor.load(), dtype).data)
 
-    def _model(self) -> ModelProto:
-        shapes = {"input_ids": "tokens", "position_ids": "tokens", "token_type_ids": "tokens", "offsets": "bounds"}
-        inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, [size]) for name, size in shapes.items()]
-        return helper.make_model(
-            helper.make_graph(self._nodes, "layertap", inputs, self._outputs, self._initializers),
+    def serialise(self) -> bytes:
+        model = helper.make_model(
+            helper.make_graph(self._nodes, "layertap", self._inputs(), self._outputs, self._initializers),
             opset_imports=[helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)],
             ir_version=9,
             producer_name="layertap",
         )
+        return bytes(model.SerializeToString())
+
+    def _inputs(self) -> list[ValueInfoProto]:
+        shapes = {"input_ids": "tokens", "position_ids": "tokens", "token_type_ids": "tokens", "offsets": "bounds"}
+        return [helper.make_tensor_value_info(name, TensorProto.INT64, [size]) for name, size in shapes.items()]
+
+    def _output(self, name: str, x: str, kind: int, shape: list[str | int] | None) -> None:
+        self._nodes.append(helper.make_node("Identity", [x], [name]))
+        self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
 
     def _lay_out_grid(self) -> tuple[str, str, str]:
         """From the offsets: the token in each cell of the grid, each input's length, and each token's cell."""
@@ -112,22 +121,22 @@ class OnnxOps:
         self._nodes.append(helper.make_node(operator, inputs, [name], name=name, **attributes))
         return name
 
-    def _constant(self, value: int | list[int]) -> str:
+    def _constant(self, value: float | list[int]) -> str:
         name = f"constant_{len(self._initializers)}"
-        self._initializers.append(numpy_helper.from_array(np.array(value, np.int64), name))
+        array = np.array(value, np.float32 if isinstance(value, float) else np.int64)
+        self._initializers.append(numpy_helper.from_array(array, name))
         return name
 
-    def _weight(self, tensor: Tensor) -> str:
-        length = 4 * math.prod(tensor.shape)
+    def _weight(self, tensor: Tensor, dtype: np.dtype[Any] = _FLOAT32) -> str:
+        length = dtype.itemsize * math.prod(tensor.shape)
         alignment = _ALIGNMENT if length >= _ALIGNMENT else 64
         offset = -(-self._size // alignment) * alignment
-        proto = TensorProto(
-            name=tensor.name, dims=tensor.shape, data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL
-        )
+        kind = helper.np_dtype_to_tensor_dtype(dtype)
+        proto = TensorProto(name=tensor.name, dims=tensor.shape, data_type=kind, data_location=TensorProto.EXTERNAL)
         for key, value in (("location", self._data_file), ("offset", offset), ("length", length)):
             proto.external_data.add(key=key, value=str(value))
         self._initializers.append(proto)
-        self._weights.append((offset, tensor))
+        self._weights.append((offset, tensor, dtype))
         self._size = offset + length
         return tensor.name
 

@@ -14,7 +14,7 @@ from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Floats
 from layertap_kernels.pooling import pool
 
-_WEIGHTS = "weights.bin"
+WEIGHTS = "weights.bin"
 
 log = logging.getLogger("layertap")
 
@@ -39,18 +39,26 @@ class OnnxBackend:
         return [pool(layer, batch.starts, batch.stops, maximum=self._maximum) for layer in states]
 
 
-def open_session(graph: bytes, weights_folder: Path | None = None) -> Any:
-    """A CPU session whose runs stay on the thread that calls them."""
+def import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, on import; without it, use is reported
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
+    return onnxruntime
+
+
+def open_session(graph: bytes, weights_folder: Path | None = None) -> Any:
+    """A CPU session whose runs stay on the thread that calls them."""
+    return import_runtime().InferenceSession(graph, session_options(weights_folder), providers=["CPUExecutionProvider"])
+
+
+def session_options(weights_folder: Path | None) -> Any:
+    options = import_runtime().SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_mem_pattern = False  # it keeps a plan for every input shape, and shapes seldom repeat
     options.log_severity_level = 3
     if weights_folder:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_folder))
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    return options
 
 
 def _cached_graph(model: Model, layers: Sequence[int]) -> tuple[Path, Path]:
@@ -61,14 +69,14 @@ def _cached_graph(model: Model, layers: Sequence[int]) -> tuple[Path, Path]:
         from layertap_engine.backends.onnx_graph import trace
 
         log.info("Exporting %s to ONNX. This happens once.", model.card.name)
-        trace(model.network, [model.network.depth], _WEIGHTS).write_weights(path)
+        trace(model.network, [model.network.depth], WEIGHTS).write_weights(path)
 
     def write_graph(path: Path) -> None:
         from layertap_engine.backends.onnx_graph import trace
 
-        trace(model.network, layers, _WEIGHTS).write_graph(path)
+        trace(model.network, layers, WEIGHTS).write_graph(path)
 
     key = f"onnx/{model.card.hash[:24]}-{source_key(Path(__file__).with_name('onnx_graph.py'))}"
     graph = f"layers-{hashlib.sha256(repr(list(layers)).encode()).hexdigest()[:12]}.onnx"
-    weights = cached_file(f"{key}/{_WEIGHTS}", write_weights)
+    weights = cached_file(f"{key}/{WEIGHTS}", write_weights)
     return weights.parent, cached_file(f"{key}/{graph}", write_graph)

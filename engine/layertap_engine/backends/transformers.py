@@ -18,7 +18,7 @@ class TransformersBackend:
 
         self._module, self._layers, self._maximum = module, layers, maximum
         self._usual_threads = torch.get_num_threads()
-        self.batch_tokens = 1024 if module.lent else 256
+        self.batch_tokens = 4096 if module.device.type == "cuda" else 1024 if module.lent else 256
 
     def run(self, batch: Batch) -> list[Floats]:
         import torch

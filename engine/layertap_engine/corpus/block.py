@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from layertap_engine.corpus.record import MAX_COLUMNS, Record
 from layertap_engine.corpus.values import common_type, convert, to_array
-from layertap_engine.corpus.words import locate_words
+from layertap_engine.corpus.words import locate_all_words
 from layertap_engine.errors import InputError
 from layertap_engine.options import WordRule
 from layertap_engine.ragged import offsets_of, owners
@@ -42,7 +42,7 @@ def blocks_of(records: Iterable[Record], rule: WordRule) -> Iterator[pa.RecordBa
     for record in records:
         group.append(record)
         for content in (record.content, record.pair or ""):
-            size += 8 + len(content) + (0 if isinstance(content, str) else sum(map(len, content)))
+            size += 8 + len(content) + (0 if isinstance(content, str) else len("".join(content)))
         if record.columns:
             size += sum(len(value) for value in record.columns.values() if isinstance(value, str | bytes | list)) // 64
         if size >= BLOCK_CHARACTERS:
@@ -147,8 +147,7 @@ def _check_width(columns: int, block: pa.RecordBatch) -> None:
 def _block(records: list[Record], rule: WordRule) -> pa.RecordBatch:
     paired = records[0].pair is not None
     contents = chain.from_iterable((record.content, record.pair or "")[: 1 + paired] for record in records)
-    texts, spans = zip(*(locate_words(content, rule) for content in contents), strict=True)
-    lengths = np.fromiter(map(len, spans), np.int64)
+    texts, lengths, spans = locate_all_words(list(contents), rule)
     counts = lengths.reshape(len(records), -1).sum(axis=1)
     columns = {
         "record": pa.array([record.number for record in records], pa.int64()),
@@ -161,14 +160,15 @@ def _block(records: list[Record], rule: WordRule) -> pa.RecordBatch:
     column_names = dict.fromkeys(chain.from_iterable(record.columns for record in records))
     _check_width(len(label_names) + len(column_names), pa.RecordBatch.from_pydict(columns))
 
-    bounds = np.fromiter(chain.from_iterable(chain.from_iterable(spans)), np.int32).reshape(-1, 2)
-    words = {"start": pa.array(bounds[:, 0]), "end": pa.array(bounds[:, 1])}
+    words = {"start": pa.array(spans[:, 0], pa.int32()), "end": pa.array(spans[:, 1], pa.int32())}
     if paired:
         words["segment"] = pa.array(owners(lengths) % 2, pa.int8())
     if records[0].kept is not None:
         words["kept"] = pa.array(chain.from_iterable(record.kept or () for record in records), pa.bool_())
     for name in label_names:
-        values = (record.labels.get(name) or [None] * count for record, count in zip(records, counts, strict=True))
+        values = (
+            record.labels.get(name) or [None] * count for record, count in zip(records, counts.tolist(), strict=True)
+        )
         words[column_name(name)] = to_array(list(chain.from_iterable(values)))
     columns["words"] = _nest(words, counts)
     if records[0].spans is not None:

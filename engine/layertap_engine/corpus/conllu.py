@@ -3,9 +3,10 @@
 import logging
 import re
 from collections.abc import Iterator
+from itertools import repeat
 
 from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.corpus.sentences import Sentence, read_sentences
+from layertap_engine.corpus.sentences import Sentence, read_tidy_sentences
 from layertap_engine.corpus.source import Source
 
 LABELS = ("lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
@@ -13,6 +14,10 @@ MAX_COMMENT_COLUMNS = 64
 
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 _COMMENT = re.compile(r"#\s*(\w[\w.:\- ]{0,63}?)\s*=(.*)")
+_NO_WORD_LINE = re.compile(r"\n\d+[-.]\d+(\t\S+){9}(?=\n)")
+_NUMBERS = {str(number): number for number in range(1000)}
+_WORD_IDS = list(_NUMBERS)[1:]
+_NULLS = {"_": None}
 
 log = logging.getLogger("layertap")
 
@@ -25,7 +30,7 @@ def looks_like_conllu(line: str) -> bool:
 def read_conllu(source: Source) -> Iterator[Item]:
     keys: set[str] = set()
     warned = False
-    for item in read_sentences(source.lines(), _parse):
+    for item in read_tidy_sentences(source, _parse_tidy, _parse):
         if isinstance(item, Record) and not keys.issuperset(item.columns):
             keys.update([key for key in item.columns if key not in keys][: MAX_COMMENT_COLUMNS - len(keys)])
             if not warned and not keys.issuperset(item.columns):
@@ -35,15 +40,39 @@ def read_conllu(source: Source) -> Iterator[Item]:
         yield item
 
 
+def _parse_tidy(sentence: str, line: int) -> Record | None:
+    """With no step in Python for each word. None unless `_parse` would find nothing to trim, skip or refuse."""
+    comments, found, rest = f"\n{sentence}\n".partition("\n1\t")
+    body = found + rest
+    fields = body.split()
+    if fields[::10] != _WORD_IDS[: len(fields) // 10]:
+        fields = (body := _NO_WORD_LINE.sub("", body)).split()
+    ids, forms, *columns = by_column = [fields[column::10] for column in range(10)]
+    if not ids or len(fields) % 10 or ids != _WORD_IDS[: len(ids)] or comments.count("\n") != comments.count("\n#"):
+        return None
+    heads = list(map(_NUMBERS.get, columns[LABELS.index("head")], repeat(len(ids) + 1)))
+    if max(heads) > len(ids) or "\n".join(map("\t".join, zip(*by_column, strict=True))) != body[1:-1]:
+        return None
+    described: dict[str, object] = {}
+    for comment in comments.split("\n")[1:]:
+        _note_comment(comment, described)
+    labels = {name: list(map(_NULLS.get, own, own)) for name, own in zip(LABELS, columns, strict=True)}
+    return Record(tuple(forms), line + comments.count("\n"), described, {**labels, "head": heads})
+
+
+def _note_comment(line: str, columns: dict[str, object]) -> None:
+    if comment := _COMMENT.fullmatch(line):
+        key = comment[1].replace(" ", "_")
+        columns[f"input_{key}" if key in LABELS else key] = comment[2].strip()
+
+
 def _parse(sentence: Sentence) -> Record | None:
     columns: dict[str, object] = {}
     words: list[list[str]] = []
     numbers: list[int] = []
     for number, line in sentence:
         if line.startswith("#"):
-            if comment := _COMMENT.fullmatch(line):
-                key = comment[1].replace(" ", "_")
-                columns[f"input_{key}" if key in LABELS else key] = comment[2].strip()
+            _note_comment(line, columns)
             continue
         fields = line.split("\t")
         while len(fields) > 10 and not fields[-1].strip():

@@ -1,12 +1,39 @@
 """Group the lines of a file that has one word on each line, and blank lines between sentences."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, islice
 
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Fault, Item, Record, size_of
-from layertap_engine.corpus.source import Lines
+from layertap_engine.corpus.source import Lines, Source, check_text
 
 Sentence = list[tuple[int, str]]
+
+_CHUNK_CHARACTERS = 1 << 18
+
+
+def read_tidy_sentences(
+    source: Source, parse_tidy: Callable[[str, int], Record | None], parse: Callable[[Sentence], Record | None]
+) -> Iterator[Item]:
+    """As `read_sentences`, but `parse_tidy` first gets each sentence whole, with its line's number. It may decline.
+
+    From the first sign of damage, the rest of the file is read line by line.
+    """
+    number, rest = 1, ""
+    with source.text() as text:
+        while chunk := text.read(_CHUNK_CHARACTERS):
+            *sentences, rest = (rest + chunk).split("\n\n")
+            if not sentences or "\ufeff" in "".join(sentences) or check_text("".join(sentences), number, text.encoding):
+                break
+            for sentence in sentences:
+                if record := parse_tidy(sentence, number):
+                    yield record
+                else:
+                    yield from read_sentences(enumerate(sentence.split("\n"), number), parse)
+                number += sentence.count("\n") + 2
+        else:
+            if not rest:
+                return
+    yield from read_sentences(islice(source.lines(), number - 1, None), parse)
 
 
 def read_sentences(lines: Lines, parse: Callable[[Sentence], Record | None]) -> Iterator[Item]:

@@ -8,8 +8,11 @@ import pyarrow as pa
 
 def to_array(values: Sequence[object]) -> pa.Array:
     """Plain values and lists of them keep their type. Anything more deeply nested is written as JSON."""
-    if not any(isinstance(value, dict) or (isinstance(value, list) and _nests(value)) for value in values):
-        kinds = {type(value) for value in values} - {type(None)}
+    kinds = set(map(type, values)) - {type(None)}
+    if kinds == {str}:
+        return pa.array(values, pa.string())
+    plain = not any(issubclass(kind, dict | list) for kind in kinds)
+    if plain or not any(isinstance(value, dict) or (isinstance(value, list) and _nests(value)) for value in values):
         try:
             if len(kinds) <= 1 or kinds == {int, float}:
                 return pa.array(values)

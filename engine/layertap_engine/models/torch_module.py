@@ -37,6 +37,14 @@ class TorchModule:
                 return int(length - part.padding_idx - 1)  # positions start after the pad id, as in RoBERTa
         return length if length > 0 else _USUAL_LENGTH
 
+    @property
+    def device(self) -> Any:
+        return next(self._module.parameters()).device
+
+    def move(self, device: str) -> None:
+        """Not for a module that is lent."""
+        self._module.to(device)
+
     def hidden_states(self, ids: Ints, types: Ints, mask: Bools) -> list[Any]:
         """For inputs that are padded on the right: each layer's tensor, (inputs, length, width)."""
         import torch
@@ -47,7 +55,7 @@ class TorchModule:
         }
         if types.any() and getattr(self.config, "type_vocab_size", 0) > 1:
             given["token_type_ids"] = types
-        device = next(self._module.parameters()).device
+        device = self.device
         tensors = {name: torch.as_tensor(values, dtype=torch.long, device=device) for name, values in given.items()}
         with torch.no_grad(), _borrowed(self._whole) if self.lent else nullcontext():
             return list(self._module(**tensors, output_hidden_states=True, return_dict=True).hidden_states)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from layertap_engine.backends.backend import Finisher
 from layertap_engine.errors import InputError
 from layertap_engine.options import Pool
 from layertap_engine.pipeline.extractor import Extractor
@@ -18,7 +19,7 @@ from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import narrow
 from layertap_kernels.moments import Moments
 
-CHUNK_BYTES = 48 << 20
+CHUNK_BYTES, GPU_CHUNK_BYTES = 48 << 20, 384 << 20
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,17 @@ class Chunk:
 
     def run(self, job: Job) -> Outcome:
         """Jobs fill different rows, so any number may run at once."""
-        pooled = self._extractor.backend.run(job.batch)
-        partial = ~job.whole
-        whole = [layer[job.whole] for layer in pooled] if partial.any() else pooled
-        return Outcome(
-            self._keep(job.rows[job.whole], whole),
-            job.rows[partial],
-            (job.batch.stops - job.batch.starts)[partial],
-            [layer[partial] for layer in pooled],
-        )
+        backend, rows, partial = self._extractor.backend, job.rows[job.whole], ~job.whole
+        if isinstance(backend, Finisher) and len(rows) and (finished := backend.finish(job.batch, job.whole)):
+            for stored, vectors in zip(self._vectors.values(), finished.vectors, strict=True):
+                stored[rows] = vectors
+            summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
+            pieces = finished.pieces
+        else:
+            pooled = backend.run(job.batch)
+            summary = self._keep(rows, [layer[job.whole] for layer in pooled] if partial.any() else pooled)
+            pieces = [layer[partial] for layer in pooled]
+        return Outcome(summary, job.rows[partial], (job.batch.stops - job.batch.starts)[partial], pieces)
 
     def finish(self, outcomes: Sequence[Outcome]) -> tuple[pa.RecordBatch, Summary]:
         summary = Summary.empty(self._extractor.columns, self._extractor.width)
@@ -81,7 +84,9 @@ class Chunk:
             moments[name] = Moments.of(values)
             if not np.isfinite(moments[name].norm_sum):
                 record = self._record(rows, ~np.isfinite(values))
-                raise InputError(f"The model gives NaN or infinity in {name} for record {record}. Check its weights.")
+                half = self._extractor.choice.gpus and self._extractor.choice.error
+                remedy = "It may overflow float16: use --precision exact." if half else "Check its weights."
+                raise InputError(f"The model gives NaN or infinity in {name} for record {record}. {remedy}")
             if self._vectors and not narrow(values, self._vectors[name], rows):
                 record = self._record(rows, ~np.isfinite(self._vectors[name][rows]))
                 raise InputError(
@@ -97,7 +102,7 @@ class Chunk:
 def cut_chunks(extractor: Extractor, rows: Rows) -> Iterator[Chunk]:
     """Chunks of bounded size, cut between records unless one alone is too large. There is always one."""
     total = len(rows.table)
-    limit = max(1, CHUNK_BYTES // extractor.vector_bytes)
+    limit = max(1, (GPU_CHUNK_BYTES if extractor.choice.gpus else CHUNK_BYTES) // extractor.vector_bytes)
     record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
     start = 0
     while True:

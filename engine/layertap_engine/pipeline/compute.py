@@ -4,9 +4,11 @@ One thread reads and tokenizes a chunk ahead. A pool runs one batch on each core
 finished chunks in corpus order, and writes them while the pool works through a bounded backlog.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from itertools import islice
 from typing import TypeVar
 
@@ -27,8 +29,17 @@ Result = tuple[pa.RecordBatch, Summary]
 Item = TypeVar("Item")
 
 
+@contextmanager
+def compute_pool(extractor: Extractor) -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def compute(
-    extractor: Extractor, parts: Iterable[Iterable[pa.RecordBatch]], advance: Advance
+    extractor: Extractor, parts: Iterable[Iterable[pa.RecordBatch]], pool: Executor, advance: Advance
 ) -> Generator[Result | None, None, None]:
     """Turn each part's blocks into rows. Yields at least one result for each block, and None after each part."""
 
@@ -56,19 +67,18 @@ def compute(
         return sum(len(futures) or 1 for chunk, futures in islice(pending, 1, None) if chunk is not None)
 
     pending: deque[tuple[Chunk | None, list[Future[Outcome]]]] = deque()
-    pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
-    try:
-        for chunk in _read_ahead(prepare()):
+    # A GPU's chunk is large, and one batch. Its other lanes keep it busy.
+    enough = 1 if extractor.choice.gpus else math.ceil(BACKLOG * extractor.threads / extractor.lanes)
+    with closing(_read_ahead(prepare())) as chunks:
+        for chunk in chunks:
             pending.append((chunk, [] if chunk is None else submit(chunk)))
-            while backlog() >= BACKLOG * extractor.threads:
+            while backlog() >= enough:
                 yield collect()
-        while pending:
-            yield collect()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    while pending:
+        yield collect()
 
 
-def _read_ahead(items: Iterator[Item]) -> Iterator[Item]:
+def _read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
     with ThreadPoolExecutor(1, "layertap-read") as reader:
         upcoming = reader.submit(list, islice(items, 1))
         while ready := upcoming.result():

@@ -2,14 +2,18 @@
 
 import functools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import cast
 
 import numpy as np
 
 from layertap_engine.backends.backend import Backend
 from layertap_engine.backends.choose import Choice, check_backend, choose_backend
+from layertap_engine.backends.gpu import likely_backend
+from layertap_engine.devices import device_kind, gpu_count, gpu_name, parse_device
 from layertap_engine.errors import InputError
-from layertap_engine.hardware import usable_threads
+from layertap_engine.hardware import processor_name, usable_threads
 from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import TorchModule
 from layertap_engine.options import (
@@ -29,6 +33,9 @@ from layertap_engine.options import (
     layer_name,
     parse_layers,
 )
+from layertap_engine.store.folder import StoreFolder
+
+MOST_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -37,22 +44,71 @@ class Extractor:
     options: Options
     asked_backend: BackendName
     threads: int
+    device: Device = "cpu"
+    elsewhere: bool = False
+    """Whether other machines will run the model, so that this one need have no GPU."""
 
     def __post_init__(self) -> None:
-        check_backend(self.asked_backend, self.model, self.options)
+        check_backend(self.asked_backend, self.device, self.model, self.options)
+        if device_kind(self.device) == "cuda" and not self.elsewhere:
+            parse_device(self.device)
 
     @functools.cached_property
     def choice(self) -> Choice:
         """Made on first use, so that bad input fails before the wait."""
-        return choose_backend(self.model, self.options, self.asked_backend, self.threads)
+        return choose_backend(self.model, self.options, self.asked_backend, self.device, self.threads)
+
+    @functools.cached_property
+    def plan(self) -> tuple[str, str, tuple[float, ...] | None]:
+        """For a manifest: the back end, cpu or cuda, and the measured error."""
+        body = self.model.body
+        if self.elsewhere and device_kind(self.device) == "cuda":
+            name = "transformers" if isinstance(body, TorchModule) else self.asked_backend
+            return likely_backend() if name == "auto" else name, "cuda", None
+        on_gpu = self.choice.gpus or (isinstance(body, TorchModule) and body.device.type == "cuda")
+        return self.backend.name, "cuda" if on_gpu else "cpu", self.choice.error
+
+    @functools.cached_property
+    def hardware(self) -> dict[str, object]:
+        """For a part's marker."""
+        described: dict[str, object] = {"processor": processor_name(), "layertap": version("layertap")}
+        return described | (
+            {"gpu": gpu_name(gpus[0]), "error": self.choice.error} if (gpus := self.choice.gpus) else {}
+        )
+
+    @property
+    def lanes(self) -> int:
+        """How many parts are tokenized and written at once. On a CPU the model needs most of the cores."""
+        return max(1, min(MOST_LANES, self.threads if self.choice.gpus else self.threads // 4))
+
+    def as_planned(self, store: StoreFolder) -> "Extractor":
+        """One store never mixes two back ends, or CPUs and GPUs."""
+        manifest = store.manifest
+        check_choice("backend", manifest.backend, BackendName)
+        device = manifest.device if device_kind(self.device) == "auto" else self.device
+        if device == "cuda" and not (self.elsewhere or gpu_count()):
+            raise InputError(f"{store.path} was begun for a GPU, and there is none here. Move, or start a new store.")
+        return replace(self, asked_backend=cast(BackendName, manifest.backend), device=device)
+
+    def check_fits(self, store: StoreFolder) -> None:
+        """Loads the back end, which may turn out to be another than was asked for."""
+        if self.backend.name != (planned := store.manifest.backend):
+            raise InputError(
+                f"{store.path} was begun on the {planned} back end. Give --backend {planned}, or --overwrite."
+            )
+
+    def with_threads(self, threads: int) -> "Extractor":
+        other = replace(self, threads=threads)
+        vars(other)["choice"] = self.choice  # the model stays loaded
+        return other
 
     @property
     def backend(self) -> Backend:
         return self.choice.backend
 
     def load(self) -> None:
-        """Load the back end now."""
-        _ = self.choice
+        """Load the back end now, if it is to run here."""
+        _ = self.plan
 
     @property
     def columns(self) -> list[str]:
@@ -85,8 +141,8 @@ def make_extractor(
     device: Device,
     backend: BackendName,
     threads: int | None,
+    elsewhere: bool = False,
 ) -> Extractor:
-    check_choice("device", device, Device)
     check_choice("backend", backend, BackendName)
     check_positive("threads", threads)
     check_positive("max-length", max_length)
@@ -113,4 +169,4 @@ def make_extractor(
         spans=spans,
     )
     lent = isinstance(model.body, TorchModule) and model.body.lent  # its hooks expect one batch at a time
-    return Extractor(model, options, backend, 1 if lent else threads or usable_threads())
+    return Extractor(model, options, backend, 1 if lent else threads or usable_threads(), device, elsewhere)

@@ -19,10 +19,11 @@ from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.errors import InputError
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.survey import Survey
-from layertap_engine.publish import checksum, publish_text, publishing
-from layertap_engine.store.claim import DRAFTS, clear
+from layertap_engine.publish import publish_text, publishing
+from layertap_engine.store.claim import clear
 from layertap_engine.store.commit import publish_batches
 from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_path
+from layertap_engine.store.locks import DRAFTS
 from layertap_engine.store.manifest import Part, Request
 from layertap_kernels.arrays import Doubles, Ints
 
@@ -128,5 +129,5 @@ def _write_records(file: Path, request: Request, slices: Iterator[Slice]) -> Par
             records, rows = records + len(block), rows + its_rows
             yield block
 
-    publish_batches(file, request.file_format, blocks())
-    return Part(records, rows, checksum(file))
+    checksum = publish_batches(file, request.file_format, blocks())
+    return Part(records, rows, checksum)

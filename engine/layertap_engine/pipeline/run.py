@@ -1,30 +1,82 @@
 """The two ways to run the pipeline: into a store's missing parts, or into memory."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Executor, ThreadPoolExecutor, wait
 from contextlib import closing
+
+import pyarrow as pa
+from filelock import BaseFileLock
 
 from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.options import Reading
-from layertap_engine.pipeline.compute import Advance, Result, compute
+from layertap_engine.pipeline.compute import Advance, Result, compute, compute_pool
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.survey import Survey
 from layertap_engine.store.commit import commit_part
 from layertap_engine.store.contents import MemoryContents
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.locks import discard, lock_part
 from layertap_engine.store.manifest import Part, Request
 from layertap_engine.store.summary import Summary
 
 
 def run_parts(extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance) -> None:
-    """Compute and commit some parts of a claimed store. Reads nothing but its records."""
-    with closing(compute(extractor, map(store.blocks, parts), advance)) as results:
-        for part in parts:
-            commit_part(store, part, _until_none(results))
+    """Compute and commit some parts of a store, but for those that another worker has. Reads nothing but its records.
+
+    Each lane takes a part at a time, and tokenizes and writes it. All lanes share the threads that run the model.
+    """
+    waiting, stopping = deque(parts), threading.Event()
+    lanes = max(1, min(extractor.lanes, len(parts)))
+    with compute_pool(extractor) as pool, ThreadPoolExecutor(lanes, "layertap-lane") as threads:
+        try:
+            running = [threads.submit(_lane, extractor, store, waiting, pool, advance, stopping) for _ in range(lanes)]
+            for lane in wait(running, return_when=FIRST_EXCEPTION).done:
+                lane.result()
+        finally:
+            stopping.set()
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _until_none(results: Iterator[Result | None]) -> Iterator[Result]:
-    while result := next(results):
-        yield result
+def _lane(
+    extractor: Extractor,
+    store: StoreFolder,
+    waiting: deque[int],
+    pool: Executor,
+    advance: Advance,
+    stopping: threading.Event,
+) -> None:
+    held: deque[tuple[int, BaseFileLock]] = deque()
+
+    def parts() -> Iterator[Iterable[pa.RecordBatch]]:
+        while not stopping.is_set():
+            try:
+                part = waiting.popleft()
+            except IndexError:
+                return
+            if lock := lock_part(store.path, part):
+                if store.marker(part):
+                    discard(lock)
+                else:
+                    held.append((part, lock))
+                    yield store.blocks(part)
+
+    def until_none(result: Result | None) -> Iterator[Result]:
+        while result:
+            if stopping.is_set():
+                raise CancelledError
+            yield result
+            result = next(results)
+
+    try:
+        with closing(compute(extractor, parts(), pool, advance)) as results:
+            while rows := next(map(until_none, results), None):
+                commit_part(store, held[0][0], rows, extractor.hardware)
+                discard(held.popleft()[1])
+    finally:
+        for _, lock in held:
+            discard(lock)
 
 
 def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> MemoryContents:
@@ -33,7 +85,8 @@ def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> Mem
     blocks = [survey.schema.conform(block) for block, _ in surveyed]
     part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in surveyed), records_xxh3_128="")
     batches, summary = [], Summary.empty(extractor.columns, extractor.width)
-    for rows, its_summary in filter(None, compute(extractor, [blocks], lambda rows, tokens: None)):
-        batches.append(rows)
-        summary.add(its_summary)
+    with compute_pool(extractor) as pool:
+        for rows, its_summary in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
+            batches.append(rows)
+            summary.add(its_summary)
     return MemoryContents(survey.manifest([part], corpus, part_rows=None), blocks, batches, summary)

@@ -59,11 +59,11 @@ class Survey:
 
     def manifest(self, parts: list[Part], corpus: Corpus, part_rows: int | None) -> Manifest:
         digests = b"".join(name.encode() + digest.digest() for name, digest in sorted(self._digests.items()))
-        choice = self._extractor.choice
+        backend, device, error = self._extractor.plan
         return Manifest(
             self._request,
-            choice.backend.name,
-            choice.error,
+            backend,
+            error,
             tuple(parts),
             corpus.blank_lines,
             hashlib.sha256(self._request.options.unit.encode() + digests).hexdigest(),
@@ -71,6 +71,7 @@ class Survey:
             part_rows and int(part_rows),
             self._skipped,
             self._filter.unmatched,
+            device,
         )
 
     def _skip(self, skipped: Skipped) -> None:

@@ -1,7 +1,9 @@
 """Take a folder for writing, without harming anything that is not a store."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -9,11 +11,13 @@ from filelock import FileLock, Timeout
 from layertap_engine.errors import InputError
 from layertap_engine.publish import remove_drafts
 from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_files
+from layertap_engine.store.locks import DRAFTS, discard, has_workers
 
-DRAFTS = "tmp"
 _LOCK = "layertap.lock"
 _OWNER = "layertap.planning"  # vouches for a folder while it has no manifest
 _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found"}
+
+log = logging.getLogger("layertap")
 
 
 def existing_store(path: Path) -> StoreFolder | None:
@@ -28,38 +32,50 @@ def existing_store(path: Path) -> StoreFolder | None:
         return None
     unused = _CLUTTER | ({DRAFTS} if (path / DRAFTS).is_dir() and not any((path / DRAFTS).iterdir()) else set())
     if others := sorted(entry.name for entry in path.iterdir() if entry.name not in unused):
+        if (path / DRAFTS / _OWNER).exists() or (path / MANIFEST).exists():  # another shard has moved on meanwhile
+            return existing_store(path)
         raise InputError(f"{path} is not a layertap store, and holds {others[0]}. Choose a new or empty folder for -o.")
     return None
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[None]:
+def claim(path: Path, *, shared: bool = False) -> Iterator[None]:
     """Hold the writer's lock on a folder that `existing_store` has passed.
 
+    A `shared` claim waits its turn, and leaves a planned store's workers be. Any other refuses to share.
     If the work fails before there is a manifest, the folder is left as it was found.
     """
     drafts = path / DRAFTS
     created = [folder for folder in (drafts, *drafts.parents) if not folder.exists()]
-    lock = FileLock(drafts / _LOCK, timeout=0)
+    lock, busy = FileLock(drafts / _LOCK), f"Another process is writing {path}. Wait for it, or choose another -o."
     try:
-        drafts.mkdir(parents=True, exist_ok=True)
-        if not (path / MANIFEST).exists():
-            (drafts / _OWNER).touch()
-        lock.acquire()
-    except Timeout as error:
-        raise InputError(f"Another process is writing {path}. Wait for it, or choose another -o.") from error
+        for attempt in count():
+            drafts.mkdir(parents=True, exist_ok=True)
+            if not (path / MANIFEST).exists():
+                (drafts / _OWNER).touch()
+            with suppress(Timeout):
+                lock.acquire(timeout=2 if shared else 0)
+                break
+            if not shared:
+                raise InputError(busy)
+            if not attempt:
+                log.info("Waiting for the process that is planning or writing %s.", path)
     except OSError as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another -o.") from error
     try:
-        remove_drafts(drafts)
+        if not shared:
+            if has_workers(path):
+                raise InputError(busy)
+            remove_drafts(drafts)
         yield
     finally:
         if not (planned := (path / MANIFEST).exists()):
             clear(path)
         (drafts / _OWNER).unlink(missing_ok=True)
-        lock.release()
-        if not planned:
-            (drafts / _LOCK).unlink(missing_ok=True)
+        if planned:
+            lock.release()
+        else:
+            discard(lock)
             for folder in (*(path / name for name in FOLDERS), drafts, *created):
                 with suppress(OSError):
                     folder.rmdir()

@@ -1,24 +1,23 @@
 """Write a part. Its files are drafted in tmp/, synced and renamed; its marker in done/ comes last, and commits it."""
 
-import functools
 import json
 from collections.abc import Iterable, Iterator
-from importlib.metadata import version
 from pathlib import Path
 
 import pyarrow as pa
 
 from layertap_engine.errors import LayertapError
-from layertap_engine.hardware import processor_name
 from layertap_engine.options import Format, layer_name
 from layertap_engine.publish import checksum, publish_text, publishing
-from layertap_engine.store.claim import DRAFTS
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.locks import DRAFTS
 from layertap_engine.store.summary import Summary, moments_to_arrow
 from layertap_engine.store.tables import write_batches
 
 
-def commit_part(store: StoreFolder, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]]) -> None:
+def commit_part(
+    store: StoreFolder, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]], hardware: dict[str, object]
+) -> None:
     request, planned = store.manifest.request, store.manifest.parts[part]
     summary = Summary.empty(map(layer_name, request.options.layers), request.width)
 
@@ -35,25 +34,17 @@ def commit_part(store: StoreFolder, part: int, chunks: Iterable[tuple[pa.RecordB
             )
 
     store.file("done", part).unlink(missing_ok=True)
-    publish_batches(store.file("rows", part), request.file_format, rows())
-    publish_batches(store.file("stats", part), "arrow", [moments_to_arrow(summary.moments)])
-    marker = {
-        "counts": summary.counts,
-        "files": {folder: _describe(store.file(folder, part)) for folder in ("rows", "stats", "records")},
-        "hardware": _hardware(),
+    checksums = {
+        "rows": publish_batches(store.file("rows", part), request.file_format, rows()),
+        "stats": publish_batches(store.file("stats", part), "arrow", [moments_to_arrow(summary.moments)]),
+        "records": checksum(store.file("records", part)),
     }
+    files = {name: {"bytes": store.file(name, part).stat().st_size, "xxh3_128": own} for name, own in checksums.items()}
+    marker = {"counts": summary.counts, "files": files, "hardware": hardware}
     publish_text(store.file("done", part), json.dumps(marker, indent=1) + "\n", store.path / DRAFTS)
 
 
-def publish_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBatch]) -> None:
+def publish_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBatch]) -> str:
+    """Returns the file's checksum."""
     with publishing(path, path.parents[1] / DRAFTS) as draft:
-        write_batches(draft, file_format, batches)
-
-
-def _describe(path: Path) -> dict[str, object]:
-    return {"bytes": path.stat().st_size, "xxh3_128": checksum(path)}
-
-
-@functools.cache
-def _hardware() -> dict[str, str]:
-    return {"processor": processor_name(), "layertap": version("layertap")}
+        return write_batches(draft, file_format, batches)

@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from layertap_engine.store.manifest import Manifest
 from layertap_engine.store.summary import Summary
+from layertap_engine.store.tables import to_matrix
+from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
 
 
@@ -38,7 +40,8 @@ class Contents(Protocol):
     def pieces(self) -> list[Piece]:
         """In corpus order."""
 
-    def piece(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch: ...
+    def matrices(self, piece: Piece, columns: Sequence[str]) -> list[Stored]:
+        """Some vector columns, read-only, and mapped where they can be."""
 
     def records(self) -> Iterator[pa.RecordBatch]: ...
 
@@ -66,8 +69,8 @@ class MemoryContents:
     def pieces(self) -> list[Piece]:
         return [Piece(0, number, len(batch)) for number, batch in enumerate(self.batches)]
 
-    def piece(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch:
-        return self.batches[piece.number].select(columns)
+    def matrices(self, piece: Piece, columns: Sequence[str]) -> list[Stored]:
+        return [to_matrix(self.batches[piece.number][name]) for name in columns]
 
     def records(self) -> Iterator[pa.RecordBatch]:
         return iter(self.blocks)

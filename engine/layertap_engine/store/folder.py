@@ -16,7 +16,8 @@ from layertap_engine.publish import checksum
 from layertap_engine.store.contents import Piece
 from layertap_engine.store.manifest import FORMAT_VERSION, Manifest
 from layertap_engine.store.summary import Summary, moments_from_arrow
-from layertap_engine.store.tables import read_batch, read_batches, read_schema
+from layertap_engine.store.tables import MatrixReader, read_batches, read_schema
+from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
 
 MANIFEST = "manifest.json"
@@ -40,7 +41,7 @@ class StoreFolder:
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path, self.manifest = path.absolute(), manifest
-        self._stamp = _stamp(path)
+        self._stamp, self._matrices = _stamp(path), MatrixReader()
 
     @classmethod
     def open(cls, path: Path, remedy: str = "Give the folder that `layertap extract -o` wrote.") -> Self:
@@ -81,10 +82,10 @@ class StoreFolder:
             return None
         return marker if all(sizes) else None
 
-    def missing_parts(self) -> list[int]:
-        return [part for part in self._parts if self.marker(part) is None]
+    def missing_parts(self, among: Iterable[int] | None = None) -> list[int]:
+        return [part for part in (self._parts if among is None else among) if self.marker(part) is None]
 
-    def damaged_parts(self) -> list[int]:
+    def damaged_parts(self, among: Iterable[int] | None = None) -> list[int]:
         """The parts that have a marker, and whose files are missing or no longer match it. Reads every byte."""
 
         def intact(part: int) -> bool:
@@ -92,7 +93,8 @@ class StoreFolder:
             files = marker["files"].items() if marker else ()
             return bool(files) and all(checksum(self.file(folder, part)) == file["xxh3_128"] for folder, file in files)
 
-        return [part for part in self._parts if self.file("done", part).exists() and not intact(part)]
+        parts = self._parts if among is None else among
+        return [part for part in parts if self.file("done", part).exists() and not intact(part)]
 
     def damaged_records(self, parts: Iterable[int]) -> list[int]:
         """Those of `parts` whose records are not as they were planned."""
@@ -102,6 +104,13 @@ class StoreFolder:
             return file.is_file() and checksum(file) == planned
 
         return [part for part in parts if not intact(part)]
+
+    def require_complete(self) -> None:
+        if missing := self.missing_parts():
+            raise InputError(
+                f"{self.path} is unfinished: {len(missing)} of its {len(self.manifest.parts)} parts are missing. "
+                "Run the same `layertap extract` again to finish it, or wait for its other shards."
+            )
 
     def skipped(self) -> list[dict[str, Any]]:
         if not self.manifest.skipped:
@@ -124,9 +133,9 @@ class StoreFolder:
             for number, batch in enumerate(self._read("rows", part, planned.rows, ["segment"]))
         ]
 
-    def piece(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch:
+    def matrices(self, piece: Piece, columns: Sequence[str]) -> list[Stored]:
         with self._reading(path := self.file("rows", piece.part)):
-            return read_batch(path, piece.number, columns)
+            return self._matrices.read(path, piece.number, columns)
 
     def records(self) -> Iterator[pa.RecordBatch]:
         for part in self._parts:
@@ -176,6 +185,8 @@ class StoreFolder:
         try:
             yield
         except (OSError, pa.ArrowInvalid) as error:
+            if path.parent.name in ("rows", "stats") and not (self.path / "done" / f"{path.stem}.json").exists():
+                self.require_complete()
             raise InputError(
                 f"Cannot read {path}: {first_line(error)}. Run the same `layertap extract` to repair it."
             ) from error

@@ -87,14 +87,17 @@ class Manifest:
     part_rows: int | None
     skipped: int
     unmatched_words: tuple[str, ...]
+    device: str = "cpu"
+    """Or cuda. If the plan was made without a GPU, `error` is None, and each part's marker has its own."""
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
-    def differences(self, asked: Request, backend: BackendName) -> list[str]:
-        found = self.request.differences(asked)
-        return found if backend in ("auto", self.backend) else [*found, f"--backend {self.backend} (now {backend})"]
+    def differences(self, asked: Request, backend: BackendName, device: str) -> list[str]:
+        flags = {"backend": (self.backend, backend), "device": (self.device, device)}
+        changed = [f"--{flag} {was} (now {now})" for flag, (was, now) in flags.items() if now not in ("auto", was)]
+        return self.request.differences(asked) + changed
 
     def to_json(self) -> str:
         fields = asdict(self)

@@ -1,25 +1,32 @@
 """Stream record batches to and from Arrow and Parquet files. The suffix decides which."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from layertap_engine.options import Format
+from layertap_engine.publish import SummingFile
 from layertap_kernels.arrays import Stored
 
 
-def write_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBatch]) -> None:
-    """Each batch stays a batch, or becomes a row group. There must be at least one, though it may be empty."""
+def write_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBatch]) -> str:
+    """Each batch stays a batch, or becomes a row group. There must be at least one, though it may be empty.
+
+    Returns the file's checksum.
+    """
     batches = iter(batches)
     first = next(batches)
     stream, schema = chain([first], batches), first.schema
     del first
-    with pa.OSFile(str(path), "wb") as file, _writer(file, file_format, schema) as writer:
+    with path.open("wb") as file, _writer(sink := SummingFile(file), file_format, schema) as writer:
         for batch in stream:
             writer.write_batch(batch)
+    return sink.checksum()
 
 
 def read_schema(path: Path) -> pa.Schema:
@@ -41,25 +48,39 @@ def read_batches(path: Path, columns: Sequence[str] | None = None, *, mapped: bo
                 table = parquet.read_row_group(group, columns).combine_chunks()
                 yield from table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)]
         return
-    with pa.memory_map(str(path)) if mapped else pa.OSFile(str(path)) as file:
-        names = pa.ipc.open_file(file).schema.names
-        columns = names if columns is None else columns
-        # A map is lazy already, and naming fields would make Arrow fetch them ahead.
-        options = None if mapped else pa.ipc.IpcReadOptions(included_fields=[names.index(name) for name in columns])
-        reader = pa.ipc.open_file(file, options=options)
-        for number in range(reader.num_record_batches):
-            yield reader.get_batch(number).select(columns)
-
-
-def read_batch(path: Path, number: int, columns: Sequence[str]) -> pa.RecordBatch:
-    """One of those that `read_batches` yields, mapped if it can be. It must not be empty."""
-    if path.suffix == ".parquet":
-        import pyarrow.parquet as pq
-
-        with pq.ParquetFile(path) as parquet:
-            return parquet.read_row_group(number, columns, use_threads=False).combine_chunks().to_batches()[0]
+    # Arrow can also read chosen fields, but sets aside memory for all the others each time.
     with pa.memory_map(str(path)) as file:
-        return pa.ipc.open_file(file).get_batch(number).select(columns)
+        reader = pa.ipc.open_file(file)
+        for number in range(reader.num_record_batches):
+            batch = reader.get_batch(number) if columns is None else reader.get_batch(number).select(columns)
+            yield batch if mapped else pa.concat_batches([batch])  # a copy
+
+
+class MatrixReader:
+    """Reads the vector columns of one of the batches that `read_batches` yields. It must not be empty.
+
+    Parsing an Arrow file's metadata costs more than reading a few hundred rows, so the columns' places are remembered.
+    """
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[Path, int, str], tuple[int, tuple[int, ...], np.dtype[Any]]] = {}
+
+    def read(self, path: Path, number: int, columns: Sequence[str]) -> list[Stored]:
+        if path.suffix == ".parquet":
+            import pyarrow.parquet as pq
+
+            with pq.ParquetFile(path) as parquet:
+                table = parquet.read_row_group(number, list(dict.fromkeys(columns)), use_threads=False)
+            return [to_matrix(table[name].combine_chunks()) for name in columns]
+        with pa.memory_map(str(path)) as file:
+            whole = file.read_buffer()
+        if unknown := [name for name in columns if (path, number, name) not in self._places]:
+            batch = pa.ipc.open_file(whole).get_batch(number)
+            for name in unknown:
+                matrix = to_matrix(batch[name])
+                self._places[path, number, name] = matrix.ctypes.data - whole.address, matrix.shape, matrix.dtype
+        places = (self._places[path, number, name] for name in columns)
+        return [np.frombuffer(whole, dtype, math.prod(shape), offset).reshape(shape) for offset, shape, dtype in places]
 
 
 def to_column(vectors: Stored) -> pa.Array:
@@ -73,7 +94,7 @@ def to_matrix(column: pa.Array) -> Stored:
     return np.asarray(column.flatten().to_numpy()).reshape(len(column), column.type.list_size)
 
 
-def _writer(file: pa.NativeFile, file_format: Format, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:
+def _writer(file: SummingFile, file_format: Format, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:
     if file_format == "arrow":
         return pa.ipc.new_file(file, schema)
     import pyarrow.parquet as pq

@@ -24,6 +24,15 @@ class Batch:
     """Input i has the tokens from offsets[i] up to offsets[i + 1]."""
     starts: Ints
     stops: Ints
+    """Spans come in the order of their inputs."""
+
+    def halves(self) -> Iterator[tuple["Batch", Bools]]:
+        """Each half of the inputs, and which spans are its own."""
+        for first, last in pairwise((0, len(self.offsets) // 2, len(self.offsets) - 1)):
+            offsets = self.offsets[first : last + 1]
+            tokens, spans = slice(offsets[0], offsets[-1]), (offsets[0] <= self.starts) & (self.starts < offsets[-1])
+            places = (own - offsets[0] for own in (offsets, self.starts[spans], self.stops[spans]))
+            yield Batch(self.ids[tokens], self.positions[tokens], self.segments[tokens], *places), spans
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tokenizers
 
 from layertap_engine.ragged import owners
@@ -57,8 +58,9 @@ class Tokenizer:
     def to_json(self) -> str:
         return str(self._inner.to_str())
 
-    def strings(self, ids: Ints) -> list[str]:
-        return list(map(self._inner.id_to_token, ids.tolist()))
+    def strings(self, ids: Ints) -> pa.Array:
+        distinct, places = np.unique(ids, return_inverse=True)
+        return pa.array(list(map(self._inner.id_to_token, distinct.tolist())), pa.string()).take(places)
 
     def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, special: bool) -> Tokens:
         template, paired = self._templates[pairs is not None], pairs is not None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from layertap_engine.corpus.block import (
     OWN_COLUMNS,
@@ -15,7 +16,7 @@ from layertap_engine.corpus.block import (
     word_spans,
 )
 from layertap_engine.options import Options
-from layertap_engine.ragged import offsets_of, owners
+from layertap_engine.ragged import offsets_of, owners, ranges
 from layertap_engine.tokenize.align import Alignment
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
@@ -56,7 +57,7 @@ def word_units(
 
     return Units(
         merge(records, special_records),
-        pa.array(texts + tokenizer.strings(tokens.ids[special]), pa.string()).take(order),
+        pa.concat_arrays([texts, tokenizer.strings(tokens.ids[special])]).take(order),
         merge(starts, tokens.starts[special]),
         merge(ends, tokens.ends[special]),
         merge(segments, tokens.segments[special]),
@@ -79,7 +80,7 @@ def token_units(
     }
     return Units(
         records,
-        pa.array(tokenizer.strings(tokens.ids[chosen]), pa.string()),
+        tokenizer.strings(tokens.ids[chosen]),
         tokens.starts[chosen],
         tokens.ends[chosen],
         tokens.segments[chosen],
@@ -110,7 +111,7 @@ def span_units(block: pa.RecordBatch, tokens: Tokens) -> Units:
     alignment = Alignment.of(block, tokens, "span_rows")
     return Units(
         records,
-        pa.array(_texts(block, records, starts, ends, segments), pa.string()),
+        _texts(block, records, starts, ends, segments),
         starts,
         ends,
         segments,
@@ -121,10 +122,15 @@ def span_units(block: pa.RecordBatch, tokens: Tokens) -> Units:
     )
 
 
-def _texts(block: pa.RecordBatch, records: Ints, starts: Ints, ends: Ints, segments: Ints) -> list[str]:
-    sources = [column.to_pylist() for column in text_columns(block)]
-    places = zip(segments.tolist(), records.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    return [sources[segment][record][start:end] for segment, record, start, end in places]
+def _texts(block: pa.RecordBatch, records: Ints, starts: Ints, ends: Ints, segments: Ints) -> pa.Array:
+    """Cut from the records' UTF-8, without making a Python string of any."""
+    texts = pa.concat_arrays(text_columns(block))
+    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[: pc.sum(pc.binary_length(texts)).as_py()]
+    bytes_of = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))  # where each code point starts
+    bases = offsets_of(text_lengths(block).T.ravel())[segments * len(block) + records]
+    firsts, stops = bytes_of[bases + starts], bytes_of[bases + ends]
+    buffers = map(pa.py_buffer, (offsets_of(stops - firsts), data[ranges(firsts, stops - firsts)]))
+    return pa.LargeStringArray.from_buffers(len(records), *buffers).cast(pa.string())
 
 
 def _labels(block: pa.RecordBatch, words: Ints, column: str = "words") -> dict[str, pa.Array]:

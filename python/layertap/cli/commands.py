@@ -60,12 +60,15 @@ def commands() -> None:
 @flags.precision
 @choice("--dtype", DType, "How vectors are stored, if not as --precision says.", optional=True)
 @choice("--format", Format, "Arrow is faster. DuckDB needs Parquet.")
-@click.option("--no-vectors", is_flag=True, help="Gather statistics without storing the vectors.")
+@flags.no_vectors
 @flags.overwrite("Replace a store that is already there.")
 @flags.device
 @flags.backend
 @flags.threads
 @click.option("--part-rows", type=int, metavar="N", help="About N rows in each file. By default, about 256 MB.")
+@click.option("--plan", is_flag=True, help="Only read the input, and cut it into parts for --shard.")
+@click.option("--shard", metavar="I/N", help="Compute every Nth part, from part I. I counts from 0.")
+@click.option("--ray", metavar="local|ADDRESS", help="Run the parts on Ray, over a shared file system.")
 @click.option("--text-column", metavar="NAME", help="By default, one called words, text, tokens or sentence.")
 @click.option("--pair-column", metavar="NAME", help="The second text of a sentence pair.")
 @choice("--input-format", InputFormat, "auto goes by the file's name and first lines.")
@@ -159,11 +162,15 @@ def export_onnx(as_json: bool, **options: Any) -> None:
 @flags.revision
 @flags.layers
 @flags.precision
+@flags.no_vectors
 @flags.device
 @flags.backend
 @flags.threads
 @click.option("--seconds", default=30.0, metavar="N", help="About how long to measure for.")
 @flags.as_json
 def bench(as_json: bool, **options: Any) -> None:
-    """Measure extraction speed, beside this machine's matrix product rate."""
+    """Measure extraction speed, beside the device's matrix product rate and the disk's.
+
+    --model random is BERT-base with random weights, and needs no network. TMPDIR says which disk is measured.
+    """
     (show_json if as_json else show_bench)(layertap.bench(**options))

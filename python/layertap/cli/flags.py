@@ -51,3 +51,4 @@ combine = choice("--combine", Combine, "Make one vector of the layers. Otherwise
 transform = choice("--transform", Transform, "Standardise each dimension of each layer first.", optional=True)
 fit_on = click.option("--fit-on", metavar="STORE", help="Take the transform's statistics from this store.")
 quiet = click.option("--quiet", is_flag=True, callback=_hush, help="Show no progress.")
+no_vectors = click.option("--no-vectors", is_flag=True, help="Gather statistics without storing the vectors.")

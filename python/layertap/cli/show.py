@@ -34,14 +34,15 @@ def show_info(info: "Info") -> None:
         state = f"unfinished, missing parts {format_layers(info.missing_parts)}"
     filters = [f"--{name} {_few(values)}" for name in ("words", "where") if (values := options[name])]
     vectors = "statistics only" if options["no_vectors"] else options["dtype"]
+    unmeasured = "checked by each worker" if (info.device, options["precision"]) == ("cuda", "fast") else "float32"
     settings = ("pool", "special", "word_rule", "long", "max_length", "precision")
     lines = {
         "store": f"{info.path} ({state})",
         "files": f"{readable_size(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
         "input": _few(info.inputs),
         "model": info.model + (f" at {info.revision[:12]}" if info.revision else ""),
-        "back end": f"{info.backend}, "
-        + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else "float32"),
+        "back end": f"{info.backend} on {info.device}, "
+        + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else unmeasured),
         "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
         "filters": " ".join(filters),
         "no hits": _few(info.unmatched_words),
@@ -70,12 +71,18 @@ def show_bench(bench: "Bench") -> None:
     lines = {
         "model": f"{bench.model}, {bench.backend} back end, ready in {bench.startup_seconds:.1f} s",
         "processor": f"{bench.processor}, {bench.threads} thread{'s' * (bench.threads > 1)}",
-        "GEMM": f"{bench.gemm_gflops:,.1f} GFLOP/s in float32",
+        "GPU": bench.gpu or "",
+        "GEMM": f"{bench.gemm_gflops:,.1f} GFLOP/s",
+        "copy": f"{bench.copy_gb_per_second:.1f} GB/s to the host" if bench.copy_gb_per_second else "",
+        "disk": f"{bench.disk_gb_per_second:.2f} GB/s",
     }
-    table(lines.items(), "<<")
+    table((line for line in lines.items() if line[1]), "<<")
     click.echo()
-    rows = [(w.name, f"{w.tokens_per_second:,.0f}", f"{w.gflops:,.1f}", f"{w.of_gemm:.0%}") for w in bench.workloads]
-    table([("workload", "tokens/s", "GFLOP/s", "of GEMM"), *rows], "<>>>")
+    rows = [("workload", "tokens/s", "GFLOP/s", "of GEMM", "GB/s", "of copy or disk")]
+    for one in bench.workloads:
+        output = f"{one.gb_per_second:.3f}", "" if one.of_output is None else f"{one.of_output:.0%}"
+        rows.append((one.name, f"{one.tokens_per_second:,.0f}", f"{one.gflops:,.1f}", f"{one.of_gemm:.0%}", *output))
+    table(rows, "<>>>>>")
 
 
 def _few(names: Any) -> str:

@@ -12,7 +12,6 @@ from layertap.view import Scaling, View
 from layertap_engine.errors import InputError
 from layertap_engine.options import Combine, Join, check_choice, layer_name
 from layertap_engine.ragged import offsets_of, ranges
-from layertap_engine.store.tables import to_matrix
 from layertap_kernels.arrays import Floats, Ints, Stored
 from layertap_kernels.featurize import Recipe, featurize
 from layertap_kernels.moments import Moments
@@ -93,9 +92,7 @@ class Gatherer:
 
     def _layers_of(self, piece: int) -> list[Stored]:
         if (layers := self._open.pop(piece, None)) is None:
-            names = [layer_name(layer) for layer in self.layers]
-            batch = self.view.contents.piece(self._pieces[piece], list(dict.fromkeys(names)))
-            layers = [to_matrix(batch[name]) for name in names]
+            layers = self.view.contents.matrices(self._pieces[piece], list(map(layer_name, self.layers)))
         self._open[piece] = layers
         for stale in list(self._open)[: -self._keep] if len(self._open) > self._keep else ():
             self._open.pop(stale, None)

@@ -12,8 +12,8 @@ import numpy as np
 from layertap.featurizing.gather import blocks, shuffled_windows
 from layertap.probing.architecture import Architecture, architectures
 from layertap.probing.descent import Trained, descend
-from layertap.probing.inputs import Inputs, Words
-from layertap.probing.linear import Linear, Predictor, WordLinear
+from layertap.probing.inputs import Inputs, Vectors, Words
+from layertap.probing.linear import Linear, Predictor, Schedule, WordLinear
 from layertap_kernels.arrays import Bools, Doubles, Ints
 
 _FAIR_TRIAL = 100_000
@@ -127,7 +127,10 @@ class Trainer:
         seen, labels, counts = np.unique(train.labels, return_inverse=True, return_counts=True)
         size, chance = self._batch_size(len(labels)), np.random.default_rng(self.seed)
         epoch = math.ceil(len(labels) / size)
-        learner = self._learner(train.inputs, counts, shape, epoch)
+        schedule = (
+            Schedule(train.inputs.width, len(labels)) if shape is None and isinstance(train.inputs, Vectors) else None
+        )
+        learner = self._learner(train.inputs, counts, shape, schedule, epoch)
 
         def steps() -> Iterator[None]:
             while True:
@@ -148,19 +151,22 @@ class Trainer:
             patience=2 if shape is None else 3,
             most_steps=10_000 if shape is None else 2000,  # a linear probe's steps cost little
             hopeless=hopeless,
+            relax=lambda: bool(schedule and schedule.relax()),
         )
 
-    def _learner(self, inputs: Inputs, counts: Ints, shape: Architecture | None, epoch: int) -> Learner:
+    def _learner(
+        self, inputs: Inputs, counts: Ints, shape: Architecture | None, schedule: Schedule | None, epoch: int
+    ) -> Learner:
         log_prior = np.log(counts / counts.sum()).astype(np.float32)
         if shape is None and isinstance(inputs, Words):
             return WordLinear(inputs, log_prior)
-        if shape is None and self.device == "cpu":
-            return Linear(inputs.width, log_prior)
+        if schedule and self.device == "cpu":
+            return Linear(inputs.width, log_prior, schedule)
         from layertap.probing.networks import Mlp, TorchLinear
 
-        if shape is None:
-            return TorchLinear(inputs.width, log_prior, self.device)
-        return Mlp(inputs, log_prior, shape, epoch, self.seed, self.device)
+        if schedule:
+            return TorchLinear(inputs.width, log_prior, schedule, self.device)
+        return Mlp(inputs, log_prior, shape or Architecture(), epoch, self.seed, self.device)
 
 
 def labelled(inputs: Sequence[Inputs], labels: Sequence[Ints]) -> list[Labelled]:

@@ -34,14 +34,16 @@ def descend(
     patience: int = 3,
     most_steps: int = 2000,
     hopeless: Callable[[int, list[float]], bool] = lambda taken, curve: False,
+    relax: Callable[[], bool] = lambda: False,
 ) -> Trained[Model]:
     """Advancing `steps` takes one. Stops once `patience` looks together have gained less than `LEAST_GAIN` each.
 
     It also stops, gaining or not, once it has passed both `MOST_EPOCHS` and `most_steps`.
+    But first `relax` may loosen the training, and ask for more.
     The untrained model counts too: where there is nothing to learn, it wins.
     """
     best = snapshot()
-    curve, best_steps, taken = [dev_loss(best)], 0, 0
+    curve, best_steps, taken, relaxed_at = [dev_loss(best)], 0, 0, 0
     spacing = min(epoch, 2 * dev_batches)  # so that looking costs less than learning
     while True:
         for _ in range(more := max(spacing, math.ceil(taken * (GROWTH - 1)))):
@@ -50,12 +52,11 @@ def descend(
         if (loss := dev_loss(model := snapshot())) < curve[-1]:
             best, best_steps = model, taken
         curve.append(min(curve[-1], loss))
-        stalled = len(curve) > patience and not curve[-1 - patience] - curve[-1] >= patience * LEAST_GAIN
-        if (
-            (stalled and taken >= LEAST_STEPS)
-            or taken >= max(MOST_EPOCHS * epoch, most_steps)
-            or hopeless(taken, curve)
-        ):
+        looks = min(patience, len(curve) - 1 - relaxed_at)
+        stalled = (looks == patience or relaxed_at) and curve[-1 - looks] - curve[-1] < looks * LEAST_GAIN
+        if (stalled := stalled and taken >= LEAST_STEPS) and relax():
+            relaxed_at = len(curve) - 1
+        elif stalled or taken >= max(MOST_EPOCHS * epoch, most_steps) or hopeless(taken, curve):
             return Trained(best, curve[-1], best_steps, curve)
 
 

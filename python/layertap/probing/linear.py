@@ -15,28 +15,43 @@ Predictor = Callable[[Any], Floats]
 """From a batch of inputs to its logits."""
 
 _WORD_RATE = 1.5
+_FREEDOM = 8
+"""scikit-learn's C, times the width."""
+_COOLING, _LATE = 500, 0.5
 
 
-def rates(width: int, step: int) -> tuple[float, float, float]:
-    """For a step from 1: the learning rate, and the step's weights in the second moment and in the average."""
-    return 0.06 / math.sqrt(width), max(0.01, 1 / step), averaging(step)
+class Schedule:
+    """First an L2 penalty that suits most of BERT's tasks, and once that gains no more, none."""
+
+    def __init__(self, width: int, examples: int) -> None:
+        self._rate, self._penalty, self._steps = 0.06 / math.sqrt(width), width / (_FREEDOM * examples), 0
+
+    def advance(self, batch: int) -> tuple[float, float, float, float]:
+        """A step's penalty, its learning rate, and its weights in the second moment and in the average."""
+        self._steps += 1
+        rate = self._rate * (_COOLING / (_COOLING + self._steps) if self._penalty else _LATE)
+        return self._penalty * batch, rate, max(0.01, 1 / self._steps), averaging(self._steps)
+
+    def relax(self) -> bool:
+        """Whether there was a penalty to drop."""
+        penalised, self._penalty = self._penalty > 0, 0.0
+        return penalised
 
 
 class Linear:
-    """Softmax regression, which starts from the labels' frequencies. Stopping early is its only regularisation."""
+    """Softmax regression, which starts from the labels' frequencies."""
 
-    def __init__(self, width: int, log_prior: Floats) -> None:
+    def __init__(self, width: int, log_prior: Floats, schedule: Schedule) -> None:
         self._weights = np.vstack([np.zeros((width, len(log_prior)), np.float32), log_prior])
         self._average, self._momentum = self._weights.copy(), np.zeros_like(self._weights[:-1])
         self._power, self._total, self._spare = np.zeros((3, len(log_prior)), np.float32)
-        self._steps = 0
+        self._schedule = schedule
 
     def step(self, values: Floats, labels: Ints) -> None:
-        self._steps += 1
         errors = values @ self._weights[:-1]
         residuals(errors, self._weights[-1], labels, self._total)
         state = self._weights, self._average, self._momentum, self._power, self._spare
-        adam_step(values.T @ errors, self._total, *state, *rates(values.shape[1], self._steps))
+        adam_step(values.T @ errors, self._total, *state, *self._schedule.advance(len(values)))
 
     def snapshot(self) -> Predictor:
         weights = self._average.copy()

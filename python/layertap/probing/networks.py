@@ -11,7 +11,7 @@ from torch import nn
 from layertap.probing.architecture import Architecture
 from layertap.probing.descent import averaging
 from layertap.probing.inputs import Bags, Inputs, Words
-from layertap.probing.linear import Predictor, rates
+from layertap.probing.linear import Predictor, Schedule
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.softmax import EPSILON, MOMENTUM
 
@@ -21,19 +21,18 @@ _WORD_RATE_FACTOR = 10  # a word's embedding moves only in the steps that see it
 class TorchLinear:
     """Takes the same steps as `Linear`."""
 
-    def __init__(self, width: int, log_prior: Floats, device: str) -> None:
+    def __init__(self, width: int, log_prior: Floats, schedule: Schedule, device: str) -> None:
         self._weights = torch.zeros(width + 1, len(log_prior), device=device)
         self._weights[-1] = torch.tensor(log_prior)
         self._average, self._momentum = self._weights.clone(), torch.zeros_like(self._weights[:-1])
-        self._power, self._steps, self._device = torch.zeros_like(self._weights[0]), 0, device
+        self._power, self._schedule, self._device = torch.zeros_like(self._weights[0]), schedule, device
 
     def step(self, values: Floats, labels: Ints) -> None:
-        self._steps += 1
-        rate, forgetting, share = rates(values.shape[1], self._steps)
+        penalty, rate, forgetting, share = self._schedule.advance(len(values))
         x, y = torch.from_numpy(values).to(self._device), torch.from_numpy(labels).to(self._device)
         errors = torch.addmm(self._weights[-1], x, self._weights[:-1]).softmax(dim=1)
         errors[torch.arange(len(y), device=self._device), y] -= 1
-        gradient = x.T @ errors
+        gradient = x.T @ errors + penalty * self._weights[:-1]
         self._power.lerp_(gradient.square().mean(dim=0), forgetting)
         self._momentum.lerp_(gradient, 1 - MOMENTUM)
         self._weights -= rate / (self._power.sqrt() + EPSILON) * torch.vstack([self._momentum, errors.sum(dim=0)])

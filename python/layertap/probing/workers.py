@@ -5,13 +5,13 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
 from layertap.progress import Step, progress
-from layertap_engine.devices import parse_device
+from layertap_engine.backends.gpu import require_cuda_torch
+from layertap_engine.devices import device_kind, parse_device
 from layertap_engine.errors import InputError
 from layertap_engine.extras import require
 from layertap_engine.hardware import usable_threads
@@ -27,16 +27,15 @@ def choose_device(device: str, probe: ProbeName) -> str:
     gpus = () if device == "auto" and probe == "linear" else parse_device(device)
     if probe != "linear":
         require("torch", f"--probe {probe} trains a network")
-    if not gpus or (device == "auto" and not find_spec("torch")):
+    try:
+        if gpus:
+            require_cuda_torch("The probe is to train on a GPU")
+    except InputError as error:
+        if device_kind(device) != "auto":
+            raise
+        log.warning("There is a GPU, but this runs on the CPU. %s", error)
         return "cpu"
-    if require("torch", f"--device {device} trains on a GPU").cuda.is_available():
-        return f"cuda:{gpus[0]}"
-    if device != "auto":
-        raise InputError(
-            f"--device {device} needs a CUDA build of torch, and this one is not. Install one, or use cpu."
-        )
-    log.warning("There is a GPU, and this build of torch cannot use it. Training on the CPU.")
-    return "cpu"
+    return f"cuda:{gpus[0]}" if gpus else "cpu"
 
 
 class Workers:

@@ -1,0 +1,137 @@
+"""Time the host's share of an extraction, with the model left out, and the writing of parts. Linux only.
+
+    python benchmarks/host.py en_ewt-ud-train.conllu
+
+A stand-in takes a GPU's place, and answers at once. Each measurement has a process of its own, pinned to its cores.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+PART_ROWS, LAYERS, WIDTH = 13_000, 13, 768
+extractors = {}  # in a measuring process
+
+
+class NoModel:
+    name = "torch"
+
+    def __call__(self, batch, whole, pieces):
+        import numpy as np
+
+        from layertap_engine.backends.device import Results
+
+        shapes = (LAYERS, 5, WIDTH), (LAYERS, len(whole)), (LAYERS, len(pieces), WIDTH)
+        sums, norms, pooled = (np.ones(shape, np.float32) for shape in shapes)
+        return Results(sums, norms, None, pooled)
+
+
+def stand_in(model):
+    from layertap_engine.backends.choose import Choice
+    from layertap_engine.backends.device import GPU_BATCH_TOKENS, DeviceBackend
+    from layertap_engine.hardware import usable_threads
+    from layertap_engine.models.model import load_model
+    from layertap_engine.options import Options
+    from layertap_engine.pipeline.extractor import Extractor
+
+    options = Options(
+        tuple(range(LAYERS)), "word", "mean", "drop", "punctuation", "window", 512, "fast", "float16", True
+    )
+    extractor = Extractor(load_model(model), options, "torch", usable_threads())
+    vars(extractor)["choice"] = Choice(DeviceBackend(NoModel(), GPU_BATCH_TOKENS), None, (0,))
+    return extractor
+
+
+def extract(model, corpus, scratch):
+    """Tokens a second: for the whole of `extract --no-vectors`, and for what follows its plan."""
+    from layertap_engine.corpus.corpus import open_corpus
+    from layertap_engine.corpus.fields import Columns
+    from layertap_engine.pipeline.plan import plan_store
+    from layertap_engine.pipeline.run import run_parts
+    from layertap_engine.store.claim import claim
+    from layertap_engine.store.manifest import Request
+
+    extractor = extractors[model] = extractors.get(model) or stand_in(model)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        start = time.perf_counter()
+        with open_corpus(corpus, "auto", None, Columns()) as opened, claim(Path(folder)):
+            request = Request(extractor.model.card, extractor.options, "arrow", opened.inputs)
+            store = plan_store(Path(folder), opened, extractor, request, None)
+            planned = time.perf_counter()
+            run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
+        end, tokens = time.perf_counter(), store.counts()["tokens"]
+    return tokens / (end - start), tokens / (end - planned)
+
+
+def write(scratch):
+    """GB a second, with a part for each core: as layertap commits rows, and as bare writes of the same bytes."""
+    import numpy as np
+    import pyarrow as pa
+
+    from layertap_engine.store.commit import publish_batches
+    from layertap_engine.store.tables import to_column
+
+    vectors = np.random.default_rng(0).integers(1 << 14, size=(PART_ROWS, WIDTH), dtype=np.uint16).view(np.float16)
+    layers = [vectors.copy() for _ in range(LAYERS)]
+    batch = pa.record_batch({f"layer_{layer}": to_column(own) for layer, own in enumerate(layers)})
+
+    def bare(path):
+        with path.open("wb", buffering=0) as file:
+            file.writelines(own.data for own in layers)
+            os.fsync(file.fileno())
+
+    rates, cores = [], len(os.sched_getaffinity(0))
+    for writer in (lambda path: publish_batches(path, "arrow", [batch]), bare):
+        with tempfile.TemporaryDirectory(dir=scratch) as folder, ThreadPoolExecutor(cores) as pool:
+            for name in ("rows", "tmp"):
+                Path(folder, name).mkdir()
+            start = time.perf_counter()
+            list(pool.map(writer, [Path(folder, f"rows/{core}.arrow") for core in range(cores)]))
+            rates.append(cores * batch.nbytes / (time.perf_counter() - start) / 1e9)
+    return rates
+
+
+def main():
+    from layertap_engine.corpus.corpus import open_corpus
+    from layertap_engine.corpus.fields import Columns
+    from layertap_engine.options import DEFAULT_MODEL
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("treebank", type=Path)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="for its tokenizer")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--scratch", default="/dev/shm", help="where to write; by default, to memory")
+    arguments = parser.parse_args()
+    cores, spawn = sorted(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    one, two = (ProcessPoolExecutor(1, spawn, os.sched_setaffinity, (0, cores[:count])) for count in (1, 2))
+
+    def race(names, form, call, *given):
+        rounds = [[own.submit(call, *given).result() for own in (one, two)] for _ in range(arguments.rounds + 1)][1:]
+        for place, name in enumerate(names):
+            single, double = (format(statistics.median(lap[side][place] for lap in rounds), form) for side in (0, 1))
+            print(f"| {name} | {single} | {double} | {statistics.median(b[place] / a[place] for a, b in rounds):.2f} |")
+
+    print("| | One core | Two cores | Ratio |\n|---|--:|--:|--:|")
+    with one, two, tempfile.TemporaryDirectory() as folder:
+        with open_corpus(arguments.treebank, "auto", None, Columns()) as corpus:
+            lines = [record.columns.get("text") or " ".join(record.content) for record in corpus.records()]
+        (text := Path(folder, "raw.txt")).write_text("\n".join(lines))
+        for kind, file in (("Raw text", text), ("CoNLL-U", arguments.treebank)):
+            race(
+                [f"{kind}, tokens/s", f"{kind}, after the plan"],
+                ",.0f",
+                extract,
+                arguments.model,
+                file,
+                arguments.scratch,
+            )
+        race(["Arrow parts with checksums, GB/s", "Bare writes, GB/s"], ".2f", write, arguments.scratch)
+
+
+if __name__ == "__main__":
+    main()

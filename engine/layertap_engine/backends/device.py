@@ -1,0 +1,105 @@
+"""What the two GPU back ends share: the layout of a batch, the sums that come back, and living within memory."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from layertap_engine.backends.backend import Finished
+from layertap_engine.errors import LayertapError
+from layertap_engine.tokenize.batch import Batch
+from layertap_kernels.arrays import Bools, Floats, Ints, Stored
+from layertap_kernels.moments import Moments
+
+GPU_BATCH_TOKENS = 1 << 17
+"""Counted with every input as long as the longest. A whole block of sentences then fits in one batch."""
+
+log = logging.getLogger("layertap")
+
+
+class OutOfMemory(Exception):
+    """The device cannot hold this batch."""
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a device sends back. The first axis is the layer."""
+
+    sums: Floats
+    """(layers, 5, width), over the whole rows: the arguments of `Moments.from_sums`, from `shift` on."""
+    norms: Floats
+    """Of each whole row. They also bound its values."""
+    vectors: Stored | None
+    pieces: Floats
+
+
+class Runner(Protocol):
+    name: str
+
+    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> Results:
+        """`whole` and `pieces` are numbers of spans, and neither is empty. May raise `OutOfMemory`."""
+
+
+class DeviceBackend:
+    """A `Backend` and a `Finisher`. When memory runs out it halves the batch, and keeps to that size."""
+
+    def __init__(self, runner: Runner, batch_tokens: int) -> None:
+        self.name, self.batch_tokens = runner.name, batch_tokens
+        self._runner, self._limit = runner, batch_tokens
+
+    def run(self, batch: Batch) -> list[Floats]:
+        parts = [results.pieces for results, _ in self._halves(batch, np.zeros(len(batch.starts), bool))]
+        return list(np.concatenate(parts, axis=1))
+
+    def finish(self, batch: Batch, whole: Bools) -> Finished | None:
+        moments: list[list[Moments]] = []
+        vectors, pieces = [], []
+        for results, own in self._halves(batch, whole):
+            count, stored = int(own.sum()), results.vectors
+            largest = np.finfo(np.float32 if stored is None else stored.dtype).max
+            if count and not (np.isfinite(results.sums).all() and results.norms.max() <= largest):
+                return None
+            by_layer = zip(results.norms.sum(axis=1, dtype=np.float64), results.sums.astype(np.float64), strict=True)
+            moments.append([Moments.from_sums(count, float(norm_sum), *sums) for norm_sum, sums in by_layer])
+            vectors += [] if stored is None else [stored[:, :count]]
+            pieces.append(results.pieces[:, : len(own) - count])
+        return Finished(
+            [sum(layer[1:], layer[0]) for layer in zip(*moments, strict=True)],
+            list(np.concatenate(vectors, axis=1) if len(vectors) > 1 else vectors[0]) if vectors else [],
+            list(np.concatenate(pieces, axis=1)),
+        )
+
+    def _halves(self, batch: Batch, whole: Bools) -> Iterator[tuple[Results, Bools]]:
+        lengths = np.diff(batch.offsets)
+        size = int(len(lengths) * lengths.max())
+        if size <= self._limit or len(lengths) == 1:
+            # Kernels dislike empty arrays, so the first span stands in where there is none. Callers cut it off.
+            numbers = (np.flatnonzero(kind) if kind.any() else np.zeros(1, np.int64) for kind in (whole, ~whole))
+            try:
+                results = self._runner(batch, *numbers)
+            except OutOfMemory:
+                if len(lengths) == 1:
+                    raise LayertapError(
+                        f"The GPU has no memory for one input of {size} tokens. Free some, or use another --device. "
+                        "Finished parts are kept."
+                    ) from None
+                log.warning("The GPU ran out of memory. Going on with batches of %d tokens.", size // 2)
+                self._limit = min(self._limit, size // 2)
+            else:
+                yield results, whole
+                return
+        for half, spans in batch.halves():
+            yield from self._halves(half, whole[spans]) if len(half.starts) else ()
+
+
+def grid_of(offsets: Ints) -> tuple[Ints, Bools]:
+    """For attention that needs one input a row: the token in each cell, and which cells are not padding.
+
+    Padding repeats its own input's first token, so that no value can cross from one input to another.
+    """
+    lengths = np.diff(offsets)
+    columns = np.arange(lengths.max())
+    filled = columns < lengths[:, None]
+    return offsets[:-1, None] + columns * filled, filled

@@ -1,0 +1,123 @@
+"""The torch back end: send a batch to the device, run it, and fetch the results. Importing this needs torch."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from layertap_engine.backends.device import OutOfMemory, Results
+from layertap_engine.backends.torch_ops import TorchOps, indices_of, load_weights, measure
+from layertap_engine.errors import LayertapError, first_line
+from layertap_engine.models.forward import forward
+from layertap_engine.models.network import Network
+from layertap_engine.options import Options
+from layertap_engine.tokenize.batch import Batch
+from layertap_kernels.arrays import Ints
+
+
+class TorchRunner:
+    """One thread at a time queues a batch's kernels. Meanwhile others copy, on streams of their own."""
+
+    name = "torch"
+
+    def __init__(self, network: Network, options: Options, gpu: int | None, *, half: bool) -> None:
+        self._network, self._options = network, options
+        self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+        dtype, head = torch.float16 if half else torch.float32, network.width // network.heads
+        self._weights = load_weights(network, max(options.layers), self._device, dtype)
+        self._link = Direct() if gpu is None else Streams(self._device)
+        self.packed = gpu is not None and half and head % 8 == 0 and head <= 256  # as FlashAttention needs
+        self.packed = self.packed and torch.cuda.get_device_capability(self._device) >= (8, 0)
+
+    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> Results:
+        try:
+            with torch.inference_mode():
+                return self._run(batch, indices_of(batch, packed=self.packed) | {"whole": whole, "pieces": pieces})
+        except torch.OutOfMemoryError:
+            pass  # leaving the handler frees the tensors that its traceback holds
+        except RuntimeError as error:
+            raise LayertapError(f"torch failed on {self._device}: {first_line(error)}. Try --backend onnx.") from error
+        raise OutOfMemory
+
+    def _run(self, batch: Batch, indices: Mapping[str, Ints]) -> Results:
+        options = self._options
+        sent = self._link.send(np.concatenate(list(indices.values())))
+        on_device = dict(zip(indices, sent.split([len(one) for one in indices.values()]), strict=True))
+        with self._link.computing():
+            ops = TorchOps(self._weights, on_device, int(np.diff(batch.offsets).max()), options.pool == "max")
+            forward(ops, self._network, options.layers)
+            pooled = torch.stack(ops.pooled)
+            del ops
+            rows = pooled.index_select(1, on_device["whole"])
+            outputs = [*measure(rows), pooled.index_select(1, on_device["pieces"])]
+            outputs += [] if options.no_vectors else [rows.to(getattr(torch, options.dtype))]
+            del pooled, rows
+            copies = self._link.start_fetching(outputs)
+        sums, norms, pieces, *vectors = self._link.wait_for(copies)
+        return Results(sums, norms, vectors[0] if vectors else None, pieces)
+
+
+class Direct:
+    """On the CPU nothing is copied, and batches run side by side."""
+
+    def send(self, values: Ints) -> Any:
+        return torch.from_numpy(values)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
+    def start_fetching(self, tensors: Sequence[Any]) -> Any:
+        return tensors
+
+    def wait_for(self, copies: Any) -> list[Any]:
+        return [tensor.numpy() for tensor in copies]
+
+
+class Streams:
+    """Copies go through pinned buffers, which torch keeps and reuses once their copy is done."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._up, self._compute, self._down = (torch.cuda.Stream(device) for _ in range(3))
+        torch.cuda.synchronize(device)  # the weights came by another stream
+
+    def send(self, values: Ints) -> Any:
+        with torch.cuda.stream(self._up):
+            sent = torch.from_numpy(values).pin_memory().to(self._device, non_blocking=True)
+        sent.record_stream(self._compute)
+        return sent
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """With TF32 off, whatever the caller's program has chosen."""
+        with self._lock, torch.cuda.stream(self._compute):
+            self._compute.wait_stream(self._up)
+            products = torch.backends.cuda.matmul
+            usual, products.fp32_precision = products.fp32_precision, "ieee"
+            try:
+                yield
+            finally:
+                products.fp32_precision = usual
+
+    def start_fetching(self, tensors: Sequence[Any]) -> Any:
+        self._down.wait_stream(self._compute)
+        buffers = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
+        with torch.cuda.stream(self._down):
+            for buffer, tensor in zip(buffers, tensors, strict=True):
+                buffer.copy_(tensor, non_blocking=True)
+                tensor.record_stream(self._down)
+        return buffers, self._down.record_event(torch.cuda.Event(blocking=True))
+
+    def wait_for(self, copies: Any) -> list[Any]:
+        buffers, copied = copies
+        copied.synchronize()
+        return [buffer.numpy() for buffer in buffers]

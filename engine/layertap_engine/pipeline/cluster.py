@@ -1,0 +1,153 @@
+"""Run a store's parts on Ray. Only part numbers travel: workers read and write on a shared file system."""
+
+import logging
+import os
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from layertap_engine.devices import device_kind
+from layertap_engine.errors import InputError, LayertapError, first_line
+from layertap_engine.extras import require
+from layertap_engine.hardware import usable_threads
+from layertap_engine.pipeline.compute import Advance
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.pipeline.worker import Assignment, Worker
+from layertap_engine.store.folder import StoreFolder
+
+ATTEMPTS = 4
+_LOADING = -1  # where failures are counted by part, this stands for loading the model
+_MOST_THREADS = 8
+_PARTS_FOR_A_GPU = 32  # a GPU finishes a part in a moment, and needs several to keep its lanes busy
+_PATIENCE_SECONDS = 60
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0"}
+_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this holds on Linux too
+
+log = logging.getLogger("layertap")
+
+
+@contextmanager
+def connect(address: str) -> Iterator["Cluster"]:
+    """Start Ray on this machine, or join the cluster at `address`. Ray that is running already is used as it is."""
+    for name, value in (_PRIVATE | (_ON_LOOPBACK if address == "local" else {})).items():
+        os.environ.setdefault(name, value)
+    ray = require("ray", "--ray runs on a Ray cluster", "ray")
+    if ray.is_initialized():
+        yield Cluster(ray)
+        return
+    local = {"num_cpus": usable_threads(), "include_dashboard": False, "object_store_memory": 80 << 20}
+    try:
+        # Even with the dashboard and reporting off, Ray's API server asks cloud metadata services where it runs.
+        with mock.patch("ray._private.node.Node.start_api_server", create=True):
+            ray.init(address, logging_level="ERROR", log_to_driver=False, **(local if address == "local" else {}))
+    except Exception as error:  # it raises many kinds
+        raise InputError(
+            f"Cannot use Ray at {address}: {first_line(error)}. Give local, auto, or the head node's HOST:PORT."
+        ) from error
+    try:
+        yield Cluster(ray)
+    finally:
+        ray.shutdown()
+
+
+class _Actor:
+    """Its errors come back as values, so that Ray does not wrap them in a traceback."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._worker: Worker | None = None
+
+    def run(self, parts: Sequence[int]) -> tuple[list[int], int] | LayertapError | OSError:
+        tokens: list[int] = []
+        try:
+            self._worker = self._worker or Worker(self._assignment)
+            return self._worker.run(parts, lambda rows, count: tokens.append(count)), sum(tokens)
+        except (LayertapError, OSError) as error:
+            return error
+
+
+class Cluster:
+    def __init__(self, ray: Any) -> None:
+        self._ray = ray
+        self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+    def settle(self, device: str, required: str | None) -> str:
+        """cpu or cuda. For `auto` that is the `required` one, or else cuda if the cluster has GPUs."""
+        kind, has_gpus = device_kind(device), any(node.get("GPU") for node in self._nodes)
+        if ":" in device:
+            raise InputError("Ray chooses among its GPUs itself. Give --device cuda, without numbers.")
+        if kind == "auto":
+            kind = required or ("cuda" if has_gpus else "cpu")
+        if kind == "cuda" and not has_gpus:
+            raise InputError("The store needs a GPU, and the Ray cluster has none. Add one, or use --device cpu.")
+        return kind
+
+    def workers(self, store: StoreFolder, threads: int | None) -> tuple[int, int]:
+        """How many there is room for, and the threads of each."""
+        on_gpus = store.manifest.device == "cuda"
+        nodes = [node for node in self._nodes if node.get("CPU", 0) >= 1 and (node.get("GPU") or not on_gpus)]
+        if not nodes:  # the cluster may yet grow
+            return 1, threads or 1
+        shares = [int(node["CPU"] // (node["GPU"] if on_gpus else 1)) for node in nodes]
+        if threads and threads > max(node["CPU"] for node in nodes):
+            raise InputError(f"--threads counts for each worker, and no node has {threads} cores. Give fewer.")
+        threads = threads or max(1, min(*shares, _MOST_THREADS))
+        room = (min(node["CPU"] // threads, node["GPU"] if on_gpus else node["CPU"]) for node in nodes)
+        return int(sum(room)), threads
+
+    def run(
+        self, extractor: Extractor, store: StoreFolder, parts: Sequence[int], threads: int | None, advance: Advance
+    ) -> None:
+        """Each worker has one task at a time, and none until it has loaded the model. A dead worker is replaced."""
+        ray, on_gpus = self._ray, store.manifest.device == "cuda"
+        count, threads = self.workers(store, threads)
+        assignment = Assignment.of(store, extractor, store.manifest.device, threads)
+        hire = ray.remote(_Actor).options(num_cpus=threads, num_gpus=int(on_gpus)).remote
+        size = max(1, min(_PARTS_FOR_A_GPU, len(parts) // count)) if on_gpus else 1
+        waiting, failures, unfinished = deque(parts), Counter[int](), set(parts)
+        busy: dict[Any, tuple[Any, list[int]]] = {}
+        idle: list[Any] = []
+
+        def give(actor: Any, task: list[int]) -> None:
+            busy[actor.run.remote(task)] = actor, task
+
+        def retry(task: Sequence[int], reason: str) -> None:
+            failures.update(task or [_LOADING])
+            if any(failures[part] >= ATTEMPTS for part in task) or failures[_LOADING] >= ATTEMPTS * count:
+                raise LayertapError(
+                    f"Ray's workers keep failing: {reason}. Check that every node has layertap and enough memory. "
+                    "Finished parts are kept."
+                )
+            log.warning("Trying again, because %s.", reason)
+            waiting.extend(task)
+
+        try:
+            for _ in range(min(count, len(parts))):
+                give(hire(assignment), [])
+            while unfinished:
+                if not (ready := ray.wait(list(busy), timeout=_PATIENCE_SECONDS)[0]):
+                    if not any(task for _, task in busy.values()):
+                        log.info("Waiting for Ray to start a worker. `ray status` shows what is free.")
+                    continue
+                actor, task = busy.pop(ready[0])
+                try:
+                    outcome = ray.get(ready[0])
+                except ray.exceptions.RayError as error:
+                    ray.kill(actor)
+                    retry(task, f"a worker died ({first_line(getattr(error, 'cause', None) or error)})")
+                    give(hire(assignment), [])
+                else:
+                    if isinstance(outcome, Exception):
+                        raise outcome
+                    (left, tokens), idle = outcome, [*idle, actor]
+                    unfinished -= (done := set(task) - set(left))
+                    advance(sum(store.manifest.parts[part].rows for part in done), tokens)
+                    if left:
+                        retry(left, f"another process holds part {left[0]}")
+                while idle and waiting:
+                    give(idle.pop(), [waiting.popleft() for _ in range(min(size, len(waiting)))])
+        finally:
+            for actor in (*idle, *(actor for actor, _ in busy.values())):
+                ray.kill(actor)

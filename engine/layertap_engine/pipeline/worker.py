@@ -1,0 +1,55 @@
+"""A worker in another process or on another machine. It needs only the store's folder and the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, cast
+
+from layertap_engine.errors import InputError
+from layertap_engine.models.model import load_model
+from layertap_engine.options import BackendName
+from layertap_engine.pipeline.compute import Advance
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.pipeline.run import run_parts
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.locks import working
+from layertap_engine.store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Assignment:
+    path: str
+    manifest: Manifest
+    model: str
+    """A hub id, or an absolute path."""
+    device: str
+    threads: int
+
+    @classmethod
+    def of(cls, store: StoreFolder, extractor: Extractor, device: str, threads: int) -> Self:
+        card = extractor.model.card
+        model = card.name if card.revision else str(Path(card.name).expanduser().absolute())
+        return cls(str(store.path), store.manifest, model, device, threads)
+
+
+class Worker:
+    def __init__(self, assignment: Assignment) -> None:
+        """Loads the model, once."""
+        self._assignment, manifest = assignment, assignment.manifest
+        shared = "Every worker must see the store under the same path, on a shared file system."
+        self._store = StoreFolder.open(Path(assignment.path), remedy=shared)
+        if self._store.manifest != manifest:
+            raise InputError(f"A worker finds another store at {assignment.path}. {shared}")
+        planned, backend = manifest.request.model, cast(BackendName, manifest.backend)
+        revision = None if Path(assignment.model).is_absolute() else planned.revision
+        model = load_model(assignment.model, revision, as_module=backend == "transformers")
+        if model.card.hash != planned.hash:
+            raise InputError(f"A worker finds other weights in {assignment.model}. Give every machine the same model.")
+        self._extractor = Extractor(model, manifest.request.options, backend, assignment.threads, assignment.device)
+        self._extractor.check_fits(self._store)
+
+    def run(self, parts: Sequence[int], advance: Advance) -> list[int]:
+        """Returns those that are still missing, because another worker has them."""
+        with working(self._store.path):
+            run_parts(self._extractor, self._store, parts, advance)
+        return [part for part in parts if self._store.marker(part) is None]

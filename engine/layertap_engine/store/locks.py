@@ -1,0 +1,60 @@
+"""Let many workers fill one store. Every lock is the operating system's, so it dies with its process.
+
+One process at a time may plan or replace a store: see `claim`. A worker that does not hold that claim shows that it is
+alive by a lock of its own, and every worker locks each part while it computes it.
+"""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from layertap_engine.publish import remove_drafts
+
+DRAFTS = "tmp"
+
+
+@contextmanager
+def working(path: Path) -> Iterator[None]:
+    """Keep the store from being claimed. Enter this under a claim, whether one's own or a parent's."""
+    lock = FileLock(path / DRAFTS / f"worker-{uuid.uuid4().hex[:12]}.lock", thread_local=False)
+    lock.acquire()
+    try:
+        yield
+    finally:
+        discard(lock)
+
+
+def has_workers(path: Path) -> bool:
+    """Under the claim. Clears away the locks of the dead."""
+    alive = False
+    for file in (*(path / DRAFTS).glob("worker-*.lock"), *(path / DRAFTS).glob("part-*.lock")):
+        if lock := _try(file):
+            discard(lock)
+        else:
+            alive = True
+    return alive
+
+
+def lock_part(path: Path, part: int) -> BaseFileLock | None:
+    """None if another worker has the part. Any thread may `discard` the lock."""
+    if lock := _try(path / DRAFTS / f"part-{part:08d}.lock"):
+        remove_drafts(path / DRAFTS, f"part-{part:08d}.")
+    return lock
+
+
+def discard(lock: BaseFileLock) -> None:
+    with suppress(OSError):  # Windows cannot delete an open file, and filelock deletes it there
+        Path(lock.lock_file).unlink()
+    lock.release()
+
+
+def _try(file: Path) -> BaseFileLock | None:
+    lock = FileLock(file, timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        return None
+    return lock

@@ -1,0 +1,276 @@
+"""The GPU back ends. Tests marked `gpu` use one. The others run the same code on the CPU, as far as it will go."""
+
+import inspect
+from itertools import pairwise
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+from onnx import TensorProto, helper
+from torch.nn.attention import varlen
+
+import layertap
+from layertap_engine.backends import gpu, onnx_cuda, torch_runner
+from layertap_engine.backends.onnx_cuda_graph import trace_for_cuda
+from layertap_engine.backends.onnx_runtime import import_runtime, open_session
+from layertap_engine.models.model import load_model
+from layertap_engine.options import Options
+from reference import all_layers, random_lines, randomise, save_tiny_bert, worst_error
+
+LINES = [*random_lines(60), "the cat " * 40, "", "a"]
+CASES = [{}, {"pool": "max", "unit": "sentence"}, {"pool": "endpoints", "layers": "0,2"}, {"unit": "token"}]
+
+F16, F32, I32, I64 = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
+CUDA_KERNELS = {
+    **dict.fromkeys(["Add", "Div", "Max", "Min", "Mul", "Sub", "ReduceSum"], frozenset({F16, F32, I32, I64})),
+    **dict.fromkeys(["Cast", "Concat", "Gather", "Identity", "Reshape"], frozenset({F16, F32, I32, I64})),
+    **dict.fromkeys(["ScatterND", "Squeeze", "Unsqueeze"], frozenset({F16, F32, I32, I64})),
+    **dict.fromkeys(["Gelu", "Gemm", "LayerNormalization", "Relu", "Sqrt"], frozenset({F16, F32})),
+    **dict.fromkeys(["MultiHeadAttention", "PackedMultiHeadAttention"], frozenset({F16, F32})),
+}
+"""Of those four types, what CUDAExecutionProvider takes as the first input at opset 20: see docs/OperatorKernels.md in
+microsoft/onnxruntime."""
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Gentler weights than the other tests', which float16 can follow."""
+
+    def soften(model):
+        for weight in model.parameters():
+            weight.mul_(0.4 if weight.ndim == 2 else 1)
+
+    bert, gpt2 = save_tiny_bert(tmp_path_factory.mktemp("bert"), edit=soften), tmp_path_factory.mktemp("gpt2")
+    config = transformers.GPT2Config(
+        vocab_size=200, n_positions=48, n_embd=32, n_layer=3, n_head=4, bos_token_id=2, eos_token_id=3
+    )
+    with torch.no_grad():
+        soften(model := randomise(transformers.GPT2Model(config)))
+    model.save_pretrained(gpt2)
+    transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(gpt2)
+    return {"bert": bert, "gpt2": gpt2}
+
+
+def plain_varlen(*arguments, signature=inspect.signature(varlen.varlen_attn), **keywords):  # noqa: B008
+    """What the kernel promises, called as the kernel must be."""
+    given = signature.bind(*arguments, **keywords).arguments
+    query, key, value, offsets = (given[name] for name in ("query", "key", "value", "cu_seq_q"))
+    assert (query.dtype, offsets.dtype, given["max_q"]) == (torch.float16, torch.int32, offsets.diff().max())
+    inputs = ([x[a:b].transpose(0, 1) for x in (query, key, value)] for a, b in pairwise(offsets))
+    attend, causal = torch.nn.functional.scaled_dot_product_attention, given["window_size"] == (-1, 0)
+    return torch.cat([attend(*own, is_causal=causal).transpose(0, 1) for own in inputs])
+
+
+def unpacked(graph):
+    """The CPU has no packed attention. This puts its definition in its place, from the same two index inputs."""
+    model, nodes = onnx.load_from_string(graph), []
+
+    def add(operator, *inputs, **attributes):
+        nodes.append(helper.make_node(operator, inputs, [f"unpacked_{len(nodes)}"], **attributes))
+        return nodes[-1].output[0]
+
+    def ints(*values):
+        return add("Constant", value_ints=values)
+
+    for node in model.graph.node:
+        if node.op_type != "PackedMultiHeadAttention":
+            nodes.append(node)
+            continue
+        *matrices, _, token_offset, offsets = node.input
+        cells, tokens = add("Reshape", token_offset, ints(-1)), add("Shape", matrices[0], end=1)
+        sources = add("TopK", cells, add("Shape", cells), largest=0)
+        nodes[-1].output.append(sources := f"{sources}_places")
+        to_grid = add("Reshape", add("Mod", sources, tokens), add("Shape", token_offset))
+        lengths = add("Sub", add("Slice", offsets, ints(1), ints(2**62)), add("Slice", offsets, ints(0), ints(-1)))
+        grids = [add("Gather", x, to_grid) for x in matrices]
+        grid = add("MultiHeadAttention", *grids, "", lengths, domain="com.microsoft", num_heads=node.attribute[0].i)
+        add("Gather", add("Flatten", grid, axis=2), add("Slice", cells, ints(0), tokens))
+        nodes[-1].output[0] = node.output[0]
+    graph = helper.make_graph(nodes, "unpacked", model.graph.input, model.graph.output, model.graph.initializer)
+    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=9).SerializeToString()
+
+
+@pytest.fixture
+def emulated(fake_gpus, monkeypatch):
+    """`--device cuda` runs on the CPU, in float16 and with packed attention."""
+
+    class OnTheCpu(torch_runner.TorchRunner):
+        def __init__(self, network, options, gpu, *, half):
+            super().__init__(network, options, None, half=half)
+            self.packed = half
+
+    monkeypatch.setattr(torch_runner, "TorchRunner", OnTheCpu)
+    monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
+    monkeypatch.setattr(gpu, "require_cuda_torch", lambda reason: None)
+    monkeypatch.setattr(onnx_cuda, "check_runtime", lambda: None)
+    monkeypatch.setattr(
+        onnx_cuda, "open_cuda_session", lambda g, folder, _: (open_session(unpacked(g), folder), ("cpu", 0))
+    )
+
+
+def assert_matches_the_cpu(model, backend, precision, options, device="cuda"):
+    expected = layertap.Encoder(model, precision="exact", device="cpu", **options).encode(LINES)
+    found = layertap.Encoder(model, precision=precision, device=device, backend=backend, **options).encode(LINES)
+    info, limit = layertap.info(found), 1e-5 if precision == "exact" else 2e-3
+    assert (info.backend, info.device, info.error is None) == (backend, device, precision == "exact")
+    assert found.rows.equals(expected.rows)
+    assert worst_error(all_layers(found), all_layers(expected)) < limit
+    for layer, ours in found.stats.items():
+        for name in ("rows", "mean", "std", "mean_norm", "contributions"):
+            np.testing.assert_allclose(
+                getattr(ours, name), getattr(expected.stats[layer], name), rtol=limit, atol=limit
+            )
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+@pytest.mark.parametrize(("family", "options"), [("gpt2", {}), *(("bert", options) for options in CASES)])
+class TestEqualsTheCpu:
+    def test_emulated(self, emulated, models, family, backend, precision, options):
+        assert_matches_the_cpu(models[family], backend, precision, options)
+
+    @pytest.mark.gpu
+    def test_on_a_gpu(self, models, family, backend, precision, options):
+        if backend == "onnx" and onnx_cuda.PROVIDER not in import_runtime().get_available_providers():
+            pytest.skip("this build of ONNX Runtime has no CUDA")
+        assert_matches_the_cpu(models[family], backend, precision, options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"probe": "mlp", "trials": 1}])
+def test_probes_on_a_gpu_equal_those_on_the_cpu(treebank, options):
+    ours, theirs = (layertap.probe(treebank(), target="upos", layers=1, device=d, **options) for d in ("cuda", "cpu"))
+    assert ours.layers[0].h_t_given_r == pytest.approx(theirs.layers[0].h_t_given_r, abs=0.02)
+
+
+def test_torch_also_runs_on_the_cpu(bert):
+    assert_matches_the_cpu(bert, "torch", "exact", {}, "cpu")
+
+
+@pytest.mark.parametrize("half", [True, False])
+@pytest.mark.parametrize("family", ["bert", "gpt2"])
+def test_every_node_has_a_cuda_kernel(models, family, half, tmp_path):
+    options = Options((0, 3), "word", "mean", "drop", "punctuation", "window", 48, "fast", "float16", False)
+    ops = trace_for_cuda(load_model(models[family]).network, options.layers, options, "weights", half=half)
+    graph = onnx.load_from_string(ops.serialise()).graph
+    types = {one.name: one.type.tensor_type.elem_type for one in graph.input} | {
+        w.name: w.data_type for w in graph.initializer
+    }
+    for node in graph.node:
+        assert types[node.input[0]] in CUDA_KERNELS[node.op_type], node.name
+        types[node.output[0]] = node.attribute[0].i if node.op_type == "Cast" else types[node.input[0]]
+        if node.op_type in ("Gemm", "LayerNormalization"):
+            assert types[node.output[0]] == (F16 if half and node.op_type == "Gemm" else F32)
+    if family == "bert":  # ONNX Runtime checks every type and shape before it looks for kernels
+        ops.write_weights(tmp_path / "weights")
+        with pytest.raises(Exception, match=r"NOT_IMPLEMENTED.*PackedMultiHeadAttention"):
+            open_session(ops.serialise(), tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_without_vectors_only_statistics_come_back(emulated, models, backend, tmp_path, monkeypatch):
+    runner, sizes = torch_runner.TorchRunner if backend == "torch" else onnx_cuda.OnnxRunner, []
+    call = runner.__call__
+    monkeypatch.setattr(runner, "__call__", lambda *given: sizes.append(results := call(*given)) or results)
+    options = {"model": models["bert"], "backend": backend, "device": "cuda:1"}
+    bare = layertap.extract(LINES, tmp_path / "bare", no_vectors=True, **options)
+    assert (sizes[-1].vectors, sizes[-1].pieces.shape[1]) == (None, 1)
+    np.testing.assert_array_equal(bare.stats[3].std, layertap.extract(LINES, tmp_path / "full", **options).stats[3].std)
+
+
+def test_out_of_memory_halves_the_batch(emulated, models, monkeypatch, caplog):
+    run, sizes, room = torch_runner.TorchRunner._run, [], 100
+
+    def cramped(self, batch, indices):
+        sizes.append(len(batch.ids))
+        if len(batch.ids) > room:
+            raise torch.OutOfMemoryError
+        return run(self, batch, indices)
+
+    monkeypatch.setattr(torch_runner.TorchRunner, "_run", cramped)
+    assert_matches_the_cpu(models["bert"], "torch", "exact", {"unit": "sentence"})
+    assert 0 < caplog.text.count("ran out of memory") == sum(size > room for size in sizes) < 8
+    room = 2
+    with pytest.raises(layertap.LayertapError, match="no memory for one input"):
+        layertap.Encoder(models["bert"], device="cuda", backend="torch")
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+def test_the_guard_gives_up_float16_that_overflows(emulated, tmp_path, backend, caplog):
+    def amplify(model):
+        model.encoder.layer[1].intermediate.dense.weight.mul_(1e5)
+
+    options = {"model": save_tiny_bert(tmp_path / "model", edit=amplify), "device": "cuda", "backend": backend}
+    assert layertap.info(layertap.extract(LINES, tmp_path / "store", **options)).error is None
+    assert "Computing in float32 instead" in caplog.text
+
+
+def test_a_value_too_large_to_store_is_named(emulated, tmp_path):
+    model = save_tiny_bert(tmp_path, edit=lambda model: model.encoder.layer[2].output.LayerNorm.bias.fill_(1e5))
+    with pytest.raises(layertap.InputError, match=r"layer_3 reaches 1e\+05 in record 0"):
+        layertap.Encoder(model, device="cuda", precision="exact", dtype="float16").encode("yes")
+
+
+def test_the_guard_refuses_wrong_statistics_and_auto_moves_on(emulated, models, monkeypatch, caplog):
+    measure = torch_runner.measure
+    monkeypatch.setattr(torch_runner, "measure", lambda rows: measure(rows * 1.1))
+    with pytest.raises(layertap.LayertapError, match="differs from the CPU"):
+        layertap.Encoder(models["bert"], device="cuda", backend="torch")
+    with caplog.at_level("INFO", "layertap"):
+        assert layertap.info(layertap.Encoder(models["bert"]).encode("yes")).backend == "onnx"
+    assert "Using the onnx back end on GPU 0, in float16" in caplog.text
+
+
+@pytest.mark.parametrize("command", ["extract a.txt -o store", "bench"])
+def test_cuda_without_a_gpu_fails_clearly(cli, bert, write, monkeypatch, command):
+    monkeypatch.chdir(folder := write("a.txt", "yes").parent)
+    result = cli(*command.split(), "--model", bert, "--device", "cuda")
+    assert (result.code, len(result.err.splitlines()), (folder / "store").exists()) == (2, 1, False)
+    assert "needs an NVIDIA GPU and its driver" in result.err
+
+
+class TestAGpuThatCannotBeUsed:
+    @pytest.fixture(autouse=True)
+    def _cpu_torch(self, fake_gpus, monkeypatch):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.version, "cuda", None)
+        self.runtime = import_runtime()
+        monkeypatch.setattr(self.runtime, "get_available_providers", lambda: [onnx_cuda.PROVIDER])
+        monkeypatch.setattr(self.runtime, "preload_dlls", lambda: print("Failed to load libcublas.so.13: absent"))
+
+    def test_cuda_names_what_each_back_end_lacks(self, bert):
+        with pytest.raises(layertap.InputError, match=r"built without CUDA.* Or: .*libcublas.so.13.*cuda extra"):
+            layertap.Encoder(bert, device="cuda")
+        with pytest.raises(layertap.InputError, match="no GPU 2"):
+            layertap.Encoder(bert, device="cuda:0,2")
+
+    def test_auto_says_so(self, bert, caplog):
+        assert layertap.info(layertap.Encoder(bert, precision="exact").encode("yes")).device == "cpu"
+        assert "There is a GPU, but this runs on the CPU" in caplog.text
+
+    def test_both_wheels(self, bert, monkeypatch):
+        monkeypatch.setattr(self.runtime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+        monkeypatch.setattr(onnx_cuda.metadata, "distributions", lambda name: [name])
+        with pytest.raises(layertap.InputError, match=r"onnxruntime has overwritten onnxruntime-gpu.*pip uninstall"):
+            layertap.Encoder(bert, device="cuda", backend="onnx")
+
+    @pytest.mark.filterwarnings("ignore:Specified provider")
+    def test_the_real_runtime_does_not_fall_back(self, models, monkeypatch):
+        """GPT-2's graph could run on the CPU."""
+        monkeypatch.setattr(self.runtime, "preload_dlls", lambda: None)
+        with pytest.raises(
+            layertap.InputError, match=r"ONNX Runtime (cannot start on|has chosen the CPU in place of) GPU"
+        ):
+            layertap.Encoder(models["gpt2"], device="cuda", backend="onnx", precision="exact")
+
+
+def test_a_plan_for_a_gpu_needs_none_and_binds_the_store(bert, tmp_path):
+    options = {"model": bert, "backend": "torch"}
+    info = layertap.info(layertap.extract(LINES, tmp_path, device="cuda", plan=True, **options))
+    assert (info.device, info.backend, info.complete) == ("cuda", "torch", False)
+    with pytest.raises(layertap.InputError, match=r"--device cuda \(now cpu\)"):
+        layertap.extract(LINES, tmp_path, device="cpu", **options)
+    with pytest.raises(layertap.InputError, match="begun for a GPU"):
+        layertap.extract(LINES, tmp_path, shard="0/2", **options)
