@@ -16,7 +16,7 @@ from layertap.probing.inputs import Inputs, Vectors, Words
 from layertap.probing.linear import Linear, Predictor, Schedule, WordLinear
 from layertap_kernels.arrays import Bools, Doubles, Ints
 
-_FAIR_TRIAL = 100_000
+_FAIR_TRIAL = 40_000
 """A trial is not given up before it has seen this many examples."""
 _WIDEST_WAVE = 32
 
@@ -148,7 +148,6 @@ class Trainer:
             lambda classifier: float(classifier.score(dev).bits.mean()),
             epoch=epoch,
             dev_batches=math.ceil(len(dev.labels) / size),
-            patience=2 if shape is None else 3,
             most_steps=10_000 if shape is None else 2000,  # a linear probe's steps cost little
             hopeless=hopeless,
             relax=lambda: bool(schedule and schedule.relax()),

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 GROWTH = 1.25
 """Looks grow apart by this factor, so the rule for stopping means the same at any size."""
-LEAST_GAIN = 0.001
+PATIENCE, LEAST_GAIN = 2, 0.001
 LEAST_STEPS = 50
 MOST_EPOCHS = 50
 
@@ -31,12 +31,11 @@ def descend(
     *,
     epoch: int,
     dev_batches: int,
-    patience: int = 3,
     most_steps: int = 2000,
     hopeless: Callable[[int, list[float]], bool] = lambda taken, curve: False,
     relax: Callable[[], bool] = lambda: False,
 ) -> Trained[Model]:
-    """Advancing `steps` takes one. Stops once `patience` looks together have gained less than `LEAST_GAIN` each.
+    """Advancing `steps` takes one. Stops once `PATIENCE` looks together have gained less than `LEAST_GAIN` each.
 
     It also stops, gaining or not, once it has passed both `MOST_EPOCHS` and `most_steps`.
     But first `relax` may loosen the training, and ask for more.
@@ -52,8 +51,8 @@ def descend(
         if (loss := dev_loss(model := snapshot())) < curve[-1]:
             best, best_steps = model, taken
         curve.append(min(curve[-1], loss))
-        looks = min(patience, len(curve) - 1 - relaxed_at)
-        stalled = (looks == patience or relaxed_at) and curve[-1 - looks] - curve[-1] < looks * LEAST_GAIN
+        looks = min(PATIENCE, len(curve) - 1 - relaxed_at)
+        stalled = (looks == PATIENCE or relaxed_at) and curve[-1 - looks] - curve[-1] < looks * LEAST_GAIN
         if (stalled := stalled and taken >= LEAST_STEPS) and relax():
             relaxed_at = len(curve) - 1
         elif stalled or taken >= max(MOST_EPOCHS * epoch, most_steps) or hopeless(taken, curve):

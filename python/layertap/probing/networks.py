@@ -54,6 +54,7 @@ class Mlp:
         self._average = copy.deepcopy(self._network).requires_grad_(False)
         self._chance = np.random.PCG64(seed)
         self._device, self._steps = device, 0
+        torch.set_flush_denormal(True)  # for this thread, which is ours: Adam's moments fade into slow denormals
         groups = [
             {"params": list(self._network.layers[::2]), "weight_decay": shape.decay / (shape.rate * max(epoch, 20))},
             {"params": list(self._network.layers[1::2])},  # the biases
