@@ -59,6 +59,8 @@ class Filling:
 
     def run(self) -> StoreFolder:
         store = self._matching_store()
+        if store and self.part_rows not in (None, store.manifest.part_rows):
+            log.warning("%s is planned already, so --part-rows does nothing without --overwrite.", self.path)
         damaged = store.damaged_parts(self._own(store)) if store else []
         if store and not damaged and not store.missing_parts(self._own(store)):
             self._report(store)
@@ -101,7 +103,8 @@ class Filling:
     def _report(self, store: StoreFolder) -> None:
         count = len(store.manifest.parts)
         if self.plan_only:
-            log.info("%s is planned, with %d parts. So up to %d shards have work.", self.path, count, count)
+            where = "GPUs" if store.manifest.device == "cuda" else "CPUs (for GPUs, plan with --device cuda)"
+            log.info("%s is planned for %s. It has %d parts, so as many shards have work.", self.path, where, count)
         elif not self.shard:
             log.info("%s is already complete.", self.path)
         elif taken := store.missing_parts(self._own(store)):

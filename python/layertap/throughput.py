@@ -16,6 +16,7 @@ import numpy as np
 from layertap.encoder import Encoder
 from layertap_engine.backends.card import Card
 from layertap_engine.backends.gemm import Gemm
+from layertap_engine.backends.gpu import require_cuda_torch
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.corpus.fields import Columns
 from layertap_engine.corpus.paths import PathLike
@@ -95,7 +96,8 @@ def bench(
     """
     if not 0 < seconds < 1e6:
         raise InputError(f"--seconds cannot be {seconds}. Give a number above 0.")
-    parse_device(device)
+    if parse_device(device) and backend != "native":
+        require_cuda_torch("bench measures a GPU's own rates through torch (or give --device cpu)")
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
         if made_up := model == RANDOM or (model == DEFAULT_MODEL and not _is_at_hand(revision)):
             model, revision = save_random_bert(Path(folder), sample_texts()), None

@@ -250,6 +250,11 @@ class TestAGpuThatCannotBeUsed:
         assert layertap.info(layertap.Encoder(bert, precision="exact").encode("yes")).device == "cpu"
         assert "There is a GPU, but this runs on the CPU" in caplog.text
 
+    def test_so_does_a_store_that_was_planned_for_the_cpu(self, bert, tmp_path, caplog):
+        layertap.extract(["yes"], tmp_path, model=bert, precision="exact", device="cpu", plan=True)
+        layertap.extract(["yes"], tmp_path, model=bert, precision="exact", shard="0/1")
+        assert "was planned for the CPU" in caplog.text
+
     def test_both_wheels(self, bert, monkeypatch):
         monkeypatch.setattr(self.runtime, "get_available_providers", lambda: ["CPUExecutionProvider"])
         monkeypatch.setattr(onnx_cuda.metadata, "distributions", lambda name: [name])

@@ -165,6 +165,22 @@ class TestRay:
         assert "a worker died" in caplog.text
         assert contents(store) == expected
 
+    def test_it_outwaits_the_lock_of_a_dead_node(self, ray, extract, store, expected, monkeypatch):
+        run = cluster.Cluster.run
+
+        def with_a_part_held(*arguments):
+            def release(lock):
+                while not (store / "done/part-00000000.json").exists():
+                    time.sleep(0.01)
+                time.sleep(0.5)
+                discard(lock)
+
+            threading.Thread(target=release, args=[lock_part(store, 1)], daemon=True).start()
+            run(*arguments)
+
+        monkeypatch.setattr(cluster.Cluster, "run", with_a_part_held)
+        assert contents(extract(ray="local").path) == expected
+
     def test_another_process_joins_by_address(self, ray, start, store, expected):
         run = start("--ray", ray.get_runtime_context().gcs_address, "--json")
         out, err = run.communicate()

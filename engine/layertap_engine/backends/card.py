@@ -5,14 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from layertap_engine.backends.gpu import require_cuda_torch
-
 _SIDE, _COPY_BYTES = 8192, 256 << 20
 
 
 class Card:
     def __init__(self, gpu: int, *, half: bool) -> None:
-        require_cuda_torch("bench measures the card's own rates through torch")
         import torch
 
         self._wait = partial(torch.cuda.synchronize, gpu)

@@ -1,6 +1,7 @@
 """What the two GPU back ends share: the layout of a batch, the sums that come back, and living within memory."""
 
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,6 +16,8 @@ from layertap_kernels.moments import Moments
 
 GPU_BATCH_TOKENS = 1 << 17
 """Counted with every input as long as the longest. A whole block of sentences then fits in one batch."""
+NO_MEMORY = re.compile("failed to allocate|out of memory|ALLOC_FAILED|smaller than requested bytes", re.IGNORECASE)
+"""How CUDA, cuBLAS and ONNX Runtime say it."""
 
 log = logging.getLogger("layertap")
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, source_key
-from layertap_engine.backends.device import OutOfMemory, Results, grid_of
+from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of
 from layertap_engine.backends.onnx_cuda_graph import trace_for_cuda
 from layertap_engine.backends.onnx_runtime import WEIGHTS, import_runtime, session_options
 from layertap_engine.errors import InputError, LayertapError, first_line
@@ -24,7 +24,6 @@ from layertap_kernels.arrays import Ints
 
 PROVIDER = "CUDAExecutionProvider"
 _ATTENTION_KERNELS = 1 | 2 | 16  # flash, memory-efficient and plain. Those from TensorRT sum in float16
-_NO_MEMORY = re.compile("failed to allocate|out of memory|ALLOC_FAILED|smaller than requested bytes", re.IGNORECASE)
 _REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
 
 
@@ -54,9 +53,11 @@ class OnnxRunner:
                 self._session.run_with_iobinding(binding)
             sums, norms, pooled_pieces, *vectors = binding.copy_outputs_to_cpu()
         except Exception as error:  # its errors share no base class
-            if _NO_MEMORY.search(str(error)):
+            if NO_MEMORY.search(str(error)):
                 raise OutOfMemory from None
-            raise LayertapError(f"ONNX Runtime failed on the GPU: {first_line(error)}. Try --backend torch.") from error
+            raise LayertapError(
+                f"ONNX Runtime failed on the GPU: {first_line(error)}. Try --backend torch, in a new store."
+            ) from error
         return Results(sums, norms, vectors[0] if vectors else None, pooled_pieces)
 
 

@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from layertap_engine.backends.device import OutOfMemory, Results
+from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results
 from layertap_engine.backends.torch_ops import TorchOps, indices_of, load_weights, measure
 from layertap_engine.errors import LayertapError, first_line
 from layertap_engine.models.forward import forward
@@ -27,20 +27,28 @@ class TorchRunner:
         self._network, self._options = network, options
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         dtype, head = torch.float16 if half else torch.float32, network.width // network.heads
-        self._weights = load_weights(network, max(options.layers), self._device, dtype)
-        self._link = Direct() if gpu is None else Streams(self._device)
+        with self._current():
+            self._weights = load_weights(network, max(options.layers), self._device, dtype)
+            self._link = Direct() if gpu is None else Streams(self._device)
         self.packed = gpu is not None and half and head % 8 == 0 and head <= 256  # as FlashAttention needs
         self.packed = self.packed and torch.cuda.get_device_capability(self._device) >= (8, 0)
 
     def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> Results:
         try:
-            with torch.inference_mode():
+            with self._current(), torch.inference_mode():
                 return self._run(batch, indices_of(batch, packed=self.packed) | {"whole": whole, "pieces": pieces})
-        except torch.OutOfMemoryError:
-            pass  # leaving the handler frees the tensors that its traceback holds
         except RuntimeError as error:
-            raise LayertapError(f"torch failed on {self._device}: {first_line(error)}. Try --backend onnx.") from error
+            if not (isinstance(error, torch.OutOfMemoryError) or NO_MEMORY.search(str(error))):
+                raise LayertapError(
+                    f"torch failed on {self._device}: {first_line(error)}. Try --backend onnx, in a new store."
+                ) from error
+        with self._current():  # outside the handler, whose traceback holds the batch's tensors
+            torch.cuda.empty_cache()
         raise OutOfMemory
+
+    def _current(self) -> Any:
+        """Every thread starts out on GPU 0, and would take memory there."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def _run(self, batch: Batch, indices: Mapping[str, Ints]) -> Results:
         options = self._options
@@ -102,11 +110,13 @@ class Streams:
         with self._lock, torch.cuda.stream(self._compute):
             self._compute.wait_stream(self._up)
             products = torch.backends.cuda.matmul
-            usual, products.fp32_precision = products.fp32_precision, "ieee"
+            if allowed := products.fp32_precision == "tf32":
+                products.allow_tf32 = False  # this sets torch's old flag and its new one, which must agree
             try:
                 yield
             finally:
-                products.fp32_precision = usual
+                if allowed:
+                    products.allow_tf32 = True
 
     def start_fetching(self, tensors: Sequence[Any]) -> Any:
         self._down.wait_stream(self._compute)

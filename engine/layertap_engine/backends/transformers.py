@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from layertap_engine.errors import LayertapError
 from layertap_engine.models.torch_module import TorchModule
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Floats
@@ -31,6 +32,10 @@ class TransformersBackend:
         torch.set_num_threads(self._usual_threads if self._module.lent else 1)
         try:
             states = self._module.hidden_states(ids, types, mask)
+        except torch.OutOfMemoryError:
+            raise LayertapError(
+                "The GPU ran out of memory. Free some, and run again: finished parts are kept."
+            ) from None
         finally:
             torch.set_num_threads(self._usual_threads)
         packed = (states[layer].float().cpu().numpy()[mask] for layer in self._layers)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from layertap_engine.errors import InputError, first_line
+from layertap_engine.errors import InputError, LayertapError, first_line
 from layertap_engine.extras import require
 from layertap_kernels.arrays import Bools, Floats, Ints
 
@@ -43,7 +43,13 @@ class TorchModule:
 
     def move(self, device: str) -> None:
         """Not for a module that is lent."""
-        self._module.to(device)
+        try:
+            self._module.to(device)
+        except RuntimeError as error:
+            self._module.to("cpu")
+            raise LayertapError(
+                f"Cannot move {self.name} to {device}: {first_line(error)}. Free memory there."
+            ) from error
 
     def hidden_states(self, ids: Ints, types: Ints, mask: Bools) -> list[Any]:
         """For inputs that are padded on the right: each layer's tensor, (inputs, length, width)."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ _LOADING = -1  # where failures are counted by part, this stands for loading the
 _MOST_THREADS = 8
 _PARTS_FOR_A_GPU = 32  # a GPU finishes a part in a moment, and needs several to keep its lanes busy
 _PATIENCE_SECONDS = 60
+_LOCK_SECONDS = 600  # on a network file system, a dead node's lock lasts until its lease runs out
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0"}
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # despite its name, this holds on Linux too
 
@@ -43,6 +45,9 @@ def connect(address: str) -> Iterator["Cluster"]:
         with mock.patch("ray._private.node.Node.start_api_server", create=True):
             ray.init(address, logging_level="ERROR", log_to_driver=False, **(local if address == "local" else {}))
     except Exception as error:  # it raises many kinds
+        if address == "local":
+            remedy = "Try again when the machine is less busy, or see Ray's logs in the temporary folder."
+            raise LayertapError(f"Cannot start Ray: {first_line(error)}. {remedy}") from error
         raise InputError(
             f"Cannot use Ray at {address}: {first_line(error)}. Give local, auto, or the head node's HOST:PORT."
         ) from error
@@ -59,11 +64,17 @@ class _Actor:
         self._assignment = assignment
         self._worker: Worker | None = None
 
-    def run(self, parts: Sequence[int]) -> tuple[list[int], int] | LayertapError | OSError:
+    def run(self, parts: Sequence[int]) -> int | LayertapError | OSError:
+        """Returns how many tokens it ran."""
         tokens: list[int] = []
         try:
             self._worker = self._worker or Worker(self._assignment)
-            return self._worker.run(parts, lambda rows, count: tokens.append(count)), sum(tokens)
+            left, deadline = list(parts), time.monotonic() + _LOCK_SECONDS
+            while left := self._worker.run(left, lambda rows, count: tokens.append(count)):
+                if time.monotonic() > deadline:
+                    raise LayertapError(f"Another process holds part {left[0]}. Stop it, and run the command again.")
+                time.sleep(1)
+            return sum(tokens)
         except (LayertapError, OSError) as error:
             return error
 
@@ -141,11 +152,9 @@ class Cluster:
                 else:
                     if isinstance(outcome, Exception):
                         raise outcome
-                    (left, tokens), idle = outcome, [*idle, actor]
-                    unfinished -= (done := set(task) - set(left))
-                    advance(sum(store.manifest.parts[part].rows for part in done), tokens)
-                    if left:
-                        retry(left, f"another process holds part {left[0]}")
+                    idle.append(actor)
+                    unfinished -= set(task)
+                    advance(sum(store.manifest.parts[part].rows for part in task), outcome)
                 while idle and waiting:
                     give(idle.pop(), [waiting.popleft() for _ in range(min(size, len(waiting)))])
         finally:

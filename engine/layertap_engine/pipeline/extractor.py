@@ -1,6 +1,7 @@
 """A model with its options settled, and the back end that runs it."""
 
 import functools
+import logging
 import operator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -36,6 +37,8 @@ from layertap_engine.options import (
 from layertap_engine.store.folder import StoreFolder
 
 MOST_LANES = 8
+
+log = logging.getLogger("layertap")
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,10 @@ class Extractor:
         device = manifest.device if device_kind(self.device) == "auto" else self.device
         if device == "cuda" and not (self.elsewhere or gpu_count()):
             raise InputError(f"{store.path} was begun for a GPU, and there is none here. Move, or start a new store.")
+        if device == "cpu" and device_kind(self.device) == "auto" and gpu_count():
+            log.warning(
+                "There is a GPU, but %s was planned for the CPU. Plan again with --device cuda --overwrite.", store.path
+            )
         return replace(self, asked_backend=cast(BackendName, manifest.backend), device=device)
 
     def check_fits(self, store: StoreFolder) -> None:

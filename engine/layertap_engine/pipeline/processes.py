@@ -6,11 +6,13 @@ A child is this module, run as a program. multiprocessing would import the user'
 import logging
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import IO, cast
 
 from layertap_engine.errors import LayertapError
@@ -19,6 +21,8 @@ from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_parts
 from layertap_engine.pipeline.worker import Assignment, Worker
 from layertap_engine.store.folder import StoreFolder
+
+_EXPECTED_ENDS = (0, 130, -signal.SIGTERM, -signal.SIGINT)
 
 log = logging.getLogger("layertap")
 
@@ -49,7 +53,8 @@ def run_with_children(
                 child.terminate()  # it is idle, still loading, or being interrupted with us
                 child.wait()
     for child in children:
-        child.__exit__(None, None, None)
+        with suppress(OSError):  # it may have died with its orders unread
+            child.__exit__(None, None, None)
 
 
 def _send(pipe: IO[bytes], message: object) -> None:
@@ -65,6 +70,8 @@ def _listen(child: subprocess.Popen[bytes], device: str, advance: Advance) -> No
                 advance(float(rows), int(tokens))
             case ["failed", reason]:
                 log.warning("Going on without %s. %s", device, reason)
+    if child.wait() not in _EXPECTED_ENDS:
+        log.warning("Going on without %s, whose process died with the code %d.", device, child.returncode)
 
 
 def _serve() -> None:
