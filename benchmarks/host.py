@@ -3,12 +3,12 @@
     python benchmarks/host.py en_ewt-ud-train.conllu
 
 A stand-in takes a GPU's place, and answers at once. Each measurement has a process of its own, pinned to its cores.
+NumPy is imported only after that, so that no library sizes its threads for more.
 """
 
 import argparse
 import multiprocessing
 import os
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -86,17 +86,19 @@ def write(scratch):
             os.fsync(file.fileno())
 
     rates, cores = [], len(os.sched_getaffinity(0))
-    for writer in (lambda path: publish_batches(path, "arrow", [batch]), bare):
+    for writer in (bare, lambda path: publish_batches(path, "arrow", [batch]), bare):
         with tempfile.TemporaryDirectory(dir=scratch) as folder, ThreadPoolExecutor(cores) as pool:
             for name in ("rows", "tmp"):
                 Path(folder, name).mkdir()
             start = time.perf_counter()
             list(pool.map(writer, [Path(folder, f"rows/{core}.arrow") for core in range(cores)]))
             rates.append(cores * batch.nbytes / (time.perf_counter() - start) / 1e9)
-    return rates
+    return rates[1:]  # the first pays a virtual machine's price for touching fresh memory
 
 
 def main():
+    import numpy as np
+
     from layertap_engine.corpus.corpus import open_corpus
     from layertap_engine.corpus.fields import Columns
     from layertap_engine.options import DEFAULT_MODEL
@@ -108,16 +110,20 @@ def main():
     parser.add_argument("--scratch", default="/dev/shm", help="where to write; by default, to memory")
     arguments = parser.parse_args()
     cores, spawn = sorted(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
-    one, two = (ProcessPoolExecutor(1, spawn, os.sched_setaffinity, (0, cores[:count])) for count in (1, 2))
+    pinned = (cores[:1], cores[1:2], cores[:2])
+    one, other, two = (ProcessPoolExecutor(1, spawn, os.sched_setaffinity, (0, own)) for own in pinned)
 
     def race(names, form, call, *given):
-        rounds = [[own.submit(call, *given).result() for own in (one, two)] for _ in range(arguments.rounds + 1)][1:]
-        for place, name in enumerate(names):
-            single, double = (format(statistics.median(lap[side][place] for lap in rounds), form) for side in (0, 1))
-            print(f"| {name} | {single} | {double} | {statistics.median(b[place] / a[place] for a, b in rounds):.2f} |")
+        def rate(*processes):
+            return np.sum([future.result() for future in [own.submit(call, *given) for own in processes]], axis=0)
 
-    print("| | One core | Two cores | Ratio |\n|---|--:|--:|--:|")
-    with one, two, tempfile.TemporaryDirectory() as folder:
+        rounds = np.array([[rate(one), rate(two), rate(one, other)] for _ in range(arguments.rounds + 1)][1:])
+        rates, ratios = np.median(rounds, axis=0), np.median(rounds / rounds[:, :1], axis=0)
+        for name, own, (_, threads, processes) in zip(names, rates.T, ratios.T, strict=True):
+            print(f"| {name} | {own[0]:{form}} | {own[1]:{form}} | {threads:.2f} | {own[2]:{form}} | {processes:.2f} |")
+
+    print("| | One core | Two cores | Ratio | Two processes | Ratio |\n|---|--:|--:|--:|--:|--:|")
+    with one, other, two, tempfile.TemporaryDirectory() as folder:
         with open_corpus(arguments.treebank, "auto", None, Columns()) as corpus:
             lines = [record.columns.get("text") or " ".join(record.content) for record in corpus.records()]
         (text := Path(folder, "raw.txt")).write_text("\n".join(lines))

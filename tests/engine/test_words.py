@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from layertap_engine.corpus import conllu, sentences
+from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.record import Fault
 from layertap_engine.corpus.source import Source
 from layertap_engine.corpus.words import locate_all_words, locate_words
+from layertap_engine.models.model import load_model
 from reference import TREEBANK
 
 AWKWARD = "a1 .\n\u0301\u200d\u00ad\u0e33\uff9e\u0600\u0d4e\u4e2d\u1100\u1161\u0915\u094d\U0001f1e9\U0001f3fd\U0001f600"
@@ -58,3 +60,27 @@ def test_reading_conllu_by_the_sentence_equals_reading_it_by_the_line(tmp_path_f
 
 def test_a_tidy_treebank_takes_the_fast_way():
     assert all(conllu._parse_tidy(sentence, 1) for sentence in TREEBANK.strip().split("\n\n"))
+
+
+def test_a_block_of_tidy_sentences_equals_any_other(write):
+    source = Source(write("a.conllu", TREEBANK + "\n"), "a", None)
+    both = conllu.read_conllu(source), sentences.read_sentences(source.lines(), conllu._parse)
+    fast, plain = (next(blocks_of(records, "punctuation")) for records in both)
+    assert fast.equals(plain)
+
+
+@pytest.fixture(scope="module", params=["google/bert_uncased_L-2_H-128_A-2", "tiny"])
+def tokenizer(request, bert, pretrained):
+    return load_model(bert if request.param == "tiny" else pretrained(request.param)).tokenizer
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(
+        st.lists(TEXT | st.sampled_from(["the", "Caf\u00e9s", "[SEP]", "\u03a3"]), max_size=6).map(" ".join), min_size=1
+    )
+)
+def test_tokenizing_each_word_once_changes_nothing(tokenizer, texts):
+    assert tokenizer._ignores_context
+    for fast, plain in zip(tokenizer._encode_by_word(texts), tokenizer._encode(texts), strict=True):
+        assert fast.tolist() == plain.tolist()

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap_engine.corpus.conllu import TidyLabels
 from layertap_engine.corpus.record import MAX_COLUMNS, Record
 from layertap_engine.corpus.values import common_type, convert, to_array
 from layertap_engine.corpus.words import locate_all_words
@@ -165,17 +166,23 @@ def _block(records: list[Record], rule: WordRule) -> pa.RecordBatch:
         words["segment"] = pa.array(owners(lengths) % 2, pa.int8())
     if records[0].kept is not None:
         words["kept"] = pa.array(chain.from_iterable(record.kept or () for record in records), pa.bool_())
-    for name in label_names:
-        values = (
-            record.labels.get(name) or [None] * count for record, count in zip(records, counts.tolist(), strict=True)
-        )
-        words[column_name(name)] = to_array(list(chain.from_iterable(values)))
+    words |= {column_name(name): labels for name, labels in _labels(records, label_names, counts).items()}
     columns["words"] = _nest(words, counts)
     if records[0].spans is not None:
         columns["span_rows"] = _span_rows(records, columns["words"])
     for name in column_names:
         columns[column_name(name)] = to_array([record.columns.get(name) for record in records])
     return pa.RecordBatch.from_pydict(columns)
+
+
+def _labels(records: list[Record], names: Iterable[str], counts: Ints) -> dict[str, pa.Array]:
+    if len(tidy := [record.labels for record in records if isinstance(record.labels, TidyLabels)]) == len(records):
+        return TidyLabels.columns(tidy)
+    sized = list(zip(records, counts.tolist(), strict=True))
+    return {
+        name: to_array(list(chain.from_iterable(record.labels.get(name) or [None] * count for record, count in sized)))
+        for name in names
+    }
 
 
 def _span_rows(records: list[Record], words: pa.Array) -> pa.Array:

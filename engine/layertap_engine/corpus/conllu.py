@@ -2,8 +2,11 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from itertools import repeat
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from layertap_engine.corpus.record import Fault, Item, Record
 from layertap_engine.corpus.sentences import Sentence, read_tidy_sentences
@@ -15,11 +18,40 @@ MAX_COMMENT_COLUMNS = 64
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 _COMMENT = re.compile(r"#\s*(\w[\w.:\- ]{0,63}?)\s*=(.*)")
 _NO_WORD_LINE = re.compile(r"\n\d+[-.]\d+(\t\S+){9}(?=\n)")
-_NUMBERS = {str(number): number for number in range(1000)}
-_WORD_IDS = list(_NUMBERS)[1:]
-_NULLS = {"_": None}
+_WORD_LINE = re.compile(r"\n(\d++)\t(\S++)\t\S++\t\S++\t\S++\t\S++\t(\S++)\t\S++\t\S++\t\S++(?=\n)")
+_NUMBERS = tuple(map(str, range(1000)))
 
 log = logging.getLogger("layertap")
+
+
+class TidyLabels(Mapping[str, Sequence[object]]):
+    """A sentence's word lines, left as text. Arrow then splits those of a whole block at once."""
+
+    def __init__(self, lines: str) -> None:
+        self._lines = lines
+
+    def __getitem__(self, name: str) -> Sequence[object]:
+        if name not in LABELS:
+            raise KeyError(name)
+        fields = self._lines.split()[2 + LABELS.index(name) :: 10]
+        return [None if field == "_" else int(field) if name == "head" else field for field in fields]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(LABELS)
+
+    def __len__(self) -> int:
+        return len(LABELS)
+
+    @staticmethod
+    def columns(sentences: Sequence["TidyLabels"]) -> dict[str, pa.Array]:
+        """As `to_array` would make them."""
+        fields = pc.ascii_split_whitespace(pa.array([one._lines for one in sentences], pa.string())).flatten()
+        columns = {}
+        for place, name in enumerate(LABELS, 2):
+            numbers = np.arange(place, len(fields), 10)
+            blank = np.asarray(pc.equal(fields.take(numbers), "_"))
+            columns[name] = pa.nulls(len(blank)) if blank.all() else fields.take(pa.array(numbers, mask=blank))
+        return columns | {"head": columns["head"].cast(pa.int64())}
 
 
 def looks_like_conllu(line: str) -> bool:
@@ -44,20 +76,17 @@ def _parse_tidy(sentence: str, line: int) -> Record | None:
     """With no step in Python for each word. None unless `_parse` would find nothing to trim, skip or refuse."""
     comments, found, rest = f"\n{sentence}\n".partition("\n1\t")
     body = found + rest
-    fields = body.split()
-    if fields[::10] != _WORD_IDS[: len(fields) // 10]:
-        fields = (body := _NO_WORD_LINE.sub("", body)).split()
-    ids, forms, *columns = by_column = [fields[column::10] for column in range(10)]
-    if not ids or len(fields) % 10 or ids != _WORD_IDS[: len(ids)] or comments.count("\n") != comments.count("\n#"):
+    if len(words := _WORD_LINE.findall(body)) != body.count("\n") - 1:
+        body = _NO_WORD_LINE.sub("", body)
+    if not words or len(words) != body.count("\n") - 1 or comments.count("\n") != comments.count("\n#"):
         return None
-    heads = list(map(_NUMBERS.get, columns[LABELS.index("head")], repeat(len(ids) + 1)))
-    if max(heads) > len(ids) or "\n".join(map("\t".join, zip(*by_column, strict=True))) != body[1:-1]:
+    ids, forms, heads = zip(*words, strict=True)
+    if ids != _NUMBERS[1 : len(ids) + 1] or not set(heads).issubset(_NUMBERS[: len(ids) + 1]):
         return None
     described: dict[str, object] = {}
     for comment in comments.split("\n")[1:]:
         _note_comment(comment, described)
-    labels = {name: list(map(_NULLS.get, own, own)) for name, own in zip(LABELS, columns, strict=True)}
-    return Record(tuple(forms), line + comments.count("\n"), described, {**labels, "head": heads})
+    return Record(forms, line + comments.count("\n"), described, TidyLabels(body[1:-1]))
 
 
 def _note_comment(line: str, columns: dict[str, object]) -> None:

@@ -94,12 +94,22 @@ class Source:
 
 def check_text(text: str, line: int, encoding: str) -> Fault | None:
     """The fault, if `text`, which starts on `line`, was not decoded cleanly."""
-    if (text.isascii() and "\0" not in text) or not (found := _NOT_TEXT.search(text)):
+    clean = "\0" not in text and (text.isascii() or _encodes(text))
+    if clean or not (found := _NOT_TEXT.search(text)):
         return None
     line += text.count("\n", 0, found.start())
     if found[0] == "\0":
         return Fault(line, "holds a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le.")
     return Fault(line, f"is not {encoding} text. Name the file's encoding with --encoding, such as cp1252.")
+
+
+def _encodes(text: str) -> bool:
+    """Many times faster than searching for a surrogate."""
+    try:
+        text.encode()
+    except UnicodeError:
+        return False
+    return True
 
 
 def check_encoding(encoding: str | None) -> None:

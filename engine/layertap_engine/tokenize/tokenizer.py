@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tokenizers
 
-from layertap_engine.ragged import owners
+from layertap_engine.ragged import offsets_of, owners, ranges
 from layertap_engine.tokenize.tokens import BETWEEN, FIRST, LEAD, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Ints
 
@@ -65,7 +66,8 @@ class Tokenizer:
     def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, special: bool) -> Tokens:
         template, paired = self._templates[pairs is not None], pairs is not None
         sides = {FIRST: texts} if pairs is None else {FIRST: texts, SECOND: pairs}
-        encoded = {kind: self._encode(side) for kind, side in sides.items()}
+        encode = self._encode_by_word if self._ignores_context else self._encode
+        encoded = {kind: encode(side) for kind, side in sides.items()}
         runs = np.tile([len(ids) * special for ids in template.ids], (len(texts), 1))
         for kind, (lengths, _, _) in encoded.items():
             runs[:, kind] = lengths
@@ -82,6 +84,39 @@ class Tokenizer:
         segments = ((kinds >= SECOND) & paired).astype(np.int64)
         lead, trail = (len(template.ids[kind]) * special for kind in (LEAD, TRAIL))
         return Tokens(ids, types, starts, ends, segments, runs, lead, trail)
+
+    @cached_property
+    def _ignores_context(self) -> bool:
+        """Whether what lies between two spaces always gets the same tokens. Only BERT's own kind is sure to."""
+        inner = self._inner
+        return (
+            isinstance(inner.model, tokenizers.models.WordPiece)
+            and isinstance(inner.normalizer, tokenizers.normalizers.BertNormalizer)
+            and isinstance(inner.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
+            and all(token.special for token in inner.get_added_tokens_decoder().values())
+        )
+
+    def _encode_by_word(self, texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
+        """`_encode`, but each distinct word is tokenized only once. That leaves a quarter of a block's words."""
+        split = pc.split_pattern(pa.array(texts, pa.large_string()), " ")
+        coded, counts = split.flatten().dictionary_encode(), np.asarray(split.value_lengths(), np.int64)
+        words, distinct = np.asarray(coded.indices, np.int64), coded.dictionary.to_pylist()
+        sizes = np.asarray(pc.utf8_length(coded.dictionary), np.int64) + 1  # with the space after each
+        _, ids, spans = self._encode([" ".join(distinct)])
+        bases = offsets_of(sizes)
+        own_words = np.searchsorted(bases, spans[:, 0], "right") - 1
+        lengths = np.bincount(own_words, minlength=len(distinct))
+        tokens, firsts, starts = (
+            ranges(offsets_of(lengths)[words], lengths[words]),
+            offsets_of(counts),
+            offsets_of(sizes[words]),
+        )
+        shifts = starts[:-1] - np.repeat(starts[firsts[:-1]], counts) - bases[words]
+        return (
+            np.diff(offsets_of(lengths[words])[firsts]),
+            ids[tokens],
+            spans[tokens] + np.repeat(shifts, lengths[words])[:, None],
+        )
 
     def _encode(self, texts: Sequence[str], inner: Any = None) -> tuple[Ints, Ints, Ints]:
         """Each text's length, and the ids and spans of all."""
