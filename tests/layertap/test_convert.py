@@ -121,6 +121,7 @@ def test_the_projector_gets_one_line_for_each_point(bert, monkeypatch):
         ("--to npz -o small --overwrite", "is a folder"),
         ("--to arrow -o small/rows/part-00000000.arrow --overwrite", "store's own files"),
         ("--to npz -o a.conllu/a.npz", "Cannot write into"),
+        ("--to projector -o small/rows", "store's own files"),
         ("--to neurox -o a.h5", ".hdf5"),
         ("--to neurox -o a.hdf5 --dtype float16", "--dtype"),
         ("--to projector -o a.conllu", "is a file"),

@@ -14,7 +14,7 @@ from layertap.probing.bits import interval
 from layertap.probing.linear import Linear, Schedule
 from layertap.probing.networks import TorchLinear
 from layertap.probing.sentences import Trees
-from reference import random_treebank, save_tiny_bert
+from reference import random_lines, random_treebank, save_tiny_bert
 
 
 @pytest.fixture
@@ -264,7 +264,7 @@ def test_a_table_json_and_a_plot(cli, treebank, tmp_path):
         "probe",
         treebank().path,
         "--target",
-        "deprel",
+        "transitive",
         "--control",
         "task",
         "--mdl",
@@ -275,9 +275,9 @@ def test_a_table_json_and_a_plot(cli, treebank, tmp_path):
     shown = cli(*command, "-o", tmp_path / "new/a.json", "--plot", tmp_path / "a.svg")
     result = json.loads(cli(*command, "--json", "--quiet").out)
     assert result == json.loads((tmp_path / "new/a.json").read_text())
-    assert f"{result['layers'][1]['controls'][0]['gain']:.4f} [" in shown.out
+    assert f"{result['layers'][1]['conditional']['gain']:z.4f} [" in shown.out
     assert "Training 5 linear probes" in shown.err
-    assert "linear probe for deprel" in (tmp_path / "a.svg").read_text()
+    assert "linear probe for transitive" in (tmp_path / "a.svg").read_text()
     assert (
         "UUAS"
         in cli("probe", treebank().path, "--probe", "structural", "--layers", 0, "--plot", tmp_path / "b.png").out
@@ -299,3 +299,24 @@ def test_a_failure_stops_every_other_trial(probe, monkeypatch):
     monkeypatch.setattr("layertap.probing.networks.Mlp.step", fail)
     with pytest.raises(layertap.LayertapError, match="the first failure"):
         probe(probe="mlp", trials=8, layers="all", threads=2)
+
+
+def test_the_identity_control_reads_both_texts_of_a_pair(bert, tmp_path):
+    lines = enumerate(random_lines(200))
+    corpus = [{"text": line, "b": "jjj" if n % 2 else "qqq", "label": n % 2} for n, line in lines]
+    store = layertap.extract(corpus, tmp_path, model=bert, backend="onnx", unit="sentence", pair_column="b")
+    assert layertap.probe(store, target="label", layers=0, control="identity").layers[0].controls[0].accuracy == 1
+
+
+def test_no_pair_has_a_record_in_another_split(treebank, caplog):
+    pairs = [
+        {"record": a, "first": 0, "second_record": b, "second": 0, "odd": a % 2} for a in range(50) for b in range(50)
+    ]
+    result = layertap.probe(treebank(), target="odd", pairs=pairs, layers=0)
+    assert vars(result.examples) == {"train": 40**2, "dev": 5**2, "test": 5**2}
+    assert "850 pairs whose records fall in two splits" in caplog.text
+
+    named = [pair | {"split": ["train", "dev", "test", "train"][n % 4]} for n, pair in enumerate(pairs[:200])]
+    result = layertap.probe(treebank(), target="odd", pairs=named, layers=0)
+    assert vars(result.examples) == {"train": 100, "dev": 50, "test": 50}
+    assert "4 of 4 test records also occur in train" in caplog.text

@@ -56,7 +56,7 @@ def test_tagging_schemes(extract, write, tags):
 
 
 def test_raw_text_counts_code_points_and_keeps_other_fields(extract, write):
-    spans = [{"start": 2, "end": 7, "label": "A", "text": "mouse", "index": 7}, [8, 11, "B"]]
+    spans = [{"start": 2, "end": 7, "label": "A", "text": "mouse", "index": 7}, [8.0, 11.0, "B"]]
     cell = json.dumps(spans).replace('"', '""')
     store = extract(write("a.csv", f'text,spans\n\U0001f600 mouse ran,"{cell}"\nno spans,\n'))
     assert spans_of(store) == [("mouse", "A"), ("ran", "B")]

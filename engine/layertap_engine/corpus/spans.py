@@ -91,7 +91,8 @@ def _from_object(item: Any, texts: Sequence[str], given: Sequence[Sequence[tuple
     if isinstance(item, list) and len(item) in (2, 3):
         item = dict(zip(("start", "end", "label"), item, strict=False))
     labels = dict(item) if isinstance(item, dict) else {}
-    start, end, segment = labels.pop("start", None), labels.pop("end", None), labels.pop("segment", None) or 0
+    numbers = labels.pop("start", None), labels.pop("end", None), labels.pop("segment", None) or 0
+    start, end, segment = (int(one) if isinstance(one, float) and one.is_integer() else one for one in numbers)
     if not (type(start) is type(end) is type(segment) is int and 0 <= segment < len(texts)):
         raise ValueError(f"{item!r:.60}. {_SHAPE}")
     text, words = texts[segment], given[segment]

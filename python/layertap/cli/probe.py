@@ -87,7 +87,7 @@ def _show_bits(result: "Probe") -> None:
                 str(layer),
                 f"{control.accuracy:.4f}",
                 f"{control.h_t_given_r:.4f}",
-                _within(control.gain, control.gain_interval),
+                _within(control.gain, control.gain_interval) if control.selectivity is None else "",
                 "" if control.selectivity is None else f"{control.selectivity:.4f}",
             )
             for layer, control in controls

@@ -50,6 +50,8 @@ def write_npz(selected: Selected, path: Path) -> None:
                 log.warning("Leaving out the column %s, since an npz file cannot hold %s.", name, column.type)
             else:
                 dtype, plain = _plain(column)
+                if column.null_count and dtype.kind == "i" and pc.any(pc.equal(column, -1)).as_py():
+                    log.warning("In the column %s, -1 stands both for itself and for a missing value.", name)
                 size = max(1, BLOCK_VALUES // dtype.itemsize)
                 blocks = (np.asarray(plain[start : start + size]).astype(dtype) for start in range(0, len(rows), size))
                 _write_array(archive, name, dtype, (len(rows),), blocks)

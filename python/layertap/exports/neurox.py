@@ -34,6 +34,8 @@ def write_neurox(selected: Selected, path: Path) -> None:
     rows = rows[~whole.special[rows]]
     if not _is_whole(selected.view, rows):  # the tools pair the vectors with a text file, by line and by word
         log.warning("Some of the input is filtered out, skipped or empty. Take the tool's text from sentence_to_index.")
+    if hollow := np.count_nonzero(~whole.valid[rows]):
+        log.warning("%d words have no tokens. They keep their places, with vectors of zeros.", hollow)
     if pc.any(pc.match_substring_regex(texts, r"^$|[\s\pZ]")).as_py():
         log.warning("Some words are empty or hold a space. A tool that splits its text at spaces will miscount them.")
     index: dict[str, str] = {}

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from layertap.exports.selected import Selected
-from layertap.outputs import writing
+from layertap.outputs import check_output, writing
 from layertap.view import View
 from layertap_engine.errors import InputError
 from layertap_kernels.decimals import decimal_rows
@@ -27,6 +27,7 @@ log = logging.getLogger("layertap")
 def check_folder(folder: Path, *, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and --to projector writes a folder. Choose another -o.")
+    check_output(folder / METADATA, "-o", overwrite=overwrite)
     if (earlier := _earlier_files(folder)) and not overwrite:
         raise InputError(f"{earlier[0]} exists. Choose another -o, or replace it with --overwrite.")
 

@@ -82,7 +82,9 @@ def find_examples(
             wanted, excluded = wanted & ~np.asarray(unwanted), pc.unique(texts.filter(unwanted)).to_pylist()
     elif excluded_labels(exclude):
         raise InputError("--exclude leaves out some labels of the target. Name it with --target.")
-    wanted &= valid[rows[:, 0]]
+    if hollow := int(np.count_nonzero(wanted & ~valid[rows].all(axis=1))):
+        log.warning("%s: leaving out %d examples with a row that has no tokens.", view.name, hollow)
+    wanted &= valid[rows].all(axis=1)
 
     missing = 0
     if kind == "arc":
@@ -94,10 +96,6 @@ def find_examples(
                 "%s: leaving out %d arcs whose head is not given, not stored or has no tokens.", view.name, missing
             )
         wanted &= found
-    elif kind == "pair":
-        wanted &= valid[rows[:, 1]]
-        if hollow := int(np.count_nonzero(~valid[rows].all(axis=1))):
-            log.warning("%s: leaving out %d pairs with a row that has no tokens.", view.name, hollow)
     if labels is not None:
         labelled = ~np.asarray(labels.is_null(nan_is_null=True))
         if blank := int(np.count_nonzero(wanted & ~labelled)):
@@ -143,6 +141,8 @@ def _word_number(view: View, record: int, start: int) -> int:
 
 def _column(view: View, target: str, pairs: Pairs | None) -> pa.Array:
     """For every row of a whole store: its own label, or its record's."""
+    if own := find_name(f"input_{target}", [*view.row_columns, *view.records.column_names]):
+        log.warning('"%s" is a column of layertap\'s own. That of the input is called "%s".', target, own)
     if name := find_name(target, view.row_columns):
         return view.table([name])[name].combine_chunks()
     if name := find_name(target, view.records.column_names):

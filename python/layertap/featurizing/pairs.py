@@ -64,6 +64,11 @@ class Pairs:
         name = find_name(target, self.label_names)
         return None if name is None else self.columns[name].combine_chunks()
 
+    @property
+    def splits(self) -> list[object]:
+        """Those that its `split` column names."""
+        return [] if (column := self.labels("split")) is None else list(column.unique().to_pylist())
+
     def of_split(self, split: str) -> "Pairs":
         """One file serves several stores if its `split` column says whose each pair is."""
         if (splits := self.labels("split")) is None:

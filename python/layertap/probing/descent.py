@@ -54,7 +54,7 @@ def descend(
         looks = min(PATIENCE, len(curve) - 1 - relaxed_at)
         stalled = (looks == PATIENCE or relaxed_at) and curve[-1 - looks] - curve[-1] < looks * LEAST_GAIN
         if (stalled := stalled and taken >= LEAST_STEPS) and relax():
-            relaxed_at = len(curve) - 1
+            relaxed_at, most_steps = len(curve) - 1, taken + most_steps
         elif stalled or taken >= max(MOST_EPOCHS * epoch, most_steps) or hopeless(taken, curve):
             return Trained(best, curve[-1], best_steps, curve)
 

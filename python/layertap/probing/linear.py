@@ -17,7 +17,7 @@ Predictor = Callable[[Any], Floats]
 _WORD_RATE = 1.5
 _FREEDOM = 8
 """scikit-learn's C, times the width."""
-_COOLING, _LATE = 500, 0.5
+_COOLING = 500
 
 
 class Schedule:
@@ -29,7 +29,8 @@ class Schedule:
     def advance(self, batch: int) -> tuple[float, float, float, float]:
         """A step's penalty, its learning rate, and its weights in the second moment and in the average."""
         self._steps += 1
-        rate = self._rate * (_COOLING / (_COOLING + self._steps) if self._penalty else _LATE)
+        # The rate cools to settle on the penalised optimum. Without a penalty the weights have far to grow.
+        rate = self._rate * (_COOLING / (_COOLING + self._steps) if self._penalty else 2)
         return self._penalty * batch, rate, max(0.01, 1 / self._steps), averaging(self._steps)
 
     def relax(self) -> bool:

@@ -19,7 +19,7 @@ from layertap.probing.predictions import SUFFIXES, save_predictions
 from layertap.probing.representations import Reader
 from layertap.probing.results import Layer, LayerStructure, Probe, Sizes, StructuralProbe
 from layertap.probing.sentences import Trees, whole_sentences
-from layertap.probing.splits import make_splits, open_stores
+from layertap.probing.splits import NAMES, make_splits, open_stores
 from layertap.probing.study import Study
 from layertap.probing.task import Task
 from layertap.probing.workers import Workers, choose_device, workers
@@ -104,6 +104,7 @@ def probe(
     controls, lists = parse_controls(control), _listed(pairs)
     _refuse_unless(probe, ["mlp"], trials=trials)
     _refuse_unless(probe, ["structural"], rank=rank)
+    _refuse_unless(probe, _CLASSIFIERS, join=join != "concat")
     _refuse_unless(probe, _CLASSIFIERS, target=target, exclude=excluded_labels(exclude), kind=kind, pairs=lists)
     _refuse_unless(probe, _CLASSIFIERS, control=controls, conditional=conditional, mdl=mdl, predictions=predictions)
     output = output and check_output(output, "-o", [".json"], overwrite=overwrite)
@@ -126,10 +127,12 @@ def probe(
     else:
         kind = settle_kind(kind, target, has_pairs=bool(lists))
         trials = (trials or TRIALS) if probe == "mlp" else None
-        result = _probe_labels(setting, target, kind, lists, exclude, controls, trials, conditional, mdl, predictions)
+        result, save = _probe_labels(setting, target, kind, lists, exclude, controls, trials, conditional, mdl)
     if output:
         with writing(Path(output)) as draft:
             draft.write_text(to_json(result) + "\n")
+    if predictions:
+        save(Path(predictions))
     if plot:
         plotting.save_plot(Path(plot), result)
     return result
@@ -145,11 +148,11 @@ def _probe_labels(
     trials: int | None,
     conditional: bool,
     mdl: bool,
-    predictions: PathLike | None,
-) -> Probe:
-    views = setting.views
+) -> tuple[Probe, Callable[[Path], None]]:
+    """The result, and what saves its predictions."""
+    views, lists = _pairs_by_split(pairs, setting.views)
     stores = {name: open_other_stores(name, views) for name in controls if name.startswith("store:")}
-    examples, lists = {}, _pairs_by_split(pairs, views)
+    examples = {}
     for split, view in views.items():
         valid = np.all([view.whole.valid, *(other.views[split].valid for other in stores.values())], axis=0)
         examples[split] = find_examples(view, kind, target, lists.get(split), exclude, valid)
@@ -168,13 +171,15 @@ def _probe_labels(
     )
     with setting.workers(f"Training {probes} on {sizes.train:,} examples ({setting.device})", total) as pool:
         outcomes = study.run(pool, trials, setting.device)
-    if predictions:
-        save_predictions(Path(predictions), task, {layer: outcomes[layer].scores for layer in setting.groups})
-    return Probe(
+    result = Probe(
         model=views["train"].model.name,
+        stores={split: view.name for split, view in views.items()},
         target=target,
+        exclude=tuple(excluded_labels(exclude)),
         kind=kind,
+        join=setting.reader.join,
         probe="mlp" if trials else "linear",
+        trials=trials,
         seed=setting.seed,
         examples=sizes,
         classes=len(task.classes),
@@ -183,6 +188,9 @@ def _probe_labels(
         h_t=study.h_t,
         h_t_given_word=study.h_t_given_word,
         layers=tuple(study.summarise(layer, outcomes) for layer in setting.groups),
+    )
+    return result, partial(
+        save_predictions, task=task, scores={layer: outcomes[layer].scores for layer in setting.groups}
     )
 
 
@@ -218,15 +226,17 @@ def _listed(pairs: Any) -> list[Inputs]:
     return list(pairs) if several else [] if pairs is None else [pairs]
 
 
-def _pairs_by_split(pairs: Sequence[Inputs], views: Mapping[str, View]) -> dict[str, Pairs]:
+def _pairs_by_split(pairs: Sequence[Inputs], views: dict[str, View]) -> tuple[dict[str, View], dict[str, Pairs]]:
+    """A split that the pairs name, and that has no store, reads the training store."""
     if len(pairs) not in (0, 1, len(views)):
         raise InputError(
             f"There are {len(views)} stores and {len(pairs)} --pairs. Give one for each: {', '.join(views)}."
         )
     tables = list(map(Pairs.read, pairs))
-    if len(tables) == 1 < len(views):
-        return {split: tables[0].of_split(split) for split in views}
-    return dict(zip(views, tables, strict=False))
+    if len(tables) == 1 and (len(views) > 1 or tables[0].splits):
+        views = {name: views.get(name, views["train"]) for name in NAMES if name in views or name in tables[0].splits}
+        return views, {split: tables[0].of_split(split) for split in views}
+    return views, dict(zip(views, tables, strict=False))
 
 
 def _warn_of_idle_exclusions(examples: Mapping[str, Examples], exclude: Exclude, target: str) -> None:

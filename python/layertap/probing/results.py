@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from layertap_engine.options import Kind
+from layertap_engine.options import Join, Kind
 
 Interval = tuple[float, float]
 """95%, from resampling the test split's records. It does not cover the luck of training."""
@@ -24,7 +24,7 @@ class Control:
     accuracy: float
     h_t_given_r: float
     gain: float
-    """The control's `h_t_given_r` minus the layer's."""
+    """The control's `h_t_given_r` minus the layer's. A control task has other labels, so read its selectivity."""
     gain_interval: Interval
     selectivity: float | None
     """For a control task: the layer's accuracy minus the control's."""
@@ -71,9 +71,14 @@ class LayerProbe:
 @dataclass(frozen=True)
 class Probe:
     model: str
+    stores: dict[str, str]
+    """The path of each split that has one."""
     target: str
+    exclude: tuple[str, ...]
     kind: Kind
+    join: Join
     probe: str
+    trials: int | None
     seed: int
     examples: Sizes
     classes: int

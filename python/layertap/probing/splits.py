@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from layertap.featurizing.examples import Examples
 from layertap.selection import Where
@@ -13,9 +14,11 @@ from layertap.store import Store, view_of
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
+from layertap_kernels.arrays import Ints
 
 NAMES = ("train", "dev", "test")
 HELD_OUT = 0.1
+_USUAL_REPEATS, _FEW_RECORDS = 0.15, 10
 
 log = logging.getLogger("layertap")
 
@@ -33,10 +36,6 @@ def open_stores(stores: Sequence[Store | PathLike | None], where: Where) -> dict
     """Those of train, dev and test that are given."""
     views = {name: view_of(store, where) for name, store in zip(NAMES, stores, strict=True) if store is not None}
     check_alike(list(views.values()))
-    for (name, view), (other_name, other) in combinations(views.items(), 2):
-        same = view.contents.manifest.rows_hash == other.contents.manifest.rows_hash
-        if same and (view.mask is None or other.mask is None or (view.mask & other.mask).any()):
-            log.warning("--%s and --%s share their rows, so the figures are too good.", name, other_name)
     return views
 
 
@@ -65,17 +64,43 @@ def make_splits(views: Mapping[str, View], examples: Mapping[str, Examples], see
             raise InputError(f"{views[name].name} has no example for --{name}. Check --target, --where and --exclude.")
     splits = {name: Split(name, name, views[name], examples[name]) for name in views}
     if lacking := [name for name in NAMES if name not in views]:
-        train = examples["train"]
-        records = np.unique(train.records)
-        if len(records) <= len(lacking):
-            raise InputError(
-                f"{views['train'].name} has examples in {len(records)} records, which is too few to split. "
-                "Extract more, or give --dev and --test."
+        splits |= _divide(splits["train"], lacking, seed)
+    _warn_of_weak_tests(*(ordered := [splits[name] for name in NAMES]))
+    return ordered
+
+
+def record_texts(view: View, records: Ints) -> pa.ChunkedArray:
+    """With a pair's two texts joined by a space."""
+    table = view.whole.records
+    columns = [table[name].cast(pa.large_string()) for name in ("text", "text_pair") if name in table.column_names]
+    texts = pc.binary_join_element_wise(*columns, pa.scalar(" ", pa.large_string()))
+    return texts.take(np.searchsorted(table["record"], records))
+
+
+def _divide(train: Split, lacking: Sequence[str], seed: int) -> dict[str, Split]:
+    own_records = train.view.whole.places[0][train.examples.rows]  # (examples, sides)
+    records = np.unique(own_records)
+    # A record's turn does not depend on which others have examples, so two models' stores split alike.
+    records = records[np.argsort(np.random.default_rng(seed).random(records[-1] + 1)[records])]
+    shares = np.split(records, max(1, round(HELD_OUT * len(records))) * np.arange(1, len(lacking) + 1))
+    parts = [train.examples.take(np.asarray(np.isin(own_records, share).all(axis=1))) for share in shares]
+    if not all(map(len, parts)):
+        raise InputError(
+            f"{train.view.name} has examples in {len(records)} records, which is too few to split. "
+            "Extract more, give --dev and --test, or give the pairs a column named split."
+        )
+    if crossing := len(train.examples) - sum(map(len, parts)):
+        log.warning("Leaving out %d pairs whose records fall in two splits. A column named split keeps them.", crossing)
+    names = [*reversed(lacking), "train"]
+    return {name: Split(name, "train", train.view, part) for name, part in zip(names, parts, strict=True)}
+
+
+def _warn_of_weak_tests(train: Split, dev: Split, test: Split) -> None:
+    known, tuned, tested = (record_texts(own.view, np.unique(own.examples.records)) for own in (train, dev, test))
+    for name, others in {"train": known, "dev": tuned}.items():
+        if (shared := np.count_nonzero(pc.is_in(tested, others.combine_chunks()))) > _USUAL_REPEATS * len(tested):
+            log.warning(
+                "%d of %d test records also occur in %s, so the figures are too good.", shared, len(tested), name
             )
-        # A record's turn does not depend on which others have examples, so two models' stores split alike.
-        records = records[np.argsort(np.random.default_rng(seed).random(records[-1] + 1)[records])]
-        size = max(1, round(HELD_OUT * len(records)))
-        shares = np.split(records, size * np.arange(1, len(lacking) + 1))
-        for name, share in zip([*reversed(lacking), "train"], shares, strict=True):
-            splits[name] = Split(name, "train", views["train"], train.take(np.isin(train.records, share)))
-    return [splits[name] for name in NAMES]
+    if len(tested) < _FEW_RECORDS:
+        log.warning("The test split has only %d records, so its intervals mean little.", len(tested))

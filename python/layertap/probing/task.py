@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from layertap.featurizing.features import class_numbers
 from layertap.probing.inputs import UNKNOWN, Words
-from layertap.probing.splits import Split
+from layertap.probing.splits import Split, record_texts
+from layertap.view import View
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.errors import InputError
 from layertap_engine.ragged import offsets_of
@@ -37,7 +38,7 @@ class Task:
                 f"{target} has {len(self.classes):,} different values, and a probe takes {MAX_CLASSES:,}. "
                 "Choose another --target, or group its values."
             )
-        columns = {split.origin: split.view.whole.table(["text"])["text"].cast(pa.large_string()) for split in splits}
+        columns = {split.origin: _row_texts(split.view.whole) for split in splits}
         texts = [columns[split.origin].take(split.examples.rows.ravel()) for split in splits]
         self.texts, numbers = class_numbers(pa.chunked_array([chunk for own in texts for chunk in own.chunks]))
         self.text_numbers: list[Ints] = np.split(numbers.reshape(len(labels), -1), cuts)
@@ -91,6 +92,13 @@ class Task:
                 blanks,
                 len(firsts),
             )
+
+
+def _row_texts(view: View) -> pa.ChunkedArray:
+    """A sentence row of a pair stands for both its texts."""
+    if view.options.unit == "sentence":
+        return record_texts(view, view.places[0])
+    return view.table(["text"])["text"].cast(pa.large_string())
 
 
 def _as_text(split: Split, target: str) -> pa.Array:
