@@ -31,6 +31,8 @@ def main():
         child = subprocess.Popen(
             [*command, "--json", "--quiet"],
             stdout=subprocess.PIPE,
+            env=os.environ
+            | {"ARROW_DEFAULT_MEMORY_POOL": "system"},  # its own reserves a gigabyte that it does not use
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (cap, cap)),
         )
         output = child.stdout.read()
