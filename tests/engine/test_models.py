@@ -72,7 +72,8 @@ def test_case_is_inferred_from_a_bare_vocabulary(copy, caplog, word, expected):
     (copy / "tokenizer_config.json").unlink()
     (copy / "vocab.txt").write_text("\n".join(word if token == "the" else token for token in VOCABULARY))
     tokenizer = load_model(copy).tokenizer
-    assert tokenizer.strings(tokenizer(["The mouse"], special=True).ids) == ["[CLS]", expected, "mouse", "[SEP]"]
+    ids = tokenizer(["The mouse"], special=True).ids
+    assert tokenizer.strings(ids).to_pylist() == ["[CLS]", expected, "mouse", "[SEP]"]
     assert "cased" in caplog.text
 
 
