@@ -115,9 +115,10 @@ def test_a_full_disk_loses_only_the_part_in_hand(extract, monkeypatch, tmp_path)
     real = commit.write_batches
 
     def fill_the_disk(path, file_format, batches):
-        real(path, file_format, batches)
+        checksum = real(path, file_format, batches)
         if (tmp_path / "store/rows/part-00000002.arrow").exists():  # between a part's rows and its marker
             raise OSError(errno.ENOSPC, "No space left on device")
+        return checksum
 
     with monkeypatch.context() as patch:
         patch.setattr(commit, "write_batches", fill_the_disk)
