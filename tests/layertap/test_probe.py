@@ -320,3 +320,8 @@ def test_no_pair_has_a_record_in_another_split(treebank, caplog):
     result = layertap.probe(treebank(), target="odd", pairs=named, layers=0)
     assert vars(result.examples) == {"train": 100, "dev": 50, "test": 50}
     assert "4 of 4 test records also occur in train" in caplog.text
+
+
+def test_the_labels_to_exclude_may_be_an_iterator(probe):
+    result = probe(exclude=iter(["PUNCT"]), layers=0)
+    assert (result.exclude, result.classes) == (("PUNCT",), 4)

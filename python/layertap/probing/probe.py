@@ -101,11 +101,11 @@ def probe(
     check_positive("rank", rank)
     if (store is None) == (train is None):
         raise InputError("Give one store, to be split by record, or else --train with --dev and --test.")
-    controls, lists = parse_controls(control), _listed(pairs)
+    controls, lists, exclude = parse_controls(control), _listed(pairs), excluded_labels(exclude)
     _refuse_unless(probe, ["mlp"], trials=trials)
     _refuse_unless(probe, ["structural"], rank=rank)
     _refuse_unless(probe, _CLASSIFIERS, join=join != "concat")
-    _refuse_unless(probe, _CLASSIFIERS, target=target, exclude=excluded_labels(exclude), kind=kind, pairs=lists)
+    _refuse_unless(probe, _CLASSIFIERS, target=target, exclude=exclude, kind=kind, pairs=lists)
     _refuse_unless(probe, _CLASSIFIERS, control=controls, conditional=conditional, mdl=mdl, predictions=predictions)
     output = output and check_output(output, "-o", [".json"], overwrite=overwrite)
     plot = plot and check_output(plot, "--plot", plotting.SUFFIXES, overwrite=overwrite)
