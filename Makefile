@@ -6,6 +6,8 @@ BIN := .venv/bin
 demo: .venv/demo.stamp
 	$(BIN)/layertap extract examples/mouse.txt -o demo.store --overwrite
 	$(BIN)/layertap stats demo.store
+	$(BIN)/layertap senses demo.store --word mouse --layers -1
+	$(BIN)/layertap report demo.store -o demo.html --words mouse --overwrite
 
 test: .venv/test.stamp
 	$(BIN)/ruff check .
@@ -27,10 +29,10 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/demo.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e .
+	$(BIN)/pip install -q -c constraints.txt -e ".[plot]"
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[all]" datasets duckdb hypothesis import-linter mypy pandas polars pytest ruff types-regex
+	$(BIN)/pip install -q -c constraints.txt -e ".[all]" datasets duckdb hypothesis import-linter mypy pandas playwright polars pytest ruff types-regex
 	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	touch $@

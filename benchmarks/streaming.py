@@ -7,10 +7,10 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.preprocessing import StandardScaler
 
+from layertap_kernels.affine import Affine
 from layertap_kernels.half import narrow, widen
 from layertap_kernels.moments import Moments
 from layertap_kernels.pooling import pool
-from layertap_kernels.zscore import zscore
 
 ROWS, WIDTH, ROUNDS = 4096, 768, 31
 
@@ -42,7 +42,7 @@ def races():
         ),
         ("float16 to float32", "`np.copyto`"): (lambda: widen(halves, out), lambda: np.copyto(out, halves)),
         ("z-score from float16", "`np.subtract`, `np.divide`, in place"): (
-            lambda: zscore(halves, wide_mean, wide_std, out),
+            lambda: Affine(wide_mean, 1 / wide_std).apply(halves, out),
             lambda: np.divide(np.subtract(halves, mean, out=out), std, out=out),
         ),
     }

@@ -8,7 +8,7 @@ from layertap_engine.errors import InputError
 _PACKAGES = {
     "torch": '"torch>=2.11" "transformers>=5"',
     "sklearn": "scikit-learn",
-    "plot": "matplotlib",
+    "plot": "matplotlib plotly",
     "hdf5": "h5py",
     "ray": "ray",
 }

@@ -25,13 +25,16 @@ OnError = Literal["stop", "skip"]
 Device = str
 """auto, cpu, cuda, or some GPUs, as in cuda:0,1."""
 BackendName = Literal["auto", "onnx", "native", "torch", "transformers"]
-Transform = Literal["zscore"]
+Transform = str
+"""zscore, center, abtt[:K], whiten[:K] or drop-rogue[:K]."""
 Combine = Literal["concat", "sum", "mean"]
 Kind = Literal["word", "arc", "pair"]
 Join = Literal["concat", "difference", "product"]
 ProbeName = Literal["linear", "mlp", "structural"]
 Export = Literal["arrow", "parquet", "npz", "neurox", "bert-jsonl", "projector"]
 Layers = str | int | Iterable[int]
+Layer = int | str
+"""What a result is about: a number or, for combined layers, a name such as `sum(9-12)`."""
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,11 @@ def format_layers(layers: Iterable[int]) -> str:
 def combination_name(combine: Combine, layers: Iterable[int]) -> str:
     """What stands for a layer's number in a result: `sum(9-12)`."""
     return f"{combine}({format_layers(layers)})"
+
+
+def transform_name(transform: Transform | None) -> str:
+    """What to call the vectors."""
+    return "z-scored" if transform == "zscore" else transform or "raw"
 
 
 def layer_name(layer: int) -> str:

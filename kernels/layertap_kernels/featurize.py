@@ -9,9 +9,11 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from layertap_kernels.arrays import Doubles, Floats, Ints, Stored
+from layertap_kernels.affine import Affine
+from layertap_kernels.arrays import Floats, Ints, Stored
 from layertap_kernels.half import as_float32, kernel_view
 from layertap_kernels.jit import kernel
+from layertap_kernels.moments import Moments
 
 Join = Literal["concat", "difference", "product"]
 _CONCAT, _DIFFERENCE, _PRODUCT = range(3)
@@ -30,10 +32,12 @@ class Recipe:
     """What becomes of the two vectors of a pair."""
     last: Floats = field(default_factory=lambda: np.empty((2, 0), np.float32))
     """A shift and a scale for each finished feature, or for none."""
+    before: tuple[Affine, ...] = ()
+    """For each layer, or for none: a transform that mixes dimensions. The caller applies it, ahead of `featurize`."""
 
-    def standardising(self, mean: Doubles, std: Doubles) -> "Recipe":
-        """Given the finished features' statistics. One that never varied becomes zero."""
-        return replace(self, last=np.array([mean, 1 / np.where(std > 0, std, np.inf)], np.float32))
+    def standardising(self, moments: Moments) -> "Recipe":
+        """Given the finished features' statistics."""
+        return replace(self, last=np.array([moments.mean, moments.inverse_std], np.float32))
 
     def width(self, sides: int) -> int:
         one = self.scale.shape[1] if self.summed else self.scale.size

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from layertap_kernels.arrays import Doubles, Floats
+from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.jit import kernel, reduction
 
 
@@ -75,6 +75,15 @@ class Moments:
     def std(self) -> Doubles:
         """The population standard deviation of each dimension."""
         return np.sqrt(self.deviations / max(self.count, 1))
+
+    @property
+    def inverse_std(self) -> Doubles:
+        """Zero for a dimension that never varied, so that z-scoring makes it zero."""
+        return 1 / np.where((std := self.std) > 0, std, np.inf)
+
+    def rogues(self, count: int) -> Ints:
+        """The dimensions that contribute most to the anisotropy, largest first."""
+        return np.argsort(-self.contributions, kind="stable")[:count]
 
     @property
     def contributions(self) -> Doubles:

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from layertap.extraction import extract
     from layertap.featurizing.features import Features
     from layertap.featurizing.vectorizer import Vectorizer as Vectorizer
+    from layertap.meanings.results import Change, Group, LayerSenses, Occurrence, Sense, Senses
+    from layertap.meanings.senses import senses
+    from layertap.measuring.compare import compare
+    from layertap.measuring.geometry import geometry
+    from layertap.measuring.results import Comparison, Coverage, Geometry, LayerComparison, LayerGeometry, WordCosine
     from layertap.onnx_export import export_onnx
     from layertap.overview import Counts, Info, info
     from layertap.probing.probe import probe
@@ -29,49 +34,73 @@ if TYPE_CHECKING:
         Sizes,
         StructuralProbe,
     )
+    from layertap.reporting.report import report
     from layertap.store import Batch, Statistics, Store, open
     from layertap.throughput import Bench, Workload, bench
 
 __all__ = [
     "Batch",
     "Bench",
+    "Change",
     "CodeLength",
+    "Comparison",
     "Conditional",
     "Control",
     "Counts",
+    "Coverage",
     "Dimension",
     "Encoder",
     "Features",
+    "Geometry",
+    "Group",
     "Info",
     "InputError",
     "LayerAnisotropy",
+    "LayerComparison",
+    "LayerGeometry",
     "LayerProbe",
+    "LayerSenses",
     "LayerStructure",
     "LayertapError",
+    "Occurrence",
     "Probe",
+    "Sense",
+    "Senses",
     "Sizes",
     "Statistics",
     "Stats",
     "Store",
     "StructuralProbe",
+    "WordCosine",
     "Workload",
     "bench",
+    "compare",
     "convert",
     "export_onnx",
     "extract",
+    "geometry",
     "info",
     "open",
     "probe",
+    "report",
+    "senses",
     "stats",
 ]
 
 _MODULES = {
     "anisotropy": ("Dimension", "LayerAnisotropy", "Stats", "stats"),
     "encoder": ("Encoder",),
-    "extraction": ("extract",),
     "exports.convert": ("convert",),
+    "extraction": ("extract",),
     "featurizing.features": ("Features",),
     "featurizing.vectorizer": ("Vectorizer",),  # not in `__all__`, so that `import *` works without scikit-learn
+    "meanings.results": ("Change", "Group", "LayerSenses", "Occurrence", "Sense", "Senses"),
+    "meanings.senses": ("senses",),
+    "measuring.compare": ("compare",),
+    "measuring.geometry": ("geometry",),
+    "measuring.results": ("Comparison", "Coverage", "Geometry", "LayerComparison", "LayerGeometry", "WordCosine"),
+    "onnx_export": ("export_onnx",),
+    "overview": ("Counts", "Info", "info"),
     "probing.probe": ("probe",),
     "probing.results": (
         "CodeLength",
@@ -83,8 +112,7 @@ _MODULES = {
         "Sizes",
         "StructuralProbe",
     ),
-    "onnx_export": ("export_onnx",),
-    "overview": ("Counts", "Info", "info"),
+    "reporting.report": ("report",),
     "store": ("Batch", "Statistics", "Store", "open"),
     "throughput": ("Bench", "Workload", "bench"),
 }

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layertap.featurizing.gather import Gatherer, measure, recipe_for
+from layertap.featurizing.gather import measure
 from layertap.selection import Where
-from layertap.store import Statistics, Store, describe, scaling_for, view_of
+from layertap.spaces import spaces_of
+from layertap.store import Store, describe, scaling_for, view_of
+from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, Layers, Transform, check_positive, combination_name
+from layertap_engine.options import Combine, Layer, Layers, Transform, check_positive
 from layertap_kernels.moments import Moments
 
 
@@ -24,7 +26,7 @@ class Dimension:
 
 @dataclass(frozen=True)
 class LayerAnisotropy:
-    layer: int | str
+    layer: Layer
     """A number or, for combined layers, a name such as `sum(9-12)`."""
     anisotropy: float
     """The mean cosine over all pairs of rows."""
@@ -59,24 +61,27 @@ def stats(
     view = view_of(store, where)
     chosen = view.resolve(layers)
     scaling = scaling_for(view, chosen, transform, fit_on)
-    measured: dict[int | str, Moments] = {}
+    measured: dict[Layer, Moments] = {}
     if combine and len(chosen) > 1:
-        gather = Gatherer(view, chosen, recipe_for(view, chosen, scaling, combine))
-        measured[combination_name(combine, chosen)] = measure(
-            gather, view.numbers[view.valid, None], gather.recipe.width(1)
-        )
+        (space,) = spaces_of(view, chosen, combine, scaling)
+        measured[space.name] = measure(space.reader(), view.numbers[view.valid, None], space.width)
     else:
         measured.update(view.measure(chosen, scaling).items())
-    if (rows := next(iter(measured.values())).count) < 2:
+    require_a_pair(view, rows := next(iter(measured.values())).count)
+    return Stats(rows, transform, tuple(rank_dimensions(layer, one, top) for layer, one in measured.items()))
+
+
+def require_a_pair(view: View, rows: int) -> None:
+    if rows < 2:
         remedy = "Extract more text." if view.mask is None else "Check --where, and repeat it to allow several values."
-        raise InputError(f"{view.name} has {rows} valid rows to measure, and anisotropy needs a pair. {remedy}")
-    return Stats(rows, transform, tuple(_rank(layer, describe(one), top) for layer, one in measured.items()))
+        raise InputError(f"{view.name} has {rows} valid rows to measure, and this needs a pair. {remedy}")
 
 
-def _rank(layer: int | str, statistics: Statistics, top: int) -> LayerAnisotropy:
+def rank_dimensions(layer: Layer, moments: Moments, top: int) -> LayerAnisotropy:
+    statistics = describe(moments)
     shares = statistics.contributions / (statistics.anisotropy or np.inf)
     dimensions = (
         Dimension(int(dim), float(shares[dim]), float(statistics.mean[dim]), float(statistics.std[dim]))
-        for dim in np.argsort(-statistics.contributions, kind="stable")[:top]
+        for dim in moments.rogues(top)
     )
     return LayerAnisotropy(layer, statistics.anisotropy, statistics.mean_norm, tuple(dimensions))

@@ -6,4 +6,9 @@ from typing import Any
 
 
 def to_json(result: Any) -> str:
-    return json.dumps(result, default=dataclasses.asdict, allow_nan=False)
+    return json.dumps(result, default=_plain, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    """An argument that is echoed in a result may be one of NumPy's numbers."""
+    return value.item() if hasattr(value, "dtype") else dataclasses.asdict(value)

@@ -1,5 +1,6 @@
 """`layertap.open` and `layertap.Store`."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,16 +15,19 @@ from layertap.featurizing.features import Features
 from layertap.featurizing.gather import Gatherer, recipe_for
 from layertap.featurizing.pairs import Pairs
 from layertap.selection import Where, parse_where
+from layertap.transforms import Transformer
 from layertap.view import Scaling, View
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, Join, Kind, Layers, Transform, check_choice, check_positive, format_layers
+from layertap_engine.options import Combine, Join, Kind, Layers, Transform, check_positive, format_layers
 from layertap_engine.store.folder import StoreFolder
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
 
 Value = TypeVar("Value")
+
+log = logging.getLogger("layertap")
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +117,8 @@ class Store:
     ) -> Floats:
         """One layer, as a new float32 array of shape (rows, width). -1 is the model's last layer.
 
-        `transform="zscore"` standardises each dimension with the statistics of `fit_on`. By default those are the
-        whole store's, also for a view.
+        `transform` is "zscore", "center", "abtt[:K]", "whiten[:K]" or "drop-rogue[:K]". It is fitted on `fit_on`,
+        by default the whole store, also for a view.
         """
         layers = self._view.resolve(layer)
         if len(layers) != 1:
@@ -197,15 +201,30 @@ def view_of(store: Store | PathLike, where: Where = ()) -> View:
     return view.select(conditions) if (conditions := parse_where(where)) else view
 
 
-def scaling_for(
+def settle_transform(
     view: View, layers: Sequence[int], transform: Transform | None, fit_on: Store | PathLike | None
-) -> Scaling:
+) -> tuple[Transformer, View] | None:
+    """The transform, checked, and the rows that it is to be fitted on. None for raw vectors."""
     if transform is None:
         if fit_on is not None:
             raise InputError("--fit-on names the statistics for a transform. Add --transform zscore.")
+        return None
+    transformer, source = Transformer.parse(transform), view.whole if fit_on is None else view_of(fit_on)
+    transformer.check(view, source, layers)
+    return transformer, source
+
+
+def scaling_for(
+    view: View, layers: Sequence[int], transform: Transform | None, fit_on: Store | PathLike | None
+) -> Scaling:
+    if not (settled := settle_transform(view, layers, transform, fit_on)):
         return {}
-    check_choice("transform", transform, Transform)
-    return view.scaling_from(view.whole if fit_on is None else view_of(fit_on), layers)
+    transformer, source = settled
+    reading = source.contents.manifest.request.reading
+    if fit_on is None and (reading.words or reading.where or reading.max_per_word):
+        done = "z-scored" if transformer.kind == "zscore" else "transformed"
+        log.warning("%s is filtered, so it is %s on the kept rows alone. See --fit-on.", view.name, done)
+    return transformer.fit(source, layers)
 
 
 def describe(moments: Moments) -> Statistics:

@@ -1,6 +1,5 @@
 """Read chosen rows of a store. `Store` is the public face of this."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -15,17 +14,15 @@ from layertap_engine.names import find_name
 from layertap_engine.options import Layers, format_layers, layer_name, parse_layers
 from layertap_engine.store.contents import Contents, Piece
 from layertap_engine.store.tables import to_matrix
+from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import widen
 from layertap_kernels.moments import Moments
-from layertap_kernels.zscore import zscore
 
 _BATCH_VALUES = 1 << 23
 
-Scaling = Mapping[int, Moments]
-"""The statistics to z-score each layer with. Empty for raw vectors."""
-
-log = logging.getLogger("layertap")
+Scaling = Mapping[int, Affine]
+"""Each layer's fitted transform. Empty for raw vectors."""
 
 
 class View:
@@ -37,6 +34,8 @@ class View:
         self.model, self.options = contents.manifest.request.model, contents.manifest.request.options
         self.width = contents.manifest.request.width
         self.name = str(contents.path or "The store")
+        self.fits: dict[tuple[str, int], Affine] = {}
+        """The transforms fitted on these rows so far, by name and layer."""
 
     def __len__(self) -> int:
         return self.contents.manifest.rows if self.mask is None else int(self.mask.sum())
@@ -137,27 +136,6 @@ class View:
         chosen = [layer for item in items for layer in self.resolve(item)] if items else self.resolve(layers)
         return tuple(dict.fromkeys(chosen))
 
-    def scaling_from(self, source: "View", layers: Sequence[int]) -> Scaling:
-        if source.model.hash != self.model.hash:
-            raise InputError(
-                f"{source.name} comes from another model ({source.model.name}) than this one ({self.model.name}), "
-                "so their dimensions are unrelated. Fit on a store of the same model."
-            )
-        if source.width != self.width:
-            raise InputError(
-                f"{source.name} has vectors of width {source.width}, and {self.name} of {self.width}. "
-                "Fit on a store with the same --pool."
-            )
-        for option in ("unit", "pool", "special"):
-            if (theirs := getattr(source.options, option)) != (ours := getattr(self.options, option)):
-                log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
-        reading = source.contents.manifest.request.reading
-        if source is self.whole and (reading.words or reading.where or reading.max_per_word):
-            log.warning("%s is filtered, so it is z-scored on the kept rows alone. See --fit-on.", self.name)
-        if not all(source.moments[layer].count for layer in source.resolve(layers)):
-            raise InputError(f"{source.name} has no valid rows to take statistics from. Fit on another store.")
-        return source.moments
-
     def require_vectors(self) -> None:
         if self.options.no_vectors:
             raise InputError(f"{self.name} was made with --no-vectors, and this needs them. Extract again without it.")
@@ -176,7 +154,7 @@ class View:
                 for layer in layers:
                     values, out = to_matrix(piece[layer_name(layer)]), vectors[layer][place]
                     if scaling:
-                        zscore(values, scaling[layer].mean, scaling[layer].std, out)
+                        scaling[layer].apply(values, out)
                         out[~valid[place]] = 0
                     else:
                         widen(values, out)
@@ -200,3 +178,15 @@ class View:
         for batch in self.contents.rows(columns, mapped=mapped):
             yield batch if self.mask is None else batch.filter(self.mask[start : start + len(batch)])
             start += len(batch)
+
+    def walk(self, columns: Sequence[str], size: int) -> Iterator[tuple[Ints, pa.RecordBatch]]:
+        """The valid rows' numbers in the whole store, and their `columns`, at most `size` at a time."""
+        start = 0
+        for batch in self.contents.rows(list(dict.fromkeys(["n_tokens", *columns]))):
+            kept = np.asarray(batch["n_tokens"]) > 0
+            if self.mask is not None:
+                kept &= self.mask[start : start + len(batch)]
+            rows, start = start + np.flatnonzero(kept), start + len(batch)
+            batch = batch if kept.all() else batch.filter(kept)
+            for first in range(0, len(rows), size):
+                yield rows[first : first + size], batch[first : first + size]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from layertap_kernels.featurize import Recipe, featurize
+from layertap_kernels.moments import Moments
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
@@ -22,7 +23,7 @@ def test_equals_numpy(dtype, summed, sides, join):
     featurize(sources, rows, recipe, out, places)
     np.testing.assert_allclose(out[places], expected, atol=1e-5)
 
-    featurize(sources, rows, recipe.standardising(expected.mean(axis=0), expected.std(axis=0)), out, places)
+    featurize(sources, rows, recipe.standardising(Moments.of(expected.astype(np.float32))), out, places)
     np.testing.assert_allclose(out[places], (expected - expected.mean(axis=0)) / expected.std(axis=0), atol=1e-4)
 
 

@@ -15,7 +15,7 @@ from layertap_engine.corpus.record import Content, Record
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.errors import InputError
 from layertap_engine.names import find_name
-from layertap_engine.options import Reading, WordRule, split_where
+from layertap_engine.options import Match, Reading, WordRule, split_where
 
 _GROUP_CHARACTERS = 1 << 18
 _MAX_PATTERN = 20_000
@@ -53,7 +53,7 @@ class Filter:
                 raise InputError(f'The input has no column named "{name}". It has: {known}. Check {flag}.')
 
     def _key(self, word: str) -> str:
-        return word if self._reading.match == "exact" else unicodedata.normalize("NFC", word.casefold())
+        return word_key(word, self._reading.match)
 
     def _note_columns(self, record: Record) -> Record:
         for name in chain(record.labels, record.columns, *(span.labels for span in record.spans or ())):
@@ -112,6 +112,11 @@ class Filter:
             self._hits.update(compress(keys, kept))
         record.kept = kept
         return (record, keys) if any(kept) else None
+
+
+def word_key(word: str, match: Match) -> str:
+    """What two spellings of one word have in common."""
+    return word if match == "exact" else unicodedata.normalize("NFC", word.casefold())
 
 
 def _joined(content: Content) -> str:

@@ -30,8 +30,8 @@ Item = TypeVar("Item")
 
 
 @contextmanager
-def compute_pool(extractor: Extractor) -> Iterator[Executor]:
-    pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
+def compute_pool(threads: int) -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(threads, "layertap-compute")
     try:
         yield pool
     finally:

@@ -104,11 +104,6 @@ class Extractor:
                 f"{store.path} was begun on the {planned} back end. Give --backend {planned}, or --overwrite."
             )
 
-    def with_threads(self, threads: int) -> "Extractor":
-        other = replace(self, threads=threads)
-        vars(other)["choice"] = self.choice  # the model stays loaded
-        return other
-
     @property
     def backend(self) -> Backend:
         return self.choice.backend

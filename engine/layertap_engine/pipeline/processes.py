@@ -43,8 +43,8 @@ def run_with_children(
                 orders = Assignment.of(store, extractor, device, threads), list(parts)
                 helpers.submit(_send, cast(IO[bytes], child.stdin), orders)
                 listeners.append(helpers.submit(_listen, child, device, advance))
-            run_parts(extractor.with_threads(threads), store, parts, advance)
-            if left := [part for part in parts if store.marker(part) is None]:
+            run_parts(extractor, store, parts, advance, threads)
+            if devices and (left := store.missing_parts(parts)):
                 for listener in listeners:
                     listener.result()
                 run_parts(extractor, store, left, advance)

@@ -22,16 +22,19 @@ from layertap_engine.store.manifest import Part, Request
 from layertap_engine.store.summary import Summary
 
 
-def run_parts(extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance) -> None:
+def run_parts(
+    extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance, threads: int | None = None
+) -> None:
     """Compute and commit some parts of a store, but for those that another worker has. Reads nothing but its records.
 
     Each lane takes a part at a time, and tokenizes and writes it. All lanes share the threads that run the model.
     """
     waiting, stopping = deque(parts), threading.Event()
-    lanes = max(1, min(extractor.lanes, len(parts)))
-    with compute_pool(extractor) as pool, ThreadPoolExecutor(lanes, "layertap-lane") as threads:
+    threads = threads or extractor.threads
+    lanes = max(1, min(extractor.lanes, threads, len(parts)))
+    with compute_pool(threads) as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
         try:
-            running = [threads.submit(_lane, extractor, store, waiting, pool, advance, stopping) for _ in range(lanes)]
+            running = [runner.submit(_lane, extractor, store, waiting, pool, advance, stopping) for _ in range(lanes)]
             for lane in wait(running, return_when=FIRST_EXCEPTION).done:
                 lane.result()
         finally:
@@ -85,7 +88,7 @@ def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> Mem
     blocks = [survey.schema.conform(block) for block, _ in surveyed]
     part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in surveyed), records_xxh3_128="")
     batches, summary = [], Summary.empty(extractor.columns, extractor.width)
-    with compute_pool(extractor) as pool:
+    with compute_pool(extractor.threads) as pool:
         for rows, its_summary in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
             batches.append(rows)
             summary.add(its_summary)

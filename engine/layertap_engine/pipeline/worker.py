@@ -52,4 +52,4 @@ class Worker:
         """Returns those that are still missing, because another worker has them."""
         with working(self._store.path):
             run_parts(self._extractor, self._store, parts, advance)
-        return [part for part in parts if self._store.marker(part) is None]
+        return self._store.missing_parts(parts)

@@ -8,7 +8,9 @@ import click
 import layertap
 from layertap.cli import flags
 from layertap.cli.flags import choice
+from layertap.cli.geometry import compare, geometry
 from layertap.cli.probe import probe
+from layertap.cli.senses import senses
 from layertap.cli.show import show_bench, show_info, show_json, show_path, show_stats
 from layertap.cli.startup import load_engine
 from layertap_engine.options import (
@@ -17,7 +19,6 @@ from layertap_engine.options import (
     Format,
     InputFormat,
     Long,
-    Match,
     OnError,
     Pool,
     Special,
@@ -36,6 +37,7 @@ def commands() -> None:
     layertap extract treebank.conllu -o treebank.store
     layertap stats treebank.store
     layertap probe treebank.store --target upos
+    layertap report treebank.store -o report.html
     """
 
 
@@ -51,7 +53,7 @@ def commands() -> None:
 @choice("--special", Special, "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
 @choice("--word-rule", WordRule, "How raw text is split into words.")
 @click.option("--words", metavar="A,B|@FILE", help="Keep only these words' rows, and run only their records.")
-@choice("--match", Match, "How --words are matched. lemma needs a lemma column.")
+@flags.match
 @click.option("--max-per-word", type=int, metavar="N", help="Keep a random sample of each word's occurrences.")
 @flags.where
 @flags.seed("For that sample.")
@@ -109,7 +111,7 @@ def info(as_json: bool, **options: Any) -> None:
 @flags.where
 @flags.transform
 @flags.fit_on
-@click.option("--top", default=3, metavar="N", help="How many dimensions to list.")
+@flags.top(3, "How many dimensions to list.")
 @flags.as_json
 def stats(as_json: bool, **options: Any) -> None:
     """Show each layer's anisotropy and rogue dimensions.
@@ -119,7 +121,37 @@ def stats(as_json: bool, **options: Any) -> None:
     (show_json if as_json else show_stats)(layertap.stats(**options))
 
 
-commands.add_command(probe)
+for study in (probe, geometry, senses, compare):
+    commands.add_command(study)
+
+
+@commands.command()
+@click.argument("store")
+@click.option("-o", "--output", required=True, metavar="FILE", help="The page to write, such as report.html.")
+@click.option("--words", metavar="A,B|@FILE", help="Map these words' senses. By default, some that have several.")
+@flags.match
+@click.option("--by", metavar="COLUMN", help="Colour the dots by this column, and not by their clusters.")
+@click.option("--results", multiple=True, metavar="FILE", help="Add what another command saved with -o. Repeatable.")
+@flags.layers
+@flags.combine
+@flags.where
+@click.option("--transform", default="zscore", metavar="NAME", help=f"Shown beside the raw vectors: {flags.TRANSFORMS}")
+@flags.fit_on
+@click.option("--figures", metavar="FOLDER", help="Also save every figure there, as PNG and SVG.")
+@flags.seed("For the samples and the clusters.")
+@flags.threads
+@flags.overwrite("Replace files that are already there.")
+@flags.quiet
+@flags.as_json
+def report(as_json: bool, **options: Any) -> None:
+    """Write one web page with sense maps, the geometry and saved results.
+
+    \b
+    layertap report corpus.store -o report.html --words mouse,bank --results upos.json
+
+    The page works offline. It quotes the sentences of the words that it maps.
+    """
+    show_path(layertap.report(**options), as_json)
 
 
 @commands.command()

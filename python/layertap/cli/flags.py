@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import click
 
-from layertap_engine.options import DEFAULT_MODEL, BackendName, Combine, Precision, Transform
+from layertap_engine.options import DEFAULT_MODEL, BackendName, Combine, Match, Precision
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -24,6 +24,10 @@ def seed(help: str) -> Decorator:
 
 def overwrite(help: str) -> Decorator:
     return click.option("--overwrite", is_flag=True, help=help)
+
+
+def top(default: int, help: str) -> Decorator:
+    return click.option("--top", default=default, metavar="N", help=help)
 
 
 def _hush(context: click.Context, flag: click.Parameter, quiet: bool) -> bool:
@@ -48,7 +52,24 @@ where = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 combine = choice("--combine", Combine, "Make one vector of the layers. Otherwise each stands alone.", optional=True)
-transform = choice("--transform", Transform, "Standardise each dimension of each layer first.", optional=True)
-fit_on = click.option("--fit-on", metavar="STORE", help="Take the transform's statistics from this store.")
+TRANSFORMS = "zscore, center, abtt[:K] (all but the top K components), whiten[:K] or drop-rogue[:K]."
+transform = click.option("--transform", metavar="NAME", help=f"Applied to each layer first: {TRANSFORMS}")
+fit_on = click.option("--fit-on", metavar="STORE", help="Fit the transform on this store.")
 quiet = click.option("--quiet", is_flag=True, callback=_hush, help="Show no progress.")
 no_vectors = click.option("--no-vectors", is_flag=True, help="Gather statistics without storing the vectors.")
+match = choice("--match", Match, "When two spellings are one word. lemma needs a lemma column.")
+min_count = click.option("--min-count", default=5, metavar="N", help="How often a word must occur to be measured.")
+
+
+def saving(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The flags that every study ends with."""
+    listed = [
+        click.option("-o", "--output", metavar="FILE", help="Also save the result, as JSON for `report --results`."),
+        click.option("--plot", metavar="FILE", help="Draw it, as PNG, SVG or PDF."),
+        overwrite("Replace files that are already there."),
+        quiet,
+        as_json,
+    ]
+    for flag in reversed(listed):
+        command = flag(command)
+    return command

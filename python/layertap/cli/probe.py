@@ -42,12 +42,8 @@ if TYPE_CHECKING:
 @flags.seed("For the split, the training and the intervals.")
 @flags.device
 @flags.threads
-@click.option("-o", "--output", metavar="FILE", help="Also save the result, as JSON.")
-@click.option("--plot", metavar="FILE", help="Draw it by layer, as PNG, SVG or PDF.")
 @click.option("--predictions", metavar="FILE", help="Save the test predictions, as Parquet, Arrow, CSV or JSONL.")
-@flags.overwrite("Replace those files if they are there.")
-@flags.quiet
-@flags.as_json
+@flags.saving
 def probe(as_json: bool, **options: Any) -> None:
     """Measure, in bits, what each layer says about a label.
 

@@ -1,6 +1,7 @@
 """Print results to standard output."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,12 +10,12 @@ import click
 
 from layertap.serialise import to_json
 from layertap.sizes import readable_size
-from layertap_engine.options import format_layers
+from layertap_engine.options import format_layers, transform_name
 
 if TYPE_CHECKING:
     from layertap import Bench, Info, Stats
 
-_ISOTROPIC = 0.005
+ISOTROPIC = 0.005
 
 
 def show_json(result: Any) -> None:
@@ -58,11 +59,11 @@ def show_info(info: "Info") -> None:
 
 
 def show_stats(stats: "Stats") -> None:
-    click.echo(f"{stats.rows:,} rows, {'z-scored' if stats.transform else 'raw'}\n")
+    click.echo(f"{stats.rows:,} rows, {transform_name(stats.transform)}\n")
     rows = [("layer", "anisotropy", "mean norm", "top dimensions (share of the anisotropy)")]
     for layer in stats.layers:
         top = "  ".join(f"{dimension.dim:>4} ({dimension.share:.3f})" for dimension in layer.top_dims)
-        shares = top if layer.anisotropy >= _ISOTROPIC else "none: there is no anisotropy to share"
+        shares = top if layer.anisotropy >= ISOTROPIC else "none: there is no anisotropy to share"
         rows.append((str(layer.layer), f"{layer.anisotropy:z.4f}", f"{layer.mean_norm:.2f}", shares))
     table(rows, ">>><")
 
@@ -83,6 +84,15 @@ def show_bench(bench: "Bench") -> None:
         output = f"{one.gb_per_second:.3f}", "" if one.of_output is None else f"{one.of_output:.0%}"
         rows.append((one.name, f"{one.tokens_per_second:,.0f}", f"{one.gflops:,.1f}", f"{one.of_gemm:.0%}", *output))
     table(rows, "<>>>>>")
+
+
+def decimal(value: float | None, places: int = 3) -> str:
+    return "-" if value is None else f"{value:z.{places}f}"
+
+
+def printable(text: str) -> str:
+    """Corpus text, without the characters that a terminal would obey."""
+    return re.sub("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", " ", text)
 
 
 def _few(names: Any) -> str:

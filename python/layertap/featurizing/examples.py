@@ -70,7 +70,7 @@ def find_examples(
     else:
         rows = np.arange(len(view.whole))[:, None]
     if target and labels is None:
-        labels = _column(view.whole, target, pairs).take(rows[:, 0])
+        labels = column_of(view.whole, target, "target", pairs.label_names if pairs else ()).take(rows[:, 0])
     wanted = np.ones(len(rows), bool) if view.mask is None else view.mask[rows[:, 0]]
     if labels is not None:
         if pa.types.is_nested(labels.type) or pa.types.is_binary(labels.type):
@@ -139,7 +139,7 @@ def _word_number(view: View, record: int, start: int) -> int:
     return starts.index(start)
 
 
-def _column(view: View, target: str, pairs: Pairs | None) -> pa.Array:
+def column_of(view: View, target: str, flag: str, others: Iterable[str] = ()) -> pa.Array:
     """For every row of a whole store: its own label, or its record's."""
     if own := find_name(f"input_{target}", [*view.row_columns, *view.records.column_names]):
         log.warning('"%s" is a column of layertap\'s own. That of the input is called "%s".', target, own)
@@ -147,7 +147,5 @@ def _column(view: View, target: str, pairs: Pairs | None) -> pa.Array:
         return view.table([name])[name].combine_chunks()
     if name := find_name(target, view.records.column_names):
         return view.records[name].combine_chunks().take(np.searchsorted(view.records["record"], view.places[0]))
-    known = ", ".join(
-        dict.fromkeys([*(pairs.label_names if pairs else ()), *view.row_columns, *view.records.column_names])
-    )
-    raise InputError(f'{view.name} has no column named "{target}". Choose a --target from: {known}.')
+    known = ", ".join(dict.fromkeys([*others, *view.row_columns, *view.records.column_names]))
+    raise InputError(f'{view.name} has no column named "{target}". Choose a --{flag} from: {known}.')

@@ -43,10 +43,11 @@ def recipe_for(
             raise InputError('The weights add up to zero, so they give no mean. Use combine="sum".')
         factors /= factors.sum()
     shift, scale = np.zeros((len(layers), view.width)), np.ones((len(layers), view.width))
-    for place, layer in enumerate(layers if scaling else ()):
-        std = scaling[layer].std
-        shift[place], scale[place] = scaling[layer].mean, 1 / np.where(std > 0, std, np.inf)
-    return Recipe(shift.astype(np.float32), (scale * factors[:, None]).astype(np.float32), combine != "concat", join)
+    before = tuple(scaling[layer] for layer in layers if scaling and scaling[layer].mixes)
+    for place, layer in enumerate(layers if scaling and not before else ()):
+        shift[place], scale[place] = scaling[layer].shift, scaling[layer].scale
+    scale *= factors[:, None]
+    return Recipe(shift.astype(np.float32), scale.astype(np.float32), combine != "concat", join, before=before)
 
 
 class Gatherer:
@@ -73,6 +74,29 @@ class Gatherer:
 
     def __call__(self, rows: Ints, threads: int = 1) -> Floats:
         out = np.empty((len(rows), self.recipe.width(rows.shape[1])), np.float32)
+        if not self.recipe.before:
+            self._fill(out, rows, self.recipe, slice(None), threads)
+            return out
+        for block in blocks(len(rows), self.view.width * rows.shape[1]):
+            sources = [self._transformed(side, threads) for side in rows[block].T]
+            places = np.arange(len(sources[0][0]))
+            featurize(sources, np.column_stack([places] * len(sources)), self.recipe, out[block], places)
+        return out
+
+    def vectors(self, rows: Ints) -> Floats:
+        """For examples of one row each."""
+        return self(rows[:, None])
+
+    def _transformed(self, rows: Ints, threads: int) -> list[Floats]:
+        """Each layer of these rows, after `recipe.before`."""
+        ones = np.ones((1, self.view.width), np.float32)
+        layers = [np.empty((len(rows), self.view.width), np.float32) for _ in self.layers]
+        for place, (values, affine) in enumerate(zip(layers, self.recipe.before, strict=True)):
+            self._fill(values, rows[:, None], Recipe(0 * ones, ones), slice(place, place + 1), threads)
+            affine.apply(values, values)
+        return layers
+
+    def _fill(self, out: Floats, rows: Ints, recipe: Recipe, layers: slice, threads: int) -> None:
         pieces = np.searchsorted(self._starts, rows, "right") - 1
         keys = pieces[:, 0] * len(self._pieces) + pieces[:, -1]
         order = np.argsort(keys, kind="stable")
@@ -80,7 +104,8 @@ class Gatherer:
 
         def fill(places: Ints) -> None:
             own = pieces[places[0]]
-            featurize(list(map(self._layers_of, own)), rows[places] - self._starts[own], self.recipe, out, places)
+            sources = [self._layers_of(piece)[layers] for piece in own]
+            featurize(sources, rows[places] - self._starts[own], recipe, out, places)
 
         groups = [order[start:stop] for start, stop in pairwise(bounds)]
         if threads > 1 and len(groups) > 1:
@@ -88,7 +113,6 @@ class Gatherer:
                 list(pool.map(fill, groups))
         else:
             list(map(fill, groups))
-        return out
 
     def _layers_of(self, piece: int) -> list[Stored]:
         if (layers := self._open.pop(piece, None)) is None:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from layertap.alignment import check_alike, row_difference
 from layertap.probing.inputs import Table, Vectors, standardised
-from layertap.probing.splits import check_alike
 from layertap.probing.static_vectors import static_vectors
 from layertap.probing.task import Task
 from layertap.store import view_of
@@ -59,7 +59,7 @@ def open_other_stores(name: str, views: Mapping[str, View]) -> OtherStores:
         raise InputError(f"--control {name} names {len(listed)} stores, and the probe has {len(views)}. {order}")
     others = dict(zip(views, map(view_of, listed), strict=True))
     for split, other in others.items():
-        if difference := _difference(views[split].whole, other):
+        if difference := row_difference(views[split].whole, other):
             remedy = order if len(views) > 1 else "Extract the same input with the same --unit and filters."
             raise InputError(
                 f"The control {other.name} has other rows than {views[split].name}: {difference}. {remedy}"
@@ -68,21 +68,6 @@ def open_other_stores(name: str, views: Mapping[str, View]) -> OtherStores:
     first = others["train"]
     alone = first.options.layers if len(first.options.layers) == 1 else None
     return OtherStores(others, alone if layer is None else first.resolve(layer))
-
-
-def _difference(view: View, other: View) -> str | None:
-    if view.contents.manifest.rows_hash == other.contents.manifest.rows_hash:
-        return None
-    if view.options.unit != other.options.unit:
-        return f"--unit {other.options.unit} against {view.options.unit}"
-    if len(view) != len(other):
-        return f"{len(other):,} against {len(view):,}"
-    for column in ("text", "record", "index"):
-        ours, theirs = (np.asarray(one.table([column])[column]) for one in (view, other))
-        if len(unequal := np.flatnonzero(ours != theirs)):
-            row = unequal[0]
-            return f'the {column} of row {row} is "{theirs[row]!s:.40}" against "{ours[row]!s:.40}"'
-    return "they come from other texts"
 
 
 def static_inputs(name: str, task: Task, join: Join) -> list[Vectors]:

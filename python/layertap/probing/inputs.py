@@ -64,7 +64,7 @@ class Vectors:
 def standardised(sources: Sequence[Source], rows: Sequence[Ints]) -> list[Vectors]:
     """For each split. Every feature is scaled by its mean and deviation in the first, which is the training split."""
     moments = measure(sources[0], rows[0], sources[0].recipe.width(rows[0].shape[1]))
-    recipe = sources[0].recipe.standardising(moments.mean, moments.std)
+    recipe = sources[0].recipe.standardising(moments)
     return [Vectors((source.following(recipe),), own) for source, own in zip(sources, rows, strict=True)]
 
 

@@ -10,8 +10,8 @@ import pyarrow.csv
 
 from layertap.outputs import writing
 from layertap.probing.classify import Scores
-from layertap.probing.results import Layer
 from layertap.probing.task import Task
+from layertap_engine.options import Layer
 from layertap_engine.store.tables import write_batches
 
 SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")

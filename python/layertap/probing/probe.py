@@ -12,21 +12,21 @@ import numpy as np
 
 from layertap.featurizing.examples import Examples, Exclude, excluded_labels, find_examples, settle_kind
 from layertap.featurizing.pairs import Pairs
-from layertap.outputs import check_output, writing
-from layertap.probing import plot as plotting
+from layertap.outputs import check_output
 from layertap.probing.controls import open_other_stores, parse_controls
+from layertap.probing.devices import choose_device
 from layertap.probing.predictions import SUFFIXES, save_predictions
 from layertap.probing.representations import Reader
-from layertap.probing.results import Layer, LayerStructure, Probe, Sizes, StructuralProbe
+from layertap.probing.results import LayerStructure, Probe, Sizes, StructuralProbe
 from layertap.probing.sentences import Trees, whole_sentences
 from layertap.probing.splits import NAMES, make_splits, open_stores
 from layertap.probing.study import Study
 from layertap.probing.task import Task
-from layertap.probing.workers import Workers, choose_device, workers
+from layertap.reporting.saving import Saver
 from layertap.selection import Where
-from layertap.serialise import to_json
 from layertap.store import Store
 from layertap.view import View
+from layertap.workers import Workers, workers
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
@@ -34,6 +34,7 @@ from layertap_engine.options import (
     Combine,
     Join,
     Kind,
+    Layer,
     Layers,
     ProbeName,
     Transform,
@@ -107,11 +108,8 @@ def probe(
     _refuse_unless(probe, _CLASSIFIERS, join=join != "concat")
     _refuse_unless(probe, _CLASSIFIERS, target=target, exclude=exclude, kind=kind, pairs=lists)
     _refuse_unless(probe, _CLASSIFIERS, control=controls, conditional=conditional, mdl=mdl, predictions=predictions)
-    output = output and check_output(output, "-o", [".json"], overwrite=overwrite)
-    plot = plot and check_output(plot, "--plot", plotting.SUFFIXES, overwrite=overwrite)
+    saver = Saver(output, plot, overwrite=overwrite)
     predictions = predictions and check_output(predictions, "--predictions", SUFFIXES, overwrite=overwrite)
-    if plot:
-        plotting.figure_class()
 
     views = open_stores([train if store is None else store, dev, test], where)
     reader, device = Reader(combine, join, transform, fit_on), choose_device(device, probe)
@@ -128,13 +126,9 @@ def probe(
         kind = settle_kind(kind, target, has_pairs=bool(lists))
         trials = (trials or TRIALS) if probe == "mlp" else None
         result, save = _probe_labels(setting, target, kind, lists, exclude, controls, trials, conditional, mdl)
-    if output:
-        with writing(Path(output)) as draft:
-            draft.write_text(to_json(result) + "\n")
+    saver.save(result)
     if predictions:
         save(Path(predictions))
-    if plot:
-        plotting.save_plot(Path(plot), result)
     return result
 
 

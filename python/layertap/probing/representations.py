@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from layertap.featurizing.gather import Gatherer, recipe_for
 from layertap.probing.inputs import Vectors, standardised
-from layertap.probing.results import Layer
-from layertap.store import Store, scaling_for
+from layertap.spaces import group_layers
+from layertap.store import Store, settle_transform, view_of
+from layertap.transforms import Transformer
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
-from layertap_engine.options import Combine, Join, Layers, Transform, combination_name
+from layertap_engine.options import Combine, Join, Layer, Layers, Transform, check_choice
 from layertap_kernels.arrays import Ints
 
 
@@ -27,18 +28,15 @@ class Reader:
         chosen = views[0].resolve(layers)
         for view in views:
             view.resolve(chosen)
-        scaling_for(views[0], chosen, self.transform, self.fit_on or (Store(views[0]) if self.transform else None))
-        recipe_for(views[0], chosen, {}, self.combine or "concat", self.join)
-        if self.combine and len(chosen) > 1:
-            return {combination_name(self.combine, chosen): chosen}
-        return {layer: (layer,) for layer in chosen}
+        check_choice("join", self.join, Join)
+        settle_transform(views[0], chosen, self.transform, self.fit_on)
+        return group_layers(chosen, self.combine)
 
     def vectors(self, views: Sequence[View], rows: Sequence[Ints], layers: Sequence[int]) -> list[Vectors]:
         """For train, dev and test."""
-        train = views[0].whole
-        if self.transform and self.fit_on is None:
-            scaling = train.only(rows[0]).measure(layers, {})
-        else:
-            scaling = dict(scaling_for(train, layers, self.transform, self.fit_on))
+        train, scaling = views[0].whole, {}
+        if self.transform:
+            source = train.only(rows[0]) if self.fit_on is None else view_of(self.fit_on)
+            scaling = dict(Transformer.parse(self.transform).fit(source, layers))
         recipe = recipe_for(train, layers, scaling, self.combine or "concat", self.join)
         return standardised([Gatherer(view, layers, recipe) for view in views], rows)

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-from layertap_engine.options import Join, Kind
+from layertap_engine.options import Join, Kind, Layer
 
 Interval = tuple[float, float]
 """95%, from resampling the test split's records. It does not cover the luck of training."""
-Layer = int | str
-"""A number or, for combined layers, a name such as `sum(9-12)`."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap.alignment import check_alike
 from layertap.featurizing.examples import Examples
 from layertap.selection import Where
 from layertap.store import Store, view_of
@@ -37,24 +38,6 @@ def open_stores(stores: Sequence[Store | PathLike | None], where: Where) -> dict
     views = {name: view_of(store, where) for name, store in zip(NAMES, stores, strict=True) if store is not None}
     check_alike(list(views.values()))
     return views
-
-
-def check_alike(views: Sequence[View]) -> None:
-    """A probe that is trained on the first must be able to read the others."""
-    first = views[0]
-    for view in views:
-        view.require_vectors()
-        found = []
-        if view.model.hash != first.model.hash:
-            same_name = view.model.name == first.model.name
-            found.append("the model's weights" if same_name else f"model ({first.model.name} and {view.model.name})")
-        if view.width != first.width:
-            found.append(f"width ({first.width} and {view.width})")
-        for option in ("unit", "pool", "special"):
-            if (ours := getattr(first.options, option)) != (theirs := getattr(view.options, option)):
-                found.append(f"--{option} ({ours} and {theirs})")
-        if found:
-            raise InputError(f"{first.name} and {view.name} differ in {', and in '.join(found)}. Extract them alike.")
 
 
 def make_splits(views: Mapping[str, View], examples: Mapping[str, Examples], seed: int) -> list[Split]:

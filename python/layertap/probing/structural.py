@@ -11,8 +11,9 @@ from layertap.featurizing.gather import shuffled_windows
 from layertap.probing.bits import interval
 from layertap.probing.descent import averaging, descend
 from layertap.probing.inputs import Vectors
-from layertap.probing.results import Layer, LayerStructure
+from layertap.probing.results import LayerStructure
 from layertap.probing.sentences import Trees
+from layertap_engine.options import Layer
 from layertap_engine.ragged import offsets_of, ranges
 from layertap_kernels.arrays import Floats, Ints
 

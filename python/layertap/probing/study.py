@@ -13,9 +13,10 @@ from layertap.probing.code_length import code_length
 from layertap.probing.controls import OtherStores, static_inputs
 from layertap.probing.inputs import Inputs, Vectors
 from layertap.probing.representations import Reader
-from layertap.probing.results import CodeLength, Conditional, Control, Layer, LayerProbe
+from layertap.probing.results import CodeLength, Conditional, Control, LayerProbe
 from layertap.probing.task import Task
-from layertap.probing.workers import Workers
+from layertap.workers import Workers
+from layertap_engine.options import Layer
 from layertap_kernels.arrays import Ints
 
 log = logging.getLogger("layertap")

@@ -1,6 +1,5 @@
-"""Where probes run, and how several run at once."""
+"""Run several probes or measurements at once."""
 
-import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
@@ -10,36 +9,15 @@ from typing import TypeVar
 from threadpoolctl import threadpool_limits
 
 from layertap.progress import Step, progress
-from layertap_engine.backends.gpu import require_cuda_torch
-from layertap_engine.devices import device_kind, parse_device
-from layertap_engine.errors import InputError
 from layertap_engine.extras import require
 from layertap_engine.hardware import usable_threads
-from layertap_engine.options import ProbeName, check_positive
+from layertap_engine.options import check_positive
 
 Result = TypeVar("Result")
 
-log = logging.getLogger("layertap")
-
-
-def choose_device(device: str, probe: ProbeName) -> str:
-    """As torch names it. A linear probe is too small to gain from a GPU, so it goes there only when sent."""
-    gpus = () if device == "auto" and probe == "linear" else parse_device(device)
-    if probe != "linear":
-        require("torch", f"--probe {probe} trains a network")
-    try:
-        if gpus:
-            require_cuda_torch("The probe is to train on a GPU")
-    except InputError as error:
-        if device_kind(device) != "auto":
-            raise
-        log.warning("There is a GPU, but this runs on the CPU. %s", error)
-        return "cpu"
-    return f"cuda:{gpus[0]}" if gpus else "cpu"
-
 
 class Workers:
-    """One single-threaded probe on each core, so no figure depends on how many there are."""
+    """One single-threaded job on each core, so no figure depends on how many there are."""
 
     def __init__(self, threads: int, step: Step) -> None:
         self._threads, self._step = threads, step
@@ -65,7 +43,7 @@ class Workers:
         if nested:
             self._cores.release()
         try:
-            with ThreadPoolExecutor(self._threads, "layertap-probe") as pool:
+            with ThreadPoolExecutor(self._threads, "layertap-job") as pool:
                 try:
                     futures = [pool.submit(self._on_a_core, job) for job in jobs]
                     wait(futures)
@@ -92,7 +70,7 @@ class Workers:
 
 
 @contextmanager
-def workers(heading: str, total: int, threads: int | None, *, torch: bool, quiet: bool) -> Iterator[Workers]:
+def workers(heading: str, total: int, threads: int | None, *, quiet: bool, torch: bool = False) -> Iterator[Workers]:
     check_positive("threads", threads)
     with ExitStack() as stack:
         if torch:

@@ -1,0 +1,143 @@
+"""The `geometry` and `compare` commands."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.show import ISOTROPIC, decimal, printable, show_json, table
+from layertap_engine.options import transform_name
+
+if TYPE_CHECKING:
+    from layertap import Comparison, Geometry, LayerGeometry, WordCosine
+
+
+@click.command()
+@click.argument("store")
+@flags.layers
+@flags.combine
+@flags.where
+@click.option(
+    "--transform",
+    multiple=True,
+    default=("zscore",),
+    metavar="NAME",
+    help=f"Measured beside the raw vectors. Repeatable: none, {flags.TRANSFORMS}",
+)
+@flags.fit_on
+@click.option("--wordsim", multiple=True, metavar="FILE", help="Score a list of rated word pairs. Repeatable.")
+@flags.match
+@flags.min_count
+@flags.top(5, "How many dimensions and words to list.")
+@flags.seed("For the samples behind r² and the explainable variance.")
+@flags.threads
+@flags.saving
+def geometry(as_json: bool, **options: Any) -> None:
+    """Measure isotropy, rogue dimensions and contextuality, by layer.
+
+    \b
+    layertap geometry dev.store
+    layertap geometry dev.store --transform zscore --transform abtt:3 --wordsim SimLex-999.txt
+
+    Adjusted figures, in brackets, are less what rows taken at random would give.
+    """
+    (show_json if as_json else _show_geometry)(layertap.geometry(**options))
+
+
+@click.command()
+@click.argument("first")
+@click.argument("second")
+@flags.layers
+@flags.combine
+@flags.where
+@flags.transform
+@click.option("--fit-on", multiple=True, metavar="STORE", help="Fit the transform on this store. Give one for each.")
+@flags.match
+@flags.min_count
+@flags.top(5, "How many words to list.")
+@click.option("--sample", default=10_000, metavar="N", help="The most rows for the CKA across layers.")
+@flags.seed("For that sample.")
+@flags.threads
+@flags.saving
+def compare(as_json: bool, **options: Any) -> None:
+    """Compare two stores of one corpus, as before and after fine-tuning.
+
+    It gives linear CKA by layer and across layers, the mean cosine between each row's two vectors, and the words that
+    changed most. Cosines mean something only if one model was made from the other.
+    """
+    (show_json if as_json else _show_comparison)(layertap.compare(**options))
+
+
+def _show_geometry(result: "Geometry") -> None:
+    click.echo(f"{result.rows:,} rows, and {result.words:,} words that occur {result.min_count} times or more")
+    variants = {"raw": result.layers} | {transform_name(name): own for name, own in result.transformed.items()}
+    for name, layers in variants.items():
+        _show_measures(name, layers)
+    if result.words:
+        click.echo()
+        rows = [(str(one.layer), _words(one.most_contextual), _words(one.least_contextual)) for one in result.layers]
+        table([("layer", "most context-dependent (raw self-similarity)", "least"), *rows], "><<")
+    for file in result.wordsim:
+        click.echo(f"\nSpearman's rho on {file.file}, of whose {file.pairs:,} pairs {file.covered:,} occur")
+        rows_by_layer = [
+            [str(layers[0].layer), *(decimal(one.wordsim[file.file]) for one in layers)]
+            for layers in zip(*variants.values(), strict=True)
+        ]
+        table([["layer", *variants], *rows_by_layer], ">" * (1 + len(variants)))
+
+
+def _show_measures(name: str, layers: Sequence["LayerGeometry"]) -> None:
+    most = len(layers[0].r2)
+    heads = "layer", "anisotropy", "top dim (share)", "r² less 1", f"less {most}", "IsoScore"
+    rows = [(*heads, "self-similarity", "intra-sentence", "explainable")]
+    rows += [
+        (
+            str(one.layer),
+            f"{one.anisotropy:z.4f}",
+            f"{one.top_dims[0].dim} ({one.top_dims[0].share:.3f})" if one.anisotropy >= ISOTROPIC else "",
+            decimal(one.r2[0]),
+            decimal(one.r2[-1]),
+            decimal(one.isoscore),
+            _adjusted(one.self_similarity, one.self_similarity_adjusted),
+            _adjusted(one.intra_similarity, one.intra_similarity_adjusted),
+            _adjusted(one.mev, one.mev_adjusted),
+        )
+        for one in layers
+    ]
+    click.echo(f"\n{name}")
+    table(rows, ">" * 9)
+
+
+def _show_comparison(result: "Comparison") -> None:
+    stores = [f"{store} ({model})" for store, model in zip(result.stores, result.models, strict=True)]
+    table(
+        [("first", stores[0]), ("second", stores[1]), ("rows", f"{result.rows:,}, {transform_name(result.transform)}")],
+        "<<",
+    )
+    rows = [
+        (
+            " and ".join(map(str, dict.fromkeys([one.layer, one.second_layer]))),
+            decimal(one.cka, 4),
+            decimal(one.cosine, 4),
+            _words(one.most_changed),
+        )
+        for one in result.layers
+    ]
+    click.echo()
+    table([("layer", "CKA", "cosine", "changed most (cosine)"), *rows], ">>><")
+    click.echo(f"\nCKA on {result.cka_rows:,} rows: the first's layers down, the second's across")
+    across = [
+        [str(layer), *(decimal(one, 2) for one in row)]
+        for layer, row in zip(result.first_layers, result.cka, strict=True)
+    ]
+    table([["", *map(str, result.second_layers)], *across], ">" * (1 + len(result.second_layers)))
+
+
+def _adjusted(value: float | None, adjusted: float | None) -> str:
+    return "-" if value is None else f"{decimal(value)} ({decimal(adjusted)})"
+
+
+def _words(words: Iterable["WordCosine"]) -> str:
+    return "  ".join(f"{printable(word.word)[:24]} {word.cosine:z.2f}" for word in words)

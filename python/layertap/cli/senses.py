@@ -1,0 +1,110 @@
+"""The `senses` command."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.show import decimal, printable, show_json, table
+from layertap_engine.options import transform_name
+
+if TYPE_CHECKING:
+    from layertap import LayerSenses, Occurrence, Senses
+
+_REACH = 55
+
+
+@click.command()
+@click.argument("store")
+@click.option("--word", metavar="WORD", help="The word to study. With --test it may be left out, for every word.")
+@flags.match
+@click.option("--clusters", type=int, metavar="N", help="How many senses. By default, the silhouette picks 1 to 8.")
+@click.option("--target", metavar="COLUMN", help="The true senses, to hold the clusters against or to train on.")
+@click.option("--test", metavar="STORE", help="Give each of its occurrences the sense with the nearest centroid.")
+@click.option("--by", metavar="COLUMN", help="Measure the change between groups, such as year or source.")
+@click.option("--sentence", metavar="TEXT", help="Find the occurrences nearest to the word in this sentence.")
+@click.option("--model", metavar="ID|FOLDER", help="For --sentence, if the store's model has moved.")
+@flags.layers
+@flags.combine
+@flags.where
+@flags.transform
+@flags.fit_on
+@flags.top(3, "How many sentences to quote in each list.")
+@flags.seed("For the clustering.")
+@flags.threads
+@flags.saving
+def senses(as_json: bool, **options: Any) -> None:
+    """Find a word's senses, tell them apart, and see them change.
+
+    \b
+    layertap senses corpus.store --word mouse
+    layertap senses corpus.store --word mouse --by year --sentence "Click the mouse."
+    layertap senses train.store --target sense --test test.store --layers 9-12 --combine sum
+
+    Every layer gets its figures. The sentences are those of the last of --layers.
+    """
+    (show_json if as_json else _show)(layertap.senses(**options))
+
+
+def _show(result: "Senses") -> None:
+    what = "labelled words" if result.word is None else printable(result.word)
+    click.echo(f"{result.occurrences:,} occurrences of {what}, {transform_name(result.transform)}")
+    if result.tested:
+        click.echo(f"{result.tested:,} tested, where the commonest sense has accuracy {decimal(result.majority, 4)}")
+    rows = list(map(_figures, result.layers))
+    click.echo()
+    table([list(rows[0]), *(list(row.values()) for row in rows)], ">" * len(rows[0]))
+    last = result.layers[-1]
+    for number, sense in enumerate(last.senses):
+        labels = ", ".join(f"{printable(name)} {count:,}" for name, count in list(sense.labels.items())[:5])
+        _quote(
+            f"Layer {last.layer}, sense {number}: {sense.count:,} occurrences{labels and f' ({labels})'}", sense.typical
+        )
+    _quote("Outliers", last.outliers)
+    _quote("Nearest to the sentence", last.nearest)
+    if last.groups:
+        _show_change(last)
+
+
+def _figures(layer: "LayerSenses") -> dict[str, str]:
+    cells = {"layer": str(layer.layer)}
+    if layer.senses:
+        cells |= {"senses": str(len(layer.senses)), "silhouette": decimal(layer.silhouette)}
+    if layer.adjusted_rand is not None:
+        cells["adjusted Rand"] = decimal(layer.adjusted_rand)
+    if layer.accuracy is not None:
+        cells["accuracy"] = decimal(layer.accuracy, 4)
+    if layer.changes:
+        cells["largest JSD"] = decimal(max(change.jsd for change in layer.changes))
+    return cells
+
+
+def _quote(heading: str, occurrences: Sequence["Occurrence"]) -> None:
+    if occurrences:
+        click.echo(f"\n{heading}")
+        rows = [
+            (f"  {one.cosine:z.2f}", f"sense {one.sense}", f"record {one.record}", _line(one)) for one in occurrences
+        ]
+        table(rows, "><<<")
+
+
+def _line(one: "Occurrence") -> str:
+    before, after = "…" * (len(one.before) > _REACH) + one.before[-_REACH:], one.after[:_REACH]
+    return printable(f"{before}[{one.text}]{after}{'…' * (len(one.after) > _REACH)}")
+
+
+def _show_change(layer: "LayerSenses") -> None:
+    heads = ["group", "count", "distance within", *(f"sense {number}" for number in range(len(layer.senses)))]
+    rows = [
+        [printable(group.name), f"{group.count:,}", decimal(group.distance), *map(decimal, group.shares)]
+        for group in layer.groups
+    ]
+    click.echo()
+    table([heads, *rows], "<" + ">" * (len(heads) - 1))
+    rows = [
+        [*map(printable, (one.first, one.second)), decimal(one.jsd), decimal(one.distance)] for one in layer.changes
+    ]
+    click.echo()
+    table([["from", "to", "JSD", "mean pairwise distance"], *rows], "<<>>")

@@ -1,0 +1,1 @@
+"""The shape of the vectors: `geometry` for one store, and `compare` for two."""

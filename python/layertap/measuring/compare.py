@@ -1,0 +1,142 @@
+"""`layertap.compare`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from layertap.alignment import row_difference
+from layertap.anisotropy import require_a_pair
+from layertap.measuring.cka import cka, size_of, sizes_on
+from layertap.measuring.contextuality import lowest_words
+from layertap.measuring.results import Comparison, LayerComparison, figure
+from layertap.reporting.saving import Saver
+from layertap.sampling import sample_rows
+from layertap.selection import Where
+from layertap.spaces import Space, spaces_of
+from layertap.store import Store, scaling_for, view_of
+from layertap.view import View
+from layertap.vocabulary import Vocabulary
+from layertap.workers import Workers, workers
+from layertap_engine.corpus.paths import PathLike
+from layertap_engine.errors import InputError
+from layertap_engine.options import Combine, Layers, Match, Transform, check_positive, check_seed
+from layertap_kernels.arrays import Ints
+from layertap_kernels.cosines import unit_rows
+from layertap_kernels.covariance import Covariance
+
+
+def compare(
+    first: Store | PathLike,
+    second: Store | PathLike,
+    *,
+    layers: Layers = "all",
+    combine: Combine | None = None,
+    where: Where = (),
+    transform: Transform | None = None,
+    fit_on: Store | PathLike | Sequence[Store | PathLike] | None = (),
+    match: Match = "casefold",
+    min_count: int = 5,
+    top: int = 5,
+    sample: int = 10_000,
+    seed: int = 0,
+    threads: int | None = None,
+    output: PathLike | None = None,
+    plot: PathLike | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Comparison:
+    """How alike two stores of one corpus are, by layer and across layers. The keywords are the command's flags."""
+    for flag, value in {"top": top, "min-count": min_count, "sample": sample}.items():
+        check_positive(flag, value or 0)
+    seed, saver = check_seed(seed), Saver(output, plot, overwrite=overwrite)
+    views = _common_rows(view_of(first, where), view_of(second))
+    sources: list[Any] = list(fit_on) if isinstance(fit_on, list | tuple) else [fit_on]
+    if len(sources) > 2:
+        raise InputError(f"There are two stores and {len(sources)} --fit-on. Give one for each.")
+    chosen = [view.resolve(layers) for view in views]
+    ours, theirs = (
+        spaces_of(view, own, combine, scaling_for(view, own, transform, source))
+        for view, own, source in zip(views, chosen, (sources or [None]) * 2, strict=False)
+    )
+    vocabulary = Vocabulary(views[0], match, () if views[0].options.unit == "sentence" else None)
+    require_a_pair(views[0], vocabulary.rows)
+    pairs, rows = _pair_up(ours, theirs), sample_rows(views[0], sample, seed)
+
+    total = 3 * len(pairs) * vocabulary.rows + (len(ours) * (1 + len(theirs)) + len(theirs)) * len(rows)
+    with workers(f"Comparing {vocabulary.rows:,} rows", total, threads, quiet=quiet) as pool:
+        by_layer = pool.run(
+            [partial(_compare_pair, *pair, vocabulary, min_count, top, pool.ticker("by layer")) for pair in pairs]
+        )
+        across = _across(ours, theirs, rows, pool)
+    return saver.save(
+        Comparison(
+            stores=(views[0].name, views[1].name),
+            models=(views[0].model.name, views[1].model.name),
+            transform=transform,
+            rows=vocabulary.rows,
+            layers=tuple(by_layer),
+            first_layers=tuple(space.name for space in ours),
+            second_layers=tuple(space.name for space in theirs),
+            cka=across,
+            cka_rows=len(rows),
+        )
+    )
+
+
+def _common_rows(first: View, second: View) -> list[View]:
+    if difference := row_difference(first.whole, second.whole):
+        raise InputError(
+            f"{second.name} has other rows than {first.name}: {difference}. "
+            "Extract the same input with the same --unit and filters."
+        )
+    mask = first.whole.valid & second.whole.valid
+    for view in (first, second):
+        mask = mask if view.mask is None else mask & view.mask
+    return [view.whole if mask.all() else View(view.contents, mask, view.whole) for view in (first, second)]
+
+
+def _pair_up(ours: Sequence[Space], theirs: Sequence[Space]) -> list[tuple[Space, Space]]:
+    """Layers of the same number. Models of two depths are paired in order if there are equally many, as for -1."""
+    if ours[0].view.model.depth != theirs[0].view.model.depth and len(ours) == len(theirs):
+        return list(zip(ours, theirs, strict=True))
+    return [(one, other) for one in ours for other in theirs if one.name == other.name]
+
+
+def _compare_pair(
+    ours: Space, theirs: Space, vocabulary: Vocabulary, min_count: int, top: int, tick: Callable[[float], None]
+) -> LayerComparison:
+    readers, comparable = (ours.reader(), theirs.reader()), ours.width == theirs.width
+    crossed, first, second = Covariance(), Covariance(), Covariance()
+    total, by_word = 0.0, np.zeros(vocabulary.seen(min_count) if comparable else 0)
+    for rows, batch in ours.view.walk([vocabulary.column], ours.block_rows):
+        x, y = (reader.vectors(rows) for reader in readers)
+        crossed.add(x, y)
+        first.add(x)
+        second.add(y)
+        if comparable:
+            cosines, words = np.vecdot(unit_rows(x), unit_rows(y)), vocabulary.numbers(batch)
+            counted = (words >= 0) & (words < len(by_word))
+            total += cosines.sum(dtype=np.float64)
+            by_word += np.bincount(words[counted], cosines[counted], len(by_word))
+        tick(3 * len(rows))
+    return LayerComparison(
+        layer=ours.name,
+        second_layer=theirs.name,
+        cka=figure(cka(*map(size_of, (crossed, first, second)))),
+        cosine=float(total / vocabulary.rows) if comparable else None,
+        most_changed=lowest_words(vocabulary, by_word / vocabulary.counts[: len(by_word)], top),
+    )
+
+
+def _across(
+    ours: Sequence[Space], theirs: Sequence[Space], rows: Ints, pool: Workers
+) -> tuple[tuple[float | None, ...], ...]:
+    tick = pool.ticker("across layers")
+    jobs = [(space, theirs) for space in ours] + [(space, ()) for space in theirs]
+    sizes = pool.run([partial(sizes_on, rows, space, others, tick) for space, others in jobs])
+    return tuple(
+        tuple(figure(cka(one, own, other)) for one, (other,) in zip(crossed, sizes[len(ours) :], strict=True))
+        for own, *crossed in sizes[: len(ours)]
+    )

@@ -1,0 +1,90 @@
+"""`layertap.geometry`."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+from layertap.anisotropy import require_a_pair
+from layertap.measuring.results import Geometry, LayerGeometry
+from layertap.measuring.survey import Survey
+from layertap.measuring.wordsim import Ratings, WordSimilarity
+from layertap.reporting.saving import Saver
+from layertap.selection import Where
+from layertap.spaces import Space, spaces_of
+from layertap.store import Store, scaling_for, settle_transform, view_of
+from layertap.transforms import Transformer
+from layertap.vocabulary import Vocabulary
+from layertap.workers import workers
+from layertap_engine.corpus.paths import PathLike
+from layertap_engine.errors import InputError
+from layertap_engine.options import Combine, Layers, Match, Transform, check_positive, check_seed
+
+
+def geometry(
+    store: Store | PathLike,
+    *,
+    layers: Layers = "all",
+    combine: Combine | None = None,
+    where: Where = (),
+    transform: Transform | Iterable[Transform] | None = ("zscore",),
+    fit_on: Store | PathLike | None = None,
+    wordsim: PathLike | Iterable[PathLike] = (),
+    match: Match = "casefold",
+    min_count: int = 5,
+    top: int = 5,
+    seed: int = 0,
+    threads: int | None = None,
+    output: PathLike | None = None,
+    plot: PathLike | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Geometry:
+    """Isotropy and contextuality by layer, raw and under each transform. The keywords are the command's flags."""
+    check_positive("top", top or 0)
+    check_positive("min-count", min_count or 0)
+    if min_count < 2:
+        raise InputError("--min-count cannot be 1. A word needs two occurrences to be compared with itself.")
+    seed, saver = check_seed(seed), Saver(output, plot, overwrite=overwrite)
+    view = view_of(store, where)
+    chosen = view.resolve(layers)
+    spaces, names = spaces_of(view, chosen, combine, {}), _transform_names(transform)
+    if not names:
+        settle_transform(view, chosen, None, fit_on)
+    files = list(map(Ratings.read, dict.fromkeys([wordsim] if isinstance(wordsim, str | os.PathLike) else wordsim)))
+    if files and view.options.unit == "token":
+        raise InputError(
+            f"--wordsim rates words, and {view.name} has a row for each token. "
+            f"Make a store of words with: {view.command(unit='word')}"
+        )
+    whole_records = view.options.unit == "sentence"  # their texts count as words only in a word list
+    rated = (word for file in files for pair in file.pairs for word in pair)
+    vocabulary = Vocabulary(view, match, rated if whole_records else None)
+    require_a_pair(view, vocabulary.rows)
+    similarity, words = WordSimilarity(files, vocabulary), 0 if whole_records else vocabulary.seen(min_count)
+    survey = Survey(vocabulary, similarity, words, top, seed)
+    scalings = [scaling_for(view, chosen, name, fit_on) for name in names]
+
+    def job(space: Space) -> list[LayerGeometry]:
+        tick = pool.ticker(f"layer {space.name}")
+        raw, covariance = survey.measure(space, None, tick)
+        measured = [raw]
+        for scaling in scalings:
+            known = scaling[space.layers[0]].carry(covariance) if len(space.layers) == 1 else None
+            measured.append(survey.measure(replace(space, scaling=scaling), known, tick)[0])
+        return measured
+
+    heading = f"Measuring {vocabulary.rows:,} rows: {', '.join(['raw', *names])}"
+    with workers(heading, vocabulary.rows * len(spaces) * (1 + len(names)), threads, quiet=quiet) as pool:
+        raw, *others = zip(*pool.run([partial(job, space) for space in spaces]), strict=True)
+    transformed = dict(zip(names, others, strict=True))
+    return saver.save(
+        Geometry(
+            view.name, view.model.name, vocabulary.rows, words, min_count, seed, similarity.coverage, raw, transformed
+        )
+    )
+
+
+def _transform_names(transform: Transform | Iterable[Transform] | None) -> list[str]:
+    asked = transform if isinstance(transform, Iterable) and not isinstance(transform, str) else [transform]
+    return list(dict.fromkeys(str(Transformer.parse(name)) for name in asked if name not in (None, "none")))

@@ -1,0 +1,94 @@
+// Draw the charts of reporting/charts.py with Plotly.
+
+const GRID = "#edf0f5";
+const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
+
+// Plotly reads some tags in its labels.
+const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const colourOf = (place) => report.palette[place % report.palette.length];
+const placesOf = (values) => values.map((_, place) => place);
+
+function layoutOf(own) {
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5b6575" };
+  const legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom", itemdoubleclick: false };
+  return { font, legend, margin: { l: 8, r: 8, t: 8, b: 8 }, ...own };
+}
+
+function axisOf(label, ticks) {
+  const step = Math.ceil(ticks.length / 14);
+  const tickvals = placesOf(ticks).filter((place) => place % step === 0);
+  const ticktext = tickvals.map((place) => plain(ticks[place].slice(-30)));
+  const title = { text: plain(label), standoff: 6 };
+  return { title, tickvals, ticktext, automargin: true, fixedrange: true, showgrid: false, zeroline: false };
+}
+
+function drawLines(chart) {
+  const x = placesOf(chart.ticks);
+  const traces = chart.lines.flatMap((own, place) => {
+    const color = colourOf(own.colour ?? place);
+    const line = { color, width: 2, dash: own.dashed ? "dot" : "solid" };
+    const mode = x.length < 40 ? "lines+markers" : "lines";
+    const trace = { x, y: own.values, name: plain(own.name), mode, line, marker: { size: 5 }, legendgroup: place };
+    if (!own.intervals.length) return [trace];
+    const edge = (side) => own.intervals.map((interval) => interval[side]);
+    const outline = { x: [...x, ...[...x].reverse()], y: [...edge(0), ...edge(1).reverse()] };
+    const look = { fill: "toself", fillcolor: `${color}26`, mode: "lines", line: { color: `${color}26`, width: 1 } };
+    return [{ ...outline, ...look, legendgroup: place, showlegend: false, hoverinfo: "skip" }, trace];
+  });
+  for (const [name, level] of Object.entries(chart.levels)) {
+    const line = { color: "#8892a0", width: 1, dash: "dash" };
+    traces.push({ x: [-0.3, x.length - 0.7], y: [level, level], name: plain(name), mode: "lines", line, hoverinfo: "skip" });
+  }
+  const yaxis = { automargin: true, fixedrange: true, gridcolor: GRID, zerolinecolor: "#d5dae2", hoverformat: ".4f" };
+  return [traces, { xaxis: axisOf(chart.x_label, chart.ticks), yaxis, showlegend: true, hovermode: "x unified" }];
+}
+
+function drawHeatmap(chart) {
+  const [zmin, zmax] = chart.limits ?? [];
+  const colorbar = { thickness: 10, outlinewidth: 0 };
+  const trace = { type: "heatmap", z: chart.values, zmin, zmax, colorscale: "Viridis", colorbar };
+  if (chart.x_ticks.length * chart.y_ticks.length <= 20000) {
+    trace.text = chart.y_ticks.map((y) => chart.x_ticks.map((x) => `${plain(y)}, ${plain(x)}`));
+  }
+  trace.hovertemplate = `${trace.text ? "%{text}: " : ""}%{z:.3f}<extra></extra>`;
+  return [[trace], { xaxis: axisOf(chart.x_label, chart.x_ticks), yaxis: axisOf(chart.y_label, chart.y_ticks) }];
+}
+
+function drawDots({ points, groups, names }) {
+  const size = points.length > 300 ? 7 : 12;
+  const traces = names.map((name, group) => {
+    const dots = placesOf(points).filter((dot) => groups[dot] === group);
+    const [x, y] = [0, 1].map((side) => dots.map((dot) => points[dot][side]));
+    const marker = { color: colourOf(group), size, opacity: 0.85, line: { color: "#fff", width: 1 } };
+    return { x, y, customdata: dots, name: plain(name), mode: "markers", marker, hoverinfo: "none" };
+  });
+  const axis = { gridcolor: GRID, zerolinecolor: GRID, showticklabels: false };
+  return [traces, { xaxis: axis, yaxis: { ...axis, scaleanchor: "x" }, showlegend: true, hovermode: "closest" }];
+}
+
+// Buttons that download a plot as it stands, under the title that `titleOf` gives.
+function saveButtons(plot, titleOf) {
+  function save(format) {
+    const title = { text: plain(titleOf()), x: 0.02, y: 0.97, font: { color: "#1c2330", size: 16 } };
+    const layout = { ...structuredClone(plot.layout), title, margin: { l: 50, r: 20, t: 80, b: 40 } };
+    const filename = titleOf().toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-");
+    const size = { width: 760, height: 480, scale: format === "png" ? 2 : 1 };
+    return Plotly.downloadImage({ data: plot.data, layout }, { format, filename, ...size });
+  }
+  const button = (format) =>
+    element("button", { title: "Save this figure", onclick: () => save(format) }, format.toUpperCase());
+  return element("span", { className: "save" }, button("png"), button("svg"));
+}
+
+// Returns the chart's card, and what draws it once that is on the page.
+function cardOf(chart) {
+  const plot = element("div", { className: chart.kind === "lines" ? "plot" : "plot tall" });
+  const save = saveButtons(plot, () => chart.title);
+  const heading = element("div", { className: "heading" }, element("h3", {}, chart.title), save);
+  const card = element("div", { className: "card" }, heading, element("p", { className: "note" }, chart.note), plot);
+  function draw() {
+    const [traces, layout] = { lines: drawLines, heatmap: drawHeatmap, dots: drawDots }[chart.kind](chart);
+    return Plotly.newPlot(plot, traces, layoutOf(layout), CONFIG);
+  }
+  return { card, draw };
+}

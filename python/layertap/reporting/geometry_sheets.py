@@ -1,0 +1,104 @@
+"""The charts of `geometry`, `compare` and `senses`."""
+
+from collections.abc import Callable, Iterable
+
+from layertap.meanings.results import Senses
+from layertap.measuring.results import Comparison, Geometry, LayerGeometry, WordCosine
+from layertap.reporting.charts import Chart, Dots, Heatmap, Line, Lines, Sheet, Table, ticks_of
+from layertap_engine.options import transform_name
+
+
+def geometry_sheet(result: Geometry) -> Sheet:
+    ticks = ticks_of(one.layer for one in result.layers)
+    variants = {"raw": result.layers} | {transform_name(name): own for name, own in result.transformed.items()}
+
+    def lines(figure: Callable[[LayerGeometry], float | None]) -> list[Line]:
+        return [Line(name, list(map(figure, own))) for name, own in variants.items()]
+
+    def adjusted(field: str) -> list[Line]:
+        values = [getattr(one, f"{field}_adjusted") for one in result.layers]
+        return [*lines(lambda one: getattr(one, field)), Line("raw, adjusted", values, dashed=True, colour=0)]
+
+    measures = {
+        "Anisotropy": (lines(lambda one: one.anisotropy), "The cosine between two rows taken at random."),
+        "r² without the top dimension": (
+            lines(lambda one: one.r2[0]),
+            "How much of the cosines survives when the worst rogue dimension goes.",
+        ),
+        "IsoScore": (lines(lambda one: one.isoscore), "1 if the variance is even in all directions, 0 if on a line."),
+        "Self-similarity": (adjusted("self_similarity"), "The cosine between two occurrences of one word."),
+        "Intra-sentence similarity": (
+            adjusted("intra_similarity"),
+            "The cosine between a word and its sentence's mean.",
+        ),
+        "Maximum explainable variance": (adjusted("mev"), "How much of a word one static vector could stand for."),
+    }
+    for file in result.wordsim:
+        measures[f"Word similarity: {file.file}"] = (
+            lines(lambda one, name=file.file: one.wordsim.get(name)),  # type: ignore[misc]
+            f"Spearman's rho against the ratings, on {file.covered:,} of {file.pairs:,} pairs.",
+        )
+    charts = [Lines(title, ticks, own, note) for title, (own, note) in measures.items() if _has_values(own)]
+    rows = [
+        (
+            str(one.layer),
+            ", ".join(f"{own.dim} ({own.share:.0%})" for own in one.top_dims[:3]),
+            _words(one.most_contextual),
+            _words(one.least_contextual),
+        )
+        for one in result.layers
+    ]
+    heads = "Layer", "Rogue dimensions (share of the anisotropy)", "Most context-dependent", "Least context-dependent"
+    subtitle = f"{result.model}, {result.rows:,} rows, {result.words:,} words seen {result.min_count} times or more"
+    return Sheet("Geometry", subtitle, charts, [Table("Dimensions and words, raw", heads, rows)])
+
+
+def comparison_sheet(result: Comparison) -> Sheet:
+    layers, (first, second) = result.layers, result.models if len(set(result.models)) > 1 else result.stores
+    lines = [
+        Line("linear CKA", [one.cka for one in layers]),
+        Line("mean cosine by row", [one.cosine for one in layers]),
+    ]
+    charts: list[Chart] = [
+        Lines("By layer", ticks_of(one.layer for one in layers), [own for own in lines if _has_values([own])]),
+        Heatmap(
+            "Linear CKA across layers",
+            result.cka,
+            "layer of the second",
+            ticks_of(result.second_layers),
+            "layer of the first",
+            ticks_of(result.first_layers),
+            f"On {result.cka_rows:,} rows.",
+            (0, 1),
+        ),
+    ]
+    rows = [(str(one.layer), _words(one.most_changed)) for one in layers if one.most_changed]
+    tables = [Table("The words that changed most", ("Layer", "Words"), rows)] if rows else []
+    return Sheet("Comparison", f"{first} against {second}, {transform_name(result.transform)}", charts, tables)
+
+
+def senses_sheet(result: Senses) -> Sheet:
+    layers, last = result.layers, result.layers[-1]
+    names = [f"sense {number} ({sense.count:,})" for number, sense in enumerate(last.senses)]
+    charts: list[Chart] = [Dots(f"Layer {last.layer}", result.points, result.assigned, names)] if names else []
+    lines = [
+        Line("silhouette", [one.silhouette for one in layers]),
+        Line("adjusted Rand index", [one.adjusted_rand for one in layers]),
+        Line("accuracy", [one.accuracy for one in layers]),
+    ]
+    if (lines := [own for own in lines if _has_values([own])]) and (len(layers) > 1 or not charts):
+        levels = {} if result.majority is None else {"commonest sense": result.majority}
+        charts.append(Lines("By layer", ticks_of(one.layer for one in layers), lines, levels=levels))
+    if last.groups:
+        shares = [Line(name, [group.shares[at] for group in last.groups]) for at, name in enumerate(names)]
+        charts.append(Lines("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
+    title = "Disambiguation" if result.word is None else f"Senses of “{result.word}”"
+    return Sheet(title, f"{result.model}, {transform_name(result.transform)}", charts)
+
+
+def _has_values(lines: Iterable[Line]) -> bool:
+    return any(value is not None for line in lines for value in line.values)
+
+
+def _words(words: Iterable[WordCosine]) -> str:
+    return "  ".join(word.word for word in words)

@@ -1,0 +1,146 @@
+"""`layertap.report`."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+
+from layertap.meanings.labels import Labels
+from layertap.measuring.geometry import geometry
+from layertap.measuring.results import Geometry
+from layertap.outputs import check_output, writing
+from layertap.reporting.charts import PALETTE, Sheet, ticks_of
+from layertap.reporting.drawing import draw, figure_class
+from layertap.reporting.page import plotly_script, render_page
+from layertap.reporting.sense_maps import map_sheet, sense_map, suggest_words
+from layertap.reporting.sheets import SHEETS, load_result, sheet_of
+from layertap.selection import Where, parse_words
+from layertap.spaces import Space, spaces_of
+from layertap.store import Store, scaling_for, view_of
+from layertap.transforms import Transformer
+from layertap.vocabulary import Vocabulary
+from layertap.workers import workers
+from layertap_engine.corpus.paths import PathLike
+from layertap_engine.errors import InputError
+from layertap_engine.options import Combine, Layers, Match, Transform, check_seed, transform_name
+
+MOST_WORDS = 40
+_FIGURE_FORMATS = (".png", ".svg")
+
+
+def report(
+    store: Store | PathLike,
+    output: PathLike,
+    *,
+    words: PathLike | Iterable[str] | None = None,
+    match: Match = "casefold",
+    by: str | None = None,
+    results: object = (),
+    layers: Layers = "all",
+    combine: Combine | None = None,
+    where: Where = (),
+    transform: Transform = "zscore",
+    fit_on: Store | PathLike | None = None,
+    figures: PathLike | None = None,
+    seed: int = 0,
+    threads: int | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Path:
+    """Write one HTML page that works offline, and return its path. The keywords are the flags of `layertap report`.
+
+    `results` holds what other functions returned, or the JSON files that they saved.
+    """
+    path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), check_seed(seed)
+    plotly_script()
+    view, given, transform = view_of(store, where), _load(results), str(Transformer.parse(transform))
+    chosen, wanted = view.resolve(layers), parse_words(words)
+    raw = spaces_of(view, chosen, combine, {})
+    vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
+    mapped = _settle_words(vocabulary, wanted, raw[-1], seed)
+    if by and mapped:
+        Labels.of(view, view.numbers, by, "by")
+    measured = next((one for one in given if isinstance(one, Geometry) and _same(one.store, view.name)), None)
+    given = [one for one in given if one is not measured]
+    names = _figure_names(figures, mapped, given, overwrite=overwrite)
+
+    variants = [raw, spaces_of(view, chosen, combine, scaling_for(view, chosen, transform, fit_on))]
+    shared = {"layers": chosen, "combine": combine, "transform": transform, "fit_on": fit_on, "match": match}
+    measured = measured or geometry(Store(view), **shared, seed=seed, threads=threads, quiet=quiet)  # type: ignore[arg-type]
+    total = 2 * len(raw) * len(mapped)
+    with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, threads, quiet=quiet) as pool:
+        maps = pool.run(
+            [partial(sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]
+        )
+
+    sheets = list(map(sheet_of, [measured, *given]))
+    ticks, variant_names = ticks_of(space.name for space in raw), ["raw", transform_name(transform)]
+    data = {
+        "title": view.contents.path.name if view.contents.path else "A store in memory",
+        "facts": [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"],
+        "palette": PALETTE,
+        "layers": ticks,
+        "variants": variant_names,
+        "anisotropy": _anisotropy(measured, transform, raw),
+        "coloured": f"Colours show {by}." if by else f"Colours are the clusters of raw layer {ticks[-1]}.",
+        "maps": maps,
+        "sheets": sheets,
+    }
+    with writing(path) as draft:
+        draft.write_bytes(render_page(data).encode())
+    drawn: list[Sheet] = [*(map_sheet(own, ticks, variant_names, view.model.name) for own in maps), *sheets]
+    for sheet, files in zip(drawn, names, strict=False):
+        for file in files:
+            draw(sheet, file)
+    return path
+
+
+def _load(results: object) -> list[object]:
+    loaded = []
+    for one in results if isinstance(results, Iterable) and not isinstance(results, str) else [results]:
+        loaded.append(load_result(os.fspath(one)) if isinstance(one, str | os.PathLike) else one)
+        if type(loaded[-1]) not in SHEETS:
+            known = ", ".join(kind.__name__ for kind in SHEETS)
+            raise InputError(f"The report cannot draw a {type(one).__name__}. Give a file, or one of: {known}.")
+    return loaded
+
+
+def _same(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _settle_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, seed: int) -> list[str]:
+    """Those that are `wanted`, or else those that the store was filtered for, or else some suggestions."""
+    if len(wanted) > MOST_WORDS:
+        raise InputError(f"--words names {len(wanted)} words, and a page holds {MOST_WORDS}. Name fewer.")
+    if wanted:
+        numbers = dict.fromkeys(vocabulary.require(word, "--words") for word in wanted)
+        return [vocabulary.words[number] for number in numbers]
+    if vocabulary.view.contents.manifest.request.reading.words and len(vocabulary) <= MOST_WORDS:
+        return vocabulary.words
+    return suggest_words(vocabulary, last, seed)
+
+
+def _figure_names(
+    folder: PathLike | None, words: Sequence[str], given: Sequence[object], *, overwrite: bool
+) -> list[list[Path]]:
+    """The files of each figure: the maps, the geometry, and then the results that were given."""
+    if folder is None:
+        return []
+    figure_class()
+    titles = [*(f"senses of {word}" for word in words), "geometry", *(sheet_of(one).title for one in given)]
+    stems = [
+        "-".join([f"{place:02}", *re.findall(r"\w+", title.lower()[:50])]) for place, title in enumerate(titles, 1)
+    ]
+    return [
+        [check_output(Path(folder, stem + suffix), "--figures", overwrite=overwrite) for suffix in _FIGURE_FORMATS]
+        for stem in stems
+    ]
+
+
+def _anisotropy(measured: Geometry, transform: str, spaces: Sequence[Space]) -> list[list[float | None]]:
+    """Raw and transformed, by layer. A saved result may lack some."""
+    variants = measured.layers, measured.transformed.get(transform, ())
+    by_layer = [{one.layer: one.anisotropy for one in own} for own in variants]
+    return [[own.get(space.name) for space in spaces] for own in by_layer]

@@ -1,0 +1,130 @@
+"""The numbers behind the report's sense maps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from layertap.meanings.clusters import cluster
+from layertap.meanings.contexts import contexts_of
+from layertap.meanings.labels import Labels
+from layertap.meanings.maps import plane_of, turned_towards
+from layertap.measuring.results import figure
+from layertap.reporting.charts import PALETTE, Dots, Sheet
+from layertap.sampling import sample_groups
+from layertap.spaces import Space
+from layertap.vocabulary import Vocabulary
+from layertap_kernels.arrays import Doubles, Floats, Ints
+from layertap_kernels.cosines import UnitSums, unit_rows
+
+MOST_DOTS = 1000
+_QUOTES = 4
+_CANDIDATES, _CANDIDATE_ROWS, _LEAST_ROWS, _SUGGESTED = 40, 150, 10, 6
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One layer's map. Distances are those between unit vectors, so all frames share one scale."""
+
+    points: list[tuple[float, float]]
+    cosine: float | None
+    """The mean between two of the occurrences."""
+    shown: float | None
+    """The share of their variance that lies in the map."""
+
+
+@dataclass(frozen=True)
+class Colour:
+    name: str
+    count: int
+    typical: list[int]
+    """The dots that are nearest to the mean of those with this colour."""
+
+
+@dataclass(frozen=True)
+class SenseMap:
+    word: str
+    count: int
+    contexts: list[tuple[str, str, str]]
+    """For each dot: the text before the word, the word, and the text after it."""
+    groups: list[int]
+    """Each dot's place in `colours`."""
+    colours: list[Colour]
+    frames: list[list[Frame]]
+    """Raw and transformed, each by layer."""
+
+
+def suggest_words(vocabulary: Vocabulary, space: Space, seed: int) -> list[str]:
+    """Of the commonest words of four letters or more, those that fall most clearly into clusters."""
+    frequent = vocabulary.words[: vocabulary.seen(_LEAST_ROWS)]
+    words = [word for word in frequent if len(word) > 3 and word.isalpha()][:_CANDIDATES] or frequent[:_CANDIDATES]
+    numbers = np.array(list(map(vocabulary.number, words)), np.int64)
+    rows, owners = sample_groups(vocabulary.occurrences(numbers), _CANDIDATE_ROWS, seed)
+    units = unit_rows(space.reader().vectors(rows))
+    scores = [cluster(units[owners == place], None, seed).silhouette or 0.0 for place in range(len(words))]
+    return [words[place] for place in np.argsort(np.negative(scores), kind="stable")[:_SUGGESTED]]
+
+
+def sense_map(
+    word: str,
+    vocabulary: Vocabulary,
+    variants: Sequence[Sequence[Space]],
+    by: str | None,
+    seed: int,
+    tick: Callable[[float], None],
+) -> SenseMap:
+    """`variants` holds the raw spaces and the transformed ones. Colours are the raw last layer's senses, or `by`."""
+    view, number = vocabulary.view, vocabulary.number(word)
+    rows = sample_groups(vocabulary.occurrences(np.array([number])), MOST_DOTS, seed)[0]
+    last = unit_rows(variants[0][-1].reader().vectors(rows))
+    groups, names = _by_column(Labels.of(view, rows, by, "by"), by) if by else _by_sense(last, seed)
+    colours = []
+    for group, name in enumerate(names):
+        members = np.flatnonzero(groups == group)
+        typical = members[np.argsort(-last[members] @ last[members].sum(axis=0), kind="stable")]
+        colours.append(Colour(name, len(members), typical[: max(1, _QUOTES // len(names))].tolist()))
+
+    frames, anchor = [], last @ plane_of(last)
+    for spaces in variants:
+        guide, own = anchor, []
+        for space in reversed(spaces):
+            guide, frame = _frame(unit_rows(space.reader().vectors(rows)), guide)
+            own.append(frame)
+            tick(1)
+        frames.append(own[::-1])
+    contexts = contexts_of(view, rows)
+    texts = [(own.before, own.text, own.after) for own in map(contexts.__getitem__, rows.tolist())]
+    return SenseMap(word, int(vocabulary.counts[number]), texts, groups.tolist(), colours, frames)
+
+
+def map_sheet(own: SenseMap, layers: Sequence[str], variants: Sequence[str], model: str) -> Sheet:
+    """For a file, which has no slider: the first, the middle and the last layer."""
+    names, places = [colour.name for colour in own.colours], sorted({0, len(layers) // 2, len(layers) - 1})
+    charts = [
+        Dots(f"Layer {layers[place]}, {variant}", frames[place].points, own.groups, names)
+        for variant, frames in zip(variants, own.frames, strict=True)
+        for place in places
+    ]
+    return Sheet(f"Senses of “{own.word}”", model, charts)
+
+
+def _frame(units: Floats, guide: Doubles) -> tuple[Doubles, Frame]:
+    centred, sums = units - units.mean(axis=0), UnitSums(1, units.shape[1])
+    sums.add(units, np.zeros(len(units), np.int64))
+    points, variance = turned_towards(centred @ plane_of(units), guide), float(np.vdot(centred, centred))
+    shown = float(np.vdot(points, points) / variance) if variance > 1e-9 else None
+    return points, Frame([(x, y) for x, y in points.round(4).tolist()], figure(sums.within()[0]), shown)
+
+
+def _by_sense(units: Floats, seed: int) -> tuple[Ints, list[str]]:
+    senses, groups = np.unique(cluster(units, None, seed).assign(units)[0], return_inverse=True)
+    return groups, [f"sense {sense}" for sense in senses]
+
+
+def _by_column(labels: Labels, by: str) -> tuple[Ints, list[str]]:
+    """The commonest values get a colour each, and the rest share one."""
+    counts = np.bincount(labels.numbers + 1)[1:]
+    kept = np.sort(np.argsort(-counts, kind="stable")[: len(PALETTE) - 1])
+    own = np.isin(labels.numbers, kept)
+    names = [labels.names[number] for number in kept] + [f"another {by}, or none"] * (not own.all())
+    return np.where(own, np.searchsorted(kept, labels.numbers), len(kept)), names

@@ -1,0 +1,141 @@
+import os
+import shutil
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from scipy.spatial.distance import pdist
+
+import layertap
+from layertap.reporting.sheets import load_result
+from reference import random_lines
+
+HOSTILE = 'the mouse </script><b>ran</b> <!-- & &amp; <img src=x onerror="alert(1)"> $data'
+LABEL = "<a href='x'>kind</a> %{x}"
+
+
+@pytest.fixture(scope="module")
+def made(bert, treebank, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    texts = [HOSTILE, *(f"{line.replace('mouse', 'cat')[:20]} mouse and otter" for line in random_lines(19, seed=0))]
+    rows = [{"text": text, "kind": "plain" if number else LABEL} for number, text in enumerate(texts)]
+    store = layertap.extract(rows, folder / "<i>.store", model=bert, quiet=True)
+    layertap.probe(treebank(), target="upos", layers="0-1", control="task", output=folder / "upos.json", quiet=True)
+    results = [folder / "upos.json", layertap.compare(store, store, quiet=True)]
+    page = layertap.report(store, folder / "r.html", words="mouse,otter", by="kind", results=results, quiet=True)
+    return SimpleNamespace(store=store, page=page, texts=texts)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser, made):
+    """Every test also checks that the page made no request and logged no error."""
+    page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
+    page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+    page.on(
+        "request", lambda one: one.url.startswith(("blob:", "data:", made.page.as_uri())) or trouble.append(one.url)
+    )
+    page.goto(made.page.as_uri())
+    page.wait_for_selector("body[data-ready]")
+    yield page
+    page.close()
+    assert trouble == []
+
+
+def dots(page):
+    """Where each occurrence is drawn: (data coordinates, pixels)."""
+    found = page.evaluate(
+        """() => [...document.querySelectorAll("#map .scatterlayer .point")].map((dot) => {
+            const box = dot.getBoundingClientRect(), own = dot.__data__;
+            return [own.data, own.x, own.y, box.x + box.width / 2, box.y + box.height / 2];
+        })"""
+    )
+    return np.hsplit(np.array(sorted(found))[:, 1:], 2)
+
+
+def test_hover_shows_the_sentence_as_typed(page, made):
+    page.mouse.move(*dots(page)[1][0])
+    expect(page.locator("#tip")).to_be_visible()
+    assert page.locator("#tip").text_content() == HOSTILE
+    assert page.locator("#tip mark").text_content() == "mouse"
+    assert page.locator("#map .legendtext").first.text_content() == LABEL
+    assert page.locator("h1").text_content() == "<i>.store"
+    assert page.locator("img, i, main a, .sentence b").count() == 0
+    page.mouse.move(0, 0)
+    expect(page.locator("#tip")).to_be_hidden()
+    page.get_by_role("button", name="otter").click()
+    page.mouse.move(*dots(page)[1][-1])
+    expect(page.locator("#tip mark")).to_have_text("otter")
+
+
+def test_the_slider_and_the_switches_show_the_stores_vectors(page, made):
+    def check(layer, transform):
+        vectors = made.store.select(text="mouse").vectors(layer, transform=transform).astype(float)
+        units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        plane = np.linalg.svd(units - units.mean(axis=0))[2][:2]
+        np.testing.assert_allclose(pdist(dots(page)[0]), pdist(units @ plane.T), atol=2e-3)
+        assert page.locator(".meter b").first.text_content() == f"{1 - pdist(vectors, 'cosine').mean():.2f}"
+
+    check(3, None)
+    page.locator("#layer").press("ArrowLeft")
+    expect(page.locator("output")).to_have_text("Layer 2")
+    check(2, None)
+    page.get_by_role("button", name="z-scored").click()
+    check(2, "zscore")
+    page.get_by_role("button", name="static").click()
+    pixels = dots(page)[1]
+    assert len(pixels) == 20
+    assert not np.ptp(pixels, axis=0).any()
+    page.mouse.move(*pixels[0])
+    expect(page.locator("#tip")).to_contain_text("All 20 occurrences")
+    page.get_by_role("button", name="contextual").click()
+    check(2, "zscore")
+
+
+def test_results_are_drawn_and_figures_download(page):
+    assert page.locator("h2").all_text_contents() == ["Word senses", "Geometry", "Probe for upos", "Comparison"]
+    assert page.locator("#section-2 .legendtext").all_text_contents()[:2] == ["probe", "task"]
+    for kind in ("PNG", "SVG"):
+        with page.expect_download() as download:
+            page.get_by_role("button", name=kind).first.click()
+        content = download.value.path().read_bytes()
+        assert (
+            content.startswith(b"\x89PNG")
+            if kind == "PNG"
+            else "mouse, Layer 3" in "".join(ElementTree.XML(content).itertext())
+        )
+
+
+def test_figures_are_saved_and_words_are_suggested(cli, made, tmp_path):
+    command = "report", made.store.path, "-o", tmp_path / "a.html", "--layers", 3, "--figures", tmp_path / "new"
+    assert cli(*command, "--where", "text=mouse").code == 0
+    names = sorted(path.name for path in (tmp_path / "new").iterdir())
+    assert names == [f"{stem}.{kind}" for stem in ("01-senses-of-mouse", "02-geometry") for kind in ("png", "svg")]
+    assert "--overwrite" in cli(*command).err
+
+
+def test_a_saved_result_loads_as_it_was(made, tmp_path):
+    studies = {
+        layertap.geometry: {},
+        layertap.senses: {"word": "mouse", "by": "kind"},
+        layertap.compare: {"second": made.store},
+    }
+    for study, options in studies.items():
+        result = study(made.store, **options, layers="2-3", output=tmp_path / "a.json", overwrite=True, quiet=True)
+        assert load_result(tmp_path / "a.json") == result
+
+
+@pytest.mark.parametrize("content", ["", "[1]", '{"layers": []}', '{"model": 1'])
+def test_a_file_that_is_no_result_is_refused(cli, made, write, tmp_path, content):
+    result = cli("report", made.store.path, "-o", tmp_path / "a.html", "--results", write("x.json", content))
+    assert (result.code, "x.json is not" in result.err) == (2, True)
