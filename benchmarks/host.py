@@ -28,7 +28,7 @@ class NoModel:
 
         shapes = (LAYERS, 5, WIDTH), (LAYERS, len(whole)), (LAYERS, len(pieces), WIDTH)
         sums, norms, pooled = (np.ones(shape, np.float32) for shape in shapes)
-        return Results(sums, norms, None, pooled)
+        return [Results(sums, norms, pooled)]
 
 
 def stand_in(model):

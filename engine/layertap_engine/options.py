@@ -8,6 +8,7 @@ from typing import Literal, SupportsIndex, get_args
 
 from layertap_engine.errors import InputError
 from layertap_engine.names import find_name
+from layertap_engine.taps import Site, Tap, taps_of
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 
@@ -52,6 +53,10 @@ class Options:
     dtype: DType
     no_vectors: bool
     spans: str | None = None
+    sites: tuple[Site, ...] = ("layer",)
+    ablate: tuple[str, ...] = ()
+    seed: int = 0
+    """For the ablations that draw lots. Otherwise 0."""
 
     def __post_init__(self) -> None:
         check_choice("unit", self.unit, Unit)
@@ -69,10 +74,17 @@ class Options:
             raise InputError("--pool cls gives one vector for a whole record. Add --unit sentence.")
         if self.pool == "cls" and self.special == "none":
             raise InputError("--pool cls reads a special token, and --special none leaves it out. Drop one of the two.")
+        if self.pool == "cls" and "context" in self.ablate:
+            raise InputError(
+                "--ablate context runs each word alone, so --pool cls would see none. Choose another --pool."
+            )
+        if not self.taps:
+            raise InputError(f"--sites {self.sites[0]} is inside a block, and layer 0 has none. Choose other --layers.")
 
-    def row_width(self, model_width: int) -> int:
-        """`endpoints` lays a row's first and last token side by side."""
-        return model_width * (2 if self.pool == "endpoints" else 1)
+    @property
+    def taps(self) -> tuple[Tap, ...]:
+        """One for each vector column, in their order."""
+        return taps_of(self.layers, self.sites)
 
 
 @dataclass(frozen=True)
@@ -175,8 +187,3 @@ def combination_name(combine: Combine, layers: Iterable[int]) -> str:
 def transform_name(transform: Transform | None) -> str:
     """What to call the vectors."""
     return "z-scored" if transform == "zscore" else transform or "raw"
-
-
-def layer_name(layer: int) -> str:
-    """What a layer's tap, graph output and column are called."""
-    return f"layer_{layer}"

@@ -6,12 +6,13 @@ import numpy as np
 
 from layertap.featurizing.gather import measure
 from layertap.selection import Where
-from layertap.spaces import spaces_of
-from layertap.store import Store, describe, scaling_for, view_of
+from layertap.spaces import Space, by_view, layers_of, raw_spaces, transformed
+from layertap.store import Store, describe, view_of
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Combine, Layer, Layers, Transform, check_positive
+from layertap_engine.taps import Site, Sites
 from layertap_kernels.moments import Moments
 
 
@@ -33,6 +34,7 @@ class LayerAnisotropy:
     mean_norm: float
     top_dims: tuple[Dimension, ...]
     """The dimensions that contribute most to the anisotropy, largest first."""
+    site: Site = "layer"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def stats(
     store: Store | PathLike,
     *,
     layers: Layers = "all",
+    sites: Sites | None = None,
     combine: Combine | None = None,
     where: Where = (),
     transform: Transform | None = None,
@@ -59,16 +62,14 @@ def stats(
     """
     check_positive("top", top)
     view = view_of(store, where)
-    chosen = view.resolve(layers)
-    scaling = scaling_for(view, chosen, transform, fit_on)
-    measured: dict[Layer, Moments] = {}
-    if combine and len(chosen) > 1:
-        (space,) = spaces_of(view, chosen, combine, scaling)
-        measured[space.name] = measure(space.reader(), view.numbers[view.valid, None], space.width)
-    else:
-        measured.update(view.measure(chosen, scaling).items())
+    measured: dict[Space, Moments] = {}
+    for own, spaces in by_view(transformed(raw_spaces(view, sites, layers, combine), transform, fit_on)):
+        if len(spaces[0].layers) > 1:
+            measured[spaces[0]] = measure(spaces[0].reader(), own.numbers[own.valid, None], spaces[0].width)
+        else:
+            measured.update(zip(spaces, own.measure(layers_of(spaces), spaces[0].scaling).values(), strict=True))
     require_a_pair(view, rows := next(iter(measured.values())).count)
-    return Stats(rows, transform, tuple(rank_dimensions(layer, one, top) for layer, one in measured.items()))
+    return Stats(rows, transform, tuple(rank_dimensions(space, one, top) for space, one in measured.items()))
 
 
 def require_a_pair(view: View, rows: int) -> None:
@@ -77,11 +78,11 @@ def require_a_pair(view: View, rows: int) -> None:
         raise InputError(f"{view.name} has {rows} valid rows to measure, and this needs a pair. {remedy}")
 
 
-def rank_dimensions(layer: Layer, moments: Moments, top: int) -> LayerAnisotropy:
+def rank_dimensions(space: Space, moments: Moments, top: int) -> LayerAnisotropy:
     statistics = describe(moments)
     shares = statistics.contributions / (statistics.anisotropy or np.inf)
     dimensions = (
         Dimension(int(dim), float(shares[dim]), float(statistics.mean[dim]), float(statistics.std[dim]))
         for dim in moments.rogues(top)
     )
-    return LayerAnisotropy(layer, statistics.anisotropy, statistics.mean_norm, tuple(dimensions))
+    return LayerAnisotropy(space.layer, statistics.anisotropy, statistics.mean_norm, tuple(dimensions), space.site)

@@ -5,6 +5,7 @@ from typing import Any
 
 from layertap.store import Store
 from layertap.view import View
+from layertap_engine.ablations import Ablate
 from layertap_engine.corpus.corpus import corpus_in_memory
 from layertap_engine.corpus.fields import Columns
 from layertap_engine.corpus.paths import PathLike
@@ -25,6 +26,7 @@ from layertap_engine.options import (
 )
 from layertap_engine.pipeline.extractor import make_extractor
 from layertap_engine.pipeline.run import run_in_memory
+from layertap_engine.taps import Sites
 
 
 class Encoder:
@@ -37,6 +39,9 @@ class Encoder:
         tokenizer: Any = None,
         revision: str | None = None,
         layers: Layers = "all",
+        sites: Sites = "layer",
+        ablate: Ablate = (),
+        seed: int = 0,
         unit: Unit = "word",
         spans: str | None = None,
         pool: Pool = "mean",
@@ -53,6 +58,9 @@ class Encoder:
         self._extractor = make_extractor(
             load_model(model, revision, tokenizer, as_module=backend == "transformers"),
             layers=layers,
+            sites=sites,
+            ablate=ablate,
+            seed=seed,
             unit=unit,
             spans=spans,
             pool=pool,
@@ -62,7 +70,6 @@ class Encoder:
             max_length=max_length,
             precision=precision,
             dtype=dtype,
-            no_vectors=False,
             device=device,
             backend=backend,
             threads=threads,
@@ -73,6 +80,6 @@ class Encoder:
         self, texts: str | Iterable[Any], *, text_column: str | None = None, pair_column: str | None = None
     ) -> Store:
         """A store in memory, with one record for each item: a string, a list of words, or a row of a table."""
-        reading = Reading(text_column, pair_column)
+        reading = Reading(text_column, pair_column, seed=self._extractor.options.seed)
         corpus = corpus_in_memory([texts] if isinstance(texts, str) else texts, Columns(text_column, pair_column))
         return Store(View(run_in_memory(self._extractor, corpus, reading)))

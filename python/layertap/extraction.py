@@ -10,6 +10,7 @@ from layertap.filling import Filling, parse_shard
 from layertap.selection import Where, parse_words, where_clauses
 from layertap.store import Store
 from layertap.view import View
+from layertap_engine.ablations import Ablate
 from layertap_engine.corpus.corpus import Inputs, open_corpus
 from layertap_engine.corpus.fields import Columns
 from layertap_engine.corpus.paths import PathLike
@@ -40,6 +41,7 @@ from layertap_engine.pipeline.cluster import connect
 from layertap_engine.pipeline.extractor import make_extractor
 from layertap_engine.store.claim import existing_store
 from layertap_engine.store.manifest import Request
+from layertap_engine.taps import Sites
 
 
 def extract(
@@ -50,6 +52,8 @@ def extract(
     tokenizer: Any = None,
     revision: str | None = None,
     layers: Layers = "all",
+    sites: Sites = "layer",
+    ablate: Ablate = (),
     unit: Unit = "word",
     spans: str | None = None,
     pool: Pool = "mean",
@@ -119,6 +123,9 @@ def extract(
         extractor = make_extractor(
             load_model(model, revision, tokenizer, as_module=backend == "transformers"),
             layers=layers,
+            sites=sites,
+            ablate=ablate,
+            seed=seed,
             unit=unit,
             spans=spans,
             pool=pool,

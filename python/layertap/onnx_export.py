@@ -8,6 +8,7 @@ from layertap_engine.errors import InputError, LayertapError
 from layertap_engine.models.model import load_model
 from layertap_engine.options import Layers, parse_layers
 from layertap_engine.publish import publish_text
+from layertap_engine.taps import taps_of
 
 _GRAPH, _WEIGHTS, _TOKENIZER = "model.onnx", "model.onnx.data", "tokenizer.json"
 
@@ -23,7 +24,7 @@ def export_onnx(
         if (folder / name).exists() and not overwrite:
             raise InputError(f"{folder / name} exists. Choose another -o, or replace it with --overwrite.")
     loaded = load_model(model, revision)
-    graph = trace(loaded.network, parse_layers(layers, loaded.card.depth), _WEIGHTS)
+    graph = trace(loaded.network, taps_of(parse_layers(layers, loaded.card.depth)), _WEIGHTS)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _GRAPH).unlink(missing_ok=True)  # an old graph must never meet new weights

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from layertap.store import Store, view_of
 from layertap_engine.corpus.paths import PathLike
-from layertap_engine.options import layer_name
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.folder import StoreFolder, part_files
 
@@ -48,6 +47,7 @@ class Info:
     """As planned, whether finished or not."""
     layers: tuple[int, ...]
     width: int
+    """Of the first of the sites, which `options` lists."""
     columns: tuple[str, ...]
     """Of the rows, apart from the vectors. Empty until the first part is finished."""
     options: dict[str, object]
@@ -83,7 +83,7 @@ def info(store: Store | PathLike, *, verify: bool = False) -> Info:
     layers = request.options.layers
     counts = contents.counts()
     counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
-    vectors = set(map(layer_name, layers))
+    vectors = request.columns
     return Info(
         path=None if contents.path is None else str(contents.path),
         complete=not (missing or damaged),
@@ -95,7 +95,7 @@ def info(store: Store | PathLike, *, verify: bool = False) -> Info:
         inputs=tuple(file.path for file in request.inputs),
         rows=manifest.rows,
         layers=layers,
-        width=request.width,
+        width=next(iter(vectors.values())),
         columns=() if 0 in missing + damaged else tuple(name for name in contents.columns() if name not in vectors),
         options=options,
         counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),

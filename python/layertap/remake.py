@@ -18,6 +18,7 @@ def extract_command(request: Request, changes: dict[str, object]) -> str:
     keywords = {"model": request.model.name, "revision": request.model.revision} | asdict(options) | asdict(reading)
     keywords |= {
         "layers": "all" if len(options.layers) > request.model.depth else format_layers(options.layers),
+        "sites": ",".join(options.sites),
         "words": ",".join(reading.words) or None,
         "encoding": files[0].encoding if files else None,
         "max_length": None if options.max_length == _USUAL_LENGTH else options.max_length,

@@ -20,8 +20,9 @@ from layertap.view import Scaling, View
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, Join, Kind, Layers, Transform, check_positive, format_layers
+from layertap_engine.options import Combine, Join, Kind, Layers, Transform, check_choice, check_positive, format_layers
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.taps import Site
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
 
@@ -64,7 +65,8 @@ class Store:
 
     def __repr__(self) -> str:
         rows, layers = f"{len(self):,} {self._view.options.unit} rows", format_layers(self.layers)
-        return f"<Store {self.path or 'in memory'}: {rows}, layers {layers} of {self._view.model.name}>"
+        site = "layers" if self._view.site == "layer" else self._view.site
+        return f"<Store {self.path or 'in memory'}: {rows}, {site} {layers} of {self._view.model.name}>"
 
     @property
     def path(self) -> Path | None:
@@ -73,7 +75,17 @@ class Store:
 
     @property
     def layers(self) -> tuple[int, ...]:
-        return self._view.options.layers
+        return self._view.layers
+
+    @property
+    def sites(self) -> tuple[Site, ...]:
+        """Those that are stored. The vectors, layers, width and statistics are the first one's: see `at`."""
+        return self._view.options.sites
+
+    def at(self, site: Site) -> "Store":
+        """A view of the same rows, with the vectors of another site."""
+        check_choice("sites", site, Site)
+        return Store(self._view.at(site))
 
     @property
     def width(self) -> int:
@@ -209,7 +221,7 @@ def settle_transform(
         if fit_on is not None:
             raise InputError("--fit-on names the statistics for a transform. Add --transform zscore.")
         return None
-    transformer, source = Transformer.parse(transform), view.whole if fit_on is None else view_of(fit_on)
+    transformer, source = Transformer.parse(transform), view.whole if fit_on is None else view_of(fit_on).at(view.site)
     transformer.check(view, source, layers)
     return transformer, source
 

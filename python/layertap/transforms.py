@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from layertap.alignment import random_seed
 from layertap.view import Scaling, View
 from layertap_engine.errors import InputError
 from layertap_kernels.affine import Affine
@@ -45,7 +46,7 @@ class Transformer:
 
     def check(self, view: View, source: View, layers: Sequence[int]) -> None:
         """Whether a fit on `source` would suit `view`. This reads no vector."""
-        if source.model.hash != view.model.hash:
+        if (source.model.hash, random_seed(source)) != (view.model.hash, random_seed(view)):
             raise InputError(
                 f"{source.name} comes from another model ({source.model.name}) than this one ({view.model.name}), "
                 "so their dimensions are unrelated. Fit on a store of the same model."
@@ -58,7 +59,7 @@ class Transformer:
         source.resolve(layers)
         if self.count and self.count > (most := view.width - (self.kind != "whiten")):
             raise InputError(f"--transform {self} is too much for vectors of width {view.width}. Give at most {most}.")
-        for option in ("unit", "pool", "special"):
+        for option in ("unit", "pool", "special", "ablate"):
             if (theirs := getattr(source.options, option)) != (ours := getattr(view.options, option)):
                 log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
 

@@ -1,6 +1,7 @@
 """Read chosen rows of a store. `Store` is the public face of this."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +12,10 @@ from layertap.selection import matches
 from layertap_engine.corpus.block import LISTS
 from layertap_engine.errors import InputError
 from layertap_engine.names import find_name
-from layertap_engine.options import Layers, format_layers, layer_name, parse_layers
+from layertap_engine.options import Layers, format_layers, parse_layers
 from layertap_engine.store.contents import Contents, Piece
 from layertap_engine.store.tables import to_matrix
+from layertap_engine.taps import Site, Sites, Tap, parse_sites, taps_of
 from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import widen
@@ -26,23 +28,63 @@ Scaling = Mapping[int, Affine]
 
 
 class View:
-    """The rows of `contents` that `mask` picks, or all of them."""
+    """The rows of `contents` that `mask` picks, or all of them, and their vectors at one site."""
 
     def __init__(self, contents: Contents, mask: Bools | None = None, whole: "View | None" = None) -> None:
         self.contents, self.mask = contents, mask
         self.whole = self if whole is None else whole
         self.model, self.options = contents.manifest.request.model, contents.manifest.request.options
-        self.width = contents.manifest.request.width
         self.name = str(contents.path or "The store")
+        self.site: Site = self.options.sites[0] if whole is None else whole.site
         self.fits: dict[tuple[str, int], Affine] = {}
         """The transforms fitted on these rows so far, by name and layer."""
+        self._by_site = {self.site: self}
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(tap.layer for tap in taps_of(self.options.layers, [self.site]))
+
+    @cached_property
+    def width(self) -> int:
+        return self.contents.manifest.request.columns[self.column(self.layers[0])]
+
+    def column(self, layer: int) -> str:
+        return Tap(self.site, layer).name
+
+    def at(self, site: Site) -> "View":
+        """The same rows. What is known of them so far is shared."""
+        if not taps_of(self.options.layers, {site} & {*self.options.sites}):
+            wanted = ",".join(parse_sites([*self.options.sites, site]))
+            raise InputError(
+                f"{self.name} has no {site}. Choose --sites from {','.join(self.options.sites)}, "
+                f"or make a store that has it with: {self.command(sites=wanted)}"
+            )
+        if site not in self._by_site:
+            self._by_site[site] = other = copy.copy(self)
+            other.site, other.fits, other.whole = site, {}, other if self.whole is self else self.whole.at(site)
+            for cached in ("width", "moments"):
+                vars(other).pop(cached, None)
+        return self._by_site[site]
+
+    def by_site(self, sites: Sites | None, layers: Layers) -> list[tuple["View", tuple[int, ...]]]:
+        """A view for each of the `sites`, by default this one's, and those of the `layers` that it has, in their order.
+
+        Layer 0 has no block, and is passed over at the sites inside one.
+        """
+        asked = [self.site] if sites is None else parse_sites(sites, self.options.sites)
+        if not (isinstance(layers, str) and layers.strip().lower() == "all"):
+            layers = self._in_order(layers, lambda item: parse_layers(item, self.model.depth))
+            taps = {site: taps_of(layers, [site]) for site in asked}
+            found = [(self.at(site), [tap.layer for tap in own]) for site, own in taps.items() if own]
+            return [(view, view.resolve_in_order(own)) for view, own in found or [(self.at(asked[0]), [0])]]
+        return [(view, view.layers) for view in map(self.at, asked)]
 
     def __len__(self) -> int:
         return self.contents.manifest.rows if self.mask is None else int(self.mask.sum())
 
     @cached_property
     def row_columns(self) -> list[str]:
-        vectors = set(map(layer_name, self.options.layers))
+        vectors = self.contents.manifest.request.columns
         return [name for name in self.contents.columns() if name not in vectors]
 
     @cached_property
@@ -53,9 +95,9 @@ class View:
     @cached_property
     def moments(self) -> dict[int, Moments]:
         if self.mask is not None:
-            return self.measure(self.options.layers, {})
+            return self.measure(self.layers, {})
         gathered = self.contents.moments()
-        return {layer: gathered[layer_name(layer)] for layer in self.options.layers}
+        return {layer: gathered[self.column(layer)] for layer in self.layers}
 
     @property
     def numbers(self) -> Ints:
@@ -122,19 +164,22 @@ class View:
         return View(self.contents, mask, self.whole)
 
     def resolve(self, layers: Layers) -> tuple[int, ...]:
-        stored = self.options.layers
+        stored = self.layers
         if isinstance(layers, str) and layers.strip().lower() == "all":
             return stored
         chosen = parse_layers(layers, self.model.depth)
         if missing := sorted(set(chosen) - set(stored)):
-            raise InputError(f"{self.name} has no layer {missing[0]}. Choose from: {format_layers(stored)}.")
+            raise InputError(f"{self.name} has no {self.site} {missing[0]}. Choose from: {format_layers(stored)}.")
         return chosen
 
     def resolve_in_order(self, layers: Layers) -> tuple[int, ...]:
         """In the order given, for where that matters: a weight or a place goes with each."""
+        return self._in_order(layers, self.resolve)
+
+    @staticmethod
+    def _in_order(layers: Layers, resolve: Callable[[Layers], tuple[int, ...]]) -> tuple[int, ...]:
         items = layers.split(",") if isinstance(layers, str) else list(layers) if isinstance(layers, Iterable) else []
-        chosen = [layer for item in items for layer in self.resolve(item)] if items else self.resolve(layers)
-        return tuple(dict.fromkeys(chosen))
+        return tuple(dict.fromkeys([layer for item in items for layer in resolve(item)] if items else resolve(layers)))
 
     def require_vectors(self) -> None:
         if self.options.no_vectors:
@@ -143,7 +188,7 @@ class View:
     def read(self, layers: Sequence[int], size: int, scaling: Scaling) -> Iterator[tuple[dict[int, Floats], Bools]]:
         """The vectors by layer, and which rows are valid, `size` rows at a time."""
         left, filled = len(self), 0
-        for stored in self.scan(["n_tokens", *map(layer_name, layers)], mapped=True):
+        for stored in self.scan(["n_tokens", *map(self.column, layers)], mapped=True):
             while len(stored):
                 if not filled:
                     valid = np.empty(min(size, left), bool)
@@ -152,7 +197,7 @@ class View:
                 place = slice(filled, filled + len(piece))
                 valid[place] = np.asarray(piece["n_tokens"]) > 0
                 for layer in layers:
-                    values, out = to_matrix(piece[layer_name(layer)]), vectors[layer][place]
+                    values, out = to_matrix(piece[self.column(layer)]), vectors[layer][place]
                     if scaling:
                         scaling[layer].apply(values, out)
                         out[~valid[place]] = 0

@@ -1,7 +1,7 @@
 """The GPU back ends. Tests marked `gpu` use one. The others run the same code on the CPU, as far as it will go."""
 
 import inspect
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import onnx
@@ -21,6 +21,7 @@ from reference import all_layers, random_lines, randomise, save_tiny_bert, worst
 
 LINES = [*random_lines(60), "the cat " * 40, "", "a"]
 CASES = [{}, {"pool": "max", "unit": "sentence"}, {"pool": "endpoints", "layers": "0,2"}, {"unit": "token"}]
+CASES += [{"sites": "all", "ablate": "position,context,head-uniform:1.1,head-zero:2.0", "unit": "sentence"}]
 
 F16, F32, I32, I64 = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 CUDA_KERNELS = {
@@ -116,11 +117,11 @@ def assert_matches_the_cpu(model, backend, precision, options, device="cuda"):
     info, limit = layertap.info(found), 1e-5 if precision == "exact" else 2e-3
     assert (info.backend, info.device, info.error is None) == (backend, device, precision == "exact")
     assert found.rows.equals(expected.rows)
-    assert worst_error(all_layers(found), all_layers(expected)) < limit
-    for layer, ours in found.stats.items():
-        for name in ("rows", "mean", "std", "mean_norm", "contributions"):
+    for ours, theirs in ((found.at(site), expected.at(site)) for site in found.sites):
+        assert worst_error(all_layers(ours), all_layers(theirs)) < limit
+        for layer, name in product(ours.layers, ("rows", "mean", "std", "mean_norm", "contributions")):
             np.testing.assert_allclose(
-                getattr(ours, name), getattr(expected.stats[layer], name), rtol=limit, atol=limit
+                getattr(ours.stats[layer], name), getattr(theirs.stats[layer], name), rtol=limit, atol=limit
             )
 
 
@@ -153,7 +154,7 @@ def test_torch_also_runs_on_the_cpu(bert):
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_every_node_has_a_cuda_kernel(models, family, half, tmp_path):
     options = Options((0, 3), "word", "mean", "drop", "punctuation", "window", 48, "fast", "float16", False)
-    ops = trace_for_cuda(load_model(models[family]).network, options.layers, options, "weights", half=half)
+    ops = trace_for_cuda(load_model(models[family]).network, options.taps, options, "weights", half=half)
     graph = onnx.load_from_string(ops.serialise()).graph
     types = {one.name: one.type.tensor_type.elem_type for one in graph.input} | {
         w.name: w.data_type for w in graph.initializer
@@ -176,7 +177,7 @@ def test_without_vectors_only_statistics_come_back(emulated, models, backend, tm
     monkeypatch.setattr(runner, "__call__", lambda *given: sizes.append(results := call(*given)) or results)
     options = {"model": models["bert"], "backend": backend, "device": "cuda:1"}
     bare = layertap.extract(LINES, tmp_path / "bare", no_vectors=True, **options)
-    assert (sizes[-1].vectors, sizes[-1].pieces.shape[1]) == (None, 1)
+    assert (sizes[-1][0].vectors, sizes[-1][0].pieces.shape[1]) == (None, 1)
     np.testing.assert_array_equal(bare.stats[3].std, layertap.extract(LINES, tmp_path / "full", **options).stats[3].std)
 
 

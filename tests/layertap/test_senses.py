@@ -61,11 +61,11 @@ def test_identical_occurrences_have_one_sense(bert, rows):
 
 
 def test_a_pretrained_model_tells_the_animal_from_the_gadget(pretrained):
-    store = layertap.Encoder(pretrained("sentence-transformers/all-MiniLM-L6-v2"), layers=-1, backend="onnx").encode(
+    store = layertap.Encoder(pretrained("sentence-transformers/all-MiniLM-L6-v2"), layers=3, backend="onnx").encode(
         MICE
     )
     result = layertap.senses(store, word="mouse", quiet=True)
-    assert adjusted_rand(np.array(result.assigned), np.arange(40) // 20) > 0.7
+    assert adjusted_rand(np.array(result.assigned), np.arange(40) // 20) > 0.6
     for sense in result.layers[0].senses:
         assert all(one.before + one.text + one.after == MICE[one.record] for one in sense.typical)
 

@@ -10,14 +10,14 @@ from layertap_kernels.moments import Moments
 
 
 class Backend(Protocol):
-    """Runs one model, for one choice of layers and pooling."""
+    """Runs one model, for one choice of taps and pooling."""
 
     name: str
     batch_tokens: int
     """The batch size that it runs best at. It must not depend on the thread count, or the vectors would."""
 
     def run(self, batch: Batch) -> list[Floats]:
-        """For each layer, one pooled vector for each of the batch's spans.
+        """For each tap, one pooled vector for each of the batch's spans.
 
         Uses the calling thread alone, releases the GIL, and may be called from several threads at once.
         """
@@ -25,7 +25,7 @@ class Backend(Protocol):
 
 @dataclass(frozen=True)
 class Finished:
-    """A batch's spans, by layer. Some are whole rows, and the others are pieces that the host must join."""
+    """A batch's spans, by tap. Some are whole rows, and the others are pieces that the host must join."""
 
     moments: list[Moments]
     """Of the whole rows, before they were cast."""

@@ -6,13 +6,15 @@ import hashlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
 
 import layertap_engine.models
+from layertap_engine.models.network import Network
 from layertap_engine.publish import checksum, publish_text, remove_drafts
+from layertap_engine.taps import Tap
 from layertap_kernels.cache import cache_root
 
 log = logging.getLogger("layertap")
@@ -24,6 +26,11 @@ def source_key(*sources: Path) -> str:
     for source in (*sorted(Path(layertap_engine.models.__file__).parent.glob("*.py")), *sources):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]
+
+
+def variant_key(network: Network, taps: Iterable[Tap]) -> str:
+    """Tells apart the ways in which one model's weights are run."""
+    return hashlib.sha256(repr((network.ablations, list(taps))).encode()).hexdigest()[:12]
 
 
 def cached_file(name: str, write: Callable[[Path], None]) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from layertap_engine.backends.backend import Backend, batch_tokens_for
 from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.gpu import PREFERENCE, open_on_gpu, require_cuda_torch
-from layertap_engine.backends.guard import FAST_LIMIT, native_errors
+from layertap_engine.backends.guard import FAST_LIMIT, by_layer, native_errors
 from layertap_engine.backends.native import NativeBackend
 from layertap_engine.backends.native_weights import NativeWeights
 from layertap_engine.backends.onnx_runtime import OnnxBackend
@@ -38,6 +38,12 @@ def check_backend(name: BackendName, device: str, model: Model, options: Options
     """Refuse at once what could never run."""
     if name in ("onnx", "native", "torch") and isinstance(model.body, TorchModule):
         raise InputError(f"{model.card.name} runs only on the transformers back end. Leave out --backend {name}.")
+    if options.sites != ("layer",) and isinstance(model.body, TorchModule):
+        raise InputError(
+            f"--sites {options.sites[-1]} lies inside a block, and {model.card.name} runs on the transformers back "
+            "end, which gives only layers. Use a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 checkpoint, "
+            "on another --backend."
+        )
     if (
         isinstance(model.body, TorchModule)
         and model.body.lent
@@ -100,14 +106,12 @@ def _on_cpu(model: Model, options: Options, name: BackendName, threads: int) -> 
         )
     if name != "onnx" and options.precision == "fast" and (variant := best_variant()):
         weights = NativeWeights(model)
-        measured = native_errors(model, weights, variant, threads)
-        worst = max(options.layers, key=measured.__getitem__)
-        if measured[worst] <= SAMPLE_LIMIT:
-            errors = tuple(measured[layer] for layer in options.layers)
-            return Choice(NativeBackend(weights, options.layers, variant, maximum=maximum), errors)
+        errors = native_errors(model, options, weights, variant, threads)
+        if (worst := max(errors)) <= SAMPLE_LIMIT:
+            return Choice(NativeBackend(weights, options.taps, variant, maximum=maximum), by_layer(errors, options))
         log.warning(
-            "On a sample, the native back end is off by %.1e in layer %d of %s, so it cannot promise %.0e. "
+            "On a sample, the native back end is off by %.1e in %s %d of %s, so it cannot promise %.0e. "
             "Computing in float32 instead, which is slower.",
-            *(measured[worst], worst, model.card.name, FAST_LIMIT),
+            *(worst, *options.taps[errors.index(worst)], model.card.name, FAST_LIMIT),
         )
-    return Choice(OnnxBackend(model, options.layers, maximum=maximum), None)
+    return Choice(OnnxBackend(model, options.taps, maximum=maximum), None)

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from layertap_engine.backends.backend import Finished
 from layertap_engine.errors import LayertapError
+from layertap_engine.options import Options
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.moments import Moments
@@ -28,20 +29,26 @@ class OutOfMemory(Exception):
 
 @dataclass(frozen=True)
 class Results:
-    """What a device sends back. The first axis is the layer."""
+    """What a device sends back for some taps of one width. The first axis is the tap."""
 
     sums: Floats
-    """(layers, 5, width), over the whole rows: the arguments of `Moments.from_sums`, from `shift` on."""
+    """(taps, 5, width), over the whole rows: the arguments of `Moments.from_sums`, from `shift` on."""
     norms: Floats
     """Of each whole row. They also bound its values."""
-    vectors: Stored | None
     pieces: Floats
+    vectors: Stored | None = None
+
+
+def results_of(outputs: Sequence[Any], options: Options) -> list[Results]:
+    """From the fields of each, end to end."""
+    fields = 3 if options.no_vectors else 4
+    return [Results(*outputs[first : first + fields]) for first in range(0, len(outputs), fields)]
 
 
 class Runner(Protocol):
     name: str
 
-    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> Results:
+    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> list[Results]:
         """`whole` and `pieces` are numbers of spans, and neither is empty. May raise `OutOfMemory`."""
 
 
@@ -53,28 +60,21 @@ class DeviceBackend:
         self._runner, self._limit = runner, batch_tokens
 
     def run(self, batch: Batch) -> list[Floats]:
-        parts = [results.pieces for results, _ in self._halves(batch, np.zeros(len(batch.starts), bool))]
-        return list(np.concatenate(parts, axis=1))
+        halves = self._halves(batch, np.zeros(len(batch.starts), bool))
+        return _joined([[pieces for alike in results for pieces in alike.pieces] for results, _ in halves])
 
     def finish(self, batch: Batch, whole: Bools) -> Finished | None:
         moments: list[list[Moments]] = []
         vectors, pieces = [], []
         for results, own in self._halves(batch, whole):
-            count, stored = int(own.sum()), results.vectors
-            largest = np.finfo(np.float32 if stored is None else stored.dtype).max
-            if count and not (np.isfinite(results.sums).all() and results.norms.max() <= largest):
+            if (count := int(own.sum())) and not all(map(_is_finite, results)):
                 return None
-            by_layer = zip(results.norms.sum(axis=1, dtype=np.float64), results.sums.astype(np.float64), strict=True)
-            moments.append([Moments.from_sums(count, float(norm_sum), *sums) for norm_sum, sums in by_layer])
-            vectors += [] if stored is None else [stored[:, :count]]
-            pieces.append(results.pieces[:, : len(own) - count])
-        return Finished(
-            [sum(layer[1:], layer[0]) for layer in zip(*moments, strict=True)],
-            list(np.concatenate(vectors, axis=1) if len(vectors) > 1 else vectors[0]) if vectors else [],
-            list(np.concatenate(pieces, axis=1)),
-        )
+            moments.append([one for alike in results for one in _moments(alike, count)])
+            vectors.append([tap[:count] for alike in results if alike.vectors is not None for tap in alike.vectors])
+            pieces.append([tap[: len(own) - count] for alike in results for tap in alike.pieces])
+        return Finished([sum(tap[1:], tap[0]) for tap in zip(*moments, strict=True)], _joined(vectors), _joined(pieces))
 
-    def _halves(self, batch: Batch, whole: Bools) -> Iterator[tuple[Results, Bools]]:
+    def _halves(self, batch: Batch, whole: Bools) -> Iterator[tuple[list[Results], Bools]]:
         lengths = np.diff(batch.offsets)
         size = int(len(lengths) * lengths.max())
         if size <= self._limit or len(lengths) == 1:
@@ -95,6 +95,22 @@ class DeviceBackend:
                 return
         for half, spans in batch.halves():
             yield from self._halves(half, whole[spans]) if len(half.starts) else ()
+
+
+def _is_finite(results: Results) -> bool:
+    """Also once it is stored."""
+    largest = np.finfo(np.float32 if results.vectors is None else results.vectors.dtype).max
+    return bool(np.isfinite(results.sums).all() and results.norms.max() <= largest)
+
+
+def _moments(results: Results, count: int) -> list[Moments]:
+    by_tap = zip(results.norms.sum(axis=1, dtype=np.float64), results.sums.astype(np.float64), strict=True)
+    return [Moments.from_sums(count, float(norm_sum), *sums) for norm_sum, sums in by_tap]
+
+
+def _joined(halves: Sequence[list[Any]]) -> list[Any]:
+    """For each tap, the rows of all."""
+    return halves[0] if len(halves) == 1 else list(map(np.concatenate, zip(*halves, strict=True)))
 
 
 def grid_of(offsets: Ints) -> tuple[Ints, Bools]:

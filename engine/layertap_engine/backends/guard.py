@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from layertap_engine.backends.backend import Backend
-from layertap_engine.backends.cache import cached_file, source_key
+from layertap_engine.backends.cache import cached_file, source_key, variant_key
 from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.native import NativeBackend
 from layertap_engine.backends.native_weights import NativeWeights, cache_key
@@ -19,6 +19,7 @@ from layertap_engine.models.model import Model
 from layertap_engine.options import Options
 from layertap_engine.publish import publish_text, publishing
 from layertap_engine.ragged import places
+from layertap_engine.taps import Tap, taps_of
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.moments import Moments
@@ -31,22 +32,33 @@ _FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean squar
 log = logging.getLogger("layertap")
 
 
-def native_errors(model: Model, weights: NativeWeights, variant: Variant, threads: int) -> list[float]:
-    """Each layer's relative error, once stored as float16. Integer sums are exact, so it is measured only once."""
+def native_errors(
+    model: Model, options: Options, weights: NativeWeights, variant: Variant, threads: int
+) -> list[float]:
+    """Each tap's relative error, once stored as float16. Integer sums are exact, so it is measured only once."""
+    taps = _in_every_layer(model, options)
 
     def write(path: Path) -> None:
         log.info("Checking the native back end against float32 for %s. This happens once.", model.card.name)
-        layers, batch = range(model.network.depth + 1), _sample(model)
+        batch = _sample(model)
         backends: list[Backend] = [
-            OnnxBackend(model, layers, maximum=False),
-            NativeBackend(weights, layers, variant, maximum=False),
+            OnnxBackend(model, taps, maximum=False),
+            NativeBackend(weights, taps, variant, maximum=False),
         ]
         with ThreadPoolExecutor(threads) as workers:
             expected, found = workers.map(lambda backend: backend.run(batch), backends)
         publish_text(path, json.dumps(np.hypot(_errors(found, expected, batch), _FLOAT16_ERROR).tolist()))
 
-    errors: list[float] = json.loads(cached_file(f"{cache_key(model)}/error.json", write).read_text())
-    return errors
+    errors = json.loads(
+        cached_file(f"{cache_key(model)}/error-{variant_key(model.network, taps)}.json", write).read_text()
+    )
+    return [errors[taps.index(tap)] for tap in options.taps]
+
+
+def by_layer(errors: Sequence[float], options: Options) -> tuple[float, ...]:
+    """From each tap's error: the worst in each layer."""
+    paired = list(zip(options.taps, errors, strict=True))
+    return tuple(max(error for tap, error in paired if tap.layer == layer) for layer in options.layers)
 
 
 def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tuple[float, ...]:
@@ -57,10 +69,8 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
     tokens = _sample(model)
     longer = np.append(tokens.starts[1:] == tokens.stops[:-1], False) & (np.arange(len(tokens.starts)) % 8 == 7)
     batch = Batch(tokens.ids, tokens.positions, tokens.segments, tokens.offsets, tokens.starts, tokens.stops + longer)
-    reference, spans = _reference(model, tokens), np.arange(len(longer))
-    expected = [
-        pool(reference[layer], spans, spans + 1 + longer, maximum=options.pool == "max") for layer in options.layers
-    ]
+    reference, spans = _reference(model, options, tokens), np.arange(len(longer))
+    expected = [pool(states, spans, spans + 1 + longer, maximum=options.pool == "max") for states in reference]
     found = backend.run(batch)
     errors = _errors(found, expected, batch)
     if finished := backend.finish(batch, np.ones(len(spans), bool)):
@@ -72,7 +82,7 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
             )
             if not all(np.linalg.norm(ours - theirs) <= FAST_LIMIT * np.linalg.norm(theirs) for ours, theirs in pairs):
                 errors[layer] = np.inf
-    return tuple(np.hypot(errors, _FLOAT16_ERROR * (options.precision == "fast")).tolist())
+    return by_layer(np.hypot(errors, _FLOAT16_ERROR * (options.precision == "fast")).tolist(), options)
 
 
 def _sample(model: Model) -> Batch:
@@ -82,26 +92,32 @@ def _sample(model: Model) -> Batch:
     return Batch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, rows, rows + 1)
 
 
-def _reference(model: Model, batch: Batch) -> Floats:
-    """(layers, spans, width), from the CPU."""
+def _in_every_layer(model: Model, options: Options) -> tuple[Tap, ...]:
+    """So that one cached measurement serves every choice of layers."""
+    return taps_of(range(model.network.depth + 1), options.sites)
+
+
+def _reference(model: Model, options: Options, batch: Batch) -> list[Floats]:
+    """For each tap, from the CPU."""
+    taps = _in_every_layer(model, options)
 
     def write(path: Path) -> None:
-        states = OnnxBackend(model, range(model.network.depth + 1), maximum=False).run(batch)
+        states = OnnxBackend(model, taps, maximum=False).run(batch)
         with publishing(path) as draft, draft.open("wb") as file:
-            np.save(file, states)
+            np.savez(file, *states)
 
     sample = Path(__file__).parents[1] / "corpus/sample.txt"
-    name = f"reference/{model.card.hash[:24]}-{source_key(Path(__file__), sample)}/states.npy"
-    states: Floats = np.load(cached_file(name, write))
-    return states
+    folder = f"reference/{model.card.hash[:24]}-{source_key(Path(__file__), sample)}"
+    with np.load(cached_file(f"{folder}/states-{variant_key(model.network, taps)}.npz", write)) as states:
+        return [states[f"arr_{taps.index(tap)}"] for tap in options.taps]
 
 
 def _errors(found: Sequence[Floats], expected: Sequence[Floats], batch: Batch) -> Doubles:
-    true = np.array(expected, np.float64)
-    errors = np.zeros(len(true))
-    # GPT-2's first token has values so large that they would hide the error in all the others.
-    for chosen in (slice(None), batch.positions[batch.starts] > 0):
-        with np.errstate(all="ignore"):
-            sizes = (np.linalg.norm(values[:, chosen], axis=(1, 2)) for values in (np.array(found) - true, true))
-            errors = np.maximum(errors, np.divide(*sizes))
+    errors = np.zeros(len(expected))
+    for tap, (ours, true) in enumerate(zip(found, expected, strict=True)):
+        # GPT-2's first token has values so large that they would hide the error in all the others.
+        for chosen in (slice(None), batch.positions[batch.starts] > 0):
+            own = true[chosen].astype(np.float64)
+            with np.errstate(all="ignore"):
+                errors[tap] = np.maximum(errors[tap], np.linalg.norm(ours[chosen] - own) / np.linalg.norm(own))
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)

@@ -14,6 +14,7 @@ from layertap_engine.backends.native_weights import NativeWeights
 from layertap_engine.models.forward import forward
 from layertap_engine.models.network import Activation, Embeddings, Linear, Norm
 from layertap_engine.ragged import covered, offsets_of
+from layertap_engine.taps import Tap
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels import activations
 from layertap_kernels.arrays import Floats
@@ -36,15 +37,15 @@ _ACTIVATIONS = {
 class NativeBackend:
     name = "native"
 
-    def __init__(self, weights: NativeWeights, layers: Sequence[int], variant: Variant, *, maximum: bool) -> None:
+    def __init__(self, weights: NativeWeights, taps: Sequence[Tap], variant: Variant, *, maximum: bool) -> None:
         self._network, self._weights = weights.network, weights
-        self._layers, self._variant, self._maximum = layers, variant, maximum
+        self._taps, self._variant, self._maximum = taps, variant, maximum
         self.batch_tokens = batch_tokens_for(weights.network)
 
     def run(self, batch: Batch) -> list[Floats]:
         ops = _NativeOps(self._weights, self._network.width, self._variant, batch, self._maximum)
-        forward(ops, self._network, self._layers)
-        return ops.pooled
+        forward(ops, self._network, self._taps)
+        return [ops.pooled[tap.name] for tap in self._taps]
 
 
 @dataclass
@@ -62,13 +63,14 @@ class _NativeOps:
     def __init__(self, weights: NativeWeights, width: int, variant: Variant, batch: Batch, maximum: bool) -> None:
         self._weights, self._width, self._variant, self._batch, self._maximum = weights, width, variant, batch, maximum
         self._starts, self._stops = batch.starts, batch.stops
-        self.pooled: list[Floats] = []
+        self.pooled: dict[str, Floats] = {}
 
     def embed(self, embeddings: Embeddings) -> _Matrix:
         x = self._weights.floats(embeddings.words)[self._batch.ids]
         if embeddings.segments:
             x += self._weights.floats(embeddings.segments).take(self._batch.segments, axis=0, mode="clip")
-        x += self._weights.floats(embeddings.positions)[self._batch.positions]
+        if embeddings.positioned:
+            x += self._weights.floats(embeddings.positions)[self._batch.positions]
         return _Matrix(x)
 
     def linear(
@@ -80,6 +82,13 @@ class _NativeOps:
         addend = None if residual is None else residual.values
         multiply(self._variant, x.operands, matrix, bias, out, _ACTIVATIONS[activation], addend)
         return _Matrix(out)
+
+    def add(self, x: _Matrix, y: _Matrix) -> _Matrix:
+        return _Matrix(np.add(x.values, y.values, out=aligned(x.values.shape, np.float32)))
+
+    def scale(self, x: _Matrix, factors: Floats) -> _Matrix:
+        padded = np.pad(factors, (0, x.values.shape[1] - len(factors)))
+        return _Matrix(np.multiply(x.values, padded, out=aligned(x.values.shape, np.float32)))
 
     def norm(self, x: _Matrix, w: Norm) -> _Matrix:
         out = aligned(x.values.shape, np.float32)
@@ -98,6 +107,6 @@ class _NativeOps:
         self._starts, self._stops = before[self._starts], before[self._stops]
         return tuple(_Matrix(x.values[kept]) for x in matrices)
 
-    def tap(self, name: str, x: _Matrix) -> None:
+    def tap(self, name: str, x: _Matrix, width: int) -> None:
         pooled = pool(x.values, self._starts, self._stops, maximum=self._maximum)
-        self.pooled.append(np.ascontiguousarray(pooled[:, : self._width]))
+        self.pooled[name] = np.ascontiguousarray(pooled[:, :width])

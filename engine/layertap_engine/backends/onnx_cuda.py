@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, source_key
-from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of
+from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of, results_of
 from layertap_engine.backends.onnx_cuda_graph import trace_for_cuda
 from layertap_engine.backends.onnx_runtime import WEIGHTS, import_runtime, session_options
 from layertap_engine.errors import InputError, LayertapError, first_line
 from layertap_engine.models.model import Model
 from layertap_engine.options import Options
 from layertap_engine.ragged import owners, ranges
+from layertap_engine.taps import taps_of
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Ints
 
@@ -32,17 +33,19 @@ class OnnxRunner:
 
     def __init__(self, model: Model, options: Options, gpu: int, *, half: bool) -> None:
         def write_weights(path: Path) -> None:
-            trace_for_cuda(model.network, [model.network.depth], options, WEIGHTS, half=half).write_weights(path)
+            trace_for_cuda(model.network, taps_of([model.network.depth]), options, WEIGHTS, half=half).write_weights(
+                path
+            )
 
         check_runtime()
         sources = (Path(__file__).with_name(name) for name in ("onnx_graph.py", "onnx_cuda_graph.py"))
         key = f"onnx/{model.card.hash[:24]}-{source_key(*sources)}-cuda{16 if half else 32}"
         folder = cached_file(f"{key}/{WEIGHTS}", write_weights).parent
-        graph = trace_for_cuda(model.network, options.layers, options, WEIGHTS, half=half).serialise()
+        graph = trace_for_cuda(model.network, options.taps, options, WEIGHTS, half=half).serialise()
         self._session, self._device = open_cuda_session(graph, folder, gpu)
-        self._lock = threading.Lock()
+        self._options, self._lock = options, threading.Lock()
 
-    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> Results:
+    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> list[Results]:
         inputs, binding = _inputs(batch) | {"whole": whole, "pieces": pieces}, self._session.io_binding()
         try:
             for wanted in self._session.get_inputs():
@@ -51,14 +54,14 @@ class OnnxRunner:
                 binding.bind_output(output.name, *self._device)
             with self._lock:  # one batch computes, while others are copied
                 self._session.run_with_iobinding(binding)
-            sums, norms, pooled_pieces, *vectors = binding.copy_outputs_to_cpu()
+            outputs = binding.copy_outputs_to_cpu()
         except Exception as error:  # its errors share no base class
             if NO_MEMORY.search(str(error)):
                 raise OutOfMemory from None
             raise LayertapError(
                 f"ONNX Runtime failed on the GPU: {first_line(error)}. Try --backend torch, in a new store."
             ) from error
-        return Results(sums, norms, vectors[0] if vectors else None, pooled_pieces)
+        return results_of(outputs, self._options)
 
 
 def check_runtime() -> None:

@@ -3,7 +3,7 @@
 Every index comes in as an input. A node that worked one out would be placed on the CPU, and stall the device.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
@@ -12,6 +12,8 @@ from layertap_engine.backends.onnx_graph import OnnxOps
 from layertap_engine.models.forward import forward
 from layertap_engine.models.network import Activation, Linear, Network, Norm
 from layertap_engine.options import Options
+from layertap_engine.taps import Tap, by_width
+from layertap_kernels.arrays import Floats
 
 _INPUTS: dict[str, tuple[int, list[str | int]]] = {
     "input_ids": (TensorProto.INT64, ["tokens"]),
@@ -39,11 +41,17 @@ class CudaOps(OnnxOps):
         self._product_type = np.dtype("<f2" if half else "<f4")
         self._halves: set[str] = set()
         self._casts: dict[str, str] = {}
-        self._pooled: list[str] = []
+        self._pooled: dict[str, str] = {}
 
     def linear(self, x: str, w: Linear, activation: Activation | None = None, residual: str | None = None) -> str:
         y = self._as_product(super().linear(self._cast(x, half=self._half), w, activation))
-        return self._node("Add", self._cast(y, half=False), self._cast(residual, half=False)) if residual else y
+        return self.add(y, residual) if residual else y
+
+    def add(self, x: str, y: str) -> str:
+        return super().add(self._cast(x, half=False), self._cast(y, half=False))
+
+    def scale(self, x: str, factors: Floats) -> str:
+        return self._as_product(super().scale(self._cast(x, half=self._half), factors))
 
     def norm(self, x: str, w: Norm) -> str:
         return super().norm(self._cast(x, half=False), w)
@@ -60,35 +68,38 @@ class CudaOps(OnnxOps):
         flat = self._node("Reshape", grid, self._constant([-1, self._width]))
         return self._as_product(self._node("Gather", flat, "from_grid"))
 
-    def tap(self, name: str, x: str) -> None:
+    def tap(self, name: str, x: str, width: int) -> None:
         """Start from each span's first token, and fold in its others."""
         node, x = self._node, self._cast(x, half=False)
         firsts, others = node("Gather", x, "firsts"), node("Gather", x, "others")
         folded = node("ScatterND", firsts, "owners", others, reduction="max" if self._maximum else "add")
-        self._pooled.append(
-            node("Unsqueeze", folded if self._maximum else node("Div", folded, "counts"), self._constant([0]))
-        )
+        pooled = folded if self._maximum else node("Div", folded, "counts")
+        self._pooled[name] = node("Unsqueeze", pooled, self._constant([0]))
 
-    def finish(self, options: Options) -> None:
-        """Emit the fields of `Results`."""
+    def finish(self, taps: Sequence[Tap], options: Options) -> None:
+        """Emit the fields of the `Results` of some taps of one width."""
         node, constant = self._node, self._constant
 
         def total(x: str, axis: int) -> str:
             return node("ReduceSum", x, constant([axis]))
 
-        pooled = node("Concat", *self._pooled, axis=0)
+        pooled = node("Concat", *(self._pooled[tap.name] for tap in taps), axis=0)
+        first = taps[0].name
         rows = node("Gather", pooled, "whole", axis=1)
         norms = node("Sqrt", total(node("Mul", rows, rows), 2))
         sums = [shift := node("Gather", rows, constant([0]), axis=1)]
         for values in (node("Sub", rows, shift), node("Div", rows, node("Max", norms, constant(1e-30)))):
             sums += [total(values, 1), total(node("Mul", values, values), 1)]
-        self._output("sums", node("Concat", *sums, axis=1), TensorProto.FLOAT, None)
-        self._output("norms", node("Squeeze", norms, constant([2])), TensorProto.FLOAT, None)
-        self._output("pooled_pieces", node("Gather", pooled, "pieces", axis=1), TensorProto.FLOAT, None)
+        self._output(f"sums from {first}", node("Concat", *sums, axis=1), TensorProto.FLOAT, None)
+        self._output(f"norms from {first}", node("Squeeze", norms, constant([2])), TensorProto.FLOAT, None)
+        self._output(f"pieces from {first}", node("Gather", pooled, "pieces", axis=1), TensorProto.FLOAT, None)
         if not options.no_vectors:
             half = options.dtype == "float16"
             self._output(
-                "vectors", self._cast(rows, half=half), TensorProto.FLOAT16 if half else TensorProto.FLOAT, None
+                f"vectors from {first}",
+                self._cast(rows, half=half),
+                TensorProto.FLOAT16 if half else TensorProto.FLOAT,
+                None,
             )
 
     def _inputs(self) -> list[ValueInfoProto]:
@@ -108,10 +119,9 @@ class CudaOps(OnnxOps):
         return self._casts[x]
 
 
-def trace_for_cuda(
-    network: Network, layers: Collection[int], options: Options, data_file: str, *, half: bool
-) -> CudaOps:
+def trace_for_cuda(network: Network, taps: Sequence[Tap], options: Options, data_file: str, *, half: bool) -> CudaOps:
     ops = CudaOps(network.width, data_file, half=half, maximum=options.pool == "max")
-    forward(ops, network, layers)
-    ops.finish(options)
+    forward(ops, network, taps)
+    for alike in by_width(taps):
+        ops.finish(alike, options)
     return ops

@@ -10,12 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from layertap_engine.models.checkpoint import Tensor
 from layertap_engine.models.forward import forward
 from layertap_engine.models.network import Activation, Embeddings, Linear, Network, Norm
 from layertap_engine.publish import publishing
+from layertap_engine.taps import Tap
+from layertap_kernels.arrays import Floats
 
 _ALIGNMENT = 1 << 16  # the coarsest offset that any system needs to map a file
 _FLOAT32 = np.dtype("<f4")
@@ -43,7 +46,8 @@ class OnnxOps:
         if embeddings.segments:
             types = self._node("Min", "token_type_ids", self._constant(embeddings.segments.shape[0] - 1))
             x = self._node("Add", x, self._node("Gather", self._weight(embeddings.segments), types))
-        return self._node("Add", x, self._node("Gather", self._weight(embeddings.positions), "position_ids"))
+        positions = self._weight(embeddings.positions)  # it keeps its place in the file, also if it is not used
+        return self._node("Add", x, self._node("Gather", positions, "position_ids")) if embeddings.positioned else x
 
     def linear(self, x: str, w: Linear, activation: Activation | None = None, residual: str | None = None) -> str:
         weight, bias = (self._weight(tensor, self._product_type) for tensor in (w.weight, w.bias))
@@ -52,7 +56,13 @@ class OnnxOps:
             y = self._node("Relu", y)
         elif activation:
             y = self._node("Gelu", y, approximate="tanh" if activation == "gelu_tanh" else "none")
-        return self._node("Add", y, residual) if residual else y
+        return self.add(y, residual) if residual else y
+
+    def add(self, x: str, y: str) -> str:
+        return self._node("Add", x, y)
+
+    def scale(self, x: str, factors: Floats) -> str:
+        return self._node("Mul", x, self._constant(factors.astype(self._product_type)))
 
     def norm(self, x: str, w: Norm) -> str:
         return self._node("LayerNormalization", x, self._weight(w.weight), self._weight(w.bias), epsilon=w.epsilon)
@@ -74,8 +84,8 @@ class OnnxOps:
     def prune(self, *matrices: str) -> tuple[str, ...]:
         return matrices  # the graph does not know which tokens will be pooled
 
-    def tap(self, name: str, x: str) -> None:
-        self._output(name, x, TensorProto.FLOAT, ["tokens", self._width])
+    def tap(self, name: str, x: str, width: int) -> None:
+        self._output(name, x, TensorProto.FLOAT, ["tokens", width])
 
     def write_graph(self, path: Path) -> None:
         with publishing(path) as draft:
@@ -121,9 +131,9 @@ class OnnxOps:
         self._nodes.append(helper.make_node(operator, inputs, [name], name=name, **attributes))
         return name
 
-    def _constant(self, value: float | list[int]) -> str:
+    def _constant(self, value: float | list[int] | NDArray[Any]) -> str:
         name = f"constant_{len(self._initializers)}"
-        array = np.array(value, np.float32 if isinstance(value, float) else np.int64)
+        array = np.array(value, getattr(value, "dtype", np.float32 if isinstance(value, float) else np.int64))
         self._initializers.append(numpy_helper.from_array(array, name))
         return name
 
@@ -141,8 +151,8 @@ class OnnxOps:
         return tensor.name
 
 
-def trace(network: Network, layers: Collection[int], data_file: str) -> OnnxOps:
-    """The graph whose outputs are `layers`, and whose weights lie beside it in `data_file`."""
+def trace(network: Network, taps: Collection[Tap], data_file: str) -> OnnxOps:
+    """The graph whose outputs are the `taps`, and whose weights lie beside it in `data_file`."""
     ops = OnnxOps(network.width, data_file)
-    forward(ops, network, layers)
+    forward(ops, network, taps)
     return ops

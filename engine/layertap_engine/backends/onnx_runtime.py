@@ -1,6 +1,5 @@
 """The float32 back end: the padding-free graph under ONNX Runtime."""
 
-import hashlib
 import logging
 import os
 from collections.abc import Sequence
@@ -8,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from layertap_engine.backends.backend import batch_tokens_for
-from layertap_engine.backends.cache import cached_file, source_key
+from layertap_engine.backends.cache import cached_file, source_key, variant_key
 from layertap_engine.models.model import Model
+from layertap_engine.taps import Tap, taps_of
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Floats
 from layertap_kernels.pooling import pool
@@ -22,10 +22,10 @@ log = logging.getLogger("layertap")
 class OnnxBackend:
     name = "onnx"
 
-    def __init__(self, model: Model, layers: Sequence[int], *, maximum: bool) -> None:
-        folder, graph = _cached_graph(model, layers)
+    def __init__(self, model: Model, taps: Sequence[Tap], *, maximum: bool) -> None:
+        folder, graph = _cached_graph(model, taps)
         self._session = open_session(graph.read_bytes(), folder)
-        self._maximum = maximum
+        self._names, self._maximum = [tap.name for tap in taps], maximum
         self.batch_tokens = batch_tokens_for(model.network)
 
     def run(self, batch: Batch) -> list[Floats]:
@@ -35,7 +35,7 @@ class OnnxBackend:
             "token_type_ids": batch.segments,
             "offsets": batch.offsets,
         }
-        states = self._session.run(None, inputs)
+        states = self._session.run(self._names, inputs)
         return [pool(layer, batch.starts, batch.stops, maximum=self._maximum) for layer in states]
 
 
@@ -61,7 +61,7 @@ def session_options(weights_folder: Path | None) -> Any:
     return options
 
 
-def _cached_graph(model: Model, layers: Sequence[int]) -> tuple[Path, Path]:
+def _cached_graph(model: Model, taps: Sequence[Tap]) -> tuple[Path, Path]:
     """The folder that holds the weights, and the graph. They differ if the cache has become read-only."""
 
     # The writers import onnx themselves: that takes over a second, and a warm cache does not need it.
@@ -69,14 +69,14 @@ def _cached_graph(model: Model, layers: Sequence[int]) -> tuple[Path, Path]:
         from layertap_engine.backends.onnx_graph import trace
 
         log.info("Exporting %s to ONNX. This happens once.", model.card.name)
-        trace(model.network, [model.network.depth], WEIGHTS).write_weights(path)
+        trace(model.network, taps_of([model.network.depth]), WEIGHTS).write_weights(path)
 
     def write_graph(path: Path) -> None:
         from layertap_engine.backends.onnx_graph import trace
 
-        trace(model.network, layers, WEIGHTS).write_graph(path)
+        trace(model.network, taps, WEIGHTS).write_graph(path)
 
     key = f"onnx/{model.card.hash[:24]}-{source_key(Path(__file__).with_name('onnx_graph.py'))}"
-    graph = f"layers-{hashlib.sha256(repr(list(layers)).encode()).hexdigest()[:12]}.onnx"
+    graph = f"graph-{variant_key(model.network, taps)}.onnx"
     weights = cached_file(f"{key}/{WEIGHTS}", write_weights)
     return weights.parent, cached_file(f"{key}/{graph}", write_graph)

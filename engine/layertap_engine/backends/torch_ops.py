@@ -17,7 +17,7 @@ from layertap_engine.models.checkpoint import Tensor
 from layertap_engine.models.network import Activation, Embeddings, Linear, Network, Norm
 from layertap_engine.ragged import offsets_of, ranges
 from layertap_engine.tokenize.batch import Batch
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Floats, Ints
 
 
 def load_weights(network: Network, depth: int, device: Any, dtype: Any) -> dict[Tensor, Any]:
@@ -53,14 +53,16 @@ class TorchOps:
     def __init__(self, weights: Mapping[Tensor, Any], indices: Mapping[str, Any], longest: int, maximum: bool) -> None:
         self._weights, self._indices, self._longest, self._maximum = weights, indices, longest, maximum
         self._offsets = indices["offsets"].int()
-        self.pooled: list[Any] = []
+        self.pooled: dict[str, Any] = {}
 
     def embed(self, embeddings: Embeddings) -> Matrix:
         x = functional.embedding(self._indices["ids"], self._weights[embeddings.words])
         if embeddings.segments:
             segments = self._indices["segments"].clamp(max=embeddings.segments.shape[0] - 1)
             x += functional.embedding(segments, self._weights[embeddings.segments])
-        return Matrix(x.add_(functional.embedding(self._indices["positions"], self._weights[embeddings.positions])))
+        if embeddings.positioned:
+            x += functional.embedding(self._indices["positions"], self._weights[embeddings.positions])
+        return Matrix(x)
 
     def linear(
         self, x: Matrix, w: Linear, activation: Activation | None = None, residual: Matrix | None = None
@@ -73,7 +75,13 @@ class TorchOps:
             y = y.relu_()
         elif activation:
             y = functional.gelu(y, approximate="tanh" if activation == "gelu_tanh" else "none")
-        return Matrix(y if residual is None else residual.values.float() + y)
+        return Matrix(y) if residual is None else self.add(Matrix(y), residual)
+
+    def add(self, x: Matrix, y: Matrix) -> Matrix:
+        return Matrix(y.values.float() + x.values)
+
+    def scale(self, x: Matrix, factors: Floats) -> Matrix:
+        return Matrix(x.values * torch.from_numpy(factors).to(x.values))
 
     def norm(self, x: Matrix, w: Norm) -> Matrix:
         weight, bias = self._weights[w.weight], self._weights[w.bias]
@@ -94,9 +102,9 @@ class TorchOps:
     def prune(self, *matrices: Matrix) -> tuple[Matrix, ...]:
         return matrices
 
-    def tap(self, name: str, x: Matrix) -> None:
+    def tap(self, name: str, x: Matrix, width: int) -> None:
         members, bags, mode = self._indices["members"], self._indices["bags"], "max" if self._maximum else "mean"
-        self.pooled.append(functional.embedding_bag(members, x.values.float(), bags, mode=mode))
+        self.pooled[name] = functional.embedding_bag(members, x.values.float(), bags, mode=mode)
 
 
 def measure(rows: Any) -> tuple[Any, Any]:

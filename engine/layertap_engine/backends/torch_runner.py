@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results
+from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, results_of
 from layertap_engine.backends.torch_ops import TorchOps, indices_of, load_weights, measure
 from layertap_engine.errors import LayertapError, first_line
 from layertap_engine.models.forward import forward
 from layertap_engine.models.network import Network
 from layertap_engine.options import Options
+from layertap_engine.taps import by_width
 from layertap_engine.tokenize.batch import Batch
 from layertap_kernels.arrays import Ints
 
@@ -33,7 +34,7 @@ class TorchRunner:
         self.packed = gpu is not None and half and head % 8 == 0 and head <= 256  # as FlashAttention needs
         self.packed = self.packed and torch.cuda.get_device_capability(self._device) >= (8, 0)
 
-    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> Results:
+    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> list[Results]:
         try:
             with self._current(), torch.inference_mode():
                 return self._run(batch, indices_of(batch, packed=self.packed) | {"whole": whole, "pieces": pieces})
@@ -50,22 +51,22 @@ class TorchRunner:
         """Every thread starts out on GPU 0, and would take memory there."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
-    def _run(self, batch: Batch, indices: Mapping[str, Ints]) -> Results:
+    def _run(self, batch: Batch, indices: Mapping[str, Ints]) -> list[Results]:
         options = self._options
         sent = self._link.send(np.concatenate(list(indices.values())))
         on_device = dict(zip(indices, sent.split([len(one) for one in indices.values()]), strict=True))
         with self._link.computing():
             ops = TorchOps(self._weights, on_device, int(np.diff(batch.offsets).max()), options.pool == "max")
-            forward(ops, self._network, options.layers)
-            pooled = torch.stack(ops.pooled)
-            del ops
-            rows = pooled.index_select(1, on_device["whole"])
-            outputs = [*measure(rows), pooled.index_select(1, on_device["pieces"])]
-            outputs += [] if options.no_vectors else [rows.to(getattr(torch, options.dtype))]
-            del pooled, rows
+            forward(ops, self._network, options.taps)
+            outputs = []
+            for alike in by_width(options.taps):
+                pooled = torch.stack([ops.pooled.pop(tap.name) for tap in alike])
+                rows = pooled.index_select(1, on_device["whole"])
+                outputs += [*measure(rows), pooled.index_select(1, on_device["pieces"])]
+                outputs += [] if options.no_vectors else [rows.to(getattr(torch, options.dtype))]
+                del pooled, rows
             copies = self._link.start_fetching(outputs)
-        sums, norms, pieces, *vectors = self._link.wait_for(copies)
-        return Results(sums, norms, vectors[0] if vectors else None, pieces)
+        return results_of(self._link.wait_for(copies), options)
 
 
 class Direct:

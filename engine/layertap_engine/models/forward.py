@@ -3,8 +3,11 @@
 from collections.abc import Collection
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from layertap_engine.models.network import Activation, Embeddings, Linear, Network, Norm
-from layertap_engine.options import layer_name
+from layertap_engine.taps import Tap
+from layertap_kernels.arrays import Floats
 
 X = TypeVar("X")
 
@@ -18,6 +21,11 @@ class Ops(Protocol[X]):
     def linear(self, x: X, w: Linear, activation: Activation | None = None, residual: X | None = None) -> X:
         """activation(x @ weight.T + bias) + residual."""
 
+    def add(self, x: X, y: X) -> X: ...
+
+    def scale(self, x: X, factors: Floats) -> X:
+        """Each column times its factor."""
+
     def norm(self, x: X, w: Norm) -> X: ...
 
     def attention(self, query: X, key: X, value: X, heads: int, causal: bool) -> X:
@@ -26,37 +34,48 @@ class Ops(Protocol[X]):
     def prune(self, *matrices: X) -> tuple[X, ...]:
         """Called after the last attention. From here on, a back end may leave out the tokens that no row pools."""
 
-    def tap(self, name: str, x: X) -> None:
-        """Emit `x`."""
+    def tap(self, name: str, x: X, width: int) -> None:
+        """Emit `x`, which has so many columns."""
 
 
-def forward(ops: Ops[X], network: Network, layers: Collection[int]) -> None:
-    """Tap the given layers, in order, and stop after the last."""
-    pre_norm = network.final_norm is not None
+def forward(ops: Ops[X], network: Network, taps: Collection[Tap]) -> None:
+    """Emit the taps, and stop after the last block that has one."""
+    pre_norm, depth = network.final_norm is not None, max(tap.layer for tap in taps)
 
     def reading(x: X, norm: Norm) -> X:
         return ops.norm(x, norm) if pre_norm else x
 
-    def writing(x: X, norm: Norm) -> X:
+    def tapped(site: str, x: X, width: int = network.width) -> X:
+        if Tap(site, layer) in taps:
+            ops.tap(Tap(site, layer).name, x, width)
+        return x
+
+    def writing(site: str, x: X, w: Linear, stream: X, norm: Norm) -> X:
+        """The residual is folded into the product, unless that is wanted by itself."""
+        apart = Tap(site, layer) in taps
+        x = ops.add(tapped(site, ops.linear(x, w)), stream) if apart else ops.linear(x, w, residual=stream)
         return x if pre_norm else ops.norm(x, norm)
 
-    x = ops.embed(network.embeddings)
+    def without(heads: Collection[int], x: X) -> X:
+        kept = ~np.isin(np.arange(network.heads), list(heads))
+        return ops.scale(x, np.repeat(kept, network.width // network.heads).astype(np.float32)) if heads else x
+
+    layer, x = 0, ops.embed(network.embeddings)
     if network.embedding_norm:
         x = ops.norm(x, network.embedding_norm)
     if network.projection:
         x = ops.linear(x, network.projection)
-    if 0 in layers:
-        ops.tap(layer_name(0), x)
-    for layer, block in enumerate(network.blocks[: max(layers)], 1):
+    tapped("layer", x)
+    for layer, block in enumerate(network.blocks[:depth], 1):
         source = reading(x, block.attention_norm)
         query, key, value = (ops.linear(source, w) for w in (block.query, block.key, block.value))
-        mixed = ops.attention(query, key, value, network.heads, network.causal)
-        if layer == max(layers):
+        query = without(block.uniform_heads, query)  # with no query, every key scores alike
+        mixed = ops.attention(tapped("query", query), tapped("key", key), value, network.heads, network.causal)
+        if layer == depth:
             x, mixed = ops.prune(x, mixed)
-        x = writing(ops.linear(mixed, block.attention_out, residual=x), block.attention_norm)
+        x = writing("attn_out", without(block.zero_heads, mixed), block.attention_out, x, block.attention_norm)
         neurons = ops.linear(reading(x, block.mlp_norm), block.mlp_in, activation=network.activation)
-        x = writing(ops.linear(neurons, block.mlp_out, residual=x), block.mlp_norm)
+        x = writing("mlp_out", tapped("neurons", neurons, network.neurons), block.mlp_out, x, block.mlp_norm)
         if network.final_norm and layer == network.depth:
             x = ops.norm(x, network.final_norm)
-        if layer in layers:
-            ops.tap(layer_name(layer), x)
+        tapped("layer", x)

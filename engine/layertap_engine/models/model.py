@@ -14,9 +14,12 @@ from layertap_engine.models.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES, loc
 from layertap_engine.models.network import Network
 from layertap_engine.models.torch_module import TorchModule, load_module
 from layertap_engine.models.vocabulary import copy_tokenizer, load_tokenizer
+from layertap_engine.options import Options
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_kernels.arrays import Floats
 
+ABLATED_KEY = "layertap_ablate"
+"""In the config.json of a checkpoint that `finetune` saved."""
 _PROBE_TOKENS = 32
 
 log = logging.getLogger("layertap")
@@ -33,6 +36,13 @@ class ModelCard:
     family: str
     depth: int
     width: int
+    neurons: int | None = None
+    """Of one block's MLP, if that can be tapped."""
+
+    def widths(self, options: Options) -> dict[str, int]:
+        """Of each vector column. `endpoints` lays a row's first and last token side by side."""
+        sides = 2 if options.pool == "endpoints" else 1
+        return {tap.name: sides * ((tap.site == "neurons" and self.neurons) or self.width) for tap in options.taps}
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Model:
     tokenizer: Tokenizer
     body: Network | TorchModule
     """Weights for the one forward pass, or else a module that has its own."""
+    ablated: tuple[str, ...] = ()
+    """What the checkpoint was fine-tuned without."""
 
     @property
     def network(self) -> Network:
@@ -80,7 +92,18 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         log.warning("%s comes with its own code, which is never run. It runs as a standard %s model.", name, family)
     others = (folder / file for file in ("config.json", *TOKENIZER_FILES, *SENTENCEPIECE_FILES))
     digest = fingerprint([*weights, *(file for file in others if file.is_file())])
-    return Model(ModelCard(name, commit, digest, family, depth, width), own_tokenizer, body)
+    card = ModelCard(name, commit, digest, family, depth, width, network.neurons if network else None)
+    return Model(card, own_tokenizer, body, _remembered(name, config, network))
+
+
+def _remembered(name: str, config: dict[str, Any], network: Network | None) -> tuple[str, ...]:
+    """The weights have the last word, since somebody may have trained the checkpoint further."""
+    if not network or config.get(ABLATED_KEY) != ["position"]:
+        return ()
+    if network.embeddings.positions.load().any():
+        log.warning("%s was once trained without position embeddings, but has some now. They are used.", name)
+        return ()
+    return ("position",)
 
 
 def _read_network(name: str, family: str, config: dict[str, Any], weights: Any) -> Network | None:

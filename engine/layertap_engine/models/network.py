@@ -28,6 +28,8 @@ class Embeddings:
     words: Tensor
     positions: Tensor
     segments: Tensor | None
+    positioned: bool = True
+    """Whether the positions are added."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,8 @@ class Block:
     mlp_in: Linear
     mlp_out: Linear
     mlp_norm: Norm
+    uniform_heads: tuple[int, ...] = ()
+    zero_heads: tuple[int, ...] = ()
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -59,10 +63,17 @@ class Network:
     """From narrower embeddings to the width of the blocks."""
     final_norm: Norm | None = None
     """If there is one, blocks normalise what they read. Otherwise they normalise what they write."""
+    ablations: tuple[str, ...] = ()
+    """Those that have been applied to it."""
 
     @property
     def depth(self) -> int:
         return len(self.blocks)
+
+    @property
+    def neurons(self) -> int:
+        """Of one block's MLP."""
+        return self.blocks[0].mlp_in.weight.shape[0]
 
     @property
     def linears(self) -> list[Linear]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from layertap_engine.ablations import OF_THE_INPUT
 from layertap_engine.backends.backend import Finisher
 from layertap_engine.errors import InputError
 from layertap_engine.options import Pool
@@ -40,10 +41,8 @@ class Chunk:
         self._table = rows.table[chosen]
         self._counts = Counter(rows.counts if chosen.start == 0 else {})
         self.jobs = list(pack_jobs(rows, chosen, extractor.backend.batch_tokens))
-        options, shape = extractor.options, (len(self._table), extractor.width)
-        self._vectors = (
-            {} if options.no_vectors else {name: np.zeros(shape, options.dtype) for name in extractor.columns}
-        )
+        stored = {} if extractor.options.no_vectors else extractor.columns
+        self._vectors = {name: np.zeros((len(self), width), extractor.options.dtype) for name, width in stored.items()}
 
     def __len__(self) -> int:
         return len(self._table)
@@ -63,7 +62,7 @@ class Chunk:
         return Outcome(summary, job.rows[partial], (job.batch.stops - job.batch.starts)[partial], pieces)
 
     def finish(self, outcomes: Sequence[Outcome]) -> tuple[pa.RecordBatch, Summary]:
-        summary = Summary.empty(self._extractor.columns, self._extractor.width)
+        summary = Summary.empty(self._extractor.columns)
         summary.counts = self._counts
         for outcome in outcomes:
             summary.add(outcome.summary)
@@ -103,6 +102,9 @@ def cut_chunks(extractor: Extractor, rows: Rows) -> Iterator[Chunk]:
     """Chunks of bounded size, cut between records unless one alone is too large. There is always one."""
     total = len(rows.table)
     limit = max(1, (GPU_CHUNK_BYTES if extractor.choice.gpus else CHUNK_BYTES) // extractor.vector_bytes)
+    if total and set(extractor.options.ablate) & set(OF_THE_INPUT):  # a row may then wait in a piece for each word
+        pieces = rows.stretches.owner(rows.stops - 1) - rows.stretches.owner(rows.firsts) + 1
+        limit = max(1, limit // max(1, int(pieces[rows.firsts < rows.stops].sum()) // total))
     record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
     start = 0
     while True:

@@ -9,12 +9,14 @@ from typing import cast
 
 import numpy as np
 
+from layertap_engine.ablations import SEEDED, Ablate, parse_ablations
 from layertap_engine.backends.backend import Backend
 from layertap_engine.backends.choose import Choice, check_backend, choose_backend
 from layertap_engine.backends.gpu import likely_backend
 from layertap_engine.devices import device_kind, gpu_count, gpu_name, parse_device
 from layertap_engine.errors import InputError
 from layertap_engine.hardware import processor_name, usable_threads
+from layertap_engine.models.ablated import ablated
 from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import TorchModule
 from layertap_engine.options import (
@@ -31,10 +33,10 @@ from layertap_engine.options import (
     WordRule,
     check_choice,
     check_positive,
-    layer_name,
     parse_layers,
 )
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.taps import Sites, parse_sites
 
 MOST_LANES = 8
 
@@ -52,14 +54,20 @@ class Extractor:
     """Whether other machines will run the model, so that this one need have no GPU."""
 
     def __post_init__(self) -> None:
+        _ = self.running
         check_backend(self.asked_backend, self.device, self.model, self.options)
         if device_kind(self.device) == "cuda" and not self.elsewhere:
             parse_device(self.device)
 
     @functools.cached_property
+    def running(self) -> Model:
+        """The model as it runs, with its ablations."""
+        return ablated(self.model, self.options.ablate, self.options.seed)
+
+    @functools.cached_property
     def choice(self) -> Choice:
         """Made on first use, so that bad input fails before the wait."""
-        return choose_backend(self.model, self.options, self.asked_backend, self.device, self.threads)
+        return choose_backend(self.running, self.options, self.asked_backend, self.device, self.threads)
 
     @functools.cached_property
     def plan(self) -> tuple[str, str, tuple[float, ...] | None]:
@@ -112,37 +120,37 @@ class Extractor:
         """Load the back end now, if it is to run here."""
         _ = self.plan
 
-    @property
-    def columns(self) -> list[str]:
-        return [layer_name(layer) for layer in self.options.layers]
-
-    @property
-    def width(self) -> int:
-        return self.options.row_width(self.model.card.width)
+    @functools.cached_property
+    def columns(self) -> dict[str, int]:
+        """The width of each vector column."""
+        return self.model.card.widths(self.options)
 
     @property
     def vector_bytes(self) -> int:
         """The size of one row's vectors, if they are stored."""
-        return len(self.options.layers) * self.width * np.dtype(self.options.dtype).itemsize
+        return sum(self.columns.values()) * np.dtype(self.options.dtype).itemsize
 
 
 def make_extractor(
     model: Model,
     *,
-    layers: Layers,
-    unit: Unit,
-    spans: str | None,
-    pool: Pool,
-    special: Special,
-    word_rule: WordRule,
-    long: Long,
-    max_length: int | None,
-    precision: Precision,
-    dtype: DType | None,
-    no_vectors: bool,
-    device: Device,
-    backend: BackendName,
-    threads: int | None,
+    layers: Layers = "all",
+    sites: Sites = "layer",
+    ablate: Ablate = (),
+    seed: int = 0,
+    unit: Unit = "word",
+    spans: str | None = None,
+    pool: Pool = "mean",
+    special: Special = "drop",
+    word_rule: WordRule = "punctuation",
+    long: Long = "window",
+    max_length: int | None = None,
+    precision: Precision = "fast",
+    dtype: DType | None = None,
+    no_vectors: bool = False,
+    device: Device = "cpu",
+    backend: BackendName = "auto",
+    threads: int | None = None,
     elsewhere: bool = False,
 ) -> Extractor:
     check_choice("backend", backend, BackendName)
@@ -157,8 +165,13 @@ def make_extractor(
         )
     if pool == "cls" and not model.tokenizer.lead:
         raise InputError(f"{model.card.name} puts no special token before the text. Choose a --pool other than cls.")
+    chosen, own_sites = parse_layers(layers, model.card.depth), parse_sites(sites)
+    ablations = parse_ablations([*parse_ablations(ablate), *model.ablated])
     options = Options(
-        layers=parse_layers(layers, model.card.depth),
+        layers=chosen if "layer" in own_sites else tuple(filter(None, chosen)),
+        sites=own_sites,
+        ablate=ablations,
+        seed=operator.index(seed) if set(ablations) & set(SEEDED) else 0,
         unit=unit,
         pool=pool,
         special=special,

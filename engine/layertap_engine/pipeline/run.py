@@ -87,7 +87,7 @@ def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> Mem
     surveyed = list(survey.read(corpus))
     blocks = [survey.schema.conform(block) for block, _ in surveyed]
     part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in surveyed), records_xxh3_128="")
-    batches, summary = [], Summary.empty(extractor.columns, extractor.width)
+    batches, summary = [], Summary.empty(extractor.columns)
     with compute_pool(extractor.threads) as pool:
         for rows, its_summary in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
             batches.append(rows)

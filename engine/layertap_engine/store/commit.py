@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from layertap_engine.errors import LayertapError
-from layertap_engine.options import Format, layer_name
+from layertap_engine.options import Format
 from layertap_engine.publish import checksum, publish_text, publishing
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import DRAFTS
@@ -19,7 +19,7 @@ def commit_part(
     store: StoreFolder, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]], hardware: dict[str, object]
 ) -> None:
     request, planned = store.manifest.request, store.manifest.parts[part]
-    summary = Summary.empty(map(layer_name, request.options.layers), request.width)
+    summary = Summary.empty(request.columns)
 
     def rows() -> Iterator[pa.RecordBatch]:
         written = 0

@@ -11,7 +11,6 @@ from typing import Any, Self
 import pyarrow as pa
 
 from layertap_engine.errors import InputError, first_line
-from layertap_engine.options import layer_name
 from layertap_engine.publish import checksum
 from layertap_engine.store.contents import Piece
 from layertap_engine.store.manifest import FORMAT_VERSION, Manifest
@@ -146,7 +145,7 @@ class StoreFolder:
 
     def moments(self) -> dict[str, Moments]:
         request = self.manifest.request
-        total = Summary.empty(map(layer_name, request.options.layers), request.width)
+        total = Summary.empty(request.columns)
         for part in self._parts:
             for batch in self._read("stats", part, len(total.moments)):
                 total.add(Summary(moments_from_arrow(batch)))

@@ -32,9 +32,9 @@ class Request:
     reading: Reading = field(default_factory=Reading)
 
     @property
-    def width(self) -> int:
-        """Of a stored vector."""
-        return self.options.row_width(self.model.width)
+    def columns(self) -> dict[str, int]:
+        """The width of each vector column."""
+        return self.model.widths(self.options)
 
     def differences(self, asked: "Request") -> list[str]:
         """How this differs from what is asked for now, in the user's terms."""
@@ -64,6 +64,8 @@ class Request:
             | {
                 "words": ",".join(self.reading.words) or None,
                 "where": " ".join(self.reading.where) or None,
+                "sites": ",".join(self.options.sites),
+                "ablate": ",".join(self.options.ablate) or None,
                 "layers": format_layers(self.options.layers),
                 "no_vectors": "on" if self.options.no_vectors else "off",
                 "format": self.file_format,
@@ -77,7 +79,7 @@ class Manifest:
     request: Request
     backend: str
     error: tuple[float, ...] | None
-    """Each layer's measured error against float32, or None if the back end computes in float32."""
+    """Each layer's measured error against float32, at its worst site, or None if the back end computes in float32."""
     parts: tuple[Part, ...]
     blank_lines: int
     rows_hash: str

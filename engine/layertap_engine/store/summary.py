@@ -1,7 +1,7 @@
 """What is gathered about a part while its rows stream by."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
@@ -26,8 +26,8 @@ class Summary:
     counts: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def empty(cls, columns: Iterable[str], width: int) -> Self:
-        return cls(dict.fromkeys(columns, Moments.empty(width)))
+    def empty(cls, widths: Mapping[str, int]) -> Self:
+        return cls({column: Moments.empty(width) for column, width in widths.items()})
 
     def add(self, other: "Summary") -> None:
         self.counts.update(other.counts)

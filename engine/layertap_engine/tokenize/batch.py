@@ -50,19 +50,19 @@ class Job:
 
 def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     """Jobs that compute the chosen rows, which they number from 0. The longest inputs come first."""
-    windows = rows.windows
+    windows, stretches = rows.windows, rows.stretches
     filled = rows.firsts[chosen] < rows.stops[chosen]
     firsts, stops, span_rows = rows.firsts[chosen][filled], rows.stops[chosen][filled], np.nonzero(filled)[0]
 
-    # A piece is the part of one span that one window owns.
-    first_windows = windows.owner(firsts)
-    n_pieces = windows.owner(stops - 1) - first_windows + 1
-    piece_spans, piece_windows = owners(n_pieces), ranges(first_windows, n_pieces)
+    # A piece is the part of one span that lies in one stretch.
+    first_stretches = stretches.owner(firsts)
+    n_pieces = stretches.owner(stops - 1) - first_stretches + 1
+    piece_spans, piece_stretches = owners(n_pieces), ranges(first_stretches, n_pieces)
     whole = np.bincount(span_rows[piece_spans])[span_rows[piece_spans]] == 1
     piece_rows = (np.flatnonzero(filled) if rows.apart else span_rows)[piece_spans]
-    origins = windows.origins[piece_windows]
-    piece_starts = np.maximum(firsts[piece_spans], windows.owned[piece_windows]) - origins
-    piece_stops = np.minimum(stops[piece_spans], windows.owned[piece_windows + 1]) - origins
+    piece_windows, origins = stretches.windows[piece_stretches], stretches.origins[piece_stretches]
+    piece_starts = np.maximum(firsts[piece_spans], stretches.bounds[piece_stretches]) - origins
+    piece_stops = np.minimum(stops[piece_spans], stretches.bounds[piece_stretches + 1]) - origins
 
     needed, piece_inputs = np.unique(piece_windows, return_inverse=True)
     sources, _, offsets = _inputs(rows.tokens, windows, needed)

@@ -10,10 +10,11 @@ from layertap_engine.errors import InputError
 from layertap_engine.options import Options
 from layertap_engine.ragged import offsets_of, owners, places
 from layertap_engine.tokenize.align import Alignment
+from layertap_engine.tokenize.rearrange import alone, shuffled
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
 from layertap_engine.tokenize.units import sentence_units, span_units, token_units, word_units
-from layertap_engine.tokenize.windows import Windows
+from layertap_engine.tokenize.windows import Stretches, Windows
 from layertap_kernels.arrays import Ints
 
 
@@ -28,7 +29,10 @@ class Rows:
     stops: Ints
     apart: bool
     """Whether a row's two spans are laid side by side, and not pooled together."""
+    stretches: Stretches
+    """Where those tokens stand in the windows."""
     tokens: Tokens
+    """What the windows are cut from."""
     windows: Windows
     counts: dict[str, int]
 
@@ -74,9 +78,24 @@ def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenize
     return word_counts(block) + (special if options.special == "keep" else 0)
 
 
+def rearranged(
+    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
+) -> tuple[Tokens, Ints | None]:
+    """The tokens that the model is given and, if rows have to follow theirs, where each of the block's went."""
+    if "context" in options.ablate:
+        return alone(tokens, alignment, tokenizer([""], special=options.special != "none"))
+    if "order" not in options.ablate:
+        return tokens, None
+    fed, moved = shuffled(tokens, alignment, np.asarray(block["record"]), options.seed)
+    return fed, None if options.unit == "sentence" else moved  # a text stays in its place
+
+
 def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Rows:
     tokens, long = fit_tokens(block, tokenizer, options)
-    windows, alignment = Windows.cut(tokens, options.max_length), Alignment.of(block, tokens)
+    alignment = Alignment.of(block, tokens)
+    fed, moved = rearranged(block, tokens, alignment, tokenizer, options)
+    windows = Windows.cut(fed, options.max_length)
+    stretches = Stretches.of(windows, moved)
     if options.unit == "sentence":
         units = sentence_units(block, tokens, options)
     elif options.unit == "span":
@@ -89,7 +108,7 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     valid = np.asarray(filled.any(axis=1))
     first = np.where(filled, firsts, len(tokens.ids)).min(axis=1, keepdims=True)
     positions = np.zeros(len(firsts), np.int32)
-    positions[valid] = windows.position(first[valid, 0])
+    positions[valid] = stretches.position(first[valid, 0])
     table = pa.RecordBatch.from_pydict(
         {
             "record": block["record"].take(units.records),
@@ -113,7 +132,7 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     counts = {"records": len(block), "rows": len(table), "tokens": len(tokens.ids), "windowed": 0, "truncated": 0}
     counts["truncated" if options.long == "truncate" else "windowed"] = long
     counts |= _word_counts(block, tokens, alignment, tokenizer)
-    return Rows(table, firsts, stops, options.pool == "endpoints", tokens, windows, counts)
+    return Rows(table, firsts, stops, options.pool == "endpoints", stretches, fed, windows, counts)
 
 
 def _word_counts(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:

@@ -44,6 +44,31 @@ class Windows:
     def owner(self, token: Ints) -> Ints:
         return np.searchsorted(self.owned, token, "right") - 1
 
+
+@dataclass(frozen=True)
+class Stretches:
+    """Runs of a block's tokens that stand side by side in one input. Without an ablation, what each window owns."""
+
+    bounds: Ints
+    """Stretch s has the tokens from bounds[s] up to bounds[s + 1]."""
+    windows: Ints
+    origins: Ints
+    """Token t stands at position t - origin."""
+
+    @classmethod
+    def of(cls, windows: Windows, moved: Ints | None = None) -> Self:
+        """`moved` says which of the windows' tokens each of the block's has become."""
+        if moved is None:
+            return cls(windows.owned, np.arange(len(windows.origins)), windows.origins)
+        owner = windows.owner(moved)
+        firsts = np.flatnonzero((np.diff(moved, prepend=-2) != 1) | (np.diff(owner, prepend=-1) != 0))
+        return cls(
+            np.append(firsts, len(moved)), owner[firsts], windows.origins[owner[firsts]] + firsts - moved[firsts]
+        )
+
+    def owner(self, token: Ints) -> Ints:
+        return np.searchsorted(self.bounds, token, "right") - 1
+
     def position(self, token: Ints) -> Ints:
         """Each token's place in the input that its vector comes from."""
         return token - self.origins[self.owner(token)]

@@ -47,6 +47,8 @@ def commands() -> None:
 @flags.model
 @flags.revision
 @flags.layers
+@click.option("--sites", default="layer", metavar="SITES", help=f"What to keep of each: all, or some of {flags.SITES}.")
+@flags.ablate(f"Take something away, and keep the rows as they are: {flags.ABLATIONS}.")
 @choice("--unit", Unit, "What a row stands for. A sentence is one record.")
 @click.option("--spans", metavar="COLUMN", help="For --unit span: BIO tags, or {start, end, label} objects.")
 @choice("--pool", Pool, "How a row's tokens become one vector. cls is for sentences. endpoints is [first; last].")
@@ -56,7 +58,7 @@ def commands() -> None:
 @flags.match
 @click.option("--max-per-word", type=int, metavar="N", help="Keep a random sample of each word's occurrences.")
 @flags.where
-@flags.seed("For that sample.")
+@flags.seed("For that sample, and for --ablate order and weights.")
 @choice("--long", Long, "What to do with a record that is longer than the model takes.")
 @click.option("--max-length", type=int, metavar="N", help="Tokens in one input, special ones too. At most the model's.")
 @flags.precision
@@ -107,6 +109,7 @@ def info(as_json: bool, **options: Any) -> None:
 @commands.command()
 @click.argument("store")
 @flags.layers
+@flags.sites
 @flags.combine
 @flags.where
 @flags.transform
@@ -133,6 +136,7 @@ for study in (probe, geometry, senses, compare):
 @click.option("--by", metavar="COLUMN", help="Colour the dots by this column, and not by their clusters.")
 @click.option("--results", multiple=True, metavar="FILE", help="Add what another command saved with -o. Repeatable.")
 @flags.layers
+@flags.sites
 @flags.combine
 @flags.where
 @click.option("--transform", default="zscore", metavar="NAME", help=f"Shown beside the raw vectors: {flags.TRANSFORMS}")
@@ -159,6 +163,7 @@ def report(as_json: bool, **options: Any) -> None:
 @click.option("--to", required=True, type=click.Choice(get_args(Export), case_sensitive=False), help="The format.")
 @click.option("-o", "--output", required=True, metavar="PATH", help="The file to write, or the projector's folder.")
 @flags.layers
+@flags.sites
 @flags.combine
 @flags.where
 @flags.transform

@@ -30,6 +30,10 @@ def top(default: int, help: str) -> Decorator:
     return click.option("--top", default=default, metavar="N", help=help)
 
 
+def ablate(help: str) -> Decorator:
+    return click.option("--ablate", multiple=True, metavar="NAME", help=f"{help} Repeatable.")
+
+
 def _hush(context: click.Context, flag: click.Parameter, quiet: bool) -> bool:
     if quiet:
         logging.getLogger("layertap").setLevel(logging.WARNING)
@@ -41,6 +45,9 @@ revision = click.option("--revision", metavar="REV", help="A branch, tag or comm
 layers = click.option(
     "--layers", default="all", metavar="LAYERS", help="all, 0,6,12, 9-12 or -1. Layer 0 is the embedding output."
 )
+SITES = "layer,attn_out,mlp_out,neurons"
+sites = click.option("--sites", metavar="SITES", help=f"all, or some of {SITES}. By default the store's first.")
+ABLATIONS = "position, order, context, weights, head-uniform:L.H or head-zero:L.H (blocks from 1, heads from 0)"
 precision = choice(
     "--precision", Precision, "fast: within 2e-3 of float32, stored as float16. exact: float32 throughout."
 )

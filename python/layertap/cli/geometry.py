@@ -9,6 +9,7 @@ import layertap
 from layertap.cli import flags
 from layertap.cli.show import ISOTROPIC, decimal, printable, show_json, table
 from layertap_engine.options import transform_name
+from layertap_engine.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import Comparison, Geometry, LayerGeometry, WordCosine
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("store")
 @flags.layers
+@flags.sites
 @flags.combine
 @flags.where
 @click.option(
@@ -50,6 +52,7 @@ def geometry(as_json: bool, **options: Any) -> None:
 @click.argument("first")
 @click.argument("second")
 @flags.layers
+@flags.sites
 @flags.combine
 @flags.where
 @flags.transform
@@ -77,12 +80,12 @@ def _show_geometry(result: "Geometry") -> None:
         _show_measures(name, layers)
     if result.words:
         click.echo()
-        rows = [(str(one.layer), _words(one.most_contextual), _words(one.least_contextual)) for one in result.layers]
+        rows = [(place_name(one), _words(one.most_contextual), _words(one.least_contextual)) for one in result.layers]
         table([("layer", "most context-dependent (raw self-similarity)", "least"), *rows], "><<")
     for file in result.wordsim:
         click.echo(f"\nSpearman's rho on {file.file}, of whose {file.pairs:,} pairs {file.covered:,} occur")
         rows_by_layer = [
-            [str(layers[0].layer), *(decimal(one.wordsim[file.file]) for one in layers)]
+            [place_name(layers[0]), *(decimal(one.wordsim[file.file]) for one in layers)]
             for layers in zip(*variants.values(), strict=True)
         ]
         table([["layer", *variants], *rows_by_layer], ">" * (1 + len(variants)))
@@ -94,7 +97,7 @@ def _show_measures(name: str, layers: Sequence["LayerGeometry"]) -> None:
     rows = [(*heads, "self-similarity", "intra-sentence", "explainable")]
     rows += [
         (
-            str(one.layer),
+            place_name(one),
             f"{one.anisotropy:z.4f}",
             f"{one.top_dims[0].dim} ({one.top_dims[0].share:.3f})" if one.anisotropy >= ISOTROPIC else "",
             decimal(one.r2[0]),
@@ -118,7 +121,7 @@ def _show_comparison(result: "Comparison") -> None:
     )
     rows = [
         (
-            " and ".join(map(str, dict.fromkeys([one.layer, one.second_layer]))),
+            place_name(one) + f" and {one.second_layer}" * (one.layer != one.second_layer),
             decimal(one.cka, 4),
             decimal(one.cosine, 4),
             _words(one.most_changed),
@@ -129,10 +132,9 @@ def _show_comparison(result: "Comparison") -> None:
     table([("layer", "CKA", "cosine", "changed most (cosine)"), *rows], ">>><")
     click.echo(f"\nCKA on {result.cka_rows:,} rows: the first's layers down, the second's across")
     across = [
-        [str(layer), *(decimal(one, 2) for one in row)]
-        for layer, row in zip(result.first_layers, result.cka, strict=True)
+        [layer, *(decimal(one, 2) for one in row)] for layer, row in zip(result.first_layers, result.cka, strict=True)
     ]
-    table([["", *map(str, result.second_layers)], *across], ">" * (1 + len(result.second_layers)))
+    table([["", *result.second_layers], *across], ">" * (1 + len(result.second_layers)))
 
 
 def _adjusted(value: float | None, adjusted: float | None) -> str:

@@ -9,6 +9,7 @@ from layertap.cli import flags
 from layertap.cli.flags import choice
 from layertap.cli.show import show_json, table
 from layertap_engine.options import Join, Kind, ProbeName
+from layertap_engine.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import LayerProbe, Probe, Sizes, StructuralProbe
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 )
 @choice("--join", Join, "How the two vectors of an arc or a pair become one.")
 @flags.layers
+@flags.sites
 @flags.combine
 @flags.where
 @flags.transform
@@ -74,13 +76,13 @@ def _show_bits(result: "Probe") -> None:
     rows = [_cells(layer) for layer in result.layers]
     heads = max(rows, key=len)
     table([list(heads), *([row.get(head, "") for head in heads] for row in rows)], ">" * len(heads))
-    if controls := [(one.layer, control) for one in result.layers for control in one.controls]:
+    if controls := [(place_name(one), control) for one in result.layers for control in one.controls]:
         click.echo()
         controls.sort(key=lambda pair: [control.name for control in result.layers[0].controls].index(pair[1].name))
         cells = [
             (
                 control.name,
-                str(layer),
+                layer,
                 f"{control.accuracy:.4f}",
                 f"{control.h_t_given_r:.4f}",
                 _within(control.gain, control.gain_interval) if control.selectivity is None else "",
@@ -94,7 +96,7 @@ def _show_bits(result: "Probe") -> None:
 
 def _cells(layer: "LayerProbe") -> dict[str, str]:
     cells = {
-        "layer": str(layer.layer),
+        "layer": place_name(layer),
         "accuracy [95%]": _within(layer.accuracy, layer.accuracy_interval),
         "H(T|R) [95%]": _within(layer.h_t_given_r, layer.h_t_given_r_interval),
         "MI": f"{layer.mi:z.4f}",
@@ -115,7 +117,7 @@ def _show_trees(result: "StructuralProbe") -> None:
     table(lines.items(), "<<")
     click.echo()
     rows = [
-        (str(one.layer), _within(one.uuas, one.uuas_interval), "" if one.spearman is None else f"{one.spearman:.4f}")
+        (place_name(one), _within(one.uuas, one.uuas_interval), "" if one.spearman is None else f"{one.spearman:.4f}")
         for one in result.layers
     ]
     table([("layer", "UUAS [95%]", "Spearman"), *rows], ">>>")

@@ -9,6 +9,7 @@ import layertap
 from layertap.cli import flags
 from layertap.cli.show import decimal, printable, show_json, table
 from layertap_engine.options import transform_name
+from layertap_engine.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import LayerSenses, Occurrence, Senses
@@ -27,6 +28,7 @@ _REACH = 55
 @click.option("--sentence", metavar="TEXT", help="Find the occurrences nearest to the word in this sentence.")
 @click.option("--model", metavar="ID|FOLDER", help="For --sentence, if the store's model has moved.")
 @flags.layers
+@flags.sites
 @flags.combine
 @flags.where
 @flags.transform
@@ -60,7 +62,8 @@ def _show(result: "Senses") -> None:
     for number, sense in enumerate(last.senses):
         labels = ", ".join(f"{printable(name)} {count:,}" for name, count in list(sense.labels.items())[:5])
         _quote(
-            f"Layer {last.layer}, sense {number}: {sense.count:,} occurrences{labels and f' ({labels})'}", sense.typical
+            f"Layer {place_name(last)}, sense {number}: {sense.count:,} occurrences{labels and f' ({labels})'}",
+            sense.typical,
         )
     _quote("Outliers", last.outliers)
     _quote("Nearest to the sentence", last.nearest)
@@ -69,7 +72,7 @@ def _show(result: "Senses") -> None:
 
 
 def _figures(layer: "LayerSenses") -> dict[str, str]:
-    cells = {"layer": str(layer.layer)}
+    cells = {"layer": place_name(layer)}
     if layer.senses:
         cells |= {"senses": str(len(layer.senses)), "silhouette": decimal(layer.silhouette)}
     if layer.adjusted_rand is not None:

@@ -4,13 +4,15 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from layertap.serialise import to_json
 from layertap.sizes import readable_size
+from layertap_engine.ablations import SEEDED
 from layertap_engine.options import format_layers, transform_name
+from layertap_engine.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import Bench, Info, Stats
@@ -27,7 +29,7 @@ def show_path(path: Path, as_json: bool) -> None:
 
 
 def show_info(info: "Info") -> None:
-    counts, options = info.counts, info.options
+    counts, options = info.counts, cast(dict[str, Any], info.options)
     state = "complete" if info.damaged_parts is None else "complete, and every checksum matches"
     if info.damaged_parts:
         state = f"damaged parts {format_layers(info.damaged_parts)}"
@@ -45,9 +47,12 @@ def show_info(info: "Info") -> None:
         "back end": f"{info.backend} on {info.device}, "
         + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else unmeasured),
         "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
+        "ablated": _few(options["ablate"])
+        + f" (seed {options['seed']})" * any(one in SEEDED for one in options["ablate"]),
         "filters": " ".join(filters),
         "no hits": _few(info.unmatched_words),
         "layers": f"{format_layers(info.layers)}, width {info.width}, {vectors}",
+        "sites": "" if options["sites"] == ("layer",) else _few(options["sites"]),
         "rows": f"{info.rows:,}, one for each {options['unit']}",
         "columns": " ".join(info.columns),
         "records": f"{counts.records:,} ({counts.windowed:,} windowed, {counts.truncated:,} truncated; "
@@ -64,7 +69,7 @@ def show_stats(stats: "Stats") -> None:
     for layer in stats.layers:
         top = "  ".join(f"{dimension.dim:>4} ({dimension.share:.3f})" for dimension in layer.top_dims)
         shares = top if layer.anisotropy >= ISOTROPIC else "none: there is no anisotropy to share"
-        rows.append((str(layer.layer), f"{layer.anisotropy:z.4f}", f"{layer.mean_norm:.2f}", shares))
+        rows.append((place_name(layer), f"{layer.anisotropy:z.4f}", f"{layer.mean_norm:.2f}", shares))
     table(rows, ">>><")
 
 

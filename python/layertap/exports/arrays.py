@@ -43,7 +43,7 @@ def write_npz(selected: Selected, path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for name in selected.columns:
             blocks = (selected.read_stored(name, block) for block in selected.blocks(rows))
-            _write_array(archive, name, np.dtype(selected.dtype), (len(rows), selected.width), blocks)
+            _write_array(archive, name, np.dtype(selected.dtype), (len(rows), selected.widths[name]), blocks)
         for name in view.row_columns:
             column = view.table([name])[name]
             if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):

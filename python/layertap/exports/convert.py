@@ -1,5 +1,6 @@
 """`layertap.convert`."""
 
+import logging
 from pathlib import Path
 
 from layertap.exports.arrays import write_npz, write_table
@@ -14,7 +15,10 @@ from layertap.selection import Where
 from layertap.store import Store, scaling_for, view_of
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, DType, Export, Layers, Transform, check_choice, check_seed, layer_name
+from layertap_engine.options import Combine, DType, Export, Layers, Transform, check_choice, check_seed
+from layertap_engine.taps import Sites
+
+log = logging.getLogger("layertap")
 
 
 def convert(
@@ -23,6 +27,7 @@ def convert(
     *,
     to: Export,
     layers: Layers = "all",
+    sites: Sites | None = None,
     combine: Combine | None = None,
     where: Where = (),
     transform: Transform | None = None,
@@ -38,13 +43,18 @@ def convert(
     """
     check_choice("to", to, Export)
     view, path = view_of(store, where), Path(output).expanduser()
-    chosen = view.resolve_in_order(layers)
+    by_site = {own.site: chosen for own, chosen in view.by_site(sites, layers)}
+    if len(by_site) > 1 and to in ("neurox", "bert-jsonl"):
+        raise InputError(f"--to {to} holds one stack of layers. Choose one of --sites {','.join(by_site)}.")
+    if sites is None and len(view.options.sites) > 1:
+        log.info("Writing only the site %s. The others need --sites.", view.site)
     if dtype is not None:
         check_choice("dtype", dtype, DType)
         if to not in ("arrow", "parquet", "npz"):
             raise InputError(f"--to {to} has a number format of its own. Leave out --dtype.")
     if to == "bert-jsonl":
-        chosen = layers_for_bert_jsonl(view, chosen, combine, named=str(layers).strip().lower() != "all")
+        named = str(layers).strip().lower() != "all"
+        by_site = {site: layers_for_bert_jsonl(view, own, combine, named=named) for site, own in by_site.items()}
     elif to == "neurox":
         check_neurox(view)
     if to == "projector":
@@ -55,11 +65,12 @@ def convert(
     if not len(view):
         raise InputError(f"{view.name} has no rows to export. Check --where.")
 
-    scaling = scaling_for(view, chosen, transform, fit_on)
-    groups = {"vectors": chosen} if combine else {layer_name(layer): (layer,) for layer in chosen}
-    columns = {
-        name: Gatherer(view, own, recipe_for(view, own, scaling, combine or "concat")) for name, own in groups.items()
-    }
+    columns = {}
+    for site, chosen in by_site.items():
+        scaling = scaling_for(own := view.at(site), chosen, transform, fit_on)
+        combined = "vectors" if len(by_site) == 1 else f"{site}_{combine}"
+        for name, group in ({combined: chosen} if combine else {own.column(one): (one,) for one in chosen}).items():
+            columns[name] = Gatherer(own, group, recipe_for(own, group, scaling, combine or "concat"))
     as_stored = not transform and combine in (None, "concat")
     with progress(f"Writing {len(view):,} rows to {path}", len(view), quiet=quiet) as step:
         dtype = dtype or (view.options.dtype if as_stored else "float32")

@@ -42,7 +42,9 @@ def write_neurox(selected: Selected, path: Path) -> None:
     repeats: Counter[str] = Counter()
     with h5py.File(path, "w") as file:
         for number, (_, own) in enumerate(selected.by_record(rows)):
-            dataset = file.create_dataset(str(number), (len(selected.columns), len(own), selected.width), np.float32)
+            dataset = file.create_dataset(
+                str(number), (len(selected.columns), len(own), max(selected.widths.values())), np.float32
+            )
             for start in range(0, len(own), selected.block_rows):
                 block = own[start : start + selected.block_rows]
                 dataset[:, start : start + len(block)] = np.stack(

@@ -12,12 +12,13 @@ from layertap.exports.selected import Selected
 from layertap.outputs import check_output, writing
 from layertap.view import View
 from layertap_engine.errors import InputError
+from layertap_engine.taps import SITES
 from layertap_kernels.decimals import decimal_rows
 
 MAX_POINTS = 100_000
 METADATA, CONFIG = "metadata.tsv", "projector_config.pbtxt"
 
-_OWN = re.compile(r"vectors(_layer_\d+)?\.tsv|metadata\.tsv|projector_config\.pbtxt")
+_OWN = re.compile(rf"vectors(_({'|'.join(SITES)})_(\d+|concat|sum|mean))?\.tsv|metadata\.tsv|projector_config\.pbtxt")
 _HIDDEN = {"text", "start", "end", "segment", "n_tokens"}
 _BREAKS = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 

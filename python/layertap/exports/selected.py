@@ -25,12 +25,12 @@ class Selected:
     """Told how many rows are written."""
 
     @property
-    def width(self) -> int:
-        return next(iter(self.columns.values())).recipe.width(1)
+    def widths(self) -> dict[str, int]:
+        return {name: gather.recipe.width(1) for name, gather in self.columns.items()}
 
     @property
     def block_rows(self) -> int:
-        return max(1, BLOCK_VALUES // (self.width * len(self.columns)))
+        return max(1, BLOCK_VALUES // sum(self.widths.values()))
 
     def blocks(self, rows: Ints) -> Iterator[Ints]:
         return (rows[start : start + self.block_rows] for start in range(0, len(rows), self.block_rows))

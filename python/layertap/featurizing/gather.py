@@ -10,7 +10,7 @@ import numpy as np
 
 from layertap.view import Scaling, View
 from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, Join, check_choice, layer_name
+from layertap_engine.options import Combine, Join, check_choice
 from layertap_engine.ragged import offsets_of, ranges
 from layertap_kernels.arrays import Floats, Ints, Stored
 from layertap_kernels.featurize import Recipe, featurize
@@ -61,9 +61,9 @@ class Gatherer:
         self._starts = offsets_of([piece.rows for piece in self._pieces])
         self._open: dict[int, list[Stored]] = {}
         mapped = view.contents.manifest.request.file_format == "arrow"  # Parquet is decoded, so it takes memory
-        piece_bytes = 4 * view.width * max(1, *(piece.rows for piece in self._pieces))
+        columns = sum(view.contents.manifest.request.columns.values()) if mapped else view.width * len(layers)
         budget = _SCATTERED_BYTES if scattered else _KEPT_BYTES
-        fitting = budget // (piece_bytes * len(view.options.layers if mapped else layers))
+        fitting = budget // (4 * columns * max(1, *(piece.rows for piece in self._pieces)))
         self._keep = _MOST_MAPS if scattered and mapped else min(max(2, fitting), _MOST_MAPS if scattered else 64)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class Gatherer:
 
     def _layers_of(self, piece: int) -> list[Stored]:
         if (layers := self._open.pop(piece, None)) is None:
-            layers = self.view.contents.matrices(self._pieces[piece], list(map(layer_name, self.layers)))
+            layers = self.view.contents.matrices(self._pieces[piece], list(map(self.view.column, self.layers)))
         self._open[piece] = layers
         for stale in list(self._open)[: -self._keep] if len(self._open) > self._keep else ():
             self._open.pop(stale, None)

@@ -37,7 +37,7 @@ class Induction:
     """Centres are fitted on a sample. Then every occurrence streams by, and joins the nearest."""
 
     def __init__(self, space: Space, question: Question, tick: Callable[[float], None]) -> None:
-        self._name, self._question = space.name, question
+        self._space, self._question = space, question
         read, rows, by = space.reader().vectors, question.rows, question.by
         fitted = np.sort(np.random.default_rng(question.seed).permutation(rows)[:FITTED_ROWS])
         self._clustering = cluster(sample := unit_rows(read(fitted)), question.clusters, question.seed)
@@ -79,7 +79,8 @@ class Induction:
             agreement = adjusted_rand(self.assigned[labelled := target.numbers >= 0], target.numbers[labelled])
         groups, changed = changes(by, self.assigned, len(self._members), self._sums) if by else ((), ())
         return LayerSenses(
-            layer=self._name,
+            layer=self._space.layer,
+            site=self._space.site,
             senses=tuple(
                 Sense(len(members), quote(typical, self._fit), target.tally(members) if target else {})
                 for members, typical in zip(self._members, self._typical, strict=True)

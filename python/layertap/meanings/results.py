@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from layertap_engine.options import Layer
+from layertap_engine.taps import Site
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class LayerSenses:
     groups: tuple[Group, ...]
     changes: tuple[Change, ...]
     nearest: tuple[Occurrence, ...]
+    site: Site = "layer"
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,15 @@ from layertap.meanings.query import encode_word
 from layertap.meanings.results import LayerSenses, Senses
 from layertap.reporting.saving import Saver
 from layertap.selection import Where
-from layertap.spaces import Space, spaces_of
-from layertap.store import Store, scaling_for, view_of
+from layertap.spaces import Space, raw_spaces, transformed
+from layertap.store import Store, view_of
 from layertap.view import View
 from layertap.vocabulary import Vocabulary
 from layertap.workers import workers
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Combine, Layers, Match, Transform, check_positive, check_seed
+from layertap_engine.taps import Sites
 from layertap_kernels.arrays import Ints
 
 log = logging.getLogger("layertap")
@@ -40,6 +41,7 @@ def senses(
     sentence: str | None = None,
     model: PathLike | None = None,
     layers: Layers = "all",
+    sites: Sites | None = None,
     combine: Combine | None = None,
     where: Where = (),
     transform: Transform | None = None,
@@ -62,11 +64,12 @@ def senses(
     _check_together(word, target, test, sentence, model, by=by, clusters=clusters, plot=plot)
     seed, saver = check_seed(seed), Saver(output, plot, overwrite=overwrite)
     view = view_of(store, where)
-    chosen, vocabulary = view.resolve(layers), _vocabulary(view, match, word)
+    spaces, vocabulary = raw_spaces(view, sites, layers, combine), _vocabulary(view, match, word)
     question, task = None, None
     if test is not None and target:
         check_alike([view, other := view_of(test, where)])
-        other.resolve(chosen)
+        for space in spaces:
+            space.on(other)
         task = Disambiguation(vocabulary, _vocabulary(other, match, word), target)
     if word is not None:
         rows = vocabulary.all_occurrences()[0]
@@ -74,7 +77,7 @@ def senses(
         groups = _groups(view, rows, by) if by else None
         query = None if sentence is None else encode_word(view, sentence, _forms(view, rows, word), model)
         question = Question(rows, clusters, labels, groups, query, top, seed)
-    spaces = spaces_of(view, chosen, combine, scaling_for(view, chosen, transform, fit_on))
+    spaces = transformed(spaces, transform, fit_on)
 
     def job(space: Space) -> tuple[Induction | None, float | None]:
         tick = pool.ticker(f"layer {space.name}")
@@ -87,7 +90,9 @@ def senses(
         found = pool.run([partial(job, space) for space in spaces])
     contexts = contexts_of(view, np.concatenate([one.quoted for one, _ in found if one])) if question else {}
     described = tuple(
-        one.describe(contexts, accuracy) if one else LayerSenses(space.name, (), None, (), None, accuracy, (), (), ())
+        one.describe(contexts, accuracy)
+        if one
+        else LayerSenses(space.layer, (), None, (), None, accuracy, (), (), (), space.site)
         for space, (one, accuracy) in zip(spaces, found, strict=True)
     )
     if clusters and len(described[-1].senses) != clusters:

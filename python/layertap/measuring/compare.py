@@ -14,14 +14,15 @@ from layertap.measuring.results import Comparison, LayerComparison, figure
 from layertap.reporting.saving import Saver
 from layertap.sampling import sample_rows
 from layertap.selection import Where
-from layertap.spaces import Space, spaces_of
-from layertap.store import Store, scaling_for, view_of
+from layertap.spaces import Space, raw_spaces, transformed
+from layertap.store import Store, view_of
 from layertap.view import View
 from layertap.vocabulary import Vocabulary
 from layertap.workers import Workers, workers
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Combine, Layers, Match, Transform, check_positive, check_seed
+from layertap_engine.taps import Sites
 from layertap_kernels.arrays import Ints
 from layertap_kernels.cosines import unit_rows
 from layertap_kernels.covariance import Covariance
@@ -32,6 +33,7 @@ def compare(
     second: Store | PathLike,
     *,
     layers: Layers = "all",
+    sites: Sites | None = None,
     combine: Combine | None = None,
     where: Where = (),
     transform: Transform | None = None,
@@ -55,10 +57,9 @@ def compare(
     sources: list[Any] = list(fit_on) if isinstance(fit_on, list | tuple) else [fit_on]
     if len(sources) > 2:
         raise InputError(f"There are two stores and {len(sources)} --fit-on. Give one for each.")
-    chosen = [view.resolve(layers) for view in views]
     ours, theirs = (
-        spaces_of(view, own, combine, scaling_for(view, own, transform, source))
-        for view, own, source in zip(views, chosen, (sources or [None]) * 2, strict=False)
+        transformed(raw_spaces(view, sites, layers, combine), transform, source)
+        for view, source in zip(views, (sources or [None]) * 2, strict=False)
     )
     vocabulary = Vocabulary(views[0], match, () if views[0].options.unit == "sentence" else None)
     require_a_pair(views[0], vocabulary.rows)
@@ -91,6 +92,8 @@ def _common_rows(first: View, second: View) -> list[View]:
             f"{second.name} has other rows than {first.name}: {difference}. "
             "Extract the same input with the same --unit and filters."
         )
+    first.require_vectors()
+    second.require_vectors()
     mask = first.whole.valid & second.whole.valid
     for view in (first, second):
         mask = mask if view.mask is None else mask & view.mask
@@ -122,8 +125,9 @@ def _compare_pair(
             by_word += np.bincount(words[counted], cosines[counted], len(by_word))
         tick(3 * len(rows))
     return LayerComparison(
-        layer=ours.name,
-        second_layer=theirs.name,
+        layer=ours.layer,
+        site=ours.site,
+        second_layer=theirs.layer,
         cka=figure(cka(*map(size_of, (crossed, first, second)))),
         cosine=float(total / vocabulary.rows) if comparable else None,
         most_changed=lowest_words(vocabulary, by_word / vocabulary.counts[: len(by_word)], top),

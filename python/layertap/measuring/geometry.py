@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 
 from layertap.anisotropy import require_a_pair
@@ -11,20 +10,22 @@ from layertap.measuring.survey import Survey
 from layertap.measuring.wordsim import Ratings, WordSimilarity
 from layertap.reporting.saving import Saver
 from layertap.selection import Where
-from layertap.spaces import Space, spaces_of
-from layertap.store import Store, scaling_for, settle_transform, view_of
+from layertap.spaces import Space, raw_spaces, transformed
+from layertap.store import Store, settle_transform, view_of
 from layertap.transforms import Transformer
 from layertap.vocabulary import Vocabulary
 from layertap.workers import workers
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Combine, Layers, Match, Transform, check_positive, check_seed
+from layertap_engine.taps import Sites
 
 
 def geometry(
     store: Store | PathLike,
     *,
     layers: Layers = "all",
+    sites: Sites | None = None,
     combine: Combine | None = None,
     where: Where = (),
     transform: Transform | Iterable[Transform] | None = ("zscore",),
@@ -47,10 +48,10 @@ def geometry(
         raise InputError("--min-count cannot be 1. A word needs two occurrences to be compared with itself.")
     seed, saver = check_seed(seed), Saver(output, plot, overwrite=overwrite)
     view = view_of(store, where)
-    chosen = view.resolve(layers)
-    spaces, names = spaces_of(view, chosen, combine, {}), _transform_names(transform)
+    view.require_vectors()
+    spaces, names = raw_spaces(view, sites, layers, combine), _transform_names(transform)
     if not names:
-        settle_transform(view, chosen, None, fit_on)
+        settle_transform(view, (), None, fit_on)
     files = list(map(Ratings.read, dict.fromkeys([wordsim] if isinstance(wordsim, str | os.PathLike) else wordsim)))
     if files and view.options.unit == "token":
         raise InputError(
@@ -63,25 +64,23 @@ def geometry(
     require_a_pair(view, vocabulary.rows)
     similarity, words = WordSimilarity(files, vocabulary), 0 if whole_records else vocabulary.seen(min_count)
     survey = Survey(vocabulary, similarity, words, top, seed)
-    scalings = [scaling_for(view, chosen, name, fit_on) for name in names]
+    variants = [transformed(spaces, name, fit_on) for name in names]
 
-    def job(space: Space) -> list[LayerGeometry]:
+    def job(space: Space, *others: Space) -> list[LayerGeometry]:
         tick = pool.ticker(f"layer {space.name}")
         raw, covariance = survey.measure(space, None, tick)
         measured = [raw]
-        for scaling in scalings:
-            known = scaling[space.layers[0]].carry(covariance) if len(space.layers) == 1 else None
-            measured.append(survey.measure(replace(space, scaling=scaling), known, tick)[0])
+        for other in others:
+            known = other.scaling[space.layers[0]].carry(covariance) if len(space.layers) == 1 else None
+            measured.append(survey.measure(other, known, tick)[0])
         return measured
 
     heading = f"Measuring {vocabulary.rows:,} rows: {', '.join(['raw', *names])}"
     with workers(heading, vocabulary.rows * len(spaces) * (1 + len(names)), threads, quiet=quiet) as pool:
-        raw, *others = zip(*pool.run([partial(job, space) for space in spaces]), strict=True)
-    transformed = dict(zip(names, others, strict=True))
+        raw, *others = zip(*pool.run([partial(job, *own) for own in zip(spaces, *variants, strict=True)]), strict=True)
+    by_name = dict(zip(names, others, strict=True))
     return saver.save(
-        Geometry(
-            view.name, view.model.name, vocabulary.rows, words, min_count, seed, similarity.coverage, raw, transformed
-        )
+        Geometry(view.name, view.model.name, vocabulary.rows, words, min_count, seed, similarity.coverage, raw, by_name)
     )
 
 

@@ -6,6 +6,7 @@ from typing import SupportsFloat
 
 from layertap.anisotropy import Dimension
 from layertap_engine.options import Layer
+from layertap_engine.taps import Site
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class LayerGeometry:
     least_contextual: tuple[WordCosine, ...]
     wordsim: dict[str, float | None]
     """Spearman's rho, by file."""
+    site: Site = "layer"
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class LayerComparison:
     """The mean over rows, between a row's two vectors. None if they differ in width."""
     most_changed: tuple[WordCosine, ...]
     """The words for which that mean is lowest."""
+    site: Site = "layer"
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,9 @@ class Comparison:
     rows: int
     """How many are valid in both stores."""
     layers: tuple[LayerComparison, ...]
-    first_layers: tuple[Layer, ...]
-    second_layers: tuple[Layer, ...]
+    first_layers: tuple[str, ...]
+    """Each as `3`, or as `neurons 3`."""
+    second_layers: tuple[str, ...]
     cka: tuple[tuple[float | None, ...], ...]
     """Between each of `first_layers` and each of `second_layers`."""
     cka_rows: int

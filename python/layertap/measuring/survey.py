@@ -54,12 +54,13 @@ class Survey:
 
         matrix, ranked = (
             covariance.matrix() if known is None else known,
-            rank_dimensions(space.name, moments, self._top),
+            rank_dimensions(space, moments, self._top),
         )
         self_similarity, intra_similarity = by_word.mean() if self._words else np.nan, intra.finish()
         mev = mean_mev(read, *self._mev_sample)
         return LayerGeometry(
-            layer=space.name,
+            layer=space.layer,
+            site=space.site,
             anisotropy=ranked.anisotropy,
             top_dims=ranked.top_dims,
             r2=tuple(map(figure, r2_without(read(self._sample), moments.rogues(self._top), self._seed))),

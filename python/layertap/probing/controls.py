@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +12,13 @@ from layertap.alignment import check_alike, row_difference
 from layertap.probing.inputs import Table, Vectors, standardised
 from layertap.probing.static_vectors import static_vectors
 from layertap.probing.task import Task
+from layertap.spaces import Space
 from layertap.store import view_of
 from layertap.view import View
 from layertap_engine.errors import InputError
 from layertap_engine.options import Join, format_layers
 from layertap_engine.ragged import owners
+from layertap_engine.taps import Site
 from layertap_kernels.featurize import Recipe
 
 log = logging.getLogger("layertap")
@@ -29,15 +31,17 @@ class OtherStores:
     layers: tuple[int, ...] | None
     """What every layer is compared with. None for the same layer."""
 
-    def layers_for(self, layers: Sequence[int]) -> tuple[int, ...]:
-        chosen = self.layers or tuple(layers)
+    def place_for(self, space: Space) -> tuple[Site, tuple[int, ...]]:
+        """The site and the layers that `space` is compared with."""
+        first = self.views["train"]
+        site, chosen = (first.site, self.layers) if self.layers else (space.site, space.layers)
         for view in self.views.values():
-            if missing := sorted(set(chosen) - set(view.options.layers)):
+            if missing := sorted(set(chosen) - set(view.at(site).layers)):
                 raise InputError(
                     f"The control {view.name} has no layer {missing[0]}. "
-                    f"Choose one of {format_layers(view.options.layers)} with store:PATH@LAYER."
+                    f"Choose one of {format_layers(view.layers)} with store:PATH@LAYER."
                 )
-        return chosen
+        return site, chosen
 
 
 def parse_controls(control: str | Iterable[str]) -> list[str]:
@@ -66,7 +70,7 @@ def open_other_stores(name: str, views: Mapping[str, View]) -> OtherStores:
             )
     check_alike(list(others.values()))
     first = others["train"]
-    alone = first.options.layers if len(first.options.layers) == 1 else None
+    alone = first.layers if len(first.options.taps) == 1 else None
     return OtherStores(others, alone if layer is None else first.resolve(layer))
 
 

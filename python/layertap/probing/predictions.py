@@ -11,13 +11,13 @@ import pyarrow.csv
 from layertap.outputs import writing
 from layertap.probing.classify import Scores
 from layertap.probing.task import Task
-from layertap_engine.options import Layer
+from layertap.spaces import Space
 from layertap_engine.store.tables import write_batches
 
 SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")
 
 
-def save_predictions(path: Path, task: Task, scores: Mapping[Layer, Scores]) -> None:
+def save_predictions(path: Path, task: Task, scores: Mapping[Space, Scores]) -> None:
     batches, suffix = _batches(task, scores), path.suffix.lower()
     with writing(path) as draft:
         if suffix in (".parquet", ".arrow"):
@@ -31,16 +31,21 @@ def save_predictions(path: Path, task: Task, scores: Mapping[Layer, Scores]) -> 
                     file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in batch.to_pylist())
 
 
-def _batches(task: Task, scores: Mapping[Layer, Scores]) -> Iterator[pa.RecordBatch]:
+def _batches(task: Task, scores: Mapping[Space, Scores]) -> Iterator[pa.RecordBatch]:
     test, columns = task.splits[2], dict[str, object]()
     records, indices = test.view.whole.places
     for prefix, rows, texts in zip(("", "second_"), test.examples.rows.T, task.text_numbers[2].T, strict=False):
         columns |= {f"{prefix}record": records[rows], f"{prefix}index": indices[rows]}
         columns[f"{prefix}text"] = task.texts.take(texts)
     columns["label"] = task.classes.take(task.labels[2])
-    for layer, own in scores.items():
+    named = any(isinstance(space.layer, str) for space in scores)
+    sited = any(space.site != "layer" for space in scores)
+    for space, own in scores.items():
+        place = {"layer": str(space.layer) if named else space.layer} | ({"site": space.site} if sited else {})
         said = {"predicted": task.classes.take(own.predicted), "bits": own.bits}
-        yield pa.RecordBatch.from_pydict({"layer": pa.repeat(layer, len(own.bits))} | columns | said)
+        yield pa.RecordBatch.from_pydict(
+            {name: pa.repeat(one, len(own.bits)) for name, one in place.items()} | columns | said
+        )
 
 
 def _inert(batch: pa.RecordBatch) -> pa.RecordBatch:

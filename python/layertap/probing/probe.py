@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from layertap.probing.study import Study
 from layertap.probing.task import Task
 from layertap.reporting.saving import Saver
 from layertap.selection import Where
+from layertap.spaces import Space
 from layertap.store import Store
 from layertap.view import View
 from layertap.workers import Workers, workers
@@ -34,7 +35,6 @@ from layertap_engine.options import (
     Combine,
     Join,
     Kind,
-    Layer,
     Layers,
     ProbeName,
     Transform,
@@ -42,6 +42,7 @@ from layertap_engine.options import (
     check_positive,
     check_seed,
 )
+from layertap_engine.taps import Sites
 
 TRIALS, RANK = 10, 128
 _CLASSIFIERS = ("linear", "mlp")
@@ -55,7 +56,7 @@ class _Setting:
 
     views: dict[str, View]
     reader: Reader
-    groups: dict[Layer, tuple[int, ...]]
+    spaces: list[Space]
     seed: int
     device: str
     workers: Callable[[str, int], AbstractContextManager[Workers]]
@@ -73,6 +74,7 @@ def probe(
     pairs: Inputs | Sequence[Inputs] = (),
     join: Join = "concat",
     layers: Layers = "all",
+    sites: Sites | None = None,
     combine: Combine | None = None,
     where: Where = (),
     transform: Transform | None = None,
@@ -114,7 +116,9 @@ def probe(
     views = open_stores([train if store is None else store, dev, test], where)
     reader, device = Reader(combine, join, transform, fit_on), choose_device(device, probe)
     start = partial(workers, threads=threads, torch=probe != "linear" or device != "cpu", quiet=quiet)
-    setting = _Setting(views, reader, reader.groups(list(views.values()), layers), check_seed(seed), device, start)
+    setting = _Setting(
+        views, reader, reader.spaces(list(views.values()), sites, layers), check_seed(seed), device, start
+    )
     result: Probe | StructuralProbe
     if probe == "structural":
         result = _probe_trees(setting, rank or RANK)
@@ -152,7 +156,7 @@ def _probe_labels(
         examples[split] = find_examples(view, kind, target, lists.get(split), exclude, valid)
     _warn_of_idle_exclusions(examples, exclude, target)
     task = Task(make_splits(views, examples, setting.seed), target)
-    study = Study(task, setting.reader, setting.groups, setting.seed)
+    study = Study(task, setting.reader, setting.spaces, setting.seed)
     study.add_layers(mdl=mdl)
     if conditional:
         study.add_conditional()
@@ -181,10 +185,10 @@ def _probe_labels(
         majority=float(np.mean(task.labels[2] == np.bincount(task.labels[0]).argmax())),
         h_t=study.h_t,
         h_t_given_word=study.h_t_given_word,
-        layers=tuple(study.summarise(layer, outcomes) for layer in setting.groups),
+        layers=tuple(study.summarise(space, outcomes) for space in setting.spaces),
     )
     return result, partial(
-        save_predictions, task=task, scores={layer: outcomes[layer].scores for layer in setting.groups}
+        save_predictions, task=task, scores={space: outcomes[space.name].scores for space in setting.spaces}
     )
 
 
@@ -195,14 +199,17 @@ def _probe_trees(setting: _Setting, rank: int) -> StructuralProbe:
     splits = make_splits(views, {name: whole_sentences(view) for name, view in views.items()}, seed)
     trees = [Trees.of(split) for split in splits]
 
-    def job(layer: Layer) -> LayerStructure:
+    def job(space: Space) -> LayerStructure:
         rows = [split.examples.rows for split in splits]
-        vectors = setting.reader.vectors([split.view for split in splits], rows, setting.groups[layer])
-        return fit_structure(layer, vectors, trees, rank, seed, setting.device, pool.ticker(f"layer {layer}"))
+        vectors = setting.reader.vectors([split.view for split in splits], rows, space.site, space.layers)
+        fitted = fit_structure(
+            space.layer, vectors, trees, rank, seed, setting.device, pool.ticker(f"layer {space.name}")
+        )
+        return replace(fitted, site=space.site)
 
     heading = f"Training structural probes on {len(trees[0]):,} sentences ({setting.device})"
-    with setting.workers(heading, len(setting.groups)) as pool:
-        layers = pool.run([partial(job, layer) for layer in setting.groups])
+    with setting.workers(heading, len(setting.spaces)) as pool:
+        layers = pool.run([partial(job, space) for space in setting.spaces])
     recovered, arcs, _ = trees[2].score(trees[2].chain())
     chain = float(recovered.sum() / max(1, arcs.sum()))
     return StructuralProbe(views["train"].model.name, rank, seed, Sizes(*map(len, trees)), chain, tuple(layers))

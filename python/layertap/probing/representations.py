@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from layertap.featurizing.gather import Gatherer, recipe_for
 from layertap.probing.inputs import Vectors, standardised
-from layertap.spaces import group_layers
+from layertap.spaces import Space, by_view, layers_of, raw_spaces
 from layertap.store import Store, settle_transform, view_of
 from layertap.transforms import Transformer
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
-from layertap_engine.options import Combine, Join, Layer, Layers, Transform, check_choice
+from layertap_engine.options import Combine, Join, Layers, Transform, check_choice
+from layertap_engine.taps import Site, Sites
 from layertap_kernels.arrays import Ints
 
 
@@ -23,20 +24,22 @@ class Reader:
     transform: Transform | None
     fit_on: Store | PathLike | None
 
-    def groups(self, views: Sequence[View], layers: Layers) -> dict[Layer, tuple[int, ...]]:
-        """The layers of each probe, by its name. Every store must have them."""
-        chosen = views[0].resolve(layers)
-        for view in views:
-            view.resolve(chosen)
+    def spaces(self, views: Sequence[View], sites: Sites | None, layers: Layers) -> list[Space]:
+        """One for each probe, on the first store. Every store must have them."""
         check_choice("join", self.join, Join)
-        settle_transform(views[0], chosen, self.transform, self.fit_on)
-        return group_layers(chosen, self.combine)
+        spaces = raw_spaces(views[0], sites, layers, self.combine)
+        for view, own in by_view(spaces):
+            for other in views:
+                other.at(view.site).resolve(layers_of(own))
+            settle_transform(view, layers_of(own), self.transform, self.fit_on)
+        return spaces
 
-    def vectors(self, views: Sequence[View], rows: Sequence[Ints], layers: Sequence[int]) -> list[Vectors]:
+    def vectors(self, views: Sequence[View], rows: Sequence[Ints], site: Site, layers: Sequence[int]) -> list[Vectors]:
         """For train, dev and test."""
+        views = [view.at(site) for view in views]
         train, scaling = views[0].whole, {}
         if self.transform:
-            source = train.only(rows[0]) if self.fit_on is None else view_of(self.fit_on)
+            source = train.only(rows[0]) if self.fit_on is None else view_of(self.fit_on).at(site)
             scaling = dict(Transformer.parse(self.transform).fit(source, layers))
         recipe = recipe_for(train, layers, scaling, self.combine or "concat", self.join)
         return standardised([Gatherer(view, layers, recipe) for view in views], rows)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from layertap_engine.options import Join, Kind, Layer
+from layertap_engine.taps import Site
 
 Interval = tuple[float, float]
 """95%, from resampling the test split's records. It does not cover the luck of training."""
@@ -64,6 +65,7 @@ class LayerProbe:
     controls: tuple[Control, ...]
     conditional: Conditional | None
     mdl: CodeLength | None
+    site: Site = "layer"
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,7 @@ class LayerStructure:
     spearman: float | None
     """Between true and predicted distances. None if no test sentence has 5 to 50 words."""
     dev_loss: float
+    site: Site = "layer"
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from layertap_engine.taps import Placed, place_name
+
 PALETTE = ("#2a6fdb", "#e8710a", "#1a9c6b", "#c2378f", "#7d55c7", "#a88400", "#0e9bb5", "#d23c3c", "#6b7a2a", "#7a6a5f")
 
 
@@ -73,5 +75,5 @@ class Sheet:
     tables: Sequence[Table] = ()
 
 
-def ticks_of(values: Iterable[object]) -> list[str]:
-    return list(map(str, values))
+def ticks_of(places: Iterable[Placed]) -> list[str]:
+    return list(map(place_name, places))

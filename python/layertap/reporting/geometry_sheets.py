@@ -6,10 +6,11 @@ from layertap.meanings.results import Senses
 from layertap.measuring.results import Comparison, Geometry, LayerGeometry, WordCosine
 from layertap.reporting.charts import Chart, Dots, Heatmap, Line, Lines, Sheet, Table, ticks_of
 from layertap_engine.options import transform_name
+from layertap_engine.taps import place_name
 
 
 def geometry_sheet(result: Geometry) -> Sheet:
-    ticks = ticks_of(one.layer for one in result.layers)
+    ticks = ticks_of(result.layers)
     variants = {"raw": result.layers} | {transform_name(name): own for name, own in result.transformed.items()}
 
     def lines(figure: Callable[[LayerGeometry], float | None]) -> list[Line]:
@@ -41,7 +42,7 @@ def geometry_sheet(result: Geometry) -> Sheet:
     charts = [Lines(title, ticks, own, note) for title, (own, note) in measures.items() if _has_values(own)]
     rows = [
         (
-            str(one.layer),
+            place_name(one),
             ", ".join(f"{own.dim} ({own.share:.0%})" for own in one.top_dims[:3]),
             _words(one.most_contextual),
             _words(one.least_contextual),
@@ -60,19 +61,19 @@ def comparison_sheet(result: Comparison) -> Sheet:
         Line("mean cosine by row", [one.cosine for one in layers]),
     ]
     charts: list[Chart] = [
-        Lines("By layer", ticks_of(one.layer for one in layers), [own for own in lines if _has_values([own])]),
+        Lines("By layer", ticks_of(layers), [own for own in lines if _has_values([own])]),
         Heatmap(
             "Linear CKA across layers",
             result.cka,
             "layer of the second",
-            ticks_of(result.second_layers),
+            result.second_layers,
             "layer of the first",
-            ticks_of(result.first_layers),
+            result.first_layers,
             f"On {result.cka_rows:,} rows.",
             (0, 1),
         ),
     ]
-    rows = [(str(one.layer), _words(one.most_changed)) for one in layers if one.most_changed]
+    rows = [(place_name(one), _words(one.most_changed)) for one in layers if one.most_changed]
     tables = [Table("The words that changed most", ("Layer", "Words"), rows)] if rows else []
     return Sheet("Comparison", f"{first} against {second}, {transform_name(result.transform)}", charts, tables)
 
@@ -80,7 +81,7 @@ def comparison_sheet(result: Comparison) -> Sheet:
 def senses_sheet(result: Senses) -> Sheet:
     layers, last = result.layers, result.layers[-1]
     names = [f"sense {number} ({sense.count:,})" for number, sense in enumerate(last.senses)]
-    charts: list[Chart] = [Dots(f"Layer {last.layer}", result.points, result.assigned, names)] if names else []
+    charts: list[Chart] = [Dots(f"Layer {place_name(last)}", result.points, result.assigned, names)] if names else []
     lines = [
         Line("silhouette", [one.silhouette for one in layers]),
         Line("adjusted Rand index", [one.adjusted_rand for one in layers]),
@@ -88,7 +89,7 @@ def senses_sheet(result: Senses) -> Sheet:
     ]
     if (lines := [own for own in lines if _has_values([own])]) and (len(layers) > 1 or not charts):
         levels = {} if result.majority is None else {"commonest sense": result.majority}
-        charts.append(Lines("By layer", ticks_of(one.layer for one in layers), lines, levels=levels))
+        charts.append(Lines("By layer", ticks_of(layers), lines, levels=levels))
     if last.groups:
         shares = [Line(name, [group.shares[at] for group in last.groups]) for at, name in enumerate(names)]
         charts.append(Lines("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))

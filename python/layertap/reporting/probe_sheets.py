@@ -5,7 +5,7 @@ from layertap.reporting.charts import Line, Lines, Sheet, ticks_of
 
 
 def probe_sheet(result: Probe) -> Sheet:
-    layers, ticks = result.layers, ticks_of(one.layer for one in result.layers)
+    layers, ticks = result.layers, ticks_of(result.layers)
     bits = [Line("probe", [one.h_t_given_r for one in layers], [one.h_t_given_r_interval for one in layers])]
     accuracy = [Line("probe", [one.accuracy for one in layers], [one.accuracy_interval for one in layers])]
     for controls in zip(*(one.controls for one in layers), strict=True):
@@ -27,7 +27,7 @@ def probe_sheet(result: Probe) -> Sheet:
 
 
 def structure_sheet(result: StructuralProbe) -> Sheet:
-    layers, ticks = result.layers, ticks_of(one.layer for one in result.layers)
+    layers, ticks = result.layers, ticks_of(result.layers)
     uuas = Line("probe", [one.uuas for one in layers], [one.uuas_interval for one in layers])
     charts = [
         Lines(

@@ -16,14 +16,15 @@ from layertap.reporting.page import plotly_script, render_page
 from layertap.reporting.sense_maps import map_sheet, sense_map, suggest_words
 from layertap.reporting.sheets import SHEETS, load_result, sheet_of
 from layertap.selection import Where, parse_words
-from layertap.spaces import Space, spaces_of
-from layertap.store import Store, scaling_for, view_of
+from layertap.spaces import Space, layers_of, raw_spaces, transformed
+from layertap.store import Store, view_of
 from layertap.transforms import Transformer
 from layertap.vocabulary import Vocabulary
 from layertap.workers import workers
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.options import Combine, Layers, Match, Transform, check_seed, transform_name
+from layertap_engine.taps import Sites, place_name
 
 MOST_WORDS = 40
 _FIGURE_FORMATS = (".png", ".svg")
@@ -38,6 +39,7 @@ def report(
     by: str | None = None,
     results: object = (),
     layers: Layers = "all",
+    sites: Sites | None = None,
     combine: Combine | None = None,
     where: Where = (),
     transform: Transform = "zscore",
@@ -55,8 +57,8 @@ def report(
     path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), check_seed(seed)
     plotly_script()
     view, given, transform = view_of(store, where), _load(results), str(Transformer.parse(transform))
-    chosen, wanted = view.resolve(layers), parse_words(words)
-    raw = spaces_of(view, chosen, combine, {})
+    view.require_vectors()
+    raw, wanted = raw_spaces(view, sites, layers, combine), parse_words(words)
     vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
     mapped = _settle_words(vocabulary, wanted, raw[-1], seed)
     if by and mapped:
@@ -65,9 +67,19 @@ def report(
     given = [one for one in given if one is not measured]
     names = _figure_names(figures, mapped, given, overwrite=overwrite)
 
-    variants = [raw, spaces_of(view, chosen, combine, scaling_for(view, chosen, transform, fit_on))]
-    shared = {"layers": chosen, "combine": combine, "transform": transform, "fit_on": fit_on, "match": match}
-    measured = measured or geometry(Store(view), **shared, seed=seed, threads=threads, quiet=quiet)  # type: ignore[arg-type]
+    variants = [raw, transformed(raw, transform, fit_on)]
+    measured = measured or geometry(
+        Store(view),
+        layers=layers_of(raw),
+        sites=[space.site for space in raw],
+        combine=combine,
+        transform=transform,
+        fit_on=fit_on,
+        match=match,
+        seed=seed,
+        threads=threads,
+        quiet=quiet,
+    )
     total = 2 * len(raw) * len(mapped)
     with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, threads, quiet=quiet) as pool:
         maps = pool.run(
@@ -75,7 +87,7 @@ def report(
         )
 
     sheets = list(map(sheet_of, [measured, *given]))
-    ticks, variant_names = ticks_of(space.name for space in raw), ["raw", transform_name(transform)]
+    ticks, variant_names = ticks_of(raw), ["raw", transform_name(transform)]
     data = {
         "title": view.contents.path.name if view.contents.path else "A store in memory",
         "facts": [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"],
@@ -142,5 +154,5 @@ def _figure_names(
 def _anisotropy(measured: Geometry, transform: str, spaces: Sequence[Space]) -> list[list[float | None]]:
     """Raw and transformed, by layer. A saved result may lack some."""
     variants = measured.layers, measured.transformed.get(transform, ())
-    by_layer = [{one.layer: one.anisotropy for one in own} for own in variants]
+    by_layer = [{place_name(one): one.anisotropy for one in own} for own in variants]
     return [[own.get(space.name) for space in spaces] for own in by_layer]

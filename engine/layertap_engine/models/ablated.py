@@ -1,0 +1,70 @@
+"""A model with parts taken away.
+
+Positions and heads are switched off as it runs, so a sweep over all heads shares one cached copy of the weights.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from layertap_engine.ablations import OF_THE_INPUT, ablated_heads
+from layertap_engine.errors import InputError
+from layertap_engine.models.checkpoint import Tensor
+from layertap_engine.models.model import Model
+from layertap_engine.models.network import Network, Norm
+from layertap_kernels.arrays import Floats
+
+_DEVIATION = 0.02  # BERT and GPT-2 start their training from this
+
+
+def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
+    """Those of the `ablations` that are of the input, or that the checkpoint has already, change nothing here."""
+    if not (own := tuple(name for name in ablations if name not in (*OF_THE_INPUT, *model.ablated))):
+        return model
+    if not isinstance(network := model.body, Network):
+        raise InputError(
+            f"--ablate {own[0]} changes the model, and {model.card.name} runs on the transformers back end, which "
+            "cannot. Use a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 checkpoint, on another --backend."
+        )
+    card, blocks = model.card, list(network.blocks)
+    if "weights" in own:
+        network = _drawn_anew(network, seed)
+        blocks = list(network.blocks)
+        card = replace(card, hash=hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest())
+    for kind, layer, head in ablated_heads(own):
+        if not (1 <= layer <= network.depth and head < network.heads):
+            raise InputError(
+                f"{card.name} has no head {layer}.{head}. Give --ablate a block from 1 to {network.depth}, "
+                f"and a head from 0 to {network.heads - 1}."
+            )
+        block = blocks[layer - 1]
+        blocks[layer - 1] = (
+            replace(block, uniform_heads=(*block.uniform_heads, head))
+            if kind == "uniform"
+            else replace(block, zero_heads=(*block.zero_heads, head))
+        )
+    embeddings = replace(network.embeddings, positioned="position" not in ablations)
+    return replace(model, card=card, body=replace(network, embeddings=embeddings, blocks=tuple(blocks), ablations=own))
+
+
+def _drawn_anew(part: Any, seed: int) -> Any:
+    """As before training: norms that do nothing, no biases, and normal matrices."""
+    if isinstance(part, Tensor):
+
+        def draw() -> Floats:
+            chance = np.random.default_rng([seed % 2**64, xxhash.xxh3_64_intdigest(part.name.encode())])
+            return chance.standard_normal(part.shape, np.float32) * np.float32(_DEVIATION)
+
+        return replace(part, load=draw if len(part.shape) > 1 else lambda: np.zeros(part.shape, np.float32))
+    if isinstance(part, Norm):
+        ones = replace(part.weight, load=lambda: np.ones(part.weight.shape, np.float32))
+        return replace(part, weight=ones, bias=_drawn_anew(part.bias, seed))
+    if isinstance(part, tuple):
+        return tuple(_drawn_anew(one, seed) for one in part)
+    if is_dataclass(part) and not isinstance(part, type):
+        return replace(part, **{field.name: _drawn_anew(getattr(part, field.name), seed) for field in fields(part)})
+    return part
