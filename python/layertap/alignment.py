@@ -1,12 +1,17 @@
-"""Whether two stores go together: vectors of one kind, or rows that stand for the same things."""
+"""Whether two stores go together: vectors of one kind, rows that stand for the same things, or texts in common."""
 
 import logging
 from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from layertap.view import View
 from layertap_engine.errors import InputError
+from layertap_kernels.arrays import Ints
+
+_USUAL_REPEATS = 0.15
 
 log = logging.getLogger("layertap")
 
@@ -53,3 +58,17 @@ def row_difference(view: View, other: View) -> str | None:
             row = unequal[0]
             return f'the {column} of row {row} is "{theirs[row]!s:.40}" against "{ours[row]!s:.40}"'
     return "they come from other texts"
+
+
+def record_texts(view: View, records: Ints) -> pa.ChunkedArray:
+    """With a pair's two texts joined by a space."""
+    table = view.whole.records
+    columns = [table[name].cast(pa.large_string()) for name in ("text", "text_pair") if name in table.column_names]
+    texts = pc.binary_join_element_wise(*columns, pa.scalar(" ", pa.large_string()))
+    return texts.take(np.searchsorted(table["record"], records))
+
+
+def warn_of_overlap(tested: pa.ChunkedArray, others: pa.ChunkedArray, name: str) -> None:
+    """Given the texts of the test split's records, and those of the split that has this `name`."""
+    if (shared := np.count_nonzero(pc.is_in(tested, others.combine_chunks()))) > _USUAL_REPEATS * len(tested):
+        log.warning("%d of %d test records also occur in %s, so the figures are too good.", shared, len(tested), name)

@@ -53,7 +53,12 @@ def where_clauses(where: Where) -> tuple[str, ...]:
 
 
 def parse_words(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
-    """From `mouse,bank`, `@FILE` or a path, with one word on each line, or a list. In a fixed order."""
+    """In a fixed order."""
+    return tuple(sorted(words_in_order(words)))
+
+
+def words_in_order(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
+    """From `mouse,bank`, `@FILE` or a path, with one word on each line, or a list."""
     if words is None:
         return ()
     if isinstance(words, os.PathLike) or (isinstance(words, str) and words.startswith("@")):
@@ -62,10 +67,10 @@ def parse_words(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
             if isinstance(line, Fault):
                 raise InputError(f"{name}, line {number} is not UTF-8 text. Save the list of words as UTF-8.")
             words.append(line)
-    found = {str(word).strip() for word in (words.split(",") if isinstance(words, str) else words)} - {""}
-    if not found:
+    stripped = (str(word).strip() for word in (words.split(",") if isinstance(words, str) else words))
+    if not (found := tuple(dict.fromkeys(filter(None, stripped)))):
         raise InputError("--words names no word. Write mouse,bank or @FILE, or leave it out.")
-    return tuple(sorted(found))
+    return found
 
 
 def _alternatives(wanted: object) -> list[object]:

@@ -71,7 +71,9 @@ class Transformer:
                 raise InputError(f"{source.name} has {rows} valid rows to take statistics from. Fit on another store.")
             if self.kind == "whiten" and rows < 2 * (kept := self.count or source.width):
                 log.warning(
-                    "Whitening %d dimensions on %d rows fits their noise. Use whiten:K, or --fit-on.", kept, rows
+                    "Whitening %d dimensions on %d rows fits their noise. Keep fewer with whiten:K, or use --fit-on.",
+                    kept,
+                    rows,
                 )
             for layer in missing:
                 source.fits[str(self), layer] = self._fit_layer(source, layer, moments[layer])
@@ -89,7 +91,8 @@ class Transformer:
         variances, directions = _principal_axes(source, layer, moments)
         if self.kind == "abtt":
             top = directions[: self.count or max(1, source.width // 100)]
-            return Affine(moments.mean, ones, removed=top.astype(np.float32))
+            rest = len(top) < len(directions)  # otherwise only rounding error would be left
+            return Affine(moments.mean, ones * rest, removed=top.astype(np.float32))
         variances, directions = variances[: self.count], directions[: self.count]
         return Affine(moments.mean, ones, matrix=(directions.T / np.sqrt(variances) @ directions).astype(np.float32))
 

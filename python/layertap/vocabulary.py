@@ -63,6 +63,8 @@ class Vocabulary:
             commonest = {one.lower(): one for one in Vocabulary(self.view, self.match).words[:50_000]}
             close = [commonest[one] for one in difflib.get_close_matches(word.lower(), commonest, cutoff=0.75)]
             remedy = f"Did you mean {' or '.join(close)}?" if close else f"Check {flag}, --match and --where."
+            if (unit := self.view.options.unit) != "word":
+                remedy = f"Its rows are {unit}s. {remedy if close else 'Extract with --unit word.'}"
             raise InputError(f'{self.view.name} has no row for "{word}". {remedy}')
         return number
 

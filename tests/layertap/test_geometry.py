@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 
 import layertap
 from layertap.measuring import survey
-from layertap.measuring.wordsim import Ratings
+from layertap.measuring.ratings import Ratings
 from reference import WORDS, save_tiny_bert
 
 
@@ -101,6 +101,8 @@ def test_word_similarity_and_its_coverage(treebank, write, cli):
         '# a comment\n"old",new,1.5\n\ncat, dog, 7\n',
         "old new  1.5\ncat dog 7",
         "old;new;1,5\ncat;dog;7\n",
+        ",w1,w2,y\n0,old,new,1.5\n1,cat,dog,7\n",
+        "w1,w2,pair_id,2,mean\nold,new,1,9,1.5\ncat,dog,2,9,7\n",
     ],
 )
 def test_ratings_are_read_in_their_usual_layouts(write, content):
@@ -108,9 +110,17 @@ def test_ratings_are_read_in_their_usual_layouts(write, content):
     assert (ratings.pairs, ratings.scores) == ([("old", "new"), ("cat", "dog")], [1.5, 7])
 
 
-def test_a_line_without_a_rating_is_named(write):
-    with pytest.raises(layertap.InputError, match="line 2 has no rating"):
-        Ratings.read(write("a.txt", "old\tnew\t1\ncat\tdog\n"))
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("old\tnew\t1\ncat\tdog\nup\tdown\t2\n", "line 2 has 2 fields"),
+        ("old,new,NA,4\ncat,dog,7,5\n", "line 1 has the rating 'NA'"),
+        ("a,b,x,y\nold,new,1,2\n", "several columns of numbers"),
+    ],
+)
+def test_ratings_are_never_guessed(write, content, message):
+    with pytest.raises(layertap.InputError, match=message):
+        Ratings.read(write("a.txt", content))
 
 
 def test_what_the_rows_cannot_give_is_none(cli, treebank, tmp_path):

@@ -139,3 +139,16 @@ def test_a_saved_result_loads_as_it_was(made, tmp_path):
 def test_a_file_that_is_no_result_is_refused(cli, made, write, tmp_path, content):
     result = cli("report", made.store.path, "-o", tmp_path / "a.html", "--results", write("x.json", content))
     assert (result.code, "x.json is not" in result.err) == (2, True)
+
+
+def test_a_saved_geometry_stands_in_only_for_the_same_vectors(made, tmp_path):
+    def geometries(**options):
+        page = layertap.report(
+            made.store, tmp_path / "a.html", words="mouse", layers=1, overwrite=True, quiet=True, **options
+        )
+        return page.read_text().count('"title": "Geometry"')
+
+    saved = layertap.geometry(made.store, layers=1, quiet=True)
+    assert geometries(results=saved) == 1
+    for change in ({"where": "kind=plain"}, {"transform": "center"}, {"fit_on": made.store.select(text="and")}):
+        assert geometries(results=saved, **change) == 2

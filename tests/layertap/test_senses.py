@@ -146,3 +146,8 @@ def test_a_mistake_names_its_remedy(dated, cli, flags, message):
     result = cli("senses", dated.path, *flags)
     assert result.code == 2
     assert message in result.err
+
+
+def test_testing_on_the_training_rows_warns(dated, caplog):
+    layertap.senses(dated, target="late", test=dated, layers=1, quiet=True)
+    assert "so the figures are too good" in caplog.text

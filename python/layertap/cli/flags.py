@@ -59,9 +59,12 @@ where = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 combine = choice("--combine", Combine, "Make one vector of the layers. Otherwise each stands alone.", optional=True)
-TRANSFORMS = "zscore, center, abtt[:K] (all but the top K components), whiten[:K] or drop-rogue[:K]."
+TRANSFORMS = (
+    "zscore, center, abtt[:K] (removes K components, by default width/100), whiten[:K] (keeps K, by default all) "
+    "or drop-rogue[:K] (zeroes K dimensions, by default 3)."
+)
 transform = click.option("--transform", metavar="NAME", help=f"Applied to each layer first: {TRANSFORMS}")
-fit_on = click.option("--fit-on", metavar="STORE", help="Fit the transform on this store.")
+fit_on = click.option("--fit-on", metavar="STORE", help="Fit the transform on this store, not on all rows of its own.")
 quiet = click.option("--quiet", is_flag=True, callback=_hush, help="Show no progress.")
 no_vectors = click.option("--no-vectors", is_flag=True, help="Gather statistics without storing the vectors.")
 match = choice("--match", Match, "When two spellings are one word. lemma needs a lemma column.")

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     help=f"Measured beside the raw vectors. Repeatable: none, {flags.TRANSFORMS}",
 )
 @flags.fit_on
-@click.option("--wordsim", multiple=True, metavar="FILE", help="Score a list of rated word pairs. Repeatable.")
+@click.option("--wordsim", multiple=True, metavar="FILE", help="Score a table of word, word and rating. Repeatable.")
 @flags.match
 @flags.min_count
 @flags.top(5, "How many dimensions and words to list.")
@@ -43,7 +43,9 @@ def geometry(as_json: bool, **options: Any) -> None:
     layertap geometry dev.store
     layertap geometry dev.store --transform zscore --transform abtt:3 --wordsim SimLex-999.txt
 
-    Adjusted figures, in brackets, are less what rows taken at random would give.
+    "r² less K" is between cosines with and without the top K dimensions. "explainable" is the first singular value's
+    share of the squares of a word's occurrences, on a sample. In brackets, a figure is adjusted: that of all rows
+    together is subtracted.
     """
     (show_json if as_json else _show_geometry)(layertap.geometry(**options))
 
@@ -56,7 +58,7 @@ def geometry(as_json: bool, **options: Any) -> None:
 @flags.combine
 @flags.where
 @flags.transform
-@click.option("--fit-on", multiple=True, metavar="STORE", help="Fit the transform on this store. Give one for each.")
+@click.option("--fit-on", multiple=True, metavar="STORE", help="Fit the transform on this: one for both, or one each.")
 @flags.match
 @flags.min_count
 @flags.top(5, "How many words to list.")
@@ -74,8 +76,10 @@ def compare(as_json: bool, **options: Any) -> None:
 
 
 def _show_geometry(result: "Geometry") -> None:
-    click.echo(f"{result.rows:,} rows, and {result.words:,} words that occur {result.min_count} times or more")
-    variants = {"raw": result.layers} | {transform_name(name): own for name, own in result.transformed.items()}
+    from layertap.measuring.results import variants_of
+
+    click.echo(f"{result.rows:,} rows. Words seen {result.min_count} times or more: {result.words:,}")
+    variants = variants_of(result)
     for name, layers in variants.items():
         _show_measures(name, layers)
     if result.words:
@@ -93,7 +97,7 @@ def _show_geometry(result: "Geometry") -> None:
 
 def _show_measures(name: str, layers: Sequence["LayerGeometry"]) -> None:
     most = len(layers[0].r2)
-    heads = "layer", "anisotropy", "top dim (share)", "r² less 1", f"less {most}", "IsoScore"
+    heads = "layer", "anisotropy", "top dim (share)", "r² less 1", f"r² less {most}", "IsoScore"
     rows = [(*heads, "self-similarity", "intra-sentence", "explainable")]
     rows += [
         (

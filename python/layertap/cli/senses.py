@@ -23,7 +23,7 @@ _REACH = 55
 @flags.match
 @click.option("--clusters", type=int, metavar="N", help="How many senses. By default, the silhouette picks 1 to 8.")
 @click.option("--target", metavar="COLUMN", help="The true senses, to hold the clusters against or to train on.")
-@click.option("--test", metavar="STORE", help="Give each of its occurrences the sense with the nearest centroid.")
+@click.option("--test", metavar="STORE", help="Disambiguate its occurrences by nearest centroid. --where applies.")
 @click.option("--by", metavar="COLUMN", help="Measure the change between groups, such as year or source.")
 @click.option("--sentence", metavar="TEXT", help="Find the occurrences nearest to the word in this sentence.")
 @click.option("--model", metavar="ID|FOLDER", help="For --sentence, if the store's model has moved.")
@@ -45,7 +45,7 @@ def senses(as_json: bool, **options: Any) -> None:
     layertap senses corpus.store --word mouse --by year --sentence "Click the mouse."
     layertap senses train.store --target sense --test test.store --layers 9-12 --combine sum
 
-    Every layer gets its figures. The sentences are those of the last of --layers.
+    Every layer gets its figures, and the highest of --layers its sentences. A silhouette under 0.2 means one sense.
     """
     (show_json if as_json else _show)(layertap.senses(**options))
 
@@ -58,6 +58,8 @@ def _show(result: "Senses") -> None:
     rows = list(map(_figures, result.layers))
     click.echo()
     table([list(rows[0]), *(list(row.values()) for row in rows)], ">" * len(rows[0]))
+    if any((one.site, one.layer) == ("layer", 0) and len(one.senses) > 1 for one in result.layers):
+        click.echo("Layer 0 has seen no context. Its clusters are positions and spellings.")
     last = result.layers[-1]
     for number, sense in enumerate(last.senses):
         labels = ", ".join(f"{printable(name)} {count:,}" for name, count in list(sense.labels.items())[:5])

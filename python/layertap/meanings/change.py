@@ -6,7 +6,7 @@ import numpy as np
 
 from layertap.meanings.labels import Labels
 from layertap.meanings.results import Change, Group
-from layertap.measuring.results import figure
+from layertap.measuring.results import finite
 from layertap_kernels.arrays import Doubles, Ints
 from layertap_kernels.cosines import UnitSums
 
@@ -19,7 +19,7 @@ def changes(by: Labels, assigned: Ints, senses: int, sums: UnitSums) -> tuple[tu
     np.add.at(counts, (by.numbers[known], assigned[known]), 1)
     shares = counts / counts.sum(axis=1, keepdims=True)
     groups = tuple(
-        Group(name, int(count), tuple(own.tolist()), figure(1 - cosine))
+        Group(name, int(count), tuple(own.tolist()), finite(1 - cosine))
         for name, count, own, cosine in zip(by.names, sums.counts, shares, sums.within(), strict=True)
     )
     pairs = combinations(range(len(groups)), 2) if len(groups) <= _ALL_PAIRS else pairwise(range(len(groups)))

@@ -1,6 +1,6 @@
 """The text around some rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,8 +24,8 @@ class Context(NamedTuple):
 
 def contexts_of(view: View, rows: Ints) -> dict[int, Context]:
     """By row number. This streams the records, and keeps only what it returns."""
-    by_record: dict[int, list[tuple[int, dict[str, int]]]] = {}
-    for numbers, batch in view.only(rows).walk(["record", "index", "segment", "start", "end"], LABEL_ROWS):
+    by_record: dict[int, list[tuple[int, dict[str, Any]]]] = {}
+    for numbers, batch in view.only(rows).walk(["record", "index", "segment", "start", "end", "text"], LABEL_ROWS):
         for number, row in zip(numbers.tolist(), batch.to_pylist(), strict=True):
             by_record.setdefault(row["record"], []).append((number, row))
     contexts, wanted = {}, pa.array(np.array(list(by_record), np.int64))
@@ -34,7 +34,8 @@ def contexts_of(view: View, rows: Ints) -> dict[int, Context]:
         for record in block.select(names).filter(pc.is_in(block["record"], wanted)).to_pylist():
             for number, row in by_record[record["record"]]:
                 text = record["text_pair" if row["segment"] else "text"]
-                contexts[number] = Context(row["record"], row["index"], *_around(text, row["start"], row["end"]))
+                before, own, after = _around(text, row["start"], row["end"])
+                contexts[number] = Context(row["record"], row["index"], before, own or row["text"], after)
     return contexts
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from layertap.alignment import record_texts, warn_of_overlap
 from layertap.featurizing.gather import blocks
 from layertap.meanings.labels import Labels
 from layertap.spaces import Space
@@ -38,6 +39,11 @@ class Disambiguation:
         self.trained, self.tested = len(self._train_rows), len(self._test_rows)
         self.unseen = int(np.count_nonzero(self._truth < 0))
         self.majority = self._correct(slice(None), lambda _, centroids: sizes[centroids]) / self.tested
+        known_texts, texts = (
+            record_texts(own.view, np.unique(own.view.whole.places[0][rows]))
+            for own, rows in ((train, self._train_rows), (test, self._test_rows))
+        )
+        warn_of_overlap(texts, known_texts, "train")
         if self.unseen:
             log.warning(
                 "%d test occurrences have a word or a sense that training lacks, and count as wrong.", self.unseen

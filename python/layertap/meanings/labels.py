@@ -1,5 +1,6 @@
 """A column's values for some rows, as numbered groups."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -29,11 +30,12 @@ class Labels:
             )
         values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
         distinct = pc.unique(values.filter(pc.invert(values.is_null(nan_is_null=True))))
+        distinct = distinct.filter(pc.not_equal(distinct.cast(pa.large_string()), ""))
         if not len(distinct):
             raise InputError(f"{view.name} has no {column} for any of these rows. Check --{flag}.")
         distinct = distinct.sort()
-        if all(isinstance(one, str) and one.isdecimal() and len(one) < 19 for one in distinct.to_pylist()):
-            distinct = distinct.take(np.argsort(list(map(int, distinct.to_pylist())), kind="stable"))
+        with suppress(pa.ArrowException):
+            distinct = distinct.take(pc.sort_indices(distinct.cast(pa.float64())))
         numbers = np.asarray(pc.index_in(values, distinct).fill_null(-1), np.int64)
         return cls(distinct.cast(pa.large_string()).to_pylist(), numbers)
 

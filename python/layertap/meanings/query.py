@@ -1,7 +1,7 @@
 """Run a new sentence through a store's model, as the store's own sentences were."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 
 from layertap.view import View
@@ -11,14 +11,16 @@ from layertap_engine.corpus.filters import word_key
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
 from layertap_engine.models.model import load_model
-from layertap_engine.options import Reading
+from layertap_engine.options import Match, Reading
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
 
 log = logging.getLogger("layertap")
 
 
-def encode_word(view: View, sentence: str, forms: Collection[str], model: PathLike | None) -> tuple[View, int]:
+def encode_word(
+    view: View, sentence: str, forms: Sequence[str], match: Match, model: PathLike | None
+) -> tuple[View, int]:
     """A store of the sentence, and its first row that is one of the word's `forms`."""
     card, options = view.model, view.options
     try:
@@ -30,10 +32,12 @@ def encode_word(view: View, sentence: str, forms: Collection[str], model: PathLi
     options = replace(options, unit="word", spans=None) if options.spans else options
     extractor = Extractor(loaded, options, "auto", threads=1)
     own = View(run_in_memory(extractor, corpus_in_memory([sentence], Columns(None, None)), Reading()))
-    keys, texts = {word_key(form, "casefold") for form in forms}, own.table(["text"])["text"].to_pylist()
-    rows = [row for row, text in enumerate(texts) if word_key(text, "casefold") in keys and own.valid[row]]
+    keys, texts = {word_key(form, match) for form in forms}, own.table(["text"])["text"].to_pylist()
+    rows = [row for row, text in enumerate(texts) if word_key(text, match) in keys and own.valid[row]]
     if not rows:
-        raise InputError(f'--sentence does not hold "{min(forms)}" as a {options.unit} by itself. Put it in.')
+        raise InputError(
+            f'--sentence does not hold "{forms[0]}" as a {options.unit} by itself, or it was truncated. Put it in.'
+        )
     if len(rows) > 1:
         log.warning("--sentence holds the word %d times. This is about the first.", len(rows))
     return own, rows[0]

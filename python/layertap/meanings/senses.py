@@ -13,7 +13,7 @@ from layertap.meanings.induction import Induction, Question
 from layertap.meanings.labels import Labels
 from layertap.meanings.query import encode_word
 from layertap.meanings.results import LayerSenses, Senses
-from layertap.reporting.saving import Saver
+from layertap.saving import Saver
 from layertap.selection import Where
 from layertap.spaces import Space, raw_spaces, transformed
 from layertap.store import Store, view_of
@@ -75,7 +75,7 @@ def senses(
         rows = vocabulary.all_occurrences()[0]
         labels = Labels.of(view, rows, target, "target") if target else None
         groups = _groups(view, rows, by) if by else None
-        query = None if sentence is None else encode_word(view, sentence, _forms(view, rows, word), model)
+        query = None if sentence is None else encode_word(view, sentence, _forms(view, rows, word), match, model)
         question = Question(rows, clusters, labels, groups, query, top, seed)
     spaces = transformed(spaces, transform, fit_on)
 
@@ -120,6 +120,8 @@ def senses(
 def _check_together(
     word: object, target: object, test: object, sentence: object, model: object, **others: object
 ) -> None:
+    if not isinstance(word, str | None):
+        raise InputError(f"--word cannot be {word!r:.60}. Give one word, as a string.")
     if test is not None and not target:
         raise InputError("--test scores the senses in a column. Name it with --target.")
     if model and sentence is None:
@@ -139,9 +141,9 @@ def _vocabulary(view: View, match: Match, word: str | None) -> Vocabulary:
     return vocabulary
 
 
-def _forms(view: View, rows: Ints, word: str) -> set[str]:
+def _forms(view: View, rows: Ints, word: str) -> list[str]:
     """A new sentence has no lemmas, so there the word is any spelling that it has in the store."""
-    return {word, *view.only(rows).table(["text"])["text"].unique().to_pylist()}
+    return [word, *view.only(rows).table(["text"])["text"].unique().to_pylist()]
 
 
 def _groups(view: View, rows: Ints, by: str) -> Labels:

@@ -1,5 +1,6 @@
 """`layertap.compare`."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,9 +11,9 @@ from layertap.alignment import row_difference
 from layertap.anisotropy import require_a_pair
 from layertap.measuring.cka import cka, size_of, sizes_on
 from layertap.measuring.contextuality import lowest_words
-from layertap.measuring.results import Comparison, LayerComparison, figure
-from layertap.reporting.saving import Saver
+from layertap.measuring.results import Comparison, LayerComparison, finite
 from layertap.sampling import sample_rows
+from layertap.saving import Saver
 from layertap.selection import Where
 from layertap.spaces import Space, raw_spaces, transformed
 from layertap.store import Store, view_of
@@ -26,6 +27,8 @@ from layertap_engine.taps import Sites
 from layertap_kernels.arrays import Ints
 from layertap_kernels.cosines import unit_rows
 from layertap_kernels.covariance import Covariance
+
+log = logging.getLogger("layertap")
 
 
 def compare(
@@ -101,10 +104,13 @@ def _common_rows(first: View, second: View) -> list[View]:
 
 
 def _pair_up(ours: Sequence[Space], theirs: Sequence[Space]) -> list[tuple[Space, Space]]:
-    """Layers of the same number. Models of two depths are paired in order if there are equally many, as for -1."""
-    if ours[0].view.model.depth != theirs[0].view.model.depth and len(ours) == len(theirs):
+    """Layers of the same number. One with one, or equally many of models of two depths, are paired in order."""
+    alike = [space.site for space in ours] == [space.site for space in theirs]
+    if alike and (len(ours) == 1 or ours[0].view.model.depth != theirs[0].view.model.depth):
         return list(zip(ours, theirs, strict=True))
-    return [(one, other) for one in ours for other in theirs if one.name == other.name]
+    if not (pairs := [(one, other) for one in ours for other in theirs if one.name == other.name]):
+        log.warning("The stores have no layer in common, so there is only the CKA across layers.")
+    return pairs
 
 
 def _compare_pair(
@@ -128,7 +134,7 @@ def _compare_pair(
         layer=ours.layer,
         site=ours.site,
         second_layer=theirs.layer,
-        cka=figure(cka(*map(size_of, (crossed, first, second)))),
+        cka=finite(cka(*map(size_of, (crossed, first, second)))),
         cosine=float(total / vocabulary.rows) if comparable else None,
         most_changed=lowest_words(vocabulary, by_word / vocabulary.counts[: len(by_word)], top),
     )
@@ -141,6 +147,6 @@ def _across(
     jobs = [(space, theirs) for space in ours] + [(space, ()) for space in theirs]
     sizes = pool.run([partial(sizes_on, rows, space, others, tick) for space, others in jobs])
     return tuple(
-        tuple(figure(cka(one, own, other)) for one, (other,) in zip(crossed, sizes[len(ours) :], strict=True))
+        tuple(finite(cka(one, own, other)) for one, (other,) in zip(crossed, sizes[len(ours) :], strict=True))
         for own, *crossed in sizes[: len(ours)]
     )

@@ -1,18 +1,21 @@
 """`layertap.geometry`."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from functools import partial
 
 from layertap.anisotropy import require_a_pair
+from layertap.measuring.ratings import Ratings
 from layertap.measuring.results import Geometry, LayerGeometry
 from layertap.measuring.survey import Survey
-from layertap.measuring.wordsim import Ratings, WordSimilarity
-from layertap.reporting.saving import Saver
+from layertap.measuring.wordsim import WordSimilarity
+from layertap.saving import Saver
 from layertap.selection import Where
 from layertap.spaces import Space, raw_spaces, transformed
 from layertap.store import Store, settle_transform, view_of
 from layertap.transforms import Transformer
+from layertap.view import View
 from layertap.vocabulary import Vocabulary
 from layertap.workers import workers
 from layertap_engine.corpus.paths import PathLike
@@ -52,7 +55,9 @@ def geometry(
     spaces, names = raw_spaces(view, sites, layers, combine), _transform_names(transform)
     if not names:
         settle_transform(view, (), None, fit_on)
-    files = list(map(Ratings.read, dict.fromkeys([wordsim] if isinstance(wordsim, str | os.PathLike) else wordsim)))
+    files = list(
+        map(Ratings.read, dict.fromkeys([wordsim] if isinstance(wordsim, str | os.PathLike) else wordsim or ()))
+    )
     if files and view.options.unit == "token":
         raise InputError(
             f"--wordsim rates words, and {view.name} has a row for each token. "
@@ -78,10 +83,28 @@ def geometry(
     heading = f"Measuring {vocabulary.rows:,} rows: {', '.join(['raw', *names])}"
     with workers(heading, vocabulary.rows * len(spaces) * (1 + len(names)), threads, quiet=quiet) as pool:
         raw, *others = zip(*pool.run([partial(job, *own) for own in zip(spaces, *variants, strict=True)]), strict=True)
-    by_name = dict(zip(names, others, strict=True))
     return saver.save(
-        Geometry(view.name, view.model.name, vocabulary.rows, words, min_count, seed, similarity.coverage, raw, by_name)
+        Geometry(
+            store=view.name,
+            model=view.model.name,
+            rows=vocabulary.rows,
+            words=words,
+            min_count=min_count,
+            seed=seed,
+            wordsim=similarity.coverage,
+            layers=raw,
+            transformed=dict(zip(names, others, strict=True)),
+            fingerprint=fingerprint_of(view, fit_on),
+        )
     )
+
+
+def fingerprint_of(view: View, fit_on: Store | PathLike | None) -> str:
+    digest = hashlib.sha256()
+    for own in (view, view.whole if fit_on is None else view_of(fit_on)):
+        digest.update(repr((own.model.hash, own.options, own.contents.manifest.rows_hash)).encode())
+        digest.update(b"" if own.mask is None else own.mask.tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _transform_names(transform: Transform | Iterable[Transform] | None) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import SupportsFloat
 
 from layertap.anisotropy import Dimension
-from layertap_engine.options import Layer
+from layertap_engine.options import Layer, transform_name
 from layertap_engine.taps import Site
 
 
@@ -67,6 +67,8 @@ class Geometry:
     """Of the raw vectors."""
     transformed: dict[str, tuple[LayerGeometry, ...]]
     """By transform."""
+    fingerprint: str
+    """Equal for two results that measured the same vectors."""
 
 
 @dataclass(frozen=True)
@@ -98,5 +100,10 @@ class Comparison:
     """How many rows that is measured on."""
 
 
-def figure(value: SupportsFloat) -> float | None:
+def finite(value: SupportsFloat) -> float | None:
     return float(value) if math.isfinite(value) else None
+
+
+def variants_of(result: Geometry) -> dict[str, tuple[LayerGeometry, ...]]:
+    """The raw layers, and those under each transform, by name."""
+    return {"raw": result.layers} | {transform_name(name): own for name, own in result.transformed.items()}

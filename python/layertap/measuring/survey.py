@@ -7,7 +7,7 @@ import numpy as np
 from layertap.anisotropy import rank_dimensions
 from layertap.measuring.contextuality import IntraSimilarity, lowest_words, mean_mev, sample_for_mev
 from layertap.measuring.isotropy import SAMPLE_ROWS, isoscore, r2_without, top_share
-from layertap.measuring.results import LayerGeometry, figure
+from layertap.measuring.results import LayerGeometry, finite
 from layertap.measuring.wordsim import WordSimilarity
 from layertap.sampling import sample_rows
 from layertap.spaces import Space
@@ -63,17 +63,17 @@ class Survey:
             site=space.site,
             anisotropy=ranked.anisotropy,
             top_dims=ranked.top_dims,
-            r2=tuple(map(figure, r2_without(read(self._sample), moments.rogues(self._top), self._seed))),
-            isoscore=figure(isoscore(matrix)),
-            self_similarity=figure(self_similarity),
-            self_similarity_adjusted=figure(self_similarity - ranked.anisotropy),
-            intra_similarity=figure(intra_similarity),
-            intra_similarity_adjusted=figure(intra_similarity - ranked.anisotropy),
-            mev=figure(mev),
-            mev_adjusted=figure(mev - top_share(matrix + np.outer(moments.mean, moments.mean))),
+            r2=tuple(map(finite, r2_without(read(self._sample), moments.rogues(self._top), self._seed))),
+            isoscore=finite(isoscore(matrix)),
+            self_similarity=finite(self_similarity),
+            self_similarity_adjusted=finite(self_similarity - ranked.anisotropy),
+            intra_similarity=finite(intra_similarity),
+            intra_similarity_adjusted=finite(intra_similarity - ranked.anisotropy),
+            mev=finite(mev),
+            mev_adjusted=finite(mev - top_share(matrix + np.outer(moments.mean, moments.mean))),
             most_contextual=lowest_words(vocabulary, by_word, self._top),
             least_contextual=lowest_words(vocabulary, by_word, self._top, highest=True),
-            wordsim={file: figure(rho) for file, rho in self._wordsim.score(rated).items()},
+            wordsim={file: finite(rho) for file, rho in self._wordsim.score(rated).items()},
         ), matrix
 
     def _rarer(self, space: Space, words: range, tick: Callable[[float], None]) -> Doubles:

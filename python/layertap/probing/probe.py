@@ -22,7 +22,7 @@ from layertap.probing.sentences import Trees, whole_sentences
 from layertap.probing.splits import NAMES, make_splits, open_stores
 from layertap.probing.study import Study
 from layertap.probing.task import Task
-from layertap.reporting.saving import Saver
+from layertap.saving import Saver
 from layertap.selection import Where
 from layertap.spaces import Space
 from layertap.store import Store

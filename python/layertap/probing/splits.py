@@ -5,21 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from layertap.alignment import check_alike
+from layertap.alignment import check_alike, record_texts, warn_of_overlap
 from layertap.featurizing.examples import Examples
 from layertap.selection import Where
 from layertap.store import Store, view_of
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
-from layertap_kernels.arrays import Ints
 
 NAMES = ("train", "dev", "test")
 HELD_OUT = 0.1
-_USUAL_REPEATS, _FEW_RECORDS = 0.15, 10
+_FEW_RECORDS = 10
 
 log = logging.getLogger("layertap")
 
@@ -52,14 +49,6 @@ def make_splits(views: Mapping[str, View], examples: Mapping[str, Examples], see
     return ordered
 
 
-def record_texts(view: View, records: Ints) -> pa.ChunkedArray:
-    """With a pair's two texts joined by a space."""
-    table = view.whole.records
-    columns = [table[name].cast(pa.large_string()) for name in ("text", "text_pair") if name in table.column_names]
-    texts = pc.binary_join_element_wise(*columns, pa.scalar(" ", pa.large_string()))
-    return texts.take(np.searchsorted(table["record"], records))
-
-
 def _divide(train: Split, lacking: Sequence[str], seed: int) -> dict[str, Split]:
     own_records = train.view.whole.places[0][train.examples.rows]  # (examples, sides)
     records = np.unique(own_records)
@@ -81,9 +70,6 @@ def _divide(train: Split, lacking: Sequence[str], seed: int) -> dict[str, Split]
 def _warn_of_weak_tests(train: Split, dev: Split, test: Split) -> None:
     known, tuned, tested = (record_texts(own.view, np.unique(own.examples.records)) for own in (train, dev, test))
     for name, others in {"train": known, "dev": tuned}.items():
-        if (shared := np.count_nonzero(pc.is_in(tested, others.combine_chunks()))) > _USUAL_REPEATS * len(tested):
-            log.warning(
-                "%d of %d test records also occur in %s, so the figures are too good.", shared, len(tested), name
-            )
+        warn_of_overlap(tested, others, name)
     if len(tested) < _FEW_RECORDS:
         log.warning("The test split has only %d records, so its intervals mean little.", len(tested))

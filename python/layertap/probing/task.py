@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap.alignment import record_texts
 from layertap.featurizing.features import class_numbers
 from layertap.probing.inputs import UNKNOWN, Words
-from layertap.probing.splits import Split, record_texts
+from layertap.probing.splits import Split
 from layertap.view import View
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.errors import InputError

@@ -92,7 +92,7 @@ def _mark(axis: Any, label: str, ticks: Sequence[str]) -> None:
 
 def _legend(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
     if handles:
-        axes.legend(handles, [_printable(name)[:60] for name in names], frameon=False, fontsize="small")
+        axes.legend(handles, [_printable(name)[:60] for name in names], edgecolor="0.9", fontsize="small")
 
 
 def _printable(text: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from layertap.meanings.results import Senses
-from layertap.measuring.results import Comparison, Geometry, LayerGeometry, WordCosine
+from layertap.measuring.results import Comparison, Geometry, LayerGeometry, WordCosine, variants_of
 from layertap.reporting.charts import Chart, Dots, Heatmap, Line, Lines, Sheet, Table, ticks_of
 from layertap_engine.options import transform_name
 from layertap_engine.taps import place_name
@@ -11,7 +11,7 @@ from layertap_engine.taps import place_name
 
 def geometry_sheet(result: Geometry) -> Sheet:
     ticks = ticks_of(result.layers)
-    variants = {"raw": result.layers} | {transform_name(name): own for name, own in result.transformed.items()}
+    variants = variants_of(result)
 
     def lines(figure: Callable[[LayerGeometry], float | None]) -> list[Line]:
         return [Line(name, list(map(figure, own))) for name, own in variants.items()]
@@ -50,7 +50,7 @@ def geometry_sheet(result: Geometry) -> Sheet:
         for one in result.layers
     ]
     heads = "Layer", "Rogue dimensions (share of the anisotropy)", "Most context-dependent", "Least context-dependent"
-    subtitle = f"{result.model}, {result.rows:,} rows, {result.words:,} words seen {result.min_count} times or more"
+    subtitle = f"{result.model}, {result.rows:,} rows. Words seen {result.min_count} times or more: {result.words:,}"
     return Sheet("Geometry", subtitle, charts, [Table("Dimensions and words, raw", heads, rows)])
 
 
@@ -73,8 +73,12 @@ def comparison_sheet(result: Comparison) -> Sheet:
             (0, 1),
         ),
     ]
-    rows = [(place_name(one), _words(one.most_changed)) for one in layers if one.most_changed]
-    tables = [Table("The words that changed most", ("Layer", "Words"), rows)] if rows else []
+    rows = [
+        (place_name(one), "   ".join(f"{own.word} {own.cosine:z.2f}" for own in one.most_changed))
+        for one in layers
+        if one.most_changed
+    ]
+    tables = [Table("The words that changed most", ("Layer", "Words, with their mean cosines"), rows)] if rows else []
     return Sheet("Comparison", f"{first} against {second}, {transform_name(result.transform)}", charts, tables)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from layertap.meanings.labels import Labels
-from layertap.measuring.geometry import geometry
+from layertap.measuring.geometry import fingerprint_of, geometry
 from layertap.measuring.results import Geometry
 from layertap.outputs import check_output, writing
 from layertap.reporting.charts import PALETTE, Sheet, ticks_of
@@ -15,7 +15,7 @@ from layertap.reporting.drawing import draw, figure_class
 from layertap.reporting.page import plotly_script, render_page
 from layertap.reporting.sense_maps import map_sheet, sense_map, suggest_words
 from layertap.reporting.sheets import SHEETS, load_result, sheet_of
-from layertap.selection import Where, parse_words
+from layertap.selection import Where, words_in_order
 from layertap.spaces import Space, layers_of, raw_spaces, transformed
 from layertap.store import Store, view_of
 from layertap.transforms import Transformer
@@ -58,12 +58,12 @@ def report(
     plotly_script()
     view, given, transform = view_of(store, where), _load(results), str(Transformer.parse(transform))
     view.require_vectors()
-    raw, wanted = raw_spaces(view, sites, layers, combine), parse_words(words)
+    raw, wanted = raw_spaces(view, sites, layers, combine), words_in_order(words)
     vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
     mapped = _settle_words(vocabulary, wanted, raw[-1], seed)
-    if by and mapped:
+    if by:
         Labels.of(view, view.numbers, by, "by")
-    measured = next((one for one in given if isinstance(one, Geometry) and _same(one.store, view.name)), None)
+    measured = _saved_geometry(given, fingerprint_of(view, fit_on), transform, raw)
     given = [one for one in given if one is not measured]
     names = _figure_names(figures, mapped, given, overwrite=overwrite)
 
@@ -118,8 +118,12 @@ def _load(results: object) -> list[object]:
     return loaded
 
 
-def _same(first: str, second: str) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
+def _saved_geometry(given: Sequence[object], fingerprint: str, transform: str, raw: Sequence[Space]) -> Geometry | None:
+    """One that holds all that the page would measure."""
+    own = (one for one in given if isinstance(one, Geometry) and one.fingerprint == fingerprint)
+    return next(
+        (one for one in own if transform in one.transformed and {*ticks_of(raw)} <= {*ticks_of(one.layers)}), None
+    )
 
 
 def _settle_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, seed: int) -> list[str]:
@@ -151,8 +155,8 @@ def _figure_names(
     ]
 
 
-def _anisotropy(measured: Geometry, transform: str, spaces: Sequence[Space]) -> list[list[float | None]]:
-    """Raw and transformed, by layer. A saved result may lack some."""
-    variants = measured.layers, measured.transformed.get(transform, ())
+def _anisotropy(measured: Geometry, transform: str, spaces: Sequence[Space]) -> list[list[float]]:
+    """Raw and transformed, by layer."""
+    variants = measured.layers, measured.transformed[transform]
     by_layer = [{place_name(one): one.anisotropy for one in own} for own in variants]
-    return [[own.get(space.name) for space in spaces] for own in by_layer]
+    return [[own[space.name] for space in spaces] for own in by_layer]

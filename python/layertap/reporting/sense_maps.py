@@ -9,7 +9,7 @@ from layertap.meanings.clusters import cluster
 from layertap.meanings.contexts import contexts_of
 from layertap.meanings.labels import Labels
 from layertap.meanings.maps import plane_of, turned_towards
-from layertap.measuring.results import figure
+from layertap.measuring.results import finite
 from layertap.reporting.charts import PALETTE, Dots, Sheet
 from layertap.sampling import sample_groups
 from layertap.spaces import Space
@@ -113,7 +113,7 @@ def _frame(units: Floats, guide: Doubles) -> tuple[Doubles, Frame]:
     sums.add(units, np.zeros(len(units), np.int64))
     points, variance = turned_towards(centred @ plane_of(units), guide), float(np.vdot(centred, centred))
     shown = float(np.vdot(points, points) / variance) if variance > 1e-9 else None
-    return points, Frame([(x, y) for x, y in points.round(4).tolist()], figure(sums.within()[0]), shown)
+    return points, Frame([(x, y) for x, y in points.round(4).tolist()], finite(sums.within()[0]), shown)
 
 
 def _by_sense(units: Floats, seed: int) -> tuple[Ints, list[str]]:

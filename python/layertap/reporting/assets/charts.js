@@ -1,7 +1,7 @@
 // Draw the charts of reporting/charts.py with Plotly.
 
 const GRID = "#edf0f5";
-const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
+const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
 
 // Plotly reads some tags in its labels.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -19,7 +19,8 @@ function axisOf(label, ticks) {
   const tickvals = placesOf(ticks).filter((place) => place % step === 0);
   const ticktext = tickvals.map((place) => plain(ticks[place].slice(-30)));
   const title = { text: plain(label), standoff: 6 };
-  return { title, tickvals, ticktext, automargin: true, fixedrange: true, showgrid: false, zeroline: false };
+  const look = { automargin: true, fixedrange: true, showgrid: false, zeroline: false, ticklabeloverflow: "allow" };
+  return { title, tickvals, ticktext, range: [-0.5, ticks.length - 0.5], ...look };
 }
 
 function drawLines(chart) {
@@ -40,6 +41,9 @@ function drawLines(chart) {
     traces.push({ x: [-0.3, x.length - 0.7], y: [level, level], name: plain(name), mode: "lines", line, hoverinfo: "skip" });
   }
   const yaxis = { automargin: true, fixedrange: true, gridcolor: GRID, zerolinecolor: "#d5dae2", hoverformat: ".4f" };
+  const values = traces.flatMap(({ y }) => y).filter((value) => value !== null);
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  if (high - low < 0.002) yaxis.range = [low - 0.01, high + 0.01]; // or rounding error would fill the chart
   return [traces, { xaxis: axisOf(chart.x_label, chart.ticks), yaxis, showlegend: true, hovermode: "x unified" }];
 }
 
@@ -82,7 +86,7 @@ function saveButtons(plot, titleOf) {
 
 // Returns the chart's card, and what draws it once that is on the page.
 function cardOf(chart) {
-  const plot = element("div", { className: chart.kind === "lines" ? "plot" : "plot tall" });
+  const plot = element("div", { className: "plot" });
   const save = saveButtons(plot, () => chart.title);
   const heading = element("div", { className: "heading" }, element("h3", {}, chart.title), save);
   const card = element("div", { className: "card" }, heading, element("p", { className: "note" }, chart.note), plot);

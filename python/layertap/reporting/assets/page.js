@@ -2,7 +2,8 @@
 
 function sheetSection({ title, subtitle, charts, tables }) {
   const cards = charts.map(cardOf);
-  const grid = element("div", { className: "grid" }, ...cards.map(({ card }) => card));
+  const tall = charts.some(({ kind }) => kind !== "lines");
+  const grid = element("div", { className: tall ? "grid tall" : "grid" }, ...cards.map(({ card }) => card));
   return {
     section: sectionOf(title, subtitle, grid, ...tables.map(tableOf)),
     draw: () => Promise.all(cards.map(({ draw }) => draw())),

@@ -4,6 +4,12 @@ function sentenceOf([before, word, after]) {
   return element("p", { className: "sentence", dir: "auto" }, before, element("mark", {}, word), after);
 }
 
+function shortened([before, word, after], reach = 55) {
+  const [left, right] = [[...before], [...after]];
+  const lead = left.length > reach ? `…${left.slice(-reach).join("")}` : before;
+  return [lead, word, right.length > reach ? `${right.slice(0, reach).join("")}…` : after];
+}
+
 function meterOf(label, cosine) {
   const bar = element("div");
   bar.style.width = `${Math.max(0, cosine ?? 0) * 100}%`;
@@ -14,7 +20,7 @@ function meterOf(label, cosine) {
 function legendOf(map) {
   return map.colours.map(({ name, count, typical }, group) => {
     const heading = element("p", {}, element("b", {}, name), element("span", { className: "soft" }, ` · ${count}`));
-    const sentences = typical.map((dot) => sentenceOf(map.contexts[dot]));
+    const sentences = typical.map((dot) => sentenceOf(shortened(map.contexts[dot])));
     const entry = element("div", { className: "colour" }, heading, ...sentences);
     entry.style.borderColor = colourOf(group);
     return entry;
