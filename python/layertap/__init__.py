@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from layertap.extraction import extract
     from layertap.featurizing.features import Features
     from layertap.featurizing.vectorizer import Vectorizer as Vectorizer
+    from layertap.finetuning.finetune import finetune
+    from layertap.finetuning.results import Epoch, Finetuned
     from layertap.meanings.results import Change, Group, LayerSenses, Occurrence, Sense, Senses
     from layertap.meanings.senses import senses
     from layertap.measuring.compare import compare
@@ -50,7 +52,9 @@ __all__ = [
     "Coverage",
     "Dimension",
     "Encoder",
+    "Epoch",
     "Features",
+    "Finetuned",
     "Geometry",
     "Group",
     "Info",
@@ -78,6 +82,7 @@ __all__ = [
     "convert",
     "export_onnx",
     "extract",
+    "finetune",
     "geometry",
     "info",
     "open",
@@ -94,6 +99,8 @@ _MODULES = {
     "extraction": ("extract",),
     "featurizing.features": ("Features",),
     "featurizing.vectorizer": ("Vectorizer",),  # not in `__all__`, so that `import *` works without scikit-learn
+    "finetuning.finetune": ("finetune",),
+    "finetuning.results": ("Epoch", "Finetuned"),
     "meanings.results": ("Change", "Group", "LayerSenses", "Occurrence", "Sense", "Senses"),
     "meanings.senses": ("senses",),
     "measuring.compare": ("compare",),

@@ -12,7 +12,7 @@ from layertap_engine.errors import InputError
 from layertap_engine.names import find_name
 from layertap_engine.options import WordRule
 
-_TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
+TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
 _SHAPE = 'Give BIO tags, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
 
 Word = tuple[int, int, int]
@@ -56,20 +56,20 @@ class SpanFinder:
         texts, bounds = zip(*(locate_words(content, self._rule) for content in contents), strict=True)
         if not any(isinstance(item, dict | list) for item in items):
             words = [(segment, start, end) for segment, own in enumerate(bounds) for start, end in own]
-            yield from _from_tags(items, words) if items else ()
+            yield from spans_from_tags(items, words) if items else ()
             return
         given = [None if isinstance(content, str) else own for content, own in zip(contents, bounds, strict=True)]
         for item in items:
             yield _from_object(item, texts, given)
 
 
-def _from_tags(tags: Sequence[object], words: Sequence[Word]) -> Iterator[Span]:
+def spans_from_tags(tags: Sequence[object], words: Sequence[Word]) -> Iterator[Span]:
     """Reads BIO, BIOES and BILOU. As in conlleval, an I tag that continues nothing begins a span."""
     if len(tags) != len(words):
         raise ValueError(f"{len(tags)} tags for {len(words)} words. Give the words as a list, and one tag for each.")
     span = None
     for tag, (segment, start, end) in chain(zip(tags, words, strict=True), [("O", (0, 0, 0))]):
-        match = _TAG.fullmatch(tag) if isinstance(tag, str) else None
+        match = TAG.fullmatch(tag) if isinstance(tag, str) else None
         if not match and tag not in ("O", None):
             raise ValueError(
                 f"the tag {tag!r:.30}. Write tags as O, B-PER and I-PER, and not as numbers or bare labels."

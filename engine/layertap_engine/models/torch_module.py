@@ -98,7 +98,7 @@ def load_module(folder: Path, name: str, family: str) -> TorchModule:
     torch, transformers = require("torch", reason), require("transformers", reason)
     settings = {"dtype": torch.float32, "trust_remote_code": False, "weights_only": True, "output_loading_info": True}
     try:
-        with _quietly(transformers.logging):
+        with quietly(transformers.logging):
             module, report = transformers.AutoModel.from_pretrained(folder, **settings)
     except Exception as error:  # transformers raises many kinds
         own_code = "trust_remote_code" in str(error)
@@ -111,7 +111,7 @@ def load_module(folder: Path, name: str, family: str) -> TorchModule:
 
 
 @contextmanager
-def _quietly(their_logging: Any) -> Iterator[None]:
+def quietly(their_logging: Any) -> Iterator[None]:
     verbosity, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
     their_logging.set_verbosity_error()
     their_logging.disable_progress_bar()

@@ -65,7 +65,7 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     piece_stops = np.minimum(stops[piece_spans], stretches.bounds[piece_stretches + 1]) - origins
 
     needed, piece_inputs = np.unique(piece_windows, return_inverse=True)
-    sources, _, offsets = _inputs(rows.tokens, windows, needed)
+    sources, _, offsets = inputs_of(rows.tokens, windows, needed)
     originals = _first_copies(rows.tokens.ids[sources] + (rows.tokens.types[sources] << 32), offsets)
     accounted = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
     piece_inputs = originals[piece_inputs]
@@ -77,7 +77,7 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     while len(queue):
         # Counting every input as the longest also bounds the grid that attention pads them into.
         group, queue = np.split(queue, [max(1, budget // windows.lengths[needed[queue[0]]])])
-        sources, positions, offsets = _inputs(rows.tokens, windows, needed[group])
+        sources, positions, offsets = inputs_of(rows.tokens, windows, needed[group])
         pieces = by_input[ranges(first_pieces[group], piece_counts[group])]
         shifts = np.repeat(offsets[:-1], piece_counts[group])
         starts, stops = piece_starts[pieces] + shifts, piece_stops[pieces] + shifts
@@ -98,7 +98,7 @@ def _first_copies(ids: Ints, offsets: Ints) -> Ints:
     )
 
 
-def _inputs(tokens: Tokens, windows: Windows, members: Ints) -> tuple[Ints, Ints, Ints]:
+def inputs_of(tokens: Tokens, windows: Windows, members: Ints) -> tuple[Ints, Ints, Ints]:
     """The tokens, positions and offsets of some windows, each wrapped in its record's special tokens."""
     lengths = windows.lengths[members]
     positions, window = places(lengths), members[owners(lengths)]

@@ -7,6 +7,7 @@ import click
 
 import layertap
 from layertap.cli import flags
+from layertap.cli.finetune import finetune
 from layertap.cli.flags import choice
 from layertap.cli.geometry import compare, geometry
 from layertap.cli.probe import probe
@@ -17,9 +18,7 @@ from layertap_engine.options import (
     DType,
     Export,
     Format,
-    InputFormat,
     Long,
-    OnError,
     Pool,
     Special,
     Unit,
@@ -60,7 +59,7 @@ def commands() -> None:
 @flags.where
 @flags.seed("For that sample, and for --ablate order and weights.")
 @choice("--long", Long, "What to do with a record that is longer than the model takes.")
-@click.option("--max-length", type=int, metavar="N", help="Tokens in one input, special ones too. At most the model's.")
+@flags.max_length
 @flags.precision
 @choice("--dtype", DType, "How vectors are stored, if not as --precision says.", optional=True)
 @choice("--format", Format, "Arrow is faster. DuckDB needs Parquet.")
@@ -73,11 +72,7 @@ def commands() -> None:
 @click.option("--plan", is_flag=True, help="Only read the input, and cut it into parts for --shard.")
 @click.option("--shard", metavar="I/N", help="Compute every Nth part, from part I. I counts from 0.")
 @click.option("--ray", metavar="local|ADDRESS", help="Run the parts on Ray, over a shared file system.")
-@click.option("--text-column", metavar="NAME", help="By default, one called words, text, tokens or sentence.")
-@click.option("--pair-column", metavar="NAME", help="The second text of a sentence pair.")
-@choice("--input-format", InputFormat, "auto goes by the file's name and first lines.")
-@click.option("--encoding", metavar="NAME", help="For input that is not UTF-8 and has no byte order mark.")
-@choice("--on-error", OnError, "What to do with a bad record. Those skipped are listed in the store.")
+@flags.reading
 @flags.quiet
 @flags.as_json
 def extract(as_json: bool, **options: Any) -> None:
@@ -124,7 +119,7 @@ def stats(as_json: bool, **options: Any) -> None:
     (show_json if as_json else show_stats)(layertap.stats(**options))
 
 
-for study in (probe, geometry, senses, compare):
+for study in (probe, geometry, senses, compare, finetune):
     commands.add_command(study)
 
 

@@ -1,12 +1,13 @@
 """Flags that several commands share. Each has the name and the default of the keyword in Python."""
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, get_args
 
 import click
 
-from layertap_engine.options import DEFAULT_MODEL, BackendName, Combine, Match, Precision
+from layertap_engine.options import DEFAULT_MODEL, BackendName, Combine, InputFormat, Match, OnError, Precision
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -32,6 +33,10 @@ def top(default: int, help: str) -> Decorator:
 
 def ablate(help: str) -> Decorator:
     return click.option("--ablate", multiple=True, metavar="NAME", help=f"{help} Repeatable.")
+
+
+def _all_of(*flags: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda so_far, flag: flag(so_far), reversed(flags), command)
 
 
 def _hush(context: click.Context, flag: click.Parameter, quiet: bool) -> bool:
@@ -69,17 +74,22 @@ quiet = click.option("--quiet", is_flag=True, callback=_hush, help="Show no prog
 no_vectors = click.option("--no-vectors", is_flag=True, help="Gather statistics without storing the vectors.")
 match = choice("--match", Match, "When two spellings are one word. lemma needs a lemma column.")
 min_count = click.option("--min-count", default=5, metavar="N", help="How often a word must occur to be measured.")
+max_length = click.option(
+    "--max-length", type=int, metavar="N", help="Tokens in one input, special ones too. At most the model's."
+)
+plot = click.option("--plot", metavar="FILE", help="Draw it, as PNG, SVG or PDF.")
 
-
-def saving(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The flags that every study ends with."""
-    listed = [
-        click.option("-o", "--output", metavar="FILE", help="Also save the result, as JSON for `report --results`."),
-        click.option("--plot", metavar="FILE", help="Draw it, as PNG, SVG or PDF."),
-        overwrite("Replace files that are already there."),
-        quiet,
-        as_json,
-    ]
-    for flag in reversed(listed):
-        command = flag(command)
-    return command
+reading = _all_of(
+    click.option("--text-column", metavar="NAME", help="By default, one called words, text, tokens or sentence."),
+    click.option("--pair-column", metavar="NAME", help="The second text of a sentence pair."),
+    choice("--input-format", InputFormat, "auto goes by the file's name and first lines."),
+    click.option("--encoding", metavar="NAME", help="For input that is not UTF-8 and has no byte order mark."),
+    choice("--on-error", OnError, "What to do with a bad record. A store lists those that were skipped."),
+)
+saving = _all_of(
+    click.option("-o", "--output", metavar="FILE", help="Also save the result, as JSON for `report --results`."),
+    plot,
+    overwrite("Replace files that are already there."),
+    quiet,
+    as_json,
+)

@@ -7,12 +7,12 @@ import click
 import layertap
 from layertap.cli import flags
 from layertap.cli.flags import choice
-from layertap.cli.show import show_json, table
+from layertap.cli.show import show_json, split_sizes, table
 from layertap_engine.options import Join, Kind, ProbeName
 from layertap_engine.taps import place_name
 
 if TYPE_CHECKING:
-    from layertap import LayerProbe, Probe, Sizes, StructuralProbe
+    from layertap import LayerProbe, Probe, StructuralProbe
 
 
 @click.command()
@@ -67,7 +67,7 @@ def probe(as_json: bool, **options: Any) -> None:
 def _show_bits(result: "Probe") -> None:
     lines = {
         "probe": f"{result.probe}, for {result.target} ({result.classes} classes) from {result.kind} features",
-        "examples": _sizes(result.examples),
+        "examples": split_sizes(result.examples),
         "H(T)": f"{result.h_t:.4f} bits; the majority label has accuracy {result.majority:.4f}",
         "H(T|word)": f"{result.h_t_given_word:.4f} bits",
     }
@@ -111,7 +111,7 @@ def _cells(layer: "LayerProbe") -> dict[str, str]:
 def _show_trees(result: "StructuralProbe") -> None:
     lines = {
         "probe": f"structural, of rank {result.rank}",
-        "sentences": _sizes(result.sentences),
+        "sentences": split_sizes(result.sentences),
         "baseline": f"joining each word to the next has UUAS {result.chain_uuas:.4f}",
     }
     table(lines.items(), "<<")
@@ -121,10 +121,6 @@ def _show_trees(result: "StructuralProbe") -> None:
         for one in result.layers
     ]
     table([("layer", "UUAS [95%]", "Spearman"), *rows], ">>>")
-
-
-def _sizes(sizes: "Sizes") -> str:
-    return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
 
 
 def _within(value: float, interval: tuple[float, float]) -> str:

@@ -15,7 +15,7 @@ from layertap_engine.options import format_layers, transform_name
 from layertap_engine.taps import place_name
 
 if TYPE_CHECKING:
-    from layertap import Bench, Info, Stats
+    from layertap import Bench, Info, Sizes, Stats
 
 ISOTROPIC = 0.005
 
@@ -93,6 +93,10 @@ def show_bench(bench: "Bench") -> None:
 
 def decimal(value: float | None, places: int = 3) -> str:
     return "-" if value is None else f"{value:z.{places}f}"
+
+
+def split_sizes(sizes: "Sizes") -> str:
+    return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
 
 
 def printable(text: str) -> str:

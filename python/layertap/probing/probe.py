@@ -14,7 +14,6 @@ from layertap.featurizing.examples import Examples, Exclude, excluded_labels, fi
 from layertap.featurizing.pairs import Pairs
 from layertap.outputs import check_output
 from layertap.probing.controls import open_other_stores, parse_controls
-from layertap.probing.devices import choose_device
 from layertap.probing.predictions import SUFFIXES, save_predictions
 from layertap.probing.representations import Reader
 from layertap.probing.results import LayerStructure, Probe, Sizes, StructuralProbe
@@ -26,11 +25,13 @@ from layertap.saving import Saver
 from layertap.selection import Where
 from layertap.spaces import Space
 from layertap.store import Store
+from layertap.training import torch_device
 from layertap.view import View
 from layertap.workers import Workers, workers
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
+from layertap_engine.extras import require
 from layertap_engine.options import (
     Combine,
     Join,
@@ -114,7 +115,7 @@ def probe(
     predictions = predictions and check_output(predictions, "--predictions", SUFFIXES, overwrite=overwrite)
 
     views = open_stores([train if store is None else store, dev, test], where)
-    reader, device = Reader(combine, join, transform, fit_on), choose_device(device, probe)
+    reader, device = Reader(combine, join, transform, fit_on), _choose_device(device, probe)
     start = partial(workers, threads=threads, torch=probe != "linear" or device != "cpu", quiet=quiet)
     setting = _Setting(
         views, reader, reader.spaces(list(views.values()), sites, layers), check_seed(seed), device, start
@@ -213,6 +214,13 @@ def _probe_trees(setting: _Setting, rank: int) -> StructuralProbe:
     recovered, arcs, _ = trees[2].score(trees[2].chain())
     chain = float(recovered.sum() / max(1, arcs.sum()))
     return StructuralProbe(views["train"].model.name, rank, seed, Sizes(*map(len, trees)), chain, tuple(layers))
+
+
+def _choose_device(device: str, probe: ProbeName) -> str:
+    """A linear probe is too small to gain from a GPU, so it goes there only when sent."""
+    if probe != "linear":
+        require("torch", f"--probe {probe} trains a network")
+    return "cpu" if (device, probe) == ("auto", "linear") else torch_device(device)
 
 
 def _refuse_unless(probe: ProbeName, users: Sequence[str], **flags: object) -> None:

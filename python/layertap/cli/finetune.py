@@ -1,0 +1,68 @@
+"""The `finetune` command."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.show import decimal, show_json, split_sizes, table
+
+if TYPE_CHECKING:
+    from layertap import Finetuned
+
+
+@click.command()
+@click.argument("corpus", required=False)
+@click.option("-o", "--output", required=True, metavar="FOLDER", help="The checkpoint to write.")
+@click.option("--train", metavar="CORPUS", help="In place of one CORPUS.")
+@click.option("--dev", metavar="CORPUS", help="Decides which epoch is kept. Else a tenth of --train.")
+@click.option("--test", metavar="CORPUS", help="Gives the figures. Else a tenth of --train.")
+@click.option("--target", metavar="COLUMN", help="A label of each record, or of each word. Leave it out for SQuAD.")
+@flags.model
+@flags.revision
+@click.option("--ablate", multiple=True, metavar="position", help="Train, and save, without position embeddings.")
+@click.option("--epochs", default=3, metavar="N", help="Passes over the training split.")
+@click.option("--batch-size", default=32, metavar="N", help="Inputs in each step.")
+@click.option("--learning-rate", default=5e-5, metavar="RATE", help="At its peak, after a tenth of the steps.")
+@flags.max_length
+@flags.seed("For the split, the head and the training.")
+@flags.device
+@flags.threads
+@flags.reading
+@flags.plot
+@flags.overwrite("Replace a checkpoint that finetune saved there.")
+@flags.quiet
+@flags.as_json
+def finetune(as_json: bool, **options: Any) -> None:
+    """Fine-tune a model on a task, with or without its position embeddings.
+
+    \b
+    layertap finetune reviews.csv --target label -o tuned                          # classify
+    layertap finetune --train a.conll --test b.conll --target tag -o tuned         # tag
+    layertap finetune squad.json --ablate position -o tuned                        # extract answers
+
+    The checkpoint works as a --model. Its finetune.json is for `report --results`.
+    """
+    (show_json if as_json else _show)(layertap.finetune(**options))
+
+
+def _show(result: "Finetuned") -> None:
+    lines = {
+        "task": result.task + (f" of {result.target}" if result.target else ""),
+        "model": result.model + ", without position embeddings" * bool(result.ablate),
+        "examples": split_sizes(result.examples),
+        "majority": "" if result.majority is None else f"accuracy {result.majority:.4f}",
+        "saved": f"epoch {result.best_epoch}, in {result.output}",
+    }
+    table((line for line in lines.items() if line[1]), "<<")
+    click.echo()
+    rows = [_row(f"dev, epoch {number}", f"{one.loss:.4f}", one.dev) for number, one in enumerate(result.epochs, 1)]
+    table(
+        [["", "training loss", *result.test], *rows, _row("test", "", result.test)], "<" + ">" * (1 + len(result.test))
+    )
+
+
+def _row(name: str, loss: str, scores: Mapping[str, float]) -> list[str]:
+    return [name, loss, *(decimal(score, 4) for score in scores.values())]

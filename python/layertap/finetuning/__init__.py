@@ -1,0 +1,1 @@
+"""Fine-tune a model, with or without its position embeddings."""

@@ -1,0 +1,62 @@
+"""The folder that fine-tuning writes. It appears whole; until then the best epoch so far lies beside it."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from layertap.finetuning.results import Finetuned
+from layertap.serialise import to_json
+from layertap_engine.corpus.paths import PathLike
+from layertap_engine.errors import InputError, LayertapError, first_line
+from layertap_engine.models.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES
+
+RESULT = "finetune.json"
+_TOKENIZER = (*TOKENIZER_FILES, *SENTENCEPIECE_FILES, "special_tokens_map.json")
+_UNFINISHED = "unfinished"
+"""The file that marks a draft as ours."""
+
+
+class CheckpointFolder:
+    def __init__(self, output: PathLike, *, overwrite: bool) -> None:
+        self.path = Path(output).expanduser().resolve()
+        self.draft = self.path.with_name(f"{self.path.name}.partial")
+        for folder, mark in ((self.path, RESULT), (self.draft, _UNFINISHED)):
+            if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+                continue
+            if not (folder / mark).is_file():
+                raise InputError(f"{folder} exists, and finetune did not make it. Choose another -o.")
+            if not overwrite:
+                raise InputError(f"{folder} holds a checkpoint. Choose another -o, or replace it with --overwrite.")
+        parent = next(parent for parent in self.path.parents if parent.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise InputError(f"Cannot write into {parent}. Choose another -o.")
+
+    def keep(self, module: Any, source: Path) -> None:
+        """Save the module in the draft, with the tokenizer of the folder `source`."""
+        try:
+            shutil.rmtree(self.draft, ignore_errors=True)
+            self.draft.mkdir(parents=True)
+            (self.draft / _UNFINISHED).touch()
+            module.save_pretrained(self.draft)
+            for name in _TOKENIZER:
+                if (source / name).is_file():
+                    shutil.copyfile(source / name, self.draft / name)
+        except Exception as error:  # safetensors has errors of its own for a full disk
+            raise LayertapError(
+                f"Cannot write {self.draft}: {first_line(error)}. Make room, or choose another -o."
+            ) from error
+
+    def finish(self, result: Finetuned) -> None:
+        """An earlier checkpoint's files go. Whatever else the user keeps in the folder stays."""
+        (self.draft / RESULT).write_text(to_json(result) + "\n")
+        self.path.mkdir(exist_ok=True)
+        for name in ("config.json", *_TOKENIZER):
+            (self.path / name).unlink(missing_ok=True)
+        for file in [*self.path.glob("model*.safetensors"), *self.path.glob("model.safetensors.index.json")]:
+            file.unlink()
+        # Without its config.json, which comes last, nothing takes the folder for a model.
+        for file in sorted(self.draft.iterdir(), key=lambda file: (file.name == "config.json", file.name != RESULT)):
+            if file.name != _UNFINISHED:
+                file.replace(self.path / file.name)
+        shutil.rmtree(self.draft)
