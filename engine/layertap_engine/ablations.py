@@ -36,3 +36,7 @@ def parse_ablations(ablate: Ablate | None) -> tuple[str, ...]:
 def ablated_heads(ablations: Iterable[str]) -> list[tuple[str, int, int]]:
     """Each as "uniform" or "zero", its block and its number."""
     return [(found[1], int(found[2]), int(found[3])) for found in filter(None, map(_HEAD.fullmatch, ablations))]
+
+
+def ablated_name(model: str, ablations: Iterable[str]) -> str:
+    return f"{model} (ablated: {listing})" if (listing := ", ".join(ablations)) else model

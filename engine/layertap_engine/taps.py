@@ -57,7 +57,7 @@ def parse_sites(sites: Sites, available: Iterable[Site] = SITES) -> tuple[Site, 
     return tuple(site for site in SITES if site in names)
 
 
-def listed(values: str | Iterable[str]) -> list[str]:
+def listed(values: object) -> list[str]:
     """The items of `a,b`, or of a list of such strings."""
-    several = isinstance(values, Iterable) and not isinstance(values, str)
-    return [item for value in (values if several else [values]) for item in str(value).split(",")]
+    several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    return [item for value in several for item in str(value).split(",")]

@@ -11,6 +11,8 @@ from layertap_engine.errors import InputError, LayertapError
 
 if TYPE_CHECKING:
     from layertap.anisotropy import Dimension, LayerAnisotropy, Stats, stats
+    from layertap.attending.attention import attention
+    from layertap.attending.results import Attention, Head, HeadSimilarity, ModelAttention
     from layertap.encoder import Encoder
     from layertap.exports.convert import convert
     from layertap.extraction import extract
@@ -24,6 +26,17 @@ if TYPE_CHECKING:
     from layertap.measuring.geometry import geometry
     from layertap.measuring.results import Comparison, Coverage, Geometry, LayerComparison, LayerGeometry, WordCosine
     from layertap.onnx_export import export_onnx
+    from layertap.ordering.position import position
+    from layertap.ordering.results import (
+        Detection,
+        LayerDetection,
+        LayerPosition,
+        Overlap,
+        PositionEmbeddings,
+        PositionProbe,
+        PositionTable,
+        Reordering,
+    )
     from layertap.overview import Counts, Info, info
     from layertap.probing.probe import probe
     from layertap.probing.results import (
@@ -41,6 +54,7 @@ if TYPE_CHECKING:
     from layertap.throughput import Bench, Workload, bench
 
 __all__ = [
+    "Attention",
     "Batch",
     "Bench",
     "Change",
@@ -50,6 +64,7 @@ __all__ = [
     "Control",
     "Counts",
     "Coverage",
+    "Detection",
     "Dimension",
     "Encoder",
     "Epoch",
@@ -57,17 +72,27 @@ __all__ = [
     "Finetuned",
     "Geometry",
     "Group",
+    "Head",
+    "HeadSimilarity",
     "Info",
     "InputError",
     "LayerAnisotropy",
     "LayerComparison",
+    "LayerDetection",
     "LayerGeometry",
+    "LayerPosition",
     "LayerProbe",
     "LayerSenses",
     "LayerStructure",
     "LayertapError",
+    "ModelAttention",
     "Occurrence",
+    "Overlap",
+    "PositionEmbeddings",
+    "PositionProbe",
+    "PositionTable",
     "Probe",
+    "Reordering",
     "Sense",
     "Senses",
     "Sizes",
@@ -77,6 +102,7 @@ __all__ = [
     "StructuralProbe",
     "WordCosine",
     "Workload",
+    "attention",
     "bench",
     "compare",
     "convert",
@@ -86,6 +112,7 @@ __all__ = [
     "geometry",
     "info",
     "open",
+    "position",
     "probe",
     "report",
     "senses",
@@ -94,6 +121,8 @@ __all__ = [
 
 _MODULES = {
     "anisotropy": ("Dimension", "LayerAnisotropy", "Stats", "stats"),
+    "attending.attention": ("attention",),
+    "attending.results": ("Attention", "Head", "HeadSimilarity", "ModelAttention"),
     "encoder": ("Encoder",),
     "exports.convert": ("convert",),
     "extraction": ("extract",),
@@ -107,6 +136,17 @@ _MODULES = {
     "measuring.geometry": ("geometry",),
     "measuring.results": ("Comparison", "Coverage", "Geometry", "LayerComparison", "LayerGeometry", "WordCosine"),
     "onnx_export": ("export_onnx",),
+    "ordering.position": ("position",),
+    "ordering.results": (
+        "Detection",
+        "LayerDetection",
+        "LayerPosition",
+        "Overlap",
+        "PositionEmbeddings",
+        "PositionProbe",
+        "PositionTable",
+        "Reordering",
+    ),
     "overview": ("Counts", "Info", "info"),
     "probing.probe": ("probe",),
     "probing.results": (

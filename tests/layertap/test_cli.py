@@ -32,7 +32,7 @@ def test_extract_then_info_and_stats(cli, bert, folder, monkeypatch):
 
     result = json.loads(cli("stats", "[bold]store", "--json").out)
     assert result["rows"] == 8
-    assert result["layers"][0].keys() == {"layer", "anisotropy", "mean_norm", "top_dims"}
+    assert result["layers"][0].keys() == {"layer", "anisotropy", "mean_norm", "top_dims", "site"}
     assert result["layers"][0]["top_dims"][0].keys() == {"dim", "share", "mean", "std"}
     assert f"{result['layers'][0]['anisotropy']:.4f}" in cli("stats", "[bold]store").out
 

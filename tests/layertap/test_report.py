@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import contextmanager
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ from scipy.spatial.distance import pdist
 
 import layertap
 from layertap.reporting.sheets import load_result
+from layertap.serialise import to_json
 from reference import random_lines
 
 HOSTILE = 'the mouse </script><b>ran</b> <!-- & &amp; <img src=x onerror="alert(1)"> $data'
@@ -36,20 +38,24 @@ def browser():
         yield playwright.chromium.launch(executable_path=path)
 
 
-@pytest.fixture
-def page(browser, made):
-    """Every test also checks that the page made no request and logged no error."""
+@contextmanager
+def opened(browser, path):
+    """It also checks that the page made no request and logged no error."""
     page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
     page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
     page.on("pageerror", trouble.append)
-    page.on(
-        "request", lambda one: one.url.startswith(("blob:", "data:", made.page.as_uri())) or trouble.append(one.url)
-    )
-    page.goto(made.page.as_uri())
+    page.on("request", lambda one: one.url.startswith(("blob:", "data:", path.as_uri())) or trouble.append(one.url))
+    page.goto(path.as_uri())
     page.wait_for_selector("body[data-ready]")
     yield page
     page.close()
     assert trouble == []
+
+
+@pytest.fixture
+def page(browser, made):
+    with opened(browser, made.page) as page:
+        yield page
 
 
 def dots(page):
@@ -152,3 +158,25 @@ def test_a_saved_geometry_stands_in_only_for_the_same_vectors(made, tmp_path):
     assert geometries(results=saved) == 1
     for change in ({"where": "kind=plain"}, {"transform": "center"}, {"fit_on": made.store.select(text="and")}):
         assert geometries(results=saved, **change) == 2
+
+
+def test_the_studies_of_position_and_attention_are_drawn(browser, bert, made, tmp_path):
+    rows = [{"text": text, "long": len(text) > 34} for text in made.texts]
+    layertap.finetune(
+        rows, target="long", model=bert, output=tmp_path / "tuned", epochs=1, ablate="position", quiet=True
+    )
+    results = [
+        layertap.position(made.store, layers=0, where={"index": [0, 1]}, quiet=True),
+        layertap.position(model=[bert, tmp_path / "tuned"], max_length=10),
+        layertap.position(reordering=made.texts, model=bert, layers=1, examples=20, epochs=1, quiet=True),
+        layertap.attention(made.texts, model=[bert, tmp_path / "tuned"], quiet=True),
+    ]
+    files = [tmp_path / f"{number}.json" for number in range(len(results))]
+    for file, result in zip(files, results, strict=True):
+        file.write_text(to_json(result))
+    assert list(map(load_result, files)) == results
+    options = {"words": "mouse", "layers": 1, "results": [*files, tmp_path / "tuned/finetune.json"], "quiet": True}
+    with opened(browser, layertap.report(made.store, tmp_path / "a.html", **options)) as page:
+        titles = ["Absolute position", "Position embeddings", "Word reordering", "Attention", "Fine-tuning for long"]
+        assert page.locator("h2").all_text_contents()[2:] == titles
+        assert page.locator(".plot").count() == page.locator(".plot.js-plotly-plot").count() > 25

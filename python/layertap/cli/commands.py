@@ -7,9 +7,11 @@ import click
 
 import layertap
 from layertap.cli import flags
+from layertap.cli.attention import attention
 from layertap.cli.finetune import finetune
 from layertap.cli.flags import choice
 from layertap.cli.geometry import compare, geometry
+from layertap.cli.position import position
 from layertap.cli.probe import probe
 from layertap.cli.senses import senses
 from layertap.cli.show import show_bench, show_info, show_json, show_path, show_stats
@@ -72,6 +74,8 @@ def commands() -> None:
 @click.option("--plan", is_flag=True, help="Only read the input, and cut it into parts for --shard.")
 @click.option("--shard", metavar="I/N", help="Compute every Nth part, from part I. I counts from 0.")
 @click.option("--ray", metavar="local|ADDRESS", help="Run the parts on Ray, over a shared file system.")
+@flags.text_column
+@flags.pair_column
 @flags.reading
 @flags.quiet
 @flags.as_json
@@ -119,7 +123,7 @@ def stats(as_json: bool, **options: Any) -> None:
     (show_json if as_json else show_stats)(layertap.stats(**options))
 
 
-for study in (probe, geometry, senses, compare, finetune):
+for study in (probe, geometry, senses, compare, position, attention, finetune):
     commands.add_command(study)
 
 

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 @flags.seed("For the split, the head and the training.")
 @flags.device
 @flags.threads
+@flags.text_column
+@flags.pair_column
 @flags.reading
 @flags.plot
 @flags.overwrite("Replace a checkpoint that finetune saved there.")

@@ -79,9 +79,12 @@ max_length = click.option(
 )
 plot = click.option("--plot", metavar="FILE", help="Draw it, as PNG, SVG or PDF.")
 
+text_column = click.option(
+    "--text-column", metavar="NAME", help="By default, one called words, text, tokens or sentence."
+)
+pair_column = click.option("--pair-column", metavar="NAME", help="The second text of a sentence pair.")
+
 reading = _all_of(
-    click.option("--text-column", metavar="NAME", help="By default, one called words, text, tokens or sentence."),
-    click.option("--pair-column", metavar="NAME", help="The second text of a sentence pair."),
     choice("--input-format", InputFormat, "auto goes by the file's name and first lines."),
     click.option("--encoding", metavar="NAME", help="For input that is not UTF-8 and has no byte order mark."),
     choice("--on-error", OnError, "What to do with a bad record. A store lists those that were skipped."),

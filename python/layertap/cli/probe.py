@@ -7,7 +7,7 @@ import click
 import layertap
 from layertap.cli import flags
 from layertap.cli.flags import choice
-from layertap.cli.show import show_json, split_sizes, table
+from layertap.cli.show import show_json, split_sizes, table, within
 from layertap_engine.options import Join, Kind, ProbeName
 from layertap_engine.taps import place_name
 
@@ -85,7 +85,7 @@ def _show_bits(result: "Probe") -> None:
                 layer,
                 f"{control.accuracy:.4f}",
                 f"{control.h_t_given_r:.4f}",
-                _within(control.gain, control.gain_interval) if control.selectivity is None else "",
+                within(control.gain, control.gain_interval) if control.selectivity is None else "",
                 "" if control.selectivity is None else f"{control.selectivity:.4f}",
             )
             for layer, control in controls
@@ -97,14 +97,14 @@ def _show_bits(result: "Probe") -> None:
 def _cells(layer: "LayerProbe") -> dict[str, str]:
     cells = {
         "layer": place_name(layer),
-        "accuracy [95%]": _within(layer.accuracy, layer.accuracy_interval),
-        "H(T|R) [95%]": _within(layer.h_t_given_r, layer.h_t_given_r_interval),
+        "accuracy [95%]": within(layer.accuracy, layer.accuracy_interval),
+        "H(T|R) [95%]": within(layer.h_t_given_r, layer.h_t_given_r_interval),
         "MI": f"{layer.mi:z.4f}",
     }
     if layer.mdl:
         cells |= {"code kbits": f"{layer.mdl.bits / 1000:,.2f}", "compression": f"{layer.mdl.compression:.2f}"}
     if layer.conditional:
-        cells["beyond layer 0 [95%]"] = _within(layer.conditional.gain, layer.conditional.gain_interval)
+        cells["beyond layer 0 [95%]"] = within(layer.conditional.gain, layer.conditional.gain_interval)
     return cells
 
 
@@ -117,11 +117,7 @@ def _show_trees(result: "StructuralProbe") -> None:
     table(lines.items(), "<<")
     click.echo()
     rows = [
-        (place_name(one), _within(one.uuas, one.uuas_interval), "" if one.spearman is None else f"{one.spearman:.4f}")
+        (place_name(one), within(one.uuas, one.uuas_interval), "" if one.spearman is None else f"{one.spearman:.4f}")
         for one in result.layers
     ]
     table([("layer", "UUAS [95%]", "Spearman"), *rows], ">>>")
-
-
-def _within(value: float, interval: tuple[float, float]) -> str:
-    return f"{value:z.4f} [{interval[0]:z.3f}, {interval[1]:z.3f}]"

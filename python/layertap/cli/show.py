@@ -99,6 +99,10 @@ def split_sizes(sizes: "Sizes") -> str:
     return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
 
 
+def within(value: float, interval: tuple[float, float]) -> str:
+    return f"{value:z.4f} [{interval[0]:z.3f}, {interval[1]:z.3f}]"
+
+
 def printable(text: str) -> str:
     """Corpus text, without the characters that a terminal would obey."""
     return re.sub("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", " ", text)

@@ -1,6 +1,7 @@
 """The tasks whose labels are a column of the corpus: classifying records or pairs, and tagging words."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +27,8 @@ from layertap_engine.tokenize.windows import Stretches, Windows
 from layertap_kernels.arrays import Floats
 
 Labels = list[str | None]
+
+_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
 
 log = logging.getLogger("layertap")
 
@@ -56,6 +59,8 @@ class _Labelled:
         self._tokenizer, self._options = tokenizer, options
         trained, _, tested = (Counter(label for _, own in split for label in own if label) for split in splits)
         self.classes = sorted(trained)
+        if all(_NUMBER.fullmatch(label) for label in trained) and any(float(label) % 1 for label in trained):
+            raise InputError(f"{target} holds measurements, and fine-tuning predicts classes. Group its values.")
         if not 2 <= len(trained) <= MAX_CLASSES:
             raise InputError(
                 f"Training has {len(trained):,} values of {target}. Choose a --target with 2 to {MAX_CLASSES:,}."
@@ -166,10 +171,10 @@ def _labels(record: Record, target: str, *, of_words: bool) -> Labels:
 def _as_text(value: object, record: Record, target: str) -> str | None:
     if value is None or value != value or value == "":
         return None
-    if isinstance(value, list | dict | bytes) or (isinstance(value, float) and not value.is_integer()):
+    if isinstance(value, list | dict | bytes):
         place = f"Item {record.number}" if record.source is None else f"{record.source}, line {record.line}"
         raise InputError(f"{place} has the {target} {value!r:.40}, and fine-tuning predicts classes. Check --target.")
-    return str(value).lower() if isinstance(value, bool) else str(int(value) if isinstance(value, float) else value)
+    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0" * isinstance(value, float))
 
 
 def _bare(record: Record) -> Record:

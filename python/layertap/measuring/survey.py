@@ -12,7 +12,7 @@ from layertap.measuring.wordsim import WordSimilarity
 from layertap.sampling import sample_rows
 from layertap.spaces import Space
 from layertap.vocabulary import Vocabulary
-from layertap_kernels.arrays import Doubles
+from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, add_rows, unit_rows
 from layertap_kernels.covariance import Covariance
 from layertap_kernels.moments import Moments
@@ -50,7 +50,7 @@ class Survey:
         by_word = common.within()
         del common
         while len(by_word) < self._words:
-            by_word = np.append(by_word, self._rarer(space, range(len(by_word), self._words)[:room], tick))
+            by_word = np.append(by_word, self._rarer(space, read, range(len(by_word), self._words)[:room], tick))
 
         matrix, ranked = (
             covariance.matrix() if known is None else known,
@@ -76,8 +76,10 @@ class Survey:
             wordsim={file: finite(rho) for file, rho in self._wordsim.score(rated).items()},
         ), matrix
 
-    def _rarer(self, space: Space, words: range, tick: Callable[[float], None]) -> Doubles:
-        read, sums = space.reader().vectors, UnitSums(len(words), space.width)
+    def _rarer(
+        self, space: Space, read: Callable[[Ints], Floats], words: range, tick: Callable[[float], None]
+    ) -> Doubles:
+        sums = UnitSums(len(words), space.width)
         for rows, slots in self._vocabulary.occurrences(np.array(words)):
             for start in range(0, len(rows), space.block_rows):
                 block = slice(start, start + space.block_rows)

@@ -66,7 +66,8 @@ def _draw_lines(axes: Any, chart: Lines) -> None:
 
 def _draw_heatmap(axes: Any, chart: Heatmap) -> None:
     low, high = chart.limits or (None, None)
-    image = axes.imshow(np.array(chart.values, float), origin="lower", aspect="auto", vmin=low, vmax=high)
+    colours = "RdBu_r" if low and low < 0 else "viridis"
+    image = axes.imshow(np.array(chart.values, float), colours, origin="lower", aspect="auto", vmin=low, vmax=high)
     axes.figure.colorbar(image, ax=axes)
     _mark(axes.xaxis, chart.x_label, chart.x_ticks)
     _mark(axes.yaxis, chart.y_label, chart.y_ticks)

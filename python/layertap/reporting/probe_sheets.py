@@ -23,6 +23,7 @@ def probe_sheet(result: Probe) -> Sheet:
         Lines(f"Accuracy, where the majority gets {result.majority:.2f}", ticks, accuracy, note),
     ]
     subtitle = f"{result.model}, {result.probe} probe, {result.examples.train:,} training examples"
+    subtitle += "".join(f", {split} {result.stores[split]}" for split in ("train", "test") if split in result.stores)
     return Sheet(f"Probe for {result.target}", subtitle, charts)
 
 

@@ -9,11 +9,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
+from layertap.attending.results import Attention
+from layertap.finetuning.results import Finetuned
 from layertap.meanings.results import Senses
 from layertap.measuring.results import Comparison, Geometry
+from layertap.ordering.results import PositionEmbeddings, PositionProbe, Reordering
 from layertap.probing.results import Probe, StructuralProbe
 from layertap.reporting.charts import Sheet
 from layertap.reporting.geometry_sheets import comparison_sheet, geometry_sheet, senses_sheet
+from layertap.reporting.order_sheets import (
+    attention_sheet,
+    embeddings_sheet,
+    finetune_sheet,
+    position_sheet,
+    reordering_sheet,
+)
 from layertap.reporting.probe_sheets import probe_sheet, structure_sheet
 from layertap_engine.errors import InputError
 
@@ -23,6 +33,11 @@ SHEETS: dict[type, Callable[[Any], Sheet]] = {
     Geometry: geometry_sheet,
     Comparison: comparison_sheet,
     Senses: senses_sheet,
+    PositionProbe: position_sheet,
+    PositionEmbeddings: embeddings_sheet,
+    Reordering: reordering_sheet,
+    Attention: attention_sheet,
+    Finetuned: finetune_sheet,
 }
 """A field that is added to one of these needs a default, or results that were saved earlier stop loading."""
 

@@ -50,7 +50,7 @@ function drawLines(chart) {
 function drawHeatmap(chart) {
   const [zmin, zmax] = chart.limits ?? [];
   const colorbar = { thickness: 10, outlinewidth: 0 };
-  const trace = { type: "heatmap", z: chart.values, zmin, zmax, colorscale: "Viridis", colorbar };
+  const trace = { type: "heatmap", z: chart.values, zmin, zmax, colorscale: zmin < 0 ? "RdBu" : "Viridis", colorbar };
   if (chart.x_ticks.length * chart.y_ticks.length <= 20000) {
     trace.text = chart.y_ticks.map((y) => chart.x_ticks.map((x) => `${plain(y)}, ${plain(x)}`));
   }

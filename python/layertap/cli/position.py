@@ -1,0 +1,95 @@
+"""The `position` command."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.show import decimal, show_json, split_sizes, table, within
+from layertap_engine.ablations import ablated_name
+from layertap_engine.taps import place_name
+
+if TYPE_CHECKING:
+    from layertap import PositionEmbeddings, PositionProbe, Reordering
+
+
+@click.command()
+@click.argument("store", required=False)
+@click.option(
+    "--model", multiple=True, metavar="ID|FOLDER", help="Repeat it to compare. For --reordering, by default BERT."
+)
+@flags.revision
+@click.option("--reordering", metavar="CORPUS", help="Sentences to build the reordering task from.")
+@flags.layers
+@click.option("--sites", metavar="SITES", help=f"all, or some of {flags.SITES}. By default all that a STORE has.")
+@flags.combine
+@flags.where
+@flags.transform
+@flags.fit_on
+@click.option("--max-length", type=int, metavar="N", help="For --model: how many positions. By default 512 at most.")
+@click.option("--top", type=int, metavar="N", help="For --model: how many neighbours. By default 5.")
+@flags.ablate("For --reordering, as in extract.")
+@click.option("--examples", type=int, metavar="N", help="For --reordering: how many moves. By default 10,000.")
+@click.option("--epochs", type=int, metavar="N", help="For --reordering. By default 5, and thrice that from scratch.")
+@flags.text_column
+@flags.reading
+@flags.seed("For the splits, the moves and the training.")
+@flags.device
+@flags.threads
+@flags.saving
+def position(as_json: bool, **options: Any) -> None:
+    """Find where a model keeps word order, in one of three ways.
+
+    \b
+    layertap position tokens.store                      # probe each layer and site for absolute position
+    layertap position --model bert-base-uncased --model gpt2          # compare position embeddings
+    layertap position --reordering sentences.txt        # find the word that was moved, from each layer
+    """
+    result = layertap.position(**options)
+    if as_json:
+        show_json(result)
+    elif isinstance(result, layertap.PositionProbe):
+        _show_probe(result)
+    elif isinstance(result, layertap.PositionEmbeddings):
+        _show_tables(result)
+    else:
+        _show_reordering(result)
+
+
+def _show_probe(result: "PositionProbe") -> None:
+    lines = {
+        "model": ablated_name(result.model, result.ablate),
+        "examples": split_sizes(result.examples),
+        "positions": f"{result.positions}: chance is {result.chance:.4f}, and the majority {result.majority:.4f}",
+    }
+    table(lines.items(), "<<")
+    click.echo()
+    rows = [(place_name(one), within(one.accuracy, one.accuracy_interval), decimal(one.mi)) for one in result.layers]
+    table([("layer", "accuracy [95%]", "MI"), *rows], ">>>")
+
+
+def _show_tables(result: "PositionEmbeddings") -> None:
+    click.echo(f"The first {result.positions} positions. Guessing the middle one is off by {result.guess_mae:.1f}.\n")
+    rows = [
+        (
+            ablated_name(one.model, one.ablate),
+            decimal(one.mae, 2),
+            *map(decimal, (one.pair_order, one.tightness, one.adjacent)),
+            decimal(one.neighbour_gap, 1),
+        )
+        for one in result.models
+    ]
+    table([("model", "index error", "pair order", "tightness", "adjacent cosine", "neighbour gap"), *rows], "<>>>>>")
+    if overlaps := [(one.first, one.second, decimal(one.overlap)) for one in result.overlaps]:
+        click.echo()
+        table([("first", "second", "neighbours in common"), *overlaps], "<<>")
+
+
+def _show_reordering(result: "Reordering") -> None:
+    table([("model", ablated_name(result.model, result.ablate)), ("examples", split_sizes(result.examples))], "<<")
+    scores = {f"layer {place_name(one)}": one.scores for one in result.layers}
+    scores |= {f"{name}, from scratch": own for name, own in result.scratch.items()} | {"chance": result.chance}
+    rows = [(name, *map(decimal, (own.insert, own.original, own.both))) for name, own in scores.items()]
+    click.echo()
+    table([("", "Insert", "Original", "Both"), *rows], "<>>>")

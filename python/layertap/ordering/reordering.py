@@ -1,0 +1,95 @@
+"""Word reordering detection, on frozen layers and on encoders trained from scratch. Importing this needs torch."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from layertap.featurizing.gather import Gatherer, recipe_for
+from layertap.ordering.detector import Examples, detect
+from layertap.ordering.moves import Move, Sentence, guessing, make_moves
+from layertap.ordering.networks import SCRATCH, WIDTH, Pointer
+from layertap.ordering.results import Detection, LayerDetection, Reordering
+from layertap.probing.results import Sizes
+from layertap.probing.splits import HELD_OUT
+from layertap.spaces import Space
+from layertap.transforms import Transformer
+from layertap.workers import Workers
+from layertap_engine.ragged import offsets_of, ranges
+from layertap_kernels.arrays import Floats, Ints
+
+_SCRATCH_EPOCHS = 3
+"""How many times as long an encoder trains from scratch."""
+
+Tick = Callable[[float], None]
+
+
+class ReorderingTask:
+    def __init__(
+        self, sentences: Sequence[Sequence[Sentence]], count: int, epochs: int, seed: int, device: str
+    ) -> None:
+        """`sentences` are those of train, dev and test, which together get `count` moves."""
+        held, chance = round(HELD_OUT * count), np.random.default_rng(seed)
+        self._sentences, self._epochs, self._seed, self._device = sentences[0], epochs, seed, device
+        self._splits = [make_moves(*own, chance) for own in zip(sentences, (count - 2 * held, held, held), strict=True)]
+
+    @property
+    def records(self) -> list[list[str]]:
+        """What the model is to be run on: train, dev and test, end to end."""
+        return [list(move.words) for split in self._splits for move in split]
+
+    def run(self, spaces: Sequence[Space], pool: Workers) -> Reordering:
+        """`spaces` are those of a store of the `records`."""
+        jobs = [partial(self._from_scratch, name, pool.ticker(name)) for name in SCRATCH]
+        jobs += [partial(self._frozen, space, pool.ticker(f"layer {space.name}")) for space in spaces]
+        scores, view = pool.run(jobs), spaces[0].view
+        layers = zip(spaces, scores[len(SCRATCH) :], strict=True)
+        return Reordering(
+            model=view.model.name,
+            ablate=view.options.ablate,
+            seed=self._seed,
+            examples=Sizes(*map(len, self._splits)),
+            chance=guessing(self._splits[2]),
+            layers=tuple(LayerDetection(space.layer, own, space.site) for space, own in layers),
+            scratch=dict(zip(SCRATCH, scores, strict=False)),
+        )
+
+    def _frozen(self, space: Space, tick: Tick) -> Detection:
+        """The vectors are z-scored on the training split."""
+        view, lengths = space.view, np.array([len(move.words) for split in self._splits for move in split])
+        starts, firsts = offsets_of(lengths), offsets_of(list(map(len, self._splits)))
+        scaling = Transformer("zscore").fit(view.only(np.arange(starts[firsts[1]])), space.layers)
+        gather = Gatherer(view, space.layers, recipe_for(view, space.layers, scaling, space.combine), scattered=True)
+
+        def read(first: int, batch: Ints) -> Floats:
+            return gather.vectors(ranges(starts[first + batch], lengths[first + batch]))
+
+        train, dev, test = (
+            Examples(own, partial(read, first)) for own, first in zip(self._splits, firsts, strict=False)
+        )
+        return detect(
+            lambda: Pointer(space.width), lambda: train, dev, test, self._epochs, self._seed, self._device, tick
+        )
+
+    def _from_scratch(self, name: str, tick: Tick) -> Detection:
+        """It costs nothing to move other words in each epoch, and without that an encoder learns the moves by heart."""
+        counts = Counter(word for sentence in self._sentences for word in sentence)
+        numbers = {word: number for number, word in enumerate((word for word in counts if counts[word] > 1), 1)}
+        chance = np.random.default_rng([self._seed, 1])
+
+        def examples(moves: Sequence[Move]) -> Examples:
+            return Examples(
+                moves, lambda batch: np.array([numbers.get(word, 0) for at in batch for word in moves[at].words])
+            )
+
+        return detect(
+            lambda: Pointer(WIDTH, SCRATCH[name](len(numbers) + 1)),
+            lambda: examples(make_moves(self._sentences, len(self._splits[0]), chance)),
+            examples(self._splits[1]),
+            examples(self._splits[2]),
+            _SCRATCH_EPOCHS * self._epochs,
+            self._seed,
+            self._device,
+            tick,
+        )
