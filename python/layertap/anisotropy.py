@@ -11,7 +11,7 @@ from layertap.store import Store, describe, view_of
 from layertap.view import View
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, Layer, Layers, Transform, check_positive
+from layertap_engine.options import Combine, Layer, Layers, Transform, check_positive, check_seed
 from layertap_engine.taps import Site, Sites
 from layertap_kernels.moments import Moments
 
@@ -55,12 +55,15 @@ def stats(
     transform: Transform | None = None,
     fit_on: Store | PathLike | None = None,
     top: int = 3,
+    seed: int = 0,
 ) -> Stats:
     """Each layer's anisotropy and its `top` rogue dimensions. The keywords are the flags of `layertap stats`.
 
-    Without `combine`, `where` or `transform` this reads only the statistics that extraction gathered.
+    Without `combine`, `where` or `transform` this reads only the statistics that extraction gathered. The
+    figures are exact, so they do not depend on the `seed` that every reader of a store takes.
     """
     check_positive("top", top)
+    check_seed(seed)
     view = view_of(store, where)
     measured: dict[Space, Moments] = {}
     for own, spaces in by_view(transformed(raw_spaces(view, sites, layers, combine), transform, fit_on)):

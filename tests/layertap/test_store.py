@@ -181,6 +181,16 @@ def test_released_formats_open_whole(path):
         np.testing.assert_allclose(store.stats[layer].mean, vectors[store.valid].mean(axis=0), atol=5e-3)
 
 
+def test_a_released_store_with_sites_and_ablations_opens_whole():
+    store = layertap.open(path := Path(__file__).parents[1] / "stores/sites-of-format-1")
+    info = layertap.info(path, verify=True)
+    assert (info.damaged_parts, info.options["ablate"], info.options["seed"]) == ((), ("order", "head-zero:1.0"), 2)
+    with np.load(path.parent / "sites.npz") as expected:
+        assert store.sites == tuple(expected)
+        for site in store.sites:
+            np.testing.assert_array_equal(store.at(site).vectors(1), expected[site])
+
+
 def test_the_documented_examples_run(bert, write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("train.conllu", "test.conllu"):

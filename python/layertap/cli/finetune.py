@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("corpus", required=False)
+@click.argument("inputs", required=False, metavar="[INPUT]")
 @click.option("-o", "--output", required=True, metavar="FOLDER", help="The checkpoint to write.")
-@click.option("--train", metavar="CORPUS", help="In place of one CORPUS.")
-@click.option("--dev", metavar="CORPUS", help="Decides which epoch is kept. Else a tenth of --train.")
-@click.option("--test", metavar="CORPUS", help="Gives the figures. Else a tenth of --train.")
+@click.option("--train", metavar="INPUT", help="In place of one INPUT.")
+@click.option("--dev", metavar="INPUT", help="Decides which epoch is kept. Else a tenth of --train.")
+@click.option("--test", metavar="INPUT", help="Gives the figures. Else a tenth of --train.")
 @click.option("--target", metavar="COLUMN", help="A label of each record, or of each word. Leave it out for SQuAD.")
 @flags.model
 @flags.revision
@@ -38,14 +38,14 @@ if TYPE_CHECKING:
 @flags.quiet
 @flags.as_json
 def finetune(as_json: bool, **options: Any) -> None:
-    """Fine-tune a model on a task, with or without its position embeddings.
+    """Fine-tune a model, with or without position embeddings.
 
     \b
     layertap finetune reviews.csv --target label -o tuned                          # classify
     layertap finetune --train a.conll --test b.conll --target tag -o tuned         # tag
     layertap finetune squad.json --ablate position -o tuned                        # extract answers
 
-    The checkpoint works as a --model. Its finetune.json is for `report --results`.
+    INPUT is as for extract. The checkpoint works as a --model. Its finetune.json is for `report --results`.
     """
     (show_json if as_json else _show)(layertap.finetune(**options))
 

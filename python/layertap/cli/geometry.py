@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 @flags.threads
 @flags.saving
 def geometry(as_json: bool, **options: Any) -> None:
-    """Measure isotropy, rogue dimensions and contextuality, by layer.
+    """Measure isotropy and contextuality, by layer.
 
     \b
     layertap geometry dev.store
@@ -67,8 +67,9 @@ def geometry(as_json: bool, **options: Any) -> None:
 @flags.threads
 @flags.saving
 def compare(as_json: bool, **options: Any) -> None:
-    """Compare two stores of one corpus, as before and after fine-tuning.
+    """Compare two models on one corpus, layer by layer.
 
+    Give two stores, such as those from before and after fine-tuning.
     It gives linear CKA by layer and across layers, the mean cosine between each row's two vectors, and the words that
     changed most. Cosines mean something only if one model was made from the other.
     """

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     "--model", multiple=True, metavar="ID|FOLDER", help="Repeat it to compare. For --reordering, by default BERT."
 )
 @flags.revision
-@click.option("--reordering", metavar="CORPUS", help="Sentences to build the reordering task from.")
+@click.option("--reordering", metavar="INPUT", help="Sentences to build the reordering task from.")
 @flags.layers
 @click.option("--sites", metavar="SITES", help=f"all, or some of {flags.SITES}. By default all that a STORE has.")
 @flags.combine
@@ -42,9 +42,9 @@ def position(as_json: bool, **options: Any) -> None:
     """Find where a model keeps word order, in one of three ways.
 
     \b
-    layertap position tokens.store                      # probe each layer and site for absolute position
-    layertap position --model bert-base-uncased --model gpt2          # compare position embeddings
-    layertap position --reordering sentences.txt        # find the word that was moved, from each layer
+    layertap position tokens.store               # probe each layer and site for absolute position
+    layertap position --model A --model B        # compare position embeddings
+    layertap position --reordering corpus.txt    # find the word that was moved, from each layer
     """
     result = layertap.position(**options)
     if as_json:

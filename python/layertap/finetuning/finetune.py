@@ -38,7 +38,7 @@ log = logging.getLogger("layertap")
 
 
 def finetune(
-    corpus: Inputs | None = None,
+    inputs: Inputs | None = None,
     *,
     output: PathLike,
     train: Inputs | None = None,
@@ -69,8 +69,8 @@ def finetune(
     A `target` with a value for each word is tagged, and one for each record is classified. Without a target, the corpus
     holds questions in SQuAD's format.
     """
-    if (corpus is None) == (train is None):
-        raise InputError("Give one corpus, to be split by text, or else --train with --dev and --test.")
+    if (inputs is None) == (train is None):
+        raise InputError("Give one input, to be split by text, or else --train with --dev and --test.")
     check_positive("epochs", epochs or 0)
     check_positive("batch-size", batch_size or 0)
     if not (isinstance(learning_rate, int | float) and 0 < learning_rate < math.inf):
@@ -89,7 +89,7 @@ def finetune(
     )
     extractor = make_extractor(load_model(model, revision), ablate=ablate, max_length=max_length, threads=threads)
     card, ablations = extractor.model.card, extractor.options.ablate
-    task = _task([train if corpus is None else corpus, dev, test], target, reader, extractor, seed)
+    task = _task([train if inputs is None else inputs, dev, test], target, reader, extractor, seed)
     source, sizes = locate(card.name, card.revision)[0], Sizes(*(split.examples for split in task.splits))
 
     with _seeded(torch, seed, extractor.threads), quietly(transformers.logging):

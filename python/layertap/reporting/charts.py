@@ -77,3 +77,11 @@ class Sheet:
 
 def ticks_of(places: Iterable[Placed]) -> list[str]:
     return list(map(place_name, places))
+
+
+def with_values(lines: Iterable[Line]) -> list[Line]:
+    return [line for line in lines if any(value is not None for value in line.values)]
+
+
+def cell(value: float | None) -> str:
+    return "" if value is None else f"{value:z.3f}"

@@ -1,10 +1,9 @@
-"""The charts of `geometry`, `compare` and `senses`."""
+"""The charts of `geometry` and `compare`."""
 
 from collections.abc import Callable, Iterable
 
-from layertap.meanings.results import Senses
 from layertap.measuring.results import Comparison, Geometry, LayerGeometry, WordCosine, variants_of
-from layertap.reporting.charts import Chart, Dots, Heatmap, Line, Lines, Sheet, Table, ticks_of
+from layertap.reporting.charts import Chart, Heatmap, Line, Lines, Sheet, Table, ticks_of, with_values
 from layertap_engine.options import transform_name
 from layertap_engine.taps import place_name
 
@@ -39,7 +38,7 @@ def geometry_sheet(result: Geometry) -> Sheet:
             lines(lambda one, name=file.file: one.wordsim.get(name)),  # type: ignore[misc]
             f"Spearman's rho against the ratings, on {file.covered:,} of {file.pairs:,} pairs.",
         )
-    charts = [Lines(title, ticks, own, note) for title, (own, note) in measures.items() if _has_values(own)]
+    charts = [Lines(title, ticks, own, note) for title, (own, note) in measures.items() if with_values(own)]
     rows = [
         (
             place_name(one),
@@ -61,7 +60,7 @@ def comparison_sheet(result: Comparison) -> Sheet:
         Line("mean cosine by row", [one.cosine for one in layers]),
     ]
     charts: list[Chart] = [
-        Lines("By layer", ticks_of(layers), [own for own in lines if _has_values([own])]),
+        Lines("By layer", ticks_of(layers), with_values(lines)),
         Heatmap(
             "Linear CKA across layers",
             result.cka,
@@ -80,29 +79,6 @@ def comparison_sheet(result: Comparison) -> Sheet:
     ]
     tables = [Table("The words that changed most", ("Layer", "Words, with their mean cosines"), rows)] if rows else []
     return Sheet("Comparison", f"{first} against {second}, {transform_name(result.transform)}", charts, tables)
-
-
-def senses_sheet(result: Senses) -> Sheet:
-    layers, last = result.layers, result.layers[-1]
-    names = [f"sense {number} ({sense.count:,})" for number, sense in enumerate(last.senses)]
-    charts: list[Chart] = [Dots(f"Layer {place_name(last)}", result.points, result.assigned, names)] if names else []
-    lines = [
-        Line("silhouette", [one.silhouette for one in layers]),
-        Line("adjusted Rand index", [one.adjusted_rand for one in layers]),
-        Line("accuracy", [one.accuracy for one in layers]),
-    ]
-    if (lines := [own for own in lines if _has_values([own])]) and (len(layers) > 1 or not charts):
-        levels = {} if result.majority is None else {"commonest sense": result.majority}
-        charts.append(Lines("By layer", ticks_of(layers), lines, levels=levels))
-    if last.groups:
-        shares = [Line(name, [group.shares[at] for group in last.groups]) for at, name in enumerate(names)]
-        charts.append(Lines("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
-    title = "Disambiguation" if result.word is None else f"Senses of “{result.word}”"
-    return Sheet(title, f"{result.model}, {transform_name(result.transform)}", charts)
-
-
-def _has_values(lines: Iterable[Line]) -> bool:
-    return any(value is not None for line in lines for value in line.values)
 
 
 def _words(words: Iterable[WordCosine]) -> str:

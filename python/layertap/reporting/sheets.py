@@ -15,16 +15,13 @@ from layertap.meanings.results import Senses
 from layertap.measuring.results import Comparison, Geometry
 from layertap.ordering.results import PositionEmbeddings, PositionProbe, Reordering
 from layertap.probing.results import Probe, StructuralProbe
+from layertap.reporting.attention_sheet import attention_sheet
 from layertap.reporting.charts import Sheet
-from layertap.reporting.geometry_sheets import comparison_sheet, geometry_sheet, senses_sheet
-from layertap.reporting.order_sheets import (
-    attention_sheet,
-    embeddings_sheet,
-    finetune_sheet,
-    position_sheet,
-    reordering_sheet,
-)
+from layertap.reporting.finetune_sheet import finetune_sheet
+from layertap.reporting.geometry_sheets import comparison_sheet, geometry_sheet
+from layertap.reporting.position_sheets import embeddings_sheet, position_sheet, reordering_sheet
 from layertap.reporting.probe_sheets import probe_sheet, structure_sheet
+from layertap.reporting.senses_sheet import senses_sheet
 from layertap_engine.errors import InputError
 
 SHEETS: dict[type, Callable[[Any], Sheet]] = {

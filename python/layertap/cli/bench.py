@@ -1,0 +1,49 @@
+"""The `bench` command."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.show import show_json, table
+
+if TYPE_CHECKING:
+    from layertap import Bench
+
+
+@click.command()
+@flags.model
+@flags.revision
+@flags.layers
+@flags.precision
+@flags.no_vectors
+@flags.device
+@flags.backend
+@flags.threads
+@click.option("--seconds", default=30.0, metavar="N", help="About how long to measure for.")
+@flags.as_json
+def bench(as_json: bool, **options: Any) -> None:
+    """Measure extraction speed, beside the hardware's limits.
+
+    --model random is BERT-base with random weights, and needs no network. TMPDIR says which disk is measured.
+    """
+    (show_json if as_json else _show)(layertap.bench(**options))
+
+
+def _show(bench: "Bench") -> None:
+    lines = {
+        "model": f"{bench.model}, {bench.backend} back end, ready in {bench.startup_seconds:.1f} s",
+        "processor": f"{bench.processor}, {bench.threads} thread{'s' * (bench.threads > 1)}",
+        "GPU": bench.gpu or "",
+        "GEMM": f"{bench.gemm_gflops:,.1f} GFLOP/s",
+        "copy": f"{bench.copy_gb_per_second:.1f} GB/s to the host" if bench.copy_gb_per_second else "",
+        "disk": f"{bench.disk_gb_per_second:.2f} GB/s",
+    }
+    table((line for line in lines.items() if line[1]), "<<")
+    click.echo()
+    rows = [("workload", "tokens/s", "GFLOP/s", "of GEMM", "GB/s", "of copy or disk")]
+    for one in bench.workloads:
+        output = f"{one.gb_per_second:.3f}", "" if one.of_output is None else f"{one.of_output:.0%}"
+        rows.append((one.name, f"{one.tokens_per_second:,.0f}", f"{one.gflops:,.1f}", f"{one.of_gemm:.0%}", *output))
+    table(rows, "<>>>>>")

@@ -1,0 +1,43 @@
+"""The `stats` command."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import layertap
+from layertap.cli import flags
+from layertap.cli.show import ISOTROPIC, show_json, table
+from layertap_engine.options import transform_name
+from layertap_engine.taps import place_name
+
+if TYPE_CHECKING:
+    from layertap import Stats
+
+
+@click.command()
+@click.argument("store")
+@flags.layers
+@flags.sites
+@flags.combine
+@flags.where
+@flags.transform
+@flags.fit_on
+@flags.top(3, "How many dimensions to list.")
+@flags.seed("Every command that reads a store takes it. These figures are exact, and need none.")
+@flags.as_json
+def stats(as_json: bool, **options: Any) -> None:
+    """Show each layer's anisotropy and rogue dimensions.
+
+    Anisotropy is the mean cosine over all pairs of rows. A dimension's share is its part of that mean.
+    """
+    (show_json if as_json else _show)(layertap.stats(**options))
+
+
+def _show(stats: "Stats") -> None:
+    click.echo(f"{stats.rows:,} rows, {transform_name(stats.transform)}\n")
+    rows = [("layer", "anisotropy", "mean norm", "top dimensions (share of the anisotropy)")]
+    for layer in stats.layers:
+        top = "  ".join(f"{dimension.dim:>4} ({dimension.share:.3f})" for dimension in layer.top_dims)
+        shares = top if layer.anisotropy >= ISOTROPIC else "none: there is no anisotropy to share"
+        rows.append((place_name(layer), f"{layer.anisotropy:z.4f}", f"{layer.mean_norm:.2f}", shares))
+    table(rows, ">>><")
