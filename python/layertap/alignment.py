@@ -34,9 +34,14 @@ def check_alike(views: Sequence[View]) -> None:
                 found.append(f"--{option} ({ours} and {theirs})")
         if found:
             raise InputError(f"{first.name} and {view.name} differ in {', and in '.join(found)}. Extract them alike.")
-        if view.options.ablate != first.options.ablate:
-            ours, theirs = (",".join(one.options.ablate) or "nothing" for one in (first, view))
-            log.warning("%s ablates %s, and %s ablates %s.", first.name, ours, view.name, theirs)
+        warn_of_ablations(first, view)
+
+
+def warn_of_ablations(first: View, second: View) -> None:
+    """Fitting on one and testing on the other may be the experiment, so it is allowed."""
+    if first.options.ablate != second.options.ablate:
+        ours, theirs = (",".join(one.options.ablate) or "nothing" for one in (first, second))
+        log.warning("%s ablates %s, and %s ablates %s.", first.name, ours, second.name, theirs)
 
 
 def random_seed(view: View) -> int | None:
@@ -68,7 +73,9 @@ def record_texts(view: View, records: Ints) -> pa.ChunkedArray:
     return texts.take(np.searchsorted(table["record"], records))
 
 
-def warn_of_overlap(tested: pa.ChunkedArray, others: pa.ChunkedArray, name: str) -> None:
-    """Given the texts of the test split's records, and those of the split that has this `name`."""
+def warn_of_overlap(tested: pa.ChunkedArray, others: pa.ChunkedArray, name: str, split: str = "test") -> None:
+    """Given the texts of one `split`'s records, and those of the split that has this `name`."""
     if (shared := np.count_nonzero(pc.is_in(tested, others.combine_chunks()))) > _USUAL_REPEATS * len(tested):
-        log.warning("%d of %d test records also occur in %s, so the figures are too good.", shared, len(tested), name)
+        log.warning(
+            "%d of %d %s records also occur in %s, so the figures are too good.", shared, len(tested), split, name
+        )

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from layertap.alignment import random_seed
+from layertap.alignment import random_seed, warn_of_ablations
 from layertap.view import Scaling, View
 from layertap_engine.errors import InputError
 from layertap_kernels.affine import Affine
@@ -59,9 +59,10 @@ class Transformer:
         source.resolve(layers)
         if self.count and self.count > (most := view.width - (self.kind != "whiten")):
             raise InputError(f"--transform {self} is too much for vectors of width {view.width}. Give at most {most}.")
-        for option in ("unit", "pool", "special", "ablate"):
+        for option in ("unit", "pool", "special"):
             if (theirs := getattr(source.options, option)) != (ours := getattr(view.options, option)):
                 log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
+        warn_of_ablations(source, view)
 
     def fit(self, source: View, layers: Sequence[int]) -> Scaling:
         """A view keeps its fits, so that asking again is free."""

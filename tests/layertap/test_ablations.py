@@ -139,3 +139,11 @@ def test_an_ablated_store_is_a_control_also_across_corpora(treebank):
 def test_an_ablation_that_cannot_be_done_is_refused(cli, bert, write, tmp_path, flags, message):
     result = cli("extract", write("a.txt", "yes"), "-o", tmp_path / "a", "--model", bert, *flags.split())
     assert (result.code, message in result.err) == (2, True)
+
+
+def test_sentences_that_are_encoded_one_by_one_are_not_shuffled_alike(bert):
+    encoder = layertap.Encoder(bert, ablate="order", layers=0)
+    orders = {
+        str(encoder.encode(f"the cat and the {word} ran").rows["position"]) for word in ("mouse", "fish", "otter")
+    }
+    assert len(orders) == 3

@@ -1,5 +1,6 @@
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import transformers
 
 import layertap
 from hooked import save_tiny_gpt2
+from layertap.corpora import CorpusReader
 from layertap.finetuning.answering import Answering
-from layertap.finetuning.labelled import labelled_task, span_scores
-from layertap.finetuning.squad import answer_scores, read_questions
+from layertap.finetuning.labelled import labelled_task
+from layertap.finetuning.scores import answer_scores, span_scores
+from layertap.finetuning.squad import read_questions
 from layertap.finetuning.task import complete_splits
 from layertap.reporting.sheets import load_result
 from layertap_engine.corpus.record import Record
@@ -18,6 +21,7 @@ from layertap_engine.models.model import load_model
 from layertap_engine.pipeline.extractor import make_extractor
 from reference import WORDS, all_layers, save_tiny_bert, snapshot, word_vectors, worst_error
 
+READER = CorpusReader(None, None, "auto", None, "stop")
 QUICK = {"learning_rate": 5e-3, "batch_size": 16, "threads": 1, "quiet": True}
 
 
@@ -131,9 +135,9 @@ def test_answers_are_scored_as_squad_does():
 
 
 def test_answers_keep_their_places_in_windows(small, write):
-    questions = read_questions(write("a.json", json.dumps(squad(20, 40))), None)
+    questions = read_questions(write("a.json", json.dumps(squad(20, 40))), READER)
     tokenizer = load_model(small).tokenizer
-    split = Answering([questions], tokenizer, 16).splits[0]
+    split = Answering([questions] * 3, tokenizer, 16).splits[0]
     answers = {
         " ".join(tokenizer.strings(one.ids[one.labels[0] : one.labels[1] + 1]).to_pylist()) for one in split.windows
     }
@@ -199,8 +203,26 @@ def test_a_mistake_names_its_remedy(cli, small, write, tmp_path, content, flags,
     assert (result.code, message in result.err, (tmp_path / "a").exists()) == (2, True, False)
 
 
-def test_an_answer_that_is_not_at_its_offset_is_named():
-    with pytest.raises(layertap.InputError, match="question q7 has the answer 'cat', and 'e c'"):
-        read_questions(
-            [{"id": "q7", "question": "?", "context": "the cat", "answers": [{"text": "cat", "answer_start": 2}]}], None
-        )
+def test_a_bad_question_is_named_or_skipped(write):
+    rows = [
+        {"id": f"q{start}", "question": "?", "context": "the cat", "answers": [{"text": "cat", "answer_start": start}]}
+        for start in (4, 2, None)
+    ]
+    with pytest.raises(layertap.InputError, match=r"question 2 \(id q2\) has the answer 'cat', and 'e c'"):
+        read_questions(rows, READER)
+    folder = write("a.jsonl", "\n".join(map(json.dumps, rows))).parent
+    assert [one.answers for one in read_questions(folder, replace(READER, on_error="skip"))] == [((4, "cat"),)]
+
+
+def test_training_goes_on_from_a_draft_and_other_labels_get_a_new_head(small, tmp_path):
+    def head(folder):
+        return transformers.AutoModelForSequenceClassification.from_pretrained(folder).classifier.weight
+
+    rows, options = [row | {"other": row["first"].upper()} for row in who_is_first(30)], QUICK | {"epochs": 1}
+    layertap.finetune(rows, target="first", model=small, output=(draft := tmp_path / "a.partial"), **options)
+    (draft / "unfinished").touch()
+    before, options = head(draft).clone(), options | {"learning_rate": 1e-12}
+    layertap.finetune(rows, target="first", model=draft, output=tmp_path / "a", overwrite=True, **options)
+    layertap.finetune(rows, target="other", model=tmp_path / "a", output=tmp_path / "b", **options)
+    assert load_model(tmp_path / "a").tokenizer.to_json() == load_model(small).tokenizer.to_json()
+    assert [torch.allclose(head(tmp_path / name), before) for name in "ab"] == [True, False]

@@ -175,8 +175,8 @@ def test_the_studies_of_position_and_attention_are_drawn(browser, bert, made, tm
     for file, result in zip(files, results, strict=True):
         file.write_text(to_json(result))
     assert list(map(load_result, files)) == results
-    options = {"words": "mouse", "layers": 1, "results": [*files, tmp_path / "tuned/finetune.json"], "quiet": True}
-    with opened(browser, layertap.report(made.store, tmp_path / "a.html", **options)) as page:
+    results = [*files, tmp_path / "tuned/finetune.json"]
+    with opened(browser, layertap.report(None, tmp_path / "a.html", results=results)) as page:
         titles = ["Absolute position", "Position embeddings", "Word reordering", "Attention", "Fine-tuning for long"]
-        assert page.locator("h2").all_text_contents()[2:] == titles
-        assert page.locator(".plot").count() == page.locator(".plot.js-plotly-plot").count() > 25
+        assert page.locator("h2").all_text_contents() == titles
+        assert page.locator(".plot").count() == page.locator(".plot.js-plotly-plot").count() > 20

@@ -109,3 +109,13 @@ def test_a_site_that_cannot_be_had_is_refused(cli, bert, write, tmp_path, flags,
 
 def test_a_missing_site_names_the_command_that_makes_it(cli, treebank):
     assert "--sites layer,neurons" in cli("stats", treebank(60).path, "--sites", "neurons").err
+
+
+def test_a_control_with_a_pinned_layer_keeps_the_site(store):
+    options = {"target": "upos", "layers": 2, "sites": "neurons", "quiet": True}
+    (layer,) = layertap.probe(store, control=f"store:{store.path}@2", **options).layers
+    assert layer.controls[0].gain == 0
+
+
+def test_layer_0_alone_has_one_site(bert):
+    assert layertap.Encoder(bert, layers=0, sites="all").encode("yes").sites == ("layer",)

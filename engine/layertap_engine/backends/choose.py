@@ -14,6 +14,7 @@ from layertap_engine.backends.transformers import TransformersBackend
 from layertap_engine.devices import device_kind, parse_device
 from layertap_engine.errors import InputError, LayertapError
 from layertap_engine.extras import require
+from layertap_engine.models.families import FAMILIES
 from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import TorchModule
 from layertap_engine.options import BackendName, Options
@@ -41,8 +42,7 @@ def check_backend(name: BackendName, device: str, model: Model, options: Options
     if options.sites != ("layer",) and isinstance(model.body, TorchModule):
         raise InputError(
             f"--sites {options.sites[-1]} lies inside a block, and {model.card.name} runs on the transformers back "
-            "end, which gives only layers. Use a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 checkpoint, "
-            "on another --backend."
+            f"end, which gives only layers. Use {FAMILIES}, on another --backend."
         )
     if (
         isinstance(model.body, TorchModule)

@@ -14,6 +14,7 @@ import xxhash
 from layertap_engine.ablations import OF_THE_INPUT, ablated_heads
 from layertap_engine.errors import InputError
 from layertap_engine.models.checkpoint import Tensor
+from layertap_engine.models.families import FAMILIES
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Network, Norm
 from layertap_kernels.arrays import Floats
@@ -28,7 +29,7 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
     if not isinstance(network := model.body, Network):
         raise InputError(
             f"--ablate {own[0]} changes the model, and {model.card.name} runs on the transformers back end, which "
-            "cannot. Use a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 checkpoint, on another --backend."
+            f"cannot. Use {FAMILIES}, on another --backend."
         )
     card, blocks = model.card, list(network.blocks)
     if "weights" in own:

@@ -9,6 +9,9 @@ from layertap_engine.models.network import Activation, Block, Embeddings, Linear
 
 Config = Mapping[str, Any]
 
+FAMILIES = "a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 model"
+"""For messages."""
+
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_python": "gelu",

@@ -8,7 +8,7 @@ from typing import Any
 
 from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.errors import InputError
-from layertap_engine.models.families import read_network
+from layertap_engine.models.families import FAMILIES, read_network
 from layertap_engine.models.fingerprint import fingerprint
 from layertap_engine.models.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES, locate, read_json, weight_files
 from layertap_engine.models.network import Network
@@ -59,7 +59,7 @@ class Model:
         if not isinstance(self.body, Network):
             raise InputError(
                 f"{self.card.name} runs only on the transformers back end, and this needs another. "
-                "Use a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 model, given by its id or its folder."
+                f"Use {FAMILIES}, given by its id or its folder."
             )
         return self.body
 
@@ -101,7 +101,9 @@ def _remembered(name: str, config: dict[str, Any], network: Network | None) -> t
     if not network or config.get(ABLATED_KEY) != ["position"]:
         return ()
     if network.embeddings.positions.load().any():
-        log.warning("%s was once trained without position embeddings, but has some now. They are used.", name)
+        log.warning(
+            "%s was once trained without position embeddings, but has some now, so it is not taken for ablated.", name
+        )
         return ()
     return ("position",)
 

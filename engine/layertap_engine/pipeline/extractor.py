@@ -166,6 +166,9 @@ def make_extractor(
     if pool == "cls" and not model.tokenizer.lead:
         raise InputError(f"{model.card.name} puts no special token before the text. Choose a --pool other than cls.")
     chosen, own_sites = parse_layers(layers, model.card.depth), parse_sites(sites)
+    if chosen == (0,) and own_sites[0] == "layer" and own_sites[1:]:
+        log.warning("Layer 0 has no block, so --sites %s adds nothing.", ",".join(own_sites[1:]))
+        own_sites = own_sites[:1]
     ablations = parse_ablations([*parse_ablations(ablate), *model.ablated])
     options = Options(
         layers=chosen if "layer" in own_sites else tuple(filter(None, chosen)),

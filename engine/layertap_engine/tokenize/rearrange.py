@@ -14,12 +14,12 @@ from layertap_engine.tokenize.tokens import FIRST, LEAD, Tokens
 from layertap_kernels.arrays import Bools, Ints
 
 
-def shuffled(tokens: Tokens, alignment: Alignment, records: Ints, seed: int) -> tuple[Tokens, Ints]:
-    """Each text's words in a random order, which depends only on the seed and on the number of its record."""
+def shuffled(tokens: Tokens, alignment: Alignment, keys: NDArray[np.uint64], seed: int) -> tuple[Tokens, Ints]:
+    """Each text's words in a random order, which depends only on the seed and on its record's key."""
     words = np.cumsum(_word_starts(tokens, alignment)) - 1
     in_record = words - np.repeat(np.append(words, 0)[tokens.offsets[:-1]], tokens.lengths)
     draws = np.array([seed % 2**64], np.uint64)
-    for numbers in (np.repeat(records, tokens.lengths), in_record):
+    for numbers in (np.repeat(keys, tokens.lengths), in_record):
         draws = _mix(_mix(draws) + numbers.astype(np.uint64))
     sources = np.lexsort((draws * ~tokens.special, owners(tokens.runs.ravel())))
     fed = replace(tokens, ids=tokens.ids[sources], starts=tokens.starts[sources], ends=tokens.ends[sources])

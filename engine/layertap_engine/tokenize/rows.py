@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from layertap_engine.corpus.block import kept_words, place_of, text_columns, word_counts
 from layertap_engine.errors import InputError
@@ -86,7 +87,9 @@ def rearranged(
         return alone(tokens, alignment, tokenizer([""], special=options.special != "none"))
     if "order" not in options.ablate:
         return tokens, None
-    fed, moved = shuffled(tokens, alignment, np.asarray(block["record"]), options.seed)
+    # By the number alone, every sentence that is encoded by itself would be shuffled alike.
+    keys = map(xxhash.xxh3_64_intdigest, map(str.encode, block["text"].to_pylist()), block["record"].to_pylist())
+    fed, moved = shuffled(tokens, alignment, np.fromiter(keys, np.uint64), options.seed)
     return fed, None if options.unit == "sentence" else moved  # a text stays in its place
 
 
@@ -131,6 +134,7 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
 
     counts = {"records": len(block), "rows": len(table), "tokens": len(tokens.ids), "windowed": 0, "truncated": 0}
     counts["truncated" if options.long == "truncate" else "windowed"] = long
+    counts["windowed"] *= "context" not in options.ablate
     counts |= _word_counts(block, tokens, alignment, tokenizer)
     return Rows(table, firsts, stops, options.pool == "endpoints", stretches, fed, windows, counts)
 

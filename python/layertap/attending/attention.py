@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -22,12 +23,15 @@ from layertap_engine.corpus.block import blocks_of, text_columns
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
+from layertap_engine.models.families import FAMILIES
 from layertap_engine.models.model import load_model
 from layertap_engine.models.network import Network
 from layertap_engine.options import DEFAULT_MODEL, InputFormat, Layers, OnError, check_seed
 from layertap_engine.pipeline.extractor import Extractor, make_extractor
 from layertap_engine.taps import listed
 from layertap_engine.tokenize.rows import tokens_for_planning
+
+_MOST_MAPS = 100_000
 
 log = logging.getLogger("layertap")
 
@@ -84,10 +88,15 @@ def attention(
 def _parse_records(records: str | int | Iterable[int] | None, maps: PathLike | None) -> frozenset[int]:
     if (records is None) != (maps is None):
         raise InputError("--records chooses the records whose maps go into the file --maps. Give both, or neither.")
-    numbers = [] if records is None else [one.strip() for one in listed(records)]
-    if not all(one.isdecimal() and len(one) < 19 for one in numbers):
-        raise InputError(f"Cannot read --records {records!r:.60}. Write numbers from 0, as in 0,5,12.")
-    return frozenset(map(int, numbers))
+    numbers: set[int] = set()
+    for item in () if records is None else listed(records):
+        found = re.fullmatch(r"\s*(\d{1,18})(?:-(\d{1,18}))?\s*", item)
+        if not (found and 0 <= (last := int(found[2] or found[1])) - int(found[1]) < _MOST_MAPS):
+            raise InputError(
+                f"Cannot read --records {item!r:.40}. Write numbers from 0 and short ranges, as in 0,5,9-12."
+            )
+        numbers.update(range(int(found[1]), last + 1))
+    return frozenset(numbers)
 
 
 def _extractors(
@@ -107,10 +116,7 @@ def _extractors(
     models, shapes = [load_model(name, revision) for name in names], []
     for one in models:
         if not isinstance(one.body, Network):
-            raise InputError(
-                f"layertap cannot look at the heads of {one.card.name}. "
-                "Use a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 model."
-            )
+            raise InputError(f"layertap cannot look at the heads of {one.card.name}. Use {FAMILIES}.")
         shapes.append(f"{one.body.depth} {'causal ' * one.body.causal}blocks of {one.body.heads} heads")
     if len(set(shapes)) > 1:
         raise InputError(f"One model has {shapes[0]}, and the other {shapes[1]}. Run each --model by itself.")

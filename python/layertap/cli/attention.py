@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 )
 @flags.revision
 @flags.layers
-@flags.ablate("As in extract, but for context.")
+@flags.ablate("position, order, weights, head-uniform:L.H or head-zero:L.H, as in extract.")
 @flags.max_length
-@click.option("--records", metavar="0,5", help="The records whose full maps are saved, counted from 0.")
+@click.option("--records", metavar="0,5,9-12", help="The records whose full maps are saved, counted from 0.")
 @click.option("--maps", metavar="FILE", help="The .npz file that they go into.")
 @flags.text_column
 @flags.pair_column

@@ -80,7 +80,9 @@ def _show_tables(result: "PositionEmbeddings") -> None:
         )
         for one in result.models
     ]
-    table([("model", "index error", "pair order", "tightness", "adjacent cosine", "neighbour gap"), *rows], "<>>>>>")
+    table(
+        [("model", "mae of the index", "pair order", "tightness", "adjacent cosine", "neighbour gap"), *rows], "<>>>>>"
+    )
     if overlaps := [(one.first, one.second, decimal(one.overlap)) for one in result.overlaps]:
         click.echo()
         table([("first", "second", "neighbours in common"), *overlaps], "<<>")
@@ -88,7 +90,7 @@ def _show_tables(result: "PositionEmbeddings") -> None:
 
 def _show_reordering(result: "Reordering") -> None:
     table([("model", ablated_name(result.model, result.ablate)), ("examples", split_sizes(result.examples))], "<<")
-    scores = {f"layer {place_name(one)}": one.scores for one in result.layers}
+    scores = {f"{one.site} {one.layer}": one.scores for one in result.layers}
     scores |= {f"{name}, from scratch": own for name, own in result.scratch.items()} | {"chance": result.chance}
     rows = [(name, *map(decimal, (own.insert, own.original, own.both))) for name, own in scores.items()]
     click.echo()

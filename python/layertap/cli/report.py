@@ -10,7 +10,7 @@ from layertap.cli.show import show_path
 
 
 @click.command()
-@click.argument("store")
+@click.argument("store", required=False)
 @click.option("-o", "--output", required=True, metavar="FILE", help="The page to write, such as report.html.")
 @click.option("--words", metavar="A,B|@FILE", help="Map these words' senses. By default, some that have several.")
 @flags.match
@@ -33,6 +33,7 @@ def report(as_json: bool, **options: Any) -> None:
 
     \b
     layertap report corpus.store -o report.html --words mouse,bank --results upos.json
+    layertap report -o report.html --results heads.json --results tuned/finetune.json
 
     The page works offline. It quotes the sentences of the words that it maps.
     """

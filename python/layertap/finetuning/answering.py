@@ -1,11 +1,13 @@
 """Span extraction: point at an answer's first and last token."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from layertap.finetuning.results import Scores, TaskName
-from layertap.finetuning.squad import Question, answer_scores
+from layertap.finetuning.scores import answer_scores
+from layertap.finetuning.squad import Question
 from layertap.finetuning.task import Encoded, Window
 from layertap_engine.errors import InputError
 from layertap_engine.tokenize.tokenizer import Tokenizer
@@ -13,6 +15,8 @@ from layertap_engine.tokenize.tokens import FIRST, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Floats, Ints
 
 _QUESTION_TOKENS, _ANSWER_TOKENS = 64, 30
+
+log = logging.getLogger("layertap")
 
 
 class Answering:
@@ -33,6 +37,10 @@ class Answering:
         self.classes = ["start", "end"]
         self._tokenizer, self._max_length = tokenizer, max_length
         self._may_abstain = not all(question.answers for question in splits[0])
+        if not self._may_abstain and (blank := sum(not question.answers for question in splits[2])):
+            log.warning(
+                "%d test questions have no answer. All in training have one, so they will count as wrong.", blank
+            )
         self.splits = list(map(self._encode, splits))
 
     def _encode(self, questions: list[Question]) -> Encoded:

@@ -33,30 +33,36 @@ class CheckpointFolder:
             raise InputError(f"Cannot write into {parent}. Choose another -o.")
 
     def keep(self, module: Any, source: Path) -> None:
-        """Save the module in the draft, with the tokenizer of the folder `source`."""
+        """Save the module in the draft, with the tokenizer of the folder `source`, which may be the draft itself."""
         try:
-            shutil.rmtree(self.draft, ignore_errors=True)
-            self.draft.mkdir(parents=True)
+            shutil.rmtree(fresh := self.draft / "next", ignore_errors=True)
+            fresh.mkdir(parents=True)
             (self.draft / _UNFINISHED).touch()
-            module.save_pretrained(self.draft)
+            module.save_pretrained(fresh)
             for name in _TOKENIZER:
                 if (source / name).is_file():
-                    shutil.copyfile(source / name, self.draft / name)
+                    shutil.copyfile(source / name, fresh / name)
+            _move_over(fresh, self.draft)
         except Exception as error:  # safetensors has errors of its own for a full disk
             raise LayertapError(
                 f"Cannot write {self.draft}: {first_line(error)}. Make room, or choose another -o."
             ) from error
 
     def finish(self, result: Finetuned) -> None:
-        """An earlier checkpoint's files go. Whatever else the user keeps in the folder stays."""
         (self.draft / RESULT).write_text(to_json(result) + "\n")
         self.path.mkdir(exist_ok=True)
-        for name in ("config.json", *_TOKENIZER):
-            (self.path / name).unlink(missing_ok=True)
-        for file in [*self.path.glob("model*.safetensors"), *self.path.glob("model.safetensors.index.json")]:
+        _move_over(self.draft, self.path)
+
+
+def _move_over(source: Path, target: Path) -> None:
+    """An earlier checkpoint's files go, and whatever else the user keeps in `target` stays.
+
+    config.json goes first and comes last, so that nothing takes a mixture of the two for a model.
+    """
+    for pattern in ("config.json", *_TOKENIZER, "model*.safetensors", "model.safetensors.index.json"):
+        for file in list(target.glob(pattern)):
             file.unlink()
-        # Without its config.json, which comes last, nothing takes the folder for a model.
-        for file in sorted(self.draft.iterdir(), key=lambda file: (file.name == "config.json", file.name != RESULT)):
-            if file.name != _UNFINISHED:
-                file.replace(self.path / file.name)
-        shutil.rmtree(self.draft)
+    for file in sorted(source.iterdir(), key=lambda file: (file.name == "config.json", file.name != RESULT)):
+        if file.name != _UNFINISHED:
+            file.replace(target / file.name)
+    shutil.rmtree(source)

@@ -28,8 +28,10 @@ from layertap_engine.corpus.paths import PathLike
 from layertap_engine.corpus.record import Record
 from layertap_engine.errors import InputError, LayertapError
 from layertap_engine.extras import require
+from layertap_engine.models.families import FAMILIES
 from layertap_engine.models.hub import locate
 from layertap_engine.models.model import load_model
+from layertap_engine.models.network import Network
 from layertap_engine.models.torch_module import quietly
 from layertap_engine.options import DEFAULT_MODEL, Device, InputFormat, OnError, check_positive, check_seed
 from layertap_engine.pipeline.extractor import Extractor, make_extractor
@@ -87,7 +89,10 @@ def finetune(
         CheckpointFolder(output, overwrite=overwrite),
         CorpusReader(text_column, pair_column, input_format, encoding, on_error),
     )
-    extractor = make_extractor(load_model(model, revision), ablate=ablate, max_length=max_length, threads=threads)
+    loaded = load_model(model, revision)
+    if parse_ablations(ablate) and not isinstance(loaded.body, Network):
+        raise InputError(f"layertap cannot take the positions out of {loaded.card.name}. Use {FAMILIES}.")
+    extractor = make_extractor(loaded, ablate=ablate, max_length=max_length, threads=threads)
     card, ablations = extractor.model.card, extractor.options.ablate
     task = _task([train if inputs is None else inputs, dev, test], target, reader, extractor, seed)
     source, sizes = locate(card.name, card.revision)[0], Sizes(*(split.examples for split in task.splits))
@@ -140,8 +145,10 @@ def _task(
 ) -> Task:
     def splits(read: Callable[[Inputs], list[Item]], text: Callable[[Item], str]) -> list[list[Item]]:
         found = complete_splits([None if own is None else read(own) for own in inputs], text, seed)
-        known, tested = (pa.chunked_array([list(map(text, own))], pa.large_string()) for own in found[::2])
+        known, tuned, tested = (pa.chunked_array([list(map(text, own))], pa.large_string()) for own in found)
         warn_of_overlap(tested, known, "train")
+        warn_of_overlap(tested, tuned, "dev")
+        warn_of_overlap(tuned, known, "train", "dev")
         return found
 
     def records(own: Inputs) -> list[Record]:
@@ -150,7 +157,7 @@ def _task(
 
     tokenizer, options = extractor.model.tokenizer, extractor.options
     if target is None:
-        questions = splits(partial(read_questions, encoding=reader.encoding), lambda question: question.context)
+        questions = splits(partial(read_questions, reader=reader), lambda question: question.context)
         return Answering(questions, tokenizer, options.max_length)
     return labelled_task(
         splits(records, lambda record: repr((record.content, record.pair))), target, tokenizer, options

@@ -3,25 +3,26 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from layertap.finetuning.results import Scores, TaskName
+from layertap.finetuning.scores import span_scores
 from layertap.finetuning.task import IGNORED, Encoded, Task, Window
 from layertap.probing.splits import NAMES
 from layertap.probing.task import MAX_CLASSES
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.record import Record
-from layertap_engine.corpus.spans import TAG, spans_from_tags
+from layertap_engine.corpus.spans import TAG
 from layertap_engine.errors import InputError
 from layertap_engine.names import find_name
 from layertap_engine.options import Options
 from layertap_engine.tokenize.align import Alignment
 from layertap_engine.tokenize.batch import inputs_of
-from layertap_engine.tokenize.rows import fit_tokens
+from layertap_engine.tokenize.rows import fit_tokens, tokens_for_planning
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.windows import Stretches, Windows
 from layertap_kernels.arrays import Floats
@@ -35,6 +36,7 @@ log = logging.getLogger("layertap")
 
 def labelled_task(splits: Sequence[list[Record]], target: str, tokenizer: Tokenizer, options: Options) -> Task:
     """Tagging if the target has a value for each word, and otherwise classification."""
+    tokens_for_planning(next(blocks_of(splits[0][:1], options.word_rule)), tokenizer, options)  # checks --max-length
     of_words = any(find_name(target, record.labels) for record in splits[0])
     kept = []
     for name, records in zip(NAMES, splits, strict=True):
@@ -141,23 +143,6 @@ class Tagging(_Labelled):
             }
 
         return Encoded(len(records), windows, score)
-
-
-def span_scores(said: Sequence[str | None], truth: Sequence[str | None], lengths: Sequence[int]) -> Scores:
-    """As conlleval: a span counts if its ends and its label are right. `lengths` cuts the tags into records."""
-
-    def spans(tags: Sequence[str | None]) -> Iterator[tuple[int, int, object]]:
-        for start, stop in pairwise([0, *np.cumsum(lengths).tolist()]):
-            words = [(0, at, at + 1) for at in range(start, stop)]
-            yield from ((one.start, one.end, one.labels["label"]) for one in spans_from_tags(tags[start:stop], words))
-
-    ours, theirs = set(spans(said)), set(spans(truth))
-    right = len(ours & theirs)
-    return {
-        "f1": 2 * right / max(1, len(ours) + len(theirs)),
-        "precision": right / max(1, len(ours)),
-        "recall": right / max(1, len(theirs)),
-    }
 
 
 def _labels(record: Record, target: str, *, of_words: bool) -> Labels:

@@ -13,6 +13,7 @@ from layertap.finetuning.results import Scores
 from layertap.finetuning.task import IGNORED, Encoded, Task, Window
 from layertap.training import length_batches
 from layertap_engine.errors import InputError, LayertapError, first_line
+from layertap_engine.models.hub import read_json
 from layertap_engine.models.model import ABLATED_KEY
 from layertap_kernels.arrays import Floats, Ints
 
@@ -27,7 +28,7 @@ def load_with_head(folder: Path, name: str, task: Task, *, positioned: bool) -> 
             folder,
             id2label=labels,
             label2id={label: number for number, label in labels.items()},
-            ignore_mismatched_sizes=True,  # a head for other labels starts anew
+            ignore_mismatched_sizes=True,  # a head for another number of labels starts anew
             dtype=torch.float32,
             trust_remote_code=False,
             weights_only=True,
@@ -36,7 +37,13 @@ def load_with_head(folder: Path, name: str, task: Task, *, positioned: bool) -> 
         raise InputError(
             f"Cannot load {name} for {task.name}: {first_line(error)[:200]}. Use another model."
         ) from error
-    config = module.config
+    config, saved = module.config, read_json(folder / "config.json")
+    trained = any(name.endswith(task.head.removeprefix("AutoModel")) for name in saved.get("architectures") or ())
+    names = saved.get("id2label") or {}
+    if trained and task.name != "answering" and names != {str(number): label for number, label in labels.items()}:
+        for part in set(module.modules()) - set(module.base_model.modules()):
+            if isinstance(part, torch.nn.Linear) and part.out_features == len(labels):
+                part.reset_parameters()  # it has as many labels, but others
     if getattr(config, "pad_token_id", None) is None:  # GPT-2 finds a text's last token by it
         config.pad_token_id = config.eos_token_id
     vars(config).pop(ABLATED_KEY, None)

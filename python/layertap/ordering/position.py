@@ -1,24 +1,15 @@
 """`layertap.position`."""
 
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, cast
 
 from layertap.corpora import CorpusReader
-from layertap.extraction import extract
-from layertap.ordering.moves import LEAST_SENTENCES, sample_sentences
-from layertap.ordering.results import LayerPosition, PositionEmbeddings, PositionProbe, Reordering
+from layertap.ordering.absolute import probe_positions
+from layertap.ordering.results import PositionEmbeddings, PositionProbe, Reordering
 from layertap.ordering.tables import compare_tables
-from layertap.probing.probe import probe
-from layertap.probing.results import Probe
 from layertap.saving import Saver
 from layertap.selection import Where
-from layertap.spaces import raw_spaces
 from layertap.store import Store, view_of
-from layertap.training import torch_device
-from layertap.view import View
-from layertap.workers import workers
 from layertap_engine.ablations import Ablate
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.corpus.paths import PathLike
@@ -32,7 +23,6 @@ from layertap_engine.options import (
     Layers,
     OnError,
     Transform,
-    check_choice,
     check_positive,
     check_seed,
 )
@@ -97,17 +87,13 @@ def position(
             "a STORE",
             of_tables | of_moves | {"model": models, "revision": revision, "reordering": reordering is not None},
         )
-        view = view_of(store, where)
-        reading = {
-            "layers": layers,
-            "sites": sites or "all",
-            "combine": combine,
-            "transform": transform,
-            "fit_on": fit_on,
-        }
-        return saver.save(_probe_positions(view, reading | shared))
+        reading = {"layers": layers, "sites": sites or "all", "combine": combine, "transform": transform}
+        return saver.save(probe_positions(view_of(store, where), fit_on=fit_on, **reading, **shared))
     if reordering is not None:
         _refuse("--reordering", of_stores | of_tables | {"model twice": models[1:]})
+        require("torch", "--reordering trains networks")
+        from layertap.ordering.reordering import detect_moves
+
         running: dict[str, Any] = {
             "model": (*models, DEFAULT_MODEL)[0],
             "revision": revision,
@@ -116,7 +102,7 @@ def position(
         }
         reader = CorpusReader(text_column, None, input_format, encoding, on_error)
         running |= {"sites": sites or "layer"} | shared
-        return saver.save(_detect_moves(reordering, reader, examples or EXAMPLES, epochs or EPOCHS, combine, running))
+        return saver.save(detect_moves(reordering, reader, examples or EXAMPLES, epochs or EPOCHS, combine, running))
     if not models:
         raise InputError("Give a STORE to probe, each --model whose position embeddings to compare, or --reordering.")
     _refuse("--model by itself", of_stores | of_moves | {"layers": layers != "all", "sites": sites, "combine": combine})
@@ -126,48 +112,3 @@ def position(
 def _refuse(study: str, flags: dict[str, Any]) -> None:
     if unused := [flag for flag, value in flags.items() if value]:
         raise InputError(f"With {study}, position has no use for --{unused[0]}. Leave it out.")
-
-
-def _probe_positions(view: View, keywords: dict[str, Any]) -> PositionProbe:
-    if len(view.table(["position"])["position"].drop_null().unique()) < 2:
-        raise InputError(
-            f"The rows of {view.name} all have one position, so there is nothing to learn. "
-            "Use a store of words or tokens, without --ablate context."
-        )
-    result = cast(Probe, probe(Store(view), target="position", **keywords))
-    return PositionProbe(
-        store=view.name,
-        model=result.model,
-        ablate=view.options.ablate,
-        seed=result.seed,
-        examples=result.examples,
-        positions=result.classes,
-        chance=1 / result.classes,
-        majority=result.majority,
-        layers=tuple(
-            LayerPosition(one.layer, one.accuracy, one.accuracy_interval, one.mi, one.site) for one in result.layers
-        ),
-    )
-
-
-def _detect_moves(
-    corpus: Inputs, reader: CorpusReader, count: int, epochs: int, combine: Combine | None, running: dict[str, Any]
-) -> Reordering:
-    """`running` holds keywords of `extract`."""
-    require("torch", "--reordering trains networks")
-    from layertap.ordering.networks import SCRATCH
-    from layertap.ordering.reordering import ReorderingTask
-
-    if count < LEAST_SENTENCES:
-        raise InputError(f"--examples cannot be {count}. Give {LEAST_SENTENCES} or more.")
-    if combine is not None:
-        check_choice("combine", combine, Combine)
-    with reader.open(corpus) as records:
-        sentences = sample_sentences(records(), count, running["seed"])
-    task = ReorderingTask(sentences, count, epochs, running["seed"], device := torch_device(running["device"]))
-    with tempfile.TemporaryDirectory(prefix="layertap-", ignore_cleanup_errors=True) as folder:
-        store = extract(task.records, Path(folder, "moved.store"), **running)
-        spaces = raw_spaces(view_of(store), "all", "all", combine)
-        heading, total = f"Training {len(spaces) + len(SCRATCH)} pointers ({device})", len(spaces) + len(SCRATCH)
-        with workers(heading, total, running["threads"], quiet=running["quiet"], torch=True) as pool:
-            return task.run(spaces, pool)

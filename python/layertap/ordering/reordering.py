@@ -1,21 +1,38 @@
 """Word reordering detection, on frozen layers and on encoders trained from scratch. Importing this needs torch."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from layertap.corpora import CorpusReader
+from layertap.extraction import extract
 from layertap.featurizing.gather import Gatherer, recipe_for
 from layertap.ordering.detector import Examples, detect
-from layertap.ordering.moves import Move, Sentence, guessing, make_moves
+from layertap.ordering.moves import LEAST_SENTENCES, Move, Sentence, guessing, make_moves, sample_sentences
 from layertap.ordering.networks import SCRATCH, WIDTH, Pointer
-from layertap.ordering.results import Detection, LayerDetection, Reordering
+from layertap.ordering.results import (
+    Detection,
+    LayerDetection,
+    Reordering,
+)
 from layertap.probing.results import Sizes
 from layertap.probing.splits import HELD_OUT
-from layertap.spaces import Space
+from layertap.spaces import Space, raw_spaces
+from layertap.store import view_of
+from layertap.training import torch_device
 from layertap.transforms import Transformer
-from layertap.workers import Workers
+from layertap.workers import Workers, workers
+from layertap_engine.corpus.corpus import Inputs
+from layertap_engine.errors import InputError
+from layertap_engine.options import (
+    Combine,
+    check_choice,
+)
 from layertap_engine.ragged import offsets_of, ranges
 from layertap_kernels.arrays import Floats, Ints
 
@@ -23,6 +40,25 @@ _SCRATCH_EPOCHS = 3
 """How many times as long an encoder trains from scratch."""
 
 Tick = Callable[[float], None]
+
+
+def detect_moves(
+    corpus: Inputs, reader: CorpusReader, count: int, epochs: int, combine: Combine | None, running: dict[str, Any]
+) -> Reordering:
+    """`running` holds keywords of `extract`."""
+    if count < LEAST_SENTENCES:
+        raise InputError(f"--examples cannot be {count}. Give {LEAST_SENTENCES} or more.")
+    if combine is not None:
+        check_choice("combine", combine, Combine)
+    with reader.open(corpus) as records:
+        sentences = sample_sentences(records(), count, running["seed"])
+    task = ReorderingTask(sentences, count, epochs, running["seed"], device := torch_device(running["device"]))
+    with tempfile.TemporaryDirectory(prefix="layertap-", ignore_cleanup_errors=True) as folder:
+        store = extract(task.records, Path(folder, "moved.store"), **running)
+        spaces = raw_spaces(view_of(store), "all", "all", combine)
+        heading, total = f"Training {len(spaces) + len(SCRATCH)} pointers ({device})", len(spaces) + len(SCRATCH)
+        with workers(heading, total, running["threads"], quiet=running["quiet"], torch=True) as pool:
+            return task.run(spaces, pool)
 
 
 class ReorderingTask:

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from layertap.ordering.results import Overlap, PositionEmbeddings, PositionTable
 from layertap_engine.corpus.paths import PathLike
 from layertap_engine.errors import InputError
+from layertap_engine.models.families import FAMILIES
 from layertap_engine.models.model import Model, load_model
 from layertap_engine.models.network import Network
 from layertap_kernels.arrays import Bools, Doubles
@@ -45,8 +46,7 @@ def _load(name: PathLike, revision: str | None) -> Model:
     model = load_model(name, revision) if isinstance(name, str | os.PathLike) else None
     if not (model and isinstance(model.body, Network)):
         raise InputError(
-            f"layertap cannot read the position embeddings of {name!s:.80}. "
-            "Give the id or the folder of a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 model."
+            f"layertap cannot read the position embeddings of {name!s:.80}. Give the id or the folder of {FAMILIES}."
         )
     return model
 

@@ -29,12 +29,14 @@ class OtherStores:
     views: dict[str, View]
     """For each split that has a store."""
     layers: tuple[int, ...] | None
-    """What every layer is compared with. None for the same layer."""
+    """What every layer is compared with, at its own site. None for the same layer."""
 
     def place_for(self, space: Space) -> tuple[Site, tuple[int, ...]]:
         """The site and the layers that `space` is compared with."""
         first = self.views["train"]
-        site, chosen = (first.site, self.layers) if self.layers else (space.site, space.layers)
+        site, chosen = space.site, self.layers or space.layers
+        if self.layers and (len(first.options.taps) == 1 or self.layers == (0,)):  # there is no choice of site
+            site = first.site
         for view in self.views.values():
             if missing := sorted(set(chosen) - set(view.at(site).layers)):
                 raise InputError(

@@ -34,7 +34,7 @@ def embeddings_sheet(result: PositionEmbeddings) -> Sheet:
     charts = [
         Heatmap(one.model, one.similarity, "position", ticks, "position", ticks, note, (-1, 1)) for one in result.models
     ]
-    heads = "Model", "Index error", "Pair order", "Tightness", "Adjacent cosine", "Gap to neighbours"
+    heads = "Model", "MAE of the index", "Pair order", "Tightness", "Adjacent cosine", "Gap to neighbours"
     rows = [
         (one.model, *map(cell, (one.mae, one.pair_order, one.tightness, one.adjacent, one.neighbour_gap)))
         for one in result.models

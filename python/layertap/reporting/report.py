@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +31,7 @@ _FIGURE_FORMATS = (".png", ".svg")
 
 
 def report(
-    store: Store | PathLike,
+    store: Store | PathLike | None,
     output: PathLike,
     *,
     words: PathLike | Iterable[str] | None = None,
@@ -52,11 +52,18 @@ def report(
 ) -> Path:
     """Write one HTML page that works offline, and return its path. The keywords are the flags of `layertap report`.
 
-    `results` holds what other functions returned, or the JSON files that they saved.
+    `results` holds what other functions returned, or the JSON files that they saved. With those, `store` may be None.
     """
     path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), check_seed(seed)
     plotly_script()
-    view, given, transform = view_of(store, where), _load(results), str(Transformer.parse(transform))
+    given, transform = _load(results), str(Transformer.parse(transform))
+    if store is None:
+        if not given or words or by or where or fit_on is not None:
+            raise InputError("Give a STORE, or else only --results.")
+        sheets = list(map(sheet_of, given))
+        names = _figure_names(figures, [sheet.title for sheet in sheets], overwrite=overwrite)
+        return _write(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets}, sheets, names)
+    view = view_of(store, where)
     view.require_vectors()
     raw, wanted = raw_spaces(view, sites, layers, combine), words_in_order(words)
     vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
@@ -65,7 +72,8 @@ def report(
         Labels.of(view, view.numbers, by, "by")
     measured = _saved_geometry(given, fingerprint_of(view, fit_on), transform, raw)
     given = [one for one in given if one is not measured]
-    names = _figure_names(figures, mapped, given, overwrite=overwrite)
+    titles = [*(f"senses of {word}" for word in mapped), "geometry", *(sheet_of(one).title for one in given)]
+    names = _figure_names(figures, titles, overwrite=overwrite)
 
     variants = [raw, transformed(raw, transform, fit_on)]
     measured = measured or geometry(
@@ -91,7 +99,6 @@ def report(
     data = {
         "title": view.contents.path.name if view.contents.path else "A store in memory",
         "facts": [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"],
-        "palette": PALETTE,
         "layers": ticks,
         "variants": variant_names,
         "anisotropy": _anisotropy(measured, transform, raw),
@@ -99,9 +106,15 @@ def report(
         "maps": maps,
         "sheets": sheets,
     }
+    return _write(
+        path, data, [*(map_sheet(own, ticks, variant_names, view.model.name) for own in maps), *sheets], names
+    )
+
+
+def _write(path: Path, data: Mapping[str, object], drawn: Sequence[Sheet], names: Sequence[Sequence[Path]]) -> Path:
+    """The page, and the figures that have `names`."""
     with writing(path) as draft:
-        draft.write_bytes(render_page(data).encode())
-    drawn: list[Sheet] = [*(map_sheet(own, ticks, variant_names, view.model.name) for own in maps), *sheets]
+        draft.write_bytes(render_page({"palette": PALETTE, **data}).encode())
     for sheet, files in zip(drawn, names, strict=False):
         for file in files:
             draw(sheet, file)
@@ -138,14 +151,11 @@ def _settle_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, se
     return suggest_words(vocabulary, last, seed)
 
 
-def _figure_names(
-    folder: PathLike | None, words: Sequence[str], given: Sequence[object], *, overwrite: bool
-) -> list[list[Path]]:
-    """The files of each figure: the maps, the geometry, and then the results that were given."""
+def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: bool) -> list[list[Path]]:
+    """The files of each figure."""
     if folder is None:
         return []
     figure_class()
-    titles = [*(f"senses of {word}" for word in words), "geometry", *(sheet_of(one).title for one in given)]
     stems = [
         "-".join([f"{place:02}", *re.findall(r"\w+", title.lower()[:50])]) for place, title in enumerate(titles, 1)
     ]
