@@ -60,10 +60,11 @@ class View:
                 f"or make a store that has it with: {self.command(sites=wanted)}"
             )
         if site not in self._by_site:
-            self._by_site[site] = other = copy.copy(self)
+            other = copy.copy(self)
             other.site, other.fits, other.whole = site, {}, other if self.whole is self else self.whole.at(site)
             for cached in ("width", "moments"):
                 vars(other).pop(cached, None)
+            self._by_site[site] = other  # last, since other threads may look
         return self._by_site[site]
 
     def by_site(self, sites: Sites | None, layers: Layers) -> list[tuple["View", tuple[int, ...]]]:

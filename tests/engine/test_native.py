@@ -139,3 +139,9 @@ def test_a_damaged_cache_is_rebuilt(bert, tmp_path, monkeypatch, backend):
     np.testing.assert_array_equal(
         bits(layertap.Encoder(bert, backend=backend, dtype="float32").encode(TEXTS)), expected
     )
+
+
+def test_special_rows_need_more_room(bert, monkeypatch):
+    monkeypatch.setattr("layertap_engine.backends.choose.native_errors", lambda *_: [8e-4])
+    stores = (layertap.Encoder(bert, layers=1, special=special).encode("yes") for special in ("drop", "keep"))
+    assert [layertap.info(store).backend for store in stores] == ["native", "onnx"]

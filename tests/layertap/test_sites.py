@@ -6,9 +6,10 @@ import pytest
 
 import layertap
 from hooked import SITES, hooked, save_tiny_gpt2
+from layertap_kernels.tiles import best_variant
 from reference import TEXTS, load, worst_error
 
-BACKENDS = [("onnx", "exact", 1e-5), ("torch", "exact", 1e-5), ("auto", "fast", 2e-3)]
+BACKENDS = [("onnx", "exact", 1e-5), ("torch", "exact", 1e-5), ("native", "fast", 2e-3)]
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +31,17 @@ def assert_matches(store, expected, limit):
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 @pytest.mark.parametrize(("backend", "precision", "limit"), BACKENDS)
 @pytest.mark.parametrize("ablate", [(), ("position", "head-uniform:1.2", "head-zero:2.0", "head-zero:3.3")])
-def test_sites_and_ablations_equal_transformers_with_hooks(models, family, backend, precision, limit, ablate):
+def test_sites_and_ablations_equal_transformers_with_hooks(
+    models, family, backend, precision, limit, ablate, monkeypatch
+):
+    if backend == "native" and not best_variant():
+        pytest.skip("needs AVX2")
+    monkeypatch.setattr("layertap_engine.backends.choose.SPECIAL_LIMIT", 1)  # so that the guard hides nothing
     options = {"backend": backend, "precision": precision, "unit": "token", "special": "keep"}
     store = layertap.Encoder(models[family], sites="all", ablate=ablate, **options).encode(TEXTS)
     each = [hooked(models[family], load(models[family])[0](text).input_ids, ablate) for text in TEXTS]
     assert_matches(store, {site: np.hstack([one[site] for one in each]) for site in SITES}, limit)
-    assert layertap.info(store).options["ablate"] == ablate
+    assert (layertap.info(store).backend, layertap.info(store).options["ablate"]) == (backend, ablate)
 
 
 def test_a_pretrained_model_keeps_the_limit_at_every_site(pretrained):

@@ -22,6 +22,8 @@ from layertap_kernels.tiles import best_variant
 
 SAMPLE_LIMIT = FAST_LIMIT / 2
 """A corpus can be harder on a model than the built-in sample is."""
+SPECIAL_LIMIT = FAST_LIMIT / 3
+"""For stores with rows for special tokens. In BERT's last blocks, an occasional [SEP] magnifies any error."""
 
 log = logging.getLogger("layertap")
 
@@ -107,7 +109,7 @@ def _on_cpu(model: Model, options: Options, name: BackendName, threads: int) -> 
     if name != "onnx" and options.precision == "fast" and (variant := best_variant()):
         weights = NativeWeights(model)
         errors = native_errors(model, options, weights, variant, threads)
-        if (worst := max(errors)) <= SAMPLE_LIMIT:
+        if (worst := max(errors)) <= (SPECIAL_LIMIT if options.special == "keep" else SAMPLE_LIMIT):
             return Choice(NativeBackend(weights, options.taps, variant, maximum=maximum), by_layer(errors, options))
         log.warning(
             "On a sample, the native back end is off by %.1e in %s %d of %s, so it cannot promise %.0e. "
