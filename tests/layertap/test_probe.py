@@ -277,7 +277,7 @@ def test_a_table_json_and_a_plot(cli, treebank, tmp_path):
     assert result == json.loads((tmp_path / "new/a.json").read_text())
     assert f"{result['layers'][1]['conditional']['gain']:z.4f} [" in shown.out
     assert "Training 5 linear probes" in shown.err
-    assert "linear probe for transitive" in (tmp_path / "a.svg").read_text()
+    assert "Probe for transitive" in (tmp_path / "a.svg").read_text()
     assert (
         "UUAS"
         in cli("probe", treebank().path, "--probe", "structural", "--layers", 0, "--plot", tmp_path / "b.png").out
