@@ -115,6 +115,7 @@ def test_ratings_are_read_in_their_usual_layouts(write, content):
     [
         ("old\tnew\t1\ncat\tdog\nup\tdown\t2\n", "line 2 has 2 fields"),
         ("old,new,NA,4\ncat,dog,7,5\n", "line 1 has the rating 'NA'"),
+        ("old,new,1\ncat,dog,7\nTotal,,8\n", "line 3 lacks one"),
         ("a,b,x,y\nold,new,1,2\n", "several columns of numbers"),
     ],
 )

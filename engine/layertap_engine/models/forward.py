@@ -57,8 +57,10 @@ def forward(ops: Ops[X], network: Network, taps: Collection[Tap]) -> None:
         return x if pre_norm else ops.norm(x, norm)
 
     def without(heads: Collection[int], x: X) -> X:
+        if not heads:
+            return x
         kept = ~np.isin(np.arange(network.heads), list(heads))
-        return ops.scale(x, np.repeat(kept, network.width // network.heads).astype(np.float32)) if heads else x
+        return ops.scale(x, np.repeat(kept, network.width // network.heads).astype(np.float32))
 
     layer, x = 0, ops.embed(network.embeddings)
     if network.embedding_norm:

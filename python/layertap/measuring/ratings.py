@@ -59,6 +59,8 @@ class Ratings:
                 raise InputError(
                     f"{name}, line {number} has the rating {fields[rating]!r:.40}. Give a number, or drop the line."
                 )
+            if not all(fields[at] for at in words):
+                raise InputError(f"{name}, line {number} lacks one of its two words. Give both, or drop the line.")
             pairs.append((fields[words[0]], fields[words[1]]))
             scores.append(score)
         return cls(name, pairs, scores)

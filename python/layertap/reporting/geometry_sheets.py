@@ -1,6 +1,7 @@
 """The charts of `geometry` and `compare`."""
 
 from collections.abc import Callable, Iterable
+from pathlib import PurePath
 
 from layertap.measuring.results import Comparison, Geometry, LayerGeometry, WordCosine, variants_of
 from layertap.reporting.charts import Chart, Heatmap, Line, Lines, Sheet, Table, ticks_of, with_values
@@ -54,7 +55,10 @@ def geometry_sheet(result: Geometry) -> Sheet:
 
 
 def comparison_sheet(result: Comparison) -> Sheet:
-    layers, (first, second) = result.layers, result.models if len(set(result.models)) > 1 else result.stores
+    layers, (first, second) = (
+        result.layers,
+        result.models if len(set(result.models)) > 1 else (PurePath(one).name for one in result.stores),
+    )
     lines = [
         Line("linear CKA", [one.cka for one in layers]),
         Line("mean cosine by row", [one.cosine for one in layers]),

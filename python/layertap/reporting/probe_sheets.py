@@ -1,7 +1,9 @@
 """The charts of a probe."""
 
+from pathlib import PurePath
+
 from layertap.probing.results import Probe, StructuralProbe
-from layertap.reporting.charts import Line, Lines, Sheet, ticks_of
+from layertap.reporting.charts import Line, Lines, Sheet, Table, cell, ticks_of
 
 
 def probe_sheet(result: Probe) -> Sheet:
@@ -23,8 +25,21 @@ def probe_sheet(result: Probe) -> Sheet:
         Lines(f"Accuracy, where the majority gets {result.majority:.2f}", ticks, accuracy, note),
     ]
     subtitle = f"{result.model}, {result.probe} probe, {result.examples.train:,} training examples"
-    subtitle += "".join(f", {split} {result.stores[split]}" for split in ("train", "test") if split in result.stores)
-    return Sheet(f"Probe for {result.target}", subtitle, charts)
+    subtitle += "".join(
+        f", {split} {PurePath(result.stores[split]).name}" for split in ("train", "test") if split in result.stores
+    )
+    rows = [
+        [
+            tick,
+            *(
+                f"{cell(ours.values[at])}, {cell(theirs.values[at])}"
+                for ours, theirs in zip(accuracy, bits, strict=True)
+            ),
+        ]
+        for at, tick in enumerate(ticks)
+    ]
+    table = Table("Accuracy, and H(T|R)", ["Layer", *(line.name for line in bits)], rows)
+    return Sheet(f"Probe for {result.target}", subtitle, charts, [table])
 
 
 def structure_sheet(result: StructuralProbe) -> Sheet:
