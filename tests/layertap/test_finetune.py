@@ -54,7 +54,7 @@ def squad(count, length):
 def test_word_order_is_learnt_only_with_positions_and_the_checkpoint_remembers(small, tmp_path):
     rows, options = who_is_first(400), {"target": "first", "epochs": 4, **QUICK}
     assert layertap.finetune(rows, model=small, output=tmp_path / "with", **options).test == {"accuracy": 1}
-    without = layertap.finetune(rows, model=small, output=tmp_path / "without", ablate="position", **options)
+    without = layertap.finetune(rows, model=small, output=tmp_path / "without", ablate=iter(["position"]), **options)
     assert without.test["accuracy"] < 0.7
     assert load_result(tmp_path / "without/finetune.json") == without
 

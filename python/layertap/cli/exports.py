@@ -8,10 +8,7 @@ import layertap
 from layertap.cli import flags
 from layertap.cli.flags import choice
 from layertap.cli.show import show_path
-from layertap_engine.options import (
-    DType,
-    Export,
-)
+from layertap_engine.options import DType, Export
 
 
 @click.command()

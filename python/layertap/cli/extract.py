@@ -12,16 +12,7 @@ from layertap.cli.show import show_json, table
 from layertap.cli.startup import load_engine
 from layertap.sizes import readable_size
 from layertap_engine.ablations import SEEDED
-from layertap_engine.options import (
-    DType,
-    Format,
-    Long,
-    Pool,
-    Special,
-    Unit,
-    WordRule,
-    format_layers,
-)
+from layertap_engine.options import DType, Format, Long, Pool, Special, Unit, WordRule, format_layers
 
 if TYPE_CHECKING:
     from layertap import Info

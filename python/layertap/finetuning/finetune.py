@@ -77,7 +77,8 @@ def finetune(
     check_positive("batch-size", batch_size or 0)
     if not (isinstance(learning_rate, int | float) and 0 < learning_rate < math.inf):
         raise InputError(f"--learning-rate cannot be {learning_rate!r}. Give a small positive number, such as 5e-5.")
-    if others := [name for name in parse_ablations(ablate) if name != "position"]:
+    ablate = parse_ablations(ablate)
+    if others := [name for name in ablate if name != "position"]:
         raise InputError(f"Fine-tuning can --ablate only position. To take {others[0]} away, use extract.")
     if not isinstance(model, str | os.PathLike):
         raise InputError("Fine-tuning loads the model itself. Save the module, and give its folder.")
@@ -90,7 +91,7 @@ def finetune(
         CorpusReader(text_column, pair_column, input_format, encoding, on_error),
     )
     loaded = load_model(model, revision)
-    if parse_ablations(ablate) and not isinstance(loaded.body, Network):
+    if ablate and not isinstance(loaded.body, Network):
         raise InputError(f"layertap cannot take the positions out of {loaded.card.name}. Use {FAMILIES}.")
     extractor = make_extractor(loaded, ablate=ablate, max_length=max_length, threads=threads)
     card, ablations = extractor.model.card, extractor.options.ablate

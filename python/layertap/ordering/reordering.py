@@ -15,11 +15,7 @@ from layertap.featurizing.gather import Gatherer, recipe_for
 from layertap.ordering.detector import Examples, detect
 from layertap.ordering.moves import LEAST_SENTENCES, Move, Sentence, guessing, make_moves, sample_sentences
 from layertap.ordering.networks import SCRATCH, WIDTH, Pointer
-from layertap.ordering.results import (
-    Detection,
-    LayerDetection,
-    Reordering,
-)
+from layertap.ordering.results import Detection, LayerDetection, Reordering
 from layertap.probing.results import Sizes
 from layertap.probing.splits import HELD_OUT
 from layertap.spaces import Space, raw_spaces
@@ -29,10 +25,7 @@ from layertap.transforms import Transformer
 from layertap.workers import Workers, workers
 from layertap_engine.corpus.corpus import Inputs
 from layertap_engine.errors import InputError
-from layertap_engine.options import (
-    Combine,
-    check_choice,
-)
+from layertap_engine.options import Combine, check_choice
 from layertap_engine.ragged import offsets_of, ranges
 from layertap_kernels.arrays import Floats, Ints
 
