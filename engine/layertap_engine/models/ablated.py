@@ -31,11 +31,11 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
             f"--ablate {own[0]} changes the model, and {model.card.name} runs on the transformers back end, which "
             f"cannot. Use {FAMILIES}, on another --backend."
         )
-    card, blocks = model.card, list(network.blocks)
+    card = model.card
     if "weights" in own:
         network = _drawn_anew(network, seed)
-        blocks = list(network.blocks)
         card = replace(card, hash=hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest())
+    blocks = list(network.blocks)
     for kind, layer, head in ablated_heads(own):
         if not (1 <= layer <= network.depth and head < network.heads):
             raise InputError(

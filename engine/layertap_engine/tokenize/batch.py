@@ -72,11 +72,8 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     by_input, piece_counts = np.argsort(piece_inputs, kind="stable"), np.bincount(piece_inputs)
     first_pieces = offsets_of(piece_counts)
 
-    queue = np.unique(originals)
-    queue = queue[np.argsort(-windows.lengths[needed[queue]], kind="stable")]
-    while len(queue):
-        # Counting every input as the longest also bounds the grid that attention pads them into.
-        group, queue = np.split(queue, [max(1, budget // windows.lengths[needed[queue[0]]])])
+    distinct = np.unique(originals)
+    for group in longest_first(distinct, windows.lengths[needed[distinct]], budget):
         sources, positions, offsets = inputs_of(rows.tokens, windows, needed[group])
         pieces = by_input[ranges(first_pieces[group], piece_counts[group])]
         shifts = np.repeat(offsets[:-1], piece_counts[group])
@@ -87,6 +84,15 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
             whole[pieces],
             int(accounted[group].sum()),
         )
+
+
+def longest_first(inputs: Ints, lengths: Ints, budget: int) -> Iterator[Ints]:
+    """The `inputs`, which have these `lengths`, in groups of up to `budget` tokens."""
+    queue = np.argsort(-lengths, kind="stable")
+    while len(queue):
+        # Counting every input as the longest also bounds the grid that attention pads them into.
+        group, queue = np.split(queue, [max(1, budget // lengths[queue[0]])])
+        yield inputs[group]
 
 
 def _first_copies(ids: Ints, offsets: Ints) -> Ints:

@@ -13,13 +13,14 @@ from layertap_engine.backends.onnx_runtime import OnnxBackend
 from layertap_engine.corpus.block import place_of
 from layertap_engine.errors import InputError
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.ragged import offsets_of, places, ranges
+from layertap_engine.ragged import offsets_of, owners, places, ranges
 from layertap_engine.taps import taps_of
 from layertap_engine.tokenize.align import Alignment
-from layertap_engine.tokenize.batch import Batch
+from layertap_engine.tokenize.batch import Batch, longest_first
 from layertap_engine.tokenize.rows import fit_tokens, rearranged
 from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Doubles, Ints
+from layertap_kernels.cosines import unit_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +44,15 @@ def tokens_of(block: pa.RecordBatch, extractors: Sequence[Extractor]) -> tuple[T
         theirs = fit_tokens(block, other.model.tokenizer, other.options)[0]
         unequal = np.flatnonzero(theirs.lengths != tokens.lengths)
         if not len(unequal):
-            unequal = np.repeat(np.arange(len(block)), tokens.lengths)[theirs.ids != tokens.ids]
+            unequal = owners(tokens.lengths)[theirs.ids != tokens.ids]
         if len(unequal):
             raise InputError(
                 f"{place_of(block, unequal[0])} has other tokens in {other.model.card.name} than in "
                 f"{first.model.card.name}, so their maps cannot be compared. Run each --model by itself."
             )
-    return rearranged(block, tokens, Alignment.of(block, tokens), first.model.tokenizer, first.options)[0], long
+    if "order" in first.options.ablate:
+        tokens, _ = rearranged(block, tokens, Alignment.of(block, tokens), first.model.tokenizer, first.options)
+    return tokens, long
 
 
 class Watcher:
@@ -66,10 +69,8 @@ class Watcher:
 
     def batches(self, tokens: Tokens) -> Iterator[Ints]:
         """The block's records that have tokens, the longest first."""
-        queue = np.argsort(-tokens.lengths, kind="stable")[: np.count_nonzero(tokens.lengths)]
-        while len(queue):
-            batch, queue = np.split(queue, [max(1, self._backends[0].batch_tokens // tokens.lengths[queue[0]])])
-            yield batch
+        filled = np.flatnonzero(tokens.lengths)
+        return longest_first(filled, tokens.lengths[filled], self._backends[0].batch_tokens)
 
     def watch(
         self,
@@ -98,10 +99,7 @@ class Watcher:
                     totals.patterns[model, block, np.arange(len(patterns)), patterns] += 1
                     maps.append(its_maps)
                 if len(maps) == 2:
-                    first, second = (one.reshape(len(one), -1) for one in maps)
-                    totals.cosines[block] += np.vecdot(first, second) / np.sqrt(
-                        np.vecdot(first, first) * np.vecdot(second, second)
-                    )
+                    totals.cosines[block] += np.vecdot(*(unit_rows(one.reshape(len(one), -1)) for one in maps))
                 saved += [maps] if record in kept else []
             if not np.isfinite(totals.measures).all():
                 raise InputError(f"The model gives NaN or infinity for record {record}. Check its weights.")

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -50,10 +51,9 @@ def labelled_task(splits: Sequence[list[Record]], target: str, tokenizer: Tokeni
     return (Tagging if of_words else Classification)(kept, target, tokenizer, options)
 
 
-class _Labelled:
+class _Labelled(ABC):
     name: TaskName
     head: str
-    metric = "accuracy"
 
     def __init__(
         self, splits: Sequence[list[tuple[Record, Labels]]], target: str, tokenizer: Tokenizer, options: Options
@@ -73,16 +73,17 @@ class _Labelled:
         self._numbers: dict[str | None, int] = {label: number for number, label in enumerate(self.classes)}
         self._commonest = max(self.classes, key=trained.__getitem__)
         self.majority: float | None = tested[self._commonest] / tested.total()
-        self._settle({label for split in splits for _, own in split for label in own if label})
+        self.metric = self._choose_metric({label for split in splits for _, own in split for label in own if label})
         self.splits = [
             self._encode([_bare(record) for record, _ in own], [labels for _, labels in own]) for own in splits
         ]
 
-    def _settle(self, labels: set[str]) -> None:
+    def _choose_metric(self, labels: set[str]) -> str:
         """Given those of all splits."""
+        return "accuracy"
 
-    def _encode(self, records: list[Record], labels: list[Labels]) -> Encoded:
-        raise NotImplementedError
+    @abstractmethod
+    def _encode(self, records: list[Record], labels: list[Labels]) -> Encoded: ...
 
 
 class Classification(_Labelled):
@@ -112,9 +113,9 @@ class Tagging(_Labelled):
     name: TaskName = "tagging"
     head = "AutoModelForTokenClassification"
 
-    def _settle(self, labels: set[str]) -> None:
-        if "O" in labels and all(label == "O" or TAG.fullmatch(label) for label in labels):
-            self.metric = "f1"
+    def _choose_metric(self, labels: set[str]) -> str:
+        of_spans = "O" in labels and all(label == "O" or TAG.fullmatch(label) for label in labels)
+        return "f1" if of_spans else "accuracy"
 
     def _encode(self, records: list[Record], labels: list[Labels]) -> Encoded:
         truth = [label for own in labels for label in own]
