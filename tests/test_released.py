@@ -1,0 +1,108 @@
+"""The two promises: programs written against a release keep working, and what it wrote can still be read."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layertap
+import release
+from reference import all_layers, snapshot
+
+RELEASES = sorted(Path(__file__).with_name("released").iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def promised(request, tmp_path, monkeypatch):
+    """A release's surface. The working folder is a copy of its recording."""
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
+    return json.loads(Path("surface.json").read_text())
+
+
+def broken_calls(before, now):
+    """Parameters may be added, if they have defaults and no earlier one loses its place."""
+    places = [one for one in before if not one.startswith("*")]
+    lost = [one for one in before if one not in now and one.removeprefix("*") not in now]
+    required = [one for one in now if "=" not in one and one not in before and f"*{one}" not in before]
+    return lost + required + ["the order"] * (now[: len(places)] != places)
+
+
+@pytest.mark.parametrize(
+    ("now", "faults"),
+    [
+        (["a", "b=1", "new=2", "*c=3", "*other=4"], []),
+        (["a", "b=1", "c=3"], []),
+        (["a", "b=2", "*c=3"], ["b=1", "the order"]),
+        (["a", "new=2", "b=1", "*c=3"], ["the order"]),
+        (["a", "b=1", "*c=3", "*needed"], ["*needed"]),
+        (["a", "b=1"], ["*c=3"]),
+    ],
+)
+def test_the_net_knows_a_break_from_an_addition(now, faults):
+    assert broken_calls(["a", "b=1", "*c=3"], now) == faults
+
+
+def test_functions_and_classes_take_what_they_took(promised):
+    now = release.surface()["python"]
+    assert promised["python"].keys() - {"Vectorizer"} <= set(layertap.__all__)
+    for name, before in promised["python"].items():
+        assert broken_calls(before.get("parameters", []), now[name].get("parameters", [])) == [], name
+        assert set(before.get("bases", [])) <= set(now[name].get("bases", [])), name
+        for member, parameters in before.get("members", {}).items():
+            assert broken_calls(parameters, now[name]["members"][member]) == [], f"{name}.{member}"
+
+
+def test_commands_take_what_they_took(promised):
+    for command, flags in promised["commands"].items():
+        now = release.surface()["commands"][command]
+        for flag, before in flags.items():
+            assert set(before.pop("choices", [])) <= set(now[flag].pop("choices", [])), (command, flag)
+            assert now[flag] == before, (command, flag)
+        assert not [flag for flag in now.keys() - flags.keys() if now[flag]["required"]]
+
+
+@pytest.mark.parametrize("name", release.SAVED | release.PRINTED)
+def test_json_keeps_its_keys(promised, name):
+    result = release.printed((release.SAVED | release.PRINTED)[name])
+    assert set(promised["json"][name]) - release.key_paths(result) == set()
+
+
+@pytest.mark.parametrize("name", sorted(release.STORES.keys() - {"unfinished"}))
+def test_a_store_opens_whole(promised, name):
+    assert layertap.info(f"stores/{name}", verify=True).damaged_parts == ()
+    found = release.contents(layertap.open(f"stores/{name}"))
+    with np.load(f"contents/{name}.npz") as expected:
+        assert found.keys() == set(expected)
+        for key, values in expected.items():
+            check = np.testing.assert_allclose if key.endswith("statistics") else np.testing.assert_array_equal
+            check(found[key], values, err_msg=key)
+
+
+@pytest.mark.parametrize("name", sorted(release.STORES.keys() - {"unfinished"}))
+def test_the_command_that_made_a_store_finds_it_complete(promised, cli, name):
+    before = snapshot(Path("stores"))
+    result = cli("extract", *release.STORES[name].split(), "-o", f"stores/{name}", "--model", "model")
+    assert (result.code, "already complete" in result.err) == (0, True)
+    assert snapshot(Path("stores")) == before
+
+
+def test_an_unfinished_store_is_finished(promised):
+    assert layertap.info("stores/unfinished").missing_parts == (1,)
+    with pytest.raises(layertap.InputError, match="unfinished"):
+        layertap.open("stores/unfinished")
+    store, whole = (
+        layertap.extract("treebank.conllu", "stores/unfinished", model="model"),
+        layertap.open("stores/arrow"),
+    )
+    assert store.rows == whole.rows
+    np.testing.assert_allclose(all_layers(store), all_layers(whole), atol=5e-3)
+
+
+def test_saved_results_are_drawn(promised):
+    results = [f"results/{name}.json" for name in release.SAVED]
+    page = layertap.report("stores/arrow", "report.html", words="fish", layers=2, results=results).read_text()
+    titles = "Probe for upos", "Structural probe", "Geometry", "Comparison", "Senses of \\u201cfish\\u201d"
+    titles += "Absolute position", "Position embeddings", "Word reordering", "Attention", "Fine-tuning for upos"
+    assert [page.count(f'"title": "{title}"') for title in titles] == [1] * len(results)  # its geometry is reused
