@@ -22,7 +22,8 @@ import numpy as np
 from numba.core import compiler, serialize
 from numba.core.registry import cpu_target
 
-from layertap_kernels.cache import cache_root
+import layertap_kernels
+from layertap_kernels.cache import cache_root, source_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,10 +50,6 @@ def _compile(function: Function, fastmath: bool | set[str]) -> Function:
     return cast(Function, dispatcher)
 
 
-def sources() -> list[Path]:
-    return sorted(Path(__file__).parent.rglob("*.py"))
-
-
 @functools.cache
 def _announce() -> None:
     logging.getLogger("layertap").info("Compiling kernels for this processor. This happens once.")
@@ -61,10 +58,7 @@ def _announce() -> None:
 @functools.cache
 def _build_key() -> str:
     versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__, target())
-    digest = hashlib.sha256(repr(versions).encode())
-    for source in sources():
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:24]
+    return hashlib.sha256(repr((versions, source_key(layertap_kernels))).encode()).hexdigest()[:24]
 
 
 class _CompiledCode:

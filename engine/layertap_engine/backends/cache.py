@@ -11,21 +11,20 @@ from pathlib import Path
 
 from filelock import FileLock
 
-import layertap_engine.models
+import layertap_engine
+import layertap_kernels
+from layertap_engine.models.model import Model
 from layertap_engine.models.network import Network
 from layertap_engine.publish import checksum, publish_text, remove_drafts
 from layertap_engine.taps import Tap
-from layertap_kernels.cache import cache_root
+from layertap_kernels.cache import cache_root, source_key
 
 log = logging.getLogger("layertap")
 
 
-def source_key(*sources: Path) -> str:
-    """Changes with the code that reads models and with `sources`, so that no upgrade meets a stale file."""
-    digest = hashlib.sha256()
-    for source in (*sorted(Path(layertap_engine.models.__file__).parent.glob("*.py")), *sources):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:12]
+def model_key(model: Model) -> str:
+    """Changes with the model and with layertap's own files, so that no upgrade meets a stale entry."""
+    return f"{model.card.hash[:24]}-{source_key(layertap_engine, layertap_kernels)}"
 
 
 def variant_key(network: Network, taps: Iterable[Tap]) -> str:

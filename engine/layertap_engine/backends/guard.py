@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from layertap_engine.backends.backend import Backend
-from layertap_engine.backends.cache import cached_file, source_key, variant_key
+from layertap_engine.backends.cache import cached_file, model_key, variant_key
 from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.native import NativeBackend
-from layertap_engine.backends.native_weights import NativeWeights, cache_key
+from layertap_engine.backends.native_weights import NativeWeights
 from layertap_engine.backends.onnx_runtime import OnnxBackend
 from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.models.model import Model
@@ -50,7 +50,7 @@ def native_errors(
         publish_text(path, json.dumps(np.hypot(_errors(found, expected, batch), _FLOAT16_ERROR).tolist()))
 
     errors = json.loads(
-        cached_file(f"{cache_key(model)}/error-{variant_key(model.network, taps)}.json", write).read_text()
+        cached_file(f"native/{model_key(model)}/error-{variant_key(model.network, taps)}.json", write).read_text()
     )
     return [errors[taps.index(tap)] for tap in options.taps]
 
@@ -106,9 +106,8 @@ def _reference(model: Model, options: Options, batch: Batch) -> list[Floats]:
         with publishing(path) as draft, draft.open("wb") as file:
             np.savez(file, *states)
 
-    sample = Path(__file__).parents[1] / "corpus/sample.txt"
-    folder = f"reference/{model.card.hash[:24]}-{source_key(Path(__file__), sample)}"
-    with np.load(cached_file(f"{folder}/states-{variant_key(model.network, taps)}.npz", write)) as states:
+    name = f"reference/{model_key(model)}/states-{variant_key(model.network, taps)}.npz"
+    with np.load(cached_file(name, write)) as states:
         return [states[f"arr_{taps.index(tap)}"] for tap in options.taps]
 
 

@@ -8,24 +8,18 @@ from typing import Any
 from numpy.typing import NDArray
 
 from layertap_engine.backends.array_file import map_arrays, write_arrays
-from layertap_engine.backends.cache import cached_file, source_key
+from layertap_engine.backends.cache import cached_file, model_key
 from layertap_engine.models.checkpoint import Tensor
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Linear, Network
 from layertap_kernels.arrays import Floats
 from layertap_kernels.buffers import pad_columns
-from layertap_kernels.jit import sources
 from layertap_kernels.operands import Operands, pack_weights
 from layertap_kernels.quantise import BLOCK, GROUP
 
 _PACKED = ("values", "scales", "cross")
 
 log = logging.getLogger("layertap")
-
-
-def cache_key(model: Model) -> str:
-    """Covers all the code that decides the native back end's results."""
-    return f"native/{model.card.hash[:24]}-{source_key(*sources(), *sorted(Path(__file__).parent.glob('*.py')))}"
 
 
 class NativeWeights:
@@ -35,7 +29,7 @@ class NativeWeights:
             write_arrays(path, _arrays(model.network))
 
         self.network = model.network
-        self._arrays = map_arrays(cached_file(f"{cache_key(model)}/weights.bin", write))
+        self._arrays = map_arrays(cached_file(f"native/{model_key(model)}/weights.bin", write))
         self._matrices = {w: self._blocks(w.weight) for w in model.network.linears}
 
     def floats(self, tensor: Tensor) -> Floats:

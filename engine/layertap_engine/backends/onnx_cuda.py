@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_engine.backends.cache import cached_file, source_key
+from layertap_engine.backends.cache import cached_file, model_key
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of, results_of
 from layertap_engine.backends.onnx_cuda_graph import trace_for_cuda
 from layertap_engine.backends.onnx_runtime import WEIGHTS, import_runtime, session_options
@@ -38,9 +38,7 @@ class OnnxRunner:
             )
 
         check_runtime()
-        sources = (Path(__file__).with_name(name) for name in ("onnx_graph.py", "onnx_cuda_graph.py"))
-        key = f"onnx/{model.card.hash[:24]}-{source_key(*sources)}-cuda{16 if half else 32}"
-        folder = cached_file(f"{key}/{WEIGHTS}", write_weights).parent
+        folder = cached_file(f"onnx/{model_key(model)}-cuda{16 if half else 32}/{WEIGHTS}", write_weights).parent
         graph = trace_for_cuda(model.network, options.taps, options, WEIGHTS, half=half).serialise()
         self._session, self._device = open_cuda_session(graph, folder, gpu)
         self._options, self._lock = options, threading.Lock()

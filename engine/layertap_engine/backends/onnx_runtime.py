@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from layertap_engine.backends.backend import batch_tokens_for
-from layertap_engine.backends.cache import cached_file, source_key, variant_key
+from layertap_engine.backends.cache import cached_file, model_key, variant_key
 from layertap_engine.models.model import Model
 from layertap_engine.taps import Tap, taps_of
 from layertap_engine.tokenize.batch import Batch
@@ -76,7 +76,6 @@ def _cached_graph(model: Model, taps: Sequence[Tap]) -> tuple[Path, Path]:
 
         trace(model.network, taps, WEIGHTS).write_graph(path)
 
-    key = f"onnx/{model.card.hash[:24]}-{source_key(Path(__file__).with_name('onnx_graph.py'))}"
-    graph = f"graph-{variant_key(model.network, taps)}.onnx"
+    key, graph = f"onnx/{model_key(model)}", f"graph-{variant_key(model.network, taps)}.onnx"
     weights = cached_file(f"{key}/{WEIGHTS}", write_weights)
     return weights.parent, cached_file(f"{key}/{graph}", write_graph)
