@@ -36,7 +36,7 @@ class Layertap:
         self.extractor = encoder._extractor
 
     def run(self, corpus: Path, folder: Path):
-        from layertap.throughput import extract_with
+        from layertap.benchmark.bench import extract_with
 
         extract_with(self.extractor, corpus, folder / "store")
 

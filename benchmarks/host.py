@@ -14,6 +14,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
+from layertap_engine.backends.choose import Placement
+from layertap_engine.config.flags import CorpusFlags
+from layertap_engine.config.options import Reading
+
 PART_ROWS, LAYERS, WIDTH = 13_000, 13, 768
 extractors = {}  # in a measuring process
 
@@ -34,15 +38,15 @@ class NoModel:
 def stand_in(model):
     from layertap_engine.backends.choose import Choice
     from layertap_engine.backends.device import GPU_BATCH_TOKENS, DeviceBackend
-    from layertap_engine.hardware import usable_threads
-    from layertap_engine.models.model import load_model
-    from layertap_engine.options import Options
+    from layertap_engine.config.options import Options
+    from layertap_engine.models.loading.load import load_model
     from layertap_engine.pipeline.extractor import Extractor
+    from layertap_engine.system.hardware import usable_threads
 
     options = Options(
         tuple(range(LAYERS)), "word", "mean", "drop", "punctuation", "window", 512, "fast", "float16", True
     )
-    extractor = Extractor(load_model(model), options, "torch", usable_threads())
+    extractor = Extractor(load_model(model), options, Placement("torch", threads=usable_threads()))
     vars(extractor)["choice"] = Choice(DeviceBackend(NoModel(), GPU_BATCH_TOKENS), None, (0,))
     return extractor
 
@@ -50,17 +54,15 @@ def stand_in(model):
 def extract(model, corpus, scratch):
     """Tokens a second: for the whole of `extract --no-vectors`, and for what follows its plan."""
     from layertap_engine.corpus.corpus import open_corpus
-    from layertap_engine.corpus.fields import Columns
     from layertap_engine.pipeline.plan import plan_store
     from layertap_engine.pipeline.run import run_parts
     from layertap_engine.store.claim import claim
-    from layertap_engine.store.manifest import Request
 
     extractor = extractors[model] = extractors.get(model) or stand_in(model)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         start = time.perf_counter()
-        with open_corpus(corpus, "auto", None, Columns()) as opened, claim(Path(folder)):
-            request = Request(extractor.model.card, extractor.options, "arrow", opened.inputs)
+        with open_corpus(corpus, CorpusFlags()) as opened, claim(Path(folder)):
+            request = extractor.request(opened, Reading())
             store = plan_store(Path(folder), opened, extractor, request, None)
             planned = time.perf_counter()
             run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
@@ -99,9 +101,8 @@ def write(scratch):
 def main():
     import numpy as np
 
+    from layertap_engine.config.choices import DEFAULT_MODEL
     from layertap_engine.corpus.corpus import open_corpus
-    from layertap_engine.corpus.fields import Columns
-    from layertap_engine.options import DEFAULT_MODEL
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("treebank", type=Path)
@@ -124,7 +125,7 @@ def main():
 
     print("| | One core | Two cores | Ratio | Two processes | Ratio |\n|---|--:|--:|--:|--:|--:|")
     with one, other, two, tempfile.TemporaryDirectory() as folder:
-        with open_corpus(arguments.treebank, "auto", None, Columns()) as corpus:
+        with open_corpus(arguments.treebank, CorpusFlags()) as corpus:
             lines = [record.columns.get("text") or " ".join(record.content) for record in corpus.records()]
         (text := Path(folder, "raw.txt")).write_text("\n".join(lines))
         for kind, file in (("Raw text", text), ("CoNLL-U", arguments.treebank)):

@@ -94,8 +94,8 @@ def show(name: str, workload: dict, startup: dict):
 
 def main():
     from chart import draw
-    from layertap_engine.hardware import processor_name, usable_threads
-    from layertap_engine.options import DEFAULT_MODEL
+    from layertap_engine.config.choices import DEFAULT_MODEL
+    from layertap_engine.system.hardware import processor_name, usable_threads
     from layertap_kernels.cache import cache_root
     from workloads import sample
 

@@ -18,11 +18,11 @@ import torch
 import transformers
 
 import layertap
-from layertap.throughput import disk_rate, extract_with
-from layertap_engine.backends.card import Card
+from layertap.benchmark.bench import disk_rate, extract_with
+from layertap.benchmark.gpu_rates import GpuRates
+from layertap.benchmark.random_bert import save_random_bert
+from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.corpus import open_corpus
-from layertap_engine.corpus.fields import Columns
-from layertap_engine.models.random_bert import save_random_bert
 from layertap_engine.store.tables import read_batches, to_column, to_matrix, write_batches
 
 GROUP = 4096
@@ -116,7 +116,7 @@ def main():
         "--batch-tokens", type=int, nargs="+", default=[8192, 16384, 32768], help="the peer's best is used"
     )
     arguments = parser.parse_args()
-    with open_corpus(arguments.corpus, "auto", None, Columns()) as opened:
+    with open_corpus(arguments.corpus, CorpusFlags()) as opened:
         contents = (record.content for record in opened.records())
         sentences = [(content if isinstance(content, str) else " ".join(content)).split()[:100] for content in contents]
     sentences *= 1 + arguments.words // sum(map(len, sentences))
@@ -149,7 +149,7 @@ def main():
     tempfile.tempdir = arguments.sink
     print(f"The sink takes {disk_rate(extractor.lanes, 2) / 1e9:.2f} GB/s")
     if extractor.choice.gpus:
-        card = Card(extractor.choice.gpus[0], half=True)
+        card = GpuRates(extractor.choice.gpus[0], half=True)
         print(
             f"The card multiplies at {card.rate(1) / 1e12:.0f} TFLOP/s, and copies {card.copy_rate(1) / 1e9:.1f} GB/s"
         )

@@ -3,9 +3,9 @@
 import random
 from pathlib import Path
 
+from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.corpus import open_corpus
-from layertap_engine.corpus.fields import Columns
-from layertap_engine.models.model import load_model
+from layertap_engine.models.loading.load import load_model
 
 
 def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
@@ -13,7 +13,7 @@ def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
 
     WikiText's headings are left out, and so are records longer than the model, which the peers cannot take.
     """
-    with open_corpus(path, "auto", None, Columns()) as corpus:
+    with open_corpus(path, CorpusFlags()) as corpus:
         contents = [record.content for record in corpus.records()]
     lines = [" ".join(content.split() if isinstance(content, str) else content) for content in contents]
     lines = [line for line in lines if not (line.startswith("= ") and line.endswith(" ="))]
@@ -21,7 +21,7 @@ def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
     lengths = loaded.tokenizer(lines, special=True).lengths
     chosen, total = [], 0
     for number in random.Random(0).sample(range(len(lines)), len(lines)):
-        if total < tokens and lengths[number] <= loaded.body.max_length:
+        if total < tokens and lengths[number] <= loaded.max_length:
             chosen.append(number)
             total += int(lengths[number])
     return [lines[number] for number in sorted(chosen)], total

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from layertap.cli.main import main
-from layertap_engine.devices import gpu_count
+from layertap_engine.system.gpus import gpu_count
 from reference import random_treebank, save_tiny_bert
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,7 +22,7 @@ def pytest_runtest_setup(item):
 def _no_gpu_unless_marked(request, monkeypatch):
     """Other tests mean the CPU, also on a machine that has a GPU."""
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr("layertap_engine.devices._driver", lambda: None)
+        monkeypatch.setattr("layertap_engine.system.gpus._driver", lambda: None)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
@@ -35,7 +35,7 @@ def fake_gpus(monkeypatch):
         return 0
 
     driver = SimpleNamespace(cuDeviceGetCount=count, cuDeviceGet=lambda handle, gpu: 1)
-    monkeypatch.setattr("layertap_engine.devices._driver", lambda: driver)
+    monkeypatch.setattr("layertap_engine.system.gpus._driver", lambda: driver)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -55,8 +55,8 @@ def bert(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pretrained():
     """Fetch a hub model. Without a connection the test is skipped, except in CI."""
-    from layertap_engine.errors import InputError
-    from layertap_engine.models.hub import locate
+    from layertap_engine.models.loading.hub import locate
+    from layertap_engine.system.errors import InputError
 
     def fetch(name):
         try:

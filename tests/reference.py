@@ -6,6 +6,8 @@ import string
 
 import numpy as np
 
+from layertap_engine.config.flags import CorpusFlags
+
 TEXTS = [
     "The mouse ran.",
     "Otters eat fish, and the cat's well-fed.",
@@ -75,9 +77,8 @@ def randomise(model, seed=0):
 
 def read_corpus(inputs, encoding=None):
     from layertap_engine.corpus.corpus import open_corpus
-    from layertap_engine.corpus.fields import Columns
 
-    with open_corpus(inputs, "auto", encoding, Columns()) as corpus:
+    with open_corpus(inputs, CorpusFlags(encoding=encoding)) as corpus:
         return list(corpus.records())
 
 

@@ -55,7 +55,10 @@ def _lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     """A pointer to the vector that starts at array[index], the first two arguments."""
     kind, index_kinds = signature.args[:2]
     values = cgutils.unpack_tuple(builder, arguments[1])
-    index = [context.cast(builder, value, own, types.intp) for value, own in zip(values, index_kinds, strict=True)]
+    index = [
+        context.cast(builder, value, index_kind, types.intp)
+        for value, index_kind in zip(values, index_kinds, strict=True)
+    ]
     vector = context.get_value_type(VectorType(kind.dtype))
     return builder.bitcast(address(context, builder, kind, arguments[0], index), vector.as_pointer())
 

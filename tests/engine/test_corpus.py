@@ -7,7 +7,7 @@ import pytest
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.words import locate_words
-from layertap_engine.errors import InputError
+from layertap_engine.system.errors import InputError
 from reference import TREEBANK, read_corpus
 
 PLAIN = "Otters eat fish.\nCafé prices rose\n"

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from layertap_engine.corpus.record import MAX_RECORD_BYTES
-from layertap_engine.errors import InputError
+from layertap_engine.system.errors import InputError
 from reference import read_corpus
 
 ROWS = [{"id": "1", "text": 'Otters, "eat"; fish.', "label": "a"}, {"id": "2", "text": "Café\tprices", "label": None}]

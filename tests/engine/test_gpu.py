@@ -12,11 +12,12 @@ from onnx import TensorProto, helper
 from torch.nn.attention import varlen
 
 import layertap
-from layertap_engine.backends import gpu, onnx_cuda, torch_runner
-from layertap_engine.backends.onnx_cuda_graph import trace_for_cuda
-from layertap_engine.backends.onnx_runtime import import_runtime, open_session
-from layertap_engine.models.model import load_model
-from layertap_engine.options import Options
+from layertap_engine.backends.onnx import cuda as onnx_cuda
+from layertap_engine.backends.onnx.backend import import_runtime, open_session
+from layertap_engine.backends.onnx.cuda_graph import trace_for_cuda
+from layertap_engine.backends.torch import runner as torch_runner
+from layertap_engine.config.options import Options
+from layertap_engine.models.loading.load import load_model
 from reference import all_layers, random_lines, randomise, save_tiny_bert, worst_error
 
 LINES = [*random_lines(60), "the cat " * 40, "", "a"]
@@ -104,7 +105,7 @@ def emulated(fake_gpus, monkeypatch):
 
     monkeypatch.setattr(torch_runner, "TorchRunner", OnTheCpu)
     monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
-    monkeypatch.setattr(gpu, "require_cuda_torch", lambda reason: None)
+    monkeypatch.setattr("layertap_engine.backends.torch.backend.require_cuda_torch", lambda reason: None)
     monkeypatch.setattr(onnx_cuda, "check_runtime", lambda: None)
     monkeypatch.setattr(
         onnx_cuda, "open_cuda_session", lambda g, folder, _: (open_session(unpacked(g), folder), ("cpu", 0))

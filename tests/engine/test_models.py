@@ -7,7 +7,7 @@ import safetensors.numpy
 import torch
 
 import layertap
-from layertap_engine.models.model import load_model
+from layertap_engine.models.loading.load import load_model
 from reference import TEXTS, VOCABULARY, all_layers, save_tiny_bert, word_vectors, words_of, worst_error
 
 

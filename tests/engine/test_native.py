@@ -4,12 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import layertap
-from layertap_engine.backends import choose, guard
-from layertap_engine.backends.native import NativeBackend
+from layertap_engine.backends import guard
+from layertap_engine.backends.native import backend
+from layertap_engine.backends.native.backend import NativeBackend
 from layertap_kernels.tiles import VARIANTS, best_variant
 from reference import TEXTS, WORDS, all_layers, random_lines, save_tiny_bert, snapshot, worst_error
 
@@ -70,7 +70,7 @@ def test_every_instruction_set_and_choice_of_layers_gives_the_same_bits(wide, en
     texts = random_lines(30)
     expected = bits(encoders[1].encode(texts))
     for variant in VARIANTS.values():
-        monkeypatch.setattr(choose, "best_variant", lambda variant=variant: variant)
+        monkeypatch.setattr(backend, "best_variant", lambda variant=variant: variant)
         found = layertap.Encoder(wide, dtype="float32", layers="0-1").encode(texts)
         np.testing.assert_array_equal(bits(found), expected[:2])
 
@@ -114,7 +114,7 @@ def test_a_model_past_the_limit_falls_back_to_float32(tmp_path, caplog, backend)
 
 
 def test_other_processors_get_onnx_runtime(bert, monkeypatch):
-    monkeypatch.setattr(choose, "best_variant", lambda: None)
+    monkeypatch.setattr(backend, "best_variant", lambda: None)
     assert layertap.info(layertap.Encoder(bert).encode("yes")).backend == "onnx"
     with pytest.raises(layertap.InputError, match="AVX2"):
         layertap.Encoder(bert, backend="native")

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from layertap_engine.errors import InputError
-from layertap_engine.options import format_layers, parse_layers
+from layertap_engine.config.layers import format_layers, parse_layers
+from layertap_engine.system.errors import InputError
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,14 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
-from layertap_engine.corpus import conllu, sentences
 from layertap_engine.corpus.block import blocks_of
+from layertap_engine.corpus.readers import conllu, sentences
+from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
-from layertap_engine.corpus.source import Source
 from layertap_engine.corpus.words import locate_all_words, locate_words
-from layertap_engine.models.model import load_model
+from layertap_engine.models.loading.load import load_model
 from reference import TREEBANK
 
 AWKWARD = "a1 .\n\u0301\u200d\u00ad\u0e33\uff9e\u0600\u0d4e\u4e2d\u1100\u1161\u0915\u094d\U0001f1e9\U0001f3fd\U0001f600"
@@ -52,7 +51,7 @@ def test_reading_conllu_by_the_sentence_equals_reading_it_by_the_line(tmp_path_f
         text = text[:place] + new + text[place + cut :]
     (path := Path(tmp_path_factory.getbasetemp(), "edited.conllu")).write_text(text)
     source = Source(path, "a", None)
-    with mock.patch.object(sentences, "_CHUNK_CHARACTERS", chunk):
+    with mock.patch("layertap_engine.corpus.readers.source._CHUNK_CHARACTERS", chunk):
         both = conllu.read_conllu(source), sentences.read_sentences(source.lines(), conllu._parse)
         fast, plain = ([item.args if isinstance(item, Fault) else item for item in own] for own in both)
     assert fast == plain

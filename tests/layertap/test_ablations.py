@@ -8,7 +8,7 @@ import transformers
 
 import layertap
 from layertap_engine.models.ablated import ablated
-from layertap_engine.models.model import load_model
+from layertap_engine.models.loading.load import load_model
 from reference import all_layers, hidden_states, load, random_lines, word_vectors, worst_error
 
 SENTENCES = [["the", "otters", "eat", "\u00ad", "fish", "don't", "12%"], ["yes"], ["mice", "and", "the", "cat", "ran"]]
@@ -133,7 +133,7 @@ def test_an_ablated_store_is_a_control_also_across_corpora(treebank):
         ("--ablate head-uniform:1.4", "head from 0 to 3"),
         ("--ablate order,context", "no order to shuffle"),
         ("--ablate context --unit sentence --pool cls", "Choose another --pool"),
-        ("--ablate position --backend transformers", "changes the model"),
+        ("--ablate position --backend transformers", "own back ends"),
     ],
 )
 def test_an_ablation_that_cannot_be_done_is_refused(cli, bert, write, tmp_path, flags, message):

@@ -5,9 +5,9 @@ import pytest
 
 import layertap
 from hooked import hooked, save_tiny_gpt2
-from layertap.attending.profile import Profiler
-from layertap.attending.results import PATTERNS
-from layertap.reporting.sheets import load_result
+from layertap.reporting.registry import load_result
+from layertap.studies.attention.profile import InputProfiler
+from layertap.studies.attention.results import PATTERNS
 from reference import TEXTS, load, save_tiny_bert
 
 PAIRS = [
@@ -62,9 +62,9 @@ def test_each_pattern_is_told_from_the_others():
     examples = [vertical, diagonal, (vertical + diagonal) / 2, block, np.ones((20, 20))]
     query = np.hstack([np.log(one + 1e-6) for one in examples]).astype(np.float32) * 20**0.5
     key = np.tile(np.eye(20, dtype=np.float32), 5)
-    assert [PATTERNS[at] for at in Profiler(special, segments, causal=False)(query, key, 5)[2]] == list(PATTERNS)
+    assert [PATTERNS[at] for at in InputProfiler(special, segments, causal=False)(query, key, 5)[2]] == list(PATTERNS)
     for causal in (False, True):  # uniform attention has no pattern, however short the input
-        profile = Profiler(np.array([True, False, True]), np.zeros(3, int), causal)
+        profile = InputProfiler(np.array([True, False, True]), np.zeros(3, int), causal)
         assert PATTERNS[profile(*np.zeros((2, 3, 4), np.float32), 1)[2][0]] == "heterogeneous"
 
 

@@ -1,14 +1,11 @@
-import inspect
 import json
 import subprocess
 import sys
 
 import pytest
 
-import layertap
-from layertap import progress
-from layertap.cli.commands import commands
-from layertap_engine.models import random_bert
+from layertap.benchmark import random_bert
+from layertap.output import progress
 from reference import TREEBANK, snapshot
 
 
@@ -83,19 +80,8 @@ def test_an_interruption_exits_with_130(cli, monkeypatch):
     def interrupt(**options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("layertap.overview.info", interrupt)
+    monkeypatch.setattr("layertap.info", interrupt)
     assert cli("info", "store").code == 130
-
-
-@pytest.mark.parametrize("name", commands.commands)
-def test_every_flag_is_a_keyword_with_the_same_default(name):
-    command = commands.commands[name]
-    keywords = inspect.signature(getattr(layertap, name.replace("-", "_"))).parameters
-    flags = command.make_context(name, [], resilient_parsing=True).params
-    assert flags.keys() - {"as_json"} == keywords.keys() - {"tokenizer"}
-    for keyword in keywords.values():
-        if keyword.default is not keyword.empty and keyword.name in flags:
-            assert flags[keyword.name] == keyword.default
 
 
 def test_help_imports_nothing_heavy():
@@ -118,7 +104,7 @@ def test_bench_states_speed_against_gemm(cli, bert):
 
 def test_bench_needs_no_network(cli, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("layertap.throughput.DEFAULT_MODEL", "nobody/nothing")
+    monkeypatch.setattr("layertap.benchmark.bench.DEFAULT_MODEL", "nobody/nothing")
     for size, value in {"hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 1}.items():
         monkeypatch.setitem(random_bert.CONFIG, size, value)
     result = cli("bench", "--model", "nobody/nothing", "--seconds", "0.2", "--no-vectors", "--backend", "onnx")

@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader
 
 import layertap
-from layertap.featurizing import gather
+from layertap.features import gather
 from reference import TEXTS, TREEBANK
 
 

@@ -1,6 +1,6 @@
 import json
 import random
-from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,19 +9,19 @@ import transformers
 
 import layertap
 from hooked import save_tiny_gpt2
-from layertap.corpora import CorpusReader
-from layertap.finetuning.answering import Answering
-from layertap.finetuning.labelled import labelled_task
-from layertap.finetuning.scores import answer_scores, span_scores
-from layertap.finetuning.squad import read_questions
-from layertap.finetuning.task import complete_splits
-from layertap.reporting.sheets import load_result
+from layertap.reporting.registry import load_result
+from layertap.studies.finetune.answering import Answering
+from layertap.studies.finetune.labelled import labelled_task
+from layertap.studies.finetune.scores import answer_scores, span_scores
+from layertap.studies.finetune.squad import read_questions
+from layertap.studies.finetune.task import complete_splits
+from layertap_engine.config.flags import CorpusFlags, ExtractFlags
 from layertap_engine.corpus.record import Record
-from layertap_engine.models.model import load_model
-from layertap_engine.pipeline.extractor import make_extractor
+from layertap_engine.models.loading.load import load_model
+from layertap_engine.pipeline.extractor import Extractor
 from reference import WORDS, all_layers, save_tiny_bert, snapshot, word_vectors, worst_error
 
-READER = CorpusReader(None, None, "auto", None, "stop")
+READER = CorpusFlags()
 QUICK = {"learning_rate": 5e-3, "batch_size": 16, "threads": 1, "quiet": True}
 
 
@@ -109,7 +109,7 @@ def test_tags_are_learnt_and_scored_as_spans(small, cli, write, tmp_path):
 def test_every_word_of_a_long_record_is_tagged_once(small):
     words = ["the", "otters", "\u00ad", "cat"] * 9
     record = Record(words, labels={"tag": ["A", "B", "A", "C"] * 9})
-    extractor = make_extractor(load_model(small), max_length=10)
+    extractor = Extractor.of(ExtractFlags(model=small, max_length=10))
     task = labelled_task([[record]] * 3, "tag", extractor.model.tokenizer, extractor.options)
     windows, vocabulary = task.splits[0].windows, extractor.model.tokenizer
     tagged = [
@@ -179,7 +179,9 @@ def test_only_a_checkpoint_of_ours_is_replaced_and_an_interruption_keeps_the_bes
         layertap.finetune(who_is_first(30), output=tmp_path / "a", **options)
     before = snapshot(tmp_path / "a")
     with monkeypatch.context() as patch:
-        patch.setattr("layertap.finetuning.finetune.log.info", lambda *_: 1 / 0)  # it is called after each epoch
+        patch.setattr(
+            "layertap.studies.finetune.finetune.log", SimpleNamespace(info=lambda *_: 1 / 0)
+        )  # it is called after each epoch
         with pytest.raises(ZeroDivisionError):
             layertap.finetune(who_is_first(30), output=tmp_path / "a", overwrite=True, **options)
     assert (snapshot(tmp_path / "a"), load_model(tmp_path / "a.partial").card.depth) == (before, 1)
@@ -211,7 +213,7 @@ def test_a_bad_question_is_named_or_skipped(write):
     with pytest.raises(layertap.InputError, match=r"question 2 \(id q2\) has the answer 'cat', and 'e c'"):
         read_questions(rows, READER)
     folder = write("a.jsonl", "\n".join(map(json.dumps, rows))).parent
-    assert [one.answers for one in read_questions(folder, replace(READER, on_error="skip"))] == [((4, "cat"),)]
+    assert [one.answers for one in read_questions(folder, READER.but(on_error="skip"))] == [((4, "cat"),)]
 
 
 def test_training_goes_on_from_a_draft_and_other_labels_get_a_new_head(small, tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from scipy.stats import spearmanr
 
 import layertap
-from layertap.measuring import survey
-from layertap.measuring.ratings import Ratings
+from layertap.studies.geometry import measure
+from layertap.studies.geometry.ratings import Ratings
 from reference import WORDS, save_tiny_bert
 
 
@@ -76,8 +76,8 @@ def test_small_blocks_and_extra_passes_change_nothing(treebank, monkeypatch):
         return [layer.self_similarity, layer.intra_similarity, layer.mev, layer.isoscore, *layer.r2]
 
     whole = figures(treebank(60, part_rows=10_000))
-    monkeypatch.setattr(survey, "TABLE_VALUES", 64 * 3)
-    monkeypatch.setattr("layertap.spaces.Space.block_rows", 3)
+    monkeypatch.setattr(measure, "TABLE_VALUES", 64 * 3)
+    monkeypatch.setattr("layertap.analysis.spaces.Space.block_rows", 3)
     assert figures(treebank(60, part_rows=100, format="parquet")) == pytest.approx(whole, abs=1e-4)
 
 

@@ -7,10 +7,10 @@ import torch
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import layertap
-from layertap.ordering import tables
-from layertap.ordering.moves import make_moves, sample_sentences
-from layertap.ordering.networks import SCRATCH, WIDTH, Pointer
-from layertap.reporting.sheets import load_result
+from layertap.reporting.registry import load_result
+from layertap.studies.position import embeddings
+from layertap.studies.position.moves import make_moves, sample_sentences
+from layertap.studies.position.networks import SCRATCH, WIDTH, Pointer
 from layertap_engine.corpus.record import Record
 from reference import WORDS, load, save_tiny_bert
 
@@ -38,9 +38,9 @@ def test_position_embeddings_are_measured_as_scikit_learn_would(bert, cli, tmp_p
     result = load_result(tmp_path / "a.json")
     table = load(bert)[1].embeddings.position_embeddings.weight.detach().numpy()[:30].astype(float)
     places, errors, right = np.arange(30), [], []
-    for held in tables._folds(30, 5, seed=0):
+    for held in embeddings._folds(30, 5, seed=0):
         errors += list(abs(LinearRegression().fit(table[~held], places[~held]).predict(table[held]) - places[held]))
-    for held in tables._folds(30, 1, seed=0):
+    for held in embeddings._folds(30, 1, seed=0):
         train, test = ((own[:, None] - own)[np.tril_indices(len(own), -1)] for own in (table[~held], table[held]))
         classifier = LogisticRegression(C=0.5, fit_intercept=False, tol=1e-8)  # it sees each pair both ways round
         right += list(classifier.fit(np.vstack([train, -train]), np.repeat([1, 0], len(train))).predict(test))
@@ -73,7 +73,7 @@ def test_padding_does_not_reach_an_encoder(kind):
 
 
 def test_a_moved_word_is_found_only_with_positions(bert, cli, write, tmp_path, monkeypatch):
-    monkeypatch.setattr("layertap.ordering.reordering._SCRATCH_EPOCHS", 1)
+    monkeypatch.setattr("layertap.studies.position.reordering._SCRATCH_EPOCHS", 1)
     chance = random.Random(0)
     lines = [" ".join(chance.choice(WORDS[2 * slot : 2 * slot + 2]) for slot in range(6)) for _ in range(300)]
     flags = "--model", bert, "--layers", 0, "--examples", 1000, "--epochs", 5, "-o", tmp_path / "a.json"
@@ -82,7 +82,7 @@ def test_a_moved_word_is_found_only_with_positions(bert, cli, write, tmp_path, m
     assert "recurrent, from scratch" in shown.out
     assert (result.chance.insert, result.chance.both) == pytest.approx((1 / 6, 1 / 20))
     assert min(result.layers[0].scores.original, *(own.both for own in result.scratch.values())) > 0.7
-    monkeypatch.setattr("layertap.ordering.reordering.SCRATCH", {})
+    monkeypatch.setattr("layertap.studies.position.reordering.SCRATCH", {})
     blind = layertap.position(reordering=lines, model=bert, layers=0, examples=1000, epochs=5, ablate="position")
     assert blind.layers[0].scores.original < 0.45
 

@@ -10,10 +10,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import layertap
-from layertap.probing.bits import interval
-from layertap.probing.linear import Linear, Schedule
-from layertap.probing.networks import TorchLinear
-from layertap.probing.sentences import Trees
+from layertap.analysis.probing.bits import interval
+from layertap.analysis.probing.linear import LinearProbe, Schedule
+from layertap.analysis.probing.networks import TorchLinear
+from layertap.studies.probe.sentences import Trees
 from reference import random_lines, random_treebank, save_tiny_bert
 
 
@@ -64,7 +64,7 @@ def test_the_linear_probe_is_as_good_as_a_tuned_logistic_regression(probe, split
 def test_torch_takes_the_same_steps_as_the_kernels():
     chance, prior = np.random.default_rng(0), np.log(np.float32([0.5, 0.3, 0.2]))
     X = chance.standard_normal((20, 64, 10), np.float32)
-    learners = Linear(10, prior, Schedule(10, 100)), TorchLinear(10, prior, Schedule(10, 100), "cpu")
+    learners = LinearProbe(10, prior, Schedule(10, 100)), TorchLinear(10, prior, Schedule(10, 100), "cpu")
     for learner in learners:
         for batch in X:
             learner.step(batch, batch[:, :3].argmax(axis=1))
@@ -296,7 +296,7 @@ def test_a_failure_stops_every_other_trial(probe, monkeypatch):
     def fail(*arguments):
         raise layertap.LayertapError("the first failure")
 
-    monkeypatch.setattr("layertap.probing.networks.Mlp.step", fail)
+    monkeypatch.setattr("layertap.analysis.probing.networks.Mlp.step", fail)
     with pytest.raises(layertap.LayertapError, match="the first failure"):
         probe(probe="mlp", trials=8, layers="all", threads=2)
 

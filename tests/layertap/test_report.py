@@ -10,8 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 from scipy.spatial.distance import pdist
 
 import layertap
-from layertap.reporting.sheets import load_result
-from layertap.serialise import to_json
+from layertap.output.serialise import to_json
+from layertap.reporting.registry import load_result
 from reference import random_lines
 
 HOSTILE = 'the mouse </script><b>ran</b> <!-- & &amp; <img src=x onerror="alert(1)"> $data'

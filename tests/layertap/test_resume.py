@@ -10,7 +10,7 @@ from reference import random_lines, snapshot
 
 KILLER = """
 import multiprocessing, os, random, signal, sys, time
-import layertap.extraction, layertap.overview, onnxruntime, pyarrow
+import layertap.running.extract, layertap.stores.info, onnxruntime, pyarrow
 
 corpus, model, *outputs = sys.argv[1:]
 pyarrow.array([])

@@ -11,8 +11,7 @@ import time
 import pytest
 
 import layertap
-from layertap import filling
-from layertap_engine.pipeline import cluster
+from layertap_engine.pipeline.launchers import local, processes, ray as cluster
 from layertap_engine.store.locks import discard, lock_part, working
 from reference import random_lines, snapshot
 
@@ -113,8 +112,6 @@ def test_a_live_shard_keeps_its_store_and_its_part(extract, store, expected):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:7"])
 def test_a_child_for_another_device_shares_the_work_or_leaves_it(extract, store, expected, monkeypatch, caplog, device):
-    from layertap_engine.pipeline import processes
-
     run_parts, by_child = processes.run_parts, []
 
     def dawdle(*arguments):
@@ -128,7 +125,7 @@ def test_a_child_for_another_device_shares_the_work_or_leaves_it(extract, store,
 
     monkeypatch.setattr(processes, "run_parts", dawdle)
     with_child = lambda *given: processes.run_with_children(*given[:3], [device], given[4])  # noqa: E731
-    monkeypatch.setattr(filling, "run_with_children", with_child)
+    monkeypatch.setattr(local, "run_with_children", with_child)
     assert contents(extract().path) == expected
     assert by_child[0] == (device == "cpu") == ("Going on without cuda:7" not in caplog.text)
 
@@ -166,7 +163,7 @@ class TestRay:
         assert contents(store) == expected
 
     def test_it_outwaits_the_lock_of_a_dead_node(self, ray, extract, store, expected, monkeypatch):
-        run = cluster.Cluster.run
+        run = cluster.RayLauncher.run
 
         def with_a_part_held(*arguments):
             def release(lock):
@@ -178,7 +175,7 @@ class TestRay:
             threading.Thread(target=release, args=[lock_part(store, 1)], daemon=True).start()
             run(*arguments)
 
-        monkeypatch.setattr(cluster.Cluster, "run", with_a_part_held)
+        monkeypatch.setattr(cluster.RayLauncher, "run", with_a_part_held)
         assert contents(extract(ray="local").path) == expected
 
     def test_another_process_joins_by_address(self, ray, start, store, expected):

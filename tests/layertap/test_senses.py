@@ -7,8 +7,8 @@ from scipy.spatial.distance import cdist, jensenshannon
 from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 import layertap
-from layertap.meanings.clusters import adjusted_rand, cluster, silhouette
-from layertap.meanings.maps import plane_of
+from layertap.studies.senses.clusters import cluster, silhouette
+from layertap.studies.senses.maps import plane_of
 from layertap_kernels.cosines import unit_rows
 from reference import random_lines, save_tiny_bert
 
@@ -37,15 +37,14 @@ def test_planted_clusters_are_counted_and_found(count):
     units, labels = blobs(count)
     found = cluster(units, None, seed=0)
     assert len(found.centres) == count
-    assert adjusted_rand(found.assign(units)[0], labels) == 1
+    assert adjusted_rand_score(found.assign(units)[0], labels) == 1
 
 
-def test_scores_equal_scikit_learn():
+def test_the_silhouette_equals_scikit_learns():
     units, labels = blobs(3)
     other = np.where(np.arange(120) % 4, labels, 0)
     other[0] = 3
     assert silhouette(units, other) == pytest.approx(silhouette_score(units, other, metric="cosine"), abs=1e-5)
-    assert adjusted_rand(labels, other) == pytest.approx(adjusted_rand_score(labels, other))
 
 
 def test_the_map_is_the_principal_plane():
@@ -65,7 +64,7 @@ def test_a_pretrained_model_tells_the_animal_from_the_gadget(pretrained):
         MICE
     )
     result = layertap.senses(store, word="mouse", quiet=True)
-    assert adjusted_rand(np.array(result.assigned), np.arange(40) // 20) > 0.6
+    assert adjusted_rand_score(np.array(result.assigned), np.arange(40) // 20) > 0.6
     for sense in result.layers[0].senses:
         assert all(one.before + one.text + one.after == MICE[one.record] for one in sense.typical)
 

@@ -196,7 +196,7 @@ def test_the_documented_examples_run(bert, write, tmp_path, monkeypatch):
     for name in ("train.conllu", "test.conllu"):
         write(name, TREEBANK)
     layertap.extract("test.conllu", "dev.store", model=bert)
-    monkeypatch.setattr("layertap_engine.models.model.locate", lambda name, revision: (bert, None))
+    monkeypatch.setattr("layertap_engine.models.loading.load.locate", lambda name, revision: (bert, None))
     names = {"layertap": layertap}
     for page in ("python.md", "store.md"):
         for example in re.findall(

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import hashlib
-import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -13,13 +12,12 @@ from filelock import FileLock
 
 import layertap_engine
 import layertap_kernels
+from layertap_engine.config.taps import Tap
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Network
-from layertap_engine.publish import checksum, publish_text, remove_drafts
-from layertap_engine.taps import Tap
+from layertap_engine.system.log import log
+from layertap_engine.system.publish import checksum, publish_text, remove_drafts
 from layertap_kernels.cache import cache_root, source_key
-
-log = logging.getLogger("layertap")
 
 
 def model_key(model: Model) -> str:

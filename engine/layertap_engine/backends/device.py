@@ -1,6 +1,5 @@
 """What the two GPU back ends share: the layout of a batch, the sums that come back, and living within memory."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,10 +7,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from layertap_engine.backends.backend import Finished
-from layertap_engine.errors import LayertapError
-from layertap_engine.options import Options
-from layertap_engine.tokenize.batch import Batch
+from layertap_engine.backends.protocol import Finished
+from layertap_engine.config.options import Options
+from layertap_engine.system.errors import LayertapError
+from layertap_engine.system.log import log
+from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.moments import Moments
 
@@ -19,8 +19,6 @@ GPU_BATCH_TOKENS = 1 << 17
 """Counted with every input as long as the longest. A whole block of sentences then fits in one batch."""
 NO_MEMORY = re.compile("failed to allocate|out of memory|ALLOC_FAILED|smaller than requested bytes", re.IGNORECASE)
 """How CUDA, cuBLAS and ONNX Runtime say it."""
-
-log = logging.getLogger("layertap")
 
 
 class OutOfMemory(Exception):
@@ -48,7 +46,7 @@ def results_of(outputs: Sequence[Any], options: Options) -> list[Results]:
 class Runner(Protocol):
     name: str
 
-    def __call__(self, batch: Batch, whole: Ints, pieces: Ints) -> list[Results]:
+    def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:
         """`whole` and `pieces` are numbers of spans, and neither is empty. May raise `OutOfMemory`."""
 
 
@@ -59,22 +57,22 @@ class DeviceBackend:
         self.name, self.batch_tokens = runner.name, batch_tokens
         self._runner, self._limit = runner, batch_tokens
 
-    def run(self, batch: Batch) -> list[Floats]:
+    def run(self, batch: PackedBatch) -> list[Floats]:
         halves = self._halves(batch, np.zeros(len(batch.starts), bool))
         return _joined([[pieces for alike in results for pieces in alike.pieces] for results, _ in halves])
 
-    def finish(self, batch: Batch, whole: Bools) -> Finished | None:
+    def finish(self, batch: PackedBatch, whole: Bools) -> Finished | None:
         moments: list[list[Moments]] = []
         vectors, pieces = [], []
-        for results, own in self._halves(batch, whole):
-            if (count := int(own.sum())) and not all(map(_is_finite, results)):
+        for results, is_whole in self._halves(batch, whole):
+            if (count := int(is_whole.sum())) and not all(map(_is_finite, results)):
                 return None
             moments.append([one for alike in results for one in _moments(alike, count)])
             vectors.append([tap[:count] for alike in results if alike.vectors is not None for tap in alike.vectors])
-            pieces.append([tap[: len(own) - count] for alike in results for tap in alike.pieces])
+            pieces.append([tap[: len(is_whole) - count] for alike in results for tap in alike.pieces])
         return Finished([sum(tap[1:], tap[0]) for tap in zip(*moments, strict=True)], _joined(vectors), _joined(pieces))
 
-    def _halves(self, batch: Batch, whole: Bools) -> Iterator[tuple[list[Results], Bools]]:
+    def _halves(self, batch: PackedBatch, whole: Bools) -> Iterator[tuple[list[Results], Bools]]:
         lengths = np.diff(batch.offsets)
         size = int(len(lengths) * lengths.max())
         if size <= self._limit or len(lengths) == 1:

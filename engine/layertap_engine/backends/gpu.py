@@ -1,27 +1,32 @@
 """Open a back end on a GPU, and let it run only once it has matched the CPU on a sample."""
 
-import logging
+from collections.abc import Collection
 from importlib import metadata
 
 from layertap_engine.backends.device import GPU_BATCH_TOKENS, DeviceBackend, Runner
 from layertap_engine.backends.guard import EXACT_LIMIT, FAST_LIMIT, device_errors
-from layertap_engine.errors import InputError, LayertapError, first_line
-from layertap_engine.extras import require
+from layertap_engine.backends.protocol import Backend
+from layertap_engine.backends.torch.backend import open_torch_runner
+from layertap_engine.backends.transformers import TransformersBackend
+from layertap_engine.config.choices import BackendName
+from layertap_engine.config.options import Options
 from layertap_engine.models.model import Model
-from layertap_engine.options import BackendName, Options
+from layertap_engine.system.errors import LayertapError
+from layertap_engine.system.extras import require
+from layertap_engine.system.log import log
 
-PREFERENCE: tuple[BackendName, ...] = ("torch", "onnx")
+PREFERENCE: tuple[BackendName, ...] = ("torch", "onnx", "transformers")
 """One that has been measured on a GPU goes first. Neither has, and more of torch's path runs in the CPU tests."""
 HALF_LIMIT = 0.75 * FAST_LIMIT
 """Rounding to float16 depends less on the text than rounding to int16 does, so it needs less room."""
 
-log = logging.getLogger("layertap")
-
 
 def open_on_gpu(
     model: Model, options: Options, name: BackendName, gpu: int
-) -> tuple[DeviceBackend, tuple[float, ...] | None]:
+) -> tuple[Backend, tuple[float, ...] | None]:
     """The back end, and each layer's error if it computes in float16."""
+    if name == "transformers":
+        return TransformersBackend(model, options, gpu), None
     for half in (True, False) if options.precision == "fast" else (False,):
         backend = DeviceBackend(_runner(model, options, name, gpu, half), GPU_BATCH_TOKENS)
         errors = device_errors(model, options, backend)
@@ -41,32 +46,15 @@ def open_on_gpu(
     )
 
 
-def likely_backend() -> BackendName:
+def likely_backend(able: Collection[BackendName]) -> BackendName:
     """For a plan that is made where there is no GPU to try them on."""
     cuda_build = any(metadata.distributions(name="torch")) and require("torch", "Planning for a GPU").version.cuda
-    return next(name for name in PREFERENCE if name != "torch" or cuda_build)
-
-
-def require_cuda_torch(reason: str) -> None:
-    torch = require("torch", reason)
-    if not torch.cuda.is_available():
-        fault = "cannot reach the driver, which may be too old" if torch.version.cuda else "was built without CUDA"
-        raise InputError(
-            f"{reason}, and torch {torch.__version__} {fault}. Install a build that fits, from pytorch.org."
-        )
+    return next(name for name in PREFERENCE if name in able and (name != "torch" or cuda_build or len(able) == 1))
 
 
 def _runner(model: Model, options: Options, name: BackendName, gpu: int, half: bool) -> Runner:
-    if name == "onnx":
-        from layertap_engine.backends.onnx_cuda import OnnxRunner
+    if name == "torch":
+        return open_torch_runner(model, options, gpu, half=half)
+    from layertap_engine.backends.onnx.cuda import OnnxRunner  # it imports onnx, which takes over a second
 
-        return OnnxRunner(model, options, gpu, half=half)
-    require_cuda_torch("--backend torch runs on the GPU")
-    try:
-        from layertap_engine.backends.torch_runner import TorchRunner
-
-        return TorchRunner(model.network, options, gpu, half=half)
-    except (ImportError, RuntimeError) as error:
-        raise LayertapError(
-            f"Cannot load the model on GPU {gpu}: {first_line(error)}. It needs free memory, and torch 2.11 or later."
-        ) from error
+    return OnnxRunner(model, options, gpu, half=half)

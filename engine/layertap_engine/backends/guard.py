@@ -1,40 +1,35 @@
 """Measure how far a back end strays from float32 on the CPU, on a built-in sample."""
 
 import json
-import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from layertap_engine.backends.backend import Backend
 from layertap_engine.backends.cache import cached_file, model_key, variant_key
 from layertap_engine.backends.device import DeviceBackend
-from layertap_engine.backends.native import NativeBackend
-from layertap_engine.backends.native_weights import NativeWeights
-from layertap_engine.backends.onnx_runtime import OnnxBackend
+from layertap_engine.backends.native.backend import NativeBackend
+from layertap_engine.backends.native.weights import NativeWeights
+from layertap_engine.backends.onnx.backend import OnnxBackend
+from layertap_engine.backends.protocol import Backend
+from layertap_engine.config.options import Options
+from layertap_engine.config.taps import Tap, taps_of
 from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.models.model import Model
-from layertap_engine.options import Options
-from layertap_engine.publish import publish_text, publishing
-from layertap_engine.ragged import places
-from layertap_engine.taps import Tap, taps_of
-from layertap_engine.tokenize.batch import Batch
+from layertap_engine.system.log import log
+from layertap_engine.system.publish import publish_text, publishing
+from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.moments import Moments
 from layertap_kernels.pooling import pool
-from layertap_kernels.tiles import Variant
+from layertap_kernels.ragged import places
 
 FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
 _FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean square
 
-log = logging.getLogger("layertap")
 
-
-def native_errors(
-    model: Model, options: Options, weights: NativeWeights, variant: Variant, threads: int
-) -> list[float]:
+def native_errors(model: Model, options: Options, weights: NativeWeights, threads: int) -> list[float]:
     """Each tap's relative error, once stored as float16. Integer sums are exact, so it is measured only once."""
     taps = _in_every_layer(model, options)
 
@@ -43,7 +38,7 @@ def native_errors(
         batch = _sample(model)
         backends: list[Backend] = [
             OnnxBackend(model, taps, maximum=False),
-            NativeBackend(weights, taps, variant, maximum=False),
+            NativeBackend(weights, taps, maximum=False),
         ]
         with ThreadPoolExecutor(threads) as workers:
             expected, found = workers.map(lambda backend: backend.run(batch), backends)
@@ -68,7 +63,9 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
     """
     tokens = _sample(model)
     longer = np.append(tokens.starts[1:] == tokens.stops[:-1], False) & (np.arange(len(tokens.starts)) % 8 == 7)
-    batch = Batch(tokens.ids, tokens.positions, tokens.segments, tokens.offsets, tokens.starts, tokens.stops + longer)
+    batch = PackedBatch(
+        tokens.ids, tokens.positions, tokens.segments, tokens.offsets, tokens.starts, tokens.stops + longer
+    )
     reference, spans = _reference(model, options, tokens), np.arange(len(longer))
     expected = [pool(states, spans, spans + 1 + longer, maximum=options.pool == "max") for states in reference]
     found = backend.run(batch)
@@ -85,11 +82,11 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
     return by_layer(np.hypot(errors, _FLOAT16_ERROR * (options.precision == "fast")).tolist(), options)
 
 
-def _sample(model: Model) -> Batch:
+def _sample(model: Model) -> PackedBatch:
     """With a span for every ordinary token."""
     tokens = model.tokenizer(sample_texts(), special=True).truncated(model.network.max_length)
     rows = np.flatnonzero(~tokens.special)
-    return Batch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, rows, rows + 1)
+    return PackedBatch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, rows, rows + 1)
 
 
 def _in_every_layer(model: Model, options: Options) -> tuple[Tap, ...]:
@@ -97,7 +94,7 @@ def _in_every_layer(model: Model, options: Options) -> tuple[Tap, ...]:
     return taps_of(range(model.network.depth + 1), options.sites)
 
 
-def _reference(model: Model, options: Options, batch: Batch) -> list[Floats]:
+def _reference(model: Model, options: Options, batch: PackedBatch) -> list[Floats]:
     """For each tap, from the CPU."""
     taps = _in_every_layer(model, options)
 
@@ -111,12 +108,12 @@ def _reference(model: Model, options: Options, batch: Batch) -> list[Floats]:
         return [states[f"arr_{taps.index(tap)}"] for tap in options.taps]
 
 
-def _errors(found: Sequence[Floats], expected: Sequence[Floats], batch: Batch) -> Doubles:
+def _errors(found: Sequence[Floats], expected: Sequence[Floats], batch: PackedBatch) -> Doubles:
     errors = np.zeros(len(expected))
     for tap, (ours, true) in enumerate(zip(found, expected, strict=True)):
         # GPT-2's first token has values so large that they would hide the error in all the others.
         for chosen in (slice(None), batch.positions[batch.starts] > 0):
-            own = true[chosen].astype(np.float64)
+            exact = true[chosen].astype(np.float64)
             with np.errstate(all="ignore"):
-                errors[tap] = np.maximum(errors[tap], np.linalg.norm(ours[chosen] - own) / np.linalg.norm(own))
+                errors[tap] = np.maximum(errors[tap], np.linalg.norm(ours[chosen] - exact) / np.linalg.norm(exact))
     return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)

@@ -1,35 +1,45 @@
 """The back end for any other architecture, and for a live module: its own forward pass, on padded batches."""
 
-from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
-from layertap_engine.errors import LayertapError
+from layertap_engine.backends.protocol import Abilities
+from layertap_engine.config.options import Options
+from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import TorchModule
-from layertap_engine.tokenize.batch import Batch
+from layertap_engine.system.errors import LayertapError
+from layertap_engine.system.gpus import require_cuda_torch
+from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats
 from layertap_kernels.pooling import pool
+
+TRANSFORMERS = Abilities("module", sites=("layer",))
 
 
 class TransformersBackend:
     name = "transformers"
 
-    def __init__(self, module: TorchModule, layers: Sequence[int], *, maximum: bool) -> None:
+    def __init__(self, model: Model, options: Options, gpu: int | None = None) -> None:
         import torch
 
-        self._module, self._layers, self._maximum = module, layers, maximum
+        module = cast(TorchModule, model.module)
+        if gpu is not None:
+            require_cuda_torch(f"{model.card.name} runs through transformers")
+            module.move(f"cuda:{gpu}")
+        self._module, self._layers, self._maximum = module, options.layers, options.pool == "max"
         self._usual_threads = torch.get_num_threads()
-        self.batch_tokens = 4096 if module.device.type == "cuda" else 1024 if module.lent else 256
+        self.batch_tokens = 4096 if module.device.type == "cuda" else 1024 if module.live else 256
 
-    def run(self, batch: Batch) -> list[Floats]:
+    def run(self, batch: PackedBatch) -> list[Floats]:
         import torch
 
         lengths = np.diff(batch.offsets)
         mask = np.arange(lengths.max()) < lengths[:, None]
         ids, types = np.zeros((2, *mask.shape), np.int64)
         ids[mask], types[mask] = batch.ids, batch.segments
-        # A lent module runs one batch at a time, as its hooks expect, on torch's own threads.
-        torch.set_num_threads(self._usual_threads if self._module.lent else 1)
+        # A live module runs one batch at a time, as its hooks expect, on torch's own threads.
+        torch.set_num_threads(self._usual_threads if self._module.live else 1)
         try:
             states = self._module.hidden_states(ids, types, mask)
         except torch.OutOfMemoryError:

@@ -14,14 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.corpus.conllu import TidyLabels
+from layertap_engine.config.choices import WordRule
+from layertap_engine.corpus.readers.conllu import TidyLabels
 from layertap_engine.corpus.record import MAX_COLUMNS, Record
 from layertap_engine.corpus.values import common_type, convert, to_array
 from layertap_engine.corpus.words import locate_all_words
-from layertap_engine.errors import InputError
-from layertap_engine.options import WordRule
-from layertap_engine.ragged import offsets_of, owners
+from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
+from layertap_kernels.ragged import offsets_of, owners
 
 BLOCK_CHARACTERS = 1 << 16
 """Records are tokenized a block at a time, which bounds the memory that it takes."""
@@ -188,9 +188,9 @@ def _labels(records: list[Record], names: Iterable[str], counts: Ints) -> dict[s
 def _span_rows(records: list[Record], words: pa.Array) -> pa.Array:
     """Where words are filtered, a span is kept if it overlaps a kept word."""
     spans = [span for record in records for span in record.spans or ()]
-    for record, own in zip(records, words, strict=True):
+    for record, located in zip(records, words, strict=True):
         if record.kept is not None:
-            kept = [word for word in own.as_py() if word["kept"]]
+            kept = [word for word in located.as_py() if word["kept"]]
             for span in record.spans or ():
                 near = (word for word in kept if word.get("segment", 0) == span.segment)
                 span.kept &= any(word["start"] < span.end and span.start < word["end"] for word in near)

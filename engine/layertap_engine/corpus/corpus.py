@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import os
 import pickle
 import shutil
@@ -10,29 +9,27 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from layertap_engine.corpus.fields import Columns, Row, read_fields
-from layertap_engine.corpus.formats import detect_format, read_file
-from layertap_engine.corpus.objects import read_objects
-from layertap_engine.corpus.paths import STANDARD_INPUT, PathLike, expand, names_files
+from layertap_engine.config.choices import Inputs
+from layertap_engine.config.flags import CorpusFlags
+from layertap_engine.config.options import Recorded
+from layertap_engine.corpus.paths import STANDARD_INPUT, expand, names_files
+from layertap_engine.corpus.readers.fields import Columns, Row, read_fields
+from layertap_engine.corpus.readers.formats import detect_format, read_file
+from layertap_engine.corpus.readers.objects import read_objects
+from layertap_engine.corpus.readers.source import Source, check_encoding
 from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.corpus.source import Source, check_encoding
 from layertap_engine.corpus.spans import SpanFinder
-from layertap_engine.errors import InputError
-from layertap_engine.options import InputFormat, check_choice
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
 
-Inputs = PathLike | Iterable[Any]
 _PYTHON = "The corpus"
 
-log = logging.getLogger("layertap")
 
-
-@dataclass(frozen=True)
-class InputFile:
+class InputFile(Recorded, frozen=True):
     """A file, and how it is read."""
 
     path: str
@@ -41,8 +38,7 @@ class InputFile:
     sha256: str
 
 
-@dataclass(frozen=True)
-class Skipped:
+class Skipped(Recorded, frozen=True):
     record: int
     source: str | None
     line: int | None
@@ -92,9 +88,9 @@ class Corpus:
 
 
 @contextmanager
-def open_corpus(inputs: Inputs, input_format: InputFormat, encoding: str | None, columns: Columns) -> Iterator[Corpus]:
+def open_corpus(inputs: Inputs, flags: CorpusFlags) -> Iterator[Corpus]:
     """What can be read only once, such as a pipe or a generator, is copied to a temporary file while this is open."""
-    check_choice("input-format", input_format, InputFormat)
+    columns, encoding = Columns(flags.text_column, flags.pair_column), flags.encoding
     check_encoding(encoding)
     with ExitStack() as stack:
         if isinstance(inputs, str | os.PathLike):
@@ -108,7 +104,7 @@ def open_corpus(inputs: Inputs, input_format: InputFormat, encoding: str | None,
             if path == STANDARD_INPUT or not path.is_file():
                 path = _copy_stream(path, Path(stack.enter_context(tempfile.TemporaryDirectory())))
             source = Source(path, name, encoding)
-            file_format = detect_format(source, columns) if input_format == "auto" else input_format
+            file_format = detect_format(source, columns) if flags.input_format == "auto" else flags.input_format
             file = InputFile(name, file_format, encoding, _sha256(source))
             readers.append((file, partial(read_file, source, file_format, columns)))
         yield Corpus(readers)

@@ -10,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from layertap_engine.config.choices import Match, WordRule, split_where
+from layertap_engine.config.names import find_name
+from layertap_engine.config.options import Reading
 from layertap_engine.corpus.block import column_name
 from layertap_engine.corpus.record import Content, Record
 from layertap_engine.corpus.words import locate_words
-from layertap_engine.errors import InputError
-from layertap_engine.names import find_name
-from layertap_engine.options import Match, Reading, WordRule, split_where
+from layertap_engine.system.errors import InputError
 
 _GROUP_CHARACTERS = 1 << 18
 _MAX_PATTERN = 20_000
@@ -87,8 +88,8 @@ class Filter:
             name = self._columns.get(asked or "", "")
             if record.spans and (asked == "text" or any(name in span.labels for span in record.spans)):
                 for span in record.spans:
-                    own = _joined((record.content, record.pair or "")[span.segment])[span.start : span.end]
-                    span.kept &= _accepts(own if asked == "text" else span.labels.get(name), values)
+                    covered_text = _joined((record.content, record.pair or "")[span.segment])[span.start : span.end]
+                    span.kept &= _accepts(covered_text if asked == "text" else span.labels.get(name), values)
                 if not any(span.kept for span in record.spans):
                     return None
             elif asked == "text" or name in record.labels:

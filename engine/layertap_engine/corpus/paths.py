@@ -1,18 +1,16 @@
 """Turn the files, folders and globs that a user names into a list of files."""
 
 import glob
-import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from layertap_engine.corpus.formats import format_by_name
-from layertap_engine.errors import InputError
+from layertap_engine.config.choices import PathLike
+from layertap_engine.corpus.readers.formats import format_by_name
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
 
-PathLike = str | os.PathLike[str]
 STANDARD_INPUT = Path("-")
-
-log = logging.getLogger("layertap")
 
 
 def names_files(corpus: object) -> bool:

@@ -45,11 +45,11 @@ class Record:
 class Fault(Exception):
     """A record that cannot be read. Readers yield it and carry on; they raise it if they cannot."""
 
-    def __init__(self, line: int, reason: str) -> None:
+    def __init__(self, line: int, reason: str, *, opens_a_quote: bool = False) -> None:
         super().__init__(line, reason)
         self.line, self.reason = line, reason
         """The rest of a sentence that starts with the place, and then the remedy."""
-        self.opens_a_quote = False
+        self.opens_a_quote = opens_a_quote
         """Whether an unreadable line may go on, in CSV, into the next."""
 
 

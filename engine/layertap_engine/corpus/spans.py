@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+from layertap_engine.config.choices import WordRule
+from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import Fault, Record, Span
 from layertap_engine.corpus.words import locate_words
-from layertap_engine.errors import InputError
-from layertap_engine.names import find_name
-from layertap_engine.options import WordRule
+from layertap_engine.system.errors import InputError
 
 TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
 _SHAPE = 'Give BIO tags, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
@@ -55,10 +55,12 @@ class SpanFinder:
         contents = [record.content] if record.pair is None else [record.content, record.pair]
         texts, bounds = zip(*(locate_words(content, self._rule) for content in contents), strict=True)
         if not any(isinstance(item, dict | list) for item in items):
-            words = [(segment, start, end) for segment, own in enumerate(bounds) for start, end in own]
+            words = [(segment, start, end) for segment, offsets in enumerate(bounds) for start, end in offsets]
             yield from spans_from_tags(items, words) if items else ()
             return
-        given = [None if isinstance(content, str) else own for content, own in zip(contents, bounds, strict=True)]
+        given = [
+            None if isinstance(content, str) else offsets for content, offsets in zip(contents, bounds, strict=True)
+        ]
         for item in items:
             yield _from_object(item, texts, given)
 

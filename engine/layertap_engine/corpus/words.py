@@ -6,9 +6,9 @@ from itertools import chain, compress
 import numpy as np
 import regex
 
-from layertap_engine.options import WordRule
-from layertap_engine.ragged import offsets_of, owners
+from layertap_engine.config.choices import WordRule
 from layertap_kernels.arrays import Ints
+from layertap_kernels.ragged import offsets_of, owners
 
 _NOT_HAN = r"--[\p{Han}&&\p{Ideographic}]"
 _LETTER = r"[[\p{L}\p{N}]" + _NOT_HAN + "]"
@@ -39,9 +39,9 @@ def locate_all_words(contents: Sequence[str | Sequence[str]], rule: WordRule) ->
         (np.flatnonzero(raw), *_split(list(compress(texts, raw)), rule)),
         (np.flatnonzero(~raw), *_measure(list(compress(contents, ~raw)))),
     ]
-    own_texts = np.concatenate([numbers[own] for numbers, own, _ in found])
-    spans = np.concatenate([spans for _, _, spans in found])[np.argsort(own_texts, kind="stable")]
-    return texts, np.bincount(own_texts, minlength=len(texts)), spans
+    owner_texts = np.concatenate([numbers[owner] for numbers, owner, _ in found])
+    spans = np.concatenate([spans for _, _, spans in found])[np.argsort(owner_texts, kind="stable")]
+    return texts, np.bincount(owner_texts, minlength=len(texts)), spans
 
 
 def _split(texts: Sequence[str], rule: WordRule) -> tuple[Ints, Ints]:
@@ -54,23 +54,23 @@ def _split(texts: Sequence[str], rule: WordRule) -> tuple[Ints, Ints]:
     starts = np.flatnonzero((inside[1:] & ~inside[:-1]) | alone[1:]) + 1
     ends = np.flatnonzero((inside[:-1] & ~inside[1:]) | alone[:-1]) + 1
     bases = 1 + offsets_of(np.fromiter(map(len, texts), np.int64) + 1)
-    own = np.searchsorted(bases, starts, "right") - 1
-    spans = np.column_stack([starts, ends]) - bases[own, None]
+    owner = np.searchsorted(bases, starts, "right") - 1
+    spans = np.column_stack([starts, ends]) - bases[owner, None]
     odd = np.append(np.flatnonzero(kinds == _AWKWARD), starts[kinds[starts] == _CONTINUES])
     if not len(awkward := np.unique(np.searchsorted(bases, odd, "right") - 1)):
-        return own, spans
+        return owner, spans
     again = np.array([(number, *span) for number in awkward for span in locate_words(texts[number], rule)[1]], np.int64)
-    kept = ~np.isin(own, awkward)
-    return np.append(own[kept], again[:, 0]), np.vstack([spans[kept], again[:, 1:]])
+    kept = ~np.isin(owner, awkward)
+    return np.append(owner[kept], again[:, 0]), np.vstack([spans[kept], again[:, 1:]])
 
 
 def _measure(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]:
     """The same, for words that are given."""
     counts = np.fromiter(map(len, sentences), np.int64)
-    lengths, own = np.fromiter(map(len, chain.from_iterable(sentences)), np.int64), owners(counts)
+    lengths, owner = np.fromiter(map(len, chain.from_iterable(sentences)), np.int64), owners(counts)
     offsets = offsets_of(lengths + 1)
-    starts = offsets[:-1] - offsets[offsets_of(counts)[own]]
-    return own, np.column_stack([starts, starts + lengths])
+    starts = offsets[:-1] - offsets[offsets_of(counts)[owner]]
+    return owner, np.column_stack([starts, starts + lengths])
 
 
 def locate_words(content: str | Sequence[str], rule: WordRule) -> tuple[str, list[tuple[int, int]]]:

@@ -8,15 +8,14 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 import xxhash
 
-from layertap_engine.ablations import OF_THE_INPUT, ablated_heads
-from layertap_engine.errors import InputError
-from layertap_engine.models.checkpoint import Tensor
-from layertap_engine.models.families import FAMILIES
+from layertap_engine.config.ablations import OF_THE_INPUT, ablated_heads
 from layertap_engine.models.model import Model
-from layertap_engine.models.network import Network, Norm
+from layertap_engine.models.network import Norm, Tensor
+from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
 
 _DEVIATION = 0.02  # BERT and GPT-2 start their training from this
@@ -24,19 +23,16 @@ _DEVIATION = 0.02  # BERT and GPT-2 start their training from this
 
 def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
     """Those of the `ablations` that are of the input, or that the checkpoint has already, change nothing here."""
-    if not (own := tuple(name for name in ablations if name not in (*OF_THE_INPUT, *model.ablated))):
+    if not (applied := tuple(name for name in ablations if name not in (*OF_THE_INPUT, *model.ablated))):
         return model
-    if not isinstance(network := model.body, Network):
-        raise InputError(
-            f"--ablate {own[0]} changes the model, and {model.card.name} runs on the transformers back end, which "
-            f"cannot. Use {FAMILIES}, on another --backend."
-        )
-    card = model.card
-    if "weights" in own:
+    network, card = model.network_for(f"--ablate {applied[0]}"), model.card
+    if "weights" in applied:
         network = _drawn_anew(network, seed)
-        card = replace(card, hash=hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest())
+        card = msgspec.structs.replace(
+            card, hash=hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest()
+        )
     blocks = list(network.blocks)
-    for kind, layer, head in ablated_heads(own):
+    for kind, layer, head in ablated_heads(applied):
         if not (1 <= layer <= network.depth and head < network.heads):
             raise InputError(
                 f"{card.name} has no head {layer}.{head}. Give --ablate a block from 1 to {network.depth}, "
@@ -49,7 +45,9 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
             else replace(block, zero_heads=(*block.zero_heads, head))
         )
     embeddings = replace(network.embeddings, positioned="position" not in ablations)
-    return replace(model, card=card, body=replace(network, embeddings=embeddings, blocks=tuple(blocks), ablations=own))
+    return replace(
+        model, card=card, weights=replace(network, embeddings=embeddings, blocks=tuple(blocks), ablations=applied)
+    )
 
 
 def _drawn_anew(part: Any, seed: int) -> Any:

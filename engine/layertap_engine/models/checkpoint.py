@@ -1,7 +1,6 @@
 """Read a model's weights, one tensor at a time."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,24 +8,13 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from layertap_engine.errors import InputError, first_line
-from layertap_engine.extras import require
+from layertap_engine.models.network import Linear, Norm, Tensor
+from layertap_engine.system.errors import InputError, first_line
+from layertap_engine.system.extras import require
 from layertap_kernels.arrays import Floats
 
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """A weight that stays on disk until it is needed."""
-
-    name: str
-    shape: tuple[int, ...]
-    load: Callable[[], Floats]
-
-    def rows(self, start: int, stop: int) -> "Tensor":
-        return Tensor(f"{self.name}[{start}:{stop}]", (stop - start, *self.shape[1:]), lambda: self.load()[start:stop])
-
-    def transposed(self) -> "Tensor":
-        return Tensor(f"{self.name}.T", self.shape[::-1], lambda: np.ascontiguousarray(self.load().T))
+Config = Mapping[str, Any]
+"""A model's config.json."""
 
 
 class Checkpoint:
@@ -54,6 +42,12 @@ class Checkpoint:
                 "Check that the two go together."
             )
         return tensor
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        return Linear(self.tensor(f"{name}.weight", outputs, inputs), self.tensor(f"{name}.bias", outputs))
+
+    def norm(self, name: str, width: int, epsilon: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width), float(epsilon))
 
 
 def _modern_name(name: str) -> str:

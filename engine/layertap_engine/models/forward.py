@@ -1,12 +1,13 @@
 """The one forward pass. A back end supplies the operations: it may run them, or write them down as a graph."""
 
 from collections.abc import Collection
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from layertap_engine.models.network import Activation, Embeddings, Linear, Network, Norm
-from layertap_engine.taps import Tap
+from layertap_engine.config.taps import Tap
+from layertap_engine.models.network import Activation, Block, Embeddings, Linear, Network, Norm
 from layertap_kernels.arrays import Floats
 
 X = TypeVar("X")
@@ -38,46 +39,60 @@ class Ops(Protocol[X]):
         """Emit `x`, which has so many columns."""
 
 
-def forward(ops: Ops[X], network: Network, taps: Collection[Tap]) -> None:
-    """Emit the taps, and stop after the last block that has one."""
-    pre_norm, depth = network.final_norm is not None, max(tap.layer for tap in taps)
+@dataclass(frozen=True)
+class Forward(Generic[X]):
+    ops: Ops[X]
+    network: Network
+    taps: Collection[Tap]
 
-    def reading(x: X, norm: Norm) -> X:
-        return ops.norm(x, norm) if pre_norm else x
+    def run(self) -> None:
+        """Emit the taps, and stop after the last block that has one."""
+        depth = max(tap.layer for tap in self.taps)
+        x = self._tap("layer", 0, self.embed())
+        for layer, block in enumerate(self.network.blocks[:depth], 1):
+            x = self.attention_block(x, block, layer, last=layer == depth)
+            x = self.mlp_block(x, block, layer)
+            if self.network.final_norm and layer == self.network.depth:
+                x = self.ops.norm(x, self.network.final_norm)
+            self._tap("layer", layer, x)
 
-    def tapped(site: str, x: X, width: int = network.width) -> X:
-        if Tap(site, layer) in taps:
-            ops.tap(Tap(site, layer).name, x, width)
-        return x
+    def embed(self) -> X:
+        x = self.ops.embed(self.network.embeddings)
+        if self.network.embedding_norm:
+            x = self.ops.norm(x, self.network.embedding_norm)
+        return self.ops.linear(x, self.network.projection) if self.network.projection else x
 
-    def writing(site: str, x: X, w: Linear, stream: X, norm: Norm) -> X:
-        """The residual is folded into the product, unless that is wanted by itself."""
-        apart = Tap(site, layer) in taps
-        x = ops.add(tapped(site, ops.linear(x, w)), stream) if apart else ops.linear(x, w, residual=stream)
-        return x if pre_norm else ops.norm(x, norm)
+    def attention_block(self, x: X, block: Block, layer: int, *, last: bool) -> X:
+        ops, network = self.ops, self.network
+        source = ops.norm(x, block.attention_norm) if network.pre_norm else x
+        query, key, value = (ops.linear(source, w) for w in (block.query, block.key, block.value))
+        query = self._tap("query", layer, self._zero(block.uniform_heads, query))  # then every key scores alike
+        mixed = ops.attention(query, self._tap("key", layer, key), value, network.heads, network.causal)
+        if last:
+            x, mixed = ops.prune(x, mixed)
+        x = self._add_to(x, self._zero(block.zero_heads, mixed), block.attention_out, Tap("attn_out", layer))
+        return x if network.pre_norm else ops.norm(x, block.attention_norm)
 
-    def without(heads: Collection[int], x: X) -> X:
+    def mlp_block(self, x: X, block: Block, layer: int) -> X:
+        ops, network = self.ops, self.network
+        source = ops.norm(x, block.mlp_norm) if network.pre_norm else x
+        neurons = self._tap("neurons", layer, ops.linear(source, block.mlp_in, activation=network.activation))
+        x = self._add_to(x, neurons, block.mlp_out, Tap("mlp_out", layer))
+        return x if network.pre_norm else ops.norm(x, block.mlp_norm)
+
+    def _add_to(self, stream: X, x: X, w: Linear, tap: Tap) -> X:
+        """stream + linear(x). The sum is folded into the product, unless that is tapped by itself."""
+        if tap not in self.taps:
+            return self.ops.linear(x, w, residual=stream)
+        return self.ops.add(self._tap(*tap, self.ops.linear(x, w)), stream)
+
+    def _zero(self, heads: Collection[int], x: X) -> X:
         if not heads:
             return x
-        kept = ~np.isin(np.arange(network.heads), list(heads))
-        return ops.scale(x, np.repeat(kept, network.width // network.heads).astype(np.float32))
+        kept = ~np.isin(np.arange(self.network.heads), list(heads))
+        return self.ops.scale(x, np.repeat(kept, self.network.width // self.network.heads).astype(np.float32))
 
-    layer, x = 0, ops.embed(network.embeddings)
-    if network.embedding_norm:
-        x = ops.norm(x, network.embedding_norm)
-    if network.projection:
-        x = ops.linear(x, network.projection)
-    tapped("layer", x)
-    for layer, block in enumerate(network.blocks[:depth], 1):
-        source = reading(x, block.attention_norm)
-        query, key, value = (ops.linear(source, w) for w in (block.query, block.key, block.value))
-        query = without(block.uniform_heads, query)  # with no query, every key scores alike
-        mixed = ops.attention(tapped("query", query), tapped("key", key), value, network.heads, network.causal)
-        if layer == depth:
-            x, mixed = ops.prune(x, mixed)
-        x = writing("attn_out", without(block.zero_heads, mixed), block.attention_out, x, block.attention_norm)
-        neurons = ops.linear(reading(x, block.mlp_norm), block.mlp_in, activation=network.activation)
-        x = writing("mlp_out", tapped("neurons", neurons, network.neurons), block.mlp_out, x, block.mlp_norm)
-        if network.final_norm and layer == network.depth:
-            x = ops.norm(x, network.final_norm)
-        tapped("layer", x)
+    def _tap(self, site: str, layer: int, x: X) -> X:
+        if (tap := Tap(site, layer)) in self.taps:
+            self.ops.tap(tap.name, x, self.network.neurons if site == "neurons" else self.network.width)
+        return x

@@ -1,11 +1,38 @@
 """A transformer's weights, in one shape for every family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from layertap_engine.models.checkpoint import Tensor
+import numpy as np
+
+from layertap_kernels.arrays import Floats
 
 Activation = Literal["gelu", "gelu_tanh", "relu"]
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+"""By their names in a config.json."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A weight that stays on disk until it is needed."""
+
+    name: str
+    shape: tuple[int, ...]
+    load: Callable[[], Floats]
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        return Tensor(f"{self.name}[{start}:{stop}]", (stop - start, *self.shape[1:]), lambda: self.load()[start:stop])
+
+    def transposed(self) -> "Tensor":
+        return Tensor(f"{self.name}.T", self.shape[::-1], lambda: np.ascontiguousarray(self.load().T))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +89,13 @@ class Network:
     projection: Linear | None = None
     """From narrower embeddings to the width of the blocks."""
     final_norm: Norm | None = None
-    """If there is one, blocks normalise what they read. Otherwise they normalise what they write."""
     ablations: tuple[str, ...] = ()
     """Those that have been applied to it."""
+
+    @property
+    def pre_norm(self) -> bool:
+        """Whether blocks normalise what they read, and not what they write."""
+        return self.final_norm is not None
 
     @property
     def depth(self) -> int:

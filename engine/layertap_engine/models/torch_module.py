@@ -1,6 +1,5 @@
-"""Run a torch module that follows transformers' conventions, whether loaded here or lent by the user."""
+"""Run a torch module that follows transformers' conventions, whether loaded here or the user's live one."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -9,19 +8,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from layertap_engine.errors import InputError, LayertapError, first_line
-from layertap_engine.extras import require
+from layertap_engine.system.errors import InputError, LayertapError, first_line
+from layertap_engine.system.extras import require
+from layertap_engine.system.log import log
 from layertap_kernels.arrays import Bools, Floats, Ints
 
 _USUAL_LENGTH = 512
 _HOOKS_FLAG = "_output_capturing_hooks_installed"
 
-log = logging.getLogger("layertap")
-
 
 class TorchModule:
-    def __init__(self, module: Any, name: str, *, lent: bool) -> None:
-        self.name, self.lent, self._whole = name, lent, module
+    def __init__(self, module: Any, name: str, *, live: bool) -> None:
+        self.name, self.live, self._whole = name, live, module
         self.config = getattr(module, "config", None)
         if getattr(self.config, "is_encoder_decoder", False) and hasattr(module, "get_encoder"):
             module = module.get_encoder()
@@ -42,7 +40,7 @@ class TorchModule:
         return next(self._module.parameters()).device
 
     def move(self, device: str) -> None:
-        """Not for a module that is lent."""
+        """Not for a module that is live."""
         try:
             self._module.to(device)
         except RuntimeError as error:
@@ -63,7 +61,7 @@ class TorchModule:
             given["token_type_ids"] = types
         device = self.device
         tensors = {name: torch.as_tensor(values, dtype=torch.long, device=device) for name, values in given.items()}
-        with torch.no_grad(), _borrowed(self._whole) if self.lent else nullcontext():
+        with torch.no_grad(), _borrowed(self._whole) if self.live else nullcontext():
             return list(self._module(**tensors, output_hidden_states=True, return_dict=True).hidden_states)
 
     def probe(self, ids: Ints) -> Floats:
@@ -101,13 +99,13 @@ def load_module(folder: Path, name: str, family: str) -> TorchModule:
         with quietly(transformers.logging):
             module, report = transformers.AutoModel.from_pretrained(folder, **settings)
     except Exception as error:  # transformers raises many kinds
-        own_code = "trust_remote_code" in str(error)
-        cause = "it needs its own code, which layertap never runs" if own_code else first_line(error).split(". ")[0]
+        custom = "trust_remote_code" in str(error)
+        cause = "it needs its own code, which layertap never runs" if custom else first_line(error).split(". ")[0]
         raise InputError(f"Cannot load {name}: {cause}. If you can load it, give the module in Python.") from error
     unused = ("pooler.", "decoder.") if module.config.is_encoder_decoder else ("pooler.",)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise InputError(f"{folder} lacks the weight {missing[0]}. Check that its config.json goes with its weights.")
-    return TorchModule(module.eval(), name, lent=False)
+    return TorchModule(module.eval(), name, live=False)
 
 
 @contextmanager

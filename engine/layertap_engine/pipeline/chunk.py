@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.ablations import OF_THE_INPUT
-from layertap_engine.backends.backend import Finisher
-from layertap_engine.errors import InputError
-from layertap_engine.options import Pool
+from layertap_engine.backends.protocol import Finisher
+from layertap_engine.config.ablations import OF_THE_INPUT
+from layertap_engine.config.choices import Pool
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_column
+from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.batch import Job, pack_jobs
 from layertap_engine.tokenize.rows import Rows
 from layertap_kernels.arrays import Bools, Floats, Ints
@@ -24,7 +24,7 @@ CHUNK_BYTES, GPU_CHUNK_BYTES = 48 << 20, 384 << 20
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     """What a job leaves to be done in order."""
 
     summary: Summary
@@ -47,7 +47,7 @@ class Chunk:
     def __len__(self) -> int:
         return len(self._table)
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Job) -> JobResult:
         """Jobs fill different rows, so any number may run at once."""
         backend, rows, partial = self._extractor.backend, job.rows[job.whole], ~job.whole
         if isinstance(backend, Finisher) and len(rows) and (finished := backend.finish(job.batch, job.whole)):
@@ -59,9 +59,9 @@ class Chunk:
             pooled = backend.run(job.batch)
             summary = self._keep(rows, [layer[job.whole] for layer in pooled] if partial.any() else pooled)
             pieces = [layer[partial] for layer in pooled]
-        return Outcome(summary, job.rows[partial], (job.batch.stops - job.batch.starts)[partial], pieces)
+        return JobResult(summary, job.rows[partial], (job.batch.stops - job.batch.starts)[partial], pieces)
 
-    def finish(self, outcomes: Sequence[Outcome]) -> tuple[pa.RecordBatch, Summary]:
+    def finish(self, outcomes: Sequence[JobResult]) -> tuple[pa.RecordBatch, Summary]:
         summary = Summary.empty(self._extractor.columns)
         summary.counts = self._counts
         for outcome in outcomes:
@@ -115,7 +115,7 @@ def cut_chunks(extractor: Extractor, rows: Rows) -> Iterator[Chunk]:
             return
 
 
-def _join_pieces(outcomes: Sequence[Outcome], pool: Pool) -> tuple[Ints, list[Floats]]:
+def _join_pieces(outcomes: Sequence[JobResult], pool: Pool) -> tuple[Ints, list[Floats]]:
     piece_rows = np.concatenate([outcome.piece_rows for outcome in outcomes])
     order = np.argsort(piece_rows, kind="stable")
     layers = (np.concatenate(layer)[order] for layer in zip(*(outcome.pieces for outcome in outcomes), strict=True))

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from layertap_engine.pipeline.chunk import Chunk, Outcome, cut_chunks
+from layertap_engine.pipeline.chunk import Chunk, JobResult, cut_chunks
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.summary import Summary
 from layertap_engine.tokenize.batch import Job
@@ -24,8 +24,8 @@ BACKLOG = 3
 """Batches that wait for each core while a chunk is written."""
 
 Advance = Callable[[float, int], None]
-"""Told, from any thread, of rows and tokens done."""
-Result = tuple[pa.RecordBatch, Summary]
+"""Called from any thread with the rows and tokens done."""
+ChunkResult = tuple[pa.RecordBatch, Summary]
 Item = TypeVar("Item")
 
 
@@ -40,7 +40,7 @@ def compute_pool(threads: int) -> Iterator[Executor]:
 
 def compute(
     extractor: Extractor, parts: Iterable[Iterable[pa.RecordBatch]], pool: Executor, advance: Advance
-) -> Generator[Result | None, None, None]:
+) -> Generator[ChunkResult | None, None, None]:
     """Turn each part's blocks into rows. Yields at least one result for each block, and None after each part."""
 
     def prepare() -> Iterator[Chunk | None]:
@@ -49,24 +49,24 @@ def compute(
                 yield from cut_chunks(extractor, lay_out_rows(block, extractor.model.tokenizer, extractor.options))
             yield None
 
-    def submit(chunk: Chunk) -> list[Future[Outcome]]:
+    def submit(chunk: Chunk) -> list[Future[JobResult]]:
         rows_a_token = len(chunk) / max(1, sum(job.tokens for job in chunk.jobs))
 
-        def run(job: Job) -> Outcome:
+        def run(job: Job) -> JobResult:
             outcome = chunk.run(job)
             advance(job.tokens * rows_a_token, job.tokens)
             return outcome
 
         return [pool.submit(run, job) for job in chunk.jobs]
 
-    def collect() -> Result | None:
+    def collect() -> ChunkResult | None:
         chunk, futures = pending.popleft()
         return None if chunk is None else chunk.finish([future.result() for future in futures])
 
     def backlog() -> int:
         return sum(len(futures) or 1 for chunk, futures in islice(pending, 1, None) if chunk is not None)
 
-    pending: deque[tuple[Chunk | None, list[Future[Outcome]]]] = deque()
+    pending: deque[tuple[Chunk | None, list[Future[JobResult]]]] = deque()
     # A GPU's chunk is large, and one batch. Its other lanes keep it busy.
     enough = 1 if extractor.choice.gpus else math.ceil(BACKLOG * extractor.threads / extractor.lanes)
     with closing(_read_ahead(prepare())) as chunks:

@@ -6,25 +6,25 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import IO
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.corpus.corpus import Corpus
-from layertap_engine.errors import InputError
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.survey import Survey
-from layertap_engine.publish import publish_text, publishing
+from layertap_engine.pipeline.scan import CorpusScan
 from layertap_engine.store.claim import clear
 from layertap_engine.store.commit import publish_batches
 from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_path
 from layertap_engine.store.locks import DRAFTS
-from layertap_engine.store.manifest import Part, Request
+from layertap_engine.store.manifest import Part, Request, to_text
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.publish import publish_text, publishing
 from layertap_kernels.arrays import Doubles, Ints
 
 PART_BYTES = 256 << 20
@@ -40,8 +40,10 @@ def plan_store(
 ) -> StoreFolder:
     """Plan into a claimed folder. What it holds is replaced only after the corpus and the model have proved usable."""
     with tempfile.TemporaryFile(dir=path / DRAFTS) as skipped:
-        survey = Survey(extractor, request, lambda one: skipped.write(json.dumps(asdict(one)).encode() + b"\n"))
-        with _cut_into_parts(path, corpus, extractor, survey, part_rows) as slices_by_part:
+        scan = CorpusScan(
+            extractor, request, lambda one: skipped.write(json.dumps(msgspec.to_builtins(one)).encode() + b"\n")
+        )
+        with _cut_into_parts(path, corpus, extractor, scan, part_rows) as slices_by_part:
             extractor.load()
             clear(path)
             for folder in FOLDERS:
@@ -54,19 +56,19 @@ def plan_store(
             skipped.seek(0)
             with publishing(path / SKIPPED, path / DRAFTS) as draft, draft.open("wb") as file:
                 shutil.copyfileobj(skipped, file)
-    manifest = survey.manifest(parts, corpus, part_rows)
-    publish_text(path / MANIFEST, manifest.to_json(), path / DRAFTS)
+    manifest = scan.manifest(parts, corpus, part_rows)
+    publish_text(path / MANIFEST, to_text(manifest), path / DRAFTS)
     return StoreFolder(path, manifest)
 
 
 def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, extractor: Extractor) -> None:
     """Write some parts of a claimed store's records/ again, from the corpus that it was planned on."""
     manifest = store.manifest
-    survey = Survey(extractor, manifest.request, lambda skipped: None)
-    with _cut_into_parts(store.path, corpus, extractor, survey, manifest.part_rows) as slices_by_part:
+    scan = CorpusScan(extractor, manifest, lambda skipped: None)
+    with _cut_into_parts(store.path, corpus, extractor, scan, manifest.part_rows) as slices_by_part:
         for number, slices in enumerate(slices_by_part):
             if number in lost:
-                _write_records(store.file("records", number), manifest.request, slices)
+                _write_records(store.file("records", number), manifest, slices)
     if still_lost := store.damaged_records(lost):
         raise InputError(
             f"{store.file('records', still_lost[0])} is damaged, and does not come out the same again. "
@@ -76,12 +78,12 @@ def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, e
 
 @contextmanager
 def _cut_into_parts(
-    path: Path, corpus: Corpus, extractor: Extractor, survey: Survey, part_rows: int | None
+    path: Path, corpus: Corpus, extractor: Extractor, scan: CorpusScan, part_rows: int | None
 ) -> Iterator[Iterator[Iterator[Slice]]]:
     """Reads the whole corpus into a temporary file, as the schema and the cuts are not known before its end."""
     with tempfile.TemporaryFile(dir=path / DRAFTS) as spool:
         total = 0.0
-        for block, rows in survey.read(corpus):
+        for block, rows in scan.read(corpus):
             if part_rows:
                 loads = rows / part_rows  # the fraction of a part that each record fills
             else:
@@ -89,7 +91,7 @@ def _cut_into_parts(
                 loads = np.maximum(rows * (extractor.vector_bytes / PART_BYTES), characters / PART_CHARACTERS)
             total += loads.sum()
             _spool(spool, block, rows, loads)
-        blocks = ((survey.schema.conform(block), rows, loads) for block, rows, loads in _unspool(spool))
+        blocks = ((scan.schema.conform(block), rows, loads) for block, rows, loads in _unspool(spool))
         yield (slices for _, slices in groupby(_cut(blocks, total), key=lambda cut: cut[0]))
 
 
@@ -125,8 +127,8 @@ def _write_records(file: Path, request: Request, slices: Iterator[Slice]) -> Par
 
     def blocks() -> Iterator[pa.RecordBatch]:
         nonlocal records, rows
-        for _, block, its_rows in slices:
-            records, rows = records + len(block), rows + its_rows
+        for _, block, count in slices:
+            records, rows = records + len(block), rows + count
             yield block
 
     checksum = publish_batches(file, request.file_format, blocks())

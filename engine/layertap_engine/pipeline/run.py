@@ -9,16 +9,16 @@ from contextlib import closing
 import pyarrow as pa
 from filelock import BaseFileLock
 
+from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import Corpus
-from layertap_engine.options import Reading
-from layertap_engine.pipeline.compute import Advance, Result, compute, compute_pool
+from layertap_engine.pipeline.compute import Advance, ChunkResult, compute, compute_pool
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.survey import Survey
+from layertap_engine.pipeline.scan import CorpusScan
 from layertap_engine.store.commit import commit_part
 from layertap_engine.store.contents import MemoryContents
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import discard, lock_part
-from layertap_engine.store.manifest import Part, Request
+from layertap_engine.store.manifest import Part
 from layertap_engine.store.summary import Summary
 
 
@@ -65,7 +65,7 @@ def _lane(
                     held.append((part, lock))
                     yield store.blocks(part)
 
-    def until_none(result: Result | None) -> Iterator[Result]:
+    def until_none(result: ChunkResult | None) -> Iterator[ChunkResult]:
         while result:
             if stopping.is_set():
                 raise CancelledError
@@ -83,13 +83,13 @@ def _lane(
 
 
 def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> MemoryContents:
-    survey = Survey(extractor, Request(extractor.model.card, extractor.options, "arrow", (), reading), lambda _: None)
-    surveyed = list(survey.read(corpus))
-    blocks = [survey.schema.conform(block) for block, _ in surveyed]
-    part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in surveyed), records_xxh3_128="")
+    scan = CorpusScan(extractor, extractor.request(Corpus([]), reading), lambda _: None)
+    scanned = list(scan.read(corpus))
+    blocks = [scan.schema.conform(block) for block, _ in scanned]
+    part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in scanned), records_xxh3_128="")
     batches, summary = [], Summary.empty(extractor.columns)
     with compute_pool(extractor.threads) as pool:
-        for rows, its_summary in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
+        for rows, partial_summary in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
             batches.append(rows)
-            summary.add(its_summary)
-    return MemoryContents(survey.manifest([part], corpus, part_rows=None), blocks, batches, summary)
+            summary.add(partial_summary)
+    return MemoryContents(scan.manifest([part], corpus, part_rows=None), blocks, batches, summary)

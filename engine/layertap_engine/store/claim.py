@@ -1,6 +1,5 @@
 """Take a folder for writing, without harming anything that is not a store."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -8,16 +7,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from layertap_engine.errors import InputError
-from layertap_engine.publish import remove_drafts
 from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_files
 from layertap_engine.store.locks import DRAFTS, discard, has_workers
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
+from layertap_engine.system.publish import remove_drafts
 
 _LOCK = "layertap.lock"
 _OWNER = "layertap.planning"  # vouches for a folder while it has no manifest
 _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found"}
-
-log = logging.getLogger("layertap")
 
 
 def existing_store(path: Path) -> StoreFolder | None:

@@ -1,30 +1,31 @@
 """Write a part. Its files are drafted in tmp/, synced and renamed; its marker in done/ comes last, and commits it."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from layertap_engine.errors import LayertapError
-from layertap_engine.options import Format
-from layertap_engine.publish import checksum, publish_text, publishing
+from layertap_engine.config.choices import Format
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import DRAFTS
+from layertap_engine.store.manifest import Marker, Written, to_text
 from layertap_engine.store.summary import Summary, moments_to_arrow
 from layertap_engine.store.tables import write_batches
+from layertap_engine.system.errors import LayertapError
+from layertap_engine.system.publish import checksum, publish_text, publishing
 
 
 def commit_part(
     store: StoreFolder, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]], hardware: dict[str, object]
 ) -> None:
-    request, planned = store.manifest.request, store.manifest.parts[part]
-    summary = Summary.empty(request.columns)
+    manifest, planned = store.manifest, store.manifest.parts[part]
+    summary = Summary.empty(manifest.columns)
 
     def rows() -> Iterator[pa.RecordBatch]:
         written = 0
-        for batch, its_summary in chunks:
-            summary.add(its_summary)
+        for batch, gathered in chunks:
+            summary.add(gathered)
             written += len(batch)
             yield batch
         if written != planned.rows:
@@ -34,14 +35,13 @@ def commit_part(
             )
 
     store.file("done", part).unlink(missing_ok=True)
-    checksums = {
-        "rows": publish_batches(store.file("rows", part), request.file_format, rows()),
+    checksums: dict[Any, str] = {
+        "rows": publish_batches(store.file("rows", part), manifest.file_format, rows()),
         "stats": publish_batches(store.file("stats", part), "arrow", [moments_to_arrow(summary.moments)]),
         "records": checksum(store.file("records", part)),
     }
-    files = {name: {"bytes": store.file(name, part).stat().st_size, "xxh3_128": own} for name, own in checksums.items()}
-    marker = {"counts": summary.counts, "files": files, "hardware": hardware}
-    publish_text(store.file("done", part), json.dumps(marker, indent=1) + "\n", store.path / DRAFTS)
+    files = {name: Written(store.file(name, part).stat().st_size, digest) for name, digest in checksums.items()}
+    publish_text(store.file("done", part), to_text(Marker(dict(summary.counts), files, hardware)), store.path / DRAFTS)
 
 
 def publish_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBatch]) -> str:

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import pyarrow as pa
 
+from layertap_engine.corpus.corpus import Skipped
 from layertap_engine.store.manifest import Manifest
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_matrix
@@ -49,7 +50,7 @@ class Contents(Protocol):
 
     def counts(self) -> Counter[str]: ...
 
-    def skipped(self) -> list[dict[str, Any]]: ...
+    def skipped(self) -> list[Skipped]: ...
 
 
 @dataclass(frozen=True)
@@ -81,5 +82,5 @@ class MemoryContents:
     def counts(self) -> Counter[str]:
         return self.summary.counts
 
-    def skipped(self) -> list[dict[str, Any]]:
+    def skipped(self) -> list[Skipped]:
         return []

@@ -6,16 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+import msgspec
 import pyarrow as pa
 
-from layertap_engine.errors import InputError, first_line
-from layertap_engine.publish import checksum
+from layertap_engine.corpus.corpus import Skipped
 from layertap_engine.store.contents import Piece
-from layertap_engine.store.manifest import FORMAT_VERSION, Manifest
+from layertap_engine.store.manifest import FORMAT_VERSION, Manifest, Marker
 from layertap_engine.store.summary import Summary, moments_from_arrow
 from layertap_engine.store.tables import MatrixReader, read_batches, read_schema
+from layertap_engine.system.errors import InputError, first_line
+from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
 
@@ -50,36 +52,34 @@ class StoreFolder:
             fields = json.loads((path / MANIFEST).read_bytes())
         except PermissionError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             fields = None
         if not (isinstance(fields, dict) and {"format", "rows_hash"} <= fields.keys()):
             raise InputError(f"{path} is not a layertap store: it has no {MANIFEST} of ours. {remedy}")
-        if fields["format"] != FORMAT_VERSION:
+        if isinstance(fields["format"], int) and fields["format"] > FORMAT_VERSION:
             raise InputError(
                 f"{path} is in store format {fields['format']}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade layertap."
             )
         try:
-            return cls(path, Manifest.from_json(fields))
-        except (ValueError, KeyError, TypeError) as error:
+            return cls(path, msgspec.convert(fields, Manifest))
+        except msgspec.ValidationError as error:
             raise InputError(
                 f"{path / MANIFEST} was edited, or uses a feature that this release lacks ({first_line(error)}). "
                 "Restore it, or upgrade layertap."
             ) from error
 
     def file(self, folder: str, part: int) -> Path:
-        return part_path(self.path, folder, part, self.manifest.request.file_format)
+        return part_path(self.path, folder, part, self.manifest.file_format)
 
-    def marker(self, part: int) -> dict[str, Any] | None:
+    def marker(self, part: int) -> Marker | None:
         """A part's marker, if the part is committed and its files are all there."""
         try:
-            marker: dict[str, Any] = json.loads(self.file("done", part).read_bytes())
-            sizes = [
-                self.file(folder, part).stat().st_size == file["bytes"] for folder, file in marker["files"].items()
-            ]
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            marker = msgspec.convert(json.loads(self.file("done", part).read_bytes()), Marker)
+            whole = all(self.file(folder, part).stat().st_size == file.bytes for folder, file in marker.files.items())
+        except (FileNotFoundError, ValueError, RecursionError, msgspec.ValidationError):
             return None
-        return marker if all(sizes) else None
+        return marker if whole else None
 
     def missing_parts(self, among: Iterable[int] | None = None) -> list[int]:
         return [part for part in (self._parts if among is None else among) if self.marker(part) is None]
@@ -89,8 +89,8 @@ class StoreFolder:
 
         def intact(part: int) -> bool:
             marker = self.marker(part)
-            files = marker["files"].items() if marker else ()
-            return bool(files) and all(checksum(self.file(folder, part)) == file["xxh3_128"] for folder, file in files)
+            files = marker.files.items() if marker else ()
+            return bool(files) and all(checksum(self.file(folder, part)) == file.xxh3_128 for folder, file in files)
 
         parts = self._parts if among is None else among
         return [part for part in parts if self.file("done", part).exists() and not intact(part)]
@@ -111,11 +111,11 @@ class StoreFolder:
                 "Run the same `layertap extract` again to finish it, or wait for its other shards."
             )
 
-    def skipped(self) -> list[dict[str, Any]]:
+    def skipped(self) -> list[Skipped]:
         if not self.manifest.skipped:
             return []
         with self._reading(self.path / SKIPPED), (self.path / SKIPPED).open("rb") as file:
-            return list(map(json.loads, file))
+            return [msgspec.convert(json.loads(line), Skipped) for line in file]
 
     def columns(self) -> list[str]:
         with self._reading(path := self.file("rows", 0)):
@@ -144,8 +144,7 @@ class StoreFolder:
         return self._read("records", part, self.manifest.parts[part].records)
 
     def moments(self) -> dict[str, Moments]:
-        request = self.manifest.request
-        total = Summary.empty(request.columns)
+        total = Summary.empty(self.manifest.columns)
         for part in self._parts:
             for batch in self._read("stats", part, len(total.moments)):
                 total.add(Summary(moments_from_arrow(batch)))
@@ -155,7 +154,7 @@ class StoreFolder:
         """Over the parts that are finished."""
         total: Counter[str] = Counter()
         for marker in filter(None, map(self.marker, self._parts)):
-            total.update(marker["counts"])
+            total.update(marker.counts)
         return total
 
     @property
@@ -183,7 +182,7 @@ class StoreFolder:
             self._stamp = stamp
         try:
             yield
-        except (OSError, pa.ArrowInvalid) as error:
+        except (OSError, pa.ArrowInvalid, json.JSONDecodeError, msgspec.ValidationError) as error:
             if path.parent.name in ("rows", "stats") and not (self.path / "done" / f"{path.stem}.json").exists():
                 self.require_complete()
             raise InputError(

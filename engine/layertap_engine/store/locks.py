@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from layertap_engine.publish import remove_drafts
+from layertap_engine.system.publish import remove_drafts
 
 DRAFTS = "tmp"
 

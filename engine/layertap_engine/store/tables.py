@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.options import Format
-from layertap_engine.publish import SummingFile
+from layertap_engine.config.choices import Format
+from layertap_engine.system.publish import SummingFile
 from layertap_kernels.arrays import Stored
 
 

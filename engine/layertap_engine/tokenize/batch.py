@@ -6,15 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from layertap_engine.ragged import offsets_of, owners, places, ranges
 from layertap_engine.tokenize.rows import Rows
 from layertap_engine.tokenize.tokens import Tokens
 from layertap_engine.tokenize.windows import Windows
 from layertap_kernels.arrays import Bools, Ints
+from layertap_kernels.ragged import offsets_of, owners, places, ranges
 
 
 @dataclass(frozen=True)
-class Batch:
+class PackedBatch:
     """Several inputs to the model, end to end, and the spans of their tokens to pool."""
 
     ids: Ints
@@ -26,20 +26,20 @@ class Batch:
     stops: Ints
     """Spans come in the order of their inputs."""
 
-    def halves(self) -> Iterator[tuple["Batch", Bools]]:
+    def halves(self) -> Iterator[tuple["PackedBatch", Bools]]:
         """Each half of the inputs, and which spans are its own."""
         for first, last in pairwise((0, len(self.offsets) // 2, len(self.offsets) - 1)):
             offsets = self.offsets[first : last + 1]
             tokens, spans = slice(offsets[0], offsets[-1]), (offsets[0] <= self.starts) & (self.starts < offsets[-1])
-            places = (own - offsets[0] for own in (offsets, self.starts[spans], self.stops[spans]))
-            yield Batch(self.ids[tokens], self.positions[tokens], self.segments[tokens], *places), spans
+            places = (bounds - offsets[0] for bounds in (offsets, self.starts[spans], self.stops[spans]))
+            yield PackedBatch(self.ids[tokens], self.positions[tokens], self.segments[tokens], *places), spans
 
 
 @dataclass(frozen=True)
 class Job:
     """A batch, and the bookkeeping that travels beside it."""
 
-    batch: Batch
+    batch: PackedBatch
     rows: Ints
     """The row that each span belongs to. Where a row's two spans stay apart, twice that, and 1 more for the second."""
     whole: Bools
@@ -79,7 +79,7 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
         shifts = np.repeat(offsets[:-1], piece_counts[group])
         starts, stops = piece_starts[pieces] + shifts, piece_stops[pieces] + shifts
         yield Job(
-            Batch(rows.tokens.ids[sources], positions, rows.tokens.types[sources], offsets, starts, stops),
+            PackedBatch(rows.tokens.ids[sources], positions, rows.tokens.types[sources], offsets, starts, stops),
             piece_rows[pieces],
             whole[pieces],
             int(accounted[group].sum()),

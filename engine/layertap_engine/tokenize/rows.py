@@ -6,10 +6,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import kept_words, place_of, text_columns, word_counts
-from layertap_engine.errors import InputError
-from layertap_engine.options import Options
-from layertap_engine.ragged import offsets_of, owners, places
+from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.align import Alignment
 from layertap_engine.tokenize.rearrange import alone, shuffled
 from layertap_engine.tokenize.tokenizer import Tokenizer
@@ -17,6 +16,7 @@ from layertap_engine.tokenize.tokens import Tokens
 from layertap_engine.tokenize.units import sentence_units, span_units, token_units, word_units
 from layertap_engine.tokenize.windows import Stretches, Windows
 from layertap_kernels.arrays import Ints
+from layertap_kernels.ragged import offsets_of, owners, places
 
 
 @dataclass(frozen=True)

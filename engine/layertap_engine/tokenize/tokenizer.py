@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
-from layertap_engine.ragged import offsets_of, owners, ranges
 from layertap_engine.tokenize.tokens import BETWEEN, FIRST, LEAD, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Ints
+from layertap_kernels.ragged import offsets_of, owners, ranges
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,14 @@ class Tokenizer:
             runs[:, kind] = lengths
         records, kinds = np.divmod(owners(runs.ravel()), 5)
         ids, types, starts, ends = np.zeros((4, len(kinds)), np.int64)
-        for kind, (_, own_ids, spans) in encoded.items():
+        for kind, (_, text_ids, spans) in encoded.items():
             place = kinds == kind
-            ids[place], types[place], (starts[place], ends[place]) = own_ids, template.types[kind][0], spans.T
+            ids[place], types[place], (starts[place], ends[place]) = text_ids, template.types[kind][0], spans.T
         for kind, before in ((LEAD, None), (BETWEEN, texts), (TRAIL, texts if pairs is None else pairs)):
             if (place := kinds == kind).any():
-                ids[place], types[place] = (np.tile(own[kind], len(texts)) for own in (template.ids, template.types))
+                ids[place], types[place] = (
+                    np.tile(table[kind], len(texts)) for table in (template.ids, template.types)
+                )
                 if before is not None:
                     starts[place] = ends[place] = np.fromiter(map(len, before), np.int64)[records[place]]
         segments = ((kinds >= SECOND) & paired).astype(np.int64)
@@ -104,8 +106,8 @@ class Tokenizer:
         sizes = np.asarray(pc.utf8_length(coded.dictionary), np.int64) + 1  # with the space after each
         _, ids, spans = self._encode([" ".join(distinct)])
         bases = offsets_of(sizes)
-        own_words = np.searchsorted(bases, spans[:, 0], "right") - 1
-        lengths = np.bincount(own_words, minlength=len(distinct))
+        token_words = np.searchsorted(bases, spans[:, 0], "right") - 1
+        lengths = np.bincount(token_words, minlength=len(distinct))
         tokens, firsts, starts = (
             ranges(offsets_of(lengths)[words], lengths[words]),
             offsets_of(counts),
@@ -154,13 +156,13 @@ def _template(inner: tokenizers.Tokenizer, paired: bool) -> _Template:
     """Read off what the tokenizer puts around a text, or around a pair."""
     encoding = inner.encode("a", "b" if paired else None)
     template, kind = _Template([[] for _ in range(5)], [[] for _ in range(5)]), LEAD
-    for number, own_type, special in zip(encoding.ids, encoding.type_ids, encoding.special_tokens_mask, strict=True):
+    for number, type_id, special in zip(encoding.ids, encoding.type_ids, encoding.special_tokens_mask, strict=True):
         if special:
             kind = kind if kind % 2 == 0 else BETWEEN if paired and kind == FIRST else TRAIL
             template.ids[kind].append(number)
         elif kind % 2 == 0:
             kind += 1
-        template.types[kind].append(own_type)
+        template.types[kind].append(type_id)
     for kind in (FIRST, SECOND):  # with nothing between two texts, the last token's type is the second's
         template.types[kind] = template.types[kind][:1] or encoding.type_ids[-1:]
     return template

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from layertap_engine.ragged import offsets_of, owners, places
 from layertap_kernels.arrays import Bools, Ints
+from layertap_kernels.ragged import offsets_of, owners, places
 
 LEAD, FIRST, BETWEEN, SECOND, TRAIL = range(5)
 

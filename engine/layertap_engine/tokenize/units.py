@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import (
     OWN_COLUMNS,
     OWN_WORD_FIELDS,
@@ -15,12 +16,11 @@ from layertap_engine.corpus.block import (
     word_counts,
     word_spans,
 )
-from layertap_engine.options import Options
-from layertap_engine.ragged import offsets_of, owners, ranges
 from layertap_engine.tokenize.align import Alignment
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Bools, Ints
+from layertap_kernels.ragged import offsets_of, owners, ranges
 
 
 @dataclass(frozen=True)

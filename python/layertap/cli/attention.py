@@ -6,36 +6,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
+from layertap.cli.flags import command
 from layertap.cli.show import decimal, show_json, table
-from layertap_engine.ablations import ablated_name
-from layertap_engine.options import DEFAULT_MODEL
+from layertap.studies.attention.flags import AttentionFlags
+from layertap_engine.config.ablations import ablated_name
 
 if TYPE_CHECKING:
     from layertap import Attention, Head
 
 
-@click.command()
+@command(AttentionFlags)
 @click.argument("inputs", nargs=-1, required=True, type=Path, metavar="INPUT...")
-@click.option(
-    "--model",
-    multiple=True,
-    default=(DEFAULT_MODEL,),
-    metavar="ID|FOLDER",
-    help="Give two to compare them head by head.",
-)
-@flags.revision
-@flags.layers
-@flags.ablate("position, order, weights, head-uniform:L.H or head-zero:L.H, as in extract.")
-@flags.max_length
-@click.option("--records", metavar="0,5,9-12", help="The records whose full maps are saved, counted from 0.")
-@click.option("--maps", metavar="FILE", help="The .npz file that they go into.")
-@flags.text_column
-@flags.pair_column
-@flags.reading
-@flags.seed("For --ablate order and weights.")
-@flags.threads
-@flags.saving
 def attention(as_json: bool, **options: Any) -> None:
     """Measure what every head attends to, without storing the maps.
 
@@ -51,11 +32,11 @@ def attention(as_json: bool, **options: Any) -> None:
 def _show(result: "Attention") -> None:
     click.echo(f"{result.records:,} records, {result.tokens:,} tokens")
     masses = ["special", "first", "itself", "previous", "following", *["segment"] * result.paired]
-    for own in result.models:
-        shares = ", ".join(f"{name} {share:.0%}" for name, share in own.patterns.items())
-        click.echo(f"\n{ablated_name(own.model, own.ablate)}: {shares}\n")
+    for model in result.models:
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in model.patterns.items())
+        click.echo(f"\n{ablated_name(model.model, model.ablate)}: {shares}\n")
         heads = ["head", *masses, "entropy", "distance", "commonest pattern"]
-        table([heads, *(_row(one, masses) for one in own.heads)], ">" * (len(heads) - 1) + "<")
+        table([heads, *(_row(one, masses) for one in model.heads)], ">" * (len(heads) - 1) + "<")
     if result.similarity:
         click.echo("\nCosine between the two models' maps: layers down, heads across")
         rows: dict[int, list[str]] = {}

@@ -5,28 +5,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
+from layertap.benchmark.flags import BenchFlags
+from layertap.cli.flags import command
 from layertap.cli.show import show_json, table
 
 if TYPE_CHECKING:
     from layertap import Bench
 
 
-@click.command()
-@flags.model
-@flags.revision
-@flags.layers
-@flags.precision
-@flags.no_vectors
-@flags.device
-@flags.backend
-@flags.threads
-@click.option("--seconds", default=30.0, metavar="N", help="About how long to measure for.")
-@flags.as_json
+@command(BenchFlags)
 def bench(as_json: bool, **options: Any) -> None:
     """Measure extraction speed, beside the hardware's limits.
 
-    --model random is BERT-base with random weights, and needs no network. TMPDIR says which disk is measured.
+    --model random needs no network. TMPDIR says which disk is measured.
     """
     (show_json if as_json else _show)(layertap.bench(**options))
 

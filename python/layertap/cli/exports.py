@@ -1,31 +1,17 @@
 """The `convert` and `export-onnx` commands."""
 
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli import flags
-from layertap.cli.flags import choice
+from layertap.cli.flags import command
 from layertap.cli.show import show_path
-from layertap_engine.options import DType, Export
+from layertap.exports.flags import ConvertFlags, ExportOnnxFlags
 
 
-@click.command()
+@command(ConvertFlags)
 @click.argument("store")
-@click.option("--to", required=True, type=click.Choice(get_args(Export), case_sensitive=False), help="The format.")
-@click.option("-o", "--output", required=True, metavar="PATH", help="The file to write, or the projector's folder.")
-@flags.layers
-@flags.sites
-@flags.combine
-@flags.where
-@flags.transform
-@flags.fit_on
-@choice("--dtype", DType, "For arrow, parquet and npz. By default as stored, or float32 once computed.", optional=True)
-@flags.seed("For the projector's sample, if there are over 100,000 rows.")
-@flags.overwrite("Replace what is already there.")
-@flags.quiet
-@flags.as_json
 def convert(as_json: bool, **options: Any) -> None:
     """Write a store in the format that another tool reads.
 
@@ -35,13 +21,8 @@ def convert(as_json: bool, **options: Any) -> None:
     show_path(layertap.convert(**options), as_json)
 
 
-@click.command("export-onnx")
+@command(ExportOnnxFlags, "export-onnx")
 @click.argument("model")
-@click.option("-o", "--output", required=True, metavar="FOLDER", help="The folder to write.")
-@flags.revision
-@flags.layers
-@flags.overwrite("Replace an export that is already there.")
-@flags.as_json
 def export_onnx(as_json: bool, **options: Any) -> None:
     """Write a padding-free ONNX graph, with layers as its outputs."""
     show_path(layertap.export_onnx(**options), as_json)

@@ -6,55 +6,21 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 import layertap
-from layertap.cli import flags
-from layertap.cli.flags import choice
+from layertap.cli.flags import command
 from layertap.cli.show import show_json, table
 from layertap.cli.startup import load_engine
-from layertap.sizes import readable_size
-from layertap_engine.ablations import SEEDED
-from layertap_engine.options import DType, Format, Long, Pool, Special, Unit, WordRule, format_layers
+from layertap.stores.flags import InfoFlags
+from layertap_engine.config.ablations import SEEDED
+from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.layers import format_layers
+from layertap_engine.system.sizes import readable_size
 
 if TYPE_CHECKING:
     from layertap import Info
 
 
-@click.command()
+@command(ExtractFlags)
 @click.argument("inputs", nargs=-1, required=True, type=Path, metavar="INPUT...")
-@click.option("-o", "--output", required=True, metavar="STORE", help="The folder to write.")
-@flags.model
-@flags.revision
-@flags.layers
-@click.option("--sites", default="layer", metavar="SITES", help=f"What to keep of each: all, or some of {flags.SITES}.")
-@flags.ablate(f"Take something away, and keep the rows as they are: {flags.ABLATIONS}.")
-@choice("--unit", Unit, "What a row stands for. A sentence is one record.")
-@click.option("--spans", metavar="COLUMN", help="For --unit span: BIO tags, or {start, end, label} objects.")
-@choice("--pool", Pool, "How a row's tokens become one vector. cls is for sentences. endpoints is [first; last].")
-@choice("--special", Special, "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
-@choice("--word-rule", WordRule, "How raw text is split into words.")
-@click.option("--words", metavar="A,B|@FILE", help="Keep only these words' rows, and run only their records.")
-@flags.match
-@click.option("--max-per-word", type=int, metavar="N", help="Keep a random sample of each word's occurrences.")
-@flags.where
-@flags.seed("For that sample, and for --ablate order and weights.")
-@choice("--long", Long, "What to do with a record that is longer than the model takes.")
-@flags.max_length
-@flags.precision
-@choice("--dtype", DType, "How vectors are stored, if not as --precision says.", optional=True)
-@choice("--format", Format, "Arrow is faster. DuckDB needs Parquet.")
-@flags.no_vectors
-@flags.overwrite("Replace a store that is already there.")
-@flags.device
-@flags.backend
-@flags.threads
-@click.option("--part-rows", type=int, metavar="N", help="About N rows in each file. By default, about 256 MB.")
-@click.option("--plan", is_flag=True, help="Only read the input, and cut it into parts for --shard.")
-@click.option("--shard", metavar="I/N", help="Compute every Nth part, from part I. I counts from 0.")
-@click.option("--ray", metavar="local|ADDRESS", help="Run the parts on Ray, over a shared file system.")
-@flags.text_column
-@flags.pair_column
-@flags.reading
-@flags.quiet
-@flags.as_json
 def extract(as_json: bool, **options: Any) -> None:
     """Run a model over a corpus, and store its hidden states.
 
@@ -66,12 +32,13 @@ def extract(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show)(layertap.info(layertap.extract(**options)))
 
 
-@click.command()
+@command(InfoFlags)
 @click.argument("store")
-@click.option("--verify", is_flag=True, help="Check every file against its checksum. Exits with 1 if a part is bad.")
-@flags.as_json
 def info(as_json: bool, **options: Any) -> None:
-    """Show what a store holds, and how it was made."""
+    """Show what a store holds, and how it was made.
+
+    With --verify, it exits with 1 if a part is damaged or missing.
+    """
     result = layertap.info(**options)
     (show_json if as_json else _show)(result)
     if options["verify"] and not result.complete:

@@ -6,37 +6,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
+from layertap.cli.flags import command
 from layertap.cli.show import decimal, show_json, split_sizes, table
+from layertap.studies.finetune.flags import FinetuneFlags
 
 if TYPE_CHECKING:
     from layertap import Finetuned
 
 
-@click.command()
+@command(FinetuneFlags)
 @click.argument("inputs", required=False, metavar="[INPUT]")
-@click.option("-o", "--output", required=True, metavar="FOLDER", help="The checkpoint to write.")
-@click.option("--train", metavar="INPUT", help="In place of one INPUT.")
-@click.option("--dev", metavar="INPUT", help="Decides which epoch is kept. Else a tenth of --train.")
-@click.option("--test", metavar="INPUT", help="Gives the figures. Else a tenth of --train.")
-@click.option("--target", metavar="COLUMN", help="A label of each record, or of each word. Leave it out for SQuAD.")
-@flags.model
-@flags.revision
-@click.option("--ablate", multiple=True, metavar="position", help="Train, and save, without position embeddings.")
-@click.option("--epochs", default=3, metavar="N", help="Passes over the training split.")
-@click.option("--batch-size", default=32, metavar="N", help="Inputs in each step.")
-@click.option("--learning-rate", default=5e-5, metavar="RATE", help="At its peak, after a tenth of the steps.")
-@flags.max_length
-@flags.seed("For the split, the head and the training.")
-@flags.device
-@flags.threads
-@flags.text_column
-@flags.pair_column
-@flags.reading
-@flags.plot
-@flags.overwrite("Replace a checkpoint that finetune saved there.")
-@flags.quiet
-@flags.as_json
 def finetune(as_json: bool, **options: Any) -> None:
     """Fine-tune a model, with or without position embeddings.
 

@@ -6,36 +6,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
+from layertap.cli.flags import command
 from layertap.cli.show import ISOTROPIC, decimal, printable, show_json, table
-from layertap_engine.options import transform_name
-from layertap_engine.taps import place_name
+from layertap.studies.geometry.flags import CompareFlags, GeometryFlags
+from layertap.views.choices import transform_name
+from layertap_engine.config.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import Comparison, Geometry, LayerGeometry, WordCosine
 
 
-@click.command()
+@command(GeometryFlags)
 @click.argument("store")
-@flags.layers
-@flags.sites
-@flags.combine
-@flags.where
-@click.option(
-    "--transform",
-    multiple=True,
-    default=("zscore",),
-    metavar="NAME",
-    help=f"Measured beside the raw vectors. Repeatable: none, {flags.TRANSFORMS}",
-)
-@flags.fit_on
-@click.option("--wordsim", multiple=True, metavar="FILE", help="Score a table of word, word and rating. Repeatable.")
-@flags.match
-@flags.min_count
-@flags.top(5, "How many dimensions and words to list.")
-@flags.seed("For the samples behind r² and the explainable variance.")
-@flags.threads
-@flags.saving
 def geometry(as_json: bool, **options: Any) -> None:
     """Measure isotropy and contextuality, by layer.
 
@@ -50,22 +32,9 @@ def geometry(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show_geometry)(layertap.geometry(**options))
 
 
-@click.command()
+@command(CompareFlags)
 @click.argument("first")
 @click.argument("second")
-@flags.layers
-@flags.sites
-@flags.combine
-@flags.where
-@flags.transform
-@click.option("--fit-on", multiple=True, metavar="STORE", help="Fit the transform on this: one for both, or one each.")
-@flags.match
-@flags.min_count
-@flags.top(5, "How many words to list.")
-@click.option("--sample", default=10_000, metavar="N", help="The most rows for the CKA across layers.")
-@flags.seed("For that sample.")
-@flags.threads
-@flags.saving
 def compare(as_json: bool, **options: Any) -> None:
     """Compare two models on one corpus, layer by layer.
 
@@ -77,7 +46,7 @@ def compare(as_json: bool, **options: Any) -> None:
 
 
 def _show_geometry(result: "Geometry") -> None:
-    from layertap.measuring.results import variants_of
+    from layertap.studies.geometry.results import variants_of
 
     click.echo(f"{result.rows:,} rows. Words seen {result.min_count} times or more: {result.words:,}")
     variants = variants_of(result)

@@ -7,7 +7,8 @@ from typing import NoReturn
 import click
 
 from layertap.cli.commands import commands
-from layertap_engine.errors import InputError, LayertapError
+from layertap_engine.system.errors import InputError, LayertapError
+from layertap_engine.system.log import log
 
 
 class _Notices(logging.Handler):
@@ -17,8 +18,7 @@ class _Notices(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
-    log, notices = logging.getLogger("layertap"), _Notices()
-    log.addHandler(notices)
+    log.addHandler(notices := _Notices())
     log.setLevel(logging.INFO)
     try:
         commands.main(arguments, prog_name="layertap", standalone_mode=False)

@@ -5,39 +5,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
+from layertap.cli.flags import command
 from layertap.cli.show import decimal, show_json, split_sizes, table, within
-from layertap_engine.ablations import ablated_name
-from layertap_engine.taps import place_name
+from layertap.studies.position.flags import PositionFlags
+from layertap_engine.config.ablations import ablated_name
+from layertap_engine.config.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import PositionEmbeddings, PositionProbe, Reordering
 
 
-@click.command()
+@command(PositionFlags)
 @click.argument("store", required=False)
-@click.option(
-    "--model", multiple=True, metavar="ID|FOLDER", help="Repeat it to compare. For --reordering, by default BERT."
-)
-@flags.revision
-@click.option("--reordering", metavar="INPUT", help="Sentences to build the reordering task from.")
-@flags.layers
-@click.option("--sites", metavar="SITES", help=f"all, or some of {flags.SITES}. By default all that a STORE has.")
-@flags.combine
-@flags.where
-@flags.transform
-@flags.fit_on
-@click.option("--max-length", type=int, metavar="N", help="For --model: how many positions. By default 512 at most.")
-@click.option("--top", type=int, metavar="N", help="For --model: how many neighbours. By default 5.")
-@flags.ablate("For --reordering, as in extract.")
-@click.option("--examples", type=int, metavar="N", help="For --reordering: how many moves. By default 10,000.")
-@click.option("--epochs", type=int, metavar="N", help="For --reordering. By default 5, and thrice that from scratch.")
-@flags.text_column
-@flags.reading
-@flags.seed("For the splits, the moves and the training.")
-@flags.device
-@flags.threads
-@flags.saving
 def position(as_json: bool, **options: Any) -> None:
     """Find where a model keeps word order, in one of three ways.
 
@@ -91,7 +70,7 @@ def _show_tables(result: "PositionEmbeddings") -> None:
 def _show_reordering(result: "Reordering") -> None:
     table([("model", ablated_name(result.model, result.ablate)), ("examples", split_sizes(result.examples))], "<<")
     scores = {f"{one.site} {one.layer}": one.scores for one in result.layers}
-    scores |= {f"{name}, from scratch": own for name, own in result.scratch.items()} | {"chance": result.chance}
-    rows = [(name, *map(decimal, (own.insert, own.original, own.both))) for name, own in scores.items()]
+    scores |= {f"{name}, from scratch": score for name, score in result.scratch.items()} | {"chance": result.chance}
+    rows = [(name, *map(decimal, (score.insert, score.original, score.both))) for name, score in scores.items()]
     click.echo()
     table([("", "Insert", "Original", "Both"), *rows], "<>>>")

@@ -5,47 +5,17 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
-from layertap.cli.flags import choice
+from layertap.cli.flags import command
 from layertap.cli.show import show_json, split_sizes, table, within
-from layertap_engine.options import Join, Kind, ProbeName
-from layertap_engine.taps import place_name
+from layertap.studies.probe.flags import ProbeFlags
+from layertap_engine.config.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import LayerProbe, Probe, StructuralProbe
 
 
-@click.command()
+@command(ProbeFlags)
 @click.argument("store", required=False)
-@click.option("--train", metavar="STORE", help="In place of one STORE.")
-@click.option("--dev", metavar="STORE", help="Decides when to stop, and which trial wins. Else a tenth of --train.")
-@click.option("--test", metavar="STORE", help="Gives the figures. Else a tenth of --train.")
-@click.option("--target", metavar="COLUMN", help="upos, deprel, or any column of the rows, records or pairs.")
-@click.option("--exclude", multiple=True, metavar="LABEL", help="Leave out this label's examples. Repeatable.")
-@choice("--kind", Kind, "What an example is. By default a row, or for deprel a word and its head.", optional=True)
-@click.option(
-    "--pairs", multiple=True, metavar="FILE", help="A table of record, first, second and labels, for each store."
-)
-@choice("--join", Join, "How the two vectors of an arc or a pair become one.")
-@flags.layers
-@flags.sites
-@flags.combine
-@flags.where
-@flags.transform
-@flags.fit_on
-@choice("--probe", ProbeName, "mlp gives the tightest bound. structural recovers the tree, and takes no --target.")
-@click.option("--trials", type=int, metavar="N", help="How many MLPs to try. By default 10.")
-@click.option("--rank", type=int, metavar="N", help="Of the structural probe. By default 128.")
-@click.option(
-    "--control", multiple=True, metavar="NAME", help="identity, task, vectors:FILE or store:PATH[@LAYER]. Repeatable."
-)
-@click.option("--conditional", is_flag=True, help="Also measure what each layer adds to layer 0.")
-@click.option("--mdl", is_flag=True, help="Also measure the online code length.")
-@flags.seed("For the split, the training and the intervals.")
-@flags.device
-@flags.threads
-@click.option("--predictions", metavar="FILE", help="Save the test predictions, as Parquet, Arrow, CSV or JSONL.")
-@flags.saving
 def probe(as_json: bool, **options: Any) -> None:
     """Measure, in bits, what each layer says about a label.
 

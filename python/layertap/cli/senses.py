@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
+from layertap.cli.flags import command
 from layertap.cli.show import decimal, printable, show_json, table
-from layertap_engine.options import transform_name
-from layertap_engine.taps import place_name
+from layertap.studies.senses.flags import SensesFlags
+from layertap.views.choices import transform_name
+from layertap_engine.config.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import LayerSenses, Occurrence, Senses
@@ -17,26 +18,8 @@ if TYPE_CHECKING:
 _REACH = 55
 
 
-@click.command()
+@command(SensesFlags)
 @click.argument("store")
-@click.option("--word", metavar="WORD", help="The word to study. With --test it may be left out, for every word.")
-@flags.match
-@click.option("--clusters", type=int, metavar="N", help="How many senses. By default, the silhouette picks 1 to 8.")
-@click.option("--target", metavar="COLUMN", help="The true senses, to hold the clusters against or to train on.")
-@click.option("--test", metavar="STORE", help="Disambiguate its occurrences by nearest centroid. --where applies.")
-@click.option("--by", metavar="COLUMN", help="Measure the change between groups, such as year or source.")
-@click.option("--sentence", metavar="TEXT", help="Find the occurrences nearest to the word in this sentence.")
-@click.option("--model", metavar="ID|FOLDER", help="For --sentence, if the store's model has moved.")
-@flags.layers
-@flags.sites
-@flags.combine
-@flags.where
-@flags.transform
-@flags.fit_on
-@flags.top(3, "How many sentences to quote in each list.")
-@flags.seed("For the clustering.")
-@flags.threads
-@flags.saving
 def senses(as_json: bool, **options: Any) -> None:
     """Find a word's senses, tell them apart, and see them change.
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from layertap.serialise import to_json
+from layertap.output.serialise import to_json
 
 if TYPE_CHECKING:
     from layertap import Sizes

@@ -3,21 +3,22 @@
 import gc
 import sys
 from importlib import import_module
-from importlib.abc import MetaPathFinder
 
 
-class _NoPandas(MetaPathFinder):
+class _HideOptional:
+    """pyarrow imports pandas if it can, which takes half a second, and Numba imports SciPy. Neither needs to."""
+
     def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name == "pandas":
+        if name in ("pandas", "scipy"):
             raise ModuleNotFoundError(name)
 
 
 def load_engine() -> None:
     gc.disable()  # imports make many objects and little garbage
-    sys.meta_path.insert(0, finder := _NoPandas())
+    sys.meta_path.insert(0, finder := _HideOptional())
     try:
-        import_module("pyarrow").array([])  # its first array imports pandas if it can, which takes half a second
-        import_module("layertap.extraction")
+        import_module("pyarrow").array([])
+        import_module("layertap.running.extract")
     finally:
         sys.meta_path.remove(finder)
         gc.freeze()

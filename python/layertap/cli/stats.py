@@ -5,26 +5,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import layertap
-from layertap.cli import flags
+from layertap.cli.flags import command
 from layertap.cli.show import ISOTROPIC, show_json, table
-from layertap_engine.options import transform_name
-from layertap_engine.taps import place_name
+from layertap.studies.stats.flags import StatsFlags
+from layertap.views.choices import transform_name
+from layertap_engine.config.taps import place_name
 
 if TYPE_CHECKING:
     from layertap import Stats
 
 
-@click.command()
+@command(StatsFlags)
 @click.argument("store")
-@flags.layers
-@flags.sites
-@flags.combine
-@flags.where
-@flags.transform
-@flags.fit_on
-@flags.top(3, "How many dimensions to list.")
-@flags.seed("Every command that reads a store takes it. These figures are exact, and need none.")
-@flags.as_json
 def stats(as_json: bool, **options: Any) -> None:
     """Show each layer's anisotropy and rogue dimensions.
 

@@ -1,6 +1,5 @@
 """Exports that keep every row and column: one Arrow, Parquet or NumPy file."""
 
-import logging
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,11 +11,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from layertap.exports.selected import BLOCK_VALUES, Selected
-from layertap_engine.errors import InputError
-from layertap_engine.options import Format
+from layertap_engine.config.choices import Format
 from layertap_engine.store.tables import to_column, write_batches
-
-log = logging.getLogger("layertap")
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
 
 
 def write_table(selected: Selected, path: Path, file_format: Format) -> None:
@@ -27,9 +25,9 @@ def write_table(selected: Selected, path: Path, file_format: Format) -> None:
         for labels in selected.view.scan(selected.view.row_columns):
             for start in range(0, len(labels), size := 4 * selected.block_rows):
                 batch = labels[start : start + size]
-                own, rows = rows[: len(batch)], rows[len(batch) :]
+                numbers, rows = rows[: len(batch)], rows[len(batch) :]
                 for name in selected.columns:
-                    column = to_column(selected.read_stored(name, own))
+                    column = to_column(selected.read_stored(name, numbers))
                     batch = batch.append_column(pa.field(name, column.type, nullable=False), column)
                 yield batch
 

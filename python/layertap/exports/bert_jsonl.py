@@ -1,17 +1,15 @@
 """The JSON Lines of `extract_features.py` in google-research/bert."""
 
 import json
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from layertap.exports.selected import Selected
-from layertap.view import View
-from layertap_engine.errors import InputError
-from layertap_engine.options import Combine
+from layertap.views.choices import Combine
+from layertap.views.view import View
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
 from layertap_kernels.decimals import decimal_rows
-
-log = logging.getLogger("layertap")
 
 
 def layers_for_bert_jsonl(
@@ -45,5 +43,5 @@ def write_bert_jsonl(selected: Selected, path: Path) -> None:
                 strings = texts[block[0] : block[-1] + 1].take(block - block[0]).to_pylist()
                 layers = [decimal_rows(selected.read(name, block), b",") for name in selected.columns]
                 fields = zip((json.dumps(text).encode() for text in strings), *layers, strict=True)
-                file.write(b", " * (number > 0) + b", ".join(token % own for own in fields))
+                file.write(b", " * (number > 0) + b", ".join(token % values for values in fields))
             file.write(b"]}\n")

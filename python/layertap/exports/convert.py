@@ -1,65 +1,64 @@
 """`layertap.convert`."""
 
-import logging
 from pathlib import Path
 
 from layertap.exports.arrays import write_npz, write_table
 from layertap.exports.bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
+from layertap.exports.flags import ConvertFlags, Export
 from layertap.exports.neurox import check_neurox, write_neurox
 from layertap.exports.projector import check_folder, points_of, write_projector
 from layertap.exports.selected import Selected
-from layertap.featurizing.gather import Gatherer, recipe_for
-from layertap.outputs import check_output, writing
-from layertap.progress import progress
-from layertap.selection import Where
-from layertap.store import Store, scaling_for, view_of
-from layertap_engine.corpus.paths import PathLike
-from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, DType, Export, Layers, Transform, check_choice, check_seed
-from layertap_engine.taps import Sites
+from layertap.features.gather import Gatherer, recipe_for
+from layertap.output.files import check_output, writing
+from layertap.output.progress import progress
+from layertap.stores.store import Store, scaling_for, view_of
+from layertap.views.choices import Combine, Transform
+from layertap_engine.config.choices import DType, PathLike, Where, check_whole
+from layertap_engine.config.declare import takes
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.taps import Sites
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
 
-log = logging.getLogger("layertap")
 
-
+@takes(ConvertFlags)
 def convert(
     store: Store | PathLike,
     output: PathLike,
     *,
     to: Export,
-    layers: Layers = "all",
-    sites: Sites | None = None,
-    combine: Combine | None = None,
-    where: Where = (),
-    transform: Transform | None = None,
-    fit_on: Store | PathLike | None = None,
-    dtype: DType | None = None,
-    seed: int = 0,
-    overwrite: bool = False,
-    quiet: bool = False,
+    layers: Layers = ConvertFlags.layers,
+    sites: Sites | None = ConvertFlags.sites,
+    combine: Combine | None = ConvertFlags.combine,
+    where: Where = ConvertFlags.where,
+    transform: Transform | None = ConvertFlags.transform,
+    fit_on: Store | PathLike | None = ConvertFlags.fit_on,
+    dtype: DType | None = ConvertFlags.dtype,
+    seed: int = ConvertFlags.seed,
+    overwrite: bool = ConvertFlags.overwrite,
+    quiet: bool = ConvertFlags.quiet,
 ) -> Path:
-    """Write a store in another tool's format, in bounded memory. The keywords are the flags of `layertap convert`.
+    """Write a store in another tool's format, in bounded memory.
 
     Returns `output`, which is one file, or for the projector a folder. It appears whole, or not at all.
     """
-    check_choice("to", to, Export)
+    ConvertFlags.of(locals())
     view, path = view_of(store, where), Path(output).expanduser()
-    by_site = {own.site: chosen for own, chosen in view.by_site(sites, layers)}
+    by_site = {at_site.site: chosen for at_site, chosen in view.by_site(sites, layers)}
     if len(by_site) > 1 and to in ("neurox", "bert-jsonl"):
         raise InputError(f"--to {to} holds one stack of layers. Choose one of --sites {','.join(by_site)}.")
     if sites is None and len(view.options.sites) > 1:
         log.info("Writing only the site %s. The others need --sites.", view.site)
-    if dtype is not None:
-        check_choice("dtype", dtype, DType)
-        if to not in ("arrow", "parquet", "npz"):
-            raise InputError(f"--to {to} has a number format of its own. Leave out --dtype.")
+    if dtype and to not in ("arrow", "parquet", "npz"):
+        raise InputError(f"--to {to} has a number format of its own. Leave out --dtype.")
     if to == "bert-jsonl":
         named = str(layers).strip().lower() != "all"
-        by_site = {site: layers_for_bert_jsonl(view, own, combine, named=named) for site, own in by_site.items()}
+        by_site = {site: layers_for_bert_jsonl(view, chosen, combine, named=named) for site, chosen in by_site.items()}
     elif to == "neurox":
         check_neurox(view)
     if to == "projector":
         check_folder(path, overwrite=overwrite)
-        view = points_of(view, check_seed(seed))
+        view = points_of(view, check_whole("seed", seed, 0))
     else:
         check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
     if not len(view):
@@ -67,10 +66,10 @@ def convert(
 
     columns = {}
     for site, chosen in by_site.items():
-        scaling = scaling_for(own := view.at(site), chosen, transform, fit_on)
+        scaling = scaling_for(at_site := view.at(site), chosen, transform, fit_on)
         combined = "vectors" if len(by_site) == 1 else f"{site}_{combine}"
-        for name, group in ({combined: chosen} if combine else {own.column(one): (one,) for one in chosen}).items():
-            columns[name] = Gatherer(own, group, recipe_for(own, group, scaling, combine or "concat"))
+        for name, group in ({combined: chosen} if combine else {at_site.column(one): (one,) for one in chosen}).items():
+            columns[name] = Gatherer(at_site, group, recipe_for(at_site, group, scaling, combine or "concat"))
     as_stored = not transform and combine in (None, "concat")
     with progress(f"Writing {len(view):,} rows to {path}", len(view), quiet=quiet) as step:
         dtype = dtype or (view.options.dtype if as_stored else "float32")

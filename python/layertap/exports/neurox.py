@@ -1,7 +1,6 @@
 """The HDF5 file that NeuroX, contextual-repr-analysis and Hewitt's probes (as `ELMo-disk`) read."""
 
 import json
-import logging
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,11 @@ import numpy as np
 import pyarrow.compute as pc
 
 from layertap.exports.selected import Selected
-from layertap.view import View
-from layertap_engine.errors import InputError
-from layertap_engine.extras import require
+from layertap.views.view import View
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.extras import require
+from layertap_engine.system.log import log
 from layertap_kernels.arrays import Ints
-
-log = logging.getLogger("layertap")
 
 
 def check_neurox(view: View) -> Any:
@@ -41,16 +39,16 @@ def write_neurox(selected: Selected, path: Path) -> None:
     index: dict[str, str] = {}
     repeats: Counter[str] = Counter()
     with h5py.File(path, "w") as file:
-        for number, (_, own) in enumerate(selected.by_record(rows)):
+        for number, (_, numbers) in enumerate(selected.by_record(rows)):
             dataset = file.create_dataset(
-                str(number), (len(selected.columns), len(own), max(selected.widths.values())), np.float32
+                str(number), (len(selected.columns), len(numbers), max(selected.widths.values())), np.float32
             )
-            for start in range(0, len(own), selected.block_rows):
-                block = own[start : start + selected.block_rows]
+            for start in range(0, len(numbers), selected.block_rows):
+                block = numbers[start : start + selected.block_rows]
                 dataset[:, start : start + len(block)] = np.stack(
                     [selected.read(name, block) for name in selected.columns]
                 )
-            words = texts[own[0] : own[-1] + 1].take(own - own[0]).to_pylist()
+            words = texts[numbers[0] : numbers[-1] + 1].take(numbers - numbers[0]).to_pylist()
             key = sentence = " ".join(words)
             while key in index:
                 repeats[sentence] += 1
@@ -61,6 +59,6 @@ def write_neurox(selected: Selected, path: Path) -> None:
 
 def _is_whole(view: View, rows: Ints) -> bool:
     manifest = view.contents.manifest
-    reading, records = manifest.request.reading, sum(part.records for part in manifest.parts)
+    reading, records = manifest.reading, sum(part.records for part in manifest.parts)
     filtered = view.mask is not None or manifest.skipped or reading.words or reading.where or reading.max_per_word
     return not filtered and len(np.unique(view.whole.places[0][rows])) == records

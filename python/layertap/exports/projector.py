@@ -1,6 +1,5 @@
 """A folder for TensorBoard's embedding projector."""
 
-import logging
 import re
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -9,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from layertap.exports.selected import Selected
-from layertap.outputs import check_output, writing
-from layertap.view import View
-from layertap_engine.errors import InputError
-from layertap_engine.taps import SITES
+from layertap.output.files import check_output, writing
+from layertap.views.view import View
+from layertap_engine.config.taps import SITES
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
 from layertap_kernels.decimals import decimal_rows
 
 MAX_POINTS = 100_000
@@ -21,8 +21,6 @@ METADATA, CONFIG = "metadata.tsv", "projector_config.pbtxt"
 _OWN = re.compile(rf"vectors(_({'|'.join(SITES)})_(\d+|concat|sum|mean))?\.tsv|metadata\.tsv|projector_config\.pbtxt")
 _HIDDEN = {"text", "start", "end", "segment", "n_tokens"}
 _BREAKS = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
-
-log = logging.getLogger("layertap")
 
 
 def check_folder(folder: Path, *, overwrite: bool) -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layertap.featurizing.gather import Gatherer
-from layertap.view import View
-from layertap_engine.errors import InputError
-from layertap_engine.options import DType
+from layertap.features.gather import Gatherer
+from layertap.views.view import View
+from layertap_engine.config.choices import DType
+from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats, Ints, Stored
 from layertap_kernels.half import narrow
 
@@ -22,7 +22,7 @@ class Selected:
     """`layer_8` and so on, or `vectors` for combined layers."""
     dtype: DType
     advance: Callable[[float], None]
-    """Told how many rows are written."""
+    """Called with how many rows are written."""
 
     @property
     def widths(self) -> dict[str, int]:

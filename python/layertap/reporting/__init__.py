@@ -1,1 +1,1 @@
-"""Results as pictures. A sheet describes a result's charts, which are drawn into a file or into the report page."""
+"""The report: one page of sense maps, geometry and saved results."""

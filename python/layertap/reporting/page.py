@@ -5,8 +5,8 @@ import hashlib
 from importlib.resources import files
 from string import Template
 
-from layertap.serialise import to_json
-from layertap_engine.extras import require
+from layertap.output.serialise import to_json
+from layertap_engine.system.extras import require
 
 _SCRIPTS = ("elements.js", "charts.js", "sense_map.js", "page.js")
 

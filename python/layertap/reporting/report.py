@@ -6,57 +6,59 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from layertap.meanings.labels import Labels
-from layertap.measuring.geometry import fingerprint_of, geometry
-from layertap.measuring.results import Geometry
-from layertap.outputs import check_output, writing
-from layertap.reporting.charts import PALETTE, Sheet, ticks_of
-from layertap.reporting.drawing import draw, figure_class
+from layertap.analysis.groups import Groups
+from layertap.analysis.spaces import Space, layers_of, raw_spaces, transformed
+from layertap.analysis.workers import workers
+from layertap.output.charts import PALETTE, Sheet, ticks_of
+from layertap.output.drawing import draw, figure_class
+from layertap.output.files import check_output, writing
+from layertap.reporting.flags import ReportFlags
 from layertap.reporting.page import plotly_script, render_page
+from layertap.reporting.registry import SHEETS, load_result, sheet_of
 from layertap.reporting.sense_maps import map_sheet, sense_map, suggest_words
-from layertap.reporting.sheets import SHEETS, load_result, sheet_of
-from layertap.selection import Where, words_in_order
-from layertap.spaces import Space, layers_of, raw_spaces, transformed
-from layertap.store import Store, view_of
-from layertap.transforms import Transformer
-from layertap.vocabulary import Vocabulary
-from layertap.workers import workers
-from layertap_engine.corpus.paths import PathLike
-from layertap_engine.errors import InputError
-from layertap_engine.options import Combine, Layers, Match, Transform, check_seed, transform_name
-from layertap_engine.taps import Sites, place_name
+from layertap.stores.store import Store, view_of
+from layertap.studies.geometry.geometry import fingerprint_of, geometry
+from layertap.studies.geometry.results import Geometry
+from layertap.views.choices import Combine, Transform, transform_name
+from layertap.views.selection import words_in_order
+from layertap.views.transforms import TransformSpec
+from layertap.views.vocabulary import Vocabulary
+from layertap_engine.config.choices import Match, PathLike, Where
+from layertap_engine.config.declare import takes
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.taps import Sites, place_name
+from layertap_engine.system.errors import InputError
 
 MOST_WORDS = 40
 _FIGURE_FORMATS = (".png", ".svg")
 
 
+@takes(ReportFlags)
 def report(
     store: Store | PathLike | None,
     output: PathLike,
     *,
-    words: PathLike | Iterable[str] | None = None,
-    match: Match = "casefold",
-    by: str | None = None,
-    results: object = (),
-    layers: Layers = "all",
-    sites: Sites | None = None,
-    combine: Combine | None = None,
-    where: Where = (),
-    transform: Transform = "zscore",
-    fit_on: Store | PathLike | None = None,
-    figures: PathLike | None = None,
-    seed: int = 0,
-    threads: int | None = None,
-    overwrite: bool = False,
-    quiet: bool = False,
+    words: PathLike | Iterable[str] | None = ReportFlags.words,
+    match: Match = ReportFlags.match,
+    by: str | None = ReportFlags.by,
+    results: object = ReportFlags.results,
+    layers: Layers = ReportFlags.layers,
+    sites: Sites | None = ReportFlags.sites,
+    combine: Combine | None = ReportFlags.combine,
+    where: Where = ReportFlags.where,
+    transform: Transform = ReportFlags.transform,
+    fit_on: Store | PathLike | None = ReportFlags.fit_on,
+    figures: PathLike | None = ReportFlags.figures,
+    seed: int = ReportFlags.seed,
+    threads: int | None = ReportFlags.threads,
+    overwrite: bool = ReportFlags.overwrite,
+    quiet: bool = ReportFlags.quiet,
 ) -> Path:
-    """Write one HTML page that works offline, and return its path. The keywords are the flags of `layertap report`.
-
-    `results` holds what other functions returned, or the JSON files that they saved. With those, `store` may be None.
-    """
-    path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), check_seed(seed)
+    """Write one HTML page that works offline, and return its path."""
+    flags = ReportFlags.of(locals())
+    path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), flags.seed
     plotly_script()
-    given, transform = _load(results), str(Transformer.parse(transform))
+    given, transform = _load(results), str(TransformSpec.parse(transform))
     if store is None:
         if not given or words or by or where or fit_on is not None:
             raise InputError("Give a STORE, or else only --results.")
@@ -65,11 +67,11 @@ def report(
         return _write(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets}, sheets, names)
     view = view_of(store, where)
     view.require_vectors()
-    raw, wanted = raw_spaces(view, sites, layers, combine), words_in_order(words)
+    raw, wanted = raw_spaces(view, flags), words_in_order(words)
     vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
     mapped = _settle_words(vocabulary, wanted, raw[-1], seed)
     if by:
-        Labels.of(view, view.numbers, by, "by")
+        Groups.of(view, view.numbers, by, "by")
     measured = _saved_geometry(given, fingerprint_of(view, fit_on), transform, raw)
     given = [one for one in given if one is not measured]
     titles = [*(f"senses of {word}" for word in mapped), "geometry", *(sheet_of(one).title for one in given)]
@@ -89,7 +91,7 @@ def report(
         quiet=quiet,
     )
     total = 2 * len(raw) * len(mapped)
-    with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, threads, quiet=quiet) as pool:
+    with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, flags) as pool:
         maps = pool.run(
             [partial(sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]
         )
@@ -107,7 +109,7 @@ def report(
         "sheets": sheets,
     }
     return _write(
-        path, data, [*(map_sheet(own, ticks, variant_names, view.model.name) for own in maps), *sheets], names
+        path, data, [*(map_sheet(one, ticks, variant_names, view.model.name) for one in maps), *sheets], names
     )
 
 
@@ -133,9 +135,9 @@ def _load(results: object) -> list[object]:
 
 def _saved_geometry(given: Sequence[object], fingerprint: str, transform: str, raw: Sequence[Space]) -> Geometry | None:
     """One that holds all that the page would measure."""
-    own = (one for one in given if isinstance(one, Geometry) and one.fingerprint == fingerprint)
+    alike = (one for one in given if isinstance(one, Geometry) and one.fingerprint == fingerprint)
     return next(
-        (one for one in own if transform in one.transformed and {*ticks_of(raw)} <= {*ticks_of(one.layers)}), None
+        (one for one in alike if transform in one.transformed and {*ticks_of(raw)} <= {*ticks_of(one.layers)}), None
     )
 
 
@@ -146,7 +148,7 @@ def _settle_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, se
     if wanted:
         numbers = dict.fromkeys(vocabulary.require(word, "--words") for word in wanted)
         return [vocabulary.words[number] for number in numbers]
-    if vocabulary.view.contents.manifest.request.reading.words and len(vocabulary) <= MOST_WORDS:
+    if vocabulary.view.contents.manifest.reading.words and len(vocabulary) <= MOST_WORDS:
         return vocabulary.words
     return suggest_words(vocabulary, last, seed)
 
@@ -168,5 +170,5 @@ def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: 
 def _anisotropy(measured: Geometry, transform: str, spaces: Sequence[Space]) -> list[list[float]]:
     """Raw and transformed, by layer."""
     variants = measured.layers, measured.transformed[transform]
-    by_layer = [{place_name(one): one.anisotropy for one in own} for own in variants]
-    return [[own[space.name] for space in spaces] for own in by_layer]
+    by_layer = [{place_name(one): one.anisotropy for one in variant} for variant in variants]
+    return [[variant[space.name] for space in spaces] for variant in by_layer]

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layertap.meanings.clusters import cluster
-from layertap.meanings.contexts import contexts_of
-from layertap.meanings.labels import Labels
-from layertap.meanings.maps import plane_of, turned_towards
-from layertap.measuring.results import finite
-from layertap.reporting.charts import PALETTE, Dots, Sheet
-from layertap.sampling import sample_groups
-from layertap.spaces import Space
-from layertap.vocabulary import Vocabulary
+from layertap.analysis.groups import Groups
+from layertap.analysis.results import finite
+from layertap.analysis.spaces import Space
+from layertap.output.charts import PALETTE, Dots, Sheet
+from layertap.studies.senses.clusters import cluster
+from layertap.studies.senses.maps import plane_of, turned_towards
+from layertap.views.contexts import contexts_of
+from layertap.views.sampling import sample_groups
+from layertap.views.vocabulary import Vocabulary
 from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, unit_rows
 
@@ -77,7 +77,7 @@ def sense_map(
     view, number = vocabulary.view, vocabulary.number(word)
     rows = sample_groups(vocabulary.occurrences(np.array([number])), MOST_DOTS, seed)[0]
     last = unit_rows(variants[0][-1].reader().vectors(rows))
-    groups, names = _by_column(Labels.of(view, rows, by, "by"), by) if by else _by_sense(last, seed)
+    groups, names = _by_column(Groups.of(view, rows, by, "by"), by) if by else _by_sense(last, seed)
     colours = []
     for group, name in enumerate(names):
         members = np.flatnonzero(groups == group)
@@ -86,26 +86,26 @@ def sense_map(
 
     frames, anchor = [], last @ plane_of(last)
     for spaces in variants:
-        guide, own = anchor, []
+        guide, backwards = anchor, []
         for space in reversed(spaces):
             guide, frame = _frame(unit_rows(space.reader().vectors(rows)), guide)
-            own.append(frame)
+            backwards.append(frame)
             tick(1)
-        frames.append(own[::-1])
+        frames.append(backwards[::-1])
     contexts = contexts_of(view, rows)
-    texts = [(own.before, own.text, own.after) for own in map(contexts.__getitem__, rows.tolist())]
+    texts = [(one.before, one.text, one.after) for one in map(contexts.__getitem__, rows.tolist())]
     return SenseMap(word, int(vocabulary.counts[number]), texts, groups.tolist(), colours, frames)
 
 
-def map_sheet(own: SenseMap, layers: Sequence[str], variants: Sequence[str], model: str) -> Sheet:
+def map_sheet(mapped: SenseMap, layers: Sequence[str], variants: Sequence[str], model: str) -> Sheet:
     """For a file, which has no slider: the first, the middle and the last layer."""
-    names, places = [colour.name for colour in own.colours], sorted({0, len(layers) // 2, len(layers) - 1})
+    names, places = [colour.name for colour in mapped.colours], sorted({0, len(layers) // 2, len(layers) - 1})
     charts = [
-        Dots(f"Layer {layers[place]}, {variant}", frames[place].points, own.groups, names)
-        for variant, frames in zip(variants, own.frames, strict=True)
+        Dots(f"Layer {layers[place]}, {variant}", frames[place].points, mapped.groups, names)
+        for variant, frames in zip(variants, mapped.frames, strict=True)
         for place in places
     ]
-    return Sheet(f"Senses of “{own.word}”", model, charts)
+    return Sheet(f"Senses of “{mapped.word}”", model, charts)
 
 
 def _frame(units: Floats, guide: Doubles) -> tuple[Doubles, Frame]:
@@ -121,10 +121,10 @@ def _by_sense(units: Floats, seed: int) -> tuple[Ints, list[str]]:
     return groups, [f"sense {sense}" for sense in senses]
 
 
-def _by_column(labels: Labels, by: str) -> tuple[Ints, list[str]]:
+def _by_column(labels: Groups, by: str) -> tuple[Ints, list[str]]:
     """The commonest values get a colour each, and the rest share one."""
     counts = np.bincount(labels.numbers + 1)[1:]
     kept = np.sort(np.argsort(-counts, kind="stable")[: len(PALETTE) - 1])
-    own = np.isin(labels.numbers, kept)
-    names = [labels.names[number] for number in kept] + [f"another {by}, or none"] * (not own.all())
-    return np.where(own, np.searchsorted(kept, labels.numbers), len(kept)), names
+    coloured = np.isin(labels.numbers, kept)
+    names = [labels.names[number] for number in kept] + [f"another {by}, or none"] * (not coloured.all())
+    return np.where(coloured, np.searchsorted(kept, labels.numbers), len(kept)), names

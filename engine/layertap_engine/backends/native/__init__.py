@@ -1,0 +1,1 @@
+"""int16 matrix products, on our own kernels."""

@@ -1,0 +1,127 @@
+"""The graph for ONNX Runtime on CUDA: packed attention, and pooling, statistics and the cast inside it.
+
+Every index comes in as an input. A node that worked one out would be placed on the CPU, and stall the device.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, helper
+
+from layertap_engine.backends.onnx.graph import OnnxOps
+from layertap_engine.config.options import Options
+from layertap_engine.config.taps import Tap, by_width
+from layertap_engine.models.forward import Forward
+from layertap_engine.models.network import Activation, Linear, Network, Norm
+from layertap_kernels.arrays import Floats
+
+_INPUTS: dict[str, tuple[int, list[str | int]]] = {
+    "input_ids": (TensorProto.INT64, ["tokens"]),
+    "position_ids": (TensorProto.INT64, ["tokens"]),
+    "token_type_ids": (TensorProto.INT64, ["tokens"]),
+    "token_offset": (TensorProto.INT32, ["inputs", "longest"]),
+    "offsets": (TensorProto.INT32, ["bounds"]),
+    "to_grid": (TensorProto.INT64, ["inputs", "longest"]),
+    "from_grid": (TensorProto.INT64, ["tokens"]),
+    "firsts": (TensorProto.INT64, ["spans"]),
+    "others": (TensorProto.INT64, ["others"]),
+    "owners": (TensorProto.INT64, ["others", 1]),
+    "counts": (TensorProto.FLOAT, ["spans", 1]),
+    "whole": (TensorProto.INT64, ["whole"]),
+    "pieces": (TensorProto.INT64, ["pieces"]),
+}
+
+
+class CudaOps(OnnxOps):
+    """With `half`, products and attention are float16. The residual stream and its norms stay float32."""
+
+    def __init__(self, width: int, data_file: str, *, half: bool, maximum: bool) -> None:
+        super().__init__(width, data_file)
+        self._half, self._maximum = half, maximum
+        self._product_type = np.dtype("<f2" if half else "<f4")
+        self._halves: set[str] = set()
+        self._casts: dict[str, str] = {}
+        self._pooled: dict[str, str] = {}
+
+    def linear(self, x: str, w: Linear, activation: Activation | None = None, residual: str | None = None) -> str:
+        y = self._as_product(super().linear(self._cast(x, half=self._half), w, activation))
+        return self.add(y, residual) if residual else y
+
+    def add(self, x: str, y: str) -> str:
+        return super().add(self._cast(x, half=False), self._cast(y, half=False))
+
+    def scale(self, x: str, factors: Floats) -> str:
+        return self._as_product(super().scale(self._cast(x, half=self._half), factors))
+
+    def norm(self, x: str, w: Norm) -> str:
+        return super().norm(self._cast(x, half=False), w)
+
+    def attention(self, query: str, key: str, value: str, heads: int, causal: bool) -> str:
+        if not causal:
+            inputs = query, key, value, "", "token_offset", "offsets"
+            return self._as_product(
+                self._node("PackedMultiHeadAttention", *inputs, domain="com.microsoft", num_heads=heads)
+            )
+        # The packed operator cannot be causal. The grid's padding is on the right, where a causal model does not look.
+        grids = (self._node("Gather", x, "to_grid") for x in (query, key, value))
+        grid = self._node("MultiHeadAttention", *grids, domain="com.microsoft", num_heads=heads, unidirectional=1)
+        flat = self._node("Reshape", grid, self._constant([-1, self._width]))
+        return self._as_product(self._node("Gather", flat, "from_grid"))
+
+    def tap(self, name: str, x: str, width: int) -> None:
+        """Start from each span's first token, and fold in its others."""
+        node, x = self._node, self._cast(x, half=False)
+        firsts, others = node("Gather", x, "firsts"), node("Gather", x, "others")
+        folded = node("ScatterND", firsts, "owners", others, reduction="max" if self._maximum else "add")
+        pooled = folded if self._maximum else node("Div", folded, "counts")
+        self._pooled[name] = node("Unsqueeze", pooled, self._constant([0]))
+
+    def finish(self, taps: Sequence[Tap], options: Options) -> None:
+        """Emit the fields of the `Results` of some taps of one width."""
+        node, constant = self._node, self._constant
+
+        def total(x: str, axis: int) -> str:
+            return node("ReduceSum", x, constant([axis]))
+
+        pooled = node("Concat", *(self._pooled[tap.name] for tap in taps), axis=0)
+        first = taps[0].name
+        rows = node("Gather", pooled, "whole", axis=1)
+        norms = node("Sqrt", total(node("Mul", rows, rows), 2))
+        sums = [shift := node("Gather", rows, constant([0]), axis=1)]
+        for values in (node("Sub", rows, shift), node("Div", rows, node("Max", norms, constant(1e-30)))):
+            sums += [total(values, 1), total(node("Mul", values, values), 1)]
+        self._output(f"sums from {first}", node("Concat", *sums, axis=1), TensorProto.FLOAT, None)
+        self._output(f"norms from {first}", node("Squeeze", norms, constant([2])), TensorProto.FLOAT, None)
+        self._output(f"pieces from {first}", node("Gather", pooled, "pieces", axis=1), TensorProto.FLOAT, None)
+        if not options.no_vectors:
+            half = options.dtype == "float16"
+            self._output(
+                f"vectors from {first}",
+                self._cast(rows, half=half),
+                TensorProto.FLOAT16 if half else TensorProto.FLOAT,
+                None,
+            )
+
+    def _inputs(self) -> list[ValueInfoProto]:
+        used = {name for node in self._nodes for name in node.input}
+        return [helper.make_tensor_value_info(name, *kind) for name, kind in _INPUTS.items() if name in used]
+
+    def _as_product(self, x: str) -> str:
+        if self._half:
+            self._halves.add(x)
+        return x
+
+    def _cast(self, x: str, *, half: bool) -> str:
+        if half == (x in self._halves):
+            return x
+        if x not in self._casts:
+            self._casts[x] = self._node("Cast", x, to=TensorProto.FLOAT16 if half else TensorProto.FLOAT)
+        return self._casts[x]
+
+
+def trace_for_cuda(network: Network, taps: Sequence[Tap], options: Options, data_file: str, *, half: bool) -> CudaOps:
+    ops = CudaOps(network.width, data_file, half=half, maximum=options.pool == "max")
+    Forward(ops, network, taps).run()
+    for alike in by_width(taps):
+        ops.finish(alike, options)
+    return ops

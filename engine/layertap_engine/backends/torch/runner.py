@@ -1,0 +1,134 @@
+"""The torch back end: send a batch to the device, run it, and fetch the results. Importing this needs torch."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, results_of
+from layertap_engine.backends.torch.ops import TorchOps, indices_of, load_weights, measure
+from layertap_engine.config.options import Options
+from layertap_engine.config.taps import by_width
+from layertap_engine.models.forward import Forward
+from layertap_engine.models.network import Network
+from layertap_engine.system.errors import LayertapError, first_line
+from layertap_engine.tokenize.batch import PackedBatch
+from layertap_kernels.arrays import Ints
+
+
+class TorchRunner:
+    """One thread at a time queues a batch's kernels. Meanwhile others copy, on streams of their own."""
+
+    name = "torch"
+
+    def __init__(self, network: Network, options: Options, gpu: int | None, *, half: bool) -> None:
+        self._network, self._options = network, options
+        self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
+        dtype, head = torch.float16 if half else torch.float32, network.width // network.heads
+        with self._current():
+            self._weights = load_weights(network, max(options.layers), self._device, dtype)
+            self._link = Direct() if gpu is None else Streams(self._device)
+        self.packed = gpu is not None and half and head % 8 == 0 and head <= 256  # as FlashAttention needs
+        self.packed = self.packed and torch.cuda.get_device_capability(self._device) >= (8, 0)
+
+    def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:
+        try:
+            with self._current(), torch.inference_mode():
+                return self._run(batch, indices_of(batch, packed=self.packed) | {"whole": whole, "pieces": pieces})
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or NO_MEMORY.search(str(error))):
+                raise LayertapError(
+                    f"torch failed on {self._device}: {first_line(error)}. Try --backend onnx, in a new store."
+                ) from error
+        with self._current():  # outside the handler, whose traceback holds the batch's tensors
+            torch.cuda.empty_cache()
+        raise OutOfMemory
+
+    def _current(self) -> Any:
+        """Every thread starts out on GPU 0, and would take memory there."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+    def _run(self, batch: PackedBatch, indices: Mapping[str, Ints]) -> list[Results]:
+        options = self._options
+        sent = self._link.send(np.concatenate(list(indices.values())))
+        on_device = dict(zip(indices, sent.split([len(one) for one in indices.values()]), strict=True))
+        with self._link.computing():
+            ops = TorchOps(self._weights, on_device, int(np.diff(batch.offsets).max()), options.pool == "max")
+            Forward(ops, self._network, options.taps).run()
+            outputs = []
+            for alike in by_width(options.taps):
+                pooled = torch.stack([ops.pooled.pop(tap.name) for tap in alike])
+                rows = pooled.index_select(1, on_device["whole"])
+                outputs += [*measure(rows), pooled.index_select(1, on_device["pieces"])]
+                outputs += [] if options.no_vectors else [rows.to(getattr(torch, options.dtype))]
+                del pooled, rows
+            copies = self._link.start_fetching(outputs)
+        return results_of(self._link.wait_for(copies), options)
+
+
+class Direct:
+    """On the CPU nothing is copied, and batches run side by side."""
+
+    def send(self, values: Ints) -> Any:
+        return torch.from_numpy(values)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
+    def start_fetching(self, tensors: Sequence[Any]) -> Any:
+        return tensors
+
+    def wait_for(self, copies: Any) -> list[Any]:
+        return [tensor.numpy() for tensor in copies]
+
+
+class Streams:
+    """Copies go through pinned buffers, which torch keeps and reuses once their copy is done."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._up, self._compute, self._down = (torch.cuda.Stream(device) for _ in range(3))
+        torch.cuda.synchronize(device)  # the weights came by another stream
+
+    def send(self, values: Ints) -> Any:
+        with torch.cuda.stream(self._up):
+            sent = torch.from_numpy(values).pin_memory().to(self._device, non_blocking=True)
+        sent.record_stream(self._compute)
+        return sent
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """With TF32 off, whatever the caller's program has chosen."""
+        with self._lock, torch.cuda.stream(self._compute):
+            self._compute.wait_stream(self._up)
+            products = torch.backends.cuda.matmul
+            if allowed := products.fp32_precision == "tf32":
+                products.allow_tf32 = False  # this sets torch's old flag and its new one, which must agree
+            try:
+                yield
+            finally:
+                if allowed:
+                    products.allow_tf32 = True
+
+    def start_fetching(self, tensors: Sequence[Any]) -> Any:
+        self._down.wait_stream(self._compute)
+        buffers = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True) for tensor in tensors]
+        with torch.cuda.stream(self._down):
+            for buffer, tensor in zip(buffers, tensors, strict=True):
+                buffer.copy_(tensor, non_blocking=True)
+                tensor.record_stream(self._down)
+        return buffers, self._down.record_event(torch.cuda.Event(blocking=True))
+
+    def wait_for(self, copies: Any) -> list[Any]:
+        buffers, copied = copies
+        copied.synchronize()
+        return [buffer.numpy() for buffer in buffers]

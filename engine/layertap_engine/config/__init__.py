@@ -1,0 +1,1 @@
+"""The choices that a user can make. Only `options` imports anything that would slow `--help`."""

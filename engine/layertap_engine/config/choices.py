@@ -1,0 +1,53 @@
+"""The values that flags take."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, SupportsIndex, get_args
+
+from layertap_engine.config.names import find_name
+from layertap_engine.system.errors import InputError
+
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+
+PathLike = str | os.PathLike[str]
+Inputs = PathLike | Iterable[Any]
+"""A file, a folder or a glob, a list of those, a table, or any iterable of texts, word lists or dictionaries."""
+Where = str | Iterable[str] | Mapping[str, object]
+Unit = Literal["word", "token", "sentence", "span"]
+Pool = Literal["mean", "first", "last", "max", "cls", "endpoints"]
+Special = Literal["drop", "keep", "none"]
+WordRule = Literal["punctuation", "whitespace"]
+Long = Literal["window", "truncate", "error"]
+Precision = Literal["fast", "exact"]
+DType = Literal["float16", "float32"]
+Format = Literal["arrow", "parquet"]
+InputFormat = Literal["auto", "text", "conllu", "conll", "csv", "tsv", "jsonl", "json", "parquet", "arrow"]
+Match = Literal["casefold", "exact", "lemma"]
+OnError = Literal["stop", "skip"]
+Device = str
+"""auto, cpu, cuda, or some GPUs, as in cuda:0,1."""
+BackendName = Literal["auto", "onnx", "native", "torch", "transformers"]
+
+
+def check_choice(flag: str, value: object, choices: object) -> None:
+    """Refuse a value that is not in the `Literal` type `choices`."""
+    if value not in get_args(choices):
+        raise InputError(f"--{flag} cannot be {value!r}. Choose from: {', '.join(get_args(choices))}.")
+
+
+def check_whole(flag: str, value: object, least: int | None = 1) -> int:
+    """Returns a plain `int`, since NumPy's do not go into JSON."""
+    if not isinstance(value, SupportsIndex) or (least is not None and not least <= operator.index(value) < 2**63):
+        floor = "" if least is None else f", {least} or more"
+        raise InputError(f"--{flag} cannot be {value!r}. Give a whole number{floor}.")
+    return operator.index(value)
+
+
+def split_where(clauses: Iterable[str]) -> dict[str, list[str]]:
+    """For each column in `COLUMN` or `COLUMN=VALUE`, the values that it may have. None listed means any."""
+    values: dict[str, list[str]] = {}
+    for clause in clauses:
+        name, equals, value = clause.partition("=")
+        values.setdefault(find_name(name, values) or name, []).extend([value] if equals else [])
+    return values

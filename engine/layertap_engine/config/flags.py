@@ -1,0 +1,85 @@
+"""The flags of `extract`. Other commands borrow from them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from layertap_engine.config.ablations import Ablate
+from layertap_engine.config.choices import (
+    DEFAULT_MODEL,
+    BackendName,
+    Device,
+    DType,
+    Format,
+    InputFormat,
+    Inputs,
+    Long,
+    Match,
+    OnError,
+    PathLike,
+    Pool,
+    Precision,
+    Special,
+    Unit,
+    Where,
+    WordRule,
+)
+from layertap_engine.config.declare import Flags, argument, flag
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.taps import SITES, Sites
+
+SITE_NAMES = ",".join(SITES)
+
+
+class CorpusFlags(Flags):
+    text_column: str | None = flag(
+        None, "The text's column. By default, one called words, text, tokens or sentence.", "NAME"
+    )
+    pair_column: str | None = flag(None, "The second text of a sentence pair.", "NAME")
+    input_format: InputFormat = flag("auto", "auto goes by the file's name and first lines.")
+    encoding: str | None = flag(None, "For input that is not UTF-8 and has no byte order mark.", "NAME")
+    on_error: OnError = flag("stop", "What to do with a bad record. A store lists those that were skipped.")
+
+
+class ExtractFlags(CorpusFlags):
+    inputs: Inputs = argument(
+        "A file, a folder or a glob, a list of those, a table, or any iterable of texts, word lists or dictionaries."
+    )
+    output: PathLike = flag(None, "The folder to write.", "STORE", required=True)
+    model: Any = flag(DEFAULT_MODEL, "A Hugging Face id, or a folder.", "ID|FOLDER")
+    tokenizer: Any = argument("With this, `model` is a live torch module.")
+    revision: str | None = flag(None, "A branch, tag or commit of a hub model.", "REV")
+    layers: Layers = flag("all", "all, 0,6,12, 9-12 or -1. Layer 0 is the embedding output.", "LAYERS")
+    sites: Sites = flag("layer", f"What to keep of each: all, or some of {SITE_NAMES}.", "SITES")
+    ablate: Ablate = flag(
+        (),
+        "Take something away, and keep the rows as they are: position, order, context, weights, head-uniform:L.H or "
+        "head-zero:L.H (blocks from 1, heads from 0).",
+        "NAME",
+    )
+    unit: Unit = flag("word", "What a row stands for. A sentence is one record.")
+    spans: str | None = flag(None, "For --unit span: BIO tags, or {start, end, label} objects.", "COLUMN")
+    pool: Pool = flag("mean", "How a row's tokens become one vector. cls is for sentences. endpoints is [first; last].")
+    special: Special = flag("drop", "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
+    word_rule: WordRule = flag("punctuation", "How raw text is split into words.")
+    words: PathLike | Iterable[str] | None = flag(
+        None, "Keep only these words' rows, and run only their records.", "A,B|@FILE"
+    )
+    match: Match = flag("casefold", "When two spellings are one word. lemma needs a lemma column.")
+    max_per_word: int | None = flag(None, "Keep a random sample of each word's occurrences.")
+    where: Where = flag((), "Only rows with this label or value.", "COLUMN[=VALUE]")
+    seed: int = flag(0, "For --max-per-word, and for --ablate order and weights.", least=None)
+    long: Long = flag("window", "What to do with a record that is longer than the model takes.")
+    max_length: int | None = flag(None, "Tokens in one input, special ones too. At most the model's.")
+    precision: Precision = flag("fast", "fast: within 2e-3 of float32, stored as float16. exact: float32 throughout.")
+    dtype: DType | None = flag(None, "How vectors are stored, if not as --precision says.")
+    format: Format = flag("arrow", "Arrow is faster. DuckDB needs Parquet.")
+    no_vectors: bool = flag(False, "Gather statistics without storing the vectors.")
+    overwrite: bool = flag(False, "Replace a store that is already there.")
+    device: Device = flag("auto", "auto takes a GPU if it can.", "auto|cpu|cuda[:0,1]")
+    backend: BackendName = flag("auto", "What runs the model.")
+    threads: int | None = flag(None, "How many cores to use. By default, all that this process may.")
+    part_rows: int | None = flag(None, "About so many rows in each file. By default, about 256 MB.")
+    plan: bool = flag(False, "Only read the input, and cut it into parts for --shard.")
+    shard: str | tuple[int, int] | None = flag(None, "Compute every Nth part, from part I. I counts from 0.", "I/N")
+    ray: str | None = flag(None, "Run the parts on Ray, over a shared file system.", "local|ADDRESS")
+    quiet: bool = flag(False, "Show no progress.")

@@ -1,0 +1,74 @@
+"""What decides a store's contents, once every flag has been settled. A manifest records these as they are."""
+
+from typing import Annotated
+
+import msgspec
+
+from layertap_engine.config.choices import DType, Long, Match, OnError, Pool, Precision, Special, Unit, WordRule
+from layertap_engine.config.taps import Site, Tap, taps_of
+from layertap_engine.system.errors import InputError
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+NOT_EMPTY = msgspec.Meta(min_length=1)
+
+
+class Recorded(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A part of the store format. A new field needs a default, or stores written earlier stop opening.
+
+    A field that this release does not know is refused, since it may change what the vectors mean.
+    """
+
+
+class Options(Recorded, frozen=True):
+    """How records become rows."""
+
+    layers: Annotated[tuple[Count, ...], NOT_EMPTY]
+    unit: Unit
+    pool: Pool
+    special: Special
+    word_rule: WordRule
+    long: Long
+    max_length: Count
+    precision: Precision
+    dtype: DType
+    no_vectors: bool
+    spans: str | None = None
+    sites: Annotated[tuple[Site, ...], NOT_EMPTY] = ("layer",)
+    ablate: tuple[str, ...] = ()
+    seed: int = 0
+    """For the ablations that draw lots. Otherwise 0."""
+
+    def __post_init__(self) -> None:
+        if self.unit == "span" and not self.spans:
+            raise InputError("--unit span needs to know the spans. Name a column of BIO tags or objects with --spans.")
+        if self.spans and self.unit != "span":
+            raise InputError("--spans names the spans that get a row each. Add --unit span.")
+        if self.pool == "cls" and self.unit != "sentence":
+            raise InputError("--pool cls gives one vector for a whole record. Add --unit sentence.")
+        if self.pool == "cls" and self.special == "none":
+            raise InputError("--pool cls reads a special token, and --special none leaves it out. Drop one of the two.")
+        if self.pool == "cls" and "context" in self.ablate:
+            raise InputError(
+                "--ablate context runs each word alone, so --pool cls would see none. Choose another --pool."
+            )
+        if not self.taps:
+            raise InputError(f"--sites {self.sites[0]} is inside a block, and layer 0 has none. Choose other --layers.")
+
+    @property
+    def taps(self) -> tuple[Tap, ...]:
+        """One for each vector column, in their order."""
+        return taps_of(self.layers, self.sites)
+
+
+class Reading(Recorded, frozen=True):
+    """Which of the input's fields, records and words are used."""
+
+    text_column: str | int | None = None
+    """Python callers have given 0, as pandas numbers its columns."""
+    pair_column: str | int | None = None
+    on_error: OnError = "stop"
+    words: tuple[str, ...] = ()
+    match: Match = "casefold"
+    max_per_word: int | None = None
+    where: tuple[str, ...] = ()
+    seed: int = 0

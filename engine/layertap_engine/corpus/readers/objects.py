@@ -1,0 +1,58 @@
+"""Read Python objects: strings, lists of words, dictionaries, and the rows of tables."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from layertap_engine.corpus.readers.fields import Row
+from layertap_engine.corpus.readers.jsons import TOO_DEEP, check_value
+from layertap_engine.corpus.record import Fault
+from layertap_engine.system.errors import InputError
+
+_ROWS = 1024
+
+
+def read_objects(corpus: Iterable[Any]) -> Iterator[Row]:
+    """One row for each item, even a blank one, so that a record's number is its place in `corpus`."""
+    for number, item in enumerate(_items(corpus)):
+        try:
+            value = _plain(item)
+        except RecursionError:
+            yield Fault(number, TOO_DEEP)
+        else:
+            yield check_value(value, number) or (number, value)
+
+
+def _items(corpus: Any) -> Iterator[Any]:
+    """Tables are known by their methods, so that no library need be imported."""
+    if hasattr(corpus, "itertuples"):  # pandas
+        yield from (dict(zip(corpus.columns, row, strict=True)) for row in corpus.itertuples(index=False, name=None))
+    elif hasattr(corpus, "iter_rows"):  # Polars
+        yield from corpus.iter_rows(named=True)
+    elif isinstance(corpus, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
+        for first in range(0, len(corpus), _ROWS):
+            yield from corpus.slice(first, _ROWS).to_pylist()
+    elif isinstance(corpus, Mapping):
+        raise InputError(
+            f"The corpus is a mapping with the keys {list(corpus)!s:.80}. Give one split, or a list of rows."
+        )
+    elif isinstance(corpus, set | frozenset | bytes) or not isinstance(corpus, Iterable):
+        raise InputError(f"The corpus is a {type(corpus).__name__}. Give a path, a table, or texts in a fixed order.")
+    else:
+        yield from corpus.with_format(None) if hasattr(corpus, "with_format") else corpus  # `datasets`
+
+
+def _plain(value: Any) -> Any:
+    """As JSON would give it, with None for every kind of missing value. Dates and the like stay as they are."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    missing = math.isnan(value) if isinstance(value, float) else type(value).__name__ in ("NAType", "NaTType")
+    return None if missing else value

@@ -1,0 +1,89 @@
+"""Find a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from layertap_engine.system.errors import InputError, first_line
+
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "merges.txt",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+SENTENCEPIECE_FILES = ("sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model")
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+"""In order of preference. Either may be split into shards, which an index lists."""
+
+
+def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
+    """The model's folder, and the commit that it holds if it came from the hub."""
+    if (folder := Path(name).expanduser()).is_dir():
+        if revision is not None:
+            raise InputError(f"{name} is a folder, and only hub models have revisions. Leave out --revision.")
+        return folder, None
+    if folder.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
+        raise InputError(f"The model {name} is not a folder. Give the folder that holds config.json, or a hub id.")
+    for weights in WEIGHT_FILES:
+        stem, suffix = weights.split(".")
+        patterns = ["config.json", *TOKENIZER_FILES, weights, f"{weights}.index.json", f"{stem}-*-of-*.{suffix}"]
+        folder = _download(name, revision, patterns)
+        revision = folder.name
+        if (folder / weights).exists() or (folder / f"{weights}.index.json").exists():
+            break
+    if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
+        _download(name, revision, list(SENTENCEPIECE_FILES))
+    return folder, revision
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = sorted(
+                {folder / Path(str(shard)).name for shard in read_json(index).get("weight_map", {}).values()}
+            )
+            if missing := [shard.name for shard in shards if not shard.is_file()]:
+                raise InputError(f"{folder} lacks the shard {missing[0]}. Save or download the model again.")
+            if shards:
+                return shards
+    raise InputError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. Save the model with save_pretrained.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Save or download the model again.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Save or download the model again.")
+    return content
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """Asks the hub which commit is current, and falls back on the cached one when the hub cannot be reached."""
+    from huggingface_hub import errors, snapshot_download
+    from tqdm.auto import tqdm
+
+    class LateBar(tqdm):  # type: ignore[misc]
+        """Appears only when there is something to wait for."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
+    except errors.RevisionNotFoundError as error:
+        raise InputError(f"The model {name} has no revision {revision}. Check --revision.") from error
+    except (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+        at = f" at revision {revision}" if revision else ""
+        raise InputError(
+            f"Cannot find the model {name}{at} in a folder, in the cache or on the Hugging Face hub. "
+            "Check the name and the connection; for a private model, run `hf auth login`."
+        ) from error

@@ -1,0 +1,109 @@
+"""Load a model from the hub, from a folder, or from a live torch module."""
+
+import hashlib
+import os
+from typing import Any
+
+from layertap_engine.corpus.sample import sample_texts
+from layertap_engine.models.families.registry import read_network
+from layertap_engine.models.loading.fingerprint import fingerprint
+from layertap_engine.models.loading.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES, locate, read_json, weight_files
+from layertap_engine.models.loading.vocabulary import copy_tokenizer, load_tokenizer
+from layertap_engine.models.model import Model, ModelCard
+from layertap_engine.models.network import Network
+from layertap_engine.models.torch_module import TorchModule, load_module
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
+from layertap_engine.tokenize.tokenizer import Tokenizer
+from layertap_kernels.arrays import Floats
+
+ABLATED_KEY = "layertap_ablate"
+"""In the config.json of a checkpoint that `finetune` saved."""
+_PROBE_TOKENS = 32
+
+
+def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *, as_module: bool = False) -> Model:
+    """`model` is a hub id, a folder, or a live torch module that comes with its `tokenizer`."""
+    if not isinstance(model, str | os.PathLike):
+        return _borrow(model, revision, tokenizer)
+    if tokenizer is not None:
+        raise InputError("tokenizer= goes with a live torch module. Leave it out, or save it in the model's folder.")
+    name = os.fspath(model)
+    folder, commit = locate(name, revision)
+    if not (folder / "config.json").is_file():
+        remedy = (
+            "Merge the adapter, or give the module in Python" if any(folder.glob("adapter_*")) else "Check the path"
+        )
+        raise InputError(f"{name} has no config.json, which a model that transformers saved has. {remedy}.")
+    config, weights = read_json(folder / "config.json"), weight_files(folder)
+    family = str(config.get("model_type", "bert"))  # the oldest BERT checkpoints do not say
+    network = _read_network(name, family, config, weights)
+    module = load_module(folder, name, family) if as_module or not network else None
+    tokenizer = load_tokenizer(folder, name, family if network else None)
+    if module:
+        states = _probe(module, tokenizer)
+        depth, width, embedded = len(states) - 1, states.shape[2], getattr(module.config, "vocab_size", 0)
+    elif network:
+        depth, width, embedded = network.depth, network.width, network.embeddings.words.shape[0]
+    _check_vocabulary(name, tokenizer, embedded)
+    if "AutoModel" in (config.get("auto_map") or ()):
+        log.warning("%s comes with its own code, which is never run. It runs as a standard %s model.", name, family)
+    others = (folder / file for file in ("config.json", *TOKENIZER_FILES, *SENTENCEPIECE_FILES))
+    digest = fingerprint([*weights, *(file for file in others if file.is_file())])
+    card = ModelCard(name, commit, digest, family, depth, width, network.neurons if network else None)
+    return Model(card, tokenizer, None if module else network, module, _remembered(name, config, network))
+
+
+def _remembered(name: str, config: dict[str, Any], network: Network | None) -> tuple[str, ...]:
+    """The weights have the last word, since somebody may have trained the checkpoint further."""
+    if not network or config.get(ABLATED_KEY) != ["position"]:
+        return ()
+    if network.embeddings.positions.load().any():
+        log.warning(
+            "%s was once trained without position embeddings, but has some now, so it is not taken for ablated.", name
+        )
+        return ()
+    return ("position",)
+
+
+def _read_network(name: str, family: str, config: dict[str, Any], weights: Any) -> Network | None:
+    try:
+        network = read_network(family, config, weights)
+        fits = not network or (network.depth > 0 and network.width % network.heads == 0)
+    except (TypeError, ZeroDivisionError):
+        network, fits = None, False
+    if not fits:
+        raise InputError(f"The sizes in the config.json of {name} make no sense. Save or download the model again.")
+    # transformers 5 has dropped these, and would run such a model wrongly without a word.
+    if network and (positions := config.get("position_embedding_type")) not in (None, "absolute"):
+        raise InputError(
+            f"{name} has {positions} position embeddings. Give the module in Python, or use another model."
+        )
+    return network
+
+
+def _borrow(module: Any, revision: str | None, tokenizer: Any) -> Model:
+    if not hasattr(module, "named_modules"):
+        raise InputError(f"The model is a {type(module).__name__}. Give a hub id, a folder or a torch module.")
+    if tokenizer is None or revision is not None:
+        raise InputError("A live torch module needs its tokenizer as tokenizer=, and takes no revision.")
+    body = TorchModule(module, f"<{type(module).__name__}>", live=True)
+    tokenizer = copy_tokenizer(tokenizer)
+    _check_vocabulary(body.name, tokenizer, getattr(body.config, "vocab_size", None))
+    states = _probe(body, tokenizer)
+    # Hooks leave no trace in the weights, so the hash also covers what the module does to one sentence.
+    digest = hashlib.sha256((body.weights_hash() + tokenizer.to_json()).encode() + states.tobytes()).hexdigest()
+    family = getattr(body.config, "model_type", "module")
+    return Model(ModelCard(body.name, None, digest, family, len(states) - 1, states.shape[2]), tokenizer, None, body)
+
+
+def _probe(body: TorchModule, tokenizer: Tokenizer) -> Floats:
+    return body.probe(tokenizer(sample_texts()[-1:], special=True).truncated(min(_PROBE_TOKENS, body.max_length)).ids)
+
+
+def _check_vocabulary(name: str, tokenizer: Tokenizer, embedded: int | None) -> None:
+    if embedded and tokenizer.largest_id >= embedded:
+        raise InputError(
+            f"The tokenizer of {name} has {tokenizer.largest_id + 1} tokens, and the model embeds {embedded}. "
+            "Use the tokenizer that the model was trained with."
+        )

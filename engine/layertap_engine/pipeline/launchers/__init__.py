@@ -1,0 +1,1 @@
+"""Where a store's parts are computed: in this machine's processes, or on Ray."""

@@ -1,0 +1,27 @@
+"""Compute parts on this machine: on threads, and with several GPUs in a process for each."""
+
+from collections.abc import Sequence
+
+from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.pipeline.compute import Advance
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.pipeline.launchers.processes import run_with_children
+from layertap_engine.pipeline.resume import check_backend
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.manifest import Manifest
+from layertap_engine.system.gpus import device_kind, gpu_count
+
+
+class LocalLauncher:
+    def extractor(self, flags: ExtractFlags, planned: Manifest | None) -> Extractor:
+        """A login node may plan for GPUs that it lacks."""
+        return Extractor.of(flags, remote=flags.plan and device_kind(flags.device) == "cuda" and not gpu_count())
+
+    def describe(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int]) -> tuple[str, int]:
+        check_backend(extractor, store)
+        gpus = ",".join(map(str, extractor.choice.gpus[: len(parts)]))
+        return f"GPU {gpus}".strip() if store.manifest.device == "cuda" else "CPU", extractor.threads
+
+    def run(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance) -> None:
+        others = [f"cuda:{gpu}" for gpu in extractor.choice.gpus[1 : len(parts)]]
+        run_with_children(extractor, store, parts, others, advance)

@@ -1,0 +1,84 @@
+"""When a run may go on with a store that is already there, and what it takes over from it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from layertap_engine.backends.choose import Placement
+from layertap_engine.config.declare import dashed
+from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.layers import format_layers
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.store.claim import existing_store
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.manifest import Manifest, Request
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.gpus import device_kind, gpu_count
+from layertap_engine.system.log import log
+
+
+def inherited(flags: ExtractFlags, manifest: Manifest) -> ExtractFlags:
+    """The hub may have moved on since the store was begun, and the model must be loaded as it was then."""
+    if manifest.model.name != str(flags.model):
+        return flags
+    backend = "transformers" if (flags.backend, manifest.backend) == ("auto", "transformers") else flags.backend
+    return flags.but(revision=flags.revision or manifest.model.revision, backend=backend)
+
+
+def matching_store(path: Path, request: Request, placement: Placement) -> StoreFolder | None:
+    """The store at `path`, if there is one. It is refused unless it is what is asked for."""
+    if not (store := existing_store(path)):
+        return None
+    planned = store.manifest
+    places = {
+        "backend": (planned.backend, placement.backend),
+        "device": (planned.device, device_kind(placement.device)),
+    }
+    moved = [f"--{flag} {was} (now {now})" for flag, (was, now) in places.items() if now not in ("auto", was)]
+    if found := "; ".join([*_differences(planned, request), *moved]):
+        raise InputError(f"{path} holds a store made with {found}. Choose another -o, or add --overwrite.")
+    return store
+
+
+def as_planned(extractor: Extractor, store: StoreFolder) -> Extractor:
+    """One store never mixes two back ends, or CPUs and GPUs."""
+    asked, manifest = extractor.placement, store.manifest
+    free = device_kind(asked.device) == "auto"
+    if (device := manifest.device if free else asked.device) == "cuda" and not (asked.remote or gpu_count()):
+        raise InputError(f"{store.path} was begun for a GPU, and there is none here. Move, or start a new store.")
+    if device == "cpu" and free and gpu_count():
+        log.warning(
+            "There is a GPU, but %s was planned for the CPU. Plan again with --device cuda --overwrite.", store.path
+        )
+    return replace(extractor, placement=replace(asked, backend=manifest.backend, device=device))
+
+
+def check_backend(extractor: Extractor, store: StoreFolder) -> None:
+    """Loads the back end, which may turn out to be another than was asked for."""
+    if extractor.backend.name != (planned := store.manifest.backend):
+        raise InputError(f"{store.path} was begun on the {planned} back end. Give --backend {planned}, or --overwrite.")
+
+
+def _differences(planned: Request, asked: Request) -> Iterator[str]:
+    """In the user's terms."""
+    if planned.model.hash != asked.model.hash:
+        same_name = planned.model.name == asked.model.name
+        yield "other weights, settings or hooks in the model" if same_name else f"--model {planned.model.name}"
+    else:
+        for (name, was), now in zip(planned.flags.items(), asked.flags.values(), strict=True):
+            if was != now:
+                yield f"--{dashed(name)} {_shown(name, was):.60} (now {_shown(name, now):.60})"
+    before, after = planned.inputs, asked.inputs
+    if [file.sha256 for file in before] != [file.sha256 for file in after]:
+        same_names = [file.path for file in before] == [file.path for file in after]
+        names = ", ".join(file.path for file in before[:3]) + ", ..." * (len(before) > 3)
+        yield f"other contents in {names}" if same_names else f"the input {names}"
+    elif [(file.format, file.encoding) for file in before] != [(file.format, file.encoding) for file in after]:
+        yield "another --input-format or --encoding"
+
+
+def _shown(name: str, value: Any) -> str:
+    if isinstance(value, tuple):
+        return format_layers(value) if name == "layers" else ",".join(value) or "unset"
+    return "unset" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)

@@ -1,0 +1,20 @@
+"""What this process may use of the machine."""
+
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+
+def usable_threads() -> int:
+    """The cores in this process's affinity mask, capped by its container's CPU quota."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
+def processor_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

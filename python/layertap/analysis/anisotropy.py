@@ -1,0 +1,50 @@
+"""A space's anisotropy, and the dimensions that make it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from layertap.analysis.spaces import Space
+from layertap.stores.store import describe
+from layertap.views.view import View
+from layertap_engine.config.layers import Layer
+from layertap_engine.config.taps import Site
+from layertap_engine.system.errors import InputError
+from layertap_kernels.moments import Moments
+
+
+@dataclass(frozen=True)
+class Dimension:
+    dim: int
+    share: float
+    """Its contribution over the anisotropy. This means little when the anisotropy is near zero."""
+    mean: float
+    std: float
+
+
+@dataclass(frozen=True)
+class LayerAnisotropy:
+    layer: Layer
+    """A number or, for combined layers, a name such as `sum(9-12)`."""
+    anisotropy: float
+    """The mean cosine over all pairs of rows."""
+    mean_norm: float
+    top_dims: tuple[Dimension, ...]
+    """The dimensions that contribute most to the anisotropy, largest first."""
+    site: Site = "layer"
+
+
+def require_a_pair(view: View, rows: int) -> None:
+    if rows < 2:
+        remedy = "Extract more text." if view.mask is None else "Check --where, and repeat it to allow several values."
+        raise InputError(f"{view.name} has {rows} valid rows to measure, and this needs a pair. {remedy}")
+
+
+def rank_dimensions(space: Space, moments: Moments, top: int) -> LayerAnisotropy:
+    statistics = describe(moments)
+    shares = statistics.contributions / (statistics.anisotropy or np.inf)
+    dimensions = (
+        Dimension(int(dim), float(shares[dim]), float(statistics.mean[dim]), float(statistics.std[dim]))
+        for dim in moments.rogues(top)
+    )
+    return LayerAnisotropy(space.layer, statistics.anisotropy, statistics.mean_norm, tuple(dimensions), space.site)

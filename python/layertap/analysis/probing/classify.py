@@ -1,0 +1,168 @@
+"""Train a classifier on some inputs, search for the best, and score it in bits."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, Protocol
+
+import numpy as np
+
+from layertap.analysis.probing.architecture import Architecture, architectures
+from layertap.analysis.probing.descent import Trained, descend
+from layertap.analysis.probing.inputs import ProbeInputs, Vectors, Words
+from layertap.analysis.probing.linear import LinearProbe, Predictor, Schedule, WordLinear
+from layertap.features.gather import blocks, shuffled_windows
+from layertap_kernels.arrays import Bools, Doubles, Ints
+
+_FAIR_TRIAL = 40_000
+"""A trial is not given up before it has seen this many examples."""
+_WIDEST_WAVE = 32
+
+
+class Learner(Protocol):
+    def step(self, batch: Any, labels: Ints, /) -> None: ...
+
+    def snapshot(self) -> Predictor: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    inputs: ProbeInputs
+    labels: Ints
+
+    def take(self, chosen: Ints | Bools) -> "Labelled":
+        return Labelled(self.inputs.take(chosen), self.labels[chosen])
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """For each example that was tested."""
+
+    bits: Doubles
+    predicted: Ints
+    correct: Bools
+
+
+@dataclass(frozen=True, eq=False)
+class Classifier:
+    """A label that training lacks gets the probability 1 / (examples + classes), as under add-one smoothing."""
+
+    predict: Predictor
+    seen: Ints
+    """The class of each logit."""
+    classes: int
+    examples: int
+    dev_loss: float = math.nan
+    steps: int = 0
+    architecture: Architecture | None = None
+
+    @property
+    def settings(self) -> dict[str, float]:
+        shape = asdict(self.architecture) if self.architecture else {}
+        return {name: value for name, value in shape.items() if name != "embedding"} | {"steps": self.steps}
+
+    def score(self, test: Labelled) -> Predictions:
+        unseen = 1 / (self.examples + self.classes)
+        seen_bits = -math.log2(1 - unseen * (self.classes - len(self.seen)))
+        places = np.minimum(np.searchsorted(self.seen, test.labels), len(self.seen) - 1)
+        nats, predicted = np.empty(len(places)), np.empty(len(places), np.int64)
+        for block in blocks(len(places), max(test.inputs.width, len(self.seen))):
+            logits = self.predict(test.inputs.read(block))
+            best, each = logits.argmax(axis=1), np.arange(len(logits))
+            logits -= logits[each, best][:, None]
+            nats[block] = np.log(np.exp(np.maximum(logits, -60)).sum(axis=1)) - logits[each, places[block]]
+            predicted[block] = self.seen[best]
+        bits = np.where(self.seen[places] == test.labels, nats / math.log(2) + seen_bits, -math.log2(unseen))
+        return Predictions(bits, predicted, predicted == test.labels)
+
+
+@dataclass(frozen=True)
+class ProbeTrainer:
+    classes: int
+    trials: int | None
+    """How many MLPs to try. None for a linear probe."""
+    seed: int
+    device: str
+    tick: Callable[[float], None]
+    """Called with the trials done, and with 0 between steps. It raises to stop the work."""
+    run: Callable[[Sequence[Callable[[], Any]]], list[Any]]
+    """Runs some trials at once."""
+
+    def search(self, train: Labelled, dev: Labelled) -> Classifier:
+        """The best by dev loss.
+
+        Trials run in waves of 2, 2, 4, 8 and so on. One is given up if, after as many steps, it trails two thirds of
+        those in earlier waves. So nothing depends on which trial finishes first.
+        """
+        shapes = [None] if self.trials is None else list(islice(architectures(self.seed), self.trials))
+        size, curves, best = self._batch_size(len(train.labels)), list[list[float]](), list[Classifier]()
+
+        def hopeless(steps: int, curve: list[float]) -> bool:
+            rivals = [other[: len(curve)][-1] for other in curves]
+            return bool(steps * size >= _FAIR_TRIAL and rivals and curve[-1] > np.quantile(rivals, 1 / 3))
+
+        def trial(shape: Architecture | None) -> tuple[Classifier, list[float]]:
+            trained = self._train(train, dev, shape, hopeless)
+            self.tick(1)
+            found = replace(trained.model, dev_loss=trained.dev_loss, steps=trained.steps, architecture=shape)
+            return found, trained.curve
+
+        while wave := shapes[len(curves) :][: min(max(2, len(curves)), _WIDEST_WAVE)]:
+            for classifier, curve in self.run([partial(trial, shape) for shape in wave]):
+                best = [min([*best, classifier], key=lambda one: one.dev_loss)]
+                curves.append(curve)
+        return best[0]
+
+    def fit(self, train: Labelled, dev: Labelled, shape: Architecture | None) -> Classifier:
+        return self._train(train, dev, shape, lambda steps, curve: False).model
+
+    def _batch_size(self, examples: int) -> int:
+        return 128 if examples < 50_000 else 256 if self.trials is None else 512
+
+    def _train(
+        self, train: Labelled, dev: Labelled, shape: Architecture | None, hopeless: Callable[[int, list[float]], bool]
+    ) -> Trained[Classifier]:
+        seen, labels, counts = np.unique(train.labels, return_inverse=True, return_counts=True)
+        size, chance = self._batch_size(len(labels)), np.random.default_rng(self.seed)
+        epoch = math.ceil(len(labels) / size)
+        schedule = (
+            Schedule(train.inputs.width, len(labels)) if shape is None and isinstance(train.inputs, Vectors) else None
+        )
+        learner = self._learner(train.inputs, counts, shape, schedule, epoch)
+
+        def steps() -> Iterator[None]:
+            while True:
+                for window in shuffled_windows(len(labels), train.inputs.width, size, chance):
+                    inputs, truth = train.inputs.read(window, chance), labels[window]
+                    for start in range(0, len(window), size):
+                        learner.step(inputs[start : start + size], truth[start : start + size])
+                        self.tick(0)
+                        yield
+                    del inputs
+
+        return descend(
+            steps(),
+            lambda: Classifier(learner.snapshot(), seen, self.classes, len(labels)),
+            lambda classifier: float(classifier.score(dev).bits.mean()),
+            epoch=epoch,
+            dev_batches=math.ceil(len(dev.labels) / size),
+            most_steps=10_000 if shape is None else 2000,  # a linear probe's steps cost little
+            hopeless=hopeless,
+            relax=lambda: bool(schedule and schedule.relax()),
+        )
+
+    def _learner(
+        self, inputs: ProbeInputs, counts: Ints, shape: Architecture | None, schedule: Schedule | None, epoch: int
+    ) -> Learner:
+        log_prior = np.log(counts / counts.sum()).astype(np.float32)
+        if shape is None and isinstance(inputs, Words):
+            return WordLinear(inputs, log_prior)
+        if schedule and self.device == "cpu":
+            return LinearProbe(inputs.width, log_prior, schedule)
+        from layertap.analysis.probing.networks import Mlp, TorchLinear
+
+        if schedule:
+            return TorchLinear(inputs.width, log_prior, schedule, self.device)
+        return Mlp(inputs, log_prior, shape or Architecture(), epoch, self.seed, self.device)

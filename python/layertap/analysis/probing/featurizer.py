@@ -1,0 +1,42 @@
+"""What is probed: each layer of the stores, or their combination, scaled by the training split alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from layertap.analysis.flags import SpaceFlags
+from layertap.analysis.probing.inputs import Vectors, standardised
+from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces
+from layertap.analysis.splits import Split
+from layertap.features.gather import Gatherer, recipe_for
+from layertap.stores.store import settle_transform, view_of
+from layertap.views.choices import Join
+from layertap.views.transforms import TransformSpec
+from layertap.views.view import View
+from layertap_engine.config.taps import Site
+
+
+@dataclass(frozen=True)
+class Featurizer:
+    """How layers become features."""
+
+    flags: SpaceFlags
+    join: Join = "concat"
+
+    def spaces(self, views: Sequence[View]) -> list[Space]:
+        """One for each probe, on the first store. Every store must have them."""
+        spaces = raw_spaces(views[0], self.flags)
+        for view, of_site in by_view(spaces):
+            for other in views:
+                other.at(view.site).resolve(layers_of(of_site))
+            settle_transform(view, layers_of(of_site), self.flags.transform, self.flags.fit_on)
+        return spaces
+
+    def vectors(self, splits: Sequence[Split], site: Site, layers: Sequence[int]) -> list[Vectors]:
+        """For train, dev and test."""
+        views, rows = [split.view.at(site) for split in splits], [split.examples.rows for split in splits]
+        train, scaling = views[0].whole, {}
+        if self.flags.transform:
+            source = train.only(rows[0]) if self.flags.fit_on is None else view_of(self.flags.fit_on).at(site)
+            scaling = dict(TransformSpec.parse(self.flags.transform).fit(source, layers))
+        recipe = recipe_for(train, layers, scaling, self.flags.combine or "concat", self.join)
+        return standardised([Gatherer(view, layers, recipe) for view in views], rows)

@@ -1,0 +1,77 @@
+"""What a study measures: the vectors of one layer at one site, or those of some layers combined, as transformed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from layertap.analysis.flags import SpaceFlags
+from layertap.features.gather import BLOCK_VALUES, Gatherer, recipe_for
+from layertap.stores.store import Store, scaling_for
+from layertap.views.choices import Combine, Transform
+from layertap.views.view import Scaling, View
+from layertap_engine.config.choices import PathLike
+from layertap_engine.config.layers import Layer, format_layers
+from layertap_engine.config.taps import Site, place_name
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    layer: Layer
+    view: View
+    layers: tuple[int, ...]
+    scaling: Scaling
+    combine: Combine
+
+    @property
+    def site(self) -> Site:
+        return self.view.site
+
+    @property
+    def name(self) -> str:
+        return place_name(self)
+
+    @property
+    def width(self) -> int:
+        return self.view.width * (len(self.layers) if self.combine == "concat" else 1)
+
+    @property
+    def block_rows(self) -> int:
+        return max(256, BLOCK_VALUES // self.width)
+
+    def on(self, view: View) -> "Space":
+        """Another store's rows, under the same fitted transform."""
+        (view := view.at(self.site)).resolve(self.layers)
+        return replace(self, view=view)
+
+    def reader(self) -> Gatherer:
+        """It keeps some of the store mapped, so drop it when done."""
+        return Gatherer(self.view, self.layers, recipe_for(self.view, self.layers, self.scaling, self.combine))
+
+
+def raw_spaces(view: View, flags: SpaceFlags) -> list[Space]:
+    """Site by site, in layer order."""
+    spaces, combine = [], flags.combine
+    for at_site, chosen in view.by_site(flags.sites, flags.layers):
+        chosen = tuple(sorted(chosen))
+        if combine and len(chosen) > 1:
+            spaces.append(Space(f"{combine}({format_layers(chosen)})", at_site, chosen, {}, combine))
+        else:
+            spaces += [Space(layer, at_site, (layer,), {}, "concat") for layer in chosen]
+    return spaces
+
+
+def transformed(spaces: Sequence[Space], transform: Transform | None, fit_on: Store | PathLike | None) -> list[Space]:
+    fitted = []
+    for view, group in by_view(spaces):
+        scaling = scaling_for(view, layers_of(group), transform, fit_on)
+        fitted += [replace(space, scaling=scaling) for space in group]
+    return fitted
+
+
+def by_view(spaces: Sequence[Space]) -> list[tuple[View, list[Space]]]:
+    """Those of each site."""
+    return [(view, list(group)) for view, group in groupby(spaces, lambda space: space.view)]
+
+
+def layers_of(spaces: Sequence[Space]) -> list[int]:
+    return [layer for space in spaces for layer in space.layers]

@@ -1,0 +1,1 @@
+"""Measure extraction's speed, and the hardware's limits."""

@@ -1,0 +1,3 @@
+"""The engine raises the public errors."""
+
+from layertap_engine.system.errors import InputError as InputError, LayertapError as LayertapError

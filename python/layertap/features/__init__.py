@@ -1,0 +1,1 @@
+"""Turn a store's rows into examples for a probe."""

@@ -1,1 +1,0 @@
-"""Turn a store's rows into examples for a probe, and hand them to scikit-learn, torch and SentEval."""

@@ -1,0 +1,1 @@
+"""Files, JSON, progress and charts."""

@@ -1,0 +1,73 @@
+"""Which results can be drawn, and how a saved one is read back."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from layertap.output.charts import Sheet
+from layertap.output.serialise import RESULT_FORMAT, to_json
+from layertap.studies.attention.results import Attention
+from layertap.studies.attention.sheet import attention_sheet
+from layertap.studies.finetune.results import Finetuned
+from layertap.studies.finetune.sheet import finetune_sheet
+from layertap.studies.geometry.results import Comparison, Geometry
+from layertap.studies.geometry.sheet import comparison_sheet, geometry_sheet
+from layertap.studies.position.results import PositionEmbeddings, PositionProbe, Reordering
+from layertap.studies.position.sheet import embeddings_sheet, position_sheet, reordering_sheet
+from layertap.studies.probe.results import Probe, StructuralProbe
+from layertap.studies.probe.sheet import probe_sheet, structure_sheet
+from layertap.studies.senses.results import Senses
+from layertap.studies.senses.sheet import senses_sheet
+from layertap_engine.system.errors import InputError, first_line
+
+SHEETS: dict[type, Callable[[Any], Sheet]] = {
+    Probe: probe_sheet,
+    StructuralProbe: structure_sheet,
+    Geometry: geometry_sheet,
+    Comparison: comparison_sheet,
+    Senses: senses_sheet,
+    PositionProbe: position_sheet,
+    PositionEmbeddings: embeddings_sheet,
+    Reordering: reordering_sheet,
+    Attention: attention_sheet,
+    Finetuned: finetune_sheet,
+}
+
+
+def sheet_of(result: object) -> Sheet:
+    return SHEETS[type(result)](result)
+
+
+def load_result(name: str) -> object:
+    remedy = "Give --results a file that another command saved with -o, or printed with --json."
+    try:
+        fields = json.loads(Path(name).expanduser().read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. {remedy}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON. {remedy}") from error
+    if not (kind := isinstance(fields, dict) and _kind_of(fields)):
+        raise InputError(f"{name} is not a whole result that the report can draw. {remedy}")
+    if fields.get("format", 1) not in range(1, RESULT_FORMAT + 1):
+        raise InputError(
+            f"{name} is in result format {fields['format']!r:.20}, and this release reads up to {RESULT_FORMAT}. "
+            "Upgrade layertap."
+        )
+    try:
+        to_json(sheet_of(result := msgspec.convert(fields, kind)))  # its lists must agree, and its numbers be finite
+    except (msgspec.ValidationError, ValueError, LookupError, OverflowError) as error:
+        raise InputError(f"{name} is not a whole {kind.__name__}: {first_line(error)}. Save it again.") from error
+    return result
+
+
+def _kind_of(fields: Mapping[str, object]) -> Any:
+    """The first release did not name the class, so there its fields tell."""
+    for kind in SHEETS:
+        required = {field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING}
+        if fields["result"] == kind.__name__ if "result" in fields else required <= fields.keys():
+            return kind
+    return None

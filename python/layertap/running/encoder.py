@@ -1,0 +1,72 @@
+"""`layertap.Encoder`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from layertap.stores.store import Store
+from layertap.views.view import View
+from layertap_engine.config.ablations import Ablate
+from layertap_engine.config.choices import (
+    BackendName,
+    Device,
+    DType,
+    Long,
+    PathLike,
+    Pool,
+    Precision,
+    Special,
+    Unit,
+    WordRule,
+)
+from layertap_engine.config.declare import takes
+from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.options import Reading
+from layertap_engine.config.taps import Sites
+from layertap_engine.corpus.corpus import corpus_in_memory
+from layertap_engine.corpus.readers.fields import Columns
+from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.pipeline.run import run_in_memory
+
+
+class Encoder:
+    """A model that stays loaded, for texts in memory."""
+
+    @takes(ExtractFlags)
+    def __init__(
+        self,
+        model: PathLike | Any = ExtractFlags.model,
+        *,
+        tokenizer: Any = None,
+        revision: str | None = ExtractFlags.revision,
+        layers: Layers = ExtractFlags.layers,
+        sites: Sites = ExtractFlags.sites,
+        ablate: Ablate = ExtractFlags.ablate,
+        seed: int = ExtractFlags.seed,
+        unit: Unit = ExtractFlags.unit,
+        spans: str | None = ExtractFlags.spans,
+        pool: Pool = ExtractFlags.pool,
+        special: Special = ExtractFlags.special,
+        word_rule: WordRule = ExtractFlags.word_rule,
+        long: Long = ExtractFlags.long,
+        max_length: int | None = ExtractFlags.max_length,
+        precision: Precision = ExtractFlags.precision,
+        dtype: DType | None = ExtractFlags.dtype,
+        device: Device = ExtractFlags.device,
+        backend: BackendName = ExtractFlags.backend,
+        threads: int | None = ExtractFlags.threads,
+    ) -> None:
+        """Loads the model. The keywords mean what they do for `extract`."""
+        self._extractor = Extractor.of(ExtractFlags.of(locals()))
+        self._extractor.load()
+
+    def encode(
+        self, texts: str | Iterable[Any], *, text_column: str | None = None, pair_column: str | None = None
+    ) -> Store:
+        """A store in memory, with a record for each of the `texts`: a string, a list of words, or a row of a table.
+
+        `text_column` and `pair_column` choose among a row's fields, as they do for `extract`.
+        """
+        reading = Reading(text_column, pair_column, seed=self._extractor.options.seed)
+        corpus = corpus_in_memory([texts] if isinstance(texts, str) else texts, Columns(text_column, pair_column))
+        return Store(View(run_in_memory(self._extractor, corpus, reading)))

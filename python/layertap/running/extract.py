@@ -1,0 +1,88 @@
+"""`layertap.extract`."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from layertap.output.progress import extraction_progress
+from layertap.stores.store import Store
+from layertap.views.selection import parse_words, where_clauses
+from layertap.views.view import View
+from layertap_engine.config.ablations import Ablate
+from layertap_engine.config.choices import (
+    BackendName,
+    Device,
+    DType,
+    Format,
+    InputFormat,
+    Inputs,
+    Long,
+    Match,
+    OnError,
+    PathLike,
+    Pool,
+    Precision,
+    Special,
+    Unit,
+    Where,
+    WordRule,
+)
+from layertap_engine.config.declare import takes
+from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.options import Reading
+from layertap_engine.config.taps import Sites
+from layertap_engine.pipeline.fill import fill_store
+
+
+@takes(ExtractFlags)
+def extract(
+    inputs: Inputs,
+    output: PathLike,
+    *,
+    model: PathLike | Any = ExtractFlags.model,
+    tokenizer: Any = None,
+    revision: str | None = ExtractFlags.revision,
+    layers: Layers = ExtractFlags.layers,
+    sites: Sites = ExtractFlags.sites,
+    ablate: Ablate = ExtractFlags.ablate,
+    unit: Unit = ExtractFlags.unit,
+    spans: str | None = ExtractFlags.spans,
+    pool: Pool = ExtractFlags.pool,
+    special: Special = ExtractFlags.special,
+    word_rule: WordRule = ExtractFlags.word_rule,
+    words: PathLike | Iterable[str] | None = ExtractFlags.words,
+    match: Match = ExtractFlags.match,
+    max_per_word: int | None = ExtractFlags.max_per_word,
+    where: Where = ExtractFlags.where,
+    seed: int = ExtractFlags.seed,
+    long: Long = ExtractFlags.long,
+    max_length: int | None = ExtractFlags.max_length,
+    precision: Precision = ExtractFlags.precision,
+    dtype: DType | None = ExtractFlags.dtype,
+    format: Format = ExtractFlags.format,
+    no_vectors: bool = ExtractFlags.no_vectors,
+    overwrite: bool = ExtractFlags.overwrite,
+    device: Device = ExtractFlags.device,
+    backend: BackendName = ExtractFlags.backend,
+    threads: int | None = ExtractFlags.threads,
+    part_rows: int | None = ExtractFlags.part_rows,
+    plan: bool = ExtractFlags.plan,
+    shard: str | tuple[int, int] | None = ExtractFlags.shard,
+    ray: str | None = ExtractFlags.ray,
+    text_column: str | None = ExtractFlags.text_column,
+    pair_column: str | None = ExtractFlags.pair_column,
+    input_format: InputFormat = ExtractFlags.input_format,
+    encoding: str | None = ExtractFlags.encoding,
+    on_error: OnError = ExtractFlags.on_error,
+    quiet: bool = ExtractFlags.quiet,
+) -> Store:
+    """Run a model over a corpus, write the store `output`, and open it.
+
+    If `output` already holds a store of the same inputs, model and options, only its missing or damaged parts are
+    computed. After `plan` or one `shard`, the store may be unfinished: `info` describes it, but it cannot be read.
+    """
+    flags = ExtractFlags.of(locals())
+    filters = parse_words(words), match, flags.max_per_word, where_clauses(where)
+    reading = Reading(text_column, pair_column, on_error, *filters, flags.seed)
+    return Store(View(fill_store(flags, reading, partial(extraction_progress, quiet=quiet))))

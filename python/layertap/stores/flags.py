@@ -1,0 +1,10 @@
+"""The flags of `info`."""
+
+from typing import Any
+
+from layertap_engine.config.declare import Flags, argument, flag
+
+
+class InfoFlags(Flags):
+    store: Any = argument("A store, or its path. A view reports on its whole store.")
+    verify: bool = flag(False, "Read every file, and check it against its checksum.")

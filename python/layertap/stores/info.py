@@ -1,0 +1,103 @@
+"""`layertap.info`."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from layertap.stores.flags import InfoFlags
+from layertap.stores.store import Store, view_of
+from layertap_engine.config.choices import PathLike
+from layertap_engine.config.declare import takes
+from layertap_engine.store.contents import Contents
+from layertap_engine.store.folder import StoreFolder, part_files
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What the finished parts hold."""
+
+    records: int
+    words: int
+    tokens: int
+    """Special tokens included. A token in two overlapping windows counts once."""
+    unknown: int
+    """Words with an unknown token."""
+    dropped: int
+    """Words with no token: the tokenizer dropped them, or truncation cut them off."""
+    windowed: int
+    """Records that ran in several windows."""
+    truncated: int
+    """Records that were cut short."""
+    blank_lines: int
+    """Blank lines and empty rows that were passed over."""
+    skipped: int
+    """Bad records that were passed over."""
+
+
+@dataclass(frozen=True)
+class Info:
+    path: str | None
+    complete: bool
+    model: str
+    revision: str | None
+    backend: str
+    device: str
+    """cpu or cuda."""
+    error: tuple[float, ...] | None
+    """For each of `layers`, as measured on a sample. None in float32, or if the plan was made without its GPU."""
+    inputs: tuple[str, ...]
+    rows: int
+    """As planned, whether finished or not."""
+    layers: tuple[int, ...]
+    width: int
+    """Of the first of the sites, which `options` lists."""
+    columns: tuple[str, ...]
+    """Of the rows, apart from the vectors. Empty until the first part is finished."""
+    options: dict[str, object]
+    """The other keywords of `extract` that decided the contents."""
+    counts: Counts
+    parts: int
+    missing_parts: tuple[int, ...]
+    damaged_parts: tuple[int, ...] | None
+    """Those whose files no longer match their checksums, or None without `verify`."""
+    unmatched_words: tuple[str, ...]
+    """Those of `--words` that had no hits."""
+    bytes: int
+    """On disk."""
+
+
+@takes(InfoFlags)
+def info(store: Store | PathLike, *, verify: bool = InfoFlags.verify) -> Info:
+    """What a store holds, and how it was made. It need not be finished."""
+    contents: Contents = (
+        view_of(store).contents if isinstance(store, Store) else StoreFolder.open(Path(store).expanduser())
+    )
+    manifest = contents.manifest
+    missing, damaged, size = [], [], 0
+    if isinstance(contents, StoreFolder):
+        missing = contents.missing_parts()
+        if verify:
+            damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
+        size = sum(file.stat().st_size for file in part_files(contents.path))
+    counts, vectors = contents.counts(), manifest.columns
+    counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
+    return Info(
+        path=None if contents.path is None else str(contents.path),
+        complete=not (missing or damaged),
+        model=manifest.model.name,
+        revision=manifest.model.revision,
+        backend=manifest.backend,
+        device=manifest.device,
+        error=manifest.error,
+        inputs=tuple(file.path for file in manifest.inputs),
+        rows=manifest.rows,
+        layers=manifest.options.layers,
+        width=next(iter(vectors.values())),
+        columns=() if 0 in missing + damaged else tuple(name for name in contents.columns() if name not in vectors),
+        options={name: value for name, value in manifest.flags.items() if name != "layers"},
+        counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),
+        parts=len(manifest.parts),
+        missing_parts=tuple(missing),
+        damaged_parts=tuple(damaged) if verify else None,
+        unmatched_words=manifest.unmatched_words,
+        bytes=size,
+    )

@@ -1,0 +1,42 @@
+"""What `layertap.finetune` returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from layertap.analysis.results import Sizes
+from layertap.output.serialise import Saved
+
+TaskName = Literal["classification", "tagging", "answering"]
+Scores = dict[str, float]
+"""From 0 to 1: `accuracy`; for BIO tags `f1`, `precision` and `recall` of whole spans too; for answers `f1` and
+`exact_match`."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    loss: float
+    """The mean over its training steps."""
+    dev: Scores
+
+
+@dataclass(frozen=True)
+class Finetuned(Saved):
+    model: str
+    """The one that training started from."""
+    output: str
+    task: TaskName
+    target: str | None
+    ablate: tuple[str, ...]
+    seed: int
+    batch_size: int
+    learning_rate: float
+    examples: Sizes
+    """Records, or questions."""
+    metric: str
+    """The score that chose the epoch."""
+    epochs: tuple[Epoch, ...]
+    best_epoch: int
+    """From 1. Its weights are the ones that were saved and tested."""
+    test: Scores
+    majority: float | None
+    """The test accuracy of always giving the commonest training label."""

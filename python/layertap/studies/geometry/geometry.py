@@ -1,0 +1,115 @@
+"""`layertap.geometry`."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from functools import partial
+
+from layertap.analysis.anisotropy import require_a_pair
+from layertap.analysis.saving import Saver
+from layertap.analysis.spaces import Space, raw_spaces, transformed
+from layertap.analysis.workers import workers
+from layertap.stores.store import Store, settle_transform, view_of
+from layertap.studies.geometry.flags import GeometryFlags
+from layertap.studies.geometry.measure import SpaceMeter
+from layertap.studies.geometry.ratings import Ratings
+from layertap.studies.geometry.results import Geometry, LayerGeometry
+from layertap.studies.geometry.sheet import geometry_sheet
+from layertap.studies.geometry.wordsim import WordSimilarity
+from layertap.views.choices import Combine, Transform
+from layertap.views.transforms import TransformSpec
+from layertap.views.view import View
+from layertap.views.vocabulary import Vocabulary
+from layertap_engine.config.choices import Match, PathLike, Where
+from layertap_engine.config.declare import takes
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.taps import Sites
+from layertap_engine.system.errors import InputError
+
+
+@takes(GeometryFlags)
+def geometry(
+    store: Store | PathLike,
+    *,
+    layers: Layers = GeometryFlags.layers,
+    sites: Sites | None = GeometryFlags.sites,
+    combine: Combine | None = GeometryFlags.combine,
+    where: Where = GeometryFlags.where,
+    transform: Transform | Iterable[Transform] | None = GeometryFlags.transform,
+    fit_on: Store | PathLike | None = GeometryFlags.fit_on,
+    wordsim: PathLike | Iterable[PathLike] = GeometryFlags.wordsim,
+    match: Match = GeometryFlags.match,
+    min_count: int = GeometryFlags.min_count,
+    top: int = GeometryFlags.top,
+    seed: int = GeometryFlags.seed,
+    threads: int | None = GeometryFlags.threads,
+    output: PathLike | None = GeometryFlags.output,
+    plot: PathLike | None = GeometryFlags.plot,
+    overwrite: bool = GeometryFlags.overwrite,
+    quiet: bool = GeometryFlags.quiet,
+) -> Geometry:
+    """Isotropy and contextuality by layer, raw and under each transform."""
+    flags = GeometryFlags.of(locals())
+    if min_count < 2:
+        raise InputError("--min-count cannot be 1. A word needs two occurrences to be compared with itself.")
+    seed, saver, view = flags.seed, Saver(flags), view_of(store, where)
+    view.require_vectors()
+    spaces, names = raw_spaces(view, flags), _transform_names(transform)
+    if not names:
+        settle_transform(view, (), None, fit_on)
+    files = list(
+        map(Ratings.read, dict.fromkeys([wordsim] if isinstance(wordsim, str | os.PathLike) else wordsim or ()))
+    )
+    if files and view.options.unit == "token":
+        raise InputError(
+            f"--wordsim rates words, and {view.name} has a row for each token. "
+            f"Make a store of words with: {view.command(unit='word')}"
+        )
+    whole_records = view.options.unit == "sentence"  # their texts count as words only in a word list
+    rated = (word for file in files for pair in file.pairs for word in pair)
+    vocabulary = Vocabulary(view, match, rated if whole_records else None)
+    require_a_pair(view, vocabulary.rows)
+    similarity, words = WordSimilarity(files, vocabulary), 0 if whole_records else vocabulary.seen(min_count)
+    meter = SpaceMeter(vocabulary, similarity, words, top, seed)
+    variants = [transformed(spaces, name, fit_on) for name in names]
+
+    def job(space: Space, *others: Space) -> list[LayerGeometry]:
+        tick = pool.ticker(f"layer {space.name}")
+        raw, covariance = meter.measure(space, None, tick)
+        measured = [raw]
+        for other in others:
+            known = other.scaling[space.layers[0]].carry(covariance) if len(space.layers) == 1 else None
+            measured.append(meter.measure(other, known, tick)[0])
+        return measured
+
+    heading = f"Measuring {vocabulary.rows:,} rows: {', '.join(['raw', *names])}"
+    with workers(heading, vocabulary.rows * len(spaces) * (1 + len(names)), flags) as pool:
+        raw, *others = zip(
+            *pool.run([partial(job, *alike) for alike in zip(spaces, *variants, strict=True)]), strict=True
+        )
+    result = Geometry(
+        store=view.name,
+        model=view.model.name,
+        rows=vocabulary.rows,
+        words=words,
+        min_count=min_count,
+        seed=seed,
+        wordsim=similarity.coverage,
+        layers=raw,
+        transformed=dict(zip(names, others, strict=True)),
+        fingerprint=fingerprint_of(view, fit_on),
+    )
+    return saver.save(result, geometry_sheet)
+
+
+def fingerprint_of(view: View, fit_on: Store | PathLike | None) -> str:
+    digest = hashlib.sha256()
+    for one in (view, view.whole if fit_on is None else view_of(fit_on)):
+        digest.update(repr((one.model.hash, one.options, one.contents.manifest.rows_hash)).encode())
+        digest.update(b"" if one.mask is None else one.mask.tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _transform_names(transform: Transform | Iterable[Transform] | None) -> list[str]:
+    asked = transform if isinstance(transform, Iterable) and not isinstance(transform, str) else [transform]
+    return list(dict.fromkeys(str(TransformSpec.parse(name)) for name in asked if name not in (None, "none")))

@@ -1,0 +1,50 @@
+"""Probe a store for each row's place in the model's input."""
+
+from collections.abc import Hashable
+from functools import partial
+
+from layertap.analysis.probing.bits import interval
+from layertap.analysis.probing.featurizer import Featurizer
+from layertap.analysis.probing.fits import Fit, probe_device, train_fits
+from layertap.analysis.probing.task import ProbeTask
+from layertap.analysis.splits import make_splits
+from layertap.features.examples import find_examples
+from layertap.stores.store import view_of
+from layertap.studies.position.flags import AbsoluteFlags
+from layertap.studies.position.results import LayerPosition, PositionProbe
+from layertap_engine.system.errors import InputError
+
+
+def probe_positions(flags: AbsoluteFlags) -> PositionProbe:
+    view = view_of(flags.store, flags.where)
+    if len(view.table(["position"])["position"].drop_null().unique()) < 2:
+        raise InputError(
+            f"The rows of {view.name} all have one position, so there is nothing to learn. "
+            "Use a store of words or tokens, without --ablate context."
+        )
+    view.require_vectors()
+    featurizer, device = Featurizer(flags.but(sites=flags.sites or "all")), probe_device(flags.device, linear=True)
+    spaces, examples = featurizer.spaces([view]), find_examples(view, "word", "position", None, ())
+    task = ProbeTask(make_splits({"train": view}, {"train": examples}, flags.seed), "position")
+    fits: dict[Hashable, Fit] = {
+        space: Fit(
+            f"layer {space.name}", partial(featurizer.vectors, task.splits, space.site, space.layers), task.labels
+        )
+        for space in spaces
+    }
+    layers = []
+    for space, outcome in zip(spaces, train_fits(fits, task, flags, device).values(), strict=True):
+        correct, mi = outcome.scores.correct, task.h_t - float(outcome.scores.bits.mean())
+        spread = interval(correct, task.splits[2].examples.records, flags.seed)
+        layers.append(LayerPosition(space.layer, float(correct.mean()), spread, mi, space.site))
+    return PositionProbe(
+        store=view.name,
+        model=view.model.name,
+        ablate=view.options.ablate,
+        seed=flags.seed,
+        examples=task.sizes,
+        positions=len(task.classes),
+        chance=1 / len(task.classes),
+        majority=task.majority,
+        layers=tuple(layers),
+    )

@@ -1,0 +1,1 @@
+"""What each layer says about a label or a tree, beside controls."""

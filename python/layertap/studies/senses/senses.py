@@ -1,0 +1,148 @@
+"""`layertap.senses`."""
+
+from functools import partial
+
+import numpy as np
+
+from layertap.analysis.groups import Groups
+from layertap.analysis.saving import Saver
+from layertap.analysis.spaces import Space, raw_spaces, transformed
+from layertap.analysis.workers import workers
+from layertap.stores.store import Store, view_of
+from layertap.studies.senses.change import MOST_GROUPS
+from layertap.studies.senses.disambiguation import Disambiguation
+from layertap.studies.senses.flags import SensesFlags
+from layertap.studies.senses.induction import Induction, WordStudy
+from layertap.studies.senses.query import encode_word
+from layertap.studies.senses.results import LayerSenses, Senses
+from layertap.studies.senses.sheet import senses_sheet
+from layertap.views.choices import Combine, Transform
+from layertap.views.compatibility import check_alike
+from layertap.views.contexts import contexts_of
+from layertap.views.view import View
+from layertap.views.vocabulary import Vocabulary
+from layertap_engine.config.choices import Match, PathLike, Where
+from layertap_engine.config.declare import takes
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.taps import Sites
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
+from layertap_kernels.arrays import Ints
+
+
+@takes(SensesFlags)
+def senses(
+    store: Store | PathLike,
+    *,
+    word: str | None = SensesFlags.word,
+    match: Match = SensesFlags.match,
+    clusters: int | None = SensesFlags.clusters,
+    target: str | None = SensesFlags.target,
+    test: Store | PathLike | None = SensesFlags.test,
+    by: str | None = SensesFlags.by,
+    sentence: str | None = SensesFlags.sentence,
+    model: PathLike | None = SensesFlags.model,
+    layers: Layers = SensesFlags.layers,
+    sites: Sites | None = SensesFlags.sites,
+    combine: Combine | None = SensesFlags.combine,
+    where: Where = SensesFlags.where,
+    transform: Transform | None = SensesFlags.transform,
+    fit_on: Store | PathLike | None = SensesFlags.fit_on,
+    top: int = SensesFlags.top,
+    seed: int = SensesFlags.seed,
+    threads: int | None = SensesFlags.threads,
+    output: PathLike | None = SensesFlags.output,
+    plot: PathLike | None = SensesFlags.plot,
+    overwrite: bool = SensesFlags.overwrite,
+    quiet: bool = SensesFlags.quiet,
+) -> Senses:
+    """Cluster a word's occurrences in each layer, tell its senses apart, and measure their change."""
+    _check_together(flags := SensesFlags.of(locals()))
+    saver, view = Saver(flags), view_of(store, where)
+    spaces, vocabulary = raw_spaces(view, flags), _vocabulary(view, match, word)
+    study, task = None, None
+    if test is not None and target:
+        check_alike([view, other := view_of(test, where)])
+        for space in spaces:
+            space.on(other)
+        task = Disambiguation(vocabulary, _vocabulary(other, match, word), target)
+    if word is not None:
+        rows = vocabulary.all_occurrences()[0]
+        labels = Groups.of(view, rows, target, "target") if target else None
+        groups = _groups(view, rows, by) if by else None
+        query = None if sentence is None else encode_word(view, sentence, _forms(view, rows, word), match, model)
+        study = WordStudy(rows, clusters, labels, groups, query, top, flags.seed)
+    spaces = transformed(spaces, transform, fit_on)
+
+    def job(space: Space) -> tuple[Induction | None, float | None]:
+        tick = pool.ticker(f"layer {space.name}")
+        found = Induction(space, study, tick) if study else None, task.accuracy(space, tick) if task else None
+        tick(1)
+        return found
+
+    count = len(study.rows) if study else task.trained if task else 0
+    with workers(f"Studying {count:,} occurrence{'s' * (count > 1)}", len(spaces), flags) as pool:
+        found = pool.run([partial(job, space) for space in spaces])
+    contexts = contexts_of(view, np.concatenate([one.quoted for one, _ in found if one])) if study else {}
+    described = tuple(
+        one.describe(contexts, accuracy)
+        if one
+        else LayerSenses(space.layer, (), None, (), None, accuracy, (), (), (), space.site)
+        for space, (one, accuracy) in zip(spaces, found, strict=True)
+    )
+    if clusters and len(described[-1].senses) != clusters:
+        log.warning("The occurrences are too few, or too alike, for %d clusters. They form one.", clusters)
+    last = found[-1][0]
+    result = Senses(
+        store=view.name,
+        model=view.model.name,
+        word=word,
+        transform=transform,
+        occurrences=count,
+        accuracy=described[-1].accuracy,
+        tested=task.tested if task else 0,
+        unseen=task.unseen if task else 0,
+        majority=task.majority if task else None,
+        layers=described,
+        rows=tuple(study.rows.tolist()) if study else (),
+        assigned=tuple(last.assigned.tolist()) if last else (),
+        points=tuple((x, y) for x, y in last.points.round(4).tolist()) if last else (),
+    )
+    return saver.save(result, senses_sheet)
+
+
+def _check_together(flags: SensesFlags) -> None:
+    if not isinstance(flags.word, str | None):
+        raise InputError(f"--word cannot be {flags.word!r:.60}. Give one word, as a string.")
+    if flags.test is not None and not flags.target:
+        raise InputError("--test scores the senses in a column. Name it with --target.")
+    if flags.model and flags.sentence is None:
+        raise InputError("--model is for running --sentence. Add that, or leave this out.")
+    if flags.word is None and flags.test is None:
+        raise InputError("Name a word with --word, or give --target and --test to disambiguate every word.")
+    if flags.word is None and (given := flags.changed(["sentence", "by", "clusters", "plot"])):
+        raise InputError(f"--{given[0]} is about one word. Name it with --word.")
+
+
+def _vocabulary(view: View, match: Match, word: str | None) -> Vocabulary:
+    view.require_vectors()
+    vocabulary = Vocabulary(view, match, None if word is None else [word])
+    if word is not None:
+        vocabulary.require(word, "--word")
+    return vocabulary
+
+
+def _forms(view: View, rows: Ints, word: str) -> list[str]:
+    """A new sentence has no lemmas, so there the word is any spelling that it has in the store."""
+    return [word, *view.only(rows).table(["text"])["text"].unique().to_pylist()]
+
+
+def _groups(view: View, rows: Ints, by: str) -> Groups:
+    groups = Groups.of(view, rows, by, "by")
+    if not 2 <= (count := len(groups.names)) <= MOST_GROUPS:
+        raise InputError(
+            f"The word occurs with {count} value{'s' * (count > 1)} of {by}. Choose a --by with 2 to {MOST_GROUPS}."
+        )
+    if missing := np.count_nonzero(groups.numbers < 0):
+        log.warning("%d occurrences have no %s. They are clustered, but are in no group.", missing, by)
+    return groups

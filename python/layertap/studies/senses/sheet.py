@@ -1,0 +1,25 @@
+"""The charts of `senses`."""
+
+from layertap.output.charts import Chart, Dots, Line, Lines, Sheet, ticks_of, with_values
+from layertap.studies.senses.results import Senses
+from layertap.views.choices import transform_name
+from layertap_engine.config.taps import place_name
+
+
+def senses_sheet(result: Senses) -> Sheet:
+    layers, last = result.layers, result.layers[-1]
+    names = [f"sense {number} ({sense.count:,})" for number, sense in enumerate(last.senses)]
+    charts: list[Chart] = [Dots(f"Layer {place_name(last)}", result.points, result.assigned, names)] if names else []
+    lines = [
+        Line("silhouette", [one.silhouette for one in layers]),
+        Line("adjusted Rand index", [one.adjusted_rand for one in layers]),
+        Line("accuracy", [one.accuracy for one in layers]),
+    ]
+    if (lines := with_values(lines)) and (len(layers) > 1 or not charts):
+        levels = {} if result.majority is None else {"commonest sense": result.majority}
+        charts.append(Lines("By layer", ticks_of(layers), lines, levels=levels))
+    if last.groups:
+        shares = [Line(name, [group.shares[at] for group in last.groups]) for at, name in enumerate(names)]
+        charts.append(Lines("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
+    title = "Disambiguation" if result.word is None else f"Senses of “{result.word}”"
+    return Sheet(title, f"{result.model}, {transform_name(result.transform)}", charts)

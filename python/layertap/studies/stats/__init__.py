@@ -1,0 +1,1 @@
+"""Anisotropy and rogue dimensions."""

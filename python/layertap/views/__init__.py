@@ -1,0 +1,1 @@
+"""Read a store's rows and vectors: select, transform, sample."""

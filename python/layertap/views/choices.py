@@ -1,0 +1,16 @@
+"""The values of the flags that read a store."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+Transform = str
+"""zscore, center, abtt[:K], whiten[:K] or drop-rogue[:K]."""
+Combine = Literal["concat", "sum", "mean"]
+Kind = Literal["word", "arc", "pair"]
+Join = Literal["concat", "difference", "product"]
+Exclude = str | int | Iterable[str | int]
+
+
+def transform_name(transform: Transform | None) -> str:
+    """What to call the vectors."""
+    return "z-scored" if transform == "zscore" else transform or "raw"

@@ -1,0 +1,33 @@
+"""Spell out the command that makes a store again, with some flags changed."""
+
+import shlex
+
+from layertap_engine.config.declare import dashed
+from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.layers import format_layers
+from layertap_engine.store.manifest import Request
+
+
+def extract_command(request: Request, changes: dict[str, object]) -> str:
+    """`changes` holds keywords of `extract`. What depends on the model or on detection is always spelt out."""
+    options, words, files = request.options, request.reading.words, request.inputs
+    formats = {file.format for file in files} - {"python"}
+    keywords = {"model": request.model.name, "revision": request.model.revision} | request.flags
+    keywords |= {
+        "layers": "all" if len(options.layers) > request.model.depth else format_layers(options.layers),
+        "sites": ",".join(options.sites),
+        "words": "@FILE" if any("," in word or word[0] == "@" for word in words) else ",".join(words) or None,
+        "input_format": formats.pop() if len(formats) == 1 else None,
+        "encoding": files[0].encoding if files else None,
+        "dtype": None if (options.dtype == "float32") == (options.precision == "exact") else options.dtype,
+    }
+    if "unit" in changes:  # whatever asks for a unit reads vectors too
+        keywords |= {"no_vectors": None, "spans": None} | ({"pool": None} if options.pool == "cls" else {})
+        keywords |= {"where": None} if options.spans else {}  # it may name a span's field
+    named = [file.path for file in files if file.format != "python" and file.path != "<stdin>"]
+    arguments = ["layertap", "extract", *(named if 0 < len(named) == len(files) <= 3 else ["INPUT"]), "-o", "new.store"]
+    for name, value in (keywords | changes).items():
+        if value is not None and (name in changes or value != getattr(ExtractFlags, name)):
+            for one in value if isinstance(value, tuple) else [value]:
+                arguments += [f"--{dashed(name)}", *([] if one is True else [str(one)])]
+    return shlex.join(arguments)

@@ -1,0 +1,73 @@
+"""Read `--words` and `--where`, and find the rows whose columns have given values."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from layertap_engine.config.choices import PathLike, Where, split_where
+from layertap_engine.corpus.readers.source import Source
+from layertap_engine.corpus.record import Fault
+from layertap_engine.system.errors import InputError
+from layertap_kernels.arrays import Bools
+
+
+def matches(column: pa.ChunkedArray, name: str, wanted: object) -> Bools:
+    """`wanted` is a value, a collection of values, None for a missing value, or `...` for any value."""
+    if wanted is ...:
+        return np.asarray(column.is_valid())
+    try:
+        choices = pa.array(_alternatives(wanted)).cast(column.type)
+    except (pa.ArrowException, OverflowError) as error:
+        raise InputError(
+            f"The column {name} holds {column.type}, and {wanted!r} is not one. Check the value."
+        ) from error
+    return np.asarray(pc.is_in(column, choices))
+
+
+def parse_where(where: Where) -> dict[str, object]:
+    """Turn `COLUMN` and `COLUMN=VALUE` into keywords for `Store.select`. Values for one column are alternatives."""
+    if isinstance(where, Mapping):
+        return dict(where)
+    clauses = [where] if isinstance(where, str) else where
+    return {name: alternatives or ... for name, alternatives in split_where(clauses).items()}
+
+
+def where_clauses(where: Where) -> tuple[str, ...]:
+    """The other way round, for extraction, in a fixed order."""
+    clauses = set()
+    for name, wanted in parse_where(where).items():
+        if wanted is ...:
+            clauses.add(name)
+        elif None in (values := _alternatives(wanted)) or not values:
+            raise InputError(f"Extraction cannot keep the rows that lack {name}. Use Store.select afterwards.")
+        else:
+            clauses.update(f"{name}={value}" for value in values)
+    return tuple(sorted(clauses))
+
+
+def parse_words(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
+    """In a fixed order."""
+    return tuple(sorted(words_in_order(words)))
+
+
+def words_in_order(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
+    """From `mouse,bank`, `@FILE` or a path, with one word on each line, or a list."""
+    if words is None:
+        return ()
+    if isinstance(words, os.PathLike) or (isinstance(words, str) and words.startswith("@")):
+        name, words = os.fspath(words).removeprefix("@"), []
+        for number, line in Source.named(name).lines():
+            if isinstance(line, Fault):
+                raise InputError(f"{name}, line {number} is not UTF-8 text. Save the list of words as UTF-8.")
+            words.append(line)
+    stripped = (str(word).strip() for word in (words.split(",") if isinstance(words, str) else words))
+    if not (found := tuple(dict.fromkeys(filter(None, stripped)))):
+        raise InputError("--words names no word. Write mouse,bank or @FILE, or leave it out.")
+    return found
+
+
+def _alternatives(wanted: object) -> list[object]:
+    return list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes) else [wanted]

@@ -1,0 +1,112 @@
+"""Read `--transform`, and fit it by streaming over a store."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from layertap.views.compatibility import random_seed, warn_of_ablations
+from layertap.views.view import Scaling, View
+from layertap_engine.system.errors import InputError
+from layertap_engine.system.log import log
+from layertap_kernels.affine import Affine
+from layertap_kernels.arrays import Doubles
+from layertap_kernels.covariance import Covariance
+from layertap_kernels.moments import Moments
+
+_ALIASES = {"centre": "center", "all-but-the-top": "abtt"}
+_ROGUES = 3
+_BLOCK_VALUES = 1 << 21
+_PRODUCT_ERROR = 1e-6
+
+
+@dataclass(frozen=True)
+class TransformSpec:
+    kind: str
+    count: int | None = None
+    """The K of `abtt:K`, `whiten:K` or `drop-rogue:K`."""
+
+    @classmethod
+    def parse(cls, transform: object) -> Self:
+        pattern = r"(zscore|center|centre)|(abtt|all-but-the-top|whiten|drop-rogue)(?::([1-9]\d{0,8}))?"
+        if not (found := isinstance(transform, str) and re.fullmatch(pattern, transform.strip().lower())):
+            raise InputError(
+                f"--transform cannot be {transform!r}. Choose from: zscore, center, abtt[:K], whiten[:K], "
+                "drop-rogue[:K], where K is 1 or more."
+            )
+        kind = found[1] or found[2]
+        return cls(_ALIASES.get(kind, kind), int(found[3]) if found[3] else None)
+
+    def __str__(self) -> str:
+        return self.kind + (f":{self.count}" if self.count else "")
+
+    def check(self, view: View, source: View, layers: Sequence[int]) -> None:
+        """Whether a fit on `source` would suit `view`. This reads no vector."""
+        if (source.model.hash, random_seed(source)) != (view.model.hash, random_seed(view)):
+            raise InputError(
+                f"{source.name} comes from another model ({source.model.name}) than this one ({view.model.name}), "
+                "so their dimensions are unrelated. Fit on a store of the same model."
+            )
+        if source.width != view.width:
+            raise InputError(
+                f"{source.name} has vectors of width {source.width}, and {view.name} of {view.width}. "
+                "Fit on a store with the same --pool."
+            )
+        source.resolve(layers)
+        if self.count and self.count > (most := view.width - (self.kind != "whiten")):
+            raise InputError(f"--transform {self} is too much for vectors of width {view.width}. Give at most {most}.")
+        for option in ("unit", "pool", "special"):
+            if (theirs := getattr(source.options, option)) != (ours := getattr(view.options, option)):
+                log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
+        warn_of_ablations(source, view)
+
+    def fit(self, source: View, layers: Sequence[int]) -> Scaling:
+        """A view keeps its fits, so that asking again is free."""
+        if missing := [layer for layer in layers if (str(self), layer) not in source.fits]:
+            moments = source.measure(missing, {})
+            if (rows := moments[missing[0]].count) < (1 if self.kind in ("zscore", "center") else 2):
+                raise InputError(f"{source.name} has {rows} valid rows to take statistics from. Fit on another store.")
+            if self.kind == "whiten" and rows < 2 * (kept := self.count or source.width):
+                log.warning(
+                    "Whitening %d dimensions on %d rows fits their noise. Keep fewer with whiten:K, or use --fit-on.",
+                    kept,
+                    rows,
+                )
+            for layer in missing:
+                source.fits[str(self), layer] = self._fit_layer(source, layer, moments[layer])
+        return {layer: source.fits[str(self), layer] for layer in layers}
+
+    def _fit_layer(self, source: View, layer: int, moments: Moments) -> Affine:
+        ones = np.ones(source.width)
+        if self.kind == "zscore":
+            return Affine(moments.mean, moments.inverse_std)
+        if self.kind == "center":
+            return Affine(moments.mean, ones)
+        if self.kind == "drop-rogue":
+            ones[moments.rogues(self.count or min(_ROGUES, source.width - 1))] = 0
+            return Affine(np.zeros(source.width), ones)
+        variances, directions = _principal_axes(source, layer, moments)
+        if self.kind == "abtt":
+            top = directions[: self.count or max(1, source.width // 100)]
+            rest = len(top) < len(directions)  # otherwise only rounding error would be left
+            return Affine(moments.mean, ones * rest, removed=top.astype(np.float32))
+        variances, directions = variances[: self.count], directions[: self.count]
+        return Affine(moments.mean, ones, matrix=(directions.T / np.sqrt(variances) @ directions).astype(np.float32))
+
+
+def _principal_axes(source: View, layer: int, moments: Moments) -> tuple[Doubles, Doubles]:
+    """Variances, largest first, and their directions as rows.
+
+    Those that hold nothing but rounding error are left out. Layer norm always makes one, which whitening would blow up.
+    """
+    source.require_vectors()
+    covariance = Covariance()
+    for vectors, valid in source.read([layer], max(1, _BLOCK_VALUES // source.width), {}):
+        covariance.add(vectors[layer] if valid.all() else vectors[layer][valid])
+    variances, columns = np.linalg.eigh(covariance.matrix())
+    variances, directions = variances[::-1], columns.T[::-1]
+    rounding = float(np.finfo(source.options.dtype).eps) ** 2 * (moments.mean**2 + moments.std**2)
+    real = variances > directions**2 @ (rounding + _PRODUCT_ERROR * (moments.std**2 + np.median(moments.std**2)))
+    return variances[real], directions[real]
