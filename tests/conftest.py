@@ -2,6 +2,7 @@ import functools
 import os
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -77,6 +78,29 @@ def write(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """What each figure held when it was saved: by each chart's title, its lines, image, dots, ticks and legend."""
+    from matplotlib.figure import Figure
+
+    def describe(axes):
+        return SimpleNamespace(
+            lines=[[None if y != y else y for y in np.array(line.get_ydata(), float).tolist()] for line in axes.lines],
+            image=axes.images[0].get_array().tolist() if axes.images else None,
+            dots=[group.get_offsets().tolist() for group in axes.collections],
+            ticks=[tick.get_text() for tick in axes.get_xticklabels()],
+            legend=[text.get_text() for text in axes.legend_.texts] if axes.legend_ else [],
+        )
+
+    def save(figure, *arguments, **keywords):
+        savefig(figure, *arguments, **keywords)
+        figures.append({axes.get_title("left"): describe(axes) for axes in figure.axes if axes.get_title("left")})
+
+    figures, savefig = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", save)
+    return figures
 
 
 @pytest.fixture

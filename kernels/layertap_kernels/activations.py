@@ -2,8 +2,8 @@
 
 import math
 
-from layertap_kernels.jit import kernel
-from layertap_kernels.simd import Vector, at_least, at_most, exponent_from_low_bits, fma, magnitude
+from .jit import kernel
+from .simd import Vector, at_least, at_most, exponent_from_low_bits, fma, magnitude
 
 IDENTITY, RELU, GELU, GELU_TANH = range(4)
 LOG2_E = math.log2(math.e)

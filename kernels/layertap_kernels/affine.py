@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_kernels.arrays import Doubles, Floats, Stored
-from layertap_kernels.half import as_float32, kernel_view
-from layertap_kernels.jit import kernel
+from .arrays import Doubles, Floats, Stored
+from .half import as_float32, kernel_view
+from .jit import kernel
 
 
 @dataclass(frozen=True, eq=False)

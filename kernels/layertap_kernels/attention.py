@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from layertap_kernels.activations import LOG2_E, exp2
-from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.buffers import aligned
-from layertap_kernels.jit import kernel
-from layertap_kernels.simd import LANES, at_least, fma, largest, load, splat, store, total
+from .activations import LOG2_E, exp2
+from .arrays import Floats, Ints
+from .buffers import aligned
+from .jit import kernel
+from .simd import LANES, at_least, fma, largest, load, splat, store, total
 
 _ROWS = 6
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from layertap_kernels.arrays import Floats
+from .arrays import Floats
 
 CACHE_LINE = 64
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from layertap_kernels.arrays import Doubles, Floats, Ints
-from layertap_kernels.jit import kernel, reduction
+from .arrays import Doubles, Floats, Ints
+from .jit import kernel, reduction
 
 
 def unit_rows(rows: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layertap_kernels.arrays import Doubles, Floats
+from .arrays import Doubles, Floats
 
 
 class Covariance:
@@ -27,11 +27,6 @@ class Covariance:
             total += side.sum(axis=0, dtype=np.float64)
         self._products += sides[0].T @ sides[-1]  # for x alone, NumPy sees the symmetry and does half the work
         self.count += len(x)
-
-    @property
-    def mean(self) -> Doubles:
-        """Of x."""
-        return np.asarray(self._shifts[0] + self._sums[0] / self.count)
 
     def matrix(self) -> Doubles:
         """The population covariance."""

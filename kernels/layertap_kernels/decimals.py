@@ -5,8 +5,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.jit import kernel
+from .arrays import Floats, Ints
+from .jit import kernel
 
 _PLACES = 6
 _LARGEST = 1e11  # its millionths still fit in an int64

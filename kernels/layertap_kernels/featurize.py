@@ -9,11 +9,11 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from layertap_kernels.affine import Affine
-from layertap_kernels.arrays import Floats, Ints, Stored
-from layertap_kernels.half import as_float32, kernel_view
-from layertap_kernels.jit import kernel
-from layertap_kernels.moments import Moments
+from .affine import Affine
+from .arrays import Floats, Ints, Stored
+from .half import as_float32, kernel_view
+from .jit import kernel
+from .moments import Moments
 
 Join = Literal["concat", "difference", "product"]
 _CONCAT, _DIFFERENCE, _PRODUCT = range(3)

@@ -12,8 +12,8 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from layertap_kernels.arrays import Floats, Ints, Stored
-from layertap_kernels.jit import kernel, target
+from .arrays import Floats, Ints, Stored
+from .jit import kernel, target
 
 Bits = NDArray[np.uint16]
 _INFINITY = 0x7C00

@@ -23,7 +23,7 @@ from numba.core import compiler, serialize
 from numba.core.registry import cpu_target
 
 import layertap_kernels
-from layertap_kernels.cache import cache_root, source_key
+from .cache import cache_root, source_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

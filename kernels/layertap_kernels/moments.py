@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from layertap_kernels.arrays import Doubles, Floats, Ints
-from layertap_kernels.jit import kernel, reduction
+from .arrays import Doubles, Floats, Ints
+from .jit import kernel, reduction
 
 
 @dataclass(frozen=True, eq=False)

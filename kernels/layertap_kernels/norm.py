@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from layertap_kernels.arrays import Floats
-from layertap_kernels.jit import kernel
-from layertap_kernels.simd import LANES, fma, load, splat, store, total
+from .arrays import Floats
+from .jit import kernel
+from .simd import LANES, fma, load, splat, store, total
 
 
 def normalise(x: Floats, weight: Floats, bias: Floats, width: int, epsilon: float, out: Floats) -> None:

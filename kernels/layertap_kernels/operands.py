@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_kernels.arrays import Floats
-from layertap_kernels.buffers import aligned, pad_columns
-from layertap_kernels.jit import kernel
-from layertap_kernels.quantise import BLOCK, GROUP, quantise, quantise_row
-from layertap_kernels.simd import LANES, load, store
+from .arrays import Floats
+from .buffers import aligned, pad_columns
+from .jit import kernel
+from .quantise import BLOCK, GROUP, quantise, quantise_row
+from .simd import LANES, load, store
 
 HALF = BLOCK // 2
 Shorts = NDArray[np.int16]

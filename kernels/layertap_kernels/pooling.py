@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.jit import kernel
+from .arrays import Floats, Ints
+from .jit import kernel
 
 
 def pool(states: Floats, starts: Ints, stops: Ints, *, maximum: bool = False) -> Floats:

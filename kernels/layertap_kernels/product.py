@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from layertap_kernels.activations import IDENTITY, activate
-from layertap_kernels.arrays import Floats
-from layertap_kernels.buffers import CACHE_LINE, aligned
-from layertap_kernels.jit import kernel
-from layertap_kernels.operands import Operands, Shorts, Words
-from layertap_kernels.quantise import GROUP
-from layertap_kernels.simd import LANES, Vector, fma, load, prefetch, store, to_floats
-from layertap_kernels.tiles import Variant, make_tile
+from .activations import IDENTITY, activate
+from .arrays import Floats
+from .buffers import CACHE_LINE, aligned
+from .jit import kernel
+from .operands import Operands, Shorts, Words
+from .quantise import GROUP
+from .simd import LANES, Vector, fma, load, prefetch, store, to_floats
+from .tiles import Variant, make_tile
 
 STRIPE = 72
 """Pairs of tokens that pass over the weights together. Their operands, 390 kB, stay in the L2 cache."""

@@ -18,9 +18,9 @@ No operand overflows. Strassen's operands add two values, and Winograd's form ad
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_kernels.arrays import Floats
-from layertap_kernels.jit import kernel
-from layertap_kernels.simd import (
+from .arrays import Floats
+from .jit import kernel
+from .simd import (
     LANES,
     at_least,
     fma,

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from layertap_kernels.arrays import Bools, Ints
+from .arrays import Bools, Ints
 
 
 def offsets_of(lengths: ArrayLike) -> Ints:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.jit import kernel, reduction
+from .arrays import Floats, Ints
+from .jit import kernel, reduction
 
 MOMENTUM, EPSILON = 0.9, 1e-8
 

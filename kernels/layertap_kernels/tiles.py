@@ -13,10 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from layertap_kernels.buffers import CACHE_LINE
-from layertap_kernels.jit import target
-from layertap_kernels.operands import HALF
-from layertap_kernels.simd import I32, LANES, address, broadcast, call, emit_prefetch
+from .buffers import CACHE_LINE
+from .jit import target
+from .operands import HALF
+from .simd import I32, LANES, address, broadcast, call, emit_prefetch
 
 _I64 = ir.IntType(64)
 

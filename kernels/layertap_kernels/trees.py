@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from layertap_kernels.arrays import Bools, Floats, Ints
-from layertap_kernels.jit import kernel
+from .arrays import Bools, Floats, Ints
+from .jit import kernel
 
 
 def tree_distances(heads: Ints) -> Floats | None:

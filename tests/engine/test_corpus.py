@@ -1,10 +1,14 @@
 import bz2
 import gzip
 import lzma
+from functools import partial
 
+import pyarrow as pa
 import pytest
 
+from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.block import blocks_of
+from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError
@@ -118,3 +122,42 @@ def test_colliding_names_get_a_prefix():
         4,
     ]
     assert row["words"] == [{"start": 0, "end": 1, "input_start": 5}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("plain.txt.gz", PLAIN.encode()),
+        ("gzip.txt", gzip.compress(PLAIN.encode())),
+        ("joined.txt.gz", b"".join(gzip.compress(line.encode()) for line in PLAIN.splitlines(True))),
+        ("pzstd.txt", b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0" + pa.compress(PLAIN.encode(), "zstd", asbytes=True)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_compression_goes_by_the_bytes_and_not_the_name(write, name, content):
+    assert [record.content for record in read_corpus(write(name, content))] == PLAIN.splitlines()
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, partial(pa.compress, codec="zstd")])
+@pytest.mark.parametrize("cut", [False, True])
+def test_damaged_compression_is_one_error(write, pack, cut):
+    packed = bytes(pack(" ".join(map(str, range(2000))).encode()))
+    with pytest.raises(InputError, match=r"Cannot read .*a\.txt"):
+        read_corpus(write("a.txt", packed[:-20] if cut else packed[:12] + b"\xff" * 40 + packed[52:]))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    ("name", "layout", "line"),
+    [
+        ("a.txt", "{}\n{}\n{}\n", 2),
+        ("a.json", '[\n"{}",\n"{}",\n"{}"]', 3),
+        ("a.csv", "text\n{}\n{}\n{}\n", 3),
+        ("a.conllu", "\n".join([WORD.format(1, 0).replace("word", "{}")] * 3), 3),
+    ],
+)
+def test_undecodable_bytes_cost_only_their_record(write, encoding, name, layout, line):
+    path, skipped = write(name, layout.format("é", "\ud83d", "\ufffd").encode(encoding, "surrogatepass")), []
+    with open_corpus(path, CorpusFlags(encoding=encoding)) as corpus:
+        assert ["".join(record.content) for record in corpus.records(skipped.append)] == ["é", "\ufffd"]
+    assert [(one.record, one.line, "--encoding" in one.reason) for one in skipped] == [(1, line, True)]

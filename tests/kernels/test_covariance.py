@@ -14,4 +14,3 @@ def test_streamed_equals_whole_under_a_large_mean(crossed):
         covariance.add(x[block], y[block] if crossed else None)
     expected = np.cov(x.T.astype(float), y.T.astype(float), bias=True)[:7, 7:]
     np.testing.assert_allclose(covariance.matrix(), expected, atol=1e-5)
-    np.testing.assert_allclose(covariance.mean, x.mean(axis=0, dtype=float), atol=1e-6, rtol=0)

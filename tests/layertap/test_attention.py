@@ -83,8 +83,6 @@ def test_two_checkpoints_are_compared_head_by_head(bert, tmp_path, cli, write):
         other,
         "-o",
         tmp_path / "a.json",
-        "--plot",
-        tmp_path / "a.png",
     )
     assert "Cosine between the two models' maps" in cli("attention", corpus, *flags).out
     changed = {

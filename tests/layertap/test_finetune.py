@@ -100,7 +100,7 @@ def test_tags_are_learnt_and_scored_as_spans(small, cli, write, tmp_path):
     corpus = write(
         "a.conll", "\n\n".join("\n".join(f"{word}\t{tags.get(word, 'O')}" for word in one) for one in sentences)
     )
-    flags = "--target", "tag", "--model", small, "--learning-rate", 0.01, "--epochs", 6, "--plot", tmp_path / "a.png"
+    flags = "--target", "tag", "--model", small, "--learning-rate", 0.01, "--epochs", 6
     assert "precision" in cli("finetune", corpus, "-o", tmp_path / "a", *flags).out
     result = load_result(tmp_path / "a/finetune.json")
     assert (result.task, result.metric, result.test["f1"]) == ("tagging", "f1", 1)

@@ -125,11 +125,10 @@ def test_ratings_are_never_guessed(write, content, message):
 
 
 def test_what_the_rows_cannot_give_is_none(cli, treebank, tmp_path):
-    result = cli("geometry", treebank(unit="sentence").path, "--layers", 1, "--json", "--plot", tmp_path / "a.png")
+    result = cli("geometry", treebank(unit="sentence").path, "--layers", 1, "--json")
     (layer,) = json.loads(result.out)["layers"]
     assert [layer[name] for name in ("self_similarity", "intra_similarity", "mev")] == [None] * 3
     assert 0 < layer["isoscore"] < 1
-    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_comparison_equals_numpy(treebank, other_model):
@@ -156,7 +155,7 @@ def test_models_of_other_sizes_get_cka_alone(cli, treebank, tmp_path):
     expected = cka(*(valid_rows(store.select(upos="NOUN"), -1)[0] for store in (treebank(60), small)))
     assert (layer["layer"], layer["second_layer"], layer["cosine"], result["cka_rows"]) == (3, 2, None, 20)
     assert layer["cka"] == pytest.approx(expected, abs=1e-5)
-    assert "first's layers down" in cli(*command, "--plot", tmp_path / "a.svg").out
+    assert "first's layers down" in cli(*command).out
 
 
 def test_stores_with_other_rows_are_not_compared(cli, treebank):

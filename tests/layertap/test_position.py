@@ -19,7 +19,7 @@ def test_position_is_read_from_a_layer_unless_it_was_taken_away(bert, cli, tmp_p
     chance = random.Random(0)
     lines = [" ".join(chance.choices(WORDS, k=8)) for _ in range(150)]
     plain = layertap.extract(lines, tmp_path / "a", model=bert, layers="0-1", sites="layer,neurons", quiet=True)
-    result = json.loads(cli("position", plain.path, "--json", "--plot", tmp_path / "a.svg").out)
+    result = json.loads(cli("position", plain.path, "--json").out)
     assert [(one["site"], one["layer"]) for one in result["layers"]] == [("layer", 0), ("layer", 1), ("neurons", 1)]
     assert (result["layers"][0]["accuracy"], result["chance"], result["majority"]) == (1, 1 / 8, 1 / 8)
     blind = layertap.position(layertap.Encoder(bert, layers=0, ablate="position").encode(lines), quiet=True)
@@ -33,7 +33,7 @@ def test_position_embeddings_are_measured_as_scikit_learn_would(bert, cli, tmp_p
         model.embeddings.position_embeddings.weight.copy_(torch.cat([angles.sin(), angles.cos()], dim=1))
 
     smooth = save_tiny_bert(tmp_path / "smooth", edit=wind)
-    flags = "--top", 2, "--max-length", 30, "-o", tmp_path / "a.json", "--plot", tmp_path / "a.png"
+    flags = "--top", 2, "--max-length", 30, "-o", tmp_path / "a.json"
     assert "neighbours in common" in cli("position", "--model", bert, "--model", smooth, *flags).out
     result = load_result(tmp_path / "a.json")
     table = load(bert)[1].embeddings.position_embeddings.weight.detach().numpy()[:30].astype(float)
@@ -77,7 +77,7 @@ def test_a_moved_word_is_found_only_with_positions(bert, cli, write, tmp_path, m
     chance = random.Random(0)
     lines = [" ".join(chance.choice(WORDS[2 * slot : 2 * slot + 2]) for slot in range(6)) for _ in range(300)]
     flags = "--model", bert, "--layers", 0, "--examples", 1000, "--epochs", 5, "-o", tmp_path / "a.json"
-    shown = cli("position", "--reordering", write("a.txt", "\n".join(lines)), *flags, "--plot", tmp_path / "a.png")
+    shown = cli("position", "--reordering", write("a.txt", "\n".join(lines)), *flags)
     result = load_result(tmp_path / "a.json")
     assert "recurrent, from scratch" in shown.out
     assert (result.chance.insert, result.chance.both) == pytest.approx((1 / 6, 1 / 20))

@@ -278,11 +278,7 @@ def test_a_table_json_and_a_plot(cli, treebank, tmp_path):
     assert f"{result['layers'][1]['conditional']['gain']:z.4f} [" in shown.out
     assert "Training 5 linear probes" in shown.err
     assert "Probe for transitive" in (tmp_path / "a.svg").read_text()
-    assert (
-        "UUAS"
-        in cli("probe", treebank().path, "--probe", "structural", "--layers", 0, "--plot", tmp_path / "b.png").out
-    )
-    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+    assert "UUAS" in cli("probe", treebank().path, "--probe", "structural", "--layers", 0).out
 
 
 def test_a_spreadsheet_runs_none_of_the_predictions(bert, tmp_path):

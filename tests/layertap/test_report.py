@@ -1,3 +1,5 @@
+import io
+import json
 import os
 import shutil
 from contextlib import contextmanager
@@ -6,10 +8,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.image import imread
 from playwright.sync_api import expect, sync_playwright
 from scipy.spatial.distance import pdist
 
 import layertap
+from layertap.output.charts import PALETTE
 from layertap.output.serialise import to_json
 from layertap.reporting.registry import load_result
 from reference import random_lines
@@ -111,22 +116,22 @@ def test_the_slider_and_the_switches_show_the_stores_vectors(page, made):
 def test_results_are_drawn_and_figures_download(page):
     assert page.locator("h2").all_text_contents() == ["Word senses", "Geometry", "Probe for upos", "Comparison"]
     assert page.locator("#section-2 .legendtext").all_text_contents()[:2] == ["probe", "task"]
+    saved = {}
     for kind in ("PNG", "SVG"):
         with page.expect_download() as download:
             page.get_by_role("button", name=kind).first.click()
-        content = download.value.path().read_bytes()
-        assert (
-            content.startswith(b"\x89PNG")
-            if kind == "PNG"
-            else "mouse, Layer 3" in "".join(ElementTree.XML(content).itertext())
-        )
+        saved[kind] = download.value.path().read_bytes()
+    assert "mouse, Layer 3" in "".join(ElementTree.XML(saved["SVG"]).itertext())
+    pixels = imread(io.BytesIO(saved["PNG"]))[:, :, :3]
+    assert (np.abs(pixels - to_rgb(PALETTE[0])).max(axis=2) < 0.25).sum() > 100  # the first sense's dots
 
 
-def test_figures_are_saved_and_words_are_suggested(cli, made, tmp_path):
+def test_figures_are_saved_and_words_are_suggested(cli, made, drawn, tmp_path):
     command = "report", made.store.path, "-o", tmp_path / "a.html", "--layers", 3, "--figures", tmp_path / "new"
     assert cli(*command, "--where", "text=mouse").code == 0
     names = sorted(path.name for path in (tmp_path / "new").iterdir())
     assert names == [f"{stem}.{kind}" for stem in ("01-senses-of-mouse", "02-geometry") for kind in ("png", "svg")]
+    assert sum(map(len, drawn[0]["Layer 3, raw"].dots)) == len(made.store.select(text="mouse"))
     assert "--overwrite" in cli(*command).err
 
 
@@ -180,3 +185,20 @@ def test_the_studies_of_position_and_attention_are_drawn(browser, bert, made, tm
         titles = ["Absolute position", "Position embeddings", "Word reordering", "Attention", "Fine-tuning for long"]
         assert page.locator("h2").all_text_contents() == titles
         assert page.locator(".plot").count() == page.locator(".plot.js-plotly-plot").count() > 20
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"rows": "5"}, "not a whole Geometry: Expected `int`, got `str` - at `$.rows`"),
+        ({"transformed": {"zscore": [{}]}}, "missing required field"),
+        ({"result": "Probe"}, "not a whole Probe"),
+        ({"result": "Search"}, "not a whole result"),
+        ({"format": 2}, "format 2, and this release reads up to 1. Upgrade"),
+    ],
+)
+def test_a_saved_result_is_checked_against_the_type_that_it_names(cli, made, write, tmp_path, edit, message):
+    saved = json.loads(cli("geometry", made.store.path, "--layers", 1, "--json").out)
+    assert (saved["result"], saved["format"]) == ("Geometry", 1)
+    result = cli("report", "-o", tmp_path / "a.html", "--results", write("x.json", json.dumps(saved | edit)))
+    assert (result.code, message in result.err) == (2, True)

@@ -217,3 +217,37 @@ def test_stats_combine_layers(treebank):
     nouns = store.select(upos="NOUN")
     norms = np.linalg.norm(nouns.vectors(1) + nouns.vectors(2), axis=1)
     assert (combined.layer, combined.mean_norm) == ("sum(1-2)", pytest.approx(norms.mean()))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "place"),
+    [
+        (r'"rows": \d+', '"rows": "5"', "parts[0].rows"),
+        (r'"rows": \d+', '"rows": -5', "parts[0].rows"),
+        (r'"layers": \[.*?\]', '"layers": "all"', "options.layers"),
+        (r'"layers": \[.*?\]', '"layers": []', "options.layers"),
+        (r'"unit": "word"', '"unit": "clause"', "options.unit"),
+        (r'"unit": "word"', '"unit": "span"', "--spans"),
+        (r'"unit": "word"', '"unit": "word", "mask": true', "unknown field `mask`"),
+        (r'"format": 1', '"format": "1"', "format"),
+        (r'"format": 1', '"format": 0', "format"),
+        (r'"backend": "\w+",', "", "`backend`"),
+    ],
+)
+def test_an_edited_manifest_is_refused_by_its_field(store, cli, tmp_path, old, new, place):
+    manifest = shutil.copytree(store.path, tmp_path / "copy") / "manifest.json"
+    manifest.write_text(re.sub(old, new, manifest.read_text(), count=1, flags=re.S))
+    result = cli("info", manifest.parent)
+    assert (result.code, place in result.err, "Restore it" in result.err) == (2, True, True)
+
+
+@pytest.mark.parametrize("edit", [{"counts": {"rows": "5"}}, {"files": {}}, {"files": {"../rows": 1}}])
+def test_a_part_with_an_edited_marker_is_missing(store, tmp_path, edit):
+    marker = shutil.copytree(store.path, tmp_path / "copy") / "done/part-00000000.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | edit))
+    assert layertap.info(tmp_path / "copy").missing_parts == (0,)
+
+
+def test_a_later_release_opens_an_earlier_format(store, monkeypatch):
+    monkeypatch.setattr("layertap_engine.store.folder.FORMAT_VERSION", 2)
+    assert layertap.open(store.path).rows == store.rows

@@ -15,7 +15,7 @@ import layertap_kernels
 from layertap_engine.config.taps import Tap
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Network
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 from layertap_engine.system.publish import checksum, publish_text, remove_drafts
 from layertap_kernels.cache import cache_root, source_key
 

@@ -3,22 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from layertap_engine.backends.device import DeviceBackend
-from layertap_engine.backends.gpu import PREFERENCE, open_on_gpu
-from layertap_engine.backends.guard import FAST_LIMIT, by_layer, native_errors
-from layertap_engine.backends.native.backend import NATIVE, NativeBackend
-from layertap_engine.backends.native.weights import NativeWeights
-from layertap_engine.backends.onnx.backend import ONNX, OnnxBackend
-from layertap_engine.backends.protocol import Abilities, Backend, batch_tokens_for
-from layertap_engine.backends.torch.backend import TORCH, open_torch_runner
-from layertap_engine.backends.transformers import TRANSFORMERS, TransformersBackend
 from layertap_engine.config.choices import BackendName, Device
 from layertap_engine.config.options import Options
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import InputError, LayertapError
+from layertap_engine.system.errors import InputError, LayertapError, log
 from layertap_engine.system.gpus import device_kind, parse_device
-from layertap_engine.system.log import log
+from .device import DeviceBackend
+from .gpu import PREFERENCE, open_on_gpu
+from .guard import FAST_LIMIT, by_layer, native_errors
+from .native.backend import NATIVE, NativeBackend
+from .native.weights import NativeWeights
+from .onnx.backend import ONNX, OnnxBackend
+from .protocol import Abilities, Backend, batch_tokens_for
+from .torch.backend import TORCH, open_torch_runner
+from .transformers import TRANSFORMERS, TransformersBackend
 
 BACKENDS: dict[BackendName, Abilities] = {"native": NATIVE, "onnx": ONNX, "torch": TORCH, "transformers": TRANSFORMERS}
 """In order of preference on a CPU."""

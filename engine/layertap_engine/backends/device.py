@@ -7,13 +7,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from layertap_engine.backends.protocol import Finished
 from layertap_engine.config.options import Options
-from layertap_engine.system.errors import LayertapError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import LayertapError, log
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.moments import Moments
+from .protocol import Finished
 
 GPU_BATCH_TOKENS = 1 << 17
 """Counted with every input as long as the longest. A whole block of sentences then fits in one batch."""

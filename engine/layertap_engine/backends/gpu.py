@@ -3,17 +3,16 @@
 from collections.abc import Collection
 from importlib import metadata
 
-from layertap_engine.backends.device import GPU_BATCH_TOKENS, DeviceBackend, Runner
-from layertap_engine.backends.guard import EXACT_LIMIT, FAST_LIMIT, device_errors
-from layertap_engine.backends.protocol import Backend
-from layertap_engine.backends.torch.backend import open_torch_runner
-from layertap_engine.backends.transformers import TransformersBackend
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import LayertapError
+from layertap_engine.system.errors import LayertapError, log
 from layertap_engine.system.extras import require
-from layertap_engine.system.log import log
+from .device import GPU_BATCH_TOKENS, DeviceBackend, Runner
+from .guard import EXACT_LIMIT, FAST_LIMIT, device_errors
+from .protocol import Backend
+from .torch.backend import open_torch_runner
+from .transformers import TransformersBackend
 
 PREFERENCE: tuple[BackendName, ...] = ("torch", "onnx", "transformers")
 """One that has been measured on a GPU goes first. Neither has, and more of torch's path runs in the CPU tests."""
@@ -55,6 +54,6 @@ def likely_backend(able: Collection[BackendName]) -> BackendName:
 def _runner(model: Model, options: Options, name: BackendName, gpu: int, half: bool) -> Runner:
     if name == "torch":
         return open_torch_runner(model, options, gpu, half=half)
-    from layertap_engine.backends.onnx.cuda import OnnxRunner  # it imports onnx, which takes over a second
+    from .onnx.cuda import OnnxRunner  # it imports onnx, which takes over a second
 
     return OnnxRunner(model, options, gpu, half=half)

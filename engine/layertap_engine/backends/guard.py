@@ -7,23 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from layertap_engine.backends.cache import cached_file, model_key, variant_key
-from layertap_engine.backends.device import DeviceBackend
-from layertap_engine.backends.native.backend import NativeBackend
-from layertap_engine.backends.native.weights import NativeWeights
-from layertap_engine.backends.onnx.backend import OnnxBackend
-from layertap_engine.backends.protocol import Backend
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import Tap, taps_of
 from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.models.model import Model
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 from layertap_engine.system.publish import publish_text, publishing
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.moments import Moments
 from layertap_kernels.pooling import pool
 from layertap_kernels.ragged import places
+from .cache import cached_file, model_key, variant_key
+from .device import DeviceBackend
+from .native.backend import NativeBackend
+from .native.weights import NativeWeights
+from .onnx.backend import OnnxBackend
+from .protocol import Backend
 
 FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
 _FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean square
@@ -36,17 +36,13 @@ def native_errors(model: Model, options: Options, weights: NativeWeights, thread
     def write(path: Path) -> None:
         log.info("Checking the native back end against float32 for %s. This happens once.", model.card.name)
         batch = _sample(model)
-        backends: list[Backend] = [
-            OnnxBackend(model, taps, maximum=False),
-            NativeBackend(weights, taps, maximum=False),
-        ]
+        backends: list[Backend] = [OnnxBackend(model, taps, maximum=False), NativeBackend(weights, taps, maximum=False)]
         with ThreadPoolExecutor(threads) as workers:
             expected, found = workers.map(lambda backend: backend.run(batch), backends)
         publish_text(path, json.dumps(np.hypot(_errors(found, expected, batch), _FLOAT16_ERROR).tolist()))
 
-    errors = json.loads(
-        cached_file(f"native/{model_key(model)}/error-{variant_key(model.network, taps)}.json", write).read_text()
-    )
+    name = f"native/{model_key(model)}/error-{variant_key(model.network, taps)}.json"
+    errors = json.loads(cached_file(name, write).read_text())
     return [errors[taps.index(tap)] for tap in options.taps]
 
 
@@ -74,9 +70,8 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
         for layer, (values, moments) in enumerate(zip(found, finished.moments, strict=True)):
             true = Moments.of(values)
             pairs = [(moments.deviations, true.deviations), (moments.unit_squares, true.unit_squares)]
-            pairs += (
-                [(finished.vectors[layer].astype(np.float64), values.astype(np.float64))] if finished.vectors else []
-            )
+            if finished.vectors:
+                pairs.append((finished.vectors[layer].astype(np.float64), values.astype(np.float64)))
             if not all(np.linalg.norm(ours - theirs) <= FAST_LIMIT * np.linalg.norm(theirs) for ours, theirs in pairs):
                 errors[layer] = np.inf
     return by_layer(np.hypot(errors, _FLOAT16_ERROR * (options.precision == "fast")).tolist(), options)

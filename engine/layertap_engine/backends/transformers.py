@@ -4,7 +4,6 @@ from typing import cast
 
 import numpy as np
 
-from layertap_engine.backends.protocol import Abilities
 from layertap_engine.config.options import Options
 from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import TorchModule
@@ -13,6 +12,7 @@ from layertap_engine.system.gpus import require_cuda_torch
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats
 from layertap_kernels.pooling import pool
+from .protocol import Abilities
 
 TRANSFORMERS = Abilities("module", sites=("layer",))
 

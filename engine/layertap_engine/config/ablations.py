@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from layertap_engine.config.taps import listed
 from layertap_engine.system.errors import InputError
+from .choices import listed
 
 Ablate = str | Iterable[str]
 

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, SupportsIndex, get_args
 
-from layertap_engine.config.names import find_name
 from layertap_engine.system.errors import InputError
+from .names import find_name
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 
@@ -51,3 +51,13 @@ def split_where(clauses: Iterable[str]) -> dict[str, list[str]]:
         name, equals, value = clause.partition("=")
         values.setdefault(find_name(name, values) or name, []).extend([value] if equals else [])
     return values
+
+
+def as_list(values: object) -> list[Any]:
+    """One value, or several."""
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str | bytes) else [values]
+
+
+def listed(values: object) -> list[str]:
+    """The items of `a,b`, or of a list of such strings."""
+    return [item for value in as_list(values) for item in str(value).split(",")]

@@ -22,7 +22,7 @@ from typing import (
     get_origin,
 )
 
-from layertap_engine.config.choices import check_choice, check_whole
+from .choices import check_choice, check_whole
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from layertap_engine.config.ablations import Ablate
-from layertap_engine.config.choices import (
+from .ablations import Ablate
+from .choices import (
     DEFAULT_MODEL,
     BackendName,
     Device,
@@ -23,9 +23,9 @@ from layertap_engine.config.choices import (
     Where,
     WordRule,
 )
-from layertap_engine.config.declare import Flags, argument, flag
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import SITES, Sites
+from .declare import Flags, argument, flag
+from .layers import Layers
+from .taps import SITES, Sites
 
 SITE_NAMES = ",".join(SITES)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import SupportsIndex
 
 from layertap_engine.system.errors import InputError
+from .choices import as_list
 
 Layers = str | int | Iterable[int]
 Layer = int | str
@@ -26,7 +27,7 @@ def parse_layers(layers: Layers, depth: int) -> tuple[int, ...]:
     malformed = InputError(f"Cannot read --layers {layers!r}. Write all, a list (0,6,12), a range (9-12) or -1.")
     chosen: set[int] = set()
     if not isinstance(layers, str):
-        for layer in layers if isinstance(layers, Iterable) else [layers]:
+        for layer in as_list(layers):
             if not isinstance(layer, SupportsIndex):
                 raise malformed
             chosen.add(resolve(operator.index(layer)))

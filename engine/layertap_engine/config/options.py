@@ -4,9 +4,9 @@ from typing import Annotated
 
 import msgspec
 
-from layertap_engine.config.choices import DType, Long, Match, OnError, Pool, Precision, Special, Unit, WordRule
-from layertap_engine.config.taps import Site, Tap, taps_of
 from layertap_engine.system.errors import InputError
+from .choices import DType, Long, Match, OnError, Pool, Precision, Special, Unit, WordRule
+from .taps import Site, Tap, taps_of
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 NOT_EMPTY = msgspec.Meta(min_length=1)

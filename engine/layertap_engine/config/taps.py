@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple, Protocol, get_args
 
 from layertap_engine.system.errors import InputError
+from .choices import listed
 
 Site = Literal["layer", "attn_out", "mlp_out", "neurons"]
 Sites = str | Iterable[str]
@@ -55,9 +56,3 @@ def parse_sites(sites: Sites, available: Iterable[Site] = SITES) -> tuple[Site, 
         raise InputError(f"--sites cannot be {unknown[0]!r}. Write all, or some of: {','.join(SITES)}.")
     names |= {*available} if "all" in names else set()
     return tuple(site for site in SITES if site in names)
-
-
-def listed(values: object) -> list[str]:
-    """The items of `a,b`, or of a list of such strings."""
-    several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    return [item for value in several for item in str(value).split(",")]

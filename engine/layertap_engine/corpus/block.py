@@ -15,13 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from layertap_engine.config.choices import WordRule
-from layertap_engine.corpus.readers.conllu import TidyLabels
-from layertap_engine.corpus.record import MAX_COLUMNS, Record
-from layertap_engine.corpus.values import common_type, convert, to_array
-from layertap_engine.corpus.words import locate_all_words
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners
+from .readers.conllu import TidyLabels
+from .record import MAX_COLUMNS, Record
+from .values import common_type, convert, to_array
+from .words import locate_all_words
 
 BLOCK_CHARACTERS = 1 << 16
 """Records are tokenized a block at a time, which bounds the memory that it takes."""

@@ -16,15 +16,14 @@ from typing import IO, Any
 from layertap_engine.config.choices import Inputs
 from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.config.options import Recorded
-from layertap_engine.corpus.paths import STANDARD_INPUT, expand, names_files
-from layertap_engine.corpus.readers.fields import Columns, Row, read_fields
-from layertap_engine.corpus.readers.formats import detect_format, read_file
-from layertap_engine.corpus.readers.objects import read_objects
-from layertap_engine.corpus.readers.source import Source, check_encoding
-from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.corpus.spans import SpanFinder
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
+from .paths import STANDARD_INPUT, expand, names_files
+from .readers.fields import Columns, Row, read_fields
+from .readers.formats import detect_format, read_file
+from .readers.objects import read_objects
+from .readers.source import Source, check_encoding
+from .record import Fault, Item, Record
+from .spans import SpanFinder
 
 _PYTHON = "The corpus"
 

@@ -13,10 +13,10 @@ import xxhash
 from layertap_engine.config.choices import Match, WordRule, split_where
 from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Reading
-from layertap_engine.corpus.block import column_name
-from layertap_engine.corpus.record import Content, Record
-from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError
+from .block import column_name
+from .record import Content, Record
+from .words import locate_words
 
 _GROUP_CHARACTERS = 1 << 18
 _MAX_PATTERN = 20_000

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from layertap_engine.config.choices import PathLike
-from layertap_engine.corpus.readers.formats import format_by_name
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
+from .readers.formats import format_by_name
 
 STANDARD_INPUT = Path("-")
 
@@ -51,10 +50,7 @@ def _corpus_files(folder: Path) -> list[Path]:
 def _walk(folder: Path) -> Iterator[Path]:
     """Leaves out hidden files, what `datasets` saves beside its rows, and stores, which may be this run's own."""
     names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
-    if ((folder / "tmp").is_dir() and any((folder / "tmp").glob("layertap.*"))) or {
-        "manifest.json",
-        "records",
-    } <= names:
+    if {"manifest.json", "records"} <= names or any(folder.glob("tmp/layertap.*")):
         return
     if "dataset_info.json" in names:
         names -= {"dataset_info.json", "state.json"}

@@ -8,9 +8,9 @@ from typing import Any
 
 from layertap_engine.config.choices import WordRule
 from layertap_engine.config.names import find_name
-from layertap_engine.corpus.record import Fault, Record, Span
-from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError
+from .record import Fault, Record, Span
+from .words import locate_words
 
 TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
 _SHAPE = 'Give BIO tags, or objects such as {"start": 0, "end": 2, "label": "PER"}.'

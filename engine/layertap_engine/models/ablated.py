@@ -13,10 +13,10 @@ import numpy as np
 import xxhash
 
 from layertap_engine.config.ablations import OF_THE_INPUT, ablated_heads
-from layertap_engine.models.model import Model
-from layertap_engine.models.network import Norm, Tensor
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
+from .model import Model
+from .network import Norm, Tensor
 
 _DEVIATION = 0.02  # BERT and GPT-2 start their training from this
 

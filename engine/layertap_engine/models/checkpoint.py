@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from layertap_engine.models.network import Linear, Norm, Tensor
 from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.system.extras import require
 from layertap_kernels.arrays import Floats
+from .network import Linear, Norm, Tensor
 
 Config = Mapping[str, Any]
 """A model's config.json."""

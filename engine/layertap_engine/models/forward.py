@@ -7,8 +7,8 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from layertap_engine.config.taps import Tap
-from layertap_engine.models.network import Activation, Block, Embeddings, Linear, Network, Norm
 from layertap_kernels.arrays import Floats
+from .network import Activation, Block, Embeddings, Linear, Network, Norm
 
 X = TypeVar("X")
 

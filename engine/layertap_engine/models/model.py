@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from layertap_engine.config.options import Count, Options, Recorded
-from layertap_engine.models.families.registry import FAMILIES
-from layertap_engine.models.network import Network
-from layertap_engine.models.torch_module import TorchModule
 from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.tokenizer import Tokenizer
+from .families.registry import FAMILIES
+from .network import Network
+from .torch_module import TorchModule
 
 Form = Literal["network", "module"]
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from layertap_engine.system.errors import InputError, LayertapError, first_line
+from layertap_engine.system.errors import InputError, LayertapError, first_line, log
 from layertap_engine.system.extras import require
-from layertap_engine.system.log import log
 from layertap_kernels.arrays import Bools, Floats, Ints
 
 _USUAL_LENGTH = 512

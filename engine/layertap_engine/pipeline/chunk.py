@@ -10,7 +10,6 @@ import pyarrow as pa
 from layertap_engine.backends.protocol import Finisher
 from layertap_engine.config.ablations import OF_THE_INPUT
 from layertap_engine.config.choices import Pool
-from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_column
 from layertap_engine.system.errors import InputError
@@ -19,6 +18,7 @@ from layertap_engine.tokenize.rows import Rows
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import narrow
 from layertap_kernels.moments import Moments
+from .extractor import Extractor
 
 CHUNK_BYTES, GPU_CHUNK_BYTES = 48 << 20, 384 << 20
 

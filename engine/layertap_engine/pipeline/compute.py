@@ -14,11 +14,11 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from layertap_engine.pipeline.chunk import Chunk, JobResult, cut_chunks
-from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.summary import Summary
 from layertap_engine.tokenize.batch import Job
 from layertap_engine.tokenize.rows import lay_out_rows
+from .chunk import Chunk, JobResult, cut_chunks
+from .extractor import Extractor
 
 BACKLOG = 3
 """Batches that wait for each core while a chunk is written."""

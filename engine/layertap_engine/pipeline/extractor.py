@@ -17,10 +17,10 @@ from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.models.ablated import ablated
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.model import Model
-from layertap_engine.pipeline.settle import settle_options
 from layertap_engine.store.manifest import Request
 from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
 from layertap_engine.system.hardware import processor_name, usable_threads
+from .settle import settle_options
 
 MOST_LANES = 8
 

@@ -7,23 +7,23 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
+from rich import filesize
+
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import Corpus, open_corpus
-from layertap_engine.pipeline.compute import Advance
-from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.launchers.launcher import Launcher
-from layertap_engine.pipeline.launchers.local import LocalLauncher
-from layertap_engine.pipeline.plan import plan_store, restore_records
-from layertap_engine.pipeline.resume import as_planned, inherited, matching_store
 from layertap_engine.store.claim import claim, existing_store
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import working
 from layertap_engine.store.manifest import Request
-from layertap_engine.system.errors import InputError, LayertapError, first_line
-from layertap_engine.system.log import log
-from layertap_engine.system.sizes import readable_size
+from layertap_engine.system.errors import InputError, LayertapError, first_line, log
+from .compute import Advance
+from .extractor import Extractor
+from .launchers.launcher import Launcher
+from .launchers.local import LocalLauncher
+from .plan import plan_store, restore_records
+from .resume import as_planned, inherited, matching_store
 
 _FIXED_ROW_BYTES = 33  # record, index, start, end, segment, position, n_tokens and the text's offset
 
@@ -53,7 +53,7 @@ def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) ->
 def _launcher(flags: ExtractFlags) -> AbstractContextManager[Launcher]:
     if not flags.ray:
         return nullcontext(LocalLauncher())
-    from layertap_engine.pipeline.launchers.ray import connect
+    from .launchers.ray import connect
 
     return connect(flags.ray, flags.threads)
 
@@ -100,10 +100,8 @@ class _Extraction:
                     self._compute(store, missing, extractor)
         except OSError as error:
             kept = "Finished parts are kept: fix this, and run the command again without --overwrite."
-            raise LayertapError(
-                f"Cannot write {path}: {os.strerror(error.errno) if error.errno else first_line(error)}. "
-                + (kept if store else "Fix this, and run the command again.")
-            ) from error
+            remedy = kept if store else "Fix this, and run the command again."
+            raise LayertapError(f"Cannot write {path}: {first_line(error)}. {remedy}") from error
         if self._shard or self._flags.plan:
             self._report(store)
         return store
@@ -161,6 +159,6 @@ def _expected_size(store: StoreFolder, parts: Sequence[int], rows: int, extracto
     if expected > (free := shutil.disk_usage(store.path).free):
         log.warning(
             "%s needs about %s, and its disk has %s free. Make room, or choose fewer --layers.",
-            *(store.path, readable_size(expected), readable_size(free)),
+            *(store.path, filesize.decimal(expected), filesize.decimal(free)),
         )
-    return readable_size(expected)
+    return filesize.decimal(expected)

@@ -16,8 +16,6 @@ import pyarrow as pa
 
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.corpus.corpus import Corpus
-from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.scan import CorpusScan
 from layertap_engine.store.claim import clear
 from layertap_engine.store.commit import publish_batches
 from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_path
@@ -26,6 +24,8 @@ from layertap_engine.store.manifest import Part, Request, to_text
 from layertap_engine.system.errors import InputError
 from layertap_engine.system.publish import publish_text, publishing
 from layertap_kernels.arrays import Doubles, Ints
+from .extractor import Extractor
+from .scan import CorpusScan
 
 PART_BYTES = 256 << 20
 PART_CHARACTERS = 1 << 20

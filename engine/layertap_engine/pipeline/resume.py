@@ -9,13 +9,12 @@ from layertap_engine.backends.choose import Placement
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
-from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.claim import existing_store
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest, Request
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, gpu_count
-from layertap_engine.system.log import log
+from .extractor import Extractor
 
 
 def inherited(flags: ExtractFlags, manifest: Manifest) -> ExtractFlags:

@@ -11,15 +11,15 @@ from filelock import BaseFileLock
 
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import Corpus
-from layertap_engine.pipeline.compute import Advance, ChunkResult, compute, compute_pool
-from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.scan import CorpusScan
 from layertap_engine.store.commit import commit_part
 from layertap_engine.store.contents import MemoryContents
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import discard, lock_part
 from layertap_engine.store.manifest import Part
 from layertap_engine.store.summary import Summary
+from .compute import Advance, ChunkResult, compute, compute_pool
+from .extractor import Extractor
+from .scan import CorpusScan
 
 
 def run_parts(

@@ -13,13 +13,12 @@ from layertap_engine.corpus.block import BlockSchema, blocks_of, kept_words, tex
 from layertap_engine.corpus.corpus import Corpus, Skipped
 from layertap_engine.corpus.filters import Filter
 from layertap_engine.corpus.spans import SpanFinder
-from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.manifest import Manifest, Part, Request
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.rows import count_rows, tokens_for_planning
 from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Ints
+from .extractor import Extractor
 
 
 class CorpusScan:

@@ -8,8 +8,7 @@ from layertap_engine.config.layers import parse_layers
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import parse_sites
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 
 
 def settle_options(model: Model, flags: ExtractFlags) -> Options:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_files
-from layertap_engine.store.locks import DRAFTS, discard, has_workers
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.publish import remove_drafts
+from .folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_files
+from .locks import DRAFTS, discard, has_workers
 
 _LOCK = "layertap.lock"
 _OWNER = "layertap.planning"  # vouches for a folder while it has no manifest

@@ -7,13 +7,13 @@ from typing import Any
 import pyarrow as pa
 
 from layertap_engine.config.choices import Format
-from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.locks import DRAFTS
-from layertap_engine.store.manifest import Marker, Written, to_text
-from layertap_engine.store.summary import Summary, moments_to_arrow
-from layertap_engine.store.tables import write_batches
 from layertap_engine.system.errors import LayertapError
 from layertap_engine.system.publish import checksum, publish_text, publishing
+from .folder import StoreFolder
+from .locks import DRAFTS
+from .manifest import Marker, Written, to_text
+from .summary import Summary, moments_to_arrow
+from .tables import write_batches
 
 
 def commit_part(

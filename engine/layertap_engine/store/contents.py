@@ -9,11 +9,11 @@ from typing import Protocol
 import pyarrow as pa
 
 from layertap_engine.corpus.corpus import Skipped
-from layertap_engine.store.manifest import Manifest
-from layertap_engine.store.summary import Summary
-from layertap_engine.store.tables import to_matrix
 from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
+from .manifest import Manifest
+from .summary import Summary
+from .tables import to_matrix
 
 
 @dataclass(frozen=True)

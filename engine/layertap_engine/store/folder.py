@@ -12,14 +12,14 @@ import msgspec
 import pyarrow as pa
 
 from layertap_engine.corpus.corpus import Skipped
-from layertap_engine.store.contents import Piece
-from layertap_engine.store.manifest import FORMAT_VERSION, Manifest, Marker
-from layertap_engine.store.summary import Summary, moments_from_arrow
-from layertap_engine.store.tables import MatrixReader, read_batches, read_schema
 from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
+from .contents import Piece
+from .manifest import FORMAT_VERSION, Manifest, Marker
+from .summary import Summary, moments_from_arrow
+from .tables import MatrixReader, read_batches, read_schema
 
 MANIFEST = "manifest.json"
 SKIPPED = "skipped.jsonl"

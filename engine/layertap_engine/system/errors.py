@@ -1,4 +1,9 @@
-"""The errors that layertap raises on purpose. Each message is one line, and names the place and the remedy."""
+"""What layertap tells its user: errors and notices. Each is one line, and names the place and the remedy."""
+
+import logging
+import os
+
+log = logging.getLogger("layertap")
 
 
 class LayertapError(Exception):
@@ -11,4 +16,6 @@ class InputError(LayertapError, ValueError):
 
 def first_line(error: BaseException) -> str:
     """Another library's complaint, cut to fit in one of ours."""
+    if isinstance(error, OSError) and error.errno:
+        return os.strerror(error.errno)
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -3,14 +3,9 @@
 from importlib import import_module
 from typing import Any
 
-from layertap_engine.system.errors import InputError
+from .errors import InputError
 
-_PACKAGES = {
-    "torch": '"torch>=2.11" "transformers>=5"',
-    "plot": "matplotlib plotly",
-    "hdf5": "h5py",
-    "ray": "ray",
-}
+_PACKAGES = {"torch": '"torch>=2.11" "transformers>=5"', "plot": "matplotlib plotly", "hdf5": "h5py", "ray": "ray"}
 
 
 def require(module: str, reason: str, extra: str = "torch") -> Any:

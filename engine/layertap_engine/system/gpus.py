@@ -5,8 +5,8 @@ import functools
 import re
 import sys
 
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.extras import require
+from .errors import InputError
+from .extras import require
 
 
 def gpu_count() -> int:

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from layertap_engine.corpus.block import text_lengths, word_counts, word_spans
-from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import covered, offsets_of, owners
+from .tokens import Tokens
 
 
 @dataclass(frozen=True)

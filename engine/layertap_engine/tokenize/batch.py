@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from layertap_engine.tokenize.rows import Rows
-from layertap_engine.tokenize.tokens import Tokens
-from layertap_engine.tokenize.windows import Windows
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, places, ranges
+from .rows import Rows
+from .tokens import Tokens
+from .windows import Windows
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_engine.tokenize.align import Alignment
-from layertap_engine.tokenize.tokens import FIRST, LEAD, Tokens
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import covered, offsets_of, owners, places, ranges
+from .align import Alignment
+from .tokens import FIRST, LEAD, Tokens
 
 
 def shuffled(tokens: Tokens, alignment: Alignment, keys: NDArray[np.uint64], seed: int) -> tuple[Tokens, Ints]:

@@ -9,14 +9,14 @@ import xxhash
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import kept_words, place_of, text_columns, word_counts
 from layertap_engine.system.errors import InputError
-from layertap_engine.tokenize.align import Alignment
-from layertap_engine.tokenize.rearrange import alone, shuffled
-from layertap_engine.tokenize.tokenizer import Tokenizer
-from layertap_engine.tokenize.tokens import Tokens
-from layertap_engine.tokenize.units import sentence_units, span_units, token_units, word_units
-from layertap_engine.tokenize.windows import Stretches, Windows
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners, places
+from .align import Alignment
+from .rearrange import alone, shuffled
+from .tokenizer import Tokenizer
+from .tokens import Tokens
+from .units import sentence_units, span_units, token_units, word_units
+from .windows import Stretches, Windows
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
-from layertap_engine.tokenize.tokens import BETWEEN, FIRST, LEAD, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners, ranges
+from .tokens import BETWEEN, FIRST, LEAD, SECOND, TRAIL, Tokens
 
 
 @dataclass(frozen=True)
@@ -108,11 +108,8 @@ class Tokenizer:
         bases = offsets_of(sizes)
         token_words = np.searchsorted(bases, spans[:, 0], "right") - 1
         lengths = np.bincount(token_words, minlength=len(distinct))
-        tokens, firsts, starts = (
-            ranges(offsets_of(lengths)[words], lengths[words]),
-            offsets_of(counts),
-            offsets_of(sizes[words]),
-        )
+        tokens = ranges(offsets_of(lengths)[words], lengths[words])
+        firsts, starts = offsets_of(counts), offsets_of(sizes[words])
         shifts = starts[:-1] - np.repeat(starts[firsts[:-1]], counts) - bases[words]
         return (
             np.diff(offsets_of(lengths[words])[firsts]),

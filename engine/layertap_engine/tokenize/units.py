@@ -16,11 +16,11 @@ from layertap_engine.corpus.block import (
     word_counts,
     word_spans,
 )
-from layertap_engine.tokenize.align import Alignment
-from layertap_engine.tokenize.tokenizer import Tokenizer
-from layertap_engine.tokenize.tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, ranges
+from .align import Alignment
+from .tokenizer import Tokenizer
+from .tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Self
 
 import numpy as np
 
-from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import owners, places
+from .tokens import Tokens
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,7 @@ from layertap_engine.config.choices import Inputs
 from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.corpus import Skipped, open_corpus
 from layertap_engine.corpus.record import Record
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The flags that the studies share."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from layertap.views.choices import Combine
 from layertap_engine.config.choices import PathLike, Where
@@ -8,9 +8,6 @@ from layertap_engine.config.declare import Flags, argument, flag, like
 from layertap_engine.config.flags import SITE_NAMES, ExtractFlags
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
-
-if TYPE_CHECKING:
-    from layertap.stores.store import Store
 
 TRANSFORMS = (
     "zscore, center, abtt[:K] (removes K components, by default width/100), whiten[:K] (keeps K, by default all) "
@@ -21,7 +18,7 @@ TRANSFORMS = (
 class SpaceFlags(Flags):
     """Which of a store's vectors are read."""
 
-    store: "Store | PathLike" = argument("A store, or its path.")
+    store: Any = argument("A store, or its path.")
     layers: Layers = like(ExtractFlags)
     sites: Sites | None = flag(None, f"all, or some of {SITE_NAMES}. By default the store's first.", "SITES")
     combine: Combine | None = flag(None, "Make one vector of the layers. Otherwise each stands alone.")

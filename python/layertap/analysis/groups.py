@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap.features.examples import column_of
+from layertap.features.examples import check_labels, column_of
 from layertap.views.view import View
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Ints
@@ -24,10 +24,7 @@ class Groups:
     @classmethod
     def of(cls, view: View, rows: Ints, column: str, flag: str) -> Self:
         values = column_of(view.whole, column, flag).take(rows)
-        if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
-            raise InputError(
-                f'The column "{column}" holds {values.type}. Choose a --{flag} with one value in each row.'
-            )
+        check_labels(values, column, flag)
         values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
         distinct = pc.unique(values.filter(pc.invert(values.is_null(nan_is_null=True))))
         distinct = distinct.filter(pc.not_equal(distinct.cast(pa.large_string()), ""))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from layertap.analysis.flags import SpaceFlags
 from layertap.features.gather import BLOCK_VALUES, Gatherer, recipe_for
 from layertap.stores.store import Store, scaling_for
 from layertap.views.choices import Combine, Transform
@@ -12,6 +11,7 @@ from layertap.views.view import Scaling, View
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.layers import Layer, format_layers
 from layertap_engine.config.taps import Site, place_name
+from .flags import SpaceFlags
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,7 @@ from layertap.stores.store import Store, view_of
 from layertap.views.compatibility import check_alike, record_texts, warn_of_overlap
 from layertap.views.view import View
 from layertap_engine.config.choices import PathLike, Where
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 
 SPLITS = ("train", "dev", "test")
 HELD_OUT = 0.1

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, parse_device, require_cuda_torch
-from layertap_engine.system.log import log
 from layertap_kernels.arrays import Ints
 
 _SORTED_BATCHES = 20

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from layertap.analysis.flags import WorkFlags
 from layertap.output.progress import Step, progress
 from layertap_engine.system.extras import require
-from layertap_engine.system.hardware import usable_threads
+from layertap_engine.system.hardware import torch_threads, usable_threads
+from .flags import WorkFlags
 
 Result = TypeVar("Result")
 
@@ -73,9 +73,8 @@ class Workers:
 def workers(heading: str, total: int, flags: WorkFlags, *, torch: bool = False) -> Iterator[Workers]:
     with ExitStack() as stack:
         if torch:
-            module = require("torch", "This probe trains a network")
-            stack.callback(module.set_num_threads, module.get_num_threads())
-            module.set_num_threads(1)
+            require("torch", "This probe trains a network")
+            stack.enter_context(torch_threads(1))
         stack.enter_context(threadpool_limits(1, "blas"))
         yield Workers(
             flags.threads or usable_threads(), stack.enter_context(progress(heading, total, quiet=flags.quiet))

@@ -12,10 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from layertap.benchmark.cpu_rates import CpuRates
-from layertap.benchmark.flags import BenchFlags
-from layertap.benchmark.gpu_rates import GpuRates
-from layertap.benchmark.random_bert import save_random_bert
 from layertap_engine.config.choices import DEFAULT_MODEL, BackendName, Device, PathLike, Precision
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import CorpusFlags, ExtractFlags
@@ -30,11 +26,14 @@ from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.plan import plan_store
 from layertap_engine.pipeline.run import run_parts
 from layertap_engine.store.claim import claim
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import gpu_name, parse_device, require_cuda_torch
 from layertap_engine.system.hardware import processor_name
-from layertap_engine.system.log import log
 from layertap_kernels.arrays import Ints
+from .cpu_rates import CpuRates
+from .flags import BenchFlags
+from .gpu_rates import GpuRates
+from .random_bert import save_random_bert
 
 _WORKLOADS = {"sentences": (4, 24), "paragraphs": (80, 200)}  # words in a record
 _ROUNDS = 3

@@ -1,18 +1,15 @@
 """The `attention` command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import decimal, show_json, table
 from layertap.studies.attention.flags import AttentionFlags
 from layertap_engine.config.ablations import ablated_name
-
-if TYPE_CHECKING:
-    from layertap import Attention, Head
+from .flags import command
+from .show import decimal, show_json, table
 
 
 @command(AttentionFlags)
@@ -29,7 +26,7 @@ def attention(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show)(layertap.attention(**options))
 
 
-def _show(result: "Attention") -> None:
+def _show(result: "layertap.Attention") -> None:
     click.echo(f"{result.records:,} records, {result.tokens:,} tokens")
     masses = ["special", "first", "itself", "previous", "following", *["segment"] * result.paired]
     for model in result.models:
@@ -46,7 +43,7 @@ def _show(result: "Attention") -> None:
         table([["", *numbers], *rows.values()], ">" * (1 + len(numbers)))
 
 
-def _row(head: "Head", masses: list[str]) -> list[str]:
+def _row(head: "layertap.Head", masses: list[str]) -> list[str]:
     pattern = max(head.patterns, key=head.patterns.__getitem__)
     figures = [*(decimal(getattr(head, name)) for name in masses), decimal(head.entropy, 2), decimal(head.distance, 1)]
     return [f"{head.layer}.{head.head}", *figures, f"{pattern} {head.patterns[pattern]:.0%}"]

@@ -1,16 +1,13 @@
 """The `bench` command."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
 from layertap.benchmark.flags import BenchFlags
-from layertap.cli.flags import command
-from layertap.cli.show import show_json, table
-
-if TYPE_CHECKING:
-    from layertap import Bench
+from .flags import command
+from .show import show_json, table
 
 
 @command(BenchFlags)
@@ -22,7 +19,7 @@ def bench(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show)(layertap.bench(**options))
 
 
-def _show(bench: "Bench") -> None:
+def _show(bench: "layertap.Bench") -> None:
     lines = {
         "model": f"{bench.model}, {bench.backend} back end, ready in {bench.startup_seconds:.1f} s",
         "processor": f"{bench.processor}, {bench.threads} thread{'s' * (bench.threads > 1)}",

@@ -2,17 +2,17 @@
 
 import click
 
-from layertap.cli.attention import attention
-from layertap.cli.bench import bench
-from layertap.cli.exports import convert, export_onnx
-from layertap.cli.extract import extract, info
-from layertap.cli.finetune import finetune
-from layertap.cli.geometry import compare, geometry
-from layertap.cli.position import position
-from layertap.cli.probe import probe
-from layertap.cli.report import report
-from layertap.cli.senses import senses
-from layertap.cli.stats import stats
+from .attention import attention
+from .bench import bench
+from .exports import convert, export_onnx
+from .extract import extract, info
+from .finetune import finetune
+from .geometry import compare, geometry
+from .position import position
+from .probe import probe
+from .report import report
+from .senses import senses
+from .stats import stats
 
 _STUDIES = stats, probe, geometry, senses, compare, position, attention, finetune
 

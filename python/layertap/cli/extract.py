@@ -1,22 +1,19 @@
 """The `extract` and `info` commands, which both end by describing a store."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import click
+from rich import filesize
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import show_json, table
-from layertap.cli.startup import load_engine
 from layertap.stores.flags import InfoFlags
 from layertap_engine.config.ablations import SEEDED
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
-from layertap_engine.system.sizes import readable_size
-
-if TYPE_CHECKING:
-    from layertap import Info
+from .flags import command
+from .show import show_json, table
+from .startup import load_engine
 
 
 @command(ExtractFlags)
@@ -48,7 +45,7 @@ def info(as_json: bool, **options: Any) -> None:
         )
 
 
-def _show(info: "Info") -> None:
+def _show(info: "layertap.Info") -> None:
     counts, options = info.counts, cast(dict[str, Any], info.options)
     state = "complete" if info.damaged_parts is None else "complete, and every checksum matches"
     if info.damaged_parts:
@@ -61,7 +58,7 @@ def _show(info: "Info") -> None:
     settings = ("pool", "special", "word_rule", "long", "max_length", "precision")
     lines = {
         "store": f"{info.path} ({state})",
-        "files": f"{readable_size(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
+        "files": f"{filesize.decimal(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
         "input": _few(info.inputs),
         "model": info.model + (f" at {info.revision[:12]}" if info.revision else ""),
         "back end": f"{info.backend} on {info.device}, "

@@ -1,17 +1,14 @@
 """The `finetune` command."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import decimal, show_json, split_sizes, table
 from layertap.studies.finetune.flags import FinetuneFlags
-
-if TYPE_CHECKING:
-    from layertap import Finetuned
+from .flags import command
+from .show import decimal, show_json, split_sizes, table
 
 
 @command(FinetuneFlags)
@@ -29,7 +26,7 @@ def finetune(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show)(layertap.finetune(**options))
 
 
-def _show(result: "Finetuned") -> None:
+def _show(result: "layertap.Finetuned") -> None:
     lines = {
         "task": result.task + (f" of {result.target}" if result.target else ""),
         "model": result.model + ", without position embeddings" * bool(result.ablate),

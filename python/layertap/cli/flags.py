@@ -7,7 +7,7 @@ from typing import Any, get_args
 import click
 
 from layertap_engine.config.declare import Flag, Flags, dashed
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 
 
 def command(flags: type[Flags], name: str | None = None) -> Callable[[Callable[..., Any]], click.Command]:

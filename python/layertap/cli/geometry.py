@@ -1,19 +1,16 @@
 """The `geometry` and `compare` commands."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import ISOTROPIC, decimal, printable, show_json, table
 from layertap.studies.geometry.flags import CompareFlags, GeometryFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
-
-if TYPE_CHECKING:
-    from layertap import Comparison, Geometry, LayerGeometry, WordCosine
+from .flags import command
+from .show import ISOTROPIC, decimal, printable, show_json, table
 
 
 @command(GeometryFlags)
@@ -45,7 +42,7 @@ def compare(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show_comparison)(layertap.compare(**options))
 
 
-def _show_geometry(result: "Geometry") -> None:
+def _show_geometry(result: "layertap.Geometry") -> None:
     from layertap.studies.geometry.results import variants_of
 
     click.echo(f"{result.rows:,} rows. Words seen {result.min_count} times or more: {result.words:,}")
@@ -65,7 +62,7 @@ def _show_geometry(result: "Geometry") -> None:
         table([["layer", *variants], *rows_by_layer], ">" * (1 + len(variants)))
 
 
-def _show_measures(name: str, layers: Sequence["LayerGeometry"]) -> None:
+def _show_measures(name: str, layers: Sequence["layertap.LayerGeometry"]) -> None:
     most = len(layers[0].r2)
     heads = "layer", "anisotropy", "top dim (share)", "r² less 1", f"r² less {most}", "IsoScore"
     rows = [(*heads, "self-similarity", "intra-sentence", "explainable")]
@@ -87,12 +84,10 @@ def _show_measures(name: str, layers: Sequence["LayerGeometry"]) -> None:
     table(rows, ">" * 9)
 
 
-def _show_comparison(result: "Comparison") -> None:
+def _show_comparison(result: "layertap.Comparison") -> None:
     stores = [f"{store} ({model})" for store, model in zip(result.stores, result.models, strict=True)]
-    table(
-        [("first", stores[0]), ("second", stores[1]), ("rows", f"{result.rows:,}, {transform_name(result.transform)}")],
-        "<<",
-    )
+    shared = f"{result.rows:,}, {transform_name(result.transform)}"
+    table([("first", stores[0]), ("second", stores[1]), ("rows", shared)], "<<")
     rows = [
         (
             place_name(one) + f" and {one.second_layer}" * (one.layer != one.second_layer),
@@ -115,5 +110,5 @@ def _adjusted(value: float | None, adjusted: float | None) -> str:
     return "-" if value is None else f"{decimal(value)} ({decimal(adjusted)})"
 
 
-def _words(words: Iterable["WordCosine"]) -> str:
+def _words(words: Iterable["layertap.WordCosine"]) -> str:
     return "  ".join(f"{printable(word.word)[:24]} {word.cosine:z.2f}" for word in words)

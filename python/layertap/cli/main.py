@@ -6,9 +6,8 @@ from typing import NoReturn
 
 import click
 
-from layertap.cli.commands import commands
-from layertap_engine.system.errors import InputError, LayertapError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, LayertapError, log
+from .commands import commands
 
 
 class _Notices(logging.Handler):

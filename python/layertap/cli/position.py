@@ -1,18 +1,15 @@
 """The `position` command."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import decimal, show_json, split_sizes, table, within
 from layertap.studies.position.flags import PositionFlags
 from layertap_engine.config.ablations import ablated_name
 from layertap_engine.config.taps import place_name
-
-if TYPE_CHECKING:
-    from layertap import PositionEmbeddings, PositionProbe, Reordering
+from .flags import command
+from .show import decimal, show_json, split_sizes, table, within
 
 
 @command(PositionFlags)
@@ -36,7 +33,7 @@ def position(as_json: bool, **options: Any) -> None:
         _show_reordering(result)
 
 
-def _show_probe(result: "PositionProbe") -> None:
+def _show_probe(result: "layertap.PositionProbe") -> None:
     lines = {
         "model": ablated_name(result.model, result.ablate),
         "examples": split_sizes(result.examples),
@@ -48,7 +45,7 @@ def _show_probe(result: "PositionProbe") -> None:
     table([("layer", "accuracy [95%]", "MI"), *rows], ">>>")
 
 
-def _show_tables(result: "PositionEmbeddings") -> None:
+def _show_tables(result: "layertap.PositionEmbeddings") -> None:
     click.echo(f"The first {result.positions} positions. Guessing the middle one is off by {result.guess_mae:.1f}.\n")
     rows = [
         (
@@ -67,7 +64,7 @@ def _show_tables(result: "PositionEmbeddings") -> None:
         table([("first", "second", "neighbours in common"), *overlaps], "<<>")
 
 
-def _show_reordering(result: "Reordering") -> None:
+def _show_reordering(result: "layertap.Reordering") -> None:
     table([("model", ablated_name(result.model, result.ablate)), ("examples", split_sizes(result.examples))], "<<")
     scores = {f"{one.site} {one.layer}": one.scores for one in result.layers}
     scores |= {f"{name}, from scratch": score for name, score in result.scratch.items()} | {"chance": result.chance}

@@ -1,17 +1,14 @@
 """The `probe` command."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import show_json, split_sizes, table, within
 from layertap.studies.probe.flags import ProbeFlags
 from layertap_engine.config.taps import place_name
-
-if TYPE_CHECKING:
-    from layertap import LayerProbe, Probe, StructuralProbe
+from .flags import command
+from .show import show_json, split_sizes, table, within
 
 
 @command(ProbeFlags)
@@ -34,7 +31,7 @@ def probe(as_json: bool, **options: Any) -> None:
         _show_trees(result)
 
 
-def _show_bits(result: "Probe") -> None:
+def _show_bits(result: "layertap.Probe") -> None:
     lines = {
         "probe": f"{result.probe}, for {result.target} ({result.classes} classes) from {result.kind} features",
         "examples": split_sizes(result.examples),
@@ -64,7 +61,7 @@ def _show_bits(result: "Probe") -> None:
         table([("control", "layer", "accuracy", "H(T|R)", "gain [95%]", last), *cells], "<>>>>>")
 
 
-def _cells(layer: "LayerProbe") -> dict[str, str]:
+def _cells(layer: "layertap.LayerProbe") -> dict[str, str]:
     cells = {
         "layer": place_name(layer),
         "accuracy [95%]": within(layer.accuracy, layer.accuracy_interval),
@@ -78,7 +75,7 @@ def _cells(layer: "LayerProbe") -> dict[str, str]:
     return cells
 
 
-def _show_trees(result: "StructuralProbe") -> None:
+def _show_trees(result: "layertap.StructuralProbe") -> None:
     lines = {
         "probe": f"structural, of rank {result.rank}",
         "sentences": split_sizes(result.sentences),

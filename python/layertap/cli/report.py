@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import show_path
 from layertap.reporting.flags import ReportFlags
+from .flags import command
+from .show import show_path
 
 
 @command(ReportFlags)

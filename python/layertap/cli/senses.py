@@ -1,19 +1,16 @@
 """The `senses` command."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import decimal, printable, show_json, table
 from layertap.studies.senses.flags import SensesFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
-
-if TYPE_CHECKING:
-    from layertap import LayerSenses, Occurrence, Senses
+from .flags import command
+from .show import decimal, printable, show_json, table
 
 _REACH = 55
 
@@ -33,7 +30,7 @@ def senses(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show)(layertap.senses(**options))
 
 
-def _show(result: "Senses") -> None:
+def _show(result: "layertap.Senses") -> None:
     what = "labelled words" if result.word is None else printable(result.word)
     click.echo(f"{result.occurrences:,} occurrences of {what}, {transform_name(result.transform)}")
     if result.tested:
@@ -56,7 +53,7 @@ def _show(result: "Senses") -> None:
         _show_change(last)
 
 
-def _figures(layer: "LayerSenses") -> dict[str, str]:
+def _figures(layer: "layertap.LayerSenses") -> dict[str, str]:
     cells = {"layer": place_name(layer)}
     if layer.senses:
         cells |= {"senses": str(len(layer.senses)), "silhouette": decimal(layer.silhouette)}
@@ -69,7 +66,7 @@ def _figures(layer: "LayerSenses") -> dict[str, str]:
     return cells
 
 
-def _quote(heading: str, occurrences: Sequence["Occurrence"]) -> None:
+def _quote(heading: str, occurrences: Sequence["layertap.Occurrence"]) -> None:
     if occurrences:
         click.echo(f"\n{heading}")
         rows = [
@@ -78,12 +75,12 @@ def _quote(heading: str, occurrences: Sequence["Occurrence"]) -> None:
         table(rows, "><<<")
 
 
-def _line(one: "Occurrence") -> str:
+def _line(one: "layertap.Occurrence") -> str:
     before, after = "…" * (len(one.before) > _REACH) + one.before[-_REACH:], one.after[:_REACH]
     return printable(f"{before}[{one.text}]{after}{'…' * (len(one.after) > _REACH)}")
 
 
-def _show_change(layer: "LayerSenses") -> None:
+def _show_change(layer: "layertap.LayerSenses") -> None:
     heads = ["group", "count", "distance within", *(f"sense {number}" for number in range(len(layer.senses)))]
     rows = [
         [printable(group.name), f"{group.count:,}", decimal(group.distance), *map(decimal, group.shares)]

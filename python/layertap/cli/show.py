@@ -4,14 +4,12 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+import layertap
 from layertap.output.serialise import to_json
-
-if TYPE_CHECKING:
-    from layertap import Sizes
 
 ISOTROPIC = 0.005
 
@@ -28,7 +26,7 @@ def decimal(value: float | None, places: int = 3) -> str:
     return "-" if value is None else f"{value:z.{places}f}"
 
 
-def split_sizes(sizes: "Sizes") -> str:
+def split_sizes(sizes: "layertap.Sizes") -> str:
     return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
 
 

@@ -1,18 +1,15 @@
 """The `stats` command."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import layertap
-from layertap.cli.flags import command
-from layertap.cli.show import ISOTROPIC, show_json, table
 from layertap.studies.stats.flags import StatsFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
-
-if TYPE_CHECKING:
-    from layertap import Stats
+from .flags import command
+from .show import ISOTROPIC, show_json, table
 
 
 @command(StatsFlags)
@@ -25,7 +22,7 @@ def stats(as_json: bool, **options: Any) -> None:
     (show_json if as_json else _show)(layertap.stats(**options))
 
 
-def _show(stats: "Stats") -> None:
+def _show(stats: "layertap.Stats") -> None:
     click.echo(f"{stats.rows:,} rows, {transform_name(stats.transform)}\n")
     rows = [("layer", "anisotropy", "mean norm", "top dimensions (share of the anisotropy)")]
     for layer in stats.layers:

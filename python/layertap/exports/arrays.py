@@ -10,11 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from layertap.exports.selected import BLOCK_VALUES, Selected
 from layertap_engine.config.choices import Format
 from layertap_engine.store.tables import to_column, write_batches
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
+from .selected import BLOCK_VALUES, Selected
 
 
 def write_table(selected: Selected, path: Path, file_format: Format) -> None:

@@ -4,12 +4,11 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from layertap.exports.selected import Selected
 from layertap.views.choices import Combine
 from layertap.views.view import View
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.decimals import decimal_rows
+from .selected import Selected
 
 
 def layers_for_bert_jsonl(

@@ -2,12 +2,6 @@
 
 from pathlib import Path
 
-from layertap.exports.arrays import write_npz, write_table
-from layertap.exports.bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
-from layertap.exports.flags import ConvertFlags, Export
-from layertap.exports.neurox import check_neurox, write_neurox
-from layertap.exports.projector import check_folder, points_of, write_projector
-from layertap.exports.selected import Selected
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.output.files import check_output, writing
 from layertap.output.progress import progress
@@ -17,8 +11,13 @@ from layertap_engine.config.choices import DType, PathLike, Where, check_whole
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
+from .arrays import write_npz, write_table
+from .bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
+from .flags import ConvertFlags, Export
+from .neurox import check_neurox, write_neurox
+from .projector import check_folder, points_of, write_projector
+from .selected import Selected
 
 
 @takes(ConvertFlags)

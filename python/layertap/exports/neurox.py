@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from layertap.exports.selected import Selected
 from layertap.views.view import View
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.extras import require
-from layertap_engine.system.log import log
 from layertap_kernels.arrays import Ints
+from .selected import Selected
 
 
 def check_neurox(view: View) -> Any:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from layertap.exports.flags import ExportOnnxFlags
 from layertap_engine.backends.onnx.graph import trace
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import takes
@@ -11,6 +10,7 @@ from layertap_engine.config.taps import taps_of
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.system.errors import InputError, LayertapError
 from layertap_engine.system.publish import publish_text
+from .flags import ExportOnnxFlags
 
 _GRAPH, _WEIGHTS, _TOKENIZER = "model.onnx", "model.onnx.data", "tokenizer.json"
 

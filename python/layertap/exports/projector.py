@@ -7,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from layertap.exports.selected import Selected
 from layertap.output.files import check_output, writing
 from layertap.views.view import View
 from layertap_engine.config.taps import SITES
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.decimals import decimal_rows
+from .selected import Selected
 
 MAX_POINTS = 100_000
 METADATA, CONFIG = "metadata.tsv", "projector_config.pbtxt"

@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap.features.pairs import Pairs
 from layertap.views.choices import Exclude, Kind
 from layertap.views.view import View
-from layertap_engine.config.choices import check_choice
+from layertap_engine.config.choices import as_list, check_choice
 from layertap_engine.config.names import find_name
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Ints
+from .pairs import Pairs
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +48,7 @@ def settle_kind(kind: Kind | None, target: str | None, *, has_pairs: bool) -> Ki
 
 def excluded_labels(exclude: Exclude) -> list[str]:
     """As Arrow writes them, which is how they are compared."""
-    labels = exclude if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
-    return [str(label).lower() if isinstance(label, bool) else str(label) for label in labels]
+    return [str(label).lower() if isinstance(label, bool) else str(label) for label in as_list(exclude)]
 
 
 def find_examples(
@@ -70,10 +68,7 @@ def find_examples(
         labels = column_of(view.whole, target, "target", pairs.label_names if pairs else ()).take(rows[:, 0])
     wanted = np.ones(len(rows), bool) if view.mask is None else view.mask[rows[:, 0]]
     if labels is not None:
-        if pa.types.is_nested(labels.type) or pa.types.is_binary(labels.type):
-            raise InputError(
-                f'The column "{target}" holds {labels.type}. Choose a --target with one label in each row.'
-            )
+        check_labels(labels, target, "target")
         if exclusions := excluded_labels(exclude):
             unwanted = pc.is_in(texts := labels.cast(pa.string()), pa.array(exclusions))
             wanted, excluded = wanted & ~np.asarray(unwanted), pc.unique(texts.filter(unwanted)).to_pylist()
@@ -146,3 +141,8 @@ def column_of(view: View, target: str, flag: str, others: Iterable[str] = ()) ->
         return view.records[name].combine_chunks().take(np.searchsorted(view.records["record"], view.places[0]))
     known = ", ".join(dict.fromkeys([*others, *view.row_columns, *view.records.column_names]))
     raise InputError(f'{view.name} has no column named "{target}". Choose a --{flag} from: {known}.')
+
+
+def check_labels(values: pa.Array, column: str | None, flag: str) -> None:
+    if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
+        raise InputError(f'The column "{column}" holds {values.type}. Choose a --{flag} with one label in each row.')

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from layertap.features.examples import Examples
-from layertap.features.gather import Gatherer, shuffled_windows
 from layertap_engine.config.choices import check_whole
 from layertap_engine.system.errors import InputError
 from layertap_engine.system.extras import require
 from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Floats, Ints
+from .examples import Examples
+from .gather import Gatherer, shuffled_windows
 
 Labels = NDArray[Any]
 
@@ -89,16 +89,15 @@ class Features:
         Floating-point labels stay as they are.
         """
         require("torch", "A Dataset is a part of torch", "torch")
-        from layertap.features.torch_dataset import FeatureDataset
+        from .torch_dataset import FeatureDataset
 
         targets = self.y
         if targets is not None and (classes is not None or targets.dtype.kind != "f"):
             places = {label: place for place, label in enumerate(self.classes if classes is None else classes)}
             if strays := [label for label in self.classes.tolist() if label not in places]:
                 raise InputError(f"The label {strays[0]!r} is not in `classes`. Give the labels of all splits.")
-            targets = np.array([places[label] for label in self.classes], np.int64)[
-                np.searchsorted(self.classes, targets)
-            ]
+            numbers = np.array([places[label] for label in self.classes], np.int64)
+            targets = numbers[np.searchsorted(self.classes, targets)]
         gather = Gatherer(self._gather.view, self._gather.layers, self._gather.recipe, scattered=True)
         return FeatureDataset(gather, self._examples.rows, targets)
 

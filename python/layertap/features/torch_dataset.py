@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from layertap.features.gather import Gatherer
 from layertap_kernels.arrays import Ints
+from .gather import Gatherer
 
 
 class FeatureDataset(torch.utils.data.Dataset):  # type: ignore[misc]

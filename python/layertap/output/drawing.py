@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from layertap.output.charts import PALETTE, Dots, Heatmap, Lines, Sheet
-from layertap.output.files import writing
 from layertap_engine.system.extras import require
+from .charts import PALETTE, Dots, Heatmap, Lines, Sheet
+from .files import writing
 
 SUFFIXES = (".png", ".svg", ".pdf")
 _MOST_TICKS = 14

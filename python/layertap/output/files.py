@@ -38,5 +38,4 @@ def writing(path: Path) -> Iterator[Path]:
         with publishing(path) as draft:
             yield draft
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else first_line(error)
-        raise LayertapError(f"Cannot write {path}: {reason}. Make room, or choose another path.") from error
+        raise LayertapError(f"Cannot write {path}: {first_line(error)}. Make room, or choose another path.") from error

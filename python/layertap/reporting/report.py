@@ -12,10 +12,6 @@ from layertap.analysis.workers import workers
 from layertap.output.charts import PALETTE, Sheet, ticks_of
 from layertap.output.drawing import draw, figure_class
 from layertap.output.files import check_output, writing
-from layertap.reporting.flags import ReportFlags
-from layertap.reporting.page import plotly_script, render_page
-from layertap.reporting.registry import SHEETS, load_result, sheet_of
-from layertap.reporting.sense_maps import map_sheet, sense_map, suggest_words
 from layertap.stores.store import Store, view_of
 from layertap.studies.geometry.geometry import fingerprint_of, geometry
 from layertap.studies.geometry.results import Geometry
@@ -23,11 +19,15 @@ from layertap.views.choices import Combine, Transform, transform_name
 from layertap.views.selection import words_in_order
 from layertap.views.transforms import TransformSpec
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.config.choices import Match, PathLike, Where
+from layertap_engine.config.choices import Match, PathLike, Where, as_list
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites, place_name
 from layertap_engine.system.errors import InputError
+from .flags import ReportFlags
+from .page import plotly_script, render_page
+from .registry import SHEETS, load_result, sheet_of
+from .sense_maps import map_sheet, sense_map, suggest_words
 
 MOST_WORDS = 40
 _FIGURE_FORMATS = (".png", ".svg")
@@ -125,7 +125,7 @@ def _write(path: Path, data: Mapping[str, object], drawn: Sequence[Sheet], names
 
 def _load(results: object) -> list[object]:
     loaded = []
-    for one in results if isinstance(results, Iterable) and not isinstance(results, str) else [results]:
+    for one in as_list(results):
         loaded.append(load_result(os.fspath(one)) if isinstance(one, str | os.PathLike) else one)
         if type(loaded[-1]) not in SHEETS:
             known = ", ".join(kind.__name__ for kind in SHEETS)

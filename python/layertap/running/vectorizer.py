@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 
 from layertap.features.gather import Gatherer, recipe_for
-from layertap.running.encoder import Encoder
 from layertap.stores.store import view_of
 from layertap.views.choices import Combine
 from layertap_engine.config.choices import Device, Long, PathLike, Pool, Precision, Special
@@ -17,6 +16,7 @@ from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
+from .encoder import Encoder
 
 
 class VectorizerFlags(ExtractFlags):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from layertap.stores.flags import InfoFlags
-from layertap.stores.store import Store, view_of
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.folder import StoreFolder, part_files
+from .flags import InfoFlags
+from .store import Store, view_of
 
 
 @dataclass(frozen=True)

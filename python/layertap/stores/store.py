@@ -22,8 +22,7 @@ from layertap_engine.config.choices import Inputs, PathLike, Where, check_choice
 from layertap_engine.config.layers import Layers, format_layers
 from layertap_engine.config.taps import Site
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
 

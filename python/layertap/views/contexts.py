@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap.views.view import View
-from layertap.views.vocabulary import LABEL_ROWS
 from layertap_kernels.arrays import Ints
+from .view import View
+from .vocabulary import LABEL_ROWS
 
 _REACH = 200
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from layertap.views.view import View
-from layertap.views.vocabulary import LABEL_ROWS
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import places
+from .view import View
+from .vocabulary import LABEL_ROWS
 
 
 def sample_groups(blocks: Iterable[tuple[Ints, Ints]], size: int, seed: int) -> tuple[Ints, Ints]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.choices import PathLike, Where, split_where
+from layertap_engine.config.choices import PathLike, Where, as_list, split_where
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
 from layertap_engine.system.errors import InputError
@@ -19,7 +19,7 @@ def matches(column: pa.ChunkedArray, name: str, wanted: object) -> Bools:
     if wanted is ...:
         return np.asarray(column.is_valid())
     try:
-        choices = pa.array(_alternatives(wanted)).cast(column.type)
+        choices = pa.array(as_list(wanted)).cast(column.type)
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(
             f"The column {name} holds {column.type}, and {wanted!r} is not one. Check the value."
@@ -31,8 +31,7 @@ def parse_where(where: Where) -> dict[str, object]:
     """Turn `COLUMN` and `COLUMN=VALUE` into keywords for `Store.select`. Values for one column are alternatives."""
     if isinstance(where, Mapping):
         return dict(where)
-    clauses = [where] if isinstance(where, str) else where
-    return {name: alternatives or ... for name, alternatives in split_where(clauses).items()}
+    return {name: alternatives or ... for name, alternatives in split_where(as_list(where)).items()}
 
 
 def where_clauses(where: Where) -> tuple[str, ...]:
@@ -41,7 +40,7 @@ def where_clauses(where: Where) -> tuple[str, ...]:
     for name, wanted in parse_where(where).items():
         if wanted is ...:
             clauses.add(name)
-        elif None in (values := _alternatives(wanted)) or not values:
+        elif None in (values := as_list(wanted)) or not values:
             raise InputError(f"Extraction cannot keep the rows that lack {name}. Use Store.select afterwards.")
         else:
             clauses.update(f"{name}={value}" for value in values)
@@ -67,7 +66,3 @@ def words_in_order(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
     if not (found := tuple(dict.fromkeys(filter(None, stripped)))):
         raise InputError("--words names no word. Write mouse,bank or @FILE, or leave it out.")
     return found
-
-
-def _alternatives(wanted: object) -> list[object]:
-    return list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes) else [wanted]

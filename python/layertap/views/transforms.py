@@ -7,14 +7,13 @@ from typing import Self
 
 import numpy as np
 
-from layertap.views.compatibility import random_seed, warn_of_ablations
-from layertap.views.view import Scaling, View
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Doubles
 from layertap_kernels.covariance import Covariance
 from layertap_kernels.moments import Moments
+from .compatibility import random_seed, warn_of_ablations
+from .view import Scaling, View
 
 _ALIASES = {"centre": "center", "all-but-the-top": "abtt"}
 _ROGUES = 3
@@ -69,11 +68,8 @@ class TransformSpec:
             if (rows := moments[missing[0]].count) < (1 if self.kind in ("zscore", "center") else 2):
                 raise InputError(f"{source.name} has {rows} valid rows to take statistics from. Fit on another store.")
             if self.kind == "whiten" and rows < 2 * (kept := self.count or source.width):
-                log.warning(
-                    "Whitening %d dimensions on %d rows fits their noise. Keep fewer with whiten:K, or use --fit-on.",
-                    kept,
-                    rows,
-                )
+                remedy = "Keep fewer with whiten:K, or use --fit-on."
+                log.warning("Whitening %d dimensions on %d rows fits their noise. %s", kept, rows, remedy)
             for layer in missing:
                 source.fits[str(self), layer] = self._fit_layer(source, layer, moments[layer])
         return {layer: source.fits[str(self), layer] for layer in layers}

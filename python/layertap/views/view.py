@@ -7,8 +7,6 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from layertap.views.command import extract_command
-from layertap.views.selection import matches
 from layertap_engine.config.layers import Layers, format_layers, parse_layers
 from layertap_engine.config.names import find_name
 from layertap_engine.config.taps import Site, Sites, Tap, parse_sites, taps_of
@@ -20,6 +18,8 @@ from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import widen
 from layertap_kernels.moments import Moments
+from .command import extract_command
+from .selection import matches
 
 _BATCH_VALUES = 1 << 23
 

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap.views.view import View
-from layertap_engine.config.choices import Match, check_choice
+from layertap_engine.config.choices import Match
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.filters import word_key
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Ints
+from .view import View
 
 LABEL_ROWS = 1 << 16
 
@@ -22,7 +22,6 @@ class Vocabulary:
     """The words of a view's valid rows, numbered from the commonest. Memory goes by the words, not the rows."""
 
     def __init__(self, view: View, match: Match, only: Iterable[str] | None = None) -> None:
-        check_choice("match", match, Match)
         if not (column := find_name("lemma" if match == "lemma" else "text", view.row_columns)):
             raise InputError(f"{view.name} has no lemma column. Use --match casefold, or extract a treebank.")
         self.view, self.match, self.column = view, match, column

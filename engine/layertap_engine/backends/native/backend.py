@@ -10,7 +10,6 @@ from typing import cast
 
 import numpy as np
 
-from layertap_engine.backends.native.weights import NativeWeights
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
 from layertap_engine.config.taps import Tap
 from layertap_engine.models.forward import Forward
@@ -26,6 +25,7 @@ from layertap_kernels.pooling import pool
 from layertap_kernels.product import multiply
 from layertap_kernels.ragged import covered, offsets_of
 from layertap_kernels.tiles import Variant, best_variant
+from .weights import NativeWeights
 
 NATIVE = Abilities(
     "network", gpu=False, exact=False, lacks=lambda: None if best_variant() else "an x86 processor with AVX2"

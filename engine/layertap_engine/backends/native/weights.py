@@ -7,14 +7,14 @@ from typing import Any
 from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, model_key
-from layertap_engine.backends.native.array_file import map_arrays, write_arrays
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Linear, Network, Tensor
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 from layertap_kernels.arrays import Floats
 from layertap_kernels.buffers import pad_columns
 from layertap_kernels.operands import Operands, pack_weights
 from layertap_kernels.quantise import BLOCK, GROUP
+from .array_file import map_arrays, write_arrays
 
 _PACKED = ("values", "scales", "cross")
 

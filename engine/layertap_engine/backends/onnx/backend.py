@@ -9,7 +9,7 @@ from layertap_engine.backends.cache import cached_file, model_key, variant_key
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
 from layertap_engine.config.taps import Tap, taps_of
 from layertap_engine.models.model import Model
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats
 from layertap_kernels.pooling import pool
@@ -65,13 +65,13 @@ def _cached_graph(model: Model, taps: Sequence[Tap]) -> tuple[Path, Path]:
 
     # The writers import onnx themselves: that takes over a second, and a warm cache does not need it.
     def write_weights(path: Path) -> None:
-        from layertap_engine.backends.onnx.graph import trace
+        from .graph import trace
 
         log.info("Exporting %s to ONNX. This happens once.", model.card.name)
         trace(model.network, taps_of([model.network.depth]), WEIGHTS).write_weights(path)
 
     def write_graph(path: Path) -> None:
-        from layertap_engine.backends.onnx.graph import trace
+        from .graph import trace
 
         trace(model.network, taps, WEIGHTS).write_graph(path)
 

@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, model_key
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of, results_of
-from layertap_engine.backends.onnx.backend import WEIGHTS, import_runtime, session_options
-from layertap_engine.backends.onnx.cuda_graph import trace_for_cuda
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import taps_of
 from layertap_engine.models.model import Model
@@ -22,6 +20,8 @@ from layertap_engine.system.errors import InputError, LayertapError, first_line
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import owners, ranges
+from .backend import WEIGHTS, import_runtime, session_options
+from .cuda_graph import trace_for_cuda
 
 PROVIDER = "CUDAExecutionProvider"
 _ATTENTION_KERNELS = 1 | 2 | 16  # flash, memory-efficient and plain. Those from TensorRT sum in float16
@@ -33,9 +33,8 @@ class OnnxRunner:
 
     def __init__(self, model: Model, options: Options, gpu: int, *, half: bool) -> None:
         def write_weights(path: Path) -> None:
-            trace_for_cuda(model.network, taps_of([model.network.depth]), options, WEIGHTS, half=half).write_weights(
-                path
-            )
+            whole = trace_for_cuda(model.network, taps_of([model.network.depth]), options, WEIGHTS, half=half)
+            whole.write_weights(path)
 
         check_runtime()
         folder = cached_file(f"onnx/{model_key(model)}-cuda{16 if half else 32}/{WEIGHTS}", write_weights).parent

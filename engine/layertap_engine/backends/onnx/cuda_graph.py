@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from layertap_engine.backends.onnx.graph import OnnxOps
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import Tap, by_width
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import Activation, Linear, Network, Norm
 from layertap_kernels.arrays import Floats
+from .graph import OnnxOps
 
 _INPUTS: dict[str, tuple[int, list[str | int]]] = {
     "input_ids": (TensorProto.INT64, ["tokens"]),
@@ -95,12 +95,8 @@ class CudaOps(OnnxOps):
         self._output(f"pieces from {first}", node("Gather", pooled, "pieces", axis=1), TensorProto.FLOAT, None)
         if not options.no_vectors:
             half = options.dtype == "float16"
-            self._output(
-                f"vectors from {first}",
-                self._cast(rows, half=half),
-                TensorProto.FLOAT16 if half else TensorProto.FLOAT,
-                None,
-            )
+            kind = TensorProto.FLOAT16 if half else TensorProto.FLOAT
+            self._output(f"vectors from {first}", self._cast(rows, half=half), kind, None)
 
     def _inputs(self) -> list[ValueInfoProto]:
         used = {name for node in self._nodes for name in node.input}

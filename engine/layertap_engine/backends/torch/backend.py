@@ -17,7 +17,7 @@ def open_torch_runner(model: Model, options: Options, gpu: int | None, *, half: 
     else:
         require_cuda_torch("--backend torch runs on the GPU")
     try:
-        from layertap_engine.backends.torch.runner import TorchRunner
+        from .runner import TorchRunner
 
         return TorchRunner(model.network, options, gpu, half=half)
     except (ImportError, RuntimeError) as error:

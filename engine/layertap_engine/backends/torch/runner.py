@@ -2,21 +2,22 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, results_of
-from layertap_engine.backends.torch.ops import TorchOps, indices_of, load_weights, measure
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import by_width
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import Network
 from layertap_engine.system.errors import LayertapError, first_line
+from layertap_engine.system.hardware import torch_threads
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Ints
+from .ops import TorchOps, indices_of, load_weights, measure
 
 
 class TorchRunner:
@@ -75,14 +76,8 @@ class Direct:
     def send(self, values: Ints) -> Any:
         return torch.from_numpy(values)
 
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        usual = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(usual)
+    def computing(self) -> AbstractContextManager[None]:
+        return torch_threads(1)
 
     def start_fetching(self, tensors: Sequence[Any]) -> Any:
         return tensors

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from layertap_engine.corpus.readers.fields import Row
-from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Fault
+from .fields import Row
+from .source import Source
 
 _ROWS = 256
 

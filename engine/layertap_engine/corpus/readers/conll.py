@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from layertap_engine.corpus.readers.sentences import Sentence, read_sentences
-from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault, Item, Record
 from layertap_engine.system.errors import InputError
+from .sentences import Sentence, read_sentences
+from .source import Source
 
 _NOT_A_WORD = re.compile(  # any other line that starts with # is a word
     r"-DOCSTART-(\s.*)?|# \w[\w. ]*=[^\t]*|# id .+|(?i:(words?|tokens?)\s+(\w+\s+)*(tags?|labels?|ner_tags))"

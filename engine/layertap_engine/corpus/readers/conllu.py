@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.corpus.readers.sentences import Sentence, read_tidy_sentences
-from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
+from .sentences import Sentence, read_tidy_sentences
+from .source import Source
 
 LABELS = ("lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 MAX_COMMENT_COLUMNS = 64

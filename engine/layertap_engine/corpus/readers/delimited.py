@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Self
 
 from layertap_engine.config.names import find_name
-from layertap_engine.corpus.readers.fields import TEXT_NAMES, Columns, Row, no_such_column
-from layertap_engine.corpus.readers.source import NumberedLines, Source
 from layertap_engine.corpus.record import MAX_COLUMNS, MAX_RECORD_BYTES, TOO_LARGE, Fault, size_of
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
+from .fields import TEXT_NAMES, Columns, Row, no_such_column
+from .source import NumberedLines, Source
 
 _HEADER_LINES = 50
 _SEPARATORS = ",;\t|"
@@ -26,6 +26,11 @@ class _Header:
     raw: str
     separator: str
     cells: list[str]
+
+    @classmethod
+    def of(cls, line: int, raw: str, separator: str) -> Self:
+        cells = next(csv.reader([raw], delimiter=separator, skipinitialspace=True), [])
+        return cls(line, raw, separator, [cell.strip() for cell in cells])
 
     @property
     def filled(self) -> int:
@@ -78,15 +83,7 @@ def _find_header(source: Source, usual_separator: str, columns: Columns) -> _Hea
             if lone:
                 break
             raise line
-        splits = [
-            _Header(
-                number,
-                line,
-                one,
-                [cell.strip() for cell in next(csv.reader([line], delimiter=one, skipinitialspace=True))],
-            )
-            for one in separators
-        ]
+        splits = [_Header.of(number, line, separator) for separator in separators]
         above = widest.filled if widest else 0
         widest = max(filter(None, [widest, *splits]), key=lambda header: header.filled)
         if naming := [header for header in splits if any(find_name(name, header.cells) for name in wanted)]:
@@ -108,8 +105,7 @@ def _find_header(source: Source, usual_separator: str, columns: Columns) -> _Hea
 def _first_full_line(source: Source, widest: _Header) -> _Header:
     """The likeliest header, to show in an error: the first line that is more than a title."""
     for number, line in islice(source.lines(), widest.line):
-        cells = [cell.strip() for cell in next(csv.reader([str(line)], delimiter=widest.separator), [])]
-        if (header := _Header(number, str(line), widest.separator, cells)).filled > 1:
+        if (header := _Header.of(number, str(line), widest.separator)).filled > 1:
             return header
     return widest
 

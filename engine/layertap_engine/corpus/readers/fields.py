@@ -7,8 +7,7 @@ from typing import Any
 
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Content, Fault, Item, Record, size_of
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 
 TEXT_NAMES = ("words", "text", "tokens", "sentence")
 _LOOK_AHEAD_ROWS, _LOOK_AHEAD_CHARACTERS = 200, 1 << 22

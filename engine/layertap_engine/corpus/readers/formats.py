@@ -5,16 +5,15 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from layertap_engine.corpus.readers.columnar import read_columnar
-from layertap_engine.corpus.readers.conll import looks_like_columns, read_conll
-from layertap_engine.corpus.readers.conllu import looks_like_conllu, read_conllu
-from layertap_engine.corpus.readers.delimited import read_delimited
-from layertap_engine.corpus.readers.fields import Columns, Row, read_fields
-from layertap_engine.corpus.readers.jsons import read_json, read_json_lines
-from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
+from .columnar import read_columnar
+from .conll import looks_like_columns, read_conll
+from .conllu import looks_like_conllu, read_conllu
+from .delimited import read_delimited
+from .fields import Columns, Row, read_fields
+from .jsons import read_json, read_json_lines
+from .source import Source
 
 _SUFFIXES = {
     "text": (".txt", ".text"),
@@ -52,11 +51,8 @@ def detect_format(source: Source, columns: Columns) -> str:
     if named in ("conllu", "parquet", "arrow"):
         return named
     head = source.head(_HEAD)
-    lines = [
-        line
-        for line in head.removeprefix("\ufeff").split("\n")[: 100 if len(head) < _HEAD else -1][:100]
-        if line.strip()
-    ]
+    whole = head.removeprefix("\ufeff").split("\n")[: None if len(head) < _HEAD else -1]
+    lines = list(filter(str.strip, whole[:100]))
     first = lines[0].strip() if lines else head.strip()
     opens_an_array = re.match(r"[\s\ufeff]*\[\s*(\{|\n)", head) or first == "["
     if named == "jsonl":
@@ -74,11 +70,8 @@ def detect_format(source: Source, columns: Columns) -> str:
     if re.match(r'[\s\ufeff]*\[\s*\{\s*"', head):
         return "json"
     cells = first.split("\t") if "\t" in first else re.split("[,;]", first) if " " not in first else []
-    if (
-        columns.text
-        or columns.pair
-        or (len(cells) > 1 and {"text", "sentence"} & {one.strip('"').lower() for one in cells})
-    ):
+    has_header = len(cells) > 1 and {"text", "sentence"} & {one.strip('"').lower() for one in cells}
+    if columns.text or columns.pair or has_header:
         return "csv"
     if len(lines) > 1 and all("\t" in line.strip() for line in lines):
         log.warning(

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from layertap_engine.corpus.readers.fields import Row
-from layertap_engine.corpus.readers.source import Cursor, Source
 from layertap_engine.corpus.record import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE, Fault
+from .fields import Row
+from .source import Cursor, Source
 
 TOO_DEEP = f"nests lists or objects over {MAX_NESTING} deep. Flatten it."
 SURROGATE = "holds a lone surrogate, which is half of a character. Fix the program that wrote it, or remove it."

@@ -6,10 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from layertap_engine.corpus.readers.fields import Row
-from layertap_engine.corpus.readers.jsons import TOO_DEEP, check_value
 from layertap_engine.corpus.record import Fault
 from layertap_engine.system.errors import InputError
+from .fields import Row
+from .jsons import TOO_DEEP, check_value
 
 _ROWS = 1024
 

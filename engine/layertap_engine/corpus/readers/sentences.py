@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 
-from layertap_engine.corpus.readers.source import NumberedLines, Source
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Fault, Item, Record, size_of
+from .source import NumberedLines, Source
 
 Sentence = list[tuple[int, str]]
 

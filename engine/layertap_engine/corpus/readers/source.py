@@ -22,6 +22,8 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     codecs.BOM_UTF8: "utf-8",
 }
 _CHUNK_CHARACTERS = 1 << 18
+_NUL = "holds a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le."
+_UNDECODED = "is not {} text. Name the file's encoding with --encoding, such as cp1252."
 
 NumberedLines = Iterator[tuple[int, str | Fault]]
 
@@ -50,9 +52,8 @@ class Source:
         except (Fault, LayertapError):
             raise
         except Exception as error:  # each decompressor has a kind of its own
-            reason = getattr(error, "strerror", None) or first_line(error)
             raise InputError(
-                f"Cannot read {self.name}: {reason}. Check that the file is whole and readable."
+                f"Cannot read {self.name}: {first_line(error)}. Check that the file is whole and readable."
             ) from error
 
     @contextmanager
@@ -113,21 +114,16 @@ class Cursor:
 
 def _fault_in(text: str, line: int, encoding: str) -> Fault | None:
     """`text` starts on `line`."""
-    place, reason = (
-        text.find("\0"),
-        "holds a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le.",
-    )
+    place, reason = text.find("\0"), _NUL
     try:
-        text.isascii() or text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError as error:
         if not 0 <= place < error.start:
-            place, reason = (
-                error.start,
-                f"is not {encoding} text. Name the file's encoding with --encoding, such as cp1252.",
-            )
-    return (
-        None if place < 0 else Fault(line + text.count("\n", 0, place), reason, opens_a_quote=text.count('"') % 2 == 1)
-    )
+            place, reason = error.start, _UNDECODED.format(encoding)
+    if place < 0:
+        return None
+    return Fault(line + text.count("\n", 0, place), reason, opens_a_quote=text.count('"') % 2 == 1)
 
 
 def check_encoding(encoding: str | None) -> None:

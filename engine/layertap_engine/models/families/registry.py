@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from layertap_engine.models.checkpoint import Config
-from layertap_engine.models.families.bert import read_bert, read_distilbert, read_electra, read_roberta
-from layertap_engine.models.families.gpt2 import read_gpt2
 from layertap_engine.models.network import Network
+from .bert import read_bert, read_distilbert, read_electra, read_roberta
+from .gpt2 import read_gpt2
 
 FAMILIES = "a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 model"
 """For messages."""

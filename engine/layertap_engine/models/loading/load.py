@@ -6,16 +6,15 @@ from typing import Any
 
 from layertap_engine.corpus.sample import sample_texts
 from layertap_engine.models.families.registry import read_network
-from layertap_engine.models.loading.fingerprint import fingerprint
-from layertap_engine.models.loading.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES, locate, read_json, weight_files
-from layertap_engine.models.loading.vocabulary import copy_tokenizer, load_tokenizer
 from layertap_engine.models.model import Model, ModelCard
 from layertap_engine.models.network import Network
 from layertap_engine.models.torch_module import TorchModule, load_module
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_kernels.arrays import Floats
+from .fingerprint import fingerprint
+from .hub import SENTENCEPIECE_FILES, TOKENIZER_FILES, locate, read_json, weight_files
+from .vocabulary import copy_tokenizer, load_tokenizer
 
 ABLATED_KEY = "layertap_ablate"
 """In the config.json of a checkpoint that `finetune` saved."""

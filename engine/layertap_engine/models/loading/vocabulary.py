@@ -6,11 +6,10 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from layertap_engine.models.loading.hub import SENTENCEPIECE_FILES, read_json
-from layertap_engine.system.errors import InputError, first_line
+from layertap_engine.system.errors import InputError, first_line, log
 from layertap_engine.system.extras import require
-from layertap_engine.system.log import log
 from layertap_engine.tokenize.tokenizer import Tokenizer
+from .hub import SENTENCEPIECE_FILES, read_json
 
 _NORMALIZER_SETTINGS = {
     "do_lower_case": "lowercase",

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.launchers.processes import run_with_children
 from layertap_engine.pipeline.resume import check_backend
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest
 from layertap_engine.system.gpus import device_kind, gpu_count
+from .processes import run_with_children
 
 
 class LocalLauncher:

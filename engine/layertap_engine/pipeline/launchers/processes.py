@@ -16,11 +16,10 @@ from typing import IO, cast
 
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.launchers.worker import Assignment, Worker
 from layertap_engine.pipeline.run import run_parts
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.system.errors import LayertapError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import LayertapError, log
+from .worker import Assignment, Worker
 
 _EXPECTED_ENDS = (0, 130, -signal.SIGTERM, -signal.SIGINT)
 

@@ -12,14 +12,13 @@ from layertap_engine.backends.choose import BACKENDS
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.launchers.worker import Assignment, Worker
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest
-from layertap_engine.system.errors import InputError, LayertapError, first_line
+from layertap_engine.system.errors import InputError, LayertapError, first_line, log
 from layertap_engine.system.extras import require
 from layertap_engine.system.gpus import device_kind
 from layertap_engine.system.hardware import usable_threads
-from layertap_engine.system.log import log
+from .worker import Assignment, Worker
 
 ATTEMPTS = 4
 _LOADING = -1  # where failures are counted by part, this stands for loading the model

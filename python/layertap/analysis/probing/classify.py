@@ -9,12 +9,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from layertap.analysis.probing.architecture import Architecture, architectures
-from layertap.analysis.probing.descent import Trained, descend
-from layertap.analysis.probing.inputs import ProbeInputs, Vectors, Words
-from layertap.analysis.probing.linear import LinearProbe, Predictor, Schedule, WordLinear
 from layertap.features.gather import blocks, shuffled_windows
 from layertap_kernels.arrays import Bools, Doubles, Ints
+from .architecture import Architecture, architectures
+from .descent import Trained, descend
+from .inputs import ProbeInputs, Vectors, Words
+from .linear import LinearProbe, Predictor, Schedule, WordLinear
 
 _FAIR_TRIAL = 40_000
 """A trial is not given up before it has seen this many examples."""
@@ -161,7 +161,7 @@ class ProbeTrainer:
             return WordLinear(inputs, log_prior)
         if schedule and self.device == "cpu":
             return LinearProbe(inputs.width, log_prior, schedule)
-        from layertap.analysis.probing.networks import Mlp, TorchLinear
+        from .networks import Mlp, TorchLinear
 
         if schedule:
             return TorchLinear(inputs.width, log_prior, schedule, self.device)

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from layertap.analysis.probing.architecture import Architecture
-from layertap.analysis.probing.classify import Labelled, ProbeTrainer
 from layertap.analysis.results import CodeLength
 from layertap_kernels.arrays import Ints
+from .architecture import Architecture
+from .classify import Labelled, ProbeTrainer
 
 PERCENTAGES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.25, 12.5, 25, 50, 100)
 

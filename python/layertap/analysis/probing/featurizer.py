@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layertap.analysis.flags import SpaceFlags
-from layertap.analysis.probing.inputs import Vectors, standardised
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces
 from layertap.analysis.splits import Split
 from layertap.features.gather import Gatherer, recipe_for
@@ -13,6 +12,7 @@ from layertap.views.choices import Join
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import View
 from layertap_engine.config.taps import Site
+from .inputs import Vectors, standardised
 
 
 @dataclass(frozen=True)

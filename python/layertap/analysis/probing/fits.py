@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from layertap.analysis.flags import WorkFlags
-from layertap.analysis.probing.classify import Labelled, Predictions, ProbeTrainer
-from layertap.analysis.probing.code_length import code_length
-from layertap.analysis.probing.inputs import ProbeInputs
-from layertap.analysis.probing.task import ProbeTask
 from layertap.analysis.results import CodeLength
 from layertap.analysis.training import torch_device
 from layertap.analysis.workers import workers
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 from layertap_kernels.arrays import Ints
+from .classify import Labelled, Predictions, ProbeTrainer
+from .code_length import code_length
+from .inputs import ProbeInputs
+from .task import ProbeTask
 
 
 @dataclass(frozen=True, eq=False)

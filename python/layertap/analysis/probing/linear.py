@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from layertap.analysis.probing.descent import averaging
-from layertap.analysis.probing.inputs import Bags, Words
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.softmax import adam_step, bag_logits, bag_steps, residuals
+from .descent import averaging
+from .inputs import Bags, Words
 
 Predictor = Callable[[Any], Floats]
 """From a batch of inputs to its logits."""

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from layertap.analysis.probing.architecture import Architecture
-from layertap.analysis.probing.descent import averaging
-from layertap.analysis.probing.inputs import Bags, ProbeInputs, Words
-from layertap.analysis.probing.linear import Predictor, Schedule
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.softmax import EPSILON, MOMENTUM
+from .architecture import Architecture
+from .descent import averaging
+from .inputs import Bags, ProbeInputs, Words
+from .linear import Predictor, Schedule
 
 _WORD_RATE_FACTOR = 10  # a word's embedding moves only in the steps that see it
 

@@ -7,18 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap.analysis.probing.bits import entropy
-from layertap.analysis.probing.inputs import UNKNOWN, Words
 from layertap.analysis.results import Sizes
 from layertap.analysis.splits import MAX_CLASSES, Split
 from layertap.features.features import class_numbers
 from layertap.views.compatibility import record_texts
 from layertap.views.view import View
 from layertap_engine.corpus.words import locate_words
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of
+from .bits import entropy
+from .inputs import UNKNOWN, Words
 
 
 class ProbeTask:

@@ -13,24 +13,22 @@ from layertap.analysis.corpora import open_records
 from layertap.analysis.saving import Saver
 from layertap.analysis.workers import workers
 from layertap.output.files import check_output
-from layertap.studies.attention.batches import BatchProfiler, Totals, tokens_of
-from layertap.studies.attention.flags import AttentionFlags
-from layertap.studies.attention.maps_file import maps_file
-from layertap.studies.attention.profile import MEASURES
-from layertap.studies.attention.results import PATTERNS, Attention, Head, HeadSimilarity, ModelAttention
-from layertap.studies.attention.sheet import attention_sheet
 from layertap_engine.config.ablations import Ablate, parse_ablations
-from layertap_engine.config.choices import InputFormat, Inputs, OnError, PathLike
+from layertap_engine.config.choices import InputFormat, Inputs, OnError, PathLike, as_list, listed
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import listed
 from layertap_engine.corpus.block import blocks_of, text_columns
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.rows import tokens_for_planning
+from .batches import BatchProfiler, Totals, tokens_of
+from .flags import AttentionFlags
+from .maps_file import maps_file
+from .profile import MEASURES
+from .results import PATTERNS, Attention, Head, HeadSimilarity, ModelAttention
+from .sheet import attention_sheet
 
 _MOST_MAPS = 100_000
 
@@ -71,10 +69,8 @@ def attention(
     with ExitStack() as stack:
         read = stack.enter_context(open_records(inputs, flags))
         count, tokens, truncated, paired = _count_tokens(blocks_of(read(), "punctuation"), extractors, kept)
-        profiler, file = (
-            BatchProfiler(extractors, chosen),
-            stack.enter_context(maps_file(path, chosen)) if path else None,
-        )
+        profiler = BatchProfiler(extractors, chosen)
+        file = stack.enter_context(maps_file(path, chosen)) if path else None
         pool = stack.enter_context(workers(f"Measuring attention on {tokens:,} tokens", tokens, flags))
         totals, tick = profiler.empty(), pool.ticker("attention")
         for block in blocks_of(read(), "punctuation"):
@@ -102,7 +98,7 @@ def _parse_records(records: str | int | Iterable[int] | None, maps: PathLike | N
 
 
 def _extractors(flags: AttentionFlags) -> list[Extractor]:
-    names = list(model) if isinstance(model := flags.model, Iterable) and not isinstance(model, str) else [model]
+    names = as_list(flags.model)
     if len(names) not in (1, 2) or not all(isinstance(name, str | os.PathLike) for name in names):
         raise InputError("Give --model once, or twice to compare two checkpoints: each time an id or a folder.")
     if "context" in (ablate := parse_ablations(flags.ablate)):

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from layertap.studies.attention.maps_file import MapsFile
-from layertap.studies.attention.profile import MEASURES, InputProfiler
-from layertap.studies.attention.results import PATTERNS
 from layertap_engine.backends.onnx.backend import OnnxBackend
 from layertap_engine.config.taps import taps_of
 from layertap_engine.corpus.block import place_of
@@ -21,6 +18,9 @@ from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Doubles, Ints
 from layertap_kernels.cosines import unit_rows
 from layertap_kernels.ragged import offsets_of, owners, places, ranges
+from .maps_file import MapsFile
+from .profile import MEASURES, InputProfiler
+from .results import PATTERNS
 
 
 @dataclass(frozen=True, eq=False)

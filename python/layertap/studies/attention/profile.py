@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from layertap.studies.attention.results import PATTERNS
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
+from .results import PATTERNS
 
 MEASURES = ("special", "first", "itself", "previous", "following", "segment", "distance", "entropy")
 STRIPE_LIFT, BLOCK_LIFT = 0.25, 0.5

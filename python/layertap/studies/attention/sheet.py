@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from layertap.output.charts import Chart, Heatmap, Line, Lines, Sheet
-from layertap.studies.attention.results import PATTERNS, Attention, Head, HeadSimilarity
 from layertap_engine.config.ablations import ablated_name
+from .results import PATTERNS, Attention, Head, HeadSimilarity
 
 _MEASURES = {
     "special": "Mass on special tokens",

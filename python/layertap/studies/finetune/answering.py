@@ -4,15 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from layertap.studies.finetune.results import Scores, TaskName
-from layertap.studies.finetune.scores import answer_scores
-from layertap.studies.finetune.squad import Question
-from layertap.studies.finetune.task import Encoded, Window
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import FIRST, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Floats, Ints
+from .results import Scores, TaskName
+from .scores import answer_scores
+from .squad import Question
+from .task import Encoded, Window
 
 _QUESTION_TOKENS, _ANSWER_TOKENS = 64, 30
 

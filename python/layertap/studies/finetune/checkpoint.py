@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from layertap.output.serialise import to_json
-from layertap.studies.finetune.results import Finetuned
 from layertap_engine.config.choices import PathLike
 from layertap_engine.models.loading.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES
 from layertap_engine.system.errors import InputError, LayertapError, first_line
+from .results import Finetuned
 
 RESULT = "finetune.json"
 _TOKENIZER = (*TOKENIZER_FILES, *SENTENCEPIECE_FILES, "special_tokens_map.json")

@@ -14,14 +14,6 @@ from layertap.analysis.results import Sizes
 from layertap.analysis.saving import Saver
 from layertap.analysis.training import torch_device
 from layertap.output.progress import progress
-from layertap.studies.finetune.answering import Answering
-from layertap.studies.finetune.checkpoint import CheckpointFolder
-from layertap.studies.finetune.flags import FinetuneFlags
-from layertap.studies.finetune.labelled import labelled_task
-from layertap.studies.finetune.results import Epoch, Finetuned
-from layertap.studies.finetune.sheet import finetune_sheet
-from layertap.studies.finetune.squad import read_questions
-from layertap.studies.finetune.task import Item, Task, complete_splits
 from layertap.views.compatibility import warn_of_overlap
 from layertap_engine.config.ablations import Ablate, parse_ablations
 from layertap_engine.config.choices import Device, InputFormat, Inputs, OnError, PathLike
@@ -33,11 +25,18 @@ from layertap_engine.models.loading.hub import locate
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.torch_module import quietly
 from layertap_engine.pipeline.settle import settle_options
-from layertap_engine.system.errors import InputError, LayertapError
+from layertap_engine.system.errors import InputError, LayertapError, log
 from layertap_engine.system.extras import require
-from layertap_engine.system.hardware import usable_threads
-from layertap_engine.system.log import log
+from layertap_engine.system.hardware import torch_threads, usable_threads
 from layertap_engine.tokenize.tokenizer import Tokenizer
+from .answering import Answering
+from .checkpoint import CheckpointFolder
+from .flags import FinetuneFlags
+from .labelled import labelled_task
+from .results import Epoch, Finetuned
+from .sheet import finetune_sheet
+from .squad import read_questions
+from .task import Item, Task, complete_splits
 
 
 @takes(FinetuneFlags)
@@ -84,7 +83,7 @@ def finetune(
     if not isinstance(model, str | os.PathLike):
         raise InputError("Fine-tuning loads the model itself. Save the module, and give its folder.")
     torch, transformers = (require(name, "Fine-tuning trains a network") for name in ("torch", "transformers"))
-    from layertap.studies.finetune.trainer import Trainer, load_with_head
+    from .trainer import Trainer, load_with_head
 
     seed, saver, device = flags.seed, Saver(flags.but(output=None)), torch_device(device)
     folder, loaded = CheckpointFolder(output, overwrite=overwrite), load_model(model, revision)
@@ -98,9 +97,8 @@ def finetune(
         module = load_with_head(source, card.name, task, positioned=not options.ablate)
         trainer = Trainer(module, task, epochs, batch_size, learning_rate, seed, device)
         done, best, weights = list[Epoch](), 0, {}
-        with progress(
-            f"Training for {task.name} on {sizes.train:,} examples ({device})", trainer.steps, quiet=quiet
-        ) as step:
+        heading = f"Training for {task.name} on {sizes.train:,} examples ({device})"
+        with progress(heading, trainer.steps, quiet=quiet) as step:
             for number in range(1, epochs + 1):
                 loss = trainer.epoch(lambda loss: step(1, f"epoch {len(done) + 1}, loss {loss:.3f}"))
                 done.append(Epoch(loss, trainer.score(task.splits[1])))
@@ -155,13 +153,9 @@ def _task(inputs: Sequence[Inputs | None], flags: FinetuneFlags, tokenizer: Toke
 @contextmanager
 def _seeded(torch: Any, seed: int, threads: int) -> Iterator[None]:
     """The caller's random state and thread count come back afterwards."""
-    usual = torch.get_num_threads()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+        with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad(), torch_threads(threads):
             torch.manual_seed(seed)
-            torch.set_num_threads(threads)
             yield
     except torch.OutOfMemoryError:
         raise LayertapError("The GPU ran out of memory. Lower --batch-size or --max-length.") from None
-    finally:
-        torch.set_num_threads(usual)

@@ -11,22 +11,21 @@ import msgspec
 import numpy as np
 
 from layertap.analysis.splits import MAX_CLASSES, SPLITS
-from layertap.studies.finetune.results import Scores, TaskName
-from layertap.studies.finetune.scores import span_scores
-from layertap.studies.finetune.task import IGNORED, Encoded, Task, Window
 from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.spans import TAG
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.align import Alignment
 from layertap_engine.tokenize.batch import inputs_of
 from layertap_engine.tokenize.rows import fit_tokens, tokens_for_planning
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.windows import Stretches, Windows
 from layertap_kernels.arrays import Floats
+from .results import Scores, TaskName
+from .scores import span_scores
+from .task import IGNORED, Encoded, Task, Window
 
 Labels = list[str | None]
 
@@ -135,11 +134,10 @@ class Tagging(_Labelled):
                 windows[place[0]].labels[place[1]] = self._numbers.get(label, IGNORED)
 
         def score(logits: Sequence[Floats]) -> Scores:
-            said = [self.classes[logits[at[0]][at[1]].argmax()] if at else self._commonest for at in places]
-            accuracy = float(np.mean([ours == label for ours, label in zip(said, truth, strict=True) if label]))
-            return (span_scores(said, truth, list(map(len, labels))) if self.metric == "f1" else {}) | {
-                "accuracy": accuracy
-            }
+            predicted = [self.classes[logits[at[0]][at[1]].argmax()] if at else self._commonest for at in places]
+            accuracy = float(np.mean([ours == label for ours, label in zip(predicted, truth, strict=True) if label]))
+            of_spans = span_scores(predicted, truth, list(map(len, labels))) if self.metric == "f1" else {}
+            return of_spans | {"accuracy": accuracy}
 
         return Encoded(len(records), windows, score)
 

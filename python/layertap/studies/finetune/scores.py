@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from layertap.studies.finetune.results import Scores
 from layertap_engine.corpus.spans import spans_from_tags
+from .results import Scores
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
-def span_scores(said: Sequence[str | None], truth: Sequence[str | None], lengths: Sequence[int]) -> Scores:
+def span_scores(predicted: Sequence[str | None], truth: Sequence[str | None], lengths: Sequence[int]) -> Scores:
     """As conlleval: a span counts if its ends and its label are right. `lengths` cuts the tags into records."""
 
     def spans(tags: Sequence[str | None]) -> Iterator[tuple[int, int, object]]:
@@ -20,7 +20,7 @@ def span_scores(said: Sequence[str | None], truth: Sequence[str | None], lengths
             words = [(0, at, at + 1) for at in range(start, stop)]
             yield from ((one.start, one.end, one.labels["label"]) for one in spans_from_tags(tags[start:stop], words))
 
-    ours, theirs = set(spans(said)), set(spans(truth))
+    ours, theirs = set(spans(predicted)), set(spans(truth))
     right = len(ours & theirs)
     return {
         "f1": 2 * right / max(1, len(ours) + len(theirs)),
@@ -29,9 +29,9 @@ def span_scores(said: Sequence[str | None], truth: Sequence[str | None], lengths
     }
 
 
-def answer_scores(said: str, truths: Sequence[str]) -> tuple[float, float]:
+def answer_scores(predicted: str, truths: Sequence[str]) -> tuple[float, float]:
     """Word overlap (F1) and exact match, each with the best of the true answers."""
-    ours, overlaps, matches = _words(said), [], []
+    ours, overlaps, matches = _words(predicted), [], []
     for theirs in [words for words in map(_words, truths) if words] or [[]]:
         shared = (Counter(ours) & Counter(theirs)).total()
         overlaps.append(2 * shared / (len(ours) + len(theirs)) if ours or theirs else 1.0)

@@ -1,8 +1,8 @@
 """The charts of `finetune`."""
 
 from layertap.output.charts import Line, Lines, Sheet, Table, cell
-from layertap.studies.finetune.results import Finetuned
 from layertap_engine.config.ablations import ablated_name
+from .results import Finetuned
 
 
 def finetune_sheet(result: Finetuned) -> Sheet:

@@ -16,8 +16,7 @@ from layertap_engine.corpus.readers.jsons import check_value
 from layertap_engine.corpus.readers.objects import read_objects
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 
 _SHAPE = (
     "Without --target, the corpus must be in SQuAD's format: its nested JSON, or rows of question, context and "

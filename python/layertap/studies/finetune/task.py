@@ -7,9 +7,9 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from layertap.analysis.splits import HELD_OUT, SPLITS
-from layertap.studies.finetune.results import Scores, TaskName
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats, Ints
+from .results import Scores, TaskName
 
 IGNORED = -100
 """The label that torch leaves out of the loss."""

@@ -10,12 +10,12 @@ import torch
 import transformers
 
 from layertap.analysis.training import length_batches
-from layertap.studies.finetune.results import Scores
-from layertap.studies.finetune.task import IGNORED, Encoded, Task, Window
 from layertap_engine.models.loading.hub import read_json
 from layertap_engine.models.loading.load import ABLATED_KEY
 from layertap_engine.system.errors import InputError, LayertapError, first_line
 from layertap_kernels.arrays import Floats, Ints
+from .results import Scores
+from .task import IGNORED, Encoded, Task, Window
 
 _WARM_UP, _DECAY, _CLIP = 0.1, 0.01, 1.0
 

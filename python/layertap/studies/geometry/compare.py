@@ -12,11 +12,6 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import Workers, workers
 from layertap.stores.store import Store, view_of
-from layertap.studies.geometry.cka import cka, size_of, sizes_on
-from layertap.studies.geometry.contextuality import lowest_words
-from layertap.studies.geometry.flags import CompareFlags
-from layertap.studies.geometry.results import Comparison, LayerComparison
-from layertap.studies.geometry.sheet import comparison_sheet
 from layertap.views.choices import Combine, Transform
 from layertap.views.compatibility import row_difference
 from layertap.views.sampling import sample_rows
@@ -26,11 +21,15 @@ from layertap_engine.config.choices import Match, PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from layertap_kernels.cosines import unit_rows
 from layertap_kernels.covariance import Covariance
+from .cka import cka, size_of, sizes_on
+from .contextuality import lowest_words
+from .flags import CompareFlags
+from .results import Comparison, LayerComparison
+from .sheet import comparison_sheet
 
 
 @takes(CompareFlags)

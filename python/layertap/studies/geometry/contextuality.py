@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from layertap.studies.geometry.isotropy import top_share
-from layertap.studies.geometry.results import WordCosine
 from layertap.views.sampling import sample_groups
 from layertap.views.vocabulary import Vocabulary
 from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import add_rows
+from .isotropy import top_share
+from .results import WordCosine
 
 MEV_WORDS, MEV_ROWS = 256, 64
 

@@ -1,7 +1,6 @@
 """`layertap.geometry`."""
 
 import hashlib
-import os
 from collections.abc import Iterable
 from functools import partial
 
@@ -10,21 +9,21 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.stores.store import Store, settle_transform, view_of
-from layertap.studies.geometry.flags import GeometryFlags
-from layertap.studies.geometry.measure import SpaceMeter
-from layertap.studies.geometry.ratings import Ratings
-from layertap.studies.geometry.results import Geometry, LayerGeometry
-from layertap.studies.geometry.sheet import geometry_sheet
-from layertap.studies.geometry.wordsim import WordSimilarity
 from layertap.views.choices import Combine, Transform
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.config.choices import Match, PathLike, Where
+from layertap_engine.config.choices import Match, PathLike, Where, as_list
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
 from layertap_engine.system.errors import InputError
+from .flags import GeometryFlags
+from .measure import SpaceMeter
+from .ratings import Ratings
+from .results import Geometry, LayerGeometry
+from .sheet import geometry_sheet
+from .wordsim import WordSimilarity
 
 
 @takes(GeometryFlags)
@@ -54,12 +53,11 @@ def geometry(
         raise InputError("--min-count cannot be 1. A word needs two occurrences to be compared with itself.")
     seed, saver, view = flags.seed, Saver(flags), view_of(store, where)
     view.require_vectors()
-    spaces, names = raw_spaces(view, flags), _transform_names(transform)
+    spaces, asked = raw_spaces(view, flags), (name for name in as_list(transform) if name not in (None, "none"))
+    names = list(dict.fromkeys(str(TransformSpec.parse(name)) for name in asked))
     if not names:
         settle_transform(view, (), None, fit_on)
-    files = list(
-        map(Ratings.read, dict.fromkeys([wordsim] if isinstance(wordsim, str | os.PathLike) else wordsim or ()))
-    )
+    files = list(map(Ratings.read, dict.fromkeys(as_list(wordsim or ()))))
     if files and view.options.unit == "token":
         raise InputError(
             f"--wordsim rates words, and {view.name} has a row for each token. "
@@ -108,8 +106,3 @@ def fingerprint_of(view: View, fit_on: Store | PathLike | None) -> str:
         digest.update(repr((one.model.hash, one.options, one.contents.manifest.rows_hash)).encode())
         digest.update(b"" if one.mask is None else one.mask.tobytes())
     return digest.hexdigest()[:16]
-
-
-def _transform_names(transform: Transform | Iterable[Transform] | None) -> list[str]:
-    asked = transform if isinstance(transform, Iterable) and not isinstance(transform, str) else [transform]
-    return list(dict.fromkeys(str(TransformSpec.parse(name)) for name in asked if name not in (None, "none")))

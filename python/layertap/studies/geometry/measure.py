@@ -7,16 +7,16 @@ import numpy as np
 from layertap.analysis.anisotropy import rank_dimensions
 from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
-from layertap.studies.geometry.contextuality import IntraSimilarity, lowest_words, mean_mev, sample_for_mev
-from layertap.studies.geometry.isotropy import SAMPLE_ROWS, isoscore, r2_without, top_share
-from layertap.studies.geometry.results import LayerGeometry
-from layertap.studies.geometry.wordsim import WordSimilarity
 from layertap.views.sampling import sample_rows
 from layertap.views.vocabulary import Vocabulary
 from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, add_rows, unit_rows
 from layertap_kernels.covariance import Covariance
 from layertap_kernels.moments import Moments
+from .contextuality import IntraSimilarity, lowest_words, mean_mev, sample_for_mev
+from .isotropy import SAMPLE_ROWS, isoscore, r2_without, top_share
+from .results import LayerGeometry
+from .wordsim import WordSimilarity
 
 TABLE_VALUES = 1 << 21
 """Words are summed in a table of this size. Those that do not fit, the rarest, get further passes over their rows."""
@@ -53,10 +53,7 @@ class SpaceMeter:
         while len(by_word) < self._words:
             by_word = np.append(by_word, self._rarer(space, read, range(len(by_word), self._words)[:room], tick))
 
-        matrix, ranked = (
-            covariance.matrix() if known is None else known,
-            rank_dimensions(space, moments, self._top),
-        )
+        matrix, ranked = covariance.matrix() if known is None else known, rank_dimensions(space, moments, self._top)
         self_similarity, intra_similarity = by_word.mean() if self._words else np.nan, intra.finish()
         mev = mean_mev(read, *self._mev_sample)
         return LayerGeometry(

@@ -12,8 +12,7 @@ from typing import Self
 from layertap_engine.config.choices import PathLike
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 
 _SHAPE = "Each line needs two words and a rating, with tabs, semicolons, commas or spaces between them."
 _RATING = re.compile(r"score|rating|sim|related|mean|gold|human", re.IGNORECASE)
@@ -41,17 +40,11 @@ class Ratings:
         if len(words) < 2 or not numeric:
             raise InputError(f"{name} does not have two columns of words and one of numbers. {_SHAPE}")
         header = any(_number(first[at]) is None and first[at].lower() not in _MISSING for at in numeric)
-        rating = (
-            _named_rating(name, first, numeric)
-            if header
-            else next((at for at in numeric if at > words[1]), numeric[-1])
-        )
+        unnamed = next((at for at in numeric if at > words[1]), numeric[-1])
+        rating = _named_rating(name, first, numeric) if header else unnamed
         if len(first) > 3:
-            log.info(
-                "%s: the words are columns %d and %d, and the rating is column %d.",
-                name,
-                *(at + 1 for at in (*words, rating)),
-            )
+            columns_used = (at + 1 for at in (*words, rating))
+            log.info("%s: the words are columns %d and %d, and the rating is column %d.", name, *columns_used)
         pairs, scores = [], []
         for number, fields in list(rows.items())[header:]:
             if (score := _number(fields[rating])) is None:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePath
 
 from layertap.output.charts import Chart, Heatmap, Line, Lines, Sheet, Table, ticks_of, with_values
-from layertap.studies.geometry.results import Comparison, Geometry, LayerGeometry, WordCosine, variants_of
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
+from .results import Comparison, Geometry, LayerGeometry, WordCosine, variants_of
 
 
 def geometry_sheet(result: Geometry) -> Sheet:
@@ -55,10 +55,8 @@ def geometry_sheet(result: Geometry) -> Sheet:
 
 
 def comparison_sheet(result: Comparison) -> Sheet:
-    layers, (first, second) = (
-        result.layers,
-        result.models if len(set(result.models)) > 1 else (PurePath(one).name for one in result.stores),
-    )
+    layers = result.layers
+    first, second = result.models if len(set(result.models)) > 1 else (PurePath(one).name for one in result.stores)
     lines = [
         Line("linear CKA", [one.cka for one in layers]),
         Line("mean cosine by row", [one.cosine for one in layers]),

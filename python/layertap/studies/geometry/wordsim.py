@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layertap.studies.geometry.isotropy import correlation
-from layertap.studies.geometry.ratings import Ratings
-from layertap.studies.geometry.results import Coverage
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 from layertap_kernels.arrays import Doubles, Ints
 from layertap_kernels.cosines import unit_rows
+from .isotropy import correlation
+from .ratings import Ratings
+from .results import Coverage
 
 _FEWEST_PAIRS = 3
 

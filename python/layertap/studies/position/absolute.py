@@ -10,9 +10,9 @@ from layertap.analysis.probing.task import ProbeTask
 from layertap.analysis.splits import make_splits
 from layertap.features.examples import find_examples
 from layertap.stores.store import view_of
-from layertap.studies.position.flags import AbsoluteFlags
-from layertap.studies.position.results import LayerPosition, PositionProbe
 from layertap_engine.system.errors import InputError
+from .flags import AbsoluteFlags
+from .results import LayerPosition, PositionProbe
 
 
 def probe_positions(flags: AbsoluteFlags) -> PositionProbe:

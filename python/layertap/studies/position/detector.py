@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from layertap.analysis.training import length_batches
-from layertap.studies.position.moves import Move
-from layertap.studies.position.results import Detection
 from layertap_kernels.arrays import Ints
+from .moves import Move
+from .results import Detection
 
 _BATCH, _RATE = 32, 3e-3
 _SEEDING = threading.Lock()

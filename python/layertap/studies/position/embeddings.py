@@ -8,8 +8,6 @@ from itertools import combinations
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from layertap.studies.position.flags import NEIGHBOURS, POSITIONS, EmbeddingFlags
-from layertap.studies.position.results import Overlap, PositionEmbeddings, PositionTable
 from layertap_engine.config.choices import PathLike
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.loading.load import load_model
@@ -17,6 +15,8 @@ from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Doubles
 from layertap_kernels.cosines import unit_rows
+from .flags import NEIGHBOURS, POSITIONS, EmbeddingFlags
+from .results import Overlap, PositionEmbeddings, PositionTable
 
 _LEAST_POSITIONS = 10
 _FOLDS, _REPEATS = 5, 5

@@ -8,10 +8,10 @@ import numpy as np
 import xxhash
 
 from layertap.analysis.splits import HELD_OUT
-from layertap.studies.position.results import Detection
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError
+from .results import Detection
 
 SHORTEST, LONGEST = 4, 80
 LEAST_SENTENCES = 10

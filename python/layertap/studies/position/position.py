@@ -4,19 +4,19 @@ from collections.abc import Iterable
 
 from layertap.analysis.saving import Saver
 from layertap.stores.store import Store
-from layertap.studies.position.absolute import probe_positions
-from layertap.studies.position.embeddings import compare_tables
-from layertap.studies.position.flags import AbsoluteFlags, EmbeddingFlags, PositionFlags, ReorderingFlags
-from layertap.studies.position.results import PositionEmbeddings, PositionProbe, Reordering
-from layertap.studies.position.sheet import embeddings_sheet, position_sheet, reordering_sheet
 from layertap.views.choices import Combine, Transform
 from layertap_engine.config.ablations import Ablate
-from layertap_engine.config.choices import Device, InputFormat, Inputs, OnError, PathLike, Where
+from layertap_engine.config.choices import Device, InputFormat, Inputs, OnError, PathLike, Where, as_list
 from layertap_engine.config.declare import Flags, takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
 from layertap_engine.system.errors import InputError
 from layertap_engine.system.extras import require
+from .absolute import probe_positions
+from .embeddings import compare_tables
+from .flags import AbsoluteFlags, EmbeddingFlags, PositionFlags, ReorderingFlags
+from .results import PositionEmbeddings, PositionProbe, Reordering
+from .sheet import embeddings_sheet, position_sheet, reordering_sheet
 
 
 @takes(PositionFlags)
@@ -55,8 +55,7 @@ def position(
     compared. A `reordering` corpus becomes the task of finding a moved word, from the layers of one `model`.
     """
     flags = PositionFlags.of(locals())
-    several = isinstance(model, Iterable) and not isinstance(model, str) and not hasattr(model, "named_modules")
-    flags = flags.but(model=list(flags.model) if several else [model])
+    flags = flags.but(model=[model] if hasattr(model, "named_modules") else as_list(model))
     saver = Saver(flags)
     if store is not None:
         _refuse_others(flags, AbsoluteFlags, "a STORE")
@@ -64,7 +63,7 @@ def position(
     if reordering is not None:
         _refuse_others(flags, ReorderingFlags, "--reordering")
         require("torch", "--reordering trains networks")
-        from layertap.studies.position.reordering import detect_moves
+        from .reordering import detect_moves
 
         return saver.save(detect_moves(flags), reordering_sheet)
     if not flags.model:

@@ -18,16 +18,16 @@ from layertap.analysis.workers import Workers, workers
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.running.extract import extract
 from layertap.stores.store import view_of
-from layertap.studies.position.detector import MoveInputs, detect
-from layertap.studies.position.flags import EPOCHS, EXAMPLES, ReorderingFlags
-from layertap.studies.position.moves import LEAST_SENTENCES, Move, Sentence, guessing, make_moves, sample_sentences
-from layertap.studies.position.networks import SCRATCH, WIDTH, Pointer
-from layertap.studies.position.results import Detection, LayerDetection, Reordering
 from layertap.views.transforms import TransformSpec
 from layertap_engine.config.choices import DEFAULT_MODEL
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.ragged import offsets_of, ranges
+from .detector import MoveInputs, detect
+from .flags import EPOCHS, EXAMPLES, ReorderingFlags
+from .moves import LEAST_SENTENCES, Move, Sentence, guessing, make_moves, sample_sentences
+from .networks import SCRATCH, WIDTH, Pointer
+from .results import Detection, LayerDetection, Reordering
 
 _SCRATCH_EPOCHS = 3
 """How many times as long an encoder trains from scratch."""

@@ -1,8 +1,8 @@
 """The charts of `position`."""
 
 from layertap.output.charts import Heatmap, Line, Lines, Sheet, Table, cell, ticks_of
-from layertap.studies.position.results import PositionEmbeddings, PositionProbe, Reordering
 from layertap_engine.config.ablations import ablated_name
+from .results import PositionEmbeddings, PositionProbe, Reordering
 
 
 def position_sheet(result: PositionProbe) -> Sheet:

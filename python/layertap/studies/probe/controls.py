@@ -11,16 +11,16 @@ from layertap.analysis.probing.inputs import StaticVectors, Vectors, standardise
 from layertap.analysis.probing.task import ProbeTask
 from layertap.analysis.spaces import Space
 from layertap.stores.store import view_of
-from layertap.studies.probe.static_vectors import static_vectors
 from layertap.views.choices import Join
 from layertap.views.compatibility import check_alike, row_difference
 from layertap.views.view import View
+from layertap_engine.config.choices import as_list
 from layertap_engine.config.layers import format_layers
 from layertap_engine.config.taps import Site
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.featurize import Recipe
 from layertap_kernels.ragged import owners
+from .static_vectors import static_vectors
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class OtherStores:
 
 
 def parse_controls(control: str | Iterable[str]) -> list[str]:
-    names = list(dict.fromkeys([control] if isinstance(control, str) else control))
+    names = list(dict.fromkeys(as_list(control)))
     for name in names:
         if not (isinstance(name, str) and re.fullmatch(r"identity|task|(vectors|store):.+", name)):
             raise InputError(f"--control cannot be {name!r}. Choose from: identity, task, vectors:FILE, store:PATH.")

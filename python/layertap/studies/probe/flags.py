@@ -1,7 +1,7 @@
 """The flags of `probe`."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from layertap.analysis.flags import SpaceFlags, StudyFlags, WorkFlags
 from layertap.views.choices import Exclude, Join, Kind
@@ -9,19 +9,14 @@ from layertap_engine.config.choices import Device, PathLike
 from layertap_engine.config.declare import flag, like
 from layertap_engine.config.flags import ExtractFlags
 
-if TYPE_CHECKING:
-    from layertap.stores.store import Store
-
 ProbeName = Literal["linear", "mlp", "structural"]
 TRIALS, RANK = 10, 128
 
 
 class ProbeFlags(SpaceFlags, StudyFlags):
-    train: "Store | PathLike | None" = flag(None, "In place of one STORE.", "STORE")
-    dev: "Store | PathLike | None" = flag(
-        None, "Decides when to stop, and which trial wins. Else a tenth of --train.", "STORE"
-    )
-    test: "Store | PathLike | None" = flag(None, "Gives the figures. Else a tenth of --train.", "STORE")
+    train: Any = flag(None, "In place of one STORE.", "STORE")
+    dev: Any = flag(None, "Decides when to stop, and which trial wins. Else a tenth of --train.", "STORE")
+    test: Any = flag(None, "Gives the figures. Else a tenth of --train.", "STORE")
     target: str | None = flag(None, "upos, deprel, or any column of the rows, records or pairs.", "COLUMN")
     exclude: Exclude = flag((), "Leave out this label's examples.", "LABEL")
     kind: Kind | None = flag(None, "What an example is. By default a row, or for deprel a word and its head.")

@@ -16,14 +16,13 @@ from layertap.analysis.spaces import Space
 from layertap.analysis.splits import SPLITS, make_splits
 from layertap.features.examples import Examples, excluded_labels, find_examples, settle_kind
 from layertap.features.pairs import Pairs
-from layertap.studies.probe.controls import OtherStores, open_other_stores, static_inputs
-from layertap.studies.probe.flags import TRIALS, ProbeFlags
-from layertap.studies.probe.results import Conditional, Control, LayerProbe, Probe
 from layertap.views.choices import Exclude
 from layertap.views.view import View
 from layertap_engine.config.taps import Site
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
+from .controls import OtherStores, open_other_stores, static_inputs
+from .flags import TRIALS, ProbeFlags
+from .results import Conditional, Control, LayerProbe, Probe
 
 _BASELINE = "0"
 

@@ -42,9 +42,9 @@ def _batches(task: ProbeTask, scores: Mapping[Space, Predictions]) -> Iterator[p
     sited = any(space.site != "layer" for space in scores)
     for space, tested in scores.items():
         place = {"layer": str(space.layer) if named else space.layer} | ({"site": space.site} if sited else {})
-        said = {"predicted": task.classes.take(tested.predicted), "bits": tested.bits}
+        predicted = {"predicted": task.classes.take(tested.predicted), "bits": tested.bits}
         yield pa.RecordBatch.from_pydict(
-            {name: pa.repeat(one, len(tested.bits)) for name, one in place.items()} | columns | said
+            {name: pa.repeat(one, len(tested.bits)) for name, one in place.items()} | columns | predicted
         )
 
 

@@ -10,12 +10,6 @@ from layertap.analysis.splits import open_stores
 from layertap.features.examples import excluded_labels
 from layertap.output.files import check_output
 from layertap.stores.store import Store
-from layertap.studies.probe.controls import parse_controls
-from layertap.studies.probe.flags import ProbeFlags, ProbeName
-from layertap.studies.probe.labels import LabelStudy
-from layertap.studies.probe.predictions import SUFFIXES, save_predictions
-from layertap.studies.probe.results import Probe, StructuralProbe
-from layertap.studies.probe.sheet import probe_sheet, structure_sheet
 from layertap.views.choices import Combine, Exclude, Join, Kind, Transform
 from layertap_engine.config.choices import Inputs, PathLike, Where
 from layertap_engine.config.declare import takes
@@ -23,6 +17,12 @@ from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
 from layertap_engine.system.errors import InputError
 from layertap_engine.system.extras import require
+from .controls import parse_controls
+from .flags import ProbeFlags, ProbeName
+from .labels import LabelStudy
+from .predictions import SUFFIXES, save_predictions
+from .results import Probe, StructuralProbe
+from .sheet import probe_sheet, structure_sheet
 
 _ONLY_FOR = {
     ("mlp",): ["trials"],
@@ -83,7 +83,7 @@ def probe(
         require("torch", f"--probe {probe} trains a network")
     flags = flags.but(device=probe_device(device, linear=probe == "linear"))
     if probe == "structural":
-        from layertap.studies.probe.structural import probe_trees
+        from .structural import probe_trees
 
         return saver.save(probe_trees(views, flags), structure_sheet)
     if not target:

@@ -13,8 +13,7 @@ from layertap.features.examples import Examples, find_heads
 from layertap.views.selection import matches
 from layertap.views.view import View
 from layertap_engine.config.names import find_name
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.ragged import offsets_of
 from layertap_kernels.trees import spanning_tree, tree_distances

@@ -3,7 +3,7 @@
 from pathlib import PurePath
 
 from layertap.output.charts import Line, Lines, Sheet, Table, cell, ticks_of
-from layertap.studies.probe.results import Probe, StructuralProbe
+from .results import Probe, StructuralProbe
 
 
 def probe_sheet(result: Probe) -> Sheet:

@@ -6,8 +6,7 @@ import numpy as np
 
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Floats
 
 _SHAPE = "Give a text file with a word and its numbers on each line, such as fastText's .vec and not its .bin."

@@ -17,12 +17,12 @@ from layertap.analysis.spaces import Space
 from layertap.analysis.splits import make_splits
 from layertap.analysis.workers import workers
 from layertap.features.gather import shuffled_windows
-from layertap.studies.probe.flags import RANK, ProbeFlags
-from layertap.studies.probe.results import LayerStructure, StructuralProbe
-from layertap.studies.probe.sentences import Trees, whole_sentences
 from layertap.views.view import View
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.ragged import offsets_of, ranges
+from .flags import RANK, ProbeFlags
+from .results import LayerStructure, StructuralProbe
+from .sentences import Trees, whole_sentences
 
 BATCH = 20
 

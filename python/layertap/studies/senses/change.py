@@ -3,12 +3,13 @@
 from itertools import combinations, pairwise
 
 import numpy as np
+from scipy.spatial.distance import jensenshannon
 
 from layertap.analysis.groups import Groups
 from layertap.analysis.results import finite
-from layertap.studies.senses.results import Change, Group
-from layertap_kernels.arrays import Doubles, Ints
+from layertap_kernels.arrays import Ints
 from layertap_kernels.cosines import UnitSums
+from .results import Change, Group
 
 MOST_GROUPS, _ALL_PAIRS = 1000, 10
 
@@ -23,11 +24,8 @@ def changes(by: Groups, assigned: Ints, senses: int, sums: UnitSums) -> tuple[tu
         for name, count, share, cosine in zip(by.names, sums.counts, shares, sums.within(), strict=True)
     )
     pairs = combinations(range(len(groups)), 2) if len(groups) <= _ALL_PAIRS else pairwise(range(len(groups)))
+    # SciPy gives the divergence's root, which is NaN where rounding has left it just below zero.
+    roots = {(a, b): np.nan_to_num(jensenshannon(shares[a], shares[b], 2)) for a, b in pairs}
     return groups, tuple(
-        Change(by.names[a], by.names[b], _divergence(shares[a], shares[b]), 1 - sums.between(a, b)) for a, b in pairs
+        Change(by.names[a], by.names[b], float(root**2), 1 - sums.between(a, b)) for (a, b), root in roots.items()
     )
-
-
-def _divergence(first: Doubles, second: Doubles) -> float:
-    middle = (first + second) / 2
-    return max(0.0, float(sum(p[p > 0] @ np.log2(p[p > 0] / middle[p > 0]) for p in (first, second)) / 2))

@@ -9,7 +9,7 @@ from layertap.analysis.spaces import Space
 from layertap.features.gather import blocks
 from layertap.views.compatibility import record_texts, warn_of_overlap
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import log
 from layertap_kernels.arrays import Ints
 from layertap_kernels.cosines import add_rows, unit_rows
 

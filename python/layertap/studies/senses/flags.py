@@ -1,14 +1,11 @@
 """The flags of `senses`."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from layertap.analysis.flags import SpaceFlags, StudyFlags, WorkFlags
 from layertap_engine.config.choices import Match, PathLike
 from layertap_engine.config.declare import flag, like
 from layertap_engine.config.flags import ExtractFlags
-
-if TYPE_CHECKING:
-    from layertap.stores.store import Store
 
 
 class SensesFlags(SpaceFlags, StudyFlags):
@@ -16,9 +13,7 @@ class SensesFlags(SpaceFlags, StudyFlags):
     match: Match = like(ExtractFlags)
     clusters: int | None = flag(None, "How many senses. By default, the silhouette picks 1 to 8.")
     target: str | None = flag(None, "The true senses, to hold the clusters against or to train on.", "COLUMN")
-    test: "Store | PathLike | None" = flag(
-        None, "Disambiguate its occurrences by nearest centroid. --where applies.", "STORE"
-    )
+    test: Any = flag(None, "Disambiguate its occurrences by nearest centroid. --where applies.", "STORE")
     by: str | None = flag(None, "Measure the change between groups, such as year or source.", "COLUMN")
     sentence: str | None = flag(None, "Find the occurrences nearest to the word in this sentence.", "TEXT")
     model: PathLike | None = flag(None, "For --sentence, if the store's model has moved.", "ID|FOLDER")

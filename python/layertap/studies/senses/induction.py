@@ -9,14 +9,14 @@ from sklearn.metrics import adjusted_rand_score
 from layertap.analysis.groups import Groups
 from layertap.analysis.spaces import Space
 from layertap.features.gather import blocks
-from layertap.studies.senses.change import changes
-from layertap.studies.senses.clusters import cluster
-from layertap.studies.senses.maps import plane_of
-from layertap.studies.senses.results import LayerSenses, Occurrence, Sense
 from layertap.views.contexts import Context
 from layertap.views.view import View
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.cosines import UnitSums, unit_rows
+from .change import changes
+from .clusters import cluster
+from .maps import plane_of
+from .results import LayerSenses, Occurrence, Sense
 
 FITTED_ROWS = 2000
 

@@ -14,8 +14,7 @@ from layertap_engine.corpus.readers.fields import Columns
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 
 
 def encode_word(

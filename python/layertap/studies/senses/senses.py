@@ -9,13 +9,6 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.stores.store import Store, view_of
-from layertap.studies.senses.change import MOST_GROUPS
-from layertap.studies.senses.disambiguation import Disambiguation
-from layertap.studies.senses.flags import SensesFlags
-from layertap.studies.senses.induction import Induction, WordStudy
-from layertap.studies.senses.query import encode_word
-from layertap.studies.senses.results import LayerSenses, Senses
-from layertap.studies.senses.sheet import senses_sheet
 from layertap.views.choices import Combine, Transform
 from layertap.views.compatibility import check_alike
 from layertap.views.contexts import contexts_of
@@ -25,9 +18,15 @@ from layertap_engine.config.choices import Match, PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.log import log
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
+from .change import MOST_GROUPS
+from .disambiguation import Disambiguation
+from .flags import SensesFlags
+from .induction import Induction, WordStudy
+from .query import encode_word
+from .results import LayerSenses, Senses
+from .sheet import senses_sheet
 
 
 @takes(SensesFlags)

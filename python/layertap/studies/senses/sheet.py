@@ -1,9 +1,9 @@
 """The charts of `senses`."""
 
 from layertap.output.charts import Chart, Dots, Line, Lines, Sheet, ticks_of, with_values
-from layertap.studies.senses.results import Senses
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
+from .results import Senses
 
 
 def senses_sheet(result: Senses) -> Sheet:

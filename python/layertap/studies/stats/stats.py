@@ -6,13 +6,13 @@ from layertap.analysis.anisotropy import LayerAnisotropy, rank_dimensions, requi
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces, transformed
 from layertap.features.gather import measure
 from layertap.stores.store import Store, view_of
-from layertap.studies.stats.flags import StatsFlags
 from layertap.views.choices import Combine, Transform
 from layertap_engine.config.choices import PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
 from layertap_kernels.moments import Moments
+from .flags import StatsFlags
 
 
 @dataclass(frozen=True)
