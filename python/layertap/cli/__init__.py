@@ -1,1 +1,1 @@
-"""The command line. Modules here import only click until a command runs."""
+"""The command line. To keep `--help` quick, it imports little but click and the flags until a command runs."""

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import click
-from rich import filesize
 
 import layertap
 from layertap.stores.flags import InfoFlags
@@ -46,6 +45,8 @@ def info(as_json: bool, **options: Any) -> None:
 
 
 def _show(info: "layertap.Info") -> None:
+    from rich import filesize
+
     counts, options = info.counts, cast(dict[str, Any], info.options)
     state = "complete" if info.damaged_parts is None else "complete, and every checksum matches"
     if info.damaged_parts:

@@ -1,25 +1,24 @@
 """What the commands share to print their results."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
 import layertap
-from layertap.output.serialise import to_json
 
 ISOTROPIC = 0.005
 
 
 def show_json(result: Any) -> None:
+    from layertap.output.serialise import to_json
+
     click.echo(to_json(result))
 
 
-def show_path(path: Path, as_json: bool) -> None:
-    click.echo(json.dumps({"path": str(path)}) if as_json else path)
+def show_path(path: object, as_json: bool) -> None:
+    show_json({"path": str(path)}) if as_json else click.echo(path)
 
 
 def decimal(value: float | None, places: int = 3) -> str:

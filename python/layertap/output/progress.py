@@ -3,11 +3,11 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from layertap_engine.pipeline.compute import Advance
 
@@ -20,11 +20,8 @@ Step = Callable[[float, str], None]
 @contextmanager
 def progress(heading: str, total: float, *, quiet: bool) -> Iterator[Step]:
     """A live bar in a terminal or notebook, and a line now and then in a log."""
-    console = _console(quiet)
+    console, lock = _console(quiet), threading.Lock()
     console.print(heading)
-    live = not quiet and (console.is_interactive or console.is_jupyter)
-    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    lock = threading.Lock()
     start = logged = time.monotonic()
     done = 0.0
 
@@ -34,20 +31,24 @@ def progress(heading: str, total: float, *, quiet: bool) -> Iterator[Step]:
             done, now = done + amount, time.monotonic()
             if done:
                 status += f", {timedelta(seconds=round((now - start) * max(total - done, 0) / done))} left"
-            bar.update(task, completed=done, description=status)
-            if not live and now - logged >= _LOG_SECONDS:
+            if bar:
+                bar.update(bar.task_ids[0], completed=done, description=status)
+            elif now - logged >= _LOG_SECONDS:
                 console.print(f"{done / (total or 1):.0%} done, {status}")
                 logged = now
 
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
-    task = bar.add_task("", total=total)
-    if live:
-        bar.start()
-    try:
+    live = not quiet and (console.is_interactive or console.is_jupyter)
+    with _bar(console, total) if live else nullcontext() as bar:
         yield step
-    finally:
-        if live:
-            bar.stop()
+
+
+def _bar(console: Console, total: float) -> Any:
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False)
+    bar.add_task("", total=total)
+    return bar
 
 
 @contextmanager
