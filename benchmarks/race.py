@@ -49,10 +49,8 @@ def process():
 
 
 def launch(name: str, setup: Setup, warm_up: Path):
-    """A contender's process, and the seconds from starting Python to its first sentence's vectors."""
-    began, worker = time.perf_counter(), process()
-    worker.submit(start, name, setup, warm_up).result()
-    return worker, time.perf_counter() - began
+    (worker := process()).submit(start, name, setup, warm_up).result()
+    return worker
 
 
 def best(laps: list):
@@ -80,16 +78,16 @@ def summarise(laps: dict, tokens: int):
     return results
 
 
-def show(name: str, workload: dict, startup: dict):
+def show(name: str, workload: dict):
     def cells(speed):
         return f"{speed['tokens_per_second']:,.0f} | {speed['ratio']:.2f}" if speed else " | "
 
     print(f"\n{name}: {workload['records']:,} records, {workload['tokens']:,} tokens\n")
-    print("| Contender | End to end, tokens/s | Lead | Model alone, tokens/s | Lead | Error | Start-up, s |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    print("| Contender | End to end, tokens/s | Lead | Model alone, tokens/s | Lead | Error |")
+    print("|---|--:|--:|--:|--:|--:|")
     for who, result in workload["contenders"].items():
         speeds = f"{cells(result['end_to_end'])} | {cells(result['model_alone'])}"
-        print(f"| {who} | {speeds} | {result['error']:.1e} | {startup[who]:.1f} |", flush=True)
+        print(f"| {who} | {speeds} | {result['error']:.1e} |", flush=True)
 
 
 def main():
@@ -118,16 +116,13 @@ def main():
             exporter.submit(export_stock_onnx, arguments.model, stock).result()
     setup = Setup(arguments.model, usable_threads(), arguments.batch_tokens, str(stock))
     report = {"model": setup.model, "processor": processor_name(), "threads": setup.threads}
-    report |= {"versions": {name: version(name) for name in LIBRARIES}, "startup": {}, "workloads": {}}
+    report |= {"versions": {name: version(name) for name in LIBRARIES}, "workloads": {}}
 
     with tempfile.TemporaryDirectory() as scratch:
         warm_up, corpus = Path(scratch, "warm-up.txt"), Path(scratch, "corpus.txt")
         warm_up.write_text("The mouse ran .\n")
-        referee, _ = launch("reference", setup, warm_up)
-        launch("layertap", setup, warm_up)[0].shutdown()  # fills its caches, as the stock export is cached
-        workers = {}
-        for name in arguments.only:
-            workers[name], report["startup"][name] = launch(name, setup, warm_up)
+        referee = launch("reference", setup, warm_up)
+        workers = {name: launch(name, setup, warm_up) for name in arguments.only}
         for number, path in enumerate(arguments.corpora):
             lines, tokens = sample(path, setup.model, arguments.tokens)
             corpus.write_text("\n".join(lines))
@@ -143,7 +138,7 @@ def main():
                     print(f"{path.name}, round {turn + 1}: {name} {laps[name][-1][0]:.1f} s", file=sys.stderr)
             workload = {"records": len(lines), "tokens": tokens, "contenders": summarise(laps, tokens)}
             report["workloads"][path.name] = workload
-            show(path.name, workload, report["startup"])
+            show(path.name, workload)
         for worker in (referee, *workers.values()):
             worker.shutdown()
     if arguments.json:
