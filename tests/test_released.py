@@ -1,7 +1,10 @@
 """The two promises: programs written against a release keep working, and what it wrote can still be read."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -106,3 +109,15 @@ def test_saved_results_are_drawn(promised):
     titles = "Probe for upos", "Structural probe", "Geometry", "Comparison", "Senses of \\u201cfish\\u201d"
     titles += "Absolute position", "Position embeddings", "Word reordering", "Attention", "Fine-tuning for upos"
     assert [page.count(f'"title": "{title}"') for title in titles] == [1] * len(results)  # its geometry is reused
+
+
+def test_false_values_that_the_first_release_recorded_mean_none(promised):
+    manifest = Path("stores/arrow/manifest.json")
+    manifest.write_text(re.sub(r'("spans"|"text_column"|"encoding"): null', r"\1: false", manifest.read_text()))
+    assert layertap.info("stores/arrow").options["spans"] is None
+
+
+@pytest.mark.parametrize("name", ["featurizing.vectorizer\nVectorizer", "probing.results\nSizes", "anisotropy\nStats"])
+def test_the_first_releases_pickles_find_their_classes(name):
+    load = f"import pickle; print(pickle.loads({f'clayertap.{name}{chr(10)}.'.encode()}).__name__)"
+    assert subprocess.check_output([sys.executable, "-c", load], text=True).strip() == name.split()[1]

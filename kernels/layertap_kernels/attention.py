@@ -12,14 +12,7 @@ _ROWS = 6
 
 
 def attend(
-    query: Floats,
-    key: Floats,
-    value: Floats,
-    offsets: Ints,
-    heads: int,
-    size: int,
-    causal: bool,
-    out: Floats,
+    query: Floats, key: Floats, value: Floats, offsets: Ints, heads: int, size: int, causal: bool, out: Floats
 ) -> None:
     """For each input and each head of `size` columns: out = softmax(query @ key.T / sqrt(size)) @ value."""
     lengths = np.diff(offsets)
@@ -27,16 +20,9 @@ def attend(
     if not alike or offsets[0] != 0 or offsets[-1] != len(out) or (lengths < 0).any():
         raise ValueError("the queries, keys, values and offsets do not go together")
     keys, columns = -(-int(lengths.max()) // LANES), -(-size // LANES)
-    scratch = tuple(
-        aligned(shape, np.float32)
-        for shape in (
-            (keys, size, LANES),
-            (columns, keys * LANES, LANES),
-            (_ROWS, size),
-            (_ROWS, keys * LANES),
-            (_ROWS, columns * LANES),
-        )
-    )
+    panels = (keys, size, LANES), (columns, keys * LANES, LANES)
+    rows = ((_ROWS, width) for width in (size, keys * LANES, columns * LANES))
+    scratch = tuple(aligned(shape, np.float32) for shape in (*panels, *rows))
     for array in scratch:
         array.fill(0)  # the lanes that are never used must still not hold slow subnormals
     _attend(query, key, value, offsets, heads, causal, scratch, np.empty(_ROWS, np.float32), out)

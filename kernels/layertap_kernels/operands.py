@@ -82,12 +82,8 @@ def _pack(x: Floats, first: int, rotated: Floats, two: Shorts, values: Shorts, s
                 for j in range(2 * half):
                     two[side, j] = 0
         for j in range(0, half, LANES):
-            a11, a12, a21, a22 = (
-                load(two, (0, j)),
-                load(two, (0, half + j)),
-                load(two, (1, j)),
-                load(two, (1, half + j)),
-            )
+            a11, a12 = load(two, (0, j)), load(two, (0, half + j))
+            a21, a22 = load(two, (1, j)), load(two, (1, half + j))
             store(values, (0, pair, j), a11 + a22)
             store(values, (1, pair, j), a21 + a22)
             store(values, (2, pair, j), a11)

@@ -11,33 +11,21 @@ def pool(states: Floats, starts: Ints, stops: Ints, *, maximum: bool = False) ->
     if len(starts) != len(stops) or ((starts < 0) | (starts >= stops) | (stops > len(states))).any():
         raise ValueError("a span is empty or lies outside the batch")
     out = np.empty((len(starts), states.shape[1]), np.float32)
-    (_maximum if maximum else _mean)(states, starts, stops, out)
+    _pool(states, starts, stops, maximum, out)
     return out
 
 
 @kernel
-def _mean(states: Floats, starts: Ints, stops: Ints, out: Floats) -> None:
+def _pool(states: Floats, starts: Ints, stops: Ints, maximum: bool, out: Floats) -> None:
     for i in range(len(starts)):
         row, first = out[i], states[starts[i]]
         for j in range(len(row)):
             row[j] = first[j]
         for t in range(starts[i] + 1, stops[i]):
             token = states[t]
-            for j in range(len(row)):
-                row[j] += token[j]
+            for j in range(len(row)):  # unlike max(), np.maximum keeps a NaN
+                row[j] = np.maximum(row[j], token[j]) if maximum else row[j] + token[j]
         count = np.float32(stops[i] - starts[i])
-        if count > 1:
+        if count > 1 and not maximum:
             for j in range(len(row)):
                 row[j] /= count
-
-
-@kernel
-def _maximum(states: Floats, starts: Ints, stops: Ints, out: Floats) -> None:
-    for i in range(len(starts)):
-        row, first = out[i], states[starts[i]]
-        for j in range(len(row)):
-            row[j] = first[j]
-        for t in range(starts[i] + 1, stops[i]):
-            token = states[t]
-            for j in range(len(row)):
-                row[j] = np.maximum(row[j], token[j])  # unlike max(), this keeps a NaN

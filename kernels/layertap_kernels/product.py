@@ -39,18 +39,9 @@ def multiply(
     sums = aligned((7, STRIPE, GROUP // 2), np.int32)
     for number, (x, w) in enumerate(zip(tokens, weights, strict=True)):
         first, last = number == 0, number == len(weights) - 1
-        block_product(variant)(
-            (x.values, x.scales, x.cross),
-            (w.values, w.scales, w.cross),
-            (
-                bias,
-                first,
-                activation if last else IDENTITY,
-                residual if last and residual is not None else _NO_RESIDUAL,
-            ),
-            sums,
-            out,
-        )
+        addend = residual if last and residual is not None else _NO_RESIDUAL
+        ending = bias, first, activation if last else IDENTITY, addend
+        block_product(variant)((x.values, x.scales, x.cross), (w.values, w.scales, w.cross), ending, sums, out)
 
 
 Side = tuple[Shorts, Floats, Words]
@@ -121,12 +112,8 @@ def _finish(
                 prefetch(residual, (row + 8, j))
                 prefetch(residual, (row + 9, j))
         for j in range(0, GROUP // 2, LANES):
-            m1, m2, m3, m4 = (
-                load(sums, (0, pair, j)),
-                load(sums, (1, pair, j)),
-                load(sums, (2, pair, j)),
-                load(sums, (3, pair, j)),
-            )
+            m1, m2 = load(sums, (0, pair, j)), load(sums, (1, pair, j))
+            m3, m4 = load(sums, (2, pair, j)), load(sums, (3, pair, j))
             m5, m6, m7 = load(sums, (4, pair, j)), load(sums, (5, pair, j)), load(sums, (6, pair, j))
             left, right = group * GROUP + j, group * GROUP + GROUP // 2 + j
             if row < len(out):

@@ -161,3 +161,16 @@ def test_undecodable_bytes_cost_only_their_record(write, encoding, name, layout,
     with open_corpus(path, CorpusFlags(encoding=encoding)) as corpus:
         assert ["".join(record.content) for record in corpus.records(skipped.append)] == ["é", "\ufffd"]
     assert [(one.record, one.line, "--encoding" in one.reason) for one in skipped] == [(1, line, True)]
+
+
+def test_text_may_begin_as_bzip2_does(write):
+    assert read_corpus(write("a.txt", "BZh9 is its mark\n"))[0].content == "BZh9 is its mark"
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("name", "text", "kept"), [("a.txt", PLAIN, 2), ("a.conllu", TREEBANK + "\n", 2)])
+def test_utf16_that_ends_within_a_character_loses_its_last_line(write, name, text, kept, pack):
+    skipped = []
+    with open_corpus(write(name, pack((text + "more").encode("utf-16") + b"\n")), CorpusFlags()) as corpus:
+        assert len(list(corpus.records(skipped.append))) == kept
+    assert [one.line for one in skipped] == [text.count("\n") + 1]

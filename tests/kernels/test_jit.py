@@ -10,7 +10,7 @@ PROGRAM = """
 import numpy as np
 from layertap_kernels import pooling
 value = pooling.pool(np.array([[1], [3]], np.float32), np.array([0]), np.array([2]))[0, 0]
-print(value, "cached" if pooling._mean.stats.cache_hits else "compiled")
+print(value, "cached" if pooling._pool.stats.cache_hits else "compiled")
 """
 
 

@@ -26,7 +26,7 @@ def test_numpys_integers_become_plain_ones():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"unit": None}, "--unit cannot be None. Choose from: word, token"),
+        ({"unit": "line"}, "--unit cannot be 'line'. Choose from: word, token"),
         ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
         ({"max_per_word": 1.5}, "--max-per-word cannot be 1.5. Give a whole number, 1 or more"),
         ({"seed": "one"}, "--seed cannot be 'one'"),
@@ -46,3 +46,19 @@ def test_importing_everything_leaves_the_importers_version_alone():
     exec("from layertap import *", names := {"__version__": "mine"})
     assert (names["__version__"], names["extract"]) == ("mine", layertap.extract)
     assert re.match(r"\d+\.\d+", layertap.__version__)
+
+
+def test_numpys_strings_and_false_values_make_the_plain_store(bert, tmp_path):
+    def manifest(**flags):
+        layertap.extract(["the cat"], tmp_path / "a", overwrite=True, backend="onnx", **flags)
+        return (tmp_path / "a/manifest.json").read_text()
+
+    odd = {"model": np.str_(bert), "pool": np.str_("max"), "spans": False, "text_column": 0, "dtype": "", "seed": None}
+    assert manifest(**odd) == manifest(model=bert, pool="max")
+
+
+def test_what_a_store_cannot_record_leaves_the_old_one_whole(bert, tmp_path):
+    layertap.extract(["the cat"], tmp_path / "a", model=bert, backend="onnx")
+    with pytest.raises(layertap.InputError, match="text_column"):
+        layertap.extract(["yes"], tmp_path / "a", model=bert, text_column=1, overwrite=True)
+    assert len(layertap.open(tmp_path / "a")) == 2

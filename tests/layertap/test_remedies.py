@@ -31,9 +31,9 @@ def long_bert(tmp_path_factory):
         ),
         ("a.conllu --unit token --words cat,fish,ran", "geometry {} --wordsim ratings.tsv", {"unit": "word"}),
         (
-            "a.jsonl --unit span --spans tag --where label=X",
+            "a.jsonl --unit span --spans tag --where label=X --pool endpoints",
             JSONL,
-            {"unit": "token", "special": "keep", "spans": None, "where": []},
+            {"unit": "token", "special": "keep", "spans": None, "pool": "mean", "where": []},
         ),
         (
             "'it is.csv' --text-column first --pair-column second --precision exact --dtype float16 --layers -1",

@@ -194,7 +194,7 @@ def test_the_studies_of_position_and_attention_are_drawn(browser, bert, made, tm
         ({"transformed": {"zscore": [{}]}}, "missing required field"),
         ({"result": "Probe"}, "not a whole Probe"),
         ({"result": "Search"}, "not a whole result"),
-        ({"format": 2}, "format 2, and this release reads up to 1. Upgrade"),
+        ({"format": 2, "result": "Search"}, "format 2, and this release reads up to 1. Upgrade"),
     ],
 )
 def test_a_saved_result_is_checked_against_the_type_that_it_names(cli, made, write, tmp_path, edit, message):

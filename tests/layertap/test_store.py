@@ -226,6 +226,7 @@ def test_stats_combine_layers(treebank):
         (r'"rows": \d+', '"rows": -5', "parts[0].rows"),
         (r'"layers": \[.*?\]', '"layers": "all"', "options.layers"),
         (r'"layers": \[.*?\]', '"layers": []', "options.layers"),
+        (r'"layers": \[.*?\]', '"layers": [99]', "options.layers"),
         (r'"unit": "word"', '"unit": "clause"', "options.unit"),
         (r'"unit": "word"', '"unit": "span"', "--spans"),
         (r'"unit": "word"', '"unit": "word", "mask": true', "unknown field `mask`"),

@@ -48,8 +48,14 @@ class Flag(NamedTuple):
         return self.types in ((int,), (int, NoneType))
 
     def checked(self, name: str, value: Any) -> Any:
-        if value is None and NoneType in self.types:
-            return None
+        """None stands for the default. So does a false value for an optional name or choice."""
+        if NoneType in self.types:
+            if value is None or (
+                isinstance(value, str | int) and not value and (self.choices or self.types == (str, NoneType))
+            ):
+                return None
+        elif value is None and not self.required:
+            return self.default
         if self.choices:
             check_choice(dashed(name), value, self.choices)
         return check_whole(dashed(name), value, self.least) if self.is_whole else value
@@ -106,7 +112,9 @@ class Flags:
         """Those of the flags that have been given a value other than their default."""
 
         def is_default(value: object, default: object) -> bool:  # the value may be an array or a table
-            return value is None or (isinstance(value, Hashable | list | dict) and (value or None) == (default or None))
+            return value is None or (
+                isinstance(value, Hashable | list | dict | set) and (value or None) == (default or None)
+            )
 
         return [dashed(name) for name in names if not is_default(getattr(self, name), self.declared[name].default)]
 

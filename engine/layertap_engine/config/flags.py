@@ -67,7 +67,9 @@ class ExtractFlags(CorpusFlags):
     match: Match = flag("casefold", "When two spellings are one word. lemma needs a lemma column.")
     max_per_word: int | None = flag(None, "Keep a random sample of each word's occurrences.")
     where: Where = flag((), "Only rows with this label or value.", "COLUMN[=VALUE]")
-    seed: int = flag(0, "For --max-per-word, and for --ablate order and weights.", least=None)
+    seed: int = flag(
+        0, "For whatever is drawn at random: a sample of words, or --ablate order and weights.", least=None
+    )
     long: Long = flag("window", "What to do with a record that is longer than the model takes.")
     max_length: int | None = flag(None, "Tokens in one input, special ones too. At most the model's.")
     precision: Precision = flag("fast", "fast: within 2e-3 of float32, stored as float16. exact: float32 throughout.")
@@ -77,7 +79,7 @@ class ExtractFlags(CorpusFlags):
     overwrite: bool = flag(False, "Replace a store that is already there.")
     device: Device = flag("auto", "auto takes a GPU if it can.", "auto|cpu|cuda[:0,1]")
     backend: BackendName = flag("auto", "What runs the model.")
-    threads: int | None = flag(None, "How many cores to use. By default, all that this process may.")
+    threads: int | None = flag(None, "How many cores to use. By default, all that are available.")
     part_rows: int | None = flag(None, "About so many rows in each file. By default, about 256 MB.")
     plan: bool = flag(False, "Only read the input, and cut it into parts for --shard.")
     shard: str | tuple[int, int] | None = flag(None, "Compute every Nth part, from part I. I counts from 0.", "I/N")

@@ -63,9 +63,8 @@ class Options(Recorded, frozen=True):
 class Reading(Recorded, frozen=True):
     """Which of the input's fields, records and words are used."""
 
-    text_column: str | int | None = None
-    """Python callers have given 0, as pandas numbers its columns."""
-    pair_column: str | int | None = None
+    text_column: str | None = None
+    pair_column: str | None = None
     on_error: OnError = "stop"
     words: tuple[str, ...] = ()
     match: Match = "casefold"

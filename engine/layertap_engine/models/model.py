@@ -58,7 +58,7 @@ class Model:
 
     @property
     def network(self) -> Network:
-        return self.network_for("This")
+        return self.network_for("Reading its weights")
 
     def network_for(self, purpose: str) -> Network:
         if not self.weights:

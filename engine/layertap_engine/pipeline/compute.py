@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import islice
 from typing import TypeVar
 
@@ -27,15 +27,6 @@ Advance = Callable[[float, int], None]
 """Called from any thread with the rows and tokens done."""
 ChunkResult = tuple[pa.RecordBatch, Summary]
 Item = TypeVar("Item")
-
-
-@contextmanager
-def compute_pool(threads: int) -> Iterator[Executor]:
-    pool = ThreadPoolExecutor(threads, "layertap-compute")
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def compute(

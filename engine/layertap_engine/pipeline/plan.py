@@ -20,8 +20,8 @@ from layertap_engine.store.claim import clear
 from layertap_engine.store.commit import publish_batches
 from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_path
 from layertap_engine.store.locks import DRAFTS
-from layertap_engine.store.manifest import Part, Request, to_text
-from layertap_engine.system.errors import InputError
+from layertap_engine.store.manifest import Part, Request, from_text, to_text
+from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.system.publish import publish_text, publishing
 from layertap_kernels.arrays import Doubles, Ints
 from .extractor import Extractor
@@ -39,6 +39,10 @@ def plan_store(
     path: Path, corpus: Corpus, extractor: Extractor, request: Request, part_rows: int | None
 ) -> StoreFolder:
     """Plan into a claimed folder. What it holds is replaced only after the corpus and the model have proved usable."""
+    try:
+        msgspec.convert(from_text(to_text(request)), Request)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise InputError(f"A store cannot record these keywords ({first_line(error)}). Give plain values.") from error
     with tempfile.TemporaryFile(dir=path / DRAFTS) as skipped:
         scan = CorpusScan(
             extractor, request, lambda one: skipped.write(json.dumps(msgspec.to_builtins(one)).encode() + b"\n")

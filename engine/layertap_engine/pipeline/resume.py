@@ -79,5 +79,5 @@ def _differences(planned: Request, asked: Request) -> Iterator[str]:
 
 def _shown(name: str, value: Any) -> str:
     if isinstance(value, tuple):
-        return format_layers(value) if name == "layers" else ",".join(value) or "unset"
+        return format_layers(value) if name == "layers" else (" " if name == "where" else ",").join(value) or "unset"
     return "unset" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)

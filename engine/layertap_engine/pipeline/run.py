@@ -17,7 +17,7 @@ from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import discard, lock_part
 from layertap_engine.store.manifest import Part
 from layertap_engine.store.summary import Summary
-from .compute import Advance, ChunkResult, compute, compute_pool
+from .compute import Advance, ChunkResult, compute
 from .extractor import Extractor
 from .scan import CorpusScan
 
@@ -32,7 +32,7 @@ def run_parts(
     waiting, stopping = deque(parts), threading.Event()
     threads = threads or extractor.threads
     lanes = max(1, min(extractor.lanes, threads, len(parts)))
-    with compute_pool(threads) as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
+    with ThreadPoolExecutor(threads, "layertap-compute") as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
         try:
             running = [runner.submit(_lane, extractor, store, waiting, pool, advance, stopping) for _ in range(lanes)]
             for lane in wait(running, return_when=FIRST_EXCEPTION).done:
@@ -88,8 +88,11 @@ def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> Mem
     blocks = [scan.schema.conform(block) for block, _ in scanned]
     part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in scanned), records_xxh3_128="")
     batches, summary = [], Summary.empty(extractor.columns)
-    with compute_pool(extractor.threads) as pool:
-        for rows, partial_summary in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
+    pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
+    try:
+        for rows, gathered in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
             batches.append(rows)
-            summary.add(partial_summary)
+            summary.add(gathered)
+    finally:
+        pool.shutdown(cancel_futures=True)
     return MemoryContents(scan.manifest([part], corpus, part_rows=None), blocks, batches, summary)

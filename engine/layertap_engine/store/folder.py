@@ -17,7 +17,7 @@ from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
 from .contents import Piece
-from .manifest import FORMAT_VERSION, Manifest, Marker
+from .manifest import FORMAT_VERSION, Manifest, Marker, from_text
 from .summary import Summary, moments_from_arrow
 from .tables import MatrixReader, read_batches, read_schema
 
@@ -49,7 +49,7 @@ class StoreFolder:
         if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
             raise InputError(f"{path} does not exist. {remedy}")
         try:
-            fields = json.loads((path / MANIFEST).read_bytes())
+            fields = from_text((path / MANIFEST).read_bytes())
         except PermissionError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
         except (OSError, ValueError, RecursionError):

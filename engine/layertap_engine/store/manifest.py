@@ -22,6 +22,10 @@ class Request(Recorded, frozen=True, kw_only=True):
     inputs: tuple[InputFile, ...]
     reading: Reading = Reading()
 
+    def __post_init__(self) -> None:
+        if max(self.options.layers) > self.model.depth:
+            raise ValueError(f"options.layers goes past the model's depth, {self.model.depth}")
+
     @property
     def columns(self) -> dict[str, int]:
         """The width of each vector column."""
@@ -80,5 +84,11 @@ class Marker(Recorded, frozen=True):
 
 
 def to_text(recorded: Recorded) -> str:
-    fields = msgspec.to_builtins(recorded)
+    fields = msgspec.to_builtins(recorded, enc_hook=str.__str__)  # NumPy's strings, for example
     return json.dumps(dict(sorted(fields.items(), key=lambda field: field[0] != "format")), indent=1) + "\n"
+
+
+def from_text(text: str | bytes) -> Any:
+    """Where a name was left out, the first release recorded whatever false value its caller had given."""
+    names = ("spans", "text_column", "pair_column", "encoding")
+    return json.loads(text, object_hook=lambda part: part | {name: None for name in names if not part.get(name, 1)})

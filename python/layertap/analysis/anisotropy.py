@@ -40,11 +40,11 @@ def require_a_pair(view: View, rows: int) -> None:
         raise InputError(f"{view.name} has {rows} valid rows to measure, and this needs a pair. {remedy}")
 
 
-def rank_dimensions(space: Space, moments: Moments, top: int) -> LayerAnisotropy:
+def rank_dimensions(space: Space, moments: Moments, top: int | None) -> LayerAnisotropy:
     statistics = describe(moments)
     shares = statistics.contributions / (statistics.anisotropy or np.inf)
     dimensions = (
         Dimension(int(dim), float(shares[dim]), float(statistics.mean[dim]), float(statistics.std[dim]))
-        for dim in moments.rogues(top)
+        for dim in moments.rogues(top or len(shares))
     )
     return LayerAnisotropy(space.layer, statistics.anisotropy, statistics.mean_norm, tuple(dimensions), space.site)

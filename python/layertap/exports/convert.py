@@ -7,7 +7,7 @@ from layertap.output.files import check_output, writing
 from layertap.output.progress import progress
 from layertap.stores.store import Store, scaling_for, view_of
 from layertap.views.choices import Combine, Transform
-from layertap_engine.config.choices import DType, PathLike, Where, check_whole
+from layertap_engine.config.choices import DType, PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
@@ -41,7 +41,8 @@ def convert(
 
     Returns `output`, which is one file, or for the projector a folder. It appears whole, or not at all.
     """
-    ConvertFlags.of(locals())
+    flags = ConvertFlags.of(locals())
+    combine, dtype = flags.combine, flags.dtype
     view, path = view_of(store, where), Path(output).expanduser()
     by_site = {at_site.site: chosen for at_site, chosen in view.by_site(sites, layers)}
     if len(by_site) > 1 and to in ("neurox", "bert-jsonl"):
@@ -57,7 +58,7 @@ def convert(
         check_neurox(view)
     if to == "projector":
         check_folder(path, overwrite=overwrite)
-        view = points_of(view, check_whole("seed", seed, 0))
+        view = points_of(view, flags.seed % 2**64)
     else:
         check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
     if not len(view):

@@ -17,7 +17,7 @@ class ReportFlags(SpaceFlags, WorkFlags):
     )
     match: Match = like(ExtractFlags)
     by: str | None = flag(None, "Colour the dots by this column, and not by their clusters.", "COLUMN")
-    results: object = flag((), "Add what another command saved with -o, or in Python what it returned.", "FILE")
+    results: object = flag((), "Add another command's result, as it saved it with -o.", "FILE")
     transform: Any = flag("zscore", f"Shown beside the raw vectors: {TRANSFORMS}", "NAME")
     figures: PathLike | None = flag(None, "Also save every figure there, as PNG and SVG.", "FOLDER")
     seed: int = like(WorkFlags, "For the samples and the clusters.")

@@ -50,13 +50,13 @@ def load_result(name: str) -> object:
         raise InputError(f"Cannot read {name}: {error.strerror}. {remedy}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON. {remedy}") from error
-    if not (kind := isinstance(fields, dict) and _kind_of(fields)):
-        raise InputError(f"{name} is not a whole result that the report can draw. {remedy}")
-    if fields.get("format", 1) not in range(1, RESULT_FORMAT + 1):
+    version = fields.get("format", 1) if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > RESULT_FORMAT:
         raise InputError(
-            f"{name} is in result format {fields['format']!r:.20}, and this release reads up to {RESULT_FORMAT}. "
-            "Upgrade layertap."
+            f"{name} is in result format {version}, and this release reads up to {RESULT_FORMAT}. Upgrade layertap."
         )
+    if not (kind := version in range(1, RESULT_FORMAT + 1) and _kind_of(fields)):
+        raise InputError(f"{name} is not a whole result that the report can draw. {remedy}")
     try:
         to_json(sheet_of(result := msgspec.convert(fields, kind)))  # its lists must agree, and its numbers be finite
     except (msgspec.ValidationError, ValueError, LookupError, OverflowError) as error:

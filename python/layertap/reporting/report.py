@@ -27,9 +27,7 @@ from layertap_engine.system.errors import InputError
 from .flags import ReportFlags
 from .page import plotly_script, render_page
 from .registry import SHEETS, load_result, sheet_of
-from .sense_maps import map_sheet, sense_map, suggest_words
 
-MOST_WORDS = 40
 _FIGURE_FORMATS = (".png", ".svg")
 
 
@@ -54,7 +52,7 @@ def report(
     overwrite: bool = ReportFlags.overwrite,
     quiet: bool = ReportFlags.quiet,
 ) -> Path:
-    """Write one HTML page that works offline, and return its path."""
+    """Write one HTML page that works offline, and return its path. `results` also takes what functions returned."""
     flags = ReportFlags.of(locals())
     path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), flags.seed
     plotly_script()
@@ -65,11 +63,13 @@ def report(
         sheets = list(map(sheet_of, given))
         names = _figure_names(figures, [sheet.title for sheet in sheets], overwrite=overwrite)
         return _write(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets}, sheets, names)
+    from . import sense_maps  # it imports scikit-learn, which a page of results does without
+
     view = view_of(store, where)
     view.require_vectors()
     raw, wanted = raw_spaces(view, flags), words_in_order(words)
     vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
-    mapped = _settle_words(vocabulary, wanted, raw[-1], seed)
+    mapped = sense_maps.settle_words(vocabulary, wanted, raw[-1], seed)
     if by:
         Groups.of(view, view.numbers, by, "by")
     measured = _saved_geometry(given, fingerprint_of(view, fit_on), transform, raw)
@@ -78,22 +78,14 @@ def report(
     names = _figure_names(figures, titles, overwrite=overwrite)
 
     variants = [raw, transformed(raw, transform, fit_on)]
+    shared = {name: getattr(flags, name) for name in ("combine", "fit_on", "match", "seed", "threads", "quiet")}
     measured = measured or geometry(
-        Store(view),
-        layers=layers_of(raw),
-        sites=[space.site for space in raw],
-        combine=combine,
-        transform=transform,
-        fit_on=fit_on,
-        match=match,
-        seed=seed,
-        threads=threads,
-        quiet=quiet,
+        Store(view), layers=layers_of(raw), sites=[space.site for space in raw], transform=transform, **shared
     )
     total = 2 * len(raw) * len(mapped)
     with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, flags) as pool:
         maps = pool.run(
-            [partial(sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]
+            [partial(sense_maps.sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]
         )
 
     sheets = list(map(sheet_of, [measured, *given]))
@@ -109,7 +101,10 @@ def report(
         "sheets": sheets,
     }
     return _write(
-        path, data, [*(map_sheet(one, ticks, variant_names, view.model.name) for one in maps), *sheets], names
+        path,
+        data,
+        [*(sense_maps.map_sheet(one, ticks, variant_names, view.model.name) for one in maps), *sheets],
+        names,
     )
 
 
@@ -139,18 +134,6 @@ def _saved_geometry(given: Sequence[object], fingerprint: str, transform: str, r
     return next(
         (one for one in alike if transform in one.transformed and {*ticks_of(raw)} <= {*ticks_of(one.layers)}), None
     )
-
-
-def _settle_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, seed: int) -> list[str]:
-    """Those that are `wanted`, or else those that the store was filtered for, or else some suggestions."""
-    if len(wanted) > MOST_WORDS:
-        raise InputError(f"--words names {len(wanted)} words, and a page holds {MOST_WORDS}. Name fewer.")
-    if wanted:
-        numbers = dict.fromkeys(vocabulary.require(word, "--words") for word in wanted)
-        return [vocabulary.words[number] for number in numbers]
-    if vocabulary.view.contents.manifest.reading.words and len(vocabulary) <= MOST_WORDS:
-        return vocabulary.words
-    return suggest_words(vocabulary, last, seed)
 
 
 def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: bool) -> list[list[Path]]:

@@ -14,10 +14,11 @@ from layertap.studies.senses.maps import plane_of, turned_towards
 from layertap.views.contexts import contexts_of
 from layertap.views.sampling import sample_groups
 from layertap.views.vocabulary import Vocabulary
+from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, unit_rows
 
-MOST_DOTS = 1000
+MOST_WORDS, MOST_DOTS = 40, 1000
 _QUOTES = 4
 _CANDIDATES, _CANDIDATE_ROWS, _LEAST_ROWS, _SUGGESTED = 40, 150, 10, 6
 
@@ -128,3 +129,15 @@ def _by_column(labels: Groups, by: str) -> tuple[Ints, list[str]]:
     coloured = np.isin(labels.numbers, kept)
     names = [labels.names[number] for number in kept] + [f"another {by}, or none"] * (not coloured.all())
     return np.where(coloured, np.searchsorted(kept, labels.numbers), len(kept)), names
+
+
+def settle_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, seed: int) -> list[str]:
+    """Those that are `wanted`, or else those that the store was filtered for, or else some suggestions."""
+    if len(wanted) > MOST_WORDS:
+        raise InputError(f"--words names {len(wanted)} words, and a page holds {MOST_WORDS}. Name fewer.")
+    if wanted:
+        numbers = dict.fromkeys(vocabulary.require(word, "--words") for word in wanted)
+        return [vocabulary.words[number] for number in numbers]
+    if vocabulary.view.contents.manifest.reading.words and len(vocabulary) <= MOST_WORDS:
+        return vocabulary.words
+    return suggest_words(vocabulary, last, seed)

@@ -6,7 +6,7 @@ from typing import Any
 
 from layertap.output.progress import extraction_progress
 from layertap.stores.store import Store
-from layertap.views.selection import parse_words, where_clauses
+from layertap.views.selection import where_clauses, words_in_order
 from layertap.views.view import View
 from layertap_engine.config.ablations import Ablate
 from layertap_engine.config.choices import (
@@ -83,6 +83,6 @@ def extract(
     computed. After `plan` or one `shard`, the store may be unfinished: `info` describes it, but it cannot be read.
     """
     flags = ExtractFlags.of(locals())
-    filters = parse_words(words), match, flags.max_per_word, where_clauses(where)
-    reading = Reading(text_column, pair_column, on_error, *filters, flags.seed)
+    filters = tuple(sorted(words_in_order(words))), flags.match, flags.max_per_word, where_clauses(flags.where)
+    reading = Reading(flags.text_column, flags.pair_column, flags.on_error, *filters, flags.seed)
     return Store(View(fill_store(flags, reading, partial(extraction_progress, quiet=quiet))))

@@ -22,7 +22,9 @@ def extract_command(request: Request, changes: dict[str, object]) -> str:
         "dtype": None if (options.dtype == "float32") == (options.precision == "exact") else options.dtype,
     }
     if "unit" in changes:  # whatever asks for a unit reads vectors too
-        keywords |= {"no_vectors": None, "spans": None} | ({"pool": None} if options.pool == "cls" else {})
+        keywords |= {"no_vectors": None, "spans": None} | (
+            {"pool": None} if options.pool in ("cls", "endpoints") else {}
+        )
         keywords |= {"where": None} if options.spans else {}  # it may name a span's field
     named = [file.path for file in files if file.format != "python" and file.path != "<stdin>"]
     arguments = ["layertap", "extract", *(named if 0 < len(named) == len(files) <= 3 else ["INPUT"]), "-o", "new.store"]

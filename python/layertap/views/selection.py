@@ -31,7 +31,7 @@ def parse_where(where: Where) -> dict[str, object]:
     """Turn `COLUMN` and `COLUMN=VALUE` into keywords for `Store.select`. Values for one column are alternatives."""
     if isinstance(where, Mapping):
         return dict(where)
-    return {name: alternatives or ... for name, alternatives in split_where(as_list(where)).items()}
+    return {name: alternatives or ... for name, alternatives in split_where(as_list(where or ())).items()}
 
 
 def where_clauses(where: Where) -> tuple[str, ...]:
@@ -45,11 +45,6 @@ def where_clauses(where: Where) -> tuple[str, ...]:
         else:
             clauses.update(f"{name}={value}" for value in values)
     return tuple(sorted(clauses))
-
-
-def parse_words(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
-    """In a fixed order."""
-    return tuple(sorted(words_in_order(words)))
 
 
 def words_in_order(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:

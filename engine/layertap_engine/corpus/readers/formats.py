@@ -50,7 +50,7 @@ def detect_format(source: Source, columns: Columns) -> str:
     named = format_by_name(source.name)
     if named in ("conllu", "parquet", "arrow"):
         return named
-    head = source.head(_HEAD)
+    head = source.read(_HEAD)
     whole = head.removeprefix("\ufeff").split("\n")[: None if len(head) < _HEAD else -1]
     lines = list(filter(str.strip, whole[:100]))
     first = lines[0].strip() if lines else head.strip()

@@ -1,4 +1,4 @@
-"""Read JSON NumberedLines and JSON arrays, a value at a time."""
+"""Read JSON Lines and JSON arrays, a value at a time."""
 
 import json
 import re

@@ -1,6 +1,7 @@
 """Group the lines of a file that has one word on each line, and blank lines between sentences."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import groupby, islice
 
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Fault, Item, Record, size_of
@@ -17,7 +18,7 @@ def read_tidy_sentences(
     From the first sign of damage, the rest of the file is read line by line.
     """
     number, rest = 1, ""
-    with source.cursor() as text:
+    with source.cursor() as text, suppress(UnicodeError):
         while text.read_more():
             *sentences, rest = text.buffer.split("\n\n")
             taken = text.take(len(text.buffer) - len(rest))

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -21,6 +22,8 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes firs
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+# xopen misses how pzstd begins a file, and takes any text that begins with BZh for bzip2.
+_FRAMED_ZSTD, _NOT_BZIP2 = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18"), re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
 _CHUNK_CHARACTERS = 1 << 18
 _NUL = "holds a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le."
 _UNDECODED = "is not {} text. Name the file's encoding with --encoding, such as cp1252."
@@ -47,8 +50,8 @@ class Source:
         try:
             with self.path.open("rb") as file:
                 cast(Any, file.raw).name = None  # or xopen would go by the name, which may be wrong
-                framed = re.match(rb"[\x50-\x5f]\x2a\x4d\x18", file.peek(4))  # pzstd begins so, which xopen misses
-                yield xopen(file, "rb", threads=0, format="zst" if framed else None)
+                framed = _FRAMED_ZSTD.match(head := file.peek(10))
+                yield file if _NOT_BZIP2.match(head) else xopen(file, "rb", threads=0, format="zst" if framed else None)
         except (Fault, LayertapError):
             raise
         except Exception as error:  # each decompressor has a kind of its own
@@ -61,15 +64,16 @@ class Source:
         with self._text() as text:
             yield Cursor(text)
 
-    def head(self, count: int) -> str:
-        """The first characters, unchecked, to tell the format by."""
+    def read(self, count: int = -1) -> str:
+        """The first characters, to tell the format by, or all, for a reader that checks its values."""
         with self._text() as text:
+            text.reconfigure(errors="replace" if count > 0 else text.errors)
             return text.read(count)
 
     def lines(self) -> NumberedLines:
         """From 1, without their endings. Only LF, CRLF and CR end a line."""
         with self._text() as text:
-            for number, whole in enumerate(iter(lambda: text.readline(MAX_RECORD_BYTES + 1), ""), 1):
+            for number, whole in enumerate(iter(partial(_read_line, text), ""), 1):
                 line = whole.removesuffix("\n")
                 if len(line) > MAX_RECORD_BYTES // 4 and size_of(line) > MAX_RECORD_BYTES:
                     yield number, Fault(number, TOO_LARGE)
@@ -89,7 +93,10 @@ class Source:
                 with io.TextIOWrapper(file, name, "surrogatepass" if wide else "surrogateescape") as text:
                     yield text
             except UnicodeError as error:
-                raise InputError(f"Cannot decode {self.name}: {first_line(error)}. Try another --encoding.") from error
+                reason = getattr(error, "reason", error)
+                raise InputError(
+                    f"{self.name} is not {name} text: {reason}. Check the file, and --encoding."
+                ) from error
 
 
 class Cursor:
@@ -110,6 +117,17 @@ class Cursor:
         taken, line = self.buffer[self.at : stop], self.line
         self.at, self.line = self.at + len(taken), line + taken.count("\n")
         return _fault_in(taken, line, self._text.encoding) or taken
+
+
+def _read_line(text: io.TextIOWrapper) -> str:
+    """A UTF-16 file that ends within a character loses only its last line."""
+    try:
+        return text.readline(MAX_RECORD_BYTES + 1)
+    except UnicodeDecodeError as error:
+        if error.reason != "truncated data":
+            raise
+        text.seek(0, io.SEEK_END)
+        return "\udcff"
 
 
 def _fault_in(text: str, line: int, encoding: str) -> Fault | None:

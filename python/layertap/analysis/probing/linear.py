@@ -1,4 +1,4 @@
-"""LinearProbe probes on the CPU, without torch."""
+"""Linear probes on the CPU, without torch."""
 
 import math
 from collections.abc import Callable

@@ -59,14 +59,9 @@ def read_questions(inputs: Inputs, flags: CorpusFlags) -> list[Question]:
 
 def _rows(source: Source, flags: CorpusFlags) -> Iterator[Row]:
     if flags.input_format in ("auto", "json") and source.path.suffix not in (".parquet", ".arrow"):
-        head = source.head(1 << 16)
+        head = source.read(1 << 16)
         if head.lstrip().startswith("{") and '"paragraphs"' in head:
-            with source.cursor() as text:
-                while text.read_more():
-                    pass
-                if isinstance(fault := text.take(), Fault) and flags.on_error == "stop":
-                    raise fault
-            yield from _nested(text.buffer, source.name)
+            yield from _nested(source.read(), source.name)
             return
     columns = Columns()
     file_format = detect_format(source, columns) if flags.input_format == "auto" else flags.input_format
@@ -95,8 +90,8 @@ def _question(row: tuple[int, Any] | Fault) -> Question:
         if not isinstance(fields.get(name), list | dict if name == "answers" else str):
             raise ValueError(f'{with_id} has no "{name}". {_SHAPE}')
     text, context, answers = fields["question"].strip(), fields["context"], fields["answers"]
-    if fault := check_value(text + context, 0):
-        raise ValueError(f"{with_id} {fault.reason}")
+    if check_value(text + context, 0) or "\0" in text + context:
+        raise ValueError(f"{with_id} holds something that is not text. Check --encoding, or use --on-error skip.")
     try:
         if isinstance(answers, dict):  # as in the datasets library
             pairs = list(zip(answers["answer_start"], answers["text"], strict=True))

@@ -43,4 +43,5 @@ class ReorderingFlags(CorpusFlags, _SharedFlags, omit=["pair_column"]):
 
 
 class PositionFlags(AbsoluteFlags, EmbeddingFlags, ReorderingFlags):
-    pass
+    model: Any = like(EmbeddingFlags)  # these two choose the study, so `--help` lists them first
+    reordering: Any = like(ReorderingFlags)

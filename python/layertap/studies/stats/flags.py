@@ -5,5 +5,5 @@ from layertap_engine.config.declare import flag, like
 
 
 class StatsFlags(SpaceFlags):
-    top: int = flag(3, "How many dimensions to list.")
+    top: int | None = flag(3, "How many dimensions to list.")
     seed: int = like(WorkFlags, "Every command that reads a store takes it. These figures are exact, and need none.")

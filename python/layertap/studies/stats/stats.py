@@ -33,7 +33,7 @@ def stats(
     where: Where = StatsFlags.where,
     transform: Transform | None = StatsFlags.transform,
     fit_on: Store | PathLike | None = StatsFlags.fit_on,
-    top: int = StatsFlags.top,
+    top: int | None = StatsFlags.top,
     seed: int = StatsFlags.seed,
 ) -> Stats:
     """Each layer's anisotropy and rogue dimensions.
