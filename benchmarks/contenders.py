@@ -44,7 +44,8 @@ class Layertap:
         import layertap
 
         store = layertap.open(folder / "store")
-        return np.stack([store.vectors(layer) for layer in store.layers])
+        words = np.asarray(store.rows["end"]) > np.asarray(store.rows["start"])  # special tokens have empty spans
+        return np.stack([store.vectors(layer)[words] for layer in store.layers])
 
 
 class Loop:
@@ -175,7 +176,7 @@ class StockOnnx(Loop):
 class OpenVino(Loop):
     """The stock export, with one stream on each core."""
 
-    def __init__(self, setup: Setup):
+    def __init__(self, setup: Setup, precision: str = "f32"):
         import openvino
 
         super().__init__(setup)
@@ -183,7 +184,7 @@ class OpenVino(Loop):
             "PERFORMANCE_HINT": "THROUGHPUT",
             "NUM_STREAMS": setup.threads,
             "INFERENCE_NUM_THREADS": setup.threads,
-            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_PRECISION_HINT": precision,
         }
         model = openvino.Core().compile_model(setup.stock_onnx, "CPU", config)
         self.queue = openvino.AsyncInferQueue(model, setup.threads)
@@ -240,7 +241,9 @@ CONTENDERS = {
     "layertap": Layertap,
     "ONNX Runtime": StockOnnx,
     "layertap on ONNX": lambda setup: Layertap(setup, backend="onnx"),
+    "layertap, special tokens kept": lambda setup: Layertap(setup, special="keep"),
     "OpenVINO": OpenVino,
+    "OpenVINO bfloat16": lambda setup: OpenVino(setup, "bf16"),  # only with AMX or AVX-512 BF16
     "ONNX Runtime int8": lambda setup: StockOnnx(setup, quantised=True),
     "transformers sorted": TransformersSorted,
     "sentence-transformers": SentenceTransformers,

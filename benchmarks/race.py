@@ -100,8 +100,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpora", nargs="+", type=Path, help="CoNLL-U or text files, one workload each")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, default=4000, help="how much of each corpus to sample")
-    parser.add_argument("--rounds", type=int, default=7, help="3 at most for one that takes twice layertap's time")
+    parser.add_argument("--tokens", type=int, default=20000, help="how much of each corpus to sample")
+    parser.add_argument("--rounds", type=int, default=3, help="3 at most for one that takes thrice layertap's time")
     parser.add_argument("--batch-tokens", type=int, default=256, help="the peers' batch size")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER")
     parser.add_argument("--json", type=Path, help="save every measurement here")
@@ -131,7 +131,7 @@ def main():
             laps = {name: [] for name in workers}
             for turn in range(arguments.rounds):
                 for name in reversed(workers) if turn % 2 else workers:
-                    if turn >= 3 and best(laps[name]) > 2 * best(laps[arguments.only[0]]):
+                    if turn >= 3 and best(laps[name]) > 3 * best(laps[arguments.only[0]]):
                         continue
                     workers[name].submit(lap, warm_up, None).result()  # an idle process's pages may have been evicted
                     laps[name].append(workers[name].submit(lap, corpus, reference).result())

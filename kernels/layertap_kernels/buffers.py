@@ -36,3 +36,8 @@ def pad_columns(values: Floats, multiple: int) -> Floats:
     out = np.zeros((*values.shape[:-1], values.shape[-1] + -values.shape[-1] % multiple), np.float32)
     out[..., : values.shape[-1]] = values
     return out
+
+
+def aligned_copy(values: NDArray[Any]) -> NDArray[Any]:
+    np.copyto(out := aligned(values.shape, values.dtype), values)
+    return out

@@ -38,21 +38,28 @@ def reduction(function: Function) -> Function:
     return _compile(function, fastmath={"reassoc", "contract"})
 
 
+def inlined(function: Function) -> Function:
+    """A `kernel` that becomes part of each kernel that calls it."""
+    return _compile(function, fastmath=False, forceinline=True)
+
+
 def target() -> tuple[str, str, str]:
     """The triple, processor name and feature list that Numba compiles for."""
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
 
 
-def _compile(function: Function, fastmath: bool | set[str]) -> Function:
+def _compile(function: Function, fastmath: bool | set[str], **more: bool) -> Function:
     # Kernels allocate nothing. Without Numba's runtime they count no references, which threads would fight over.
-    dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, error_model="numpy", _nrt=False)
+    dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, error_model="numpy", _nrt=False, **more)
     dispatcher._cache = _CompiledCode(f"{function.__module__}.{function.__qualname__}")
     return cast(Function, dispatcher)
 
 
 @functools.cache
-def _announce() -> None:
-    logging.getLogger("layertap").info("Compiling kernels for this processor. This happens once.")
+def _announce(folder: Path) -> None:
+    """Kernels are compiled as commands come to need them. Only the first says so."""
+    if not folder.exists():
+        logging.getLogger("layertap").info("Compiling kernels for this processor. This happens once.")
 
 
 @functools.cache
@@ -80,7 +87,7 @@ class _CompiledCode:
             entry = self._entry(signature).read_bytes()
         checksum, payload = entry[:32], entry[32:]
         if hashlib.sha256(payload).digest() != checksum:
-            _announce()
+            _announce(self.cache_path)
             return None
         # Numba's cache refreshes the context here, which loads all that a compiler needs, and takes half a second.
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .arrays import Floats, Ints
+from .buffers import aligned
 from .jit import kernel
 
 
@@ -10,7 +11,7 @@ def pool(states: Floats, starts: Ints, stops: Ints, *, maximum: bool = False) ->
     """out[i] = the mean, or the maximum, of states[starts[i]:stops[i]]. No span may be empty."""
     if len(starts) != len(stops) or ((starts < 0) | (starts >= stops) | (stops > len(states))).any():
         raise ValueError("a span is empty or lies outside the batch")
-    out = np.empty((len(starts), states.shape[1]), np.float32)
+    out = aligned((len(starts), states.shape[1]), np.float32)
     _pool(states, starts, stops, maximum, out)
     return out
 

@@ -22,6 +22,7 @@ from .arrays import Floats
 from .jit import kernel
 from .simd import (
     LANES,
+    Vector,
     at_least,
     fma,
     hadamard,
@@ -42,17 +43,22 @@ _TINY = np.float32(1e-33)  # PEAK over anything smaller would overflow; such row
 
 
 @kernel
-def quantise_row(x: Floats, row: int, first: int, rotated: Floats, out: NDArray[np.int16]) -> np.float32:
-    """Quantise len(out) values of x[row], from column `first`. `rotated` is scratch space of that length.
+def quantise_row(
+    x: Floats, row: int, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16]
+) -> np.float32:
+    """Quantise len(out) values of x[row] * affine[0] + affine[1], from column `first`. `rotated` is scratch space.
 
     Returns the scale: two rows' dot product is that of their integers, times both scales. A row that is not finite
     gives zeros and a scale of NaN, so that it spoils its own results and no others.
     """
+
+    def moved(k: int) -> Vector:  # dividing by 64 first keeps the sums of huge values finite
+        return fma(load(x, (row, k)), load(affine, (0, k)), load(affine, (1, k))) * (1 / 64)
+
     peaks = splat(0)
     for j in range(0, len(out), GROUP):
-        k = first + j  # dividing by 64 first keeps the sums of huge values finite
-        a, b = load(x, (row, k)) * (1 / 64), load(x, (row, k + LANES)) * (1 / 64)
-        c, d = load(x, (row, k + 2 * LANES)) * (1 / 64), load(x, (row, k + 3 * LANES)) * (1 / 64)
+        a, b = moved(first + j), moved(first + j + LANES)
+        c, d = moved(first + j + 2 * LANES), moved(first + j + 3 * LANES)
         a, b, c, d = a + b, a - b, c + d, c - d
         a, b, c, d = hadamard(a + c), hadamard(b + d), hadamard(a - c), hadamard(b - d)
         store(rotated, (j,), a)
@@ -80,7 +86,7 @@ def quantise_row(x: Floats, row: int, first: int, rotated: Floats, out: NDArray[
 
 
 @kernel
-def quantise(x: Floats, first: int, rotated: Floats, out: NDArray[np.int16], scales: Floats) -> None:
+def quantise(x: Floats, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], scales: Floats) -> None:
     """`quantise_row` for every row."""
     for row in range(len(x)):
-        scales[row] = quantise_row(x, row, first, rotated, out[row])
+        scales[row] = quantise_row(x, row, first, affine, rotated, out[row])

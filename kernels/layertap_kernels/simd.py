@@ -80,15 +80,44 @@ def _type_store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any
 
 def _type_prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        emit_prefetch(builder, builder.bitcast(_lanes(context, builder, signature, arguments), cgutils.voidptr_t))
+        place = builder.bitcast(_lanes(context, builder, signature, arguments), cgutils.voidptr_t)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))  # data to read, into L2
 
     return types.void(array, index), generate
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))  # data to read, into L2
+def _type_pointer(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(_lanes(context, builder, signature, arguments), ir.IntType(64))
+
+    return types.int64(array, index), generate
 
 
+def _type_transpose(typing_context: Any, source: Any, corner: Any, target: Any, place: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def rows(first: int) -> list[Any]:
+            kinds, given = signature.args[first : first + 2], arguments[first : first + 2]
+            start = _lanes(context, builder, types.void(*kinds), given)
+            stride = builder.extract_value(context.make_array(kinds[0])(context, builder, given[0]).strides, 0)
+            return [cgutils.pointer_add(builder, start, builder.mul(stride, stride.type(n))) for n in range(LANES)]
+
+        vectors, half = [builder.load(row, align=1) for row in rows(0)], LANES // 2
+        masks = [[start + lane // 2 + LANES * (lane % 2) for lane in range(LANES)] for start in (0, half)]
+        for _ in range(4):  # each round interleaves the first half of the rows with the second
+            pairs = zip(vectors[:half], vectors[half:], strict=True)
+            vectors = [
+                builder.shuffle_vector(*two, ir.Constant(_integers(32), mask)) for two in pairs for mask in masks
+            ]
+        for vector, row in zip(vectors, rows(2), strict=True):
+            builder.store(vector, row, align=1)
+
+    return types.void(source, corner, target, place), generate
+
+
+transpose = intrinsic(_type_transpose)
+"""transpose(a, (i, j), b, (k, l)) sets b[k : k + 16, l : l + 16] to a[i : i + 16, j : j + 16].T."""
+pointer = intrinsic(_type_pointer)
+"""pointer(array, (i, j)) is that element's address."""
 prefetch = intrinsic(_type_prefetch)
 """prefetch(array, (i, j)) starts fetching that element's cache line. It may lie outside the array."""
 load = intrinsic(_type_load)
@@ -224,3 +253,19 @@ def exponent_from_low_bits(builder: Any, x: Any) -> Any:
     return builder.bitcast(
         builder.shl(builder.bitcast(x, _integers(32)), ir.Constant(_integers(32), [23] * LANES)), x.type
     )
+
+
+@_function(VectorType(types.int32))
+def cross_terms(builder: Any, first: Any, second: Any) -> Any:
+    """For two vectors of int16: a c + b d for every four values a, b, c, d, with zeros between."""
+    halves = []
+    for x in (first, second):
+        later = builder.lshr(builder.bitcast(x, wide := ir.VectorType(ir.IntType(64), 4)), ir.Constant(wide, [32] * 4))
+        halves.append(call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), x, builder.bitcast(later, x.type)))
+    return builder.shuffle_vector(*halves, ir.Constant(_integers(32), list(range(LANES))))
+
+
+@_function(types.int32)
+def integer_total(builder: Any, x: Any) -> Any:
+    """Modulo 2**32."""
+    return call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, x)

@@ -9,7 +9,7 @@ from .reporting.report import report as report
 from .running.encoder import Encoder as Encoder
 from .running.extract import extract as extract
 from .running.vectorizer import Vectorizer as Vectorizer
-from .stores.info import Counts as Counts, Info as Info, info as info
+from .stores.info import Audit as Audit, Counts as Counts, Info as Info, info as info
 from .stores.store import Batch as Batch, Statistics as Statistics, Store as Store, open as open
 from .studies.attention.attention import attention as attention
 from .studies.attention.results import (

@@ -24,7 +24,7 @@ def test_an_edit_at_any_depth_or_in_the_guards_sample_changes_the_key(tmp_path):
 
     keys = [key()]
     assert key() == keys[0]  # although the first run has left byte code behind
-    for name in ("sample.txt", "tokenizer.py", "bert.py", "quantise.py"):
+    for name in ("checking.txt", "tokenizer.py", "bert.py", "quantise.py"):
         (file,) = tmp_path.rglob(name)
         file.write_text(file.read_text() + "\n")
         keys.append(key())

@@ -1,5 +1,3 @@
-import json
-import logging
 import shutil
 
 import numpy as np
@@ -7,13 +5,14 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import layertap
-from layertap_engine.backends import guard
-from layertap_engine.backends.native import backend
+from layertap_engine.backends.native import backend, tuning
 from layertap_engine.backends.native.backend import NativeBackend
-from layertap_kernels.tiles import VARIANTS, best_variant
+from layertap_engine.tokenize.batch import longest_first
+from layertap_kernels.assembler import usable_tiles
+from layertap_kernels.product import Variant
 from reference import TEXTS, WORDS, all_layers, random_lines, save_tiny_bert, snapshot, worst_error
 
-pytestmark = pytest.mark.skipif(best_variant() is None, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
 
 SENTENCES = st.lists(st.sampled_from([*WORDS, "xyz", ","]), min_size=1, max_size=60).map(" ".join)
 
@@ -69,8 +68,8 @@ def test_a_sentence_has_the_same_bits_in_any_company(encoders, sentence, others,
 def test_every_instruction_set_and_choice_of_layers_gives_the_same_bits(wide, encoders, monkeypatch):
     texts = random_lines(30)
     expected = bits(encoders[1].encode(texts))
-    for variant in VARIANTS.values():
-        monkeypatch.setattr(backend, "best_variant", lambda variant=variant: variant)
+    for tile in usable_tiles():
+        monkeypatch.setattr(backend, "fastest_variant", lambda _, tile=tile: Variant(tile, 36))
         found = layertap.Encoder(wide, dtype="float32", layers="0-1").encode(texts)
         np.testing.assert_array_equal(bits(found), expected[:2])
 
@@ -84,37 +83,27 @@ def test_a_repeated_sentence_runs_once_and_keeps_its_rows(bert, monkeypatch):
     np.testing.assert_array_equal(store.vectors(3), store.vectors(3)[[0, 1, 2, 0, 1, 0, 1]])
 
 
-def test_the_error_is_measured_once_recorded_and_printed(bert, cli, write, tmp_path, monkeypatch):
-    monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "cache"))
-    corpus = write("a.txt", "\n".join(guard.sample_texts()))
-    flags = corpus, "--model", bert, "--unit", "token", "--long", "truncate", "--layers", "1,3"
-    first = cli("extract", *flags, "-o", tmp_path / "first")
-    assert "Checking" in first.err
-    assert "Checking" not in cli("extract", *flags, "-o", tmp_path / "second").err
-    cli("extract", *flags, "-o", tmp_path / "exact", "--precision", "exact")
-    recorded = json.loads((tmp_path / "first/manifest.json").read_text())["error"]
-    found, expected = (all_layers(layertap.open(tmp_path / name)) for name in ("first", "exact"))
-    assert recorded == pytest.approx([worst_error(found[[n]], expected[[n]]) for n in (0, 1)], rel=0.05)
-    assert f"{max(recorded):.1e}" in first.out
+def test_the_variants_are_timed_once_for_a_models_shapes(bert, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path))
+    races = []
+    monkeypatch.setattr(tuning, "_race", lambda run, variants: races.append(variants) or variants[-1])
+    chosen = [layertap.Encoder(bert, layers=layers)._extractor.backend.variant for layers in (1, 2)]
+    assert (len(races), chosen) == (2, [Variant(usable_tiles()[-1], 144)] * 2)
 
 
-@pytest.mark.parametrize("backend", ["auto", "native"])
-def test_a_model_past_the_limit_falls_back_to_float32(tmp_path, caplog, backend):
-    def add_a_huge_dimension_that_nothing_reads(model):
-        block = model.encoder.layer[1]
-        block.intermediate.dense.bias[0], block.output.dense.weight[:, 0] = 1e4, 0
+def test_the_faster_variant_wins(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(tuning.time, "perf_counter", lambda: clock[0])
+    seconds = {"first": 0.1, "fast": 0.08, "slow": 0.2, "level": 0.0999}
 
-    model = save_tiny_bert(tmp_path, edit=add_a_huge_dimension_that_nothing_reads)
-    assert layertap.info(layertap.Encoder(model, layers="0-1").encode("yes")).backend == "native"
-    store = layertap.Encoder(model, backend=backend).encode(TEXTS)
-    (warning,) = (record for record in caplog.records if record.levelno == logging.WARNING)
-    assert "float32 instead" in warning.getMessage()
-    assert (layertap.info(store).backend, layertap.info(store).error) == ("onnx", None)
-    assert worst_error(all_layers(store), all_layers(layertap.Encoder(model, precision="exact").encode(TEXTS))) < 3e-4
+    def run(variant):
+        clock[0] += seconds[variant]
+
+    assert [tuning._race(run, names) for names in (list(seconds), ["first", "level"])] == ["fast", "first"]
 
 
 def test_other_processors_get_onnx_runtime(bert, monkeypatch):
-    monkeypatch.setattr(backend, "best_variant", lambda: None)
+    monkeypatch.setattr(backend, "usable_tiles", list)
     assert layertap.info(layertap.Encoder(bert).encode("yes")).backend == "onnx"
     with pytest.raises(layertap.InputError, match="AVX2"):
         layertap.Encoder(bert, backend="native")
@@ -141,7 +130,7 @@ def test_a_damaged_cache_is_rebuilt(bert, tmp_path, monkeypatch, backend):
     )
 
 
-def test_special_rows_need_more_room(bert, monkeypatch):
-    monkeypatch.setattr("layertap_engine.backends.choose.native_errors", lambda *_: [8e-4])
-    stores = (layertap.Encoder(bert, layers=1, special=special).encode("yes") for special in ("drop", "keep"))
-    assert [layertap.info(store).backend for store in stores] == ["native", "onnx"]
+def test_batches_shrink_towards_the_end_so_that_no_core_waits_long():
+    groups = list(longest_first(np.arange(200), np.full(200, 10), 600, 200))
+    assert [len(group) for group in groups] == [60, 60, 40, 20, 20]
+    assert np.concatenate(groups).tolist() == list(range(200))

@@ -37,3 +37,12 @@ def test_an_edit_in_another_file_is_noticed(tmp_path):
 def test_kernels_run_without_a_writable_cache(tmp_path):
     (tmp_path / "file").touch()
     assert run(tmp_path / "file/cache") == ["2.0", "compiled"]
+
+
+def test_only_the_first_process_says_that_it_compiles(tmp_path):
+    def notices(program):
+        command = [sys.executable, "-c", f"import logging; logging.basicConfig(level='INFO'){program}"]
+        environment = os.environ | {"LAYERTAP_CACHE": str(tmp_path)}
+        return subprocess.run(command, env=environment, capture_output=True, check=True).stderr.count(b"Compiling")
+
+    assert [notices(PROGRAM), notices(PROGRAM.replace("float32", "float64"))] == [1, 0]

@@ -1,43 +1,42 @@
+import itertools
 import math
-import os
-import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from layertap_kernels import activations
+from layertap_kernels.assembler import register_rate, usable_tiles
 from layertap_kernels.buffers import pad_columns
-from layertap_kernels.operands import pack_tokens, pack_weights
-from layertap_kernels.product import multiply
+from layertap_kernels.operands import identity, pack_weights
+from layertap_kernels.product import Variant, multiply
 from layertap_kernels.quantise import BLOCK, PEAK, quantise
-from layertap_kernels.tiles import VARIANTS, best_variant
+from layertap_kernels.tiles import TILES
 
-pytestmark = pytest.mark.skipif(best_variant() is None, reason="needs AVX2")
+pytestmark = pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
 
 ERF = np.vectorize(math.erf)
 HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)], np.float32)
 
 
-@pytest.fixture(params=VARIANTS.values(), ids=VARIANTS)
+@pytest.fixture(params=TILES, ids=lambda tile: tile.name)
 def variant(request):
-    """Where the processor lacks a variant's instruction, plain operations stand in for it, and the rest is the same."""
-    return request.param
+    if request.param not in usable_tiles():
+        pytest.skip("this processor lacks its instructions")
+    return Variant(request.param, 36)
 
 
-def product(variant, x, weight, bias=None, activation=activations.IDENTITY, residual=None):
+def product(variant, x, weight, bias=None, activation=activations.IDENTITY, residual=None, block=BLOCK, affine=None):
     bias = pad_columns(np.zeros(len(weight)) if bias is None else bias, 64)
     out = np.full((len(x) + 1, len(bias)), 7, np.float32)
     residual = None if residual is None else pad_columns(residual, 64)
-    multiply(variant, pack_tokens(pad_columns(x, 64)), pack_weights(weight), bias, out[:-1], activation, residual)
+    multiply(variant, pad_columns(x, 64), pack_weights(weight, block), bias, out[:-1], activation, residual, affine)
     assert (out[-1] == 7).all()
     return out[:-1, : len(weight)]
 
 
 def integers(x):
     out, scales = np.empty(x.shape, np.int16), np.empty(len(x), np.float32)
-    quantise(x, 0, np.empty(x.shape[1], np.float32), out, scales)
+    quantise(x, 0, identity(x.shape[1]), np.empty(x.shape[1], np.float32), out, scales)
     return out.astype(np.int64), scales
 
 
@@ -55,7 +54,8 @@ def normal(*shape, seed=0):
     ("tokens", "inputs", "outputs"),
     [(1, 1, 1), (2, 64, 64), (7, 100, 33), (29, 768, 130), (301, 312, 70), (50, 1700, 64)],
 )
-def test_any_shape_is_close_to_numpy(variant, tokens, inputs, outputs):
+@pytest.mark.parametrize(("block", "limit"), [(BLOCK, 1.5e-3), (256, 1.1e-3), (None, 5e-6)])
+def test_any_shape_is_close_to_numpy(variant, tokens, inputs, outputs, block, limit):
     x, weight, bias, residual = (
         normal(tokens, inputs),
         normal(outputs, inputs, seed=1),
@@ -63,7 +63,27 @@ def test_any_shape_is_close_to_numpy(variant, tokens, inputs, outputs):
         normal(tokens, outputs),
     )
     expected = x.astype(np.float64) @ weight.T + bias + residual
-    assert np.abs(product(variant, x, weight, bias, residual=residual) - expected).max() < 1.5e-3 * math.sqrt(inputs)
+    found = product(variant, x, weight, bias, residual=residual, block=block)
+    assert np.abs(found - expected).max() < limit * math.sqrt(inputs)
+
+
+@pytest.mark.parametrize("block", [BLOCK, 256, None])
+def test_every_tile_stripe_and_number_of_rows_gives_the_same_bits(block):
+    x, weight = normal(301, 832), normal(130, 832)
+    expected = product(Variant(usable_tiles()[0], 72), x, weight, block=block)
+    for tile, stripe, count in itertools.product(usable_tiles(), (36, 144), [*range(1, 27), 73, 301]):
+        np.testing.assert_array_equal(product(Variant(tile, stripe), x[:count], weight, block=block), expected[:count])
+
+
+def test_inputs_are_scaled_and_shifted_before_they_are_rounded(variant):
+    centred, weight, sizes = normal(9, 832), normal(64, 832), np.geomspace(0.01, 100, 832, dtype=np.float32)
+    affine = np.stack([1 / sizes, np.full(832, -50, np.float32)])
+    found, expected = product(variant, (centred + 50) * sizes, weight, affine=affine), centred @ weight.T
+    assert np.linalg.norm(found - expected) < 4e-4 * np.linalg.norm(expected)
+
+
+def test_a_tile_also_runs_in_registers_alone(variant):
+    assert 0 < register_rate(variant.tile, 0.001) < 1e13
 
 
 def test_the_sums_are_exact(variant):
@@ -114,48 +134,5 @@ def test_zero_tiny_huge_and_non_finite_rows_spoil_no_other(variant):
 def test_activations_equal_numpy(activation, reference):
     values = np.concatenate([np.linspace(-12, 12, 4001), [-1e30, -1e4, 1e-20, 1e4, 1e30, np.nan]]).astype(np.float32)
     zeros = np.zeros((len(values), 800), np.float32)  # two blocks, and only the last may activate
-    (found,) = product(best_variant(), zeros[:1], zeros, values, activation)
+    (found,) = product(Variant(usable_tiles()[0], 36), zeros[:1], zeros, values, activation)
     np.testing.assert_allclose(found, reference(values.astype(np.float64)), atol=1e-6, rtol=3e-7)
-
-
-ASSEMBLY = """
-import numba, numpy as np, sys
-from layertap_kernels.tiles import best_variant
-from layertap_kernels.product import block_product
-def array(kind, dimensions): return numba.types.Array(numba.from_dtype(np.dtype(kind)), dimensions, "C")
-side = lambda values, cross: numba.types.Tuple([array("i2", values), array("f4", 1), array("i4", cross)])
-ending = numba.types.Tuple([array("f4", 1), numba.boolean, numba.intp, array("f4", 2)])
-kernel = block_product(best_variant())
-kernel.compile((side(3, 2), side(6, 3), ending, array("i4", 3), array("f4", 2)))
-print(best_variant().name, kernel.inspect_asm(kernel.signatures[0]))
-"""
-AVX2 = "+64bit,+avx,+avx2,+fma,+f16c"
-
-
-@pytest.mark.parametrize(
-    ("processor", "features", "name", "instructions"),
-    [
-        ("znver3", AVX2, "avx2", {r"vpmaddwd.*ymm": 12, r"vpaddd.*ymm": 12, "vbroadcastss": 6}),
-        ("znver2", AVX2, "avx2-winograd", {r"vpmaddwd.*ymm": 8, r"vpaddw.*\(.*ymm": 16}),
-        ("skylake-avx512", AVX2 + ",+avx512f,+avx512bw", "avx512", {r"vpmaddwd.*zmm": 24, r"vpaddd.*zmm": 24}),
-        ("icelake-server", AVX2 + ",+avx512f,+avx512bw,+avx512vnni", "avx512-vnni", {r"vpdpwssd.*zmm": 24}),
-        ("znver4", AVX2 + ",+avx512f,+avx512bw,+avx512vnni", "avx512-vnni", {r"vpdpwssd.*zmm": 24}),
-    ],
-    ids=lambda value: value if isinstance(value, str) and "+" not in value else "",
-)
-def test_each_processor_gets_its_instructions_with_no_spills(tmp_path, processor, features, name, instructions):
-    environment = os.environ | {
-        "NUMBA_CPU_NAME": processor,
-        "NUMBA_CPU_FEATURES": features,
-        "LAYERTAP_CACHE": str(tmp_path),
-    }
-    chosen, assembly = subprocess.check_output([sys.executable, "-c", ASSEMBLY], env=environment, text=True).split(
-        " ", 1
-    )
-    assert chosen == name
-    loop = max(
-        re.split(r"\n\.LBB|\n\s+j\w+\s", assembly), key=lambda block: len(re.findall("vpmaddwd|vpdpwssd", block))
-    )
-    (unrolled,) = {len(re.findall(pattern, loop)) / count for pattern, count in instructions.items()}
-    assert unrolled in (1, 2, 4)
-    assert not re.search(r"mm\d.*%rsp|%rsp.*mm\d", loop)

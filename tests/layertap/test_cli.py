@@ -100,6 +100,9 @@ def test_bench_states_speed_against_gemm(cli, bert):
         linear, attention = 3 * 2 * (4 * 32 * 32 + 2 * 32 * 80), 3 * 4 * 32 * 48
         assert linear < 1e9 * workload["gflops"] / workload["tokens_per_second"] <= linear + attention + 1e-6
         assert workload["of_gemm"] == pytest.approx(workload["gflops"] / result["gemm_gflops"])
+    if result["backend"] == "native":
+        assert result["variant"].startswith("avx")
+        assert result["of_peak"] == pytest.approx(result["product_gops"] / result["peak_gops"])
 
 
 def test_bench_needs_no_network(cli, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 import layertap
 from hooked import SITES, hooked, save_tiny_gpt2
-from layertap_kernels.tiles import best_variant
+from layertap_kernels.assembler import usable_tiles
 from reference import TEXTS, load, worst_error
 
 BACKENDS = [("onnx", "exact", 1e-5), ("torch", "exact", 1e-5), ("native", "fast", 2e-3)]
@@ -34,9 +34,9 @@ def assert_matches(store, expected, limit):
 def test_sites_and_ablations_equal_transformers_with_hooks(
     models, family, backend, precision, limit, ablate, monkeypatch
 ):
-    if backend == "native" and not best_variant():
+    if backend == "native" and not usable_tiles():
         pytest.skip("needs AVX2")
-    monkeypatch.setattr("layertap_engine.backends.choose.SPECIAL_LIMIT", 1)  # so that the guard hides nothing
+    monkeypatch.setattr("layertap_engine.backends.ladder.SPECIAL_LIMIT", 1)  # so that the guard hides nothing
     options = {"backend": backend, "precision": precision, "unit": "token", "special": "keep"}
     store = layertap.Encoder(models[family], sites="all", ablate=ablate, **options).encode(TEXTS)
     each = [hooked(models[family], load(models[family])[0](text).input_ids, ablate) for text in TEXTS]

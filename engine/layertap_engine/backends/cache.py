@@ -3,18 +3,18 @@
 import atexit
 import functools
 import hashlib
+import json
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 import layertap_engine
 import layertap_kernels
-from layertap_engine.config.taps import Tap
 from layertap_engine.models.model import Model
-from layertap_engine.models.network import Network
 from layertap_engine.system.errors import log
 from layertap_engine.system.publish import checksum, publish_text, remove_drafts
 from layertap_kernels.cache import cache_root, source_key
@@ -25,9 +25,13 @@ def model_key(model: Model) -> str:
     return f"{model.card.hash[:24]}-{source_key(layertap_engine, layertap_kernels)}"
 
 
-def variant_key(network: Network, taps: Iterable[Tap]) -> str:
-    """Tells apart the ways in which one model's weights are run."""
-    return hashlib.sha256(repr((network.ablations, list(taps))).encode()).hexdigest()[:12]
+def key_of(*choices: object) -> str:
+    """Tells apart the entries for one model."""
+    return hashlib.sha256(repr(choices).encode()).hexdigest()[:16]
+
+
+def cached_json(name: str, make: Callable[[], Any]) -> Any:
+    return json.loads(cached_file(f"{name}.json", lambda path: publish_text(path, json.dumps(make()))).read_text())
 
 
 def cached_file(name: str, write: Callable[[Path], None]) -> Path:
@@ -46,9 +50,9 @@ def cached_file(name: str, write: Callable[[Path], None]) -> Path:
 
 def _fill(path: Path, write: Callable[[Path], None]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.parent / "lock"):
+    with FileLock(f"{path}.lock"):
         if not _is_intact(path):
-            remove_drafts(path.parent)
+            remove_drafts(path.parent, f"{path.name}.")
             write(path)
             publish_text(Path(f"{path}.xxh3"), checksum(path))
     return path

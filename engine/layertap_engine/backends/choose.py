@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from layertap_engine.config.choices import BackendName, Device
-from layertap_engine.config.options import Options
+from layertap_engine.config.options import Mix, Options
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, LayertapError, log
 from layertap_engine.system.gpus import device_kind, parse_device
 from .device import DeviceBackend
 from .gpu import PREFERENCE, open_on_gpu
-from .guard import FAST_LIMIT, by_layer, native_errors
-from .native.backend import NATIVE, NativeBackend
-from .native.weights import NativeWeights
+from .ladder import Ladder
+from .native.backend import NATIVE
 from .onnx.backend import ONNX, OnnxBackend
 from .protocol import Abilities, Backend, batch_tokens_for
 from .torch.backend import TORCH, open_torch_runner
@@ -21,10 +20,6 @@ from .transformers import TRANSFORMERS, TransformersBackend
 
 BACKENDS: dict[BackendName, Abilities] = {"native": NATIVE, "onnx": ONNX, "torch": TORCH, "transformers": TRANSFORMERS}
 """In order of preference on a CPU."""
-SAMPLE_LIMIT = FAST_LIMIT / 2
-"""A corpus can be harder on a model than the built-in sample is."""
-SPECIAL_LIMIT = FAST_LIMIT / 3
-"""For stores with rows for special tokens. In BERT's last blocks, an occasional [SEP] magnifies any error."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +31,8 @@ class Placement:
     threads: int = 1
     remote: bool = False
     """Whether other machines will run it, so that this one need have no GPU."""
+    mix: Mix | None = None
+    """That of the store which is being resumed."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,7 @@ class Choice:
     """For each requested layer, or None if the back end computes in float32."""
     gpus: tuple[int, ...] = ()
     """The back end runs on the first. The others are for more processes."""
+    mix: Mix | None = None
 
 
 def able_backends(model: Model, options: Options, placement: Placement) -> list[BackendName]:
@@ -93,7 +91,7 @@ def choose_backend(model: Model, options: Options, placement: Placement) -> Choi
             if device_kind(placement.device) != "auto":
                 raise
             log.warning("There is a GPU, but this runs on the CPU. %s", error)
-    return _on_cpu(model, options, able[0], placement.threads)
+    return _on_cpu(model, options, able[0], placement)
 
 
 def _on_gpu(model: Model, options: Options, names: Sequence[BackendName], gpus: tuple[int, ...]) -> Choice:
@@ -109,21 +107,13 @@ def _on_gpu(model: Model, options: Options, names: Sequence[BackendName], gpus: 
     raise type(refusals[-1])(" Or: ".join(map(str, refusals))) from refusals[-1]
 
 
-def _on_cpu(model: Model, options: Options, name: BackendName, threads: int) -> Choice:
-    maximum = options.pool == "max"
+def _on_cpu(model: Model, options: Options, name: BackendName, placement: Placement) -> Choice:
     if name == "transformers":
         return Choice(TransformersBackend(model, options))
     if name == "torch":
         runner = open_torch_runner(model, options, None, half=False)
         return Choice(DeviceBackend(runner, batch_tokens_for(model.network)))
     if name == "native":
-        weights = NativeWeights(model)
-        errors = native_errors(model, options, weights, threads)
-        if (worst := max(errors)) <= (SPECIAL_LIMIT if options.special == "keep" else SAMPLE_LIMIT):
-            return Choice(NativeBackend(weights, options.taps, maximum=maximum), by_layer(errors, options))
-        log.warning(
-            "On a sample, the native back end is off by %.1e in %s %d of %s, so it cannot promise %.0e. "
-            "Computing in float32 instead, which is slower.",
-            *(worst, *options.taps[errors.index(worst)], model.card.name, FAST_LIMIT),
-        )
-    return Choice(OnnxBackend(model, options.taps, maximum=maximum))
+        backend, mix, errors = Ladder(model, options, placement.threads).open(placement.mix)
+        return Choice(backend, errors, mix=mix)
+    return Choice(OnnxBackend(model, options.taps, maximum=options.pool == "max"))

@@ -53,7 +53,7 @@ class DeviceBackend:
     """A `Backend` and a `Finisher`. When memory runs out it halves the batch, and keeps to that size."""
 
     def __init__(self, runner: Runner, batch_tokens: int) -> None:
-        self.name, self.batch_tokens = runner.name, batch_tokens
+        self.name, self.batch_tokens, self.least_tokens = runner.name, batch_tokens, batch_tokens
         self._runner, self._limit = runner, batch_tokens
 
     def run(self, batch: PackedBatch) -> list[Floats]:

@@ -1,55 +1,76 @@
-"""Measure how far a back end strays from float32 on the CPU, on a built-in sample."""
+"""Measure how far a back end strays from float32, on the rows that a run would store of the built-in sample."""
 
-import json
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from layertap_engine.config.options import Options
-from layertap_engine.config.taps import Tap, taps_of
-from layertap_engine.corpus.sample import sample_texts
+from layertap_engine.corpus.block import blocks_of
+from layertap_engine.corpus.record import Record
+from layertap_engine.corpus.sample import checking_texts
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import log
-from layertap_engine.system.publish import publish_text, publishing
-from layertap_engine.tokenize.batch import PackedBatch
+from layertap_engine.system.publish import publishing
+from layertap_engine.tokenize.batch import PackedBatch, pack_jobs
+from layertap_engine.tokenize.rows import lay_out_rows
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.moments import Moments
-from layertap_kernels.pooling import pool
-from layertap_kernels.ragged import places
-from .cache import cached_file, model_key, variant_key
+from .cache import cached_file, key_of, model_key
 from .device import DeviceBackend
-from .native.backend import NativeBackend
-from .native.weights import NativeWeights
 from .onnx.backend import OnnxBackend
-from .protocol import Backend
 
 FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
-_FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean square
+FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean square
+
+Vectors = list[list[Floats]]
+"""By batch, and then by tap."""
 
 
-def native_errors(model: Model, options: Options, weights: NativeWeights, threads: int) -> list[float]:
-    """Each tap's relative error, once stored as float16. Integer sums are exact, so it is measured only once."""
-    taps = _in_every_layer(model, options)
+class Sample:
+    def __init__(self, model: Model, options: Options) -> None:
+        """It is measured in every layer, so that one cached measurement serves every choice of layers."""
+        layers, unit = tuple(range(model.network.depth + 1)), "word" if options.spans else options.unit
+        long = "window" if options.long == "error" else options.long
+        same: dict[str, Any] = {"precision": "fast", "dtype": "float16", "no_vectors": False, "spans": None}
+        self._options = msgspec.structs.replace(options, layers=layers, unit=unit, long=long, **same)
+        self._model, self.taps, self.maximum = model, self._options.taps, options.pool == "max"
+        self.key = key_of(self._options)
+        self.chosen = [self.taps.index(tap) for tap in options.taps]
+        """Those of its `taps` that the run stores."""
 
-    def write(path: Path) -> None:
-        log.info("Checking the native back end against float32 for %s. This happens once.", model.card.name)
-        batch = _sample(model)
-        backends: list[Backend] = [OnnxBackend(model, taps, maximum=False), NativeBackend(weights, taps, maximum=False)]
-        with ThreadPoolExecutor(threads) as workers:
-            expected, found = workers.map(lambda backend: backend.run(batch), backends)
-        publish_text(path, json.dumps(np.hypot(_errors(found, expected, batch), _FLOAT16_ERROR).tolist()))
+    @cached_property
+    def batches(self) -> list[PackedBatch]:
+        """Two, which can run side by side."""
+        batches = []
+        for half in (0, 1):
+            records = (Record(text, number=number) for number, text in enumerate(checking_texts()[half::2]))
+            for block in blocks_of(records, self._options.word_rule):
+                rows = lay_out_rows(block, self._model.tokenizer, self._options)
+                batches += [job.batch for job in pack_jobs(rows, slice(0, len(rows.table)), 1 << 30)]
+        return batches
 
-    name = f"native/{model_key(model)}/error-{variant_key(model.network, taps)}.json"
-    errors = json.loads(cached_file(name, write).read_text())
-    return [errors[taps.index(tap)] for tap in options.taps]
+
+def errors_of(found: Vectors, expected: Vectors, batches: Sequence[PackedBatch]) -> Doubles:
+    """Each tap's relative error. GPT-2's first token is large enough to hide the others, so they count apart."""
+    later = np.concatenate([batch.positions[batch.starts] > 0 for batch in batches])
+    errors = []
+    for ours, true in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
+        with np.errstate(all="ignore"):
+            exact = np.concatenate(true, dtype=np.float64)
+            wrong, size = np.square(np.concatenate(ours) - exact).sum(axis=1), np.square(exact).sum(axis=1)
+            errors.append(np.max([wrong[rows].sum() / (size[rows].sum() or 1) for rows in (slice(None), later)]))
+    return np.nan_to_num(np.sqrt(errors), nan=np.inf, posinf=np.inf)
 
 
-def by_layer(errors: Sequence[float], options: Options) -> tuple[float, ...]:
-    """From each tap's error: the worst in each layer."""
+def by_layer(errors: Iterable[float], options: Options) -> tuple[float, ...]:
+    """From each tap's error: the worst in each layer, once stored."""
     paired = list(zip(options.taps, errors, strict=True))
-    return tuple(max(error for tap, error in paired if tap.layer == layer) for layer in options.layers)
+    worst = (max(error for tap, error in paired if tap.layer == layer) for layer in options.layers)
+    return tuple(math.hypot(error, FLOAT16_ERROR * (options.precision == "fast")) for error in worst)
 
 
 def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tuple[float, ...]:
@@ -57,58 +78,29 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
 
     It is measured on every start, since a driver or a library may have changed.
     """
-    tokens = _sample(model)
-    longer = np.append(tokens.starts[1:] == tokens.stops[:-1], False) & (np.arange(len(tokens.starts)) % 8 == 7)
-    batch = PackedBatch(
-        tokens.ids, tokens.positions, tokens.segments, tokens.offsets, tokens.starts, tokens.stops + longer
-    )
-    reference, spans = _reference(model, options, tokens), np.arange(len(longer))
-    expected = [pool(states, spans, spans + 1 + longer, maximum=options.pool == "max") for states in reference]
-    found = backend.run(batch)
-    errors = _errors(found, expected, batch)
-    if finished := backend.finish(batch, np.ones(len(spans), bool)):
-        for layer, (values, moments) in enumerate(zip(found, finished.moments, strict=True)):
+    sample = Sample(model, options)
+    found = list(map(backend.run, sample.batches))
+    errors = errors_of(found, _reference(model, sample), sample.batches)
+    if finished := backend.finish(batch := sample.batches[0], np.ones(len(batch.starts), bool)):
+        for tap, (values, moments) in enumerate(zip(found[0], finished.moments, strict=True)):
             true = Moments.of(values)
-            pairs = [(moments.deviations, true.deviations), (moments.unit_squares, true.unit_squares)]
+            room = 1e-4 * len(values) * true.mean**2  # every row may be the same, as [CLS] is in layer 0
+            pairs = [(moments.deviations + room, true.deviations + room), (moments.unit_squares, true.unit_squares)]
             if finished.vectors:
-                pairs.append((finished.vectors[layer].astype(np.float64), values.astype(np.float64)))
+                pairs.append((finished.vectors[tap].astype(np.float64), values.astype(np.float64)))
             if not all(np.linalg.norm(ours - theirs) <= FAST_LIMIT * np.linalg.norm(theirs) for ours, theirs in pairs):
-                errors[layer] = np.inf
-    return by_layer(np.hypot(errors, _FLOAT16_ERROR * (options.precision == "fast")).tolist(), options)
+                errors[tap] = np.inf
+    return by_layer(errors, options)
 
 
-def _sample(model: Model) -> PackedBatch:
-    """With a span for every ordinary token."""
-    tokens = model.tokenizer(sample_texts(), special=True).truncated(model.network.max_length)
-    rows = np.flatnonzero(~tokens.special)
-    return PackedBatch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, rows, rows + 1)
-
-
-def _in_every_layer(model: Model, options: Options) -> tuple[Tap, ...]:
-    """So that one cached measurement serves every choice of layers."""
-    return taps_of(range(model.network.depth + 1), options.sites)
-
-
-def _reference(model: Model, options: Options, batch: PackedBatch) -> list[Floats]:
-    """For each tap, from the CPU."""
-    taps = _in_every_layer(model, options)
+def _reference(model: Model, sample: Sample) -> Vectors:
+    """From ONNX Runtime on the CPU."""
 
     def write(path: Path) -> None:
-        states = OnnxBackend(model, taps, maximum=False).run(batch)
+        backend = OnnxBackend(model, sample.taps, maximum=sample.maximum)
         with publishing(path) as draft, draft.open("wb") as file:
-            np.savez(file, *states)
+            np.savez(file, *(vectors for batch in sample.batches for vectors in backend.run(batch)))
 
-    name = f"reference/{model_key(model)}/states-{variant_key(model.network, taps)}.npz"
-    with np.load(cached_file(name, write)) as states:
-        return [states[f"arr_{taps.index(tap)}"] for tap in options.taps]
-
-
-def _errors(found: Sequence[Floats], expected: Sequence[Floats], batch: PackedBatch) -> Doubles:
-    errors = np.zeros(len(expected))
-    for tap, (ours, true) in enumerate(zip(found, expected, strict=True)):
-        # GPT-2's first token has values so large that they would hide the error in all the others.
-        for chosen in (slice(None), batch.positions[batch.starts] > 0):
-            exact = true[chosen].astype(np.float64)
-            with np.errstate(all="ignore"):
-                errors[tap] = np.maximum(errors[tap], np.linalg.norm(ours[chosen] - exact) / np.linalg.norm(exact))
-    return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
+    with np.load(cached_file(f"reference/{model_key(model)}/{sample.key}.npz", write)) as saved:
+        firsts = range(0, len(saved), len(sample.taps))
+        return [[saved[f"arr_{first + tap}"] for tap in sample.chosen] for first in firsts]

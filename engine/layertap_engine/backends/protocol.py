@@ -32,6 +32,8 @@ class Backend(Protocol):
     name: str
     batch_tokens: int
     """The batch size that it runs best at. It must not depend on the thread count, or the vectors would."""
+    least_tokens: int
+    """Near a chunk's end, batches shrink to this, so that the cores finish together."""
 
     def run(self, batch: PackedBatch) -> list[Floats]:
         """For each tap, one pooled vector for each of the batch's spans.

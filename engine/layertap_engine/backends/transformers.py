@@ -29,7 +29,7 @@ class TransformersBackend:
             module.move(f"cuda:{gpu}")
         self._module, self._layers, self._maximum = module, options.layers, options.pool == "max"
         self._usual_threads = torch.get_num_threads()
-        self.batch_tokens = 4096 if module.device.type == "cuda" else 1024 if module.live else 256
+        self.batch_tokens = self.least_tokens = 4096 if module.device.type == "cuda" else 1024 if module.live else 256
 
     def run(self, batch: PackedBatch) -> list[Floats]:
         import torch

@@ -1,6 +1,6 @@
 """What decides a store's contents, once every flag has been settled. A manifest records these as they are."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -71,3 +71,8 @@ class Reading(Recorded, frozen=True):
     max_per_word: int | None = None
     where: tuple[str, ...] = ()
     seed: int = 0
+
+
+Rung = Literal["fine", "float32"]
+Mix = dict[str, Rung]
+"""The products that the native back end computes more finely than in its fastest form, by name."""

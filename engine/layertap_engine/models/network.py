@@ -108,7 +108,17 @@ class Network:
 
     @property
     def linears(self) -> list[Linear]:
-        return [*filter(None, [self.projection]), *(w for block in self.blocks for w in block.linears)]
+        return [w for product in self.products.values() for w in product]
+
+    @property
+    def products(self) -> dict[str, tuple[Linear, ...]]:
+        """Its linear layers by name, in the order that they run. Those that read the same matrix go together."""
+        found: dict[str, tuple[Linear, ...]] = {"projection_0": (self.projection,)} if self.projection else {}
+        for layer, block in enumerate(self.blocks, 1):
+            found[f"attn_in_{layer}"] = block.query, block.key, block.value
+            found |= {f"attn_out_{layer}": (block.attention_out,), f"mlp_in_{layer}": (block.mlp_in,)}
+            found[f"mlp_out_{layer}"] = (block.mlp_out,)
+        return found
 
     @property
     def norms(self) -> list[Norm]:

@@ -40,7 +40,7 @@ class Chunk:
         self._extractor = extractor
         self._table = rows.table[chosen]
         self._counts = Counter(rows.counts if chosen.start == 0 else {})
-        self.jobs = list(pack_jobs(rows, chosen, extractor.backend.batch_tokens))
+        self.jobs = list(pack_jobs(rows, chosen, extractor.backend.batch_tokens, extractor.backend.least_tokens))
         stored = {} if extractor.options.no_vectors else extractor.columns
         self._vectors = {name: np.zeros((len(self), width), extractor.options.dtype) for name, width in stored.items()}
 

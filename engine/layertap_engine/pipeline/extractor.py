@@ -64,7 +64,7 @@ class Extractor:
             name = likely_backend(able_backends(self.model, self.options, self.placement))
             return {"backend": name, "device": "cuda", "error": None}
         device = "cuda" if self.choice.gpus or self.model.live_device == "cuda" else "cpu"
-        return {"backend": self.backend.name, "device": device, "error": self.choice.error}
+        return {"backend": self.backend.name, "device": device, "error": self.choice.error, "mix": self.choice.mix}
 
     @cached_property
     def hardware(self) -> dict[str, object]:

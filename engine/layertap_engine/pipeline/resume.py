@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from layertap_engine.backends.choose import Placement
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
@@ -50,13 +52,19 @@ def as_planned(extractor: Extractor, store: StoreFolder) -> Extractor:
         log.warning(
             "There is a GPU, but %s was planned for the CPU. Plan again with --device cuda --overwrite.", store.path
         )
-    return replace(extractor, placement=replace(asked, backend=manifest.backend, device=device))
+    return replace(extractor, placement=replace(asked, backend=manifest.backend, device=device, mix=manifest.mix))
 
 
-def check_backend(extractor: Extractor, store: StoreFolder) -> None:
-    """Loads the back end, which may turn out to be another than was asked for."""
-    if extractor.backend.name != (planned := store.manifest.backend):
-        raise InputError(f"{store.path} was begun on the {planned} back end. Give --backend {planned}, or --overwrite.")
+def check_arithmetic(extractor: Extractor, store: StoreFolder) -> None:
+    """Loads the back end. The native one's errors follow from its arithmetic, so they show whether that has changed."""
+    choice, planned = extractor.choice, store.manifest
+    alike = choice.mix == planned.mix and np.allclose(choice.error or 0, planned.error or 0, rtol=1e-9, atol=0)
+    if planned.backend == "native" and not alike:
+        log.warning(
+            "%s was begun by a release that rounds otherwise. The new parts keep the limit on error, but their bytes "
+            "will differ from those that it would have written. For a store of one kind, use --overwrite.",
+            store.path,
+        )
 
 
 def _differences(planned: Request, asked: Request) -> Iterator[str]:

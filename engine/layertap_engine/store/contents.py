@@ -15,6 +15,9 @@ from .manifest import Manifest
 from .summary import Summary
 from .tables import to_matrix
 
+Parts = Sequence[int] | None
+"""Some, or all."""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -35,7 +38,7 @@ class Contents(Protocol):
     def columns(self) -> list[str]:
         """The names of the rows' columns."""
 
-    def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
+    def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         """In corpus order. `mapped` spares a copy, for batches that the caller will not keep."""
 
     def pieces(self) -> list[Piece]:
@@ -44,7 +47,7 @@ class Contents(Protocol):
     def matrices(self, piece: Piece, columns: Sequence[str]) -> list[Stored]:
         """Some vector columns, read-only, and mapped where they can be."""
 
-    def records(self) -> Iterator[pa.RecordBatch]: ...
+    def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]: ...
 
     def moments(self) -> dict[str, Moments]: ...
 
@@ -64,7 +67,7 @@ class MemoryContents:
     def columns(self) -> list[str]:
         return list(self.batches[0].schema.names)
 
-    def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
+    def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         return (batch.select(columns) for batch in self.batches)
 
     def pieces(self) -> list[Piece]:
@@ -73,7 +76,7 @@ class MemoryContents:
     def matrices(self, piece: Piece, columns: Sequence[str]) -> list[Stored]:
         return [to_matrix(self.batches[piece.number][name]) for name in columns]
 
-    def records(self) -> Iterator[pa.RecordBatch]:
+    def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         return iter(self.blocks)
 
     def moments(self) -> dict[str, Moments]:

@@ -16,7 +16,7 @@ from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
-from .contents import Piece
+from .contents import Parts, Piece
 from .manifest import FORMAT_VERSION, Manifest, Marker, from_text
 from .summary import Summary, moments_from_arrow
 from .tables import MatrixReader, read_batches, read_schema
@@ -121,9 +121,9 @@ class StoreFolder:
         with self._reading(path := self.file("rows", 0)):
             return list(read_schema(path).names)
 
-    def rows(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
-        for part, planned in enumerate(self.manifest.parts):
-            yield from self._read("rows", part, planned.rows, columns, mapped)
+    def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
+        for part in parts or self._parts:
+            yield from self._read("rows", part, self.manifest.parts[part].rows, columns, mapped)
 
     def pieces(self) -> list[Piece]:
         return [
@@ -136,8 +136,8 @@ class StoreFolder:
         with self._reading(path := self.file("rows", piece.part)):
             return self._matrices.read(path, piece.number, columns)
 
-    def records(self) -> Iterator[pa.RecordBatch]:
-        for part in self._parts:
+    def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
+        for part in parts or self._parts:
             yield from self.blocks(part)
 
     def blocks(self, part: int) -> Iterator[pa.RecordBatch]:

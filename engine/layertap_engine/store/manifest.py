@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from layertap_engine.config.choices import BackendName, Format
-from layertap_engine.config.options import NOT_EMPTY, Count, Options, Reading, Recorded
+from layertap_engine.config.options import NOT_EMPTY, Count, Mix, Options, Reading, Recorded
 from layertap_engine.corpus.corpus import InputFile
 from layertap_engine.models.model import ModelCard
 
@@ -62,6 +62,8 @@ class Manifest(Request, frozen=True, kw_only=True):
     unmatched_words: tuple[str, ...]
     device: Literal["cpu", "cuda"] = "cpu"
     """If a plan for GPUs was made without one, `error` is None, and each part's marker has its own."""
+    mix: Mix | None = None
+    """On the native back end. The first release recorded none."""
     format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT_VERSION
     """Of the whole store, markers too."""
 

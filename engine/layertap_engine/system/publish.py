@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import xxhash
 
-_STRETCH = 2 << 20
+_STRETCH, _WRITE_BACK = 2 << 20, 4 << 20
 
 
 @contextmanager
@@ -50,13 +50,18 @@ class SummingFile:
     closed = False
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._digest = file, xxhash.xxh3_128()
+        self._file, self._digest, self._sent = file, xxhash.xxh3_128(), 0
 
     def write(self, data: bytes) -> None:
         view = memoryview(data)
         for start in range(0, len(view), _STRETCH):
             self._digest.update(stretch := view[start : start + _STRETCH])
             self._file.write(stretch)
+        if (end := self._file.tell()) - self._sent >= _WRITE_BACK and hasattr(os, "posix_fadvise"):
+            # This starts the disk on what is new, so the sync at the end has little left to wait for. Pages that are
+            # still being written stay in the cache.
+            os.posix_fadvise(self._file.fileno(), self._sent, end - self._sent, os.POSIX_FADV_DONTNEED)
+            self._sent = end
 
     def checksum(self) -> str:
         return self._digest.hexdigest()

@@ -48,7 +48,7 @@ class Job:
     """How many of the corpus's tokens the batch accounts for: overlap is not counted twice."""
 
 
-def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
+def pack_jobs(rows: Rows, chosen: slice, budget: int, least: int | None = None) -> Iterator[Job]:
     """Jobs that compute the chosen rows, which they number from 0. The longest inputs come first."""
     windows, stretches = rows.windows, rows.stretches
     filled = rows.firsts[chosen] < rows.stops[chosen]
@@ -73,7 +73,7 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
     first_pieces = offsets_of(piece_counts)
 
     distinct = np.unique(originals)
-    for group in longest_first(distinct, windows.lengths[needed[distinct]], budget):
+    for group in longest_first(distinct, windows.lengths[needed[distinct]], budget, least):
         sources, positions, offsets = inputs_of(rows.tokens, windows, needed[group])
         pieces = by_input[ranges(first_pieces[group], piece_counts[group])]
         shifts = np.repeat(offsets[:-1], piece_counts[group])
@@ -86,12 +86,13 @@ def pack_jobs(rows: Rows, chosen: slice, budget: int) -> Iterator[Job]:
         )
 
 
-def longest_first(inputs: Ints, lengths: Ints, budget: int) -> Iterator[Ints]:
-    """The `inputs`, which have these `lengths`, in groups of up to `budget` tokens."""
+def longest_first(inputs: Ints, lengths: Ints, budget: int, least: int | None = None) -> Iterator[Ints]:
+    """The `inputs`, which have these `lengths`, in groups of up to `budget` tokens, and at the end of `least`."""
     queue = np.argsort(-lengths, kind="stable")
     while len(queue):
+        size = min(budget, max(least or budget, lengths[queue].sum() // 2))
         # Counting every input as the longest also bounds the grid that attention pads them into.
-        group, queue = np.split(queue, [max(1, budget // lengths[queue[0]])])
+        group, queue = np.split(queue, [max(1, size // lengths[queue[0]])])
         yield inputs[group]
 
 

@@ -9,16 +9,18 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.config.choices import DEFAULT_MODEL, BackendName, Device, PathLike, Precision
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import CorpusFlags, ExtractFlags
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import open_corpus
-from layertap_engine.corpus.sample import sample_texts
+from layertap_engine.corpus.sample import english_texts
 from layertap_engine.models.loading.hub import locate
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.network import Network
@@ -30,7 +32,8 @@ from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import gpu_name, parse_device, require_cuda_torch
 from layertap_engine.system.hardware import processor_name
 from layertap_kernels.arrays import Ints
-from .cpu_rates import CpuRates
+from layertap_kernels.jit import target
+from .cpu_rates import CpuRates, int16_rates
 from .flags import BenchFlags
 from .gpu_rates import GpuRates
 from .random_bert import save_random_bert
@@ -72,6 +75,13 @@ class Bench:
     disk_gb_per_second: float
     """Of plain writes to the temporary folder, synced."""
     workloads: tuple[Workload, ...]
+    variant: str | None = None
+    """On the native back end: the tile and the stripe that were fastest on this processor."""
+    product_gops: float | None = None
+    """Of its int16 product, on one core."""
+    peak_gops: float | None = None
+    """Of that core in int16, in registers. Strassen's method lets the product reach 8/7 of it."""
+    of_peak: float | None = None
 
 
 @takes(BenchFlags)
@@ -99,7 +109,7 @@ def bench(
         require_cuda_torch("bench measures a GPU's own rates through torch (or give --device cpu)")
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
         if made_up := model == RANDOM or (model == DEFAULT_MODEL and not _is_at_hand(revision)):
-            model, revision = save_random_bert(Path(folder), sample_texts()), None
+            model, revision = save_random_bert(Path(folder), english_texts()), None
         start = time.perf_counter()
         extractor = Extractor.of(flags.but(model=model, revision=revision))
         extractor.load()
@@ -140,10 +150,15 @@ def _measure(extractor: Extractor, network: Network, name: str, startup: float, 
         flops, output = _flops(network, max(extractor.options.layers), tokens) / elapsed, rows * row_bytes / elapsed
         of_output, count = output / min(disk, copy or disk) if row_bytes else None, int(tokens.sum())
         workloads.append(Workload(workload, count, count / elapsed, flops / 1e9, flops / peak, output / 1e9, of_output))
+    int16: dict[str, Any] = {}
+    if isinstance(backend := extractor.backend, NativeBackend):
+        product, most = int16_rates(backend, each / 2)
+        int16 = {"variant": backend.variant.name, "product_gops": product / 1e9, "peak_gops": most / 1e9}
+        int16["of_peak"] = product / most
     return Bench(
         model=name,
         backend=extractor.backend.name,
-        processor=processor_name(),
+        processor=f"{processor_name()} ({target()[1]})",
         gpu=gpu_name(gpus[0]) if gpus else None,
         threads=extractor.threads,
         startup_seconds=startup,
@@ -151,6 +166,7 @@ def _measure(extractor: Extractor, network: Network, name: str, startup: float, 
         copy_gb_per_second=copy and copy / 1e9,
         disk_gb_per_second=disk / 1e9,
         workloads=tuple(workloads),
+        **int16,
     )
 
 
@@ -171,7 +187,7 @@ def disk_rate(threads: int, seconds: float) -> float:
 
 
 def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
-    vocabulary, chance = " ".join(sample_texts()).split(), random.Random(0)
+    vocabulary, chance = " ".join(english_texts()).split(), random.Random(0)
     while words > 0:
         words -= (length := chance.randint(*lengths))
         yield " ".join(chance.choices(vocabulary, k=length))

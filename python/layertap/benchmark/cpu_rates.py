@@ -1,12 +1,16 @@
-"""Measure the float32 matrix product rate: the speed that no float32 engine can pass."""
+"""Measure a processor's matrix products: in float32, which no float32 engine can pass, and in int16."""
 
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from layertap_engine.backends.native.backend import NativeBackend
+from layertap_engine.backends.native.tuning import sample_products
 from layertap_engine.backends.onnx.backend import open_session
+from layertap_kernels.assembler import register_rate, usable_tiles
 
 _ROWS, _INPUTS, _OUTPUTS = 512, 768, 3072
 
@@ -36,3 +40,16 @@ class CpuRates:
             self._session.run(None, {"x": self._x})
             products, elapsed = products + 1, time.perf_counter() - start
         return 2 * _ROWS * _INPUTS * _OUTPUTS * products / elapsed
+
+
+def int16_rates(backend: NativeBackend, seconds: float) -> tuple[float, float]:
+    """On one core: the native product's operations a second, and the most that any tile reaches in registers."""
+    run, each = sample_products(backend.weights.network), seconds / (5 * (1 + len(usable_tiles())))
+    products, peaks = [], []
+    for _ in range(5):
+        start, operations = time.perf_counter(), 0
+        while time.perf_counter() - start < each:
+            operations += run(backend.variant)
+        products.append(operations / (time.perf_counter() - start))
+        peaks.append(max(register_rate(tile, each) for tile in usable_tiles()))
+    return statistics.median(products), statistics.median(peaks)

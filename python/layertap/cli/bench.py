@@ -25,6 +25,9 @@ def _show(bench: "layertap.Bench") -> None:
         "processor": f"{bench.processor}, {bench.threads} thread{'s' * (bench.threads > 1)}",
         "GPU": bench.gpu or "",
         "GEMM": f"{bench.gemm_gflops:,.1f} GFLOP/s",
+        "int16": f"{bench.variant}: {bench.product_gops:,.0f} GOP/s a core, {bench.of_peak:.0%} of its register peak"
+        if bench.variant
+        else "",
         "copy": f"{bench.copy_gb_per_second:.1f} GB/s to the host" if bench.copy_gb_per_second else "",
         "disk": f"{bench.disk_gb_per_second:.2f} GB/s",
     }

@@ -1,5 +1,6 @@
 """The `extract` and `info` commands, which both end by describing a store."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any, cast
 
@@ -64,6 +65,7 @@ def _show(info: "layertap.Info") -> None:
         "model": info.model + (f" at {info.revision[:12]}" if info.revision else ""),
         "back end": f"{info.backend} on {info.device}, "
         + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else unmeasured),
+        "finer": ", ".join(f"{count} products {rung}" for rung, count in Counter((info.mix or {}).values()).items()),
         "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
         "ablated": _few(options["ablate"])
         + f" (seed {options['seed']})" * any(one in SEEDED for one in options["ablate"]),
@@ -78,6 +80,11 @@ def _show(info: "layertap.Info") -> None:
         "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
         "tokens": f"{counts.tokens:,}",
     }
+    if audit := info.audit:
+        lines["audit"] = (
+            f"worst layer's error {audit.error:.1e} on {audit.records:,} records; of single rows, "
+            f"99% within {audit.row_error_p99:.1e} and all within {audit.row_error_max:.1e}"
+        )
     table((line for line in lines.items() if line[1]), "<<")
 
 

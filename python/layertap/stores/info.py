@@ -5,8 +5,11 @@ from pathlib import Path
 
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import takes
+from layertap_engine.config.options import Mix
+from layertap_engine.pipeline.audit import Audit as Audit, audit_store
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.folder import StoreFolder, part_files
+from layertap_engine.system.errors import InputError
 from .flags import InfoFlags
 from .store import Store, view_of
 
@@ -63,11 +66,22 @@ class Info:
     """Those of `--words` that had no hits."""
     bytes: int
     """On disk."""
+    mix: Mix | None = None
+    """On the native back end, the products that needed more bits than its fastest form has."""
+    audit: Audit | None = None
 
 
 @takes(InfoFlags)
-def info(store: Store | PathLike, *, verify: bool = InfoFlags.verify) -> Info:
+def info(
+    store: Store | PathLike,
+    *,
+    verify: bool = InfoFlags.verify,
+    audit: bool = InfoFlags.audit,
+    model: PathLike | None = InfoFlags.model,
+) -> Info:
     """What a store holds, and how it was made. It need not be finished."""
+    if model and not audit:
+        raise InputError("--model is for running --audit. Add that, or leave this out.")
     contents: Contents = (
         view_of(store).contents if isinstance(store, Store) else StoreFolder.open(Path(store).expanduser())
     )
@@ -100,4 +114,6 @@ def info(store: Store | PathLike, *, verify: bool = InfoFlags.verify) -> Info:
         damaged_parts=tuple(damaged) if verify else None,
         unmatched_words=manifest.unmatched_words,
         bytes=size,
+        mix=manifest.mix,
+        audit=audit_store(contents, sorted(set(range(len(manifest.parts))) - set(missing)), model) if audit else None,
     )

@@ -1,55 +1,120 @@
 """A model's weights as the native kernels take them: padded, quantised and packed once, then cached and mapped."""
 
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, model_key
+from layertap_engine.config.options import Rung
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Linear, Network, Tensor
-from layertap_engine.system.errors import log
 from layertap_kernels.arrays import Floats
 from layertap_kernels.buffers import pad_columns
-from layertap_kernels.operands import Operands, pack_weights
+from layertap_kernels.operands import FLOAT_BLOCK, Operands, identity, pack_weights
 from layertap_kernels.quantise import BLOCK, GROUP
 from .array_file import map_arrays, write_arrays
 
-_PACKED = ("values", "scales", "cross")
+BLOCKS: dict[Rung | None, int | None] = {None: BLOCK, "fine": 256, "float32": None}
+"""How many inputs share a scale on each rung. Fewer leave each more bits."""
+_INPUT_FLOOR, _WEIGHT_FLOOR = 0.5, 0.3
+
+ChannelStatistics = Mapping[str, Floats]
+"""For each product, the mean and the variance of its input channels."""
+Named = Iterator[tuple[str, NDArray[Any]]]
 
 
+class Packed(NamedTuple):
+    """A product's linear layers, each padded, side by side."""
+
+    operands: list[Operands]
+    bias: Floats
+    affine: Floats
+    """Its input is packed as x * affine[0] + affine[1]. The operands and the bias undo that."""
+
+
+@dataclass(frozen=True)
 class NativeWeights:
-    def __init__(self, model: Model) -> None:
-        def write(path: Path) -> None:
-            log.info("Packing the weights of %s. This happens once.", model.card.name)
-            write_arrays(path, _arrays(model.network))
+    network: Network
+    tables: Mapping[str, Floats]
+    """Embeddings and norms, padded with zeros to a multiple of 64 columns."""
+    packed: Mapping[str, Packed]
+    """By product."""
 
-        self.network = model.network
-        self._arrays = map_arrays(cached_file(f"native/{model_key(model)}/weights.bin", write))
-        self._matrices = {w: self._blocks(w.weight) for w in model.network.linears}
+    @cached_property
+    def places(self) -> dict[Linear, tuple[str, int]]:
+        """Each linear layer's product, and its place in it."""
+        return {w: (name, n) for name, linears in self.network.products.items() for n, w in enumerate(linears)}
 
     def floats(self, tensor: Tensor) -> Floats:
-        """Padded with zeros to a multiple of 64 columns."""
-        return self._arrays[tensor.name]
+        return self.tables[tensor.name]
 
-    def matrix(self, linear: Linear) -> list[Operands]:
-        return self._matrices[linear]
-
-    def _blocks(self, weight: Tensor) -> list[Operands]:
-        blocks = []
-        for number, first in enumerate(range(0, weight.shape[1], BLOCK)):
-            values, scales, cross = (self._arrays[f"{weight.name}/{number}/{name}"] for name in _PACKED)
-            blocks.append(Operands(values, scales, cross, min(BLOCK, -(-(weight.shape[1] - first) // GROUP) * GROUP)))
-        return blocks
+    def product(self, name: str) -> Packed:
+        """One that is not `packed` is read from the checkpoint each time, and multiplied in float32."""
+        return self.packed.get(name) or _pack(self.network.products[name], None)
 
 
-def _arrays(network: Network) -> Iterator[tuple[str, NDArray[Any]]]:
-    embeddings = network.embeddings
-    tables = filter(None, [embeddings.words, embeddings.positions, embeddings.segments])
-    for tensor in (*tables, *(w.bias for w in network.linears + network.norms), *(w.weight for w in network.norms)):
-        yield tensor.name, pad_columns(tensor.load(), GROUP)
-    for w in network.linears:
-        for number, block in enumerate(pack_weights(w.weight.load())):
-            for name in _PACKED:
-                yield f"{w.weight.name}/{number}/{name}", getattr(block, name)
+def float_weights(model: Model) -> NativeWeights:
+    """For a pass or two in float32, without a second copy of the model."""
+
+    def tables() -> Named:
+        network, embeddings = model.network, model.network.embeddings
+        tensors = [embeddings.words, embeddings.positions, embeddings.segments, *(w.weight for w in network.norms)]
+        for tensor in filter(None, [*tensors, *(w.bias for w in network.norms)]):
+            yield tensor.name, pad_columns(tensor.load(), GROUP)
+
+    return NativeWeights(model.network, cached_arrays(model, "tables", tables), {})
+
+
+def packed_products(
+    model: Model, names: Sequence[str], rung: Rung | None, statistics: Callable[[], ChannelStatistics]
+) -> dict[str, Packed]:
+    """Some products on one rung, from one file of the cache."""
+    products, block = model.network.products, BLOCKS[rung]
+
+    def arrays() -> Named:
+        for name in names:
+            operands, bias, affine = _pack(products[name], block, statistics()[name])
+            yield from {f"{name} bias": bias, f"{name} affine": affine}.items()
+            for number, one in enumerate(operands):
+                yield from ((f"{name} {number} {field}", array) for field, array in one._asdict().items())
+
+    def read(name: str) -> Packed:
+        count = -(-products[name][0].weight.shape[1] // (block or FLOAT_BLOCK))
+        operands = [Operands(*(found[f"{name} {n} {field}"] for field in Operands._fields)) for n in range(count)]
+        return Packed(operands, found[f"{name} bias"], found[f"{name} affine"])
+
+    found = cached_arrays(model, f"{rung}-{names[0]}" if rung else "weights", arrays)
+    return {name: read(name) for name in names}
+
+
+def cached_arrays(model: Model, name: str, arrays: Callable[[], Named]) -> dict[str, NDArray[Any]]:
+    return map_arrays(cached_file(f"native/{model_key(model)}/{name}.bin", lambda path: write_arrays(path, arrays())))
+
+
+def _pack(linears: Sequence[Linear], block: int | None, statistics: Floats | None = None) -> Packed:
+    """Rounding costs in proportion to the lengths of an input and of a row of weights, so in int16 both are made short.
+
+    Each channel's mean moves into the bias. Each channel is then scaled, and its weights the other way, until the two
+    are equally large. The floors keep a channel that was quiet in the sample from being blown up.
+    """
+    outputs, inputs = linears[0].weight.shape
+    weight = np.concatenate([np.pad(w.weight.load(), [(0, -outputs % GROUP), (0, -inputs % GROUP)]) for w in linears])
+    bias = np.concatenate([pad_columns(w.bias.load(), GROUP) for w in linears])
+    if not block or statistics is None:
+        return Packed(pack_weights(weight, block), bias, identity(weight.shape[1]))
+    mean, variance = statistics
+    ratio = _floored(np.square(weight).sum(axis=0), _WEIGHT_FLOOR, inputs) / _floored(variance, _INPUT_FLOOR, inputs)
+    scale, moved = np.sqrt(np.sqrt(ratio)), (weight * mean).sum(axis=1, dtype=np.float64)
+    return Packed(
+        pack_weights(weight / scale, block), (bias + moved).astype(np.float32), np.stack([scale, -mean * scale])
+    )
+
+
+def _floored(squares: Floats, floor: float, count: int) -> Floats:
+    """Relative to the median of the first `count`. The others are padding."""
+    usual = np.median(squares[:count])
+    return np.asarray(squares / usual + np.float32(floor**2)) if usual > 0 else np.ones_like(squares)

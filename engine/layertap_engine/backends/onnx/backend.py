@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from layertap_engine.backends.cache import cached_file, model_key, variant_key
+from layertap_engine.backends.cache import cached_file, key_of, model_key
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
 from layertap_engine.config.taps import Tap, taps_of
 from layertap_engine.models.model import Model
@@ -25,7 +25,7 @@ class OnnxBackend:
         folder, graph = _cached_graph(model, taps)
         self._session = open_session(graph.read_bytes(), folder)
         self._names, self._maximum = [tap.name for tap in taps], maximum
-        self.batch_tokens = batch_tokens_for(model.network)
+        self.batch_tokens = self.least_tokens = batch_tokens_for(model.network)
 
     def run(self, batch: PackedBatch) -> list[Floats]:
         inputs = {
@@ -75,6 +75,6 @@ def _cached_graph(model: Model, taps: Sequence[Tap]) -> tuple[Path, Path]:
 
         trace(model.network, taps, WEIGHTS).write_graph(path)
 
-    key, graph = f"onnx/{model_key(model)}", f"graph-{variant_key(model.network, taps)}.onnx"
+    key, graph = f"onnx/{model_key(model)}", f"graph-{key_of(model.network.ablations, list(taps))}.onnx"
     weights = cached_file(f"{key}/{WEIGHTS}", write_weights)
     return weights.parent, cached_file(f"{key}/{graph}", write_graph)

@@ -4,7 +4,7 @@ import hashlib
 import os
 from typing import Any
 
-from layertap_engine.corpus.sample import sample_texts
+from layertap_engine.corpus.sample import english_texts
 from layertap_engine.models.families.registry import read_network
 from layertap_engine.models.model import Model, ModelCard
 from layertap_engine.models.network import Network
@@ -97,7 +97,7 @@ def _borrow(module: Any, revision: str | None, tokenizer: Any) -> Model:
 
 
 def _probe(body: TorchModule, tokenizer: Tokenizer) -> Floats:
-    return body.probe(tokenizer(sample_texts()[-1:], special=True).truncated(min(_PROBE_TOKENS, body.max_length)).ids)
+    return body.probe(tokenizer(english_texts()[-1:], special=True).truncated(min(_PROBE_TOKENS, body.max_length)).ids)
 
 
 def _check_vocabulary(name: str, tokenizer: Tokenizer, embedded: int | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.resume import check_backend
+from layertap_engine.pipeline.resume import check_arithmetic
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest
 from layertap_engine.system.gpus import device_kind, gpu_count
@@ -18,7 +18,7 @@ class LocalLauncher:
         return Extractor.of(flags, remote=flags.plan and device_kind(flags.device) == "cuda" and not gpu_count())
 
     def describe(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int]) -> tuple[str, int]:
-        check_backend(extractor, store)
+        check_arithmetic(extractor, store)
         gpus = ",".join(map(str, extractor.choice.gpus[: len(parts)]))
         return f"GPU {gpus}".strip() if store.manifest.device == "cuda" else "CPU", extractor.threads
 

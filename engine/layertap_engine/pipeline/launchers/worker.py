@@ -9,7 +9,7 @@ from layertap_engine.backends.choose import Placement
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.resume import check_backend
+from layertap_engine.pipeline.resume import check_arithmetic
 from layertap_engine.pipeline.run import run_parts
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import working
@@ -46,8 +46,10 @@ class Worker:
         model = load_model(assignment.model, revision, as_module=backend == "transformers")
         if model.card.hash != planned.hash:
             raise InputError(f"A worker finds other weights in {assignment.model}. Give every machine the same model.")
-        self._extractor = Extractor(model, manifest.options, Placement(backend, assignment.device, assignment.threads))
-        check_backend(self._extractor, self._store)
+        self._extractor = Extractor(
+            model, manifest.options, Placement(backend, assignment.device, assignment.threads, mix=manifest.mix)
+        )
+        check_arithmetic(self._extractor, self._store)
 
     def run(self, parts: Sequence[int], advance: Advance) -> list[int]:
         """Returns those that are still missing, because another worker has them."""

@@ -11,7 +11,7 @@ from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import corpus_in_memory
 from layertap_engine.corpus.filters import word_key
 from layertap_engine.corpus.readers.fields import Columns
-from layertap_engine.models.loading.load import load_model
+from layertap_engine.pipeline.audit import reload_model
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
 from layertap_engine.system.errors import InputError, log
@@ -21,13 +21,7 @@ def encode_word(
     view: View, sentence: str, forms: Sequence[str], match: Match, model: PathLike | None
 ) -> tuple[View, int]:
     """A store of the sentence, and its first row that is one of the word's `forms`."""
-    card, options = view.model, view.options
-    try:
-        loaded = load_model(model or card.name, None if model else card.revision)
-    except InputError as error:
-        raise InputError(f"--sentence needs the store's model. {error} Or give its folder with --model.") from error
-    if loaded.card.hash != card.hash:
-        raise InputError(f"{loaded.card.name} is not the model that made {view.name}. Give that one with --model.")
+    loaded, options = reload_model(view.contents.manifest, model, "--sentence"), view.options
     options = msgspec.structs.replace(options, unit="word", spans=None) if options.spans else options
     extractor = Extractor(loaded, options, Placement())
     query = View(run_in_memory(extractor, corpus_in_memory([sentence], Columns()), Reading()))

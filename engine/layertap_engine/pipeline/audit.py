@@ -1,0 +1,95 @@
+"""Hold a store's own vectors against float32, on a seeded sample of its records."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from layertap_engine.backends.choose import Placement
+from layertap_engine.backends.guard import EXACT_LIMIT, FAST_LIMIT
+from layertap_engine.config.choices import PathLike
+from layertap_engine.corpus.block import text_lengths
+from layertap_engine.models.loading.load import load_model
+from layertap_engine.models.model import Model
+from layertap_engine.store.contents import Contents
+from layertap_engine.store.manifest import Manifest
+from layertap_engine.store.tables import to_matrix
+from layertap_engine.system.errors import InputError, LayertapError, log
+from layertap_engine.system.hardware import usable_threads
+from .compute import compute
+from .extractor import Extractor
+
+RECORDS, _PARTS, _CHARACTERS = 200, 8, 100_000
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Errors are ‖stored - float32‖ / ‖float32‖."""
+
+    records: int
+    rows: int
+    error: float
+    """Over all those rows, in the worst layer."""
+    row_error_p99: float
+    """Of single rows, each in its worst layer."""
+    row_error_max: float
+
+
+def reload_model(manifest: Manifest, folder: PathLike | None, flag: str) -> Model:
+    """The model that made a store, from where it was then or from `folder`."""
+    card, as_module = manifest.model, manifest.backend == "transformers"
+    try:
+        model = load_model(folder or card.name, None if folder else card.revision, as_module=as_module)
+    except InputError as error:
+        raise InputError(f"{flag} needs the store's model. {error} Or give its folder with --model.") from error
+    if model.card.hash != card.hash:
+        raise InputError(f"{model.card.name} is not the model that made the store. Give that one with --model.")
+    return model
+
+
+def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | None) -> Audit:
+    """The reference is ONNX Runtime on the CPU, or transformers for a model that only it runs."""
+    manifest, chance = contents.manifest, np.random.default_rng(0)
+    filled = [part for part in finished if manifest.parts[part].rows]
+    if manifest.options.no_vectors or not filled:
+        raise InputError("--audit needs stored vectors, and there are none. Finish the store, without --no-vectors.")
+    options = msgspec.structs.replace(manifest.options, precision="exact", dtype="float32")
+    extractor = Extractor(reload_model(manifest, folder, "--audit"), options, Placement(threads=usable_threads()))
+    parts = sorted(chance.choice(filled, min(_PARTS, len(filled)), replace=False).tolist())
+    blocks = _sample(list(contents.records(parts)), chance)
+    with ThreadPoolExecutor(extractor.threads) as pool:
+        computed = filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None))
+        expected = pa.Table.from_batches(rows for rows, _ in computed)
+    numbers, columns = expected["record"].unique(), ["record", "index", *manifest.columns]
+    batches = contents.rows(columns, mapped=True, parts=parts)
+    stored = pa.Table.from_batches(batch.filter(pc.is_in(batch["record"], numbers)) for batch in batches)
+    if not stored.select(columns[:2]).equals(expected.select(columns[:2])):
+        raise LayertapError("The store's rows are not those of its records. Check it with --verify.")
+
+    wrong, size = np.zeros((2, len(manifest.columns), len(stored)))
+    for place, name in enumerate(manifest.columns):
+        ours, true = (to_matrix(table[name].combine_chunks()).astype(np.float64) for table in (stored, expected))
+        wrong[place], size[place] = np.square(ours - true).sum(axis=1), np.square(true).sum(axis=1)
+    wrong, tiny = np.nan_to_num(wrong, nan=1e30, posinf=1e30), 1e-30  # a damaged value may be anything
+    by_row = np.sqrt(wrong / (size + tiny)).max(axis=0)[np.asarray(expected["n_tokens"]) > 0] if len(stored) else []
+    error = float(np.sqrt(wrong.sum(axis=1) / (size.sum(axis=1) + tiny)).max())
+    if error > (limit := EXACT_LIMIT if manifest.options == options else FAST_LIMIT):
+        log.warning(
+            "These records are off by %.1e, over the limit of %.0e. Run --verify, or use --precision exact.",
+            error,
+            limit,
+        )
+    p99, worst = np.quantile(by_row if len(by_row) else [0], [0.99, 1]).tolist()
+    return Audit(sum(map(len, blocks)), len(by_row), error, p99, worst)
+
+
+def _sample(blocks: list[pa.RecordBatch], chance: np.random.Generator) -> list[pa.RecordBatch]:
+    """In order. It takes fewer if they are long."""
+    table = pa.Table.from_batches(blocks)
+    drawn = chance.permutation(len(table))[:RECORDS]
+    lengths = np.concatenate([text_lengths(block).sum(axis=1) for block in blocks])[drawn]
+    return list(table.take(np.sort(drawn[np.cumsum(lengths) - lengths < _CHARACTERS])).combine_chunks().to_batches())

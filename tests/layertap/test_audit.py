@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+
+import layertap
+from reference import TEXTS, all_layers, random_lines, save_tiny_bert
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"unit": "token", "special": "keep"}, {"unit": "sentence"}, {"words": "cat"}], ids=str
+)
+def test_the_audit_states_the_true_errors(bert, write, tmp_path, options):
+    corpus = write("a.txt", "\n".join(random_lines(60)))
+    found, true = (
+        all_layers(layertap.extract(corpus, tmp_path / name, model=bert, precision=name, **options)).astype(float)
+        for name in ("fast", "exact")
+    )
+    layers, rows = (np.linalg.norm(found - true, axis=axis) / np.linalg.norm(true, axis=axis) for axis in ((1, 2), 2))
+    audit = layertap.info(tmp_path / "fast", audit=True).audit
+    assert audit.rows == found.shape[1]
+    expected = [layers.max(), np.quantile(rows.max(axis=0), 0.99), rows.max()]
+    assert [audit.error, audit.row_error_p99, audit.row_error_max] == pytest.approx(expected, rel=0.01)
+
+
+def test_a_large_store_is_sampled_the_same_way_each_time(bert, cli, write, tmp_path):
+    layertap.extract(write("a.txt", "\n".join(random_lines(500))), tmp_path / "store", model=bert)
+    first, second = (json.loads(cli("info", tmp_path / "store", "--audit", "--json").out)["audit"] for _ in range(2))
+    assert (first["records"], first["rows"]) == (200, second["rows"])
+    assert f"{first['row_error_p99']:.1e}" in cli("info", tmp_path / "store", "--audit").out
+
+
+def test_vectors_that_are_not_the_models_are_reported(bert, write, tmp_path, monkeypatch, caplog):
+    from layertap_engine.backends.onnx.backend import OnnxBackend
+
+    run = OnnxBackend.run
+    with monkeypatch.context() as patch:
+        patch.setattr(OnnxBackend, "run", lambda self, batch: [1.01 * vectors for vectors in run(self, batch)])
+        store = layertap.extract(write("a.txt", "\n".join(TEXTS)), tmp_path / "store", model=bert, backend="onnx")
+    assert layertap.info(store, audit=True).audit.error == pytest.approx(0.01, rel=0.02)
+    assert "over the limit" in caplog.text
+
+
+def test_it_needs_vectors_and_the_same_model(write, tmp_path):
+    corpus, model = write("a.txt", "the cat"), save_tiny_bert(tmp_path / "model")
+    bare = layertap.extract(corpus, tmp_path / "bare", model=model, no_vectors=True).path
+    with pytest.raises(layertap.InputError, match="needs stored vectors"):
+        layertap.info(bare, audit=True)
+    store = layertap.extract(corpus, tmp_path / "store", model=model)
+    (tmp_path / "model").rename(tmp_path / "moved")
+    with pytest.raises(layertap.InputError, match="give its folder with --model"):
+        layertap.info(store, audit=True)
+    with pytest.raises(layertap.InputError, match="not the model that made"):
+        layertap.info(store, audit=True, model=save_tiny_bert(tmp_path / "other", num_hidden_layers=1))
+    assert layertap.info(store, audit=True, model=tmp_path / "moved").audit.rows == 2
