@@ -42,9 +42,12 @@ def main():
         if arguments.keep:
             np.save(arguments.keep, expected)
     for store in stores:
-        pairs = ((store.vectors(layer), expected[layer].astype(np.float64)) for layer in store.layers)
-        errors = [np.linalg.norm(found - truth) / np.linalg.norm(truth) for found, truth in pairs]
-        print(f"{store.path}: {len(store):,} rows, worst {max(errors):.1e}; by layer", *(f"{e:.1e}" for e in errors))
+        wrong = np.stack([np.square(store.vectors(layer) - expected[layer]).sum(axis=1) for layer in store.layers])
+        size = np.stack([np.square(expected[layer]).sum(axis=1) for layer in store.layers])
+        layers = np.sqrt(wrong.sum(axis=1, dtype=np.float64) / size.sum(axis=1, dtype=np.float64))
+        p99, worst = np.quantile(np.sqrt(wrong / np.maximum(size, 1e-30)).max(axis=0), [0.99, 1])
+        print(f"{store.path}: {len(store):,} rows, worst {layers.max():.1e}; by layer", *(f"{e:.1e}" for e in layers))
+        print(f"Single rows, each in its worst layer: 99th percentile {p99:.1e}, maximum {worst:.1e}")
 
 
 if __name__ == "__main__":

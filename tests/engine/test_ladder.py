@@ -56,6 +56,7 @@ def test_the_error_is_measured_once_and_printed(bert, cli, write, tmp_path, monk
         {"unit": "sentence", "pool": "cls", "long": "truncate"},
         {"special": "none"},
         {"ablate": "context"},
+        {"dtype": "float32"},
     ],
     ids=str,
 )
@@ -70,15 +71,30 @@ def test_a_constant_huge_dimension_is_centred_away(tmp_path):
         block.intermediate.dense.bias[0], block.output.dense.weight[:, 0] = 1e4, 0
 
     info, error = error_of(save_tiny_bert(tmp_path, edit=add_one_that_nothing_reads), TEXTS)
-    assert (info.backend, info.mix, error < 1e-3) == ("native", {}, True)
+    assert (info.backend, info.mix, error < 1e-3) == ("native", None, True)
 
 
 def test_only_the_products_that_need_it_move_up(delicate):
-    assert error_of(delicate, TEXTS, layers="0-1")[0].mix == {}
+    assert error_of(delicate, TEXTS, layers="0-1")[0].mix is None
     info, error = error_of(delicate, random_lines(50))
     assert (info.backend, info.mix["mlp_out_2"]) == ("native", "float32")
     assert info.mix.keys() <= {"mlp_in_2", "mlp_out_2"}
     assert max(error, *info.error) < 1e-3
+
+
+def test_a_model_that_fails_on_the_sample_alone_runs_in_float32(cli, write, tmp_path):
+    def spoil_the_unknown_token(model):
+        model.embeddings.word_embeddings.weight[1] = np.nan
+
+    model = save_tiny_bert(tmp_path / "model", edit=spoil_the_unknown_token)
+    result = cli("extract", write("a.txt", "the cat"), "-o", tmp_path / "store", "--model", model, "--json")
+    assert "NaN or infinity on the built-in sample" in result.err
+    assert (json.loads(result.out)["error"], set(json.loads(result.out)["mix"].values())) == (None, {"float32"})
+
+
+def test_a_manifest_names_a_mix_only_if_it_has_one(bert, write, tmp_path):
+    path = layertap.extract(write("a.txt", "the cat"), tmp_path / "store", model=bert).path
+    assert "mix" not in json.loads((path / "manifest.json").read_text())
 
 
 def test_a_mix_gives_the_same_bits_in_any_company(delicate):
@@ -98,7 +114,7 @@ def test_special_rows_need_more_room(bert, monkeypatch):
     monkeypatch.setattr(ladder.Ladder, "_by_layer", lambda self, mix: (3e-4 if mix else 8e-4,))
     monkeypatch.setattr(ladder, "cached_json", lambda name, make: {"mlp_in_1": "fine"})
     stores = (layertap.Encoder(bert, layers=1, special=special).encode("yes") for special in ("drop", "keep"))
-    assert [layertap.info(store).mix for store in stores] == [{}, {"mlp_in_1": "fine"}]
+    assert [layertap.info(store).mix for store in stores] == [None, {"mlp_in_1": "fine"}]
 
 
 def test_a_store_resumes_with_its_own_mix_to_the_same_bytes(delicate, write, tmp_path, monkeypatch, caplog):

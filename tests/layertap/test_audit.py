@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import layertap
-from reference import TEXTS, all_layers, random_lines, save_tiny_bert
+from layertap_engine.backends.onnx.backend import OnnxBackend
+from reference import TEXTS, all_layers, load, random_lines, save_tiny_bert
 
 
 @pytest.mark.parametrize(
@@ -30,15 +31,26 @@ def test_a_large_store_is_sampled_the_same_way_each_time(bert, cli, write, tmp_p
     assert f"{first['row_error_p99']:.1e}" in cli("info", tmp_path / "store", "--audit").out
 
 
-def test_vectors_that_are_not_the_models_are_reported(bert, write, tmp_path, monkeypatch, caplog):
-    from layertap_engine.backends.onnx.backend import OnnxBackend
+def test_only_records_with_rows_are_drawn(bert, write, tmp_path):
+    corpus = write("a.txt", "the dog\n" * 3000 + "the cat")
+    audit = layertap.info(layertap.extract(corpus, tmp_path / "store", model=bert, words="cat"), audit=True).audit
+    assert (audit.records, audit.rows, audit.error > 0) == (1, 1, True)
 
+
+def test_vectors_that_are_not_the_models_fail(bert, cli, write, tmp_path, monkeypatch):
     run = OnnxBackend.run
     with monkeypatch.context() as patch:
         patch.setattr(OnnxBackend, "run", lambda self, batch: [1.01 * vectors for vectors in run(self, batch)])
         store = layertap.extract(write("a.txt", "\n".join(TEXTS)), tmp_path / "store", model=bert, backend="onnx")
     assert layertap.info(store, audit=True).audit.error == pytest.approx(0.01, rel=0.02)
-    assert "over the limit" in caplog.text
+    result = cli("info", store.path, "--audit")
+    assert (result.code, "over the limit of 2e-03" in result.err) == (1, True)
+
+
+def test_a_live_module_cannot_be_loaded_again(bert):
+    tokenizer, module = load(bert)
+    with pytest.raises(layertap.InputError, match="was a live module"):
+        layertap.info(layertap.Encoder(module, tokenizer=tokenizer).encode("yes"), audit=True)
 
 
 def test_it_needs_vectors_and_the_same_model(write, tmp_path):

@@ -70,7 +70,8 @@ def by_layer(errors: Iterable[float], options: Options) -> tuple[float, ...]:
     """From each tap's error: the worst in each layer, once stored."""
     paired = list(zip(options.taps, errors, strict=True))
     worst = (max(error for tap, error in paired if tap.layer == layer) for layer in options.layers)
-    return tuple(math.hypot(error, FLOAT16_ERROR * (options.precision == "fast")) for error in worst)
+    halved = (options.precision, options.dtype) == ("fast", "float16")
+    return tuple(math.hypot(error, FLOAT16_ERROR * halved) for error in worst)
 
 
 def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tuple[float, ...]:

@@ -59,13 +59,18 @@ class Ladder:
         self._limit = SPECIAL_LIMIT if options.special == "keep" else SAMPLE_LIMIT
         self._folder = f"native/{model_key(model)}"
 
-    def open(self, planned: Mix | None) -> tuple[NativeBackend, Mix, tuple[float, ...]]:
+    def open(self, planned: Mix | None) -> tuple[NativeBackend, Mix | None, tuple[float, ...] | None]:
         """The back end, its mix, and each layer's error. A store's `planned` mix is kept if it still holds."""
         mix = planned if planned and planned.keys() <= self._model.network.products.keys() else {}
         if max(self._by_layer(mix)) > self._limit:
-            mix = cached_json(f"{self._folder}/mix-{key_of(self._sample.key, self._sample.chosen)}", self._climb)
+            mix = cached_json(
+                f"{self._folder}/mix-{key_of(self._sample.key, self._sample.chosen, self._options.dtype)}", self._climb
+            )
         backend = NativeBackend(self._native.weights(mix), self._native.variant, self._options)
-        return backend, mix, self._by_layer(mix)
+        if math.isfinite(max(errors := self._by_layer(mix))):
+            return backend, mix or None, errors
+        log.warning("%s gives NaN or infinity on the built-in sample, so it runs in float32.", self._model.card.name)
+        return backend, mix, None
 
     def _by_layer(self, mix: Mix) -> tuple[float, ...]:
         return by_layer(self._errors(mix), self._options)

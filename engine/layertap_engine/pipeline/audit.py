@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 
 from layertap_engine.backends.choose import Placement
 from layertap_engine.backends.guard import EXACT_LIMIT, FAST_LIMIT
-from layertap_engine.config.choices import PathLike
+from layertap_engine.config.choices import BackendName, PathLike
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.model import Model
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.manifest import Manifest
 from layertap_engine.store.tables import to_matrix
-from layertap_engine.system.errors import InputError, LayertapError, log
+from layertap_engine.system.errors import InputError, LayertapError
 from layertap_engine.system.hardware import usable_threads
 from .compute import compute
 from .extractor import Extractor
@@ -37,15 +37,21 @@ class Audit:
     row_error_p99: float
     """Of single rows, each in its worst layer."""
     row_error_max: float
+    limit: float
+    """What the store's precision promises for `error`."""
 
 
 def reload_model(manifest: Manifest, folder: PathLike | None, flag: str) -> Model:
     """The model that made a store, from where it was then or from `folder`."""
     card, as_module = manifest.model, manifest.backend == "transformers"
+    if card.name.startswith("<"):
+        raise InputError(f"{flag} needs the store's model, which was a live module and cannot be loaded again.")
     try:
         model = load_model(folder or card.name, None if folder else card.revision, as_module=as_module)
     except InputError as error:
-        raise InputError(f"{flag} needs the store's model. {error} Or give its folder with --model.") from error
+        raise InputError(
+            f"{flag} needs the store's model. If it has moved, give its folder with --model. {error}"
+        ) from error
     if model.card.hash != card.hash:
         raise InputError(f"{model.card.name} is not the model that made the store. Give that one with --model.")
     return model
@@ -54,13 +60,16 @@ def reload_model(manifest: Manifest, folder: PathLike | None, flag: str) -> Mode
 def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | None) -> Audit:
     """The reference is ONNX Runtime on the CPU, or transformers for a model that only it runs."""
     manifest, chance = contents.manifest, np.random.default_rng(0)
+    if manifest.options.no_vectors:
+        raise InputError("--audit needs stored vectors, and this store was made with --no-vectors.")
     filled = [part for part in finished if manifest.parts[part].rows]
-    if manifest.options.no_vectors or not filled:
-        raise InputError("--audit needs stored vectors, and there are none. Finish the store, without --no-vectors.")
+    parts = sorted(chance.permutation(filled)[:_PARTS].tolist())
+    if not (blocks := _sample(contents, parts, chance)):
+        raise InputError("--audit found no rows with tokens. If the store is unfinished, finish it first.")
     options = msgspec.structs.replace(manifest.options, precision="exact", dtype="float32")
-    extractor = Extractor(reload_model(manifest, folder, "--audit"), options, Placement(threads=usable_threads()))
-    parts = sorted(chance.choice(filled, min(_PARTS, len(filled)), replace=False).tolist())
-    blocks = _sample(list(contents.records(parts)), chance)
+    backend: BackendName = "transformers" if manifest.backend == "transformers" else "onnx"
+    placement = Placement(backend, threads=usable_threads())
+    extractor = Extractor(reload_model(manifest, folder, "--audit"), options, placement)
     with ThreadPoolExecutor(extractor.threads) as pool:
         computed = filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None))
         expected = pa.Table.from_batches(rows for rows, _ in computed)
@@ -75,21 +84,21 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
         ours, true = (to_matrix(table[name].combine_chunks()).astype(np.float64) for table in (stored, expected))
         wrong[place], size[place] = np.square(ours - true).sum(axis=1), np.square(true).sum(axis=1)
     wrong, tiny = np.nan_to_num(wrong, nan=1e30, posinf=1e30), 1e-30  # a damaged value may be anything
-    by_row = np.sqrt(wrong / (size + tiny)).max(axis=0)[np.asarray(expected["n_tokens"]) > 0] if len(stored) else []
+    by_row = np.sqrt(wrong / (size + tiny)).max(axis=0)[np.asarray(expected["n_tokens"]) > 0]
     error = float(np.sqrt(wrong.sum(axis=1) / (size.sum(axis=1) + tiny)).max())
-    if error > (limit := EXACT_LIMIT if manifest.options == options else FAST_LIMIT):
-        log.warning(
-            "These records are off by %.1e, over the limit of %.0e. Run --verify, or use --precision exact.",
-            error,
-            limit,
-        )
-    p99, worst = np.quantile(by_row if len(by_row) else [0], [0.99, 1]).tolist()
-    return Audit(sum(map(len, blocks)), len(by_row), error, p99, worst)
+    p99, worst = np.quantile(by_row, [0.99, 1]).tolist()
+    limit = EXACT_LIMIT if manifest.options == options else FAST_LIMIT
+    return Audit(len(numbers), len(by_row), error, p99, worst, limit)
 
 
-def _sample(blocks: list[pa.RecordBatch], chance: np.random.Generator) -> list[pa.RecordBatch]:
-    """In order. It takes fewer if they are long."""
+def _sample(contents: Contents, parts: Sequence[int], chance: np.random.Generator) -> list[pa.RecordBatch]:
+    """Of the records that have a row with tokens, in order. It takes fewer if they are long."""
+    batches = contents.rows(["record", "n_tokens"], mapped=True, parts=parts) if parts else []
+    numbers = [np.asarray(batch["record"])[np.asarray(batch["n_tokens"]) > 0] for batch in batches]
+    if not any(map(len, numbers)):
+        return []
+    blocks = list(contents.records(parts))
     table = pa.Table.from_batches(blocks)
-    drawn = chance.permutation(len(table))[:RECORDS]
+    drawn = chance.permutation(np.flatnonzero(np.isin(table["record"], np.concatenate(numbers))))[:RECORDS]
     lengths = np.concatenate([text_lengths(block).sum(axis=1) for block in blocks])[drawn]
     return list(table.take(np.sort(drawn[np.cumsum(lengths) - lengths < _CHARACTERS])).combine_chunks().to_batches())

@@ -63,7 +63,7 @@ class Manifest(Request, frozen=True, kw_only=True):
     device: Literal["cpu", "cuda"] = "cpu"
     """If a plan for GPUs was made without one, `error` is None, and each part's marker has its own."""
     mix: Mix | None = None
-    """On the native back end. The first release recorded none."""
+    """On the native back end, if any product left the fastest rung."""
     format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT_VERSION
     """Of the whole store, markers too."""
 
@@ -87,6 +87,8 @@ class Marker(Recorded, frozen=True):
 
 def to_text(recorded: Recorded) -> str:
     fields = msgspec.to_builtins(recorded, enc_hook=str.__str__)  # NumPy's strings, for example
+    if not fields.get("mix"):
+        fields.pop("mix", None)  # so that the first release can read the store too
     return json.dumps(dict(sorted(fields.items(), key=lambda field: field[0] != "format")), indent=1) + "\n"
 
 

@@ -34,7 +34,7 @@ def extract(as_json: bool, **options: Any) -> None:
 def info(as_json: bool, **options: Any) -> None:
     """Show what a store holds, and how it was made.
 
-    With --verify, it exits with 1 if a part is damaged or missing.
+    With --verify, it exits with 1 if a part is damaged or missing. With --audit, it does if the error is over its limit.
     """
     result = layertap.info(**options)
     (show_json if as_json else _show)(result)
@@ -42,6 +42,11 @@ def info(as_json: bool, **options: Any) -> None:
         parts = format_layers(sorted({*result.missing_parts, *(result.damaged_parts or ())}))
         raise layertap.LayertapError(
             f"Missing or damaged parts: {parts}. Run the same `layertap extract` to rebuild them."
+        )
+    if (audit := result.audit) and audit.error > audit.limit:
+        raise layertap.LayertapError(
+            f"The audited rows are off by {audit.error:.1e}, over the limit of {audit.limit:.0e}. "
+            "Look for damage with --verify, or extract again with --precision exact."
         )
 
 
@@ -65,7 +70,7 @@ def _show(info: "layertap.Info") -> None:
         "model": info.model + (f" at {info.revision[:12]}" if info.revision else ""),
         "back end": f"{info.backend} on {info.device}, "
         + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else unmeasured),
-        "finer": ", ".join(f"{count} products {rung}" for rung, count in Counter((info.mix or {}).values()).items()),
+        "products": ", ".join(f"{n} on the {rung} rung" for rung, n in Counter((info.mix or {}).values()).items()),
         "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
         "ablated": _few(options["ablate"])
         + f" (seed {options['seed']})" * any(one in SEEDED for one in options["ablate"]),
@@ -82,7 +87,7 @@ def _show(info: "layertap.Info") -> None:
     }
     if audit := info.audit:
         lines["audit"] = (
-            f"worst layer's error {audit.error:.1e} on {audit.records:,} records; of single rows, "
+            f"worst layer's error {audit.error:.1e} on {audit.rows:,} rows; of single rows, "
             f"99% within {audit.row_error_p99:.1e} and all within {audit.row_error_max:.1e}"
         )
     table((line for line in lines.items() if line[1]), "<<")
