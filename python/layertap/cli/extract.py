@@ -34,7 +34,7 @@ def extract(as_json: bool, **options: Any) -> None:
 def info(as_json: bool, **options: Any) -> None:
     """Show what a store holds, and how it was made.
 
-    With --verify, it exits with 1 if a part is damaged or missing. With --audit, it does if the error is over its limit.
+    With --verify, it exits with 1 if a part is damaged or missing. So does --audit, if the error is over the limit.
     """
     result = layertap.info(**options)
     (show_json if as_json else _show)(result)
