@@ -281,3 +281,8 @@ def test_a_plan_for_a_gpu_needs_none_and_binds_the_store(bert, tmp_path):
         layertap.extract(LINES, tmp_path, device="cpu", **options)
     with pytest.raises(layertap.InputError, match="begun for a GPU"):
         layertap.extract(LINES, tmp_path, shard="0/2", **options)
+
+
+@pytest.mark.gpu
+def test_transformers_on_a_gpu_equals_the_cpu(models):
+    assert_matches_the_cpu(models["bert"], "transformers", "exact", {})

@@ -51,6 +51,12 @@ def squad(count, length):
     return {"data": [{"paragraphs": paragraphs}]}
 
 
+@pytest.mark.gpu
+def test_word_order_is_learnt_on_a_gpu(small, tmp_path):
+    options = {"model": small, "target": "first", "epochs": 4, "device": "cuda", **QUICK}
+    assert layertap.finetune(who_is_first(400), output=tmp_path / "a", **options).test == {"accuracy": 1}
+
+
 def test_word_order_is_learnt_only_with_positions_and_the_checkpoint_remembers(small, tmp_path):
     rows, options = who_is_first(400), {"target": "first", "epochs": 4, **QUICK}
     assert layertap.finetune(rows, model=small, output=tmp_path / "with", **options).test == {"accuracy": 1}

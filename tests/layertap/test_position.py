@@ -72,12 +72,13 @@ def test_padding_does_not_reach_an_encoder(kind):
     torch.testing.assert_close(batched[0, :3], alone[0], atol=1e-5, rtol=1e-4)
 
 
-def test_a_moved_word_is_found_only_with_positions(bert, cli, write, tmp_path, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_moved_word_is_found_only_with_positions(bert, cli, write, tmp_path, monkeypatch, device):
     monkeypatch.setattr("layertap.studies.position.reordering._SCRATCH_EPOCHS", 1)
     chance = random.Random(0)
     lines = [" ".join(chance.choice(WORDS[2 * slot : 2 * slot + 2]) for slot in range(6)) for _ in range(300)]
     flags = "--model", bert, "--layers", 0, "--examples", 1000, "--epochs", 5, "-o", tmp_path / "a.json"
-    shown = cli("position", "--reordering", write("a.txt", "\n".join(lines)), *flags)
+    shown = cli("position", "--reordering", write("a.txt", "\n".join(lines)), *flags, "--device", device)
     result = load_result(tmp_path / "a.json")
     assert "recurrent, from scratch" in shown.out
     assert (result.chance.insert, result.chance.both) == pytest.approx((1 / 6, 1 / 20))

@@ -198,8 +198,9 @@ def test_edge_probing_with_one_list_of_pairs_for_every_split(probe, splits):
     )
 
 
-def test_the_structural_probe_beats_a_chain(probe):
-    result = probe(probe="structural", target=None, layers=0, rank=16)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_structural_probe_beats_a_chain(probe, device):
+    result = probe(probe="structural", target=None, layers=0, rank=16, device=device)
     assert vars(result.sentences) == {"train": 150, "dev": 30, "test": 40}
     assert result.layers[0].uuas > result.chain_uuas + 0.1
     assert result.layers[0].spearman > 0.7
