@@ -37,7 +37,7 @@ class NoModel:
 
 def stand_in(model):
     from layertap_engine.backends.choose import Choice
-    from layertap_engine.backends.device import GPU_BATCH_TOKENS, DeviceBackend
+    from layertap_engine.backends.device import PACKED_TOKENS, DeviceBackend
     from layertap_engine.config.options import Options
     from layertap_engine.models.loading.load import load_model
     from layertap_engine.pipeline.extractor import Extractor
@@ -47,7 +47,7 @@ def stand_in(model):
         tuple(range(LAYERS)), "word", "mean", "drop", "punctuation", "window", 512, "fast", "float16", True
     )
     extractor = Extractor(load_model(model), options, Placement("torch", threads=usable_threads()))
-    vars(extractor)["choice"] = Choice(DeviceBackend(NoModel(), GPU_BATCH_TOKENS), None, (0,))
+    vars(extractor)["choice"] = Choice(DeviceBackend(NoModel(), PACKED_TOKENS), None, (0,))
     return extractor
 
 

@@ -2,7 +2,8 @@
 
     python benchmarks/race_gpu.py en_ewt-ud-train.conllu
 
-Both turn a text file into every layer's word vectors, as float16 Arrow files in `--sink`.
+Both turn a text file into every layer's word vectors, as float16 Arrow files in `--sink`. With `--no-vectors`, both
+keep only the sums that give each dimension's mean and variance, and the anisotropy.
 """
 
 import argparse
@@ -17,12 +18,12 @@ import pyarrow as pa
 import torch
 import transformers
 
-import layertap
 from layertap.benchmark.bench import disk_rate, extract_with
 from layertap.benchmark.gpu_rates import GpuRates
 from layertap.benchmark.random_bert import save_random_bert
-from layertap_engine.config.flags import CorpusFlags
+from layertap_engine.config.flags import CorpusFlags, ExtractFlags
 from layertap_engine.corpus.corpus import open_corpus
+from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.tables import read_batches, to_column, to_matrix, write_batches
 
 GROUP = 4096
@@ -32,12 +33,9 @@ GROUP = 4096
 class Peer:
     """It pools and restores the order on the device, copies to pinned memory, and writes on other threads."""
 
-    def __init__(self, model, device, batch_tokens):
-        self.dtype, self.device, self.batch_tokens = (
-            torch.float32 if device == "cpu" else torch.float16,
-            device,
-            batch_tokens,
-        )
+    def __init__(self, model, device, no_vectors):
+        self.dtype = torch.float32 if device == "cpu" else torch.float16
+        self.device, self.no_vectors, self.batch_tokens = device, no_vectors, 0
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.model = transformers.AutoModel.from_pretrained(model, dtype=self.dtype, attn_implementation="sdpa")
         self.model.eval().to(device)
@@ -83,7 +81,11 @@ class Peer:
             ):
                 total.index_add_(0, rows.flatten(), states.flatten(0, 1))
         sizes = np.bincount(np.concatenate([rows.ravel() for _, rows in batches]), minlength=count + 1).clip(1)
-        means = (sums / torch.from_numpy(sizes).to(self.device)[:, None])[:, :count].half()
+        means = (sums / torch.from_numpy(sizes).to(self.device)[:, None])[:, :count]
+        if self.no_vectors:
+            units = torch.nn.functional.normalize(means := means.float(), dim=2)
+            return torch.stack([moment for x in (means, units) for moment in torch.var_mean(x, dim=1)], 1).cpu().numpy()
+        means = means.half()
         return torch.empty(means.shape, dtype=means.dtype, pin_memory=means.is_cuda).copy_(means).numpy()
 
     def write(self, path, layers):
@@ -96,12 +98,7 @@ def lap(run, corpus, sink):
         start = time.perf_counter()
         run(corpus, Path(folder))
         seconds, files = time.perf_counter() - start, sorted(Path(folder).glob("rows/*"))
-        first = next(read_batches(files[0]))
-        return (
-            seconds,
-            sum(file.stat().st_size for file in files),
-            to_matrix(first.columns[-1])[:1000].astype(np.float32),
-        )
+        return seconds, sum(file.stat().st_size for file in files), next(read_batches(files[0])).columns[-1][:1000]
 
 
 def main():
@@ -111,6 +108,7 @@ def main():
     parser.add_argument("--device", default="cuda:0", help="cpu checks this script, in float32")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--sink", default="/dev/shm", help="by default, memory")
+    parser.add_argument("--no-vectors", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--batch-tokens", type=int, nargs="+", default=[8192, 16384, 32768], help="the peer's best is used"
@@ -126,7 +124,8 @@ def main():
         model, corpus = save_random_bert(Path(scratch, "model"), lines), Path(scratch, "corpus.txt")
         corpus.write_text("\n".join(lines))
         options = {"device": arguments.device, "backend": arguments.backend, "word_rule": "whitespace"}
-        extractor, peer = layertap.Encoder(model, **options)._extractor, Peer(model, arguments.device, 0)
+        flags = ExtractFlags.of(options, model=model, no_vectors=arguments.no_vectors)
+        extractor, peer = Extractor.of(flags), Peer(model, arguments.device, arguments.no_vectors)
         tokens = int(extractor.model.tokenizer(lines, special=True).lengths.sum())
 
         def peers_time(batch_tokens):
@@ -143,9 +142,10 @@ def main():
     for name, laps in zip(runs, zip(*rounds, strict=True), strict=True):
         seconds = statistics.median(one[0] for one in laps)
         print(f"{name}: {tokens / seconds:,.0f} tokens/s, {laps[0][1] / seconds / 1e9:.2f} GB/s")
-    (_, _, ours), (_, _, theirs) = rounds[0]
     print(f"Lead: {statistics.median(b[0] / a[0] for a, b in rounds):.2f}")
-    print(f"Their last layers differ by {np.linalg.norm(ours - theirs[: len(ours)]) / np.linalg.norm(ours):.1e}")
+    if not arguments.no_vectors:
+        ours, theirs = (to_matrix(own[2]).astype(np.float32) for own in rounds[0])
+        print(f"Their last layers differ by {np.linalg.norm(ours - theirs[: len(ours)]) / np.linalg.norm(ours):.1e}")
     tempfile.tempdir = arguments.sink
     print(f"The sink takes {disk_rate(extractor.lanes, 2) / 1e9:.2f} GB/s")
     if extractor.choice.gpus:

@@ -12,6 +12,8 @@ from reference import random_treebank, save_tiny_bert
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+if not gpu_count():
+    os.environ["TRITON_INTERPRET"] = "1"  # its kernels then run on NumPy
 
 
 def pytest_runtest_setup(item):

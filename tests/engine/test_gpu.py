@@ -1,8 +1,11 @@
 """The GPU back ends. Tests marked `gpu` use one. The others run the same code on the CPU, as far as it will go."""
 
 import inspect
+import os
+import sys
 from itertools import pairwise, product
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -15,14 +18,18 @@ import layertap
 from layertap_engine.backends.onnx import cuda as onnx_cuda
 from layertap_engine.backends.onnx.backend import import_runtime, open_session
 from layertap_engine.backends.onnx.cuda_graph import trace_for_cuda
-from layertap_engine.backends.torch import runner as torch_runner
+from layertap_engine.backends.torch import ops as torch_ops, runner as torch_runner
 from layertap_engine.config.options import Options
 from layertap_engine.models.loading.load import load_model
+from layertap_engine.pipeline.layout import Cutter
+from layertap_engine.tokenize.batch import PackedBatch
+from layertap_kernels.ragged import offsets_of, places
 from reference import all_layers, random_lines, randomise, save_tiny_bert, worst_error
 
 LINES = [*random_lines(60), "the cat " * 40, "", "a"]
 CASES = [{}, {"pool": "max", "unit": "sentence"}, {"pool": "endpoints", "layers": "0,2"}, {"unit": "token"}]
 CASES += [{"sites": "all", "ablate": "position,context,head-uniform:1.1,head-zero:2.0", "unit": "sentence"}]
+OPTIONS = Options((0, 3), "word", "mean", "drop", "punctuation", "window", 48, "fast", "float16", False)
 
 F16, F32, I32, I64 = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 CUDA_KERNELS = {
@@ -140,6 +147,61 @@ class TestEqualsTheCpu:
         assert_matches_the_cpu(models[family], backend, precision, options)
 
 
+@pytest.mark.parametrize("gpu", [None, pytest.param(0, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("family", "half", "options"),
+    [
+        ("bert", True, {"sites": ("layer", "attn_out", "neurons")}),
+        ("bert", False, {"pool": "max", "dtype": "float32"}),
+        ("gpt2", True, {"no_vectors": True, "layers": (0, 2)}),
+    ],
+)
+def test_the_triton_kernels_equal_torch(models, family, half, options, gpu, monkeypatch):
+    """Without a GPU, Triton interprets them."""
+    fused = pytest.importorskip("layertap_engine.backends.torch.fused")
+    if gpu is None:
+        if "TRITON_INTERPRET" not in os.environ:
+            pytest.skip("Triton compiles for the GPU in this process")
+        monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
+    options = msgspec.structs.replace(OPTIONS, **options)
+    runner = torch_runner.TorchRunner(load_model(models[family]).network, options, gpu, half=half)
+    assert runner.ops is (torch_ops.TorchOps if gpu is None else fused.FusedOps)
+    lengths, starts = np.array([41, 5, 1]), np.array([0, 1, 4, 5, *range(30, 44), 44, 46])
+    ids, stops = np.random.default_rng(0).integers(5, 60, 47), np.array([1, 4, 5, 30, *range(31, 45), 46, 47])
+    batch = PackedBatch(ids, places(lengths), ids % 2, offsets_of(lengths), starts, stops)
+    runner.packed, results = half, []
+    for runner.ops in (torch_ops.TorchOps, fused.FusedOps):
+        results.append(runner(batch, np.arange(19, 2, -1), np.arange(3)))
+    for expected, found in zip(*results, strict=True):
+        for name, values in vars(expected).items():
+            if values is not None:
+                error = np.linalg.norm(getattr(found, name) - values.astype(float)) / np.linalg.norm(
+                    values.astype(float)
+                )
+                assert error < (1e-3 if half else 1e-6), name
+
+
+def test_without_triton_torch_does_its_work(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "layertap_engine.backends.torch.fused", None)
+    assert torch_runner._fastest_ops("cpu") is torch_ops.TorchOps
+    assert "Triton cannot be used" in caplog.text
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_other_processes_tokenize_alike(models, tmp_path, request, monkeypatch, where):
+    """Also a control token that is typed in the text, and across the joins of blocks."""
+    if where == "emulated":
+        request.getfixturevalue("emulated")
+    monkeypatch.setattr("layertap_engine.corpus.block.BLOCK_CHARACTERS", 200)
+    monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "cache"))  # the guard's sample is cut into blocks too
+    lines, options = [*LINES, "the [SEP] cat"], {"model": models["bert"], "part_rows": 150, "precision": "exact"}
+    expected = layertap.extract(lines, tmp_path / "cpu", device="cpu", **options)
+    monkeypatch.setattr(Cutter, "cut", None)  # in this process
+    found = layertap.extract(lines, tmp_path / "gpu", device="cuda:0", threads=3, **options)
+    assert found.rows.equals(expected.rows)
+    assert worst_error(all_layers(found), all_layers(expected)) < 1e-5
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"probe": "mlp", "trials": 1}])
 def test_probes_on_a_gpu_equal_those_on_the_cpu(treebank, options):
@@ -154,8 +216,7 @@ def test_torch_also_runs_on_the_cpu(bert):
 @pytest.mark.parametrize("half", [True, False])
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_every_node_has_a_cuda_kernel(models, family, half, tmp_path):
-    options = Options((0, 3), "word", "mean", "drop", "punctuation", "window", 48, "fast", "float16", False)
-    ops = trace_for_cuda(load_model(models[family]).network, options.taps, options, "weights", half=half)
+    ops = trace_for_cuda(load_model(models[family]).network, OPTIONS.taps, OPTIONS, "weights", half=half)
     graph = onnx.load_from_string(ops.serialise()).graph
     types = {one.name: one.type.tensor_type.elem_type for one in graph.input} | {
         w.name: w.data_type for w in graph.initializer
@@ -185,11 +246,11 @@ def test_without_vectors_only_statistics_come_back(emulated, models, backend, tm
 def test_out_of_memory_halves_the_batch(emulated, models, monkeypatch, caplog):
     run, sizes, room = torch_runner.TorchRunner._run, [], 100
 
-    def cramped(self, batch, indices):
+    def cramped(self, batch, *others):
         sizes.append(len(batch.ids))
         if len(batch.ids) > room:
             raise torch.OutOfMemoryError
-        return run(self, batch, indices)
+        return run(self, batch, *others)
 
     monkeypatch.setattr(torch_runner.TorchRunner, "_run", cramped)
     assert_matches_the_cpu(models["bert"], "torch", "exact", {"unit": "sentence"})
@@ -216,8 +277,8 @@ def test_a_value_too_large_to_store_is_named(emulated, tmp_path):
 
 
 def test_the_guard_refuses_wrong_statistics_and_auto_moves_on(emulated, models, monkeypatch, caplog):
-    measure = torch_runner.measure
-    monkeypatch.setattr(torch_runner, "measure", lambda rows: measure(rows * 1.1))
+    measure = torch_ops.measure
+    monkeypatch.setattr(torch_ops, "measure", lambda rows: measure(rows * 1.1))
     with pytest.raises(layertap.LayertapError, match="differs from the CPU"):
         layertap.Encoder(models["bert"], device="cuda", backend="torch")
     with caplog.at_level("INFO", "layertap"):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import layertap
-from layertap_engine.pipeline import chunk
 from reference import TEXTS, all_layers, hidden_states, load, random_lines, word_vectors, words_of, worst_error
 
 POOLS = {
@@ -115,7 +114,7 @@ def test_tokens_come_from_their_most_central_window(bert, special, max_length):
 @pytest.mark.parametrize("chunk_rows", [7, 1000])
 @pytest.mark.parametrize("pool", POOLS)
 def test_words_that_cross_windows(bert, monkeypatch, pool, chunk_rows):
-    monkeypatch.setattr(chunk, "CHUNK_BYTES", chunk_rows * 4 * 32 * 4)
+    monkeypatch.setattr("layertap_engine.pipeline.extractor.CHUNK_BYTES", chunk_rows * 4 * 32 * 4)
     store = encode(bert, LONG, pool=pool, max_length=16)
     states = np.concatenate([windowed_states(bert, text, 16)[0] for text in LONG], axis=1)
     lengths = [len(load(bert)[0].tokenize(word)) for word in column(store, "text")]

@@ -11,7 +11,7 @@ import xxhash
 
 import layertap
 from layertap_engine.corpus import block
-from layertap_engine.pipeline import chunk, run
+from layertap_engine.pipeline import run
 from layertap_engine.store import commit
 from layertap_engine.store.claim import claim
 from reference import TREEBANK, all_layers, random_lines, save_tiny_bert, snapshot, word_vectors, words_of, worst_error
@@ -33,7 +33,7 @@ def extract(bert, corpus, tmp_path):
 @pytest.mark.parametrize(("format", "precision", "limit"), [("arrow", "exact", 1e-5), ("parquet", "fast", 2e-3)])
 def test_many_blocks_chunks_and_parts_stay_in_order(bert, extract, corpus, monkeypatch, format, precision, limit):
     monkeypatch.setattr(block, "BLOCK_CHARACTERS", 900)
-    monkeypatch.setattr(chunk, "CHUNK_BYTES", 30_000)
+    monkeypatch.setattr("layertap_engine.pipeline.extractor.CHUNK_BYTES", 30_000)
     lines = random_lines(300)
     corpus.write_text("\n".join(lines))
     store = extract(format=format, precision=precision, part_rows=400, threads=3)

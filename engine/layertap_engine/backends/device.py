@@ -14,8 +14,8 @@ from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.moments import Moments
 from .protocol import Finished
 
-GPU_BATCH_TOKENS = 1 << 17
-"""Counted with every input as long as the longest. A whole block of sentences then fits in one batch."""
+GRID_TOKENS, PACKED_TOKENS = 1 << 17, 1 << 19
+"""In a batch on a GPU, counted with every input as long as the longest. Only attention on a grid pays for that."""
 NO_MEMORY = re.compile("failed to allocate|out of memory|ALLOC_FAILED|smaller than requested bytes", re.IGNORECASE)
 """How CUDA, cuBLAS and ONNX Runtime say it."""
 
@@ -44,6 +44,8 @@ def results_of(outputs: Sequence[Any], options: Options) -> list[Results]:
 
 class Runner(Protocol):
     name: str
+    packed: bool
+    """Whether attention does without a grid."""
 
     def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:
         """`whole` and `pieces` are numbers of spans, and neither is empty. May raise `OutOfMemory`."""
@@ -57,28 +59,31 @@ class DeviceBackend:
         self._runner, self._limit = runner, batch_tokens
 
     def run(self, batch: PackedBatch) -> list[Floats]:
-        halves = self._halves(batch, np.zeros(len(batch.starts), bool))
-        return _joined([[pieces for alike in results for pieces in alike.pieces] for results, _ in halves])
+        halves = self._halves(batch, np.zeros(0, np.int64))
+        return _joined([[pieces for alike in results for pieces in alike.pieces] for results, *_ in halves])
 
-    def finish(self, batch: PackedBatch, whole: Bools) -> Finished | None:
+    def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
         moments: list[list[Moments]] = []
-        vectors, pieces = [], []
-        for results, is_whole in self._halves(batch, whole):
-            if (count := int(is_whole.sum())) and not all(map(_is_finite, results)):
+        vectors, pieces, order = [], [], []
+        for results, places, piece_count in self._halves(batch, whole):
+            if (count := len(places)) and not all(map(_is_finite, results)):
                 return None
             moments.append([one for alike in results for one in _moments(alike, count)])
             vectors.append([tap[:count] for alike in results if alike.vectors is not None for tap in alike.vectors])
-            pieces.append([tap[: len(is_whole) - count] for alike in results for tap in alike.pieces])
-        return Finished([sum(tap[1:], tap[0]) for tap in zip(*moments, strict=True)], _joined(vectors), _joined(pieces))
+            pieces.append([tap[:piece_count] for alike in results for tap in alike.pieces])
+            order.append(places)
+        rows = vectors[0] if len(order) == 1 else [tap[np.argsort(np.concatenate(order))] for tap in _joined(vectors)]
+        return Finished([sum(tap[1:], tap[0]) for tap in zip(*moments, strict=True)], rows, _joined(pieces))
 
-    def _halves(self, batch: PackedBatch, whole: Bools) -> Iterator[tuple[list[Results], Bools]]:
+    def _halves(self, batch: PackedBatch, whole: Ints) -> Iterator[tuple[list[Results], Ints, int]]:
+        """For each stretch of the batch that fits: its results, which of `whole` it has, and how many pieces."""
         lengths = np.diff(batch.offsets)
         size = int(len(lengths) * lengths.max())
         if size <= self._limit or len(lengths) == 1:
-            # Kernels dislike empty arrays, so the first span stands in where there is none. Callers cut it off.
-            numbers = (np.flatnonzero(kind) if kind.any() else np.zeros(1, np.int64) for kind in (whole, ~whole))
+            pieces = np.delete(np.arange(len(batch.starts)), whole)
             try:
-                results = self._runner(batch, *numbers)
+                # Kernels dislike empty arrays, so the first span stands in where there is none. Callers cut it off.
+                results = self._runner(batch, *(own if len(own) else np.zeros(1, np.int64) for own in (whole, pieces)))
             except OutOfMemory:
                 if len(lengths) == 1:
                     raise LayertapError(
@@ -88,10 +93,12 @@ class DeviceBackend:
                 log.warning("The GPU ran out of memory. Going on with batches of %d tokens.", size // 2)
                 self._limit = min(self._limit, size // 2)
             else:
-                yield results, whole
+                yield results, np.arange(len(whole)), len(pieces)
                 return
         for half, spans in batch.halves():
-            yield from self._halves(half, whole[spans]) if len(half.starts) else ()
+            own = np.flatnonzero(spans[whole])
+            for results, places, count in self._halves(half, whole[own] - spans.argmax()) if spans.any() else ():
+                yield results, own[places], count
 
 
 def _is_finite(results: Results) -> bool:

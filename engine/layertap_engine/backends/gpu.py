@@ -8,7 +8,7 @@ from layertap_engine.config.options import Options
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import LayertapError, log
 from layertap_engine.system.extras import require
-from .device import GPU_BATCH_TOKENS, DeviceBackend, Runner
+from .device import GRID_TOKENS, PACKED_TOKENS, DeviceBackend, Runner
 from .guard import EXACT_LIMIT, FAST_LIMIT, device_errors
 from .protocol import Backend
 from .torch.backend import open_torch_runner
@@ -27,12 +27,13 @@ def open_on_gpu(
     if name == "transformers":
         return TransformersBackend(model, options, gpu), None
     for half in (True, False) if options.precision == "fast" else (False,):
-        backend = DeviceBackend(_runner(model, options, name, gpu, half), GPU_BATCH_TOKENS)
+        runner = _runner(model, options, name, gpu, half)
+        backend = DeviceBackend(runner, PACKED_TOKENS if runner.packed else GRID_TOKENS)
         errors = device_errors(model, options, backend)
         worst = max(errors)
         if worst <= (HALF_LIMIT if options.precision == "fast" else EXACT_LIMIT):
             return backend, errors if half else None
-        del backend
+        del backend, runner
         if half:
             log.warning(
                 "On a sample, float16 is off by %.1e for %s, so it cannot promise %.0e. Computing in float32 instead, "

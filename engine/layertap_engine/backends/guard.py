@@ -82,7 +82,7 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
     sample = Sample(model, options)
     found = list(map(backend.run, sample.batches))
     errors = errors_of(found, _reference(model, sample), sample.batches)
-    if finished := backend.finish(batch := sample.batches[0], np.ones(len(batch.starts), bool)):
+    if finished := backend.finish(batch := sample.batches[0], np.arange(len(batch.starts))):
         for tap, (values, moments) in enumerate(zip(found[0], finished.moments, strict=True)):
             true = Moments.of(values)
             room = 1e-4 * len(values) * true.mean**2  # every row may be the same, as [CLS] is in layer 0

@@ -8,7 +8,7 @@ from layertap_engine.config.taps import SITES, Site
 from layertap_engine.models.model import Form
 from layertap_engine.models.network import Network
 from layertap_engine.tokenize.batch import PackedBatch
-from layertap_kernels.arrays import Bools, Floats, Stored
+from layertap_kernels.arrays import Floats, Ints, Stored
 from layertap_kernels.moments import Moments
 
 
@@ -57,8 +57,11 @@ class Finished:
 class Finisher(Protocol):
     """A back end that also measures and casts rows on its device, and so copies only what will be stored."""
 
-    def finish(self, batch: PackedBatch, whole: Bools) -> Finished | None:
-        """None if a value may not be finite once stored. The caller then looks for it, with `run`."""
+    def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
+        """`whole` numbers the spans that are whole rows, in the order that they are wanted in.
+
+        None if a value may not be finite once stored. The caller then looks for it, with `run`.
+        """
 
 
 def batch_tokens_for(network: Network) -> int:

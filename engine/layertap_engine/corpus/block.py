@@ -53,6 +53,20 @@ def blocks_of(records: Iterable[Record], rule: WordRule) -> Iterator[pa.RecordBa
         yield _block(group, rule)
 
 
+def joined(blocks: Iterable[pa.RecordBatch], characters: int) -> Iterator[pa.RecordBatch]:
+    """Blocks of one schema, in runs of up to so much text."""
+    run, size = list[pa.RecordBatch](), 0
+    for block in blocks:
+        own = int(text_lengths(block).sum())
+        if run and size + own > characters:
+            yield pa.concat_batches(run)
+            run, size = [], 0
+        run.append(block)
+        size += own
+    if run:
+        yield pa.concat_batches(run)
+
+
 @functools.lru_cache(maxsize=4096)
 def column_name(name: str) -> str:
     """A name of ours gets the prefix `input_`. So does one of ours with that prefix, or the two would collide."""

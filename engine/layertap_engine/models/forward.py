@@ -1,6 +1,6 @@
 """The one forward pass. A back end supplies the operations: it may run them, or write them down as a graph."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -21,6 +21,9 @@ class Ops(Protocol[X]):
 
     def linear(self, x: X, w: Linear, activation: Activation | None = None, residual: X | None = None) -> X:
         """activation(x @ weight.T + bias) + residual."""
+
+    def linears(self, x: X, product: Sequence[Linear]) -> Sequence[X]:
+        """Each of the layers of one of `Network.products`. A back end may multiply by all at once."""
 
     def add(self, x: X, y: X) -> X: ...
 
@@ -65,7 +68,7 @@ class Forward(Generic[X]):
     def attention_block(self, x: X, block: Block, layer: int, *, last: bool) -> X:
         ops, network = self.ops, self.network
         source = ops.norm(x, block.attention_norm) if network.pre_norm else x
-        query, key, value = (ops.linear(source, w) for w in (block.query, block.key, block.value))
+        query, key, value = ops.linears(source, (block.query, block.key, block.value))
         query = self._tap("query", layer, self._zero(block.uniform_heads, query))  # then every key scores alike
         mixed = ops.attention(query, self._tap("key", layer, key), value, network.heads, network.causal)
         if last:
@@ -94,5 +97,5 @@ class Forward(Generic[X]):
 
     def _tap(self, site: str, layer: int, x: X) -> X:
         if (tap := Tap(site, layer)) in self.taps:
-            self.ops.tap(tap.name, x, self.network.neurons if site == "neurons" else self.network.width)
+            self.ops.tap(tap.name, x, self.network.width_at(site))
         return x

@@ -106,6 +106,9 @@ class Network:
         """Of one block's MLP."""
         return self.blocks[0].mlp_in.weight.shape[0]
 
+    def width_at(self, site: str) -> int:
+        return self.neurons if site == "neurons" else self.width
+
     @property
     def linears(self) -> list[Linear]:
         return [w for product in self.products.values() for w in product]

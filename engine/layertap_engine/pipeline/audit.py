@@ -71,7 +71,7 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
     placement = Placement(backend, threads=usable_threads())
     extractor = Extractor(reload_model(manifest, folder, "--audit"), options, placement)
     with ThreadPoolExecutor(extractor.threads) as pool:
-        computed = filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None))
+        computed = filter(None, compute(extractor, extractor.cutter, [blocks], pool, lambda rows, tokens: None))
         expected = pa.Table.from_batches(rows for rows, _ in computed)
     numbers, columns = expected["record"].unique(), ["record", "index", *manifest.columns]
     batches = contents.rows(columns, mapped=True, parts=parts)

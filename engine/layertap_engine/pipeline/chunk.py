@@ -1,26 +1,23 @@
 """A chunk is a run of rows that is sorted, computed and written together."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from layertap_engine.backends.protocol import Finisher
-from layertap_engine.config.ablations import OF_THE_INPUT
 from layertap_engine.config.choices import Pool
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_column
 from layertap_engine.system.errors import InputError
-from layertap_engine.tokenize.batch import Job, pack_jobs
-from layertap_engine.tokenize.rows import Rows
+from layertap_engine.tokenize.batch import Job
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import narrow
 from layertap_kernels.moments import Moments
 from .extractor import Extractor
-
-CHUNK_BYTES, GPU_CHUNK_BYTES = 48 << 20, 384 << 20
+from .layout import Layout
 
 
 @dataclass(frozen=True)
@@ -36,11 +33,9 @@ class JobResult:
 
 
 class Chunk:
-    def __init__(self, extractor: Extractor, rows: Rows, chosen: slice) -> None:
-        self._extractor = extractor
-        self._table = rows.table[chosen]
-        self._counts = Counter(rows.counts if chosen.start == 0 else {})
-        self.jobs = list(pack_jobs(rows, chosen, extractor.backend.batch_tokens, extractor.backend.least_tokens))
+    def __init__(self, extractor: Extractor, layout: Layout) -> None:
+        self._extractor, self._table, self._counts = extractor, layout.table, Counter(layout.counts)
+        self.jobs = layout.jobs
         stored = {} if extractor.options.no_vectors else extractor.columns
         self._vectors = {name: np.zeros((len(self), width), extractor.options.dtype) for name, width in stored.items()}
 
@@ -50,9 +45,13 @@ class Chunk:
     def run(self, job: Job) -> JobResult:
         """Jobs fill different rows, so any number may run at once."""
         backend, rows, partial = self._extractor.backend, job.rows[job.whole], ~job.whole
-        if isinstance(backend, Finisher) and len(rows) and (finished := backend.finish(job.batch, job.whole)):
-            for stored, vectors in zip(self._vectors.values(), finished.vectors, strict=True):
-                stored[rows] = vectors
+        in_order = np.flatnonzero(job.whole)[np.argsort(rows, kind="stable")]
+        if isinstance(backend, Finisher) and len(rows) and (finished := backend.finish(job.batch, in_order)):
+            for name, vectors in zip(self._vectors, finished.vectors, strict=True):
+                if len(rows) == len(self):  # they are written from where the device left them
+                    self._vectors[name] = vectors
+                else:
+                    self._vectors[name][job.rows[in_order]] = vectors
             summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
             pieces = finished.pieces
         else:
@@ -96,23 +95,6 @@ class Chunk:
 
     def _record(self, rows: Ints, faults: Bools) -> int:
         return int(self._table["record"][rows[faults.any(axis=1)].min()].as_py())
-
-
-def cut_chunks(extractor: Extractor, rows: Rows) -> Iterator[Chunk]:
-    """Chunks of bounded size, cut between records unless one alone is too large. There is always one."""
-    total = len(rows.table)
-    limit = max(1, (GPU_CHUNK_BYTES if extractor.choice.gpus else CHUNK_BYTES) // extractor.vector_bytes)
-    if total and set(extractor.options.ablate) & set(OF_THE_INPUT):  # a row may then wait in a piece for each word
-        pieces = rows.stretches.owner(rows.stops - 1) - rows.stretches.owner(rows.firsts) + 1
-        limit = max(1, limit // max(1, int(pieces[rows.firsts < rows.stops].sum()) // total))
-    record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
-    start = 0
-    while True:
-        boundary = record_starts[np.searchsorted(record_starts, start + limit, "right") - 1]
-        stop = int(boundary) if boundary > start else min(start + limit, total)
-        yield Chunk(extractor, rows, slice(start, stop))
-        if (start := stop) == total:
-            return
 
 
 def _join_pieces(outcomes: Sequence[JobResult], pool: Pool) -> tuple[Ints, list[Floats]]:

@@ -14,14 +14,17 @@ from typing import TypeVar
 
 import pyarrow as pa
 
+from layertap_engine.corpus.block import BLOCK_CHARACTERS, joined
 from layertap_engine.store.summary import Summary
 from layertap_engine.tokenize.batch import Job
-from layertap_engine.tokenize.rows import lay_out_rows
-from .chunk import Chunk, JobResult, cut_chunks
+from .chunk import Chunk, JobResult
 from .extractor import Extractor
+from .layout import Cutter, CutterPool
 
 BACKLOG = 3
 """Batches that wait for each core while a chunk is written."""
+GPU_BLOCK_CHARACTERS = 4 * BLOCK_CHARACTERS
+"""Launching a batch takes the host about as long as one block takes a fast GPU."""
 
 Advance = Callable[[float, int], None]
 """Called from any thread with the rows and tokens done."""
@@ -30,14 +33,18 @@ Item = TypeVar("Item")
 
 
 def compute(
-    extractor: Extractor, parts: Iterable[Iterable[pa.RecordBatch]], pool: Executor, advance: Advance
+    extractor: Extractor,
+    cutter: Cutter | CutterPool,
+    parts: Iterable[Iterable[pa.RecordBatch]],
+    pool: Executor,
+    advance: Advance,
 ) -> Generator[ChunkResult | None, None, None]:
-    """Turn each part's blocks into rows. Yields at least one result for each block, and None after each part."""
+    """Turn each part's blocks into rows. Yields at least one result for each part, and None after it."""
 
     def prepare() -> Iterator[Chunk | None]:
         for blocks in parts:
-            for block in blocks:
-                yield from cut_chunks(extractor, lay_out_rows(block, extractor.model.tokenizer, extractor.options))
+            for block in joined(blocks, GPU_BLOCK_CHARACTERS) if extractor.choice.gpus else blocks:
+                yield from (Chunk(extractor, layout) for layout in cutter.cut(block))
             yield None
 
     def submit(chunk: Chunk) -> list[Future[JobResult]]:

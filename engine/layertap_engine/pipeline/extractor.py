@@ -20,9 +20,11 @@ from layertap_engine.models.model import Model
 from layertap_engine.store.manifest import Request
 from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
 from layertap_engine.system.hardware import processor_name, usable_threads
+from .layout import Cutter, CutterPool
 from .settle import settle_options
 
 MOST_LANES = 8
+CHUNK_BYTES, GPU_CHUNK_BYTES = 48 << 20, 384 << 20
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,17 @@ class Extractor:
     def lanes(self) -> int:
         """How many parts are tokenized and written at once. On a CPU the model needs most of the cores."""
         return max(1, min(MOST_LANES, self.threads if self.choice.gpus else self.threads // 4))
+
+    @cached_property
+    def cutter(self) -> Cutter:
+        # Without vectors, nothing of that size leaves a GPU.
+        size = GPU_CHUNK_BYTES * (4 if self.options.no_vectors else 1) if self.choice.gpus else CHUNK_BYTES
+        rows, backend = max(1, size // self.vector_bytes), self.backend
+        return Cutter(self.model.tokenizer, self.options, rows, backend.batch_tokens, backend.least_tokens)
+
+    @cached_property
+    def cutter_pool(self) -> CutterPool:
+        return CutterPool(self.cutter, self.lanes)
 
     @cached_property
     def columns(self) -> dict[str, int]:

@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -43,11 +43,19 @@ def plan_store(
         msgspec.convert(from_text(to_text(request)), Request)
     except (TypeError, msgspec.ValidationError) as error:
         raise InputError(f"A store cannot record these keywords ({first_line(error)}). Give plain values.") from error
+    row_bytes = 0 if request.options.no_vectors else extractor.vector_bytes
+
+    def loads_of(block: pa.RecordBatch, rows: Ints) -> Doubles:
+        if part_rows:
+            return rows / part_rows
+        characters = text_lengths(block).sum(axis=1)
+        return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
+
     with tempfile.TemporaryFile(dir=path / DRAFTS) as skipped:
         scan = CorpusScan(
             extractor, request, lambda one: skipped.write(json.dumps(msgspec.to_builtins(one)).encode() + b"\n")
         )
-        with _cut_into_parts(path, corpus, extractor, scan, part_rows) as slices_by_part:
+        with _cut_into_parts(path, corpus, scan, loads_of) as slices_by_part:
             extractor.load()
             clear(path)
             for folder in FOLDERS:
@@ -69,7 +77,16 @@ def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, e
     """Write some parts of a claimed store's records/ again, from the corpus that it was planned on."""
     manifest = store.manifest
     scan = CorpusScan(extractor, manifest, lambda skipped: None)
-    with _cut_into_parts(store.path, corpus, extractor, scan, manifest.part_rows) as slices_by_part:
+    sizes = np.array([part.records for part in manifest.parts])
+    ends, seen = np.cumsum(sizes[:-1]), 0
+
+    def loads_of(block: pa.RecordBatch, rows: Ints) -> Doubles:
+        """Such that the cuts fall where they did, whichever release chose them."""
+        nonlocal seen
+        numbers, seen = seen + np.arange(len(block)), seen + len(block)
+        return np.asarray(1 / sizes[np.searchsorted(ends, numbers, "right")])
+
+    with _cut_into_parts(store.path, corpus, scan, loads_of) as slices_by_part:
         for number, slices in enumerate(slices_by_part):
             if number in lost:
                 _write_records(store.file("records", number), manifest, slices)
@@ -82,17 +99,16 @@ def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, e
 
 @contextmanager
 def _cut_into_parts(
-    path: Path, corpus: Corpus, extractor: Extractor, scan: CorpusScan, part_rows: int | None
+    path: Path, corpus: Corpus, scan: CorpusScan, loads_of: Callable[[pa.RecordBatch, Ints], Doubles]
 ) -> Iterator[Iterator[Iterator[Slice]]]:
-    """Reads the whole corpus into a temporary file, as the schema and the cuts are not known before its end."""
+    """Reads the whole corpus into a temporary file, as the schema and the cuts are not known before its end.
+
+    Given a block and its records' rows, `loads_of` says what fraction of a part each record fills.
+    """
     with tempfile.TemporaryFile(dir=path / DRAFTS) as spool:
         total = 0.0
         for block, rows in scan.read(corpus):
-            if part_rows:
-                loads = rows / part_rows  # the fraction of a part that each record fills
-            else:
-                characters = text_lengths(block).sum(axis=1)
-                loads = np.maximum(rows * (extractor.vector_bytes / PART_BYTES), characters / PART_CHARACTERS)
+            loads = loads_of(block, rows)
             total += loads.sum()
             _spool(spool, block, rows, loads)
         blocks = ((scan.schema.conform(block), rows, loads) for block, rows, loads in _unspool(spool))

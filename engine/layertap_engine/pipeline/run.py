@@ -19,6 +19,7 @@ from layertap_engine.store.manifest import Part
 from layertap_engine.store.summary import Summary
 from .compute import Advance, ChunkResult, compute
 from .extractor import Extractor
+from .layout import Cutter, CutterPool
 from .scan import CorpusScan
 
 
@@ -32,9 +33,12 @@ def run_parts(
     waiting, stopping = deque(parts), threading.Event()
     threads = threads or extractor.threads
     lanes = max(1, min(extractor.lanes, threads, len(parts)))
+    cutter = extractor.cutter_pool if extractor.choice.gpus and lanes > 2 else extractor.cutter
     with ThreadPoolExecutor(threads, "layertap-compute") as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
         try:
-            running = [runner.submit(_lane, extractor, store, waiting, pool, advance, stopping) for _ in range(lanes)]
+            running = [
+                runner.submit(_lane, extractor, cutter, store, waiting, pool, advance, stopping) for _ in range(lanes)
+            ]
             for lane in wait(running, return_when=FIRST_EXCEPTION).done:
                 lane.result()
         finally:
@@ -44,6 +48,7 @@ def run_parts(
 
 def _lane(
     extractor: Extractor,
+    cutter: Cutter | CutterPool,
     store: StoreFolder,
     waiting: deque[int],
     pool: Executor,
@@ -73,7 +78,7 @@ def _lane(
             result = next(results)
 
     try:
-        with closing(compute(extractor, parts(), pool, advance)) as results:
+        with closing(compute(extractor, cutter, parts(), pool, advance)) as results:
             while rows := next(map(until_none, results), None):
                 commit_part(store, held[0][0], rows, extractor.hardware)
                 discard(held.popleft()[1])
@@ -90,8 +95,10 @@ def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> Mem
     batches, summary = [], Summary.empty(extractor.columns)
     pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
     try:
-        for rows, gathered in filter(None, compute(extractor, [blocks], pool, lambda rows, tokens: None)):
-            batches.append(rows)
+        for rows, gathered in filter(
+            None, compute(extractor, extractor.cutter, [blocks], pool, lambda rows, tokens: None)
+        ):
+            batches.append(pa.concat_batches([rows]) if extractor.choice.gpus else rows)  # out of pinned memory
             summary.add(gathered)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -36,7 +36,7 @@ class Summary:
 
 
 def moments_to_arrow(moments: dict[str, Moments]) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist([{"column": name, **asdict(one)} for name, one in moments.items()], _SCHEMA)
+    return pa.RecordBatch.from_pylist([{"column": name, **vars(one)} for name, one in moments.items()], _SCHEMA)
 
 
 def moments_from_arrow(batch: pa.RecordBatch) -> dict[str, Moments]:

@@ -41,6 +41,10 @@ class Tokenizer:
         unknown = getattr(inner.model, "unk_token", None) or "<unk>"  # a Unigram model does not say
         self.unknown_id: int | None = inner.token_to_id(unknown)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The library's own pickle forgets that control tokens are text."""
+        return type(self), (self._inner,)
+
     @property
     def largest_id(self) -> int:
         """Of the tokens that can occur. A pad token that was added and never embedded does no harm."""

@@ -1,8 +1,6 @@
 """The forward pass on the native kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
@@ -29,17 +27,8 @@ _ACTIVATIONS = {
 }
 
 
-@dataclass
-class Matrix:
-    """One row for each token, padded with zeros to a multiple of 64 columns."""
-
-    values: Floats
-    product: Floats | None = None
-    """Queries, keys and values come from one product, which the first of them computes."""
-
-
 class NativeOps:
-    """`Ops` that compute at once, on one batch."""
+    """`Ops` that compute at once, on one batch. Matrices are padded with zeros to a multiple of 64 columns."""
 
     def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch, maximum: bool = False) -> None:
         self._weights, self._variant, self._batch, self._maximum = weights, variant, batch, maximum
@@ -50,23 +39,22 @@ class NativeOps:
         Forward(self, self._weights.network, taps).run()
         return [self.pooled[tap.name] for tap in taps]
 
-    def embed(self, embeddings: Embeddings) -> Matrix:
+    def embed(self, embeddings: Embeddings) -> Floats:
         x = self._weights.floats(embeddings.words)[self._batch.ids]
         if embeddings.segments:
             x += self._weights.floats(embeddings.segments).take(self._batch.segments, axis=0, mode="clip")
         if embeddings.positioned:
             x += self._weights.floats(embeddings.positions)[self._batch.positions]
-        return Matrix(x)
+        return x
 
     def linear(
-        self, x: Matrix, w: Linear, activation: Activation | None = None, residual: Matrix | None = None
-    ) -> Matrix:
-        name, place = self._weights.places[w]
-        if not place:
-            addend = None if residual is None else residual.values
-            x.product = self._multiply(name, x.values, _ACTIVATIONS[activation], addend)
-        width = w.weight.shape[0] + -w.weight.shape[0] % GROUP
-        return Matrix(cast(Floats, x.product)[:, place * width : (place + 1) * width])
+        self, x: Floats, w: Linear, activation: Activation | None = None, residual: Floats | None = None
+    ) -> Floats:
+        return self._multiply(self._weights.names[w], x, _ACTIVATIONS[activation], residual)
+
+    def linears(self, x: Floats, product: Sequence[Linear]) -> Sequence[Floats]:
+        bounds = offsets_of([w.weight.shape[0] + -w.weight.shape[0] % GROUP for w in product])
+        return np.split(self.linear(x, product[0]), bounds[1:-1], axis=1)
 
     def _multiply(self, name: str, x: Floats, activation: int, residual: Floats | None) -> Floats:
         operands, bias, affine = self._weights.product(name)
@@ -74,39 +62,30 @@ class NativeOps:
         multiply(self._variant, x, operands, bias, out, activation, residual, affine)
         return out
 
-    def add(self, x: Matrix, y: Matrix) -> Matrix:
-        return Matrix(np.add(x.values, y.values, out=aligned(x.values.shape, np.float32)))
+    def add(self, x: Floats, y: Floats) -> Floats:
+        return np.asarray(np.add(x, y, out=aligned(x.shape, np.float32)))
 
-    def scale(self, x: Matrix, factors: Floats) -> Matrix:
-        padded = np.pad(factors, (0, x.values.shape[1] - len(factors)))
-        return Matrix(np.multiply(x.values, padded, out=aligned(x.values.shape, np.float32)))
+    def scale(self, x: Floats, factors: Floats) -> Floats:
+        padded = np.pad(factors, (0, x.shape[1] - len(factors)))
+        return np.asarray(np.multiply(x, padded, out=aligned(x.shape, np.float32)))
 
-    def norm(self, x: Matrix, w: Norm) -> Matrix:
-        out = aligned(x.values.shape, np.float32)
+    def norm(self, x: Floats, w: Norm) -> Floats:
+        out = aligned(x.shape, np.float32)
         weight, bias = self._weights.floats(w.weight), self._weights.floats(w.bias)
-        normalise(x.values, weight, bias, w.weight.shape[0], w.epsilon, out)
-        return Matrix(out)
+        normalise(x, weight, bias, w.weight.shape[0], w.epsilon, out)
+        return out
 
-    def attention(self, query: Matrix, key: Matrix, value: Matrix, heads: int, causal: bool) -> Matrix:
-        out = aligned(query.values.shape, np.float32)
-        attend(
-            query.values,
-            key.values,
-            value.values,
-            self._batch.offsets,
-            heads,
-            self._weights.network.width // heads,
-            causal,
-            out,
-        )
-        return Matrix(out)
+    def attention(self, query: Floats, key: Floats, value: Floats, heads: int, causal: bool) -> Floats:
+        out = aligned(query.shape, np.float32)
+        attend(query, key, value, self._batch.offsets, heads, self._weights.network.width // heads, causal, out)
+        return out
 
-    def prune(self, *matrices: Matrix) -> tuple[Matrix, ...]:
+    def prune(self, *matrices: Floats) -> tuple[Floats, ...]:
         kept = covered(self._starts, self._stops, len(self._batch.ids))
         before = offsets_of(kept)
         self._starts, self._stops = before[self._starts], before[self._stops]
-        return tuple(Matrix(x.values[kept]) for x in matrices)
+        return tuple(x[kept] for x in matrices)
 
-    def tap(self, name: str, x: Matrix, width: int) -> None:
-        pooled = pool(x.values, self._starts, self._stops, maximum=self._maximum)
+    def tap(self, name: str, x: Floats, width: int) -> None:
+        pooled = pool(x, self._starts, self._stops, maximum=self._maximum)
         self.pooled[name] = np.ascontiguousarray(pooled[:, :width])

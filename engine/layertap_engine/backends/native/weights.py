@@ -45,9 +45,9 @@ class NativeWeights:
     """By product."""
 
     @cached_property
-    def places(self) -> dict[Linear, tuple[str, int]]:
-        """Each linear layer's product, and its place in it."""
-        return {w: (name, n) for name, linears in self.network.products.items() for n, w in enumerate(linears)}
+    def names(self) -> dict[Linear, str]:
+        """Of each linear layer's product."""
+        return {w: name for name, linears in self.network.products.items() for w in linears}
 
     def floats(self, tensor: Tensor) -> Floats:
         return self.tables[tensor.name]

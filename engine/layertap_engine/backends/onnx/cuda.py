@@ -29,7 +29,7 @@ _REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxru
 
 
 class OnnxRunner:
-    name = "onnx"
+    name, packed = "onnx", False
 
     def __init__(self, model: Model, options: Options, gpu: int, *, half: bool) -> None:
         def write_weights(path: Path) -> None:

@@ -5,7 +5,7 @@ a grid of one input a row, and gathered back.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,9 @@ class OnnxOps:
         elif activation:
             y = self._node("Gelu", y, approximate="tanh" if activation == "gelu_tanh" else "none")
         return self.add(y, residual) if residual else y
+
+    def linears(self, x: str, product: Sequence[Linear]) -> Sequence[str]:
+        return [self.linear(x, w) for w in product]
 
     def add(self, x: str, y: str) -> str:
         return self._node("Add", x, y)

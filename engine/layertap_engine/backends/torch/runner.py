@@ -10,14 +10,13 @@ import torch
 
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, results_of
 from layertap_engine.config.options import Options
-from layertap_engine.config.taps import by_width
-from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import Network
-from layertap_engine.system.errors import LayertapError, first_line
+from layertap_engine.system.errors import LayertapError, first_line, log
 from layertap_engine.system.hardware import torch_threads
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Ints
-from .ops import TorchOps, indices_of, load_weights, measure
+from .ops import DeviceBatch, TorchOps, indices_of
+from .weights import TorchWeights
 
 
 class TorchRunner:
@@ -26,11 +25,12 @@ class TorchRunner:
     name = "torch"
 
     def __init__(self, network: Network, options: Options, gpu: int | None, *, half: bool) -> None:
-        self._network, self._options = network, options
+        self._options = options
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         dtype, head = torch.float16 if half else torch.float32, network.width // network.heads
         with self._current():
-            self._weights = load_weights(network, max(options.layers), self._device, dtype)
+            self._weights = TorchWeights(network, max(options.layers), self._device, dtype)
+            self.ops = TorchOps if gpu is None else _fastest_ops(self._device)
             self._link = Direct() if gpu is None else Streams(self._device)
         self.packed = gpu is not None and half and head % 8 == 0 and head <= 256  # as FlashAttention needs
         self.packed = self.packed and torch.cuda.get_device_capability(self._device) >= (8, 0)
@@ -38,7 +38,7 @@ class TorchRunner:
     def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:
         try:
             with self._current(), torch.inference_mode():
-                return self._run(batch, indices_of(batch, packed=self.packed) | {"whole": whole, "pieces": pieces})
+                return self._run(batch, indices_of(batch, whole, pieces, packed=self.packed), len(whole))
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or NO_MEMORY.search(str(error))):
                 raise LayertapError(
@@ -52,22 +52,26 @@ class TorchRunner:
         """Every thread starts out on GPU 0, and would take memory there."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
-    def _run(self, batch: PackedBatch, indices: Mapping[str, Ints]) -> list[Results]:
-        options = self._options
-        sent = self._link.send(np.concatenate(list(indices.values())))
-        on_device = dict(zip(indices, sent.split([len(one) for one in indices.values()]), strict=True))
+    def _run(self, batch: PackedBatch, indices: Mapping[str, Any], whole: int) -> list[Results]:
+        # One copy takes them all. Each starts on a multiple of 16 bytes, or Triton would compile for both cases.
+        padded = [np.pad(values, (0, -len(values) % 4)) for values in indices.values()]
+        sent = self._link.send(np.concatenate(padded)).split(list(map(len, padded)))
+        on_device = {name: own[: len(values)] for (name, values), own in zip(indices.items(), sent, strict=True)}
+        inputs = DeviceBatch(on_device, int(np.diff(batch.offsets).max()), whole)
         with self._link.computing():
-            ops = TorchOps(self._weights, on_device, int(np.diff(batch.offsets).max()), options.pool == "max")
-            Forward(ops, self._network, options.taps).run()
-            outputs = []
-            for alike in by_width(options.taps):
-                pooled = torch.stack([ops.pooled.pop(tap.name) for tap in alike])
-                rows = pooled.index_select(1, on_device["whole"])
-                outputs += [*measure(rows), pooled.index_select(1, on_device["pieces"])]
-                outputs += [] if options.no_vectors else [rows.to(getattr(torch, options.dtype))]
-                del pooled, rows
-            copies = self._link.start_fetching(outputs)
-        return results_of(self._link.wait_for(copies), options)
+            copies = self._link.start_fetching(self.ops(self._weights, inputs, self._options).run())
+        return results_of(self._link.wait_for(copies), self._options)
+
+
+def _fastest_ops(device: Any) -> type[TorchOps]:
+    try:
+        from .fused import FusedOps, compile_a_kernel
+
+        compile_a_kernel(device)
+    except Exception as error:  # from the import, the C compiler or Triton's own
+        log.warning("Triton cannot be used, so the GPU will be slower: %s.", first_line(error))
+        return TorchOps
+    return FusedOps
 
 
 class Direct:

@@ -1,0 +1,72 @@
+"""`TorchOps` with Triton kernels between the products. Importing this needs torch and Triton."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from triton import next_power_of_2
+
+from layertap_engine.models.network import Norm
+from .ops import Matrix, TorchOps
+from .triton_kernels import add_and_normalise, attend, pool_and_measure
+
+SHORT = 64
+"""Up to this mean length, FlashAttention's tiles are mostly padding."""
+_TILE, _POOLING_PROGRAMS = 32, 512
+
+
+class _Sum(Matrix):
+    """Two matrices that are added only when they must be. A norm does it on the way."""
+
+    def __init__(self, x: Any, addend: Any) -> None:
+        self.x, self.addend, self.narrow = x, addend, None
+
+    @cached_property
+    def values(self) -> Any:
+        return self.x.float() + self.addend
+
+
+class FusedOps(TorchOps):
+    def add(self, x: Matrix, y: Matrix) -> Matrix:
+        return _Sum(y.values, x.values)
+
+    def norm(self, x: Matrix, w: Norm) -> Matrix:
+        total = None
+        if isinstance(x, _Sum) and "values" not in vars(x):
+            terms = x.x, x.addend
+            if self._weights.network.pre_norm:  # the stream goes on from the sum
+                total = x.values = torch.empty_like(x.x, dtype=torch.float32)
+        else:
+            terms = x.values, None
+        out = torch.empty_like(terms[0], dtype=torch.float32)
+        narrow = None if self._weights.dtype == out.dtype else torch.empty_like(out, dtype=self._weights.dtype)
+        (tokens, width), tables = out.shape, (self._tables[w.weight], self._tables[w.bias])
+        add_and_normalise[tokens,](*terms, *tables, w.epsilon, total, out, narrow, width, next_power_of_2(width))
+        return Matrix(out, narrow)
+
+    def attention(self, query: Matrix, key: Matrix, value: Matrix, heads: int, causal: bool) -> Matrix:
+        offsets, matrices = self._indices["offsets"], [x.values for x in (query, key, value)]
+        inputs, (tokens, width) = len(offsets) - 1, query.values.shape
+        if "to_grid" in self._indices or tokens > SHORT * inputs or self._batch.longest > 8 * SHORT:
+            return super().attention(query, key, value, heads, causal)
+        out, head, strides = query.values.new_empty(tokens, width), width // heads, (x.stride(0) for x in matrices)
+        shape = heads, head, max(16, next_power_of_2(head)), causal, _TILE
+        attend[inputs * heads,](*matrices, out, offsets, *strides, head**-0.5, *shape, num_warps=2)
+        return Matrix(out)
+
+    def tap(self, name: str, x: Matrix, width: int) -> None:
+        members, bags, columns = self._indices["members"], self._indices["bags"], next_power_of_2(width)
+        outputs = [*self._outputs[name], None][:4]
+        shape = width, columns, max(1, 4096 // columns), self._options.pool == "max"
+        pool_and_measure[self._partial_sums(),](
+            x.values, members, bags, self._batch.whole, len(bags) - 1, *outputs, *shape, num_warps=8
+        )
+
+    def _partial_sums(self) -> int:
+        return min(_POOLING_PROGRAMS, -(-len(self._indices["bags"]) // 16))
+
+
+def compile_a_kernel(device: Any) -> None:
+    """Raises if Triton cannot. It needs a C compiler, and a GPU that it supports."""
+    x = torch.ones(1, 16, device=device)
+    add_and_normalise[1,](x, None, x, x, 1.0, None, torch.empty_like(x), None, 16, 16)

@@ -1,0 +1,90 @@
+"""From a block of records to chunks of rows and their batches. It needs no model, so other processes can do it."""
+
+import signal
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from layertap_engine.config.ablations import OF_THE_INPUT
+from layertap_engine.config.options import Options
+from layertap_engine.system.errors import LayertapError
+from layertap_engine.tokenize.batch import Job, pack_jobs
+from layertap_engine.tokenize.rows import lay_out_rows
+from layertap_engine.tokenize.tokenizer import Tokenizer
+
+_IDLE_SECONDS = 30
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A chunk, before the model has run."""
+
+    table: pa.RecordBatch
+    counts: dict[str, int]
+    jobs: list[Job]
+
+
+@dataclass(frozen=True)
+class Cutter:
+    tokenizer: Tokenizer
+    options: Options
+    chunk_rows: int
+    batch_tokens: int
+    least_tokens: int
+
+    def cut(self, block: pa.RecordBatch) -> Iterator[Layout]:
+        """Chunks of bounded size, cut between records unless one alone is too large. There is always one."""
+        rows = lay_out_rows(block, self.tokenizer, self.options)
+        total, limit = len(rows.table), self.chunk_rows
+        if total and set(self.options.ablate) & set(OF_THE_INPUT):  # a row may then wait in a piece for each word
+            pieces = rows.stretches.owner(rows.stops - 1) - rows.stretches.owner(rows.firsts) + 1
+            limit = max(1, limit // max(1, int(pieces[rows.firsts < rows.stops].sum()) // total))
+        record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
+        start = 0
+        while True:
+            boundary = record_starts[np.searchsorted(record_starts, start + limit, "right") - 1]
+            stop = int(boundary) if boundary > start else min(start + limit, total)
+            jobs = pack_jobs(rows, slice(start, stop), self.batch_tokens, self.least_tokens)
+            table = rows.table if stop - start == total else pa.concat_batches([rows.table[start:stop]])  # a copy
+            yield Layout(table, {} if start else rows.counts, list(jobs))
+            if (start := stop) == total:
+                return
+
+
+class CutterPool:
+    """Cuts in other processes. In one, the GIL holds tokenizing to a quarter of what a fast GPU takes.
+
+    They start when first needed, and end when idle, so none outlives a killed run for long.
+    """
+
+    def __init__(self, cutter: Cutter, processes: int) -> None:
+        import loky
+
+        self._pool = loky.ProcessPoolExecutor(
+            processes, timeout=_IDLE_SECONDS, initializer=_adopt, initargs=(cutter,), env=_ONE_THREAD
+        )
+
+    def cut(self, block: pa.RecordBatch) -> Iterator[Layout]:
+        try:
+            yield from self._pool.submit(_cut, block).result()
+        except BrokenExecutor as error:
+            raise LayertapError(
+                "A process that tokenizes has died, perhaps for lack of memory. Run again with fewer --threads: "
+                "finished parts are kept."
+            ) from error
+
+
+_adopted: list[Cutter] = []
+
+
+def _adopt(cutter: Cutter) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    _adopted.append(cutter)
+
+
+def _cut(block: pa.RecordBatch) -> list[Layout]:
+    return list(_adopted[0].cut(block))
