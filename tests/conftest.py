@@ -56,6 +56,21 @@ def bert(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **settings)` is the folder of such a model, with random weights. Do not change it."""
+    from tiny import save_tiny
+
+    made = {}
+
+    def folder(family, **settings):
+        if (key := repr((family, settings))) not in made:
+            made[key] = save_tiny(tmp_path_factory.mktemp(family), family, **settings)
+        return made[key]
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def pretrained():
     """Fetch a hub model. Without a connection the test is skipped, except in CI."""
     from layertap_engine.models.loading.hub import locate

@@ -2,10 +2,11 @@
 
 import math
 
+from .arrays import Floats
 from .jit import kernel
-from .simd import Vector, at_least, at_most, exponent_from_low_bits, fma, magnitude
+from .simd import LANES, Vector, at_least, at_most, exponent_from_low_bits, fma, load, magnitude, store
 
-IDENTITY, RELU, GELU, GELU_TANH = range(4)
+IDENTITY, RELU, GELU, GELU_TANH, SILU = range(5)
 LOG2_E = math.log2(math.e)
 
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a biased exponent, in the lowest bits
@@ -38,9 +39,32 @@ def gelu_tanh(x: Vector) -> Vector:
 
 
 @kernel
+def silu(x: Vector) -> Vector:
+    """x / (1 + exp(-x))."""
+    x = at_least(x, -40)
+    return x / (1 + exp2(x * -LOG2_E))
+
+
+@kernel
 def activate(x: Vector, activation: int) -> Vector:
     if activation == GELU:
         return gelu(x)
     if activation == GELU_TANH:
         return gelu_tanh(x)
+    if activation == SILU:
+        return silu(x)
     return at_least(x, 0) if activation == RELU else x
+
+
+def gate(gates: Floats, x: Floats, activation: int, out: Floats) -> None:
+    """out = activation(gates) * x. Rows may lie apart, but a row's values must be adjacent, and a multiple of 16."""
+    if out.shape[1] % LANES or any(one.shape != out.shape or one.strides[1] != 4 for one in (gates, x, out)):
+        raise ValueError("the gates, the values and the output differ in shape")
+    _gate(gates, x, activation, out)
+
+
+@kernel
+def _gate(gates: Floats, x: Floats, activation: int, out: Floats) -> None:
+    for i in range(len(out)):
+        for j in range(0, out.shape[1], LANES):
+            store(out, (i, j), activate(load(gates, (i, j)), activation) * load(x, (i, j)))

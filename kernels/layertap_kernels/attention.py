@@ -4,6 +4,8 @@ Sixteen queries lie side by side in the lanes. So the softmax over keys needs no
 are read one number at a time, as they lie.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from .activations import LOG2_E, exp2
@@ -15,29 +17,58 @@ from .simd import LANES, at_least, fma, load, prefetch, splat, store, transpose
 _ROWS = 6
 _WIDE = "+avx512f" in target()[2]
 """Whether there are registers for two vectors of queries. Either way, each lane does the same arithmetic."""
-_VISIBLE = np.triu(np.ones((LANES, LANES), np.float32))
-"""In a causal model: by key and query, of the same sixteen tokens."""
-_HIDDEN = np.where(_VISIBLE > 0, 0, -np.inf).astype(np.float32)
+_MARGIN = 2 * LANES
+
+Masks = tuple[Floats, Floats, bool]
+"""By how far a query lies after a key: whether it sees it, and what each head adds; and whether that is a bias."""
+
+
+class Heads(NamedTuple):
+    number: int
+    group: int
+    """So many in a row share a key and a value."""
+    size: int
+    scale: float
+    before: int
+    """A query sees the keys from this far before it, up to the next far after it."""
+    after: int
 
 
 def attend(
-    query: Floats, key: Floats, value: Floats, offsets: Ints, heads: int, size: int, causal: bool, out: Floats
+    query: Floats, key: Floats, value: Floats, offsets: Ints, heads: Heads, bias: Floats | None, out: Floats
 ) -> None:
-    """For each input and each head of `size` columns: out = softmax(query @ key.T / sqrt(size)) @ value.
+    """For each input and each head: out = softmax(query @ key.T * scale + bias) @ value.
 
-    Rows may lie apart, but a row's values must be adjacent.
+    `bias` is (heads, 2 n + 1), by the key's position minus the query's, from -n. n is at least the longest input.
+    Rows may lie apart, but a row's values must be adjacent. Work and memory grow with what the queries see.
     """
-    lengths, matrices = np.diff(offsets), (query, key, value, out)
-    alike = all(x.shape == out.shape and x.strides[1] == 4 for x in matrices) and heads * size <= out.shape[1]
-    if not alike or offsets[0] != 0 or offsets[-1] != len(out) or (lengths < 0).any():
-        raise ValueError("the queries, keys, values and offsets do not go together")
-    tokens, padded = int(lengths.max()) + _ROWS, -(-(size + _ROWS) // LANES) * LANES
+    lengths, size, matrices = np.diff(offsets), heads.size, (query, key, value, out)
+    longest, counts = int(lengths.max()), (heads.number, *[heads.number // heads.group] * 2, heads.number)
+    alike = all(
+        len(x) == len(out) and x.strides[1] == 4 and n * size <= x.shape[1]
+        for x, n in zip(matrices, counts, strict=True)
+    )
+    biased = bias is None or (len(bias) == heads.number and bias.shape[1] > 2 * longest)
+    if not (alike and biased) or offsets[0] != 0 or offsets[-1] != len(out) or (lengths < 0).any():
+        raise ValueError("the queries, keys, values, bias and offsets do not go together")
+    tokens, padded = longest + _ROWS, -(-(size + _ROWS) // LANES) * LANES
     shapes = (tokens, padded), (tokens, padded), (2 * LANES, padded), (2, padded, LANES), (2, tokens, LANES)
     scratch = tuple(aligned(shape, np.float32) for shape in shapes)
     for array in scratch:
         array.fill(0)  # the lanes that are never used must still not hold slow subnormals
-    _attend(query, key, value, offsets, heads, size, causal, (_VISIBLE, _HIDDEN), scratch, out)
-    out[:, heads * size :] = 0
+    _attend(query, key, value, offsets, tuple(heads), _masks(heads, bias, longest), scratch, out)
+    out[:, heads.number * size :] = 0
+
+
+def _masks(heads: Heads, bias: Floats | None, longest: int) -> Masks:
+    gaps = np.arange(longest + _MARGIN, -longest - _MARGIN - 1, -1)  # backwards, as later queries lie in later lanes
+    visible = (-heads.before <= gaps) & (gaps <= heads.after)
+    added = np.zeros((1, 1), np.float32) if bias is None else bias.take(gaps + bias.shape[1] // 2, axis=1, mode="clip")
+    return (
+        visible.astype(np.float32),
+        np.where(visible, added * np.float32(LOG2_E), np.float32(-np.inf)),
+        bias is not None,
+    )
 
 
 @kernel
@@ -46,37 +77,41 @@ def _attend(
     key: Floats,
     value: Floats,
     offsets: Ints,
-    heads: int,
-    size: int,
-    causal: bool,
-    masks: tuple[Floats, Floats],
+    heads: Any,
+    masks: Masks,
     scratch: tuple[Floats, ...],
     out: Floats,
 ) -> None:
-    keys, values, by_token, by_column, scores = scratch
-    gain = np.float32(LOG2_E / np.sqrt(size))
+    (keys, values, by_token, by_column, scores), (head_count, group, size, scale, before, after) = scratch, heads
+    gain, (visible, added, biased) = np.float32(LOG2_E * scale), masks
     for number in range(len(offsets) - 1):
         start, length = offsets[number], offsets[number + 1] - offsets[number]
-        for first in range(0, heads * size, size):
-            _copy(key, start, first, keys, 0, 0, length, size, gain)
-            _copy(value, start, first, values, 0, 0, length, size, np.float32(1))
+        for head in range(head_count):
+            first, shared = head * size, head // group * size
+            if head % group == 0:
+                _copy(key, start, shared, keys, 0, 0, length, size, gain)
+                _copy(value, start, shared, values, 0, 0, length, size, np.float32(1))
             for top in range(0, length, 2 * LANES):
                 count = min(2 * LANES, length - top)
-                seen, sides = top + count if causal else length, 1 + (count > LANES)
+                low, sides = max(0, top - before), 1 + (count > LANES)
+                seen = min(length, top + count + after) - low
                 _copy(query, start + top, first, by_token, 0, 0, count, size, np.float32(1))
                 for row in range(start + top, start + top + count):  # the processor does not foresee these strides
-                    for j in range(first + size, first + 2 * size, LANES):
-                        prefetch(query, (row, j))
-                        prefetch(key, (row, j))
-                        prefetch(value, (row, j))
-                        prefetch(out, (row, j))
+                    for j in range(size, 2 * size, LANES):
+                        prefetch(query, (row, first + j))
+                        prefetch(key, (row, shared + j))
+                        prefetch(value, (row, shared + j))
+                        prefetch(out, (row, first + j))
                 for side in range(sides):
                     for j in range(0, size, LANES):
                         transpose(by_token, (side * LANES, j), by_column[side], (j, 0))
-                _multiply(keys, seen, by_column[:sides], size, scores)
+                _multiply(keys[low:], seen, by_column[:sides], size, scores)
                 for side in range(sides):
-                    _softmax(scores[side], seen, top + side * LANES if causal else seen, masks)
-                _multiply(values.T, size, scores[:sides], seen, by_column)
+                    own = top + side * LANES - low  # the first lane's own key
+                    last = min(own + LANES, length - low) - 1
+                    clear = (0, 0) if biased else (last - before, own + after + 1)
+                    _softmax(scores[side], seen, clear, len(visible) // 2 + own, visible, added[head * biased])
+                _multiply(values[low:].T, size, scores[:sides], seen, by_column)
                 for side in range(sides):
                     shares = load(scores, (side, seen, 0))
                     for j in range(size):
@@ -127,21 +162,22 @@ def _six_rows(a: Floats, panels: Floats, depth: int, out: Floats, row: int, p: i
 
 
 @inlined
-def _softmax(scores: Floats, seen: int, masked: int, masks: tuple[Floats, Floats]) -> None:
-    """Replace each lane's scores by 2**(score - largest), and put 1 / their sums after them. Keys from `masked` on
-    are hidden from the queries before them."""
-    (visible, hidden), last = masks, min(seen, masked + LANES)
-    for t in range(masked, last):
-        store(scores, (t, 0), load(scores, (t, 0)) + load(hidden, (t - masked, 0)))
-    peaks, sums = load(scores, (0, 0)), splat(0)
-    for t in range(1, last):
-        peaks = at_least(peaks, load(scores, (t, 0)))
-    for t in range(last):
+def _softmax(scores: Floats, seen: int, clear: tuple[int, int], origin: int, visible: Floats, added: Floats) -> None:
+    """Replace each lane's scores by 2**(score - largest), and put 1 / their sums after them.
+
+    Key t's masks start at origin - t. The keys in the `clear` range need none.
+    """
+    peaks, sums = splat(-np.inf), splat(0)
+    for t in range(seen):
+        own = load(scores, (t, 0))
+        if not clear[0] <= t < clear[1]:
+            own = own + load(added, (origin - t,))
+            store(scores, (t, 0), own)
+        peaks = at_least(peaks, own)
+    for t in range(seen):
         weights = exp2(load(scores, (t, 0)) - peaks)
-        if t >= masked:
-            weights = weights * load(visible, (t - masked, 0))
+        if not clear[0] <= t < clear[1]:
+            weights = weights * load(visible, (origin - t,))
         store(scores, (t, 0), weights)
         sums = sums + weights
-    for t in range(last, seen):
-        store(scores, (t, 0), splat(0))
     store(scores, (seen, 0), 1 / sums)

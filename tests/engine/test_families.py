@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,68 +12,12 @@ import safetensors.torch
 import torch
 import transformers
 from hypothesis import given, strategies as st
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Tokenizer
 
 import layertap
-from reference import TEXTS, all_layers, hidden_states, load, random_lines, randomise, words_of, worst_error
-
-CONTROL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-COMMON = {"vocab_size": 300, "max_position_embeddings": 50, "pad_token_id": 1}
-FAMILIES = {
-    "roberta": ("bpe", transformers.AutoModelForMaskedLM, SIZES | {"type_vocab_size": 1}),
-    "xlm-roberta": ("unigram", transformers.AutoModelForSequenceClassification, SIZES),
-    "distilbert": (
-        "wordpiece",
-        transformers.AutoModelForQuestionAnswering,
-        {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
-    ),
-    "electra": ("wordpiece", transformers.AutoModelForPreTraining, SIZES | {"embedding_size": 20}),
-    "gpt2": (
-        "bare bpe",
-        transformers.AutoModelForCausalLM,
-        {"n_embd": 32, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 2},
-    ),
-    "mpnet": ("wordpiece", transformers.AutoModel, SIZES),
-    "modernbert": (
-        "bpe",
-        transformers.AutoModelForMaskedLM,
-        SIZES | dict.fromkeys(["bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id"], 0),
-    ),
-    "t5": ("unigram", transformers.AutoModel, {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}),
-}
-FAST = ["roberta", "xlm-roberta", "distilbert", "electra", "gpt2"]
-
-
-def make_tokenizer(kind):
-    settings = {"vocab_size": 300, "special_tokens": CONTROL, "show_progress": False}
-    if kind == "wordpiece":
-        inner, trainer = Tokenizer(models.WordPiece(unk_token="<unk>")), trainers.WordPieceTrainer(**settings)
-        inner.normalizer, inner.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-    elif kind == "unigram":
-        inner, trainer = Tokenizer(models.Unigram()), trainers.UnigramTrainer(**settings, unk_token="<unk>")
-        inner.normalizer, inner.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
-    else:
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-        inner, trainer = Tokenizer(models.BPE()), trainers.BpeTrainer(**settings, initial_alphabet=alphabet)
-        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.train_from_iterator([*TEXTS, *random_lines(50), "< s / > u n k p a d m"], trainer)
-    if kind != "bare bpe":
-        inner.post_processor = processors.RobertaProcessing(
-            ("</s>", 2), ("<s>", 0), trim_offsets=kind == "bpe", add_prefix_space=False
-        )
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", unk_token="<unk>")
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    folders = {}
-    for family, (kind, loader, sizes) in FAMILIES.items():
-        folders[family] = tmp_path_factory.mktemp(family)
-        model = loader.from_config(transformers.AutoConfig.for_model(family, **COMMON, **sizes))
-        randomise(model).save_pretrained(folders[family], max_shard_size="30KB")
-        make_tokenizer(kind).save_pretrained(folders[family])
-    return folders
+from layertap_engine.backends.onnx.backend import import_runtime
+from reference import TEXTS, all_layers, hidden_states, load, random_lines, words_of, worst_error
+from tiny import CONTROL, FAMILIES, FAST, NEWER, ids_of
 
 
 def encode(model, texts=TEXTS, **options):
@@ -85,8 +30,8 @@ def expected_states(folder, texts=TEXTS):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sharded_models_with_heads_equal_transformers(folders, family, caplog):
-    folder, expected = folders[family], expected_states(folders[family])
+def test_sharded_models_with_heads_equal_transformers(tiny, family, caplog):
+    folder, expected = tiny(family), expected_states(tiny(family))
     assert len(list(folder.glob("*.safetensors"))) > 1
     exact, fast = encode(folder, precision="exact"), encode(folder)
     assert worst_error(all_layers(exact), expected) < 1e-5
@@ -96,15 +41,147 @@ def test_sharded_models_with_heads_equal_transformers(folders, family, caplog):
     assert ("transformers back end" in caplog.text) == (family not in FAST)
 
 
-@pytest.mark.parametrize(("family", "length"), [("roberta", 48), ("mpnet", 48), ("gpt2", 50)])
-def test_windows_use_every_position_and_no_more(folders, family, length):
-    store = encode(folders[family], ["cat " * 99])
+LONG = [" ".join(random_lines(90)), *TEXTS]
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def rewritten(source, folder, **changes):
+    """With those keys of its config.json changed, or else removed."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+    return folder
+
+
+@pytest.mark.parametrize("family", NEWER)
+@pytest.mark.parametrize(("backend", "limit"), [("native", 2e-3), ("onnx", 1e-5), ("torch", 1e-5)])
+def test_long_and_short_inputs_together(tiny, family, backend, limit):
+    """The long one spans several of every back end's blocks."""
+    folder = tiny(family, max_position_embeddings=1100, gain=0.6)
+    store = encode(folder, LONG, backend=backend, precision="fast" if backend == "native" else "exact")
+    assert max(store.rows["position"].to_pylist()) > 530
+    assert worst_error(all_layers(store), expected_states(folder, LONG)) < limit
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gpt2", {"is_causal": False}),
+        ("llama", {"is_causal": False}),
+        ("mistral", {"is_causal": False}),
+        ("mistral", {"sliding_window": None}),
+        ("llama", {"rope_parameters": ..., "rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 3.0}}),
+        ("llama", {"rope_parameters": ..., "rope_scaling": {"type": "dynamic", "factor": 3.0}}),
+        ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 100, "original_max_position_embeddings": 32}}),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 25}}),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 2, "attention_factor": 1.5}}),
+        ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("qwen2", {"layer_types": ..., "max_window_layers": 0}),
+        ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "relu"}),
+        ("gpt_neox", {"rope_parameters": ..., "rotary_emb_base": 30, "rotary_pct": 1.0}),
+        ("modernbert", {"rope_parameters": ..., "global_rope_theta": 9, "local_rope_theta": 3}),
+        ("modernbert", {"layer_types": ..., "global_attn_every_n_layers": 1, "hidden_activation": "silu"}),
+        ("t5", {"relative_attention_max_distance": 20}),
+        ("t5", {"dense_act_fn": "gelu_new"}),
+    ],
+)
+def test_settings_that_change_the_arithmetic_are_followed(tiny, tmp_path, family, changes):
+    folder = rewritten(tiny(family), tmp_path, **changes)
+    exact, expected = encode(folder, precision="exact"), expected_states(folder)
+    assert layertap.info(exact).backend == "onnx"
+    assert worst_error(all_layers(exact), expected) < 1e-5
+    assert worst_error(all_layers(encode(folder)), expected) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+        ("modernbert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True}),
+        ("gpt_neox", {"attention_bias": False}),
+        ("t5", {"feed_forward_proj": "gated-gelu", "relative_attention_num_buckets": 8}),
+    ],
+)
+def test_optional_weights(tiny, family, settings):
+    folder = tiny(family, **settings)
+    for options, limit in (({"precision": "exact"}, 1e-5), ({}, 2e-3)):
+        assert worst_error(all_layers(encode(folder, **options)), expected_states(folder)) < limit
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("llama", "hidden_act", "mish"),
+        (
+            "llama",
+            "rope_scaling",
+            {"rope_type": "longrope", "factor": 2.0, **dict.fromkeys(["short_factor", "long_factor"], (2, 3, 4, 5))},
+        ),
+    ],
+)
+def test_a_setting_that_only_transformers_has_is_left_to_it(tiny, tmp_path, family, key, value, caplog):
+    folder = rewritten(tiny(family), tmp_path, **{key: value})
+    assert worst_error(all_layers(encode(folder, precision="exact")), expected_states(folder)) < 1e-5
+    assert f"transformers back end ({key[:4]}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("roberta", {"position_embedding_type": "relative_key", "hidden_act": "mish"}),
+        ("albert", {"position_embedding_type": "relative_key_query"}),
+        ("llama", {"rope_interleaved": True}),
+        ("llama", {"partial_rotary_factor": 0.5}),
+    ],
+)
+def test_a_setting_that_transformers_would_pass_over_is_refused(tiny, tmp_path, family, changes):
+    folder, key = rewritten(tiny(family), tmp_path, **changes), next(iter(changes))
+    with pytest.raises(layertap.InputError, match=key):
+        layertap.Encoder(folder)
+    with pytest.raises(layertap.InputError, match=key):
+        layertap.Encoder(load(folder)[1], tokenizer=load(folder)[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "words", "head"),
+    [
+        ("gpt2", "transformer.wte.weight", "lm_head.weight"),
+        ("llama", "model.embed_tokens.weight", "lm_head.weight"),
+        ("roberta", "roberta.embeddings.word_embeddings.weight", "lm_head.decoder.weight"),
+        ("modernbert", "model.embeddings.tok_embeddings.weight", "decoder.weight"),
+    ],
+)
+def test_tied_embeddings_that_are_saved_as_the_head(tiny, tmp_path, family, words, head):
+    weights = {}
+    for file in tiny(family).iterdir():
+        if file.suffix == ".safetensors":
+            weights |= safetensors.torch.load_file(file)
+        elif "index" not in file.name:
+            shutil.copy(file, tmp_path)
+    weights[head] = weights.pop(words)
+    safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
+    assert worst_error(all_layers(encode(tmp_path, precision="exact")), expected_states(tiny(family))) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["modernbert", "t5", "qwen3"])
+def test_the_export_runs_by_itself(tiny, tmp_path, family):
+    session = import_runtime().InferenceSession(layertap.export_onnx(tiny(family), tmp_path))
+    ids = np.array(ids_of(tiny(family), TEXTS[1]))
+    inputs = {"input_ids": ids, "position_ids": np.arange(len(ids)), "token_type_ids": 0 * ids}
+    found = session.run(None, inputs | {"offsets": np.array([0, len(ids)])})
+    assert worst_error(np.stack(found), expected_states(tiny(family), TEXTS[1:2])) < 1e-5
+
+
+@pytest.mark.parametrize(("family", "length"), [("roberta", 48), ("mpnet", 48), ("gpt2", 50), ("llama", 50)])
+def test_windows_use_every_position_and_no_more(tiny, family, length):
+    store = encode(tiny(family), ["cat " * 99])
     assert max(store.rows["position"].to_pylist()) == length - 1
 
 
 @pytest.mark.parametrize("family", ["roberta", "gpt2", "distilbert"])
-def test_pairs_for_models_without_segments(folders, family):
-    folder = folders[family]
+def test_pairs_for_models_without_segments(tiny, family):
+    folder = tiny(family)
     store = layertap.Encoder(folder, unit="token", special="keep").encode(
         [{"a": "the cat", "b": "yes"}], pair_column="b"
     )
@@ -114,8 +191,8 @@ def test_pairs_for_models_without_segments(folders, family):
 
 
 @pytest.fixture(scope="module", params=["distilbert", "roberta", "gpt2", "xlm-roberta"])
-def encoder(request, folders):
-    return layertap.Encoder(folders[request.param], layers=0, max_length=12, precision="exact")
+def encoder(request, tiny):
+    return layertap.Encoder(tiny(request.param), layers=0, max_length=12, precision="exact")
 
 
 def test_a_typed_control_token_is_text(encoder):
@@ -145,8 +222,8 @@ def test_every_word_of_any_text_has_one_row(encoder, texts, words):
         assert (row["n_tokens"] > 0) == overlapping.any()
 
 
-def test_an_old_checkpoint_with_pickled_weights_and_no_tokenizer_json(folders, tmp_path):
-    folder = folders["roberta"]
+def test_an_old_checkpoint_with_pickled_weights_and_no_tokenizer_json(tiny, tmp_path):
+    folder = tiny("roberta")
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(tmp_path))
     torch.save(load(folder)[1].state_dict(), tmp_path / "pytorch_model.bin")
@@ -161,9 +238,9 @@ class Trap:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize("family", ["roberta", "mpnet", "own code"])
-def test_a_models_code_is_never_run(folders, tmp_path, family):
-    source = folders.get(family, folders["mpnet"])
+@pytest.mark.parametrize("family", ["roberta", "albert", "own code"])
+def test_a_models_code_is_never_run(tiny, tmp_path, family):
+    source = tiny("albert" if family == "own code" else family)
     for name in ("config.json", "tokenizer.json"):
         (tmp_path / name).write_bytes((source / name).read_bytes())
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap(tmp_path / "ran"), protocol=2))
@@ -176,13 +253,13 @@ def test_a_models_code_is_never_run(folders, tmp_path, family):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_missing_weight_is_an_error_on_the_transformers_back_end_too(folders, tmp_path):
-    weights = load(folders["mpnet"])[1].state_dict()
-    del weights["encoder.layer.1.output.dense.weight"]
+def test_a_missing_weight_is_an_error_on_the_transformers_back_end_too(tiny, tmp_path):
+    weights = load(tiny("albert"))[1].state_dict()
+    del weights["encoder.embedding_hidden_mapping_in.weight"]
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
     for name in ("config.json", "tokenizer.json"):
-        (tmp_path / name).write_bytes((folders["mpnet"] / name).read_bytes())
-    with pytest.raises(layertap.InputError, match=r"lacks the weight encoder\.layer\.1\.output"):
+        (tmp_path / name).write_bytes((tiny("albert") / name).read_bytes())
+    with pytest.raises(layertap.InputError, match=r"lacks the weight encoder\.embedding_hidden"):
         layertap.Encoder(tmp_path)
 
 

@@ -20,11 +20,13 @@ from layertap_engine.backends.onnx.backend import import_runtime, open_session
 from layertap_engine.backends.onnx.cuda_graph import trace_for_cuda
 from layertap_engine.backends.torch import ops as torch_ops, runner as torch_runner
 from layertap_engine.config.options import Options
+from layertap_engine.config.taps import taps_of
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.pipeline.layout import Cutter
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.ragged import offsets_of, places
 from reference import all_layers, random_lines, randomise, save_tiny_bert, worst_error
+from tiny import NEWER
 
 LINES = [*random_lines(60), "the cat " * 40, "", "a"]
 CASES = [{}, {"pool": "max", "unit": "sentence"}, {"pool": "endpoints", "layers": "0,2"}, {"unit": "token"}]
@@ -35,8 +37,9 @@ F16, F32, I32, I64 = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.INT32, 
 CUDA_KERNELS = {
     **dict.fromkeys(["Add", "Div", "Max", "Min", "Mul", "Sub", "ReduceSum"], frozenset({F16, F32, I32, I64})),
     **dict.fromkeys(["Cast", "Concat", "Gather", "Identity", "Reshape"], frozenset({F16, F32, I32, I64})),
-    **dict.fromkeys(["ScatterND", "Squeeze", "Unsqueeze"], frozenset({F16, F32, I32, I64})),
+    **dict.fromkeys(["ScatterND", "Split", "Squeeze", "Unsqueeze"], frozenset({F16, F32, I32, I64})),
     **dict.fromkeys(["Gelu", "Gemm", "LayerNormalization", "Relu", "Sqrt"], frozenset({F16, F32})),
+    **dict.fromkeys(["Cos", "ReduceMean", "Sigmoid", "Sin"], frozenset({F16, F32})),
     **dict.fromkeys(["MultiHeadAttention", "PackedMultiHeadAttention"], frozenset({F16, F32})),
 }
 """Of those four types, what CUDAExecutionProvider takes as the first input at opset 20: see docs/OperatorKernels.md in
@@ -44,7 +47,7 @@ microsoft/onnxruntime."""
 
 
 @pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def models(tmp_path_factory, tiny):
     """Gentler weights than the other tests', which float16 can follow."""
 
     def soften(model):
@@ -59,7 +62,7 @@ def models(tmp_path_factory):
         soften(model := randomise(transformers.GPT2Model(config)))
     model.save_pretrained(gpt2)
     transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(gpt2)
-    return {"bert": bert, "gpt2": gpt2}
+    return {"bert": bert, "gpt2": gpt2} | {family: tiny(family, gain=0.4) for family in NEWER}
 
 
 def plain_varlen(*arguments, signature=inspect.signature(varlen.varlen_attn), **keywords):  # noqa: B008
@@ -67,9 +70,15 @@ def plain_varlen(*arguments, signature=inspect.signature(varlen.varlen_attn), **
     given = signature.bind(*arguments, **keywords).arguments
     query, key, value, offsets = (given[name] for name in ("query", "key", "value", "cu_seq_q"))
     assert (query.dtype, offsets.dtype, given["max_q"]) == (torch.float16, torch.int32, offsets.diff().max())
-    inputs = ([x[a:b].transpose(0, 1) for x in (query, key, value)] for a, b in pairwise(offsets))
-    attend, causal = torch.nn.functional.scaled_dot_product_attention, given["window_size"] == (-1, 0)
-    return torch.cat([attend(*own, is_causal=causal).transpose(0, 1) for own in inputs])
+    (before, after), mixed = (far % (1 << 30) for far in given["window_size"]), []
+    for a, b in pairwise(offsets):
+        gaps, own = (
+            torch.arange(b - a) - torch.arange(b - a)[:, None],
+            (x[a:b].transpose(0, 1) for x in (query, key, value)),
+        )
+        seen = (-before <= gaps) & (gaps <= after)
+        mixed.append(torch.nn.functional.scaled_dot_product_attention(*own, seen, scale=given["scale"]).transpose(0, 1))
+    return torch.cat(mixed)
 
 
 def unpacked(graph):
@@ -93,8 +102,9 @@ def unpacked(graph):
         nodes[-1].output.append(sources := f"{sources}_places")
         to_grid = add("Reshape", add("Mod", sources, tokens), add("Shape", token_offset))
         lengths = add("Sub", add("Slice", offsets, ints(1), ints(2**62)), add("Slice", offsets, ints(0), ints(-1)))
+        settings = {one.name: helper.get_attribute_value(one) for one in node.attribute}
         grids = [add("Gather", x, to_grid) for x in matrices]
-        grid = add("MultiHeadAttention", *grids, "", lengths, domain="com.microsoft", num_heads=node.attribute[0].i)
+        grid = add("MultiHeadAttention", *grids, "", lengths, domain="com.microsoft", **settings)
         add("Gather", add("Flatten", grid, axis=2), add("Slice", cells, ints(0), tokens))
         nodes[-1].output[0] = node.output[0]
     graph = helper.make_graph(nodes, "unpacked", model.graph.input, model.graph.output, model.graph.initializer)
@@ -108,7 +118,7 @@ def emulated(fake_gpus, monkeypatch):
     class OnTheCpu(torch_runner.TorchRunner):
         def __init__(self, network, options, gpu, *, half):
             super().__init__(network, options, None, half=half)
-            self.packed = half
+            self.packed = half and not network.attention(1).relative_bias
 
     monkeypatch.setattr(torch_runner, "TorchRunner", OnTheCpu)
     monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
@@ -147,30 +157,29 @@ class TestEqualsTheCpu:
         assert_matches_the_cpu(models[family], backend, precision, options)
 
 
-@pytest.mark.parametrize("gpu", [None, pytest.param(0, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", [None, pytest.param(0, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "half", "options"),
     [
         ("bert", True, {"sites": ("layer", "attn_out", "neurons")}),
         ("bert", False, {"pool": "max", "dtype": "float32"}),
         ("gpt2", True, {"no_vectors": True, "layers": (0, 2)}),
+        *((family, True, {"layers": (1, 2)}) for family in ("modernbert", "t5", "mistral", "gpt_neox")),
     ],
 )
-def test_the_triton_kernels_equal_torch(models, family, half, options, gpu, monkeypatch):
+def test_the_triton_kernels_equal_torch(models, family, half, options, device):
     """Without a GPU, Triton interprets them."""
     fused = pytest.importorskip("layertap_engine.backends.torch.fused")
-    if gpu is None:
-        if "TRITON_INTERPRET" not in os.environ:
-            pytest.skip("Triton compiles for the GPU in this process")
-        monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
+    if device is None and "TRITON_INTERPRET" not in os.environ:
+        pytest.skip("Triton compiles for the GPU in this process")
     options = msgspec.structs.replace(OPTIONS, **options)
-    runner = torch_runner.TorchRunner(load_model(models[family]).network, options, gpu, half=half)
-    assert runner.ops is (torch_ops.TorchOps if gpu is None else fused.FusedOps)
+    runner = torch_runner.TorchRunner(load_model(models[family]).network, options, device, half=half)
+    assert runner.ops is (torch_ops.TorchOps if device is None else fused.FusedOps)
     lengths, starts = np.array([41, 5, 1]), np.array([0, 1, 4, 5, *range(30, 44), 44, 46])
     ids, stops = np.random.default_rng(0).integers(5, 60, 47), np.array([1, 4, 5, 30, *range(31, 45), 46, 47])
     batch = PackedBatch(ids, places(lengths), ids % 2, offsets_of(lengths), starts, stops)
-    runner.packed, results = half, []
-    for runner.ops in (torch_ops.TorchOps, fused.FusedOps):
+    results = []
+    for runner.ops, runner.packed in ((torch_ops.TorchOps, False), (fused.FusedOps, half)):
         results.append(runner(batch, np.arange(19, 2, -1), np.arange(3)))
     for expected, found in zip(*results, strict=True):
         for name, values in vars(expected).items():
@@ -181,17 +190,56 @@ def test_the_triton_kernels_equal_torch(models, family, half, options, gpu, monk
                 assert error < (1e-3 if half else 1e-6), name
 
 
+@pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def gpu(request):
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+@pytest.mark.parametrize("family", NEWER)
+def test_newer_families_equal_the_cpu(gpu, models, family, precision):
+    assert_matches_the_cpu(models[family], "torch", precision, {"sites": "layer,neurons"})
+
+
+@pytest.mark.parametrize("family", ["modernbert", "t5", "mistral", "llama"])
+def test_long_inputs_equal_the_cpu(gpu, tiny, family):
+    model, text = tiny(family, gain=0.4, max_position_embeddings=1100), " ".join(LINES[:40])
+    expected = all_layers(layertap.Encoder(model, precision="exact", device="cpu").encode([text, "yes"]))
+    found = layertap.Encoder(model, device="cuda", backend="torch").encode([text, "yes"])
+    assert layertap.info(found).error
+    assert worst_error(all_layers(found), expected) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("modernbert", {"score": "pll-l2r", "mask": True}), ("qwen3", {"score": "surprisal", "boundary": "corrected"})],
+)
+def test_scores_and_masks_equal_the_cpu(gpu, models, family, options):
+    found = layertap.Encoder(models[family], device="cuda", **options).encode(LINES)
+    expected = layertap.Encoder(models[family], device="cpu", precision="exact", **options).encode(LINES)
+    np.testing.assert_allclose(found.rows["surprisal"], expected.rows["surprisal"], rtol=2e-3)
+    assert worst_error(all_layers(found), all_layers(expected)) < 2e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_neox"])
+def test_the_cuda_graph_rotates(emulated, models, family):
+    assert_matches_the_cpu(models[family], "onnx", "fast", {})
+
+
+def test_the_cuda_graph_refuses_a_window(emulated, models):
+    with pytest.raises(layertap.InputError, match="Use --backend torch"):
+        layertap.Encoder(models["modernbert"], device="cuda", backend="onnx")
+
+
 def test_without_triton_torch_does_its_work(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "layertap_engine.backends.torch.fused", None)
     assert torch_runner._fastest_ops("cpu") is torch_ops.TorchOps
     assert "Triton cannot be used" in caplog.text
 
 
-@pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_other_processes_tokenize_alike(models, tmp_path, request, monkeypatch, where):
+def test_other_processes_tokenize_alike(gpu, models, tmp_path, monkeypatch):
     """Also a control token that is typed in the text, and across the joins of blocks."""
-    if where == "emulated":
-        request.getfixturevalue("emulated")
     monkeypatch.setattr("layertap_engine.corpus.block.BLOCK_CHARACTERS", 200)
     monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "cache"))  # the guard's sample is cut into blocks too
     lines, options = [*LINES, "the [SEP] cat"], {"model": models["bert"], "part_rows": 150, "precision": "exact"}
@@ -214,16 +262,17 @@ def test_torch_also_runs_on_the_cpu(bert):
 
 
 @pytest.mark.parametrize("half", [True, False])
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("family", ["bert", "gpt2", "qwen3"])
 def test_every_node_has_a_cuda_kernel(models, family, half, tmp_path):
-    ops = trace_for_cuda(load_model(models[family]).network, OPTIONS.taps, OPTIONS, "weights", half=half)
+    network = load_model(models[family]).network
+    ops = trace_for_cuda(network, taps_of([0, network.depth]), OPTIONS, "weights", half=half)
     graph = onnx.load_from_string(ops.serialise()).graph
     types = {one.name: one.type.tensor_type.elem_type for one in graph.input} | {
         w.name: w.data_type for w in graph.initializer
     }
     for node in graph.node:
         assert types[node.input[0]] in CUDA_KERNELS[node.op_type], node.name
-        types[node.output[0]] = node.attribute[0].i if node.op_type == "Cast" else types[node.input[0]]
+        types |= dict.fromkeys(node.output, node.attribute[0].i if node.op_type == "Cast" else types[node.input[0]])
         if node.op_type in ("Gemm", "LayerNormalization"):
             assert types[node.output[0]] == (F16 if half and node.op_type == "Gemm" else F32)
     if family == "bert":  # ONNX Runtime checks every type and shape before it looks for kernels

@@ -1,43 +1,52 @@
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
 
-from layertap_kernels.attention import attend
+from layertap_kernels.attention import Heads, attend
+
+FAR = 200
 
 
-def reference(query, key, value, causal):
-    scores = query.astype(np.float64) @ key.T / np.sqrt(query.shape[1])
-    if causal:
-        scores[np.triu_indices(len(query), 1)] = -np.inf
+def reference(query, key, value, heads, bias):
+    gaps = np.arange(len(key)) - np.arange(len(key))[:, None]
+    scores = query.astype(np.float64) @ key.T * heads.scale + bias[gaps + FAR]
+    scores[(gaps < -heads.before) | (gaps > heads.after)] = -np.inf
     weights = np.exp(scores - scores.max(axis=1, keepdims=True))
     return weights / weights.sum(axis=1, keepdims=True) @ value
 
 
-def run(query, key, value, offsets, size, causal=False):
+def run(query, key, value, offsets, heads, bias=None):
     out = np.full(query.shape, np.nan, np.float32)
-    attend(query, key, value, np.array(offsets), 2, size, causal, out)
+    attend(query, key, value, np.array(offsets), heads, bias, out)
     return out
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(("size", "sharpness"), [(1, 1), (26, 1), (64, 1), (32, 30)])
-def test_attention_equals_numpy(size, sharpness, causal):
-    offsets = np.cumsum([0, 131, 1, 5, 6, 7, 16, 17])
-    query, key, value = np.random.default_rng(0).standard_normal((3, offsets[-1], 2 * size + 3), np.float32)
-    query *= sharpness
-    found = run(query, key, value, offsets, size, causal)
-    assert not found[:, 2 * size :].any()
-    for start, stop in pairwise(offsets):
-        for head in (np.s_[start:stop, :size], np.s_[start:stop, size : 2 * size]):
-            expected = reference(query[head], key[head], value[head], causal)
-            np.testing.assert_allclose(found[head], expected, atol=3e-6 * sharpness)
+@pytest.mark.parametrize("reach", [(FAR, FAR), (FAR, 0), (0, 0), (3, 3), (20, 0), (40, 40)])
+@pytest.mark.parametrize(
+    ("size", "sharpness", "group", "biased"),
+    [(1, 1, 1, False), (26, 1, 2, True), (64, 1, 4, False), (32, 30, 1, False)],
+)
+def test_attention_equals_numpy(size, sharpness, group, biased, reach):
+    offsets, chance = np.cumsum([0, 131, 1, 5, 6, 7, 16, 17]), np.random.default_rng(0)
+    query = chance.standard_normal((offsets[-1], 4 * size + 3), np.float32)
+    key, value = chance.standard_normal((2, offsets[-1], 4 // group * size), np.float32)
+    heads, bias = (
+        Heads(4, group, size, sharpness * size**-0.5, *reach),
+        chance.standard_normal((4, 2 * FAR + 1), np.float32),
+    )
+    found = run(query, key, value, offsets, heads, bias if biased else None)
+    assert not found[:, 4 * size :].any()
+    for (start, stop), head in product(pairwise(offsets), range(4)):
+        own, shared = (np.s_[start:stop, first * size : (first + 1) * size] for first in (head, head // group))
+        expected = reference(query[own], key[shared], value[shared], heads, bias[head] * biased)
+        np.testing.assert_allclose(found[own], expected, atol=3e-6 * sharpness)
 
 
 def test_a_neighbour_changes_no_bit_even_if_it_is_nan():
     query, key, value = np.random.default_rng(0).standard_normal((3, 49, 40), np.float32)
     query[:40] = key[:40] = value[:40] = np.nan
-    together = run(query, key, value, [0, 40, 49], 20)
+    together = run(query, key, value, [0, 40, 49], heads := Heads(2, 1, 20, 0.2, FAR, FAR))
     assert np.isnan(together[:40]).all()
     assert np.isfinite(together[40:]).all()
-    np.testing.assert_array_equal(together[40:], run(query[40:], key[40:], value[40:], [0, 9], 20))
+    np.testing.assert_array_equal(together[40:], run(query[40:], key[40:], value[40:], [0, 9], heads))

@@ -82,7 +82,10 @@ def choose_backend(model: Model, options: Options, placement: Placement) -> Choi
     """Only `--device auto` may end up on the CPU when there is a GPU, and it says so."""
     able = able_backends(model, options, placement)
     if able == ["transformers"] and placement.backend == "auto":
-        log.warning("%s runs on the transformers back end, which is slower than layertap's own.", model.card.name)
+        cause = f" ({model.unsupported})" if model.unsupported else ""
+        log.warning(
+            "%s runs on the transformers back end%s, which is slower than layertap's own.", model.card.name, cause
+        )
     on_gpu = [name for name in PREFERENCE if name in able and not model.live_device]
     if on_gpu and (gpus := parse_device(placement.device)):
         try:

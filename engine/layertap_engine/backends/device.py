@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.system.errors import LayertapError, log
 from layertap_engine.tokenize.batch import PackedBatch
@@ -43,7 +44,7 @@ def results_of(outputs: Sequence[Any], options: Options) -> list[Results]:
 
 
 class Runner(Protocol):
-    name: str
+    name: BackendName
     packed: bool
     """Whether attention does without a grid."""
 

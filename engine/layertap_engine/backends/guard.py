@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,12 @@ from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.sample import checking_texts
 from layertap_engine.models.model import Model
 from layertap_engine.system.publish import publishing
-from layertap_engine.tokenize.batch import PackedBatch, pack_jobs
+from layertap_engine.tokenize.batch import PackedBatch
+from layertap_engine.tokenize.jobs import pack_jobs
 from layertap_engine.tokenize.rows import lay_out_rows
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.moments import Moments
+from layertap_kernels.ragged import ranges
 from .cache import cached_file, key_of, model_key
 from .device import DeviceBackend
 from .onnx.backend import OnnxBackend
@@ -33,9 +36,11 @@ Vectors = list[list[Floats]]
 class Sample:
     def __init__(self, model: Model, options: Options) -> None:
         """It is measured in every layer, so that one cached measurement serves every choice of layers."""
-        layers, unit = tuple(range(model.network.depth + 1)), "word" if options.spans else options.unit
+        layers = options.layers if options.is_scoring else tuple(range(model.network.depth + 1))
+        unit = "word" if options.spans else options.unit
         long = "window" if options.long == "error" else options.long
         same: dict[str, Any] = {"precision": "fast", "dtype": "float16", "no_vectors": False, "spans": None}
+        same |= {"score": options.score if options.is_scoring else None, "boundary": "none", "control_tokens": "text"}
         self._options = msgspec.structs.replace(options, layers=layers, unit=unit, long=long, **same)
         self._model, self.taps, self.maximum = model, self._options.taps, options.pool == "max"
         self.key = key_of(self._options)
@@ -51,7 +56,16 @@ class Sample:
             for block in blocks_of(records, self._options.word_rule):
                 rows = lay_out_rows(block, self._model.tokenizer, self._options)
                 batches += [job.batch for job in pack_jobs(rows, slice(0, len(rows.table)), 1 << 30)]
-        return batches
+        return list(map(self._guessing, batches)) if self._options.mask or self._options.is_scoring else batches
+
+    def _guessing(self, batch: PackedBatch) -> PackedBatch:
+        """A copy for each masked row would take too long, so every fifth is masked in one."""
+        if self._options.score == "surprisal":
+            return replace(batch, targets=batch.ids.take(batch.stops, mode="clip"))
+        starts, stops, ids = batch.starts[2::5], batch.stops[2::5], batch.ids.copy()
+        ids[ranges(starts, stops - starts)] = self._model.tokenizer.id_of("mask") or 0
+        targets = batch.ids[starts] if self._options.is_scoring else None
+        return replace(batch, ids=ids, starts=starts, stops=stops, targets=targets)
 
 
 def errors_of(found: Vectors, expected: Vectors, batches: Sequence[PackedBatch]) -> Doubles:
@@ -82,7 +96,8 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
     sample = Sample(model, options)
     found = list(map(backend.run, sample.batches))
     errors = errors_of(found, _reference(model, sample), sample.batches)
-    if finished := backend.finish(batch := sample.batches[0], np.arange(len(batch.starts))):
+    batch = sample.batches[0]
+    if not options.is_scoring and (finished := backend.finish(batch, np.arange(len(batch.starts)))):
         for tap, (values, moments) in enumerate(zip(found[0], finished.moments, strict=True)):
             true = Moments.of(values)
             room = 1e-4 * len(values) * true.mean**2  # every row may be the same, as [CLS] is in layer 0

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from layertap_engine.config.taps import SITES, Site
+from layertap_engine.config.choices import BackendName
+from layertap_engine.config.taps import SCORE, SITES
 from layertap_engine.models.model import Form
 from layertap_engine.models.network import Network
 from layertap_engine.tokenize.batch import PackedBatch
@@ -21,7 +22,7 @@ class Abilities:
     gpu: bool = True
     exact: bool = True
     """Whether it can compute in float32 throughout."""
-    sites: tuple[Site, ...] = SITES
+    sites: tuple[str, ...] = (*SITES, SCORE)
     lacks: Callable[[], str | None] = lambda: None
     """What it needs of this machine and does not find, if anything."""
 
@@ -29,7 +30,7 @@ class Abilities:
 class Backend(Protocol):
     """Runs one model, for one choice of taps and pooling."""
 
-    name: str
+    name: BackendName
     batch_tokens: int
     """The batch size that it runs best at. It must not depend on the thread count, or the vectors would."""
     least_tokens: int

@@ -4,6 +4,7 @@ from typing import cast
 
 import numpy as np
 
+from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import TorchModule
@@ -18,7 +19,7 @@ TRANSFORMERS = Abilities("module", sites=("layer",))
 
 
 class TransformersBackend:
-    name = "transformers"
+    name: BackendName = "transformers"
 
     def __init__(self, model: Model, options: Options, gpu: int | None = None) -> None:
         import torch

@@ -7,6 +7,8 @@ from .ablations import Ablate
 from .choices import (
     DEFAULT_MODEL,
     BackendName,
+    Boundary,
+    ControlTokens,
     Device,
     DType,
     Format,
@@ -18,6 +20,8 @@ from .choices import (
     PathLike,
     Pool,
     Precision,
+    RecipeName,
+    Score,
     Special,
     Unit,
     Where,
@@ -60,6 +64,15 @@ class ExtractFlags(CorpusFlags):
     spans: str | None = flag(None, "For --unit span: BIO tags, or {start, end, label} objects.", "COLUMN")
     pool: Pool = flag("mean", "How a row's tokens become one vector. cls is for sentences. endpoints is [first; last].")
     special: Special = flag("drop", "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
+    recipe: RecipeName | None = flag(None, "A row for each record, made as the model's own library makes it.")
+    mask: bool = flag(False, "Take each row's vector with its own tokens replaced by the mask token.")
+    score: Score | None = flag(
+        None,
+        "Add the column surprisal, in bits. surprisal is for causal models. pll masks one token at a time, and pll-l2r "
+        "also the rest of its word.",
+    )
+    boundary: Boundary = flag("none", "corrected counts a space with the word before it, for --score surprisal.")
+    control_tokens: ControlTokens = flag("text", "feed makes a typed [MASK] or [SEP] the real token.")
     word_rule: WordRule = flag("punctuation", "How raw text is split into words.")
     words: PathLike | Iterable[str] | None = flag(
         None, "Keep only these words' rows, and run only their records.", "A,B|@FILE"

@@ -1,15 +1,39 @@
 """What decides a store's contents, once every flag has been settled. A manifest records these as they are."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from layertap_engine.system.errors import InputError
-from .choices import DType, Long, Match, OnError, Pool, Precision, Special, Unit, WordRule
-from .taps import Site, Tap, taps_of
+from .ablations import OF_THE_INPUT
+from .choices import (
+    Boundary,
+    ControlTokens,
+    DType,
+    Long,
+    Match,
+    OnError,
+    Pool,
+    Precision,
+    RecipeName,
+    Score,
+    Special,
+    Unit,
+    WordRule,
+)
+from .taps import SCORE, Site, Tap, taps_of
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 NOT_EMPTY = msgspec.Meta(min_length=1)
+_ADDED = {"mix": None, "recipe": None, "recipe_width": None, "mask": False, "score": None, "boundary": "none"}
+_ADDED |= {"control_tokens": "text"}
+
+
+def without_unused(fields: dict[str, Any]) -> dict[str, Any]:
+    """Leave out what the first release does not know, where it has its default. That release can then read the rest."""
+    return {
+        name: value for name, value in fields.items() if name not in _ADDED or (value or None) != (_ADDED[name] or None)
+    }
 
 
 class Recorded(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,6 +61,11 @@ class Options(Recorded, frozen=True):
     ablate: tuple[str, ...] = ()
     seed: int = 0
     """For the ablations that draw lots. Otherwise 0."""
+    recipe: RecipeName | None = None
+    mask: bool = False
+    score: Score | None = None
+    boundary: Boundary = "none"
+    control_tokens: ControlTokens = "text"
 
     def __post_init__(self) -> None:
         if self.unit == "span" and not self.spans:
@@ -51,6 +80,17 @@ class Options(Recorded, frozen=True):
             raise InputError(
                 "--ablate context runs each word alone, so --pool cls would see none. Choose another --pool."
             )
+        if self.mask and self.unit == "sentence":
+            raise InputError("--mask would hide the whole sentence. Choose --unit word, span or token.")
+        if self.boundary != "none" and (self.score != "surprisal" or self.unit not in ("word", "span")):
+            raise InputError(
+                "--boundary corrects the surprisal of words. Add --score surprisal, with --unit word or span."
+            )
+        if (self.mask or self.score) and (moved := sorted({*self.ablate} & {*OF_THE_INPUT})):
+            flag = "--mask" if self.mask else "--score"
+            raise InputError(
+                f"{flag} needs the words in their context, and --ablate {moved[0]} moves them. Drop one of the two."
+            )
         if not self.taps:
             raise InputError(f"--sites {self.sites[0]} is inside a block, and layer 0 has none. Choose other --layers.")
 
@@ -58,6 +98,21 @@ class Options(Recorded, frozen=True):
     def taps(self) -> tuple[Tap, ...]:
         """One for each vector column, in their order."""
         return taps_of(self.layers, self.sites)
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.taps[0].site == SCORE
+
+    def for_scoring(self, depth: int) -> "Options":
+        """Those of the back end that runs the head."""
+        plain: dict[str, Any] = {"unit": "token", "spans": None, "pool": "mean", "boundary": "none", "mask": False}
+        plain |= {"recipe": None, "special": "none" if self.special == "none" else "drop", "no_vectors": True}
+        return msgspec.structs.replace(self, layers=(depth,), sites=(SCORE,), dtype="float32", **plain)
+
+    def __repr__(self) -> str:
+        """Saved results hold a hash of this, so it must stay what it was."""
+        shown = without_unused(msgspec.structs.asdict(self))
+        return f"Options({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 class Reading(Recorded, frozen=True):

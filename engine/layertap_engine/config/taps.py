@@ -9,11 +9,13 @@ from .choices import listed
 Site = Literal["layer", "attn_out", "mlp_out", "neurons"]
 Sites = str | Iterable[str]
 SITES: tuple[Site, ...] = get_args(Site)
+SCORE = "score"
+"""The site beyond the last layer, where a model predicts tokens."""
 
 
 class Tap(NamedTuple):
     site: str
-    """A `Site`, or else "query" or "key", which only the study of attention takes."""
+    """A `Site`, `SCORE`, or else "query" or "key", which only the study of attention takes."""
     layer: int
 
     @property

@@ -14,14 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.choices import WordRule
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners
 from .readers.conllu import TidyLabels
 from .record import MAX_COLUMNS, Record
 from .values import common_type, convert, to_array
-from .words import locate_all_words
+from .words import Rule, locate_all_words
 
 BLOCK_CHARACTERS = 1 << 16
 """Records are tokenized a block at a time, which bounds the memory that it takes."""
@@ -36,7 +35,7 @@ _RESERVED = re.compile(
 )
 
 
-def blocks_of(records: Iterable[Record], rule: WordRule) -> Iterator[pa.RecordBatch]:
+def blocks_of(records: Iterable[Record], rule: Rule) -> Iterator[pa.RecordBatch]:
     """Find the records' words, and group them."""
     group: list[Record] = []
     size = 0
@@ -159,7 +158,7 @@ def _check_width(columns: int, block: pa.RecordBatch) -> None:
         )
 
 
-def _block(records: list[Record], rule: WordRule) -> pa.RecordBatch:
+def _block(records: list[Record], rule: Rule) -> pa.RecordBatch:
     paired = records[0].pair is not None
     contents = chain.from_iterable((record.content, record.pair or "")[: 1 + paired] for record in records)
     texts, lengths, spans = locate_all_words(list(contents), rule)

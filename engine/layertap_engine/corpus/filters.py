@@ -10,20 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from layertap_engine.config.choices import Match, WordRule, split_where
+from layertap_engine.config.choices import Match, split_where
 from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Reading
 from layertap_engine.system.errors import InputError
 from .block import column_name
 from .record import Content, Record
-from .words import locate_words
+from .words import Rule, locate_words
 
 _GROUP_CHARACTERS = 1 << 18
 _MAX_PATTERN = 20_000
 
 
 class Filter:
-    def __init__(self, reading: Reading, rule: WordRule) -> None:
+    def __init__(self, reading: Reading, rule: Rule) -> None:
         self._reading, self._rule = reading, rule
         self._where = split_where(reading.where)
         self._wanted = {self._key(word): word for word in reading.words}

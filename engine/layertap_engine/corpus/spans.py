@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from layertap_engine.config.choices import WordRule
 from layertap_engine.config.names import find_name
 from layertap_engine.system.errors import InputError
 from .record import Fault, Record, Span
-from .words import locate_words
+from .words import Rule, locate_words
 
 TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
 _SHAPE = 'Give BIO tags, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
@@ -20,7 +19,7 @@ Word = tuple[int, int, int]
 
 
 class SpanFinder:
-    def __init__(self, column: str, rule: WordRule) -> None:
+    def __init__(self, column: str, rule: Rule) -> None:
         self._column, self._rule = column, rule
         self._names: dict[str, None] = {}
         self._found = False

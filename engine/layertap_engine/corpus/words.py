@@ -30,8 +30,17 @@ _KIND = regex.compile(
 )
 _kinds = np.zeros(0x110000, np.uint8)
 
+Rule = WordRule | regex.Pattern[str]
 
-def locate_all_words(contents: Sequence[str | Sequence[str]], rule: WordRule) -> tuple[list[str], Ints, Ints]:
+
+def keeping_whole(rule: WordRule, tokens: Sequence[str]) -> Rule:
+    """Such that none of the `tokens` is split at its punctuation."""
+    if rule == "whitespace" or not tokens:
+        return rule
+    return regex.compile(rf"\L<tokens>|{_RULES[rule].pattern}", regex.VERSION1, tokens=tokens)
+
+
+def locate_all_words(contents: Sequence[str | Sequence[str]], rule: Rule) -> tuple[list[str], Ints, Ints]:
     """`locate_words` for many at once, on arrays: the texts, how many words each has, and all their spans."""
     raw = np.array([isinstance(content, str) for content in contents], bool)
     texts = [content if isinstance(content, str) else " ".join(content) for content in contents]
@@ -44,12 +53,12 @@ def locate_all_words(contents: Sequence[str | Sequence[str]], rule: WordRule) ->
     return texts, np.bincount(owner_texts, minlength=len(texts)), spans
 
 
-def _split(texts: Sequence[str], rule: WordRule) -> tuple[Ints, Ints]:
+def _split(texts: Sequence[str], rule: Rule) -> tuple[Ints, Ints]:
     """For each word: its text's number, and its span."""
     points = np.frombuffer(" ".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), "<u4")
     for point in np.unique(points[_kinds[points] == _UNSEEN]).tolist():
         _kinds[point] = next(_KIND.finditer(chr(point))).lastindex or _AWKWARD
-    kinds = _kinds[points] if rule == "punctuation" else np.where(_kinds[points] == _SPACE, _SPACE, _STARTS)
+    kinds = np.where(_kinds[points] == _SPACE, _SPACE, _STARTS) if rule == "whitespace" else _kinds[points]
     inside, alone = (kinds == _STARTS) | (kinds == _CONTINUES), kinds == _ALONE
     starts = np.flatnonzero((inside[1:] & ~inside[:-1]) | alone[1:]) + 1
     ends = np.flatnonzero((inside[:-1] & ~inside[1:]) | alone[:-1]) + 1
@@ -57,6 +66,7 @@ def _split(texts: Sequence[str], rule: WordRule) -> tuple[Ints, Ints]:
     owner = np.searchsorted(bases, starts, "right") - 1
     spans = np.column_stack([starts, ends]) - bases[owner, None]
     odd = np.append(np.flatnonzero(kinds == _AWKWARD), starts[kinds[starts] == _CONTINUES])
+    odd = odd if isinstance(rule, str) else starts  # another pattern must see every text
     if not len(awkward := np.unique(np.searchsorted(bases, odd, "right") - 1)):
         return owner, spans
     again = np.array([(number, *span) for number in awkward for span in locate_words(texts[number], rule)[1]], np.int64)
@@ -73,10 +83,10 @@ def _measure(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]:
     return owner, np.column_stack([starts, starts + lengths])
 
 
-def locate_words(content: str | Sequence[str], rule: WordRule) -> tuple[str, list[tuple[int, int]]]:
+def locate_words(content: str | Sequence[str], rule: Rule) -> tuple[str, list[tuple[int, int]]]:
     """The text that the model sees, and each word's span in it, in code points."""
     if isinstance(content, str):
-        return content, [match.span() for match in _RULES[rule].finditer(content)]
+        return content, [match.span() for match in (_RULES[rule] if isinstance(rule, str) else rule).finditer(content)]
     spans, start = [], 0
     for word in content:
         spans.append((start, start + len(word)))

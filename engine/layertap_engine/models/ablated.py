@@ -16,7 +16,8 @@ from layertap_engine.config.ablations import OF_THE_INPUT, ablated_heads
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
 from .model import Model
-from .network import Norm, Tensor
+from .network import Block, Network
+from .weights import Norm, Tensor
 
 _DEVIATION = 0.02  # BERT and GPT-2 start their training from this
 
@@ -25,29 +26,40 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
     """Those of the `ablations` that are of the input, or that the checkpoint has already, change nothing here."""
     if not (applied := tuple(name for name in ablations if name not in (*OF_THE_INPUT, *model.ablated))):
         return model
-    network, card = model.network_for(f"--ablate {applied[0]}"), model.card
+    network, card, head = model.network_for(f"--ablate {applied[0]}"), model.card, model.head
     if "weights" in applied:
-        network = _drawn_anew(network, seed)
+        network, head = _drawn_anew((network, head), seed)
         card = msgspec.structs.replace(
             card, hash=hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest()
         )
     blocks = list(network.blocks)
-    for kind, layer, head in ablated_heads(applied):
-        if not (1 <= layer <= network.depth and head < network.heads):
+    for kind, layer, number in ablated_heads(applied):
+        if not (1 <= layer <= network.depth and number < network.heads):
             raise InputError(
-                f"{card.name} has no head {layer}.{head}. Give --ablate a block from 1 to {network.depth}, "
+                f"{card.name} has no head {layer}.{number}. Give --ablate a block from 1 to {network.depth}, "
                 f"and a head from 0 to {network.heads - 1}."
             )
         block = blocks[layer - 1]
         blocks[layer - 1] = (
-            replace(block, uniform_heads=(*block.uniform_heads, head))
+            _with_uniform_heads(block, (*block.uniform_heads, number))
             if kind == "uniform"
-            else replace(block, zero_heads=(*block.zero_heads, head))
+            else replace(block, zero_heads=(*block.zero_heads, number))
         )
-    embeddings = replace(network.embeddings, positioned="position" not in ablations)
-    return replace(
-        model, card=card, weights=replace(network, embeddings=embeddings, blocks=tuple(blocks), ablations=applied)
-    )
+    network = replace(network, blocks=tuple(blocks), positioned="position" not in ablations, ablations=applied)
+    return replace(model, card=card, weights=network, head=head)
+
+
+def with_every_part(network: Network) -> Network:
+    """Switch its positions and its heads on again."""
+    blocks = tuple(_with_uniform_heads(replace(block, zero_heads=()), ()) for block in network.blocks)
+    return replace(network, blocks=blocks, positioned=True)
+
+
+def _with_uniform_heads(block: Block, heads: tuple[int, ...]) -> Block:
+    """Without a query and a bias, every key that it sees scores alike."""
+    bias = block.attention.relative_bias
+    attention = replace(block.attention, relative_bias=bias and replace(bias, without=heads))
+    return replace(block, attention=attention, uniform_heads=heads)
 
 
 def _drawn_anew(part: Any, seed: int) -> Any:
@@ -58,7 +70,9 @@ def _drawn_anew(part: Any, seed: int) -> Any:
             chance = np.random.default_rng([seed % 2**64, xxhash.xxh3_64_intdigest(part.name.encode())])
             return chance.standard_normal(part.shape, np.float32) * np.float32(_DEVIATION)
 
-        return replace(part, load=draw if len(part.shape) > 1 else lambda: np.zeros(part.shape, np.float32))
+        return replace(
+            part, load_rows=None, load=draw if len(part.shape) > 1 else lambda: np.zeros(part.shape, np.float32)
+        )
     if isinstance(part, Norm):
         ones = replace(part.weight, load=lambda: np.ones(part.weight.shape, np.float32))
         return replace(part, weight=ones, bias=_drawn_anew(part.bias, seed))

@@ -1,8 +1,9 @@
 """Read a model's weights, one tensor at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,7 @@ import safetensors
 from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.system.extras import require
 from layertap_kernels.arrays import Floats
-from .network import Linear, Norm, Tensor
-
-Config = Mapping[str, Any]
-"""A model's config.json."""
+from .weights import Linear, Norm, Tensor
 
 
 class Checkpoint:
@@ -31,23 +29,33 @@ class Checkpoint:
             raise InputError(f"{self.folder} holds several encoders, under {listed}. Save the one you want by itself.")
         self._prefix = "".join(prefixes)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        if not (tensor := self._tensors.get(self._prefix + name)):
+    def find(self, *names: str) -> str | None:
+        """The first that it has, with the prefix or without."""
+        return next((one for name in names for one in (self._prefix + name, name) if one in self._tensors), None)
+
+    def tensor(self, name: str, *shape: int, tied: Sequence[str] = ()) -> Tensor:
+        """Of tensors that are `tied` together, a file may hold any one."""
+        if not (found := self.find(name, *tied)):
             raise InputError(
                 f"{self.folder} lacks the weight {name}. Check that its config.json goes with its weights."
             )
-        if tensor.shape != shape:
+        if (tensor := self._tensors[found]).shape != shape:
             raise InputError(
                 f"{name} in {self.folder} has the shape {tensor.shape}, and config.json implies {shape}. "
                 "Check that the two go together."
             )
         return tensor
 
-    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        return Linear(self.tensor(f"{name}.weight", outputs, inputs), self.tensor(f"{name}.bias", outputs))
+    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = True) -> Linear:
+        weight = self.tensor(f"{name}.weight", outputs, inputs)
+        return Linear(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
 
-    def norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width), float(epsilon))
+    def norm(self, name: str, width: int, epsilon: float, *, bias: bool = True) -> Norm:
+        weight = self.tensor(f"{name}.weight", width)
+        return Norm(weight, self.tensor(f"{name}.bias", width) if bias else None, float(epsilon))
+
+    def rms_norm(self, name: str, width: int, epsilon: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", width), None, float(epsilon), centred=False)
 
 
 def _modern_name(name: str) -> str:
@@ -57,18 +65,18 @@ def _modern_name(name: str) -> str:
 
 
 def _from_safetensors(path: Path) -> list[Tensor]:
-    def load(name: str) -> Floats:
+    def load(name: str, rows: slice | None = None) -> Floats:
         with safetensors.safe_open(path, "np") as file:
             if (kind := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
                 raise _quantised(name, path, kind)
             if kind == "BF16":
                 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and takes up to two seconds)
-            return np.asarray(file.get_tensor(name), np.float32)
+            return np.asarray(file.get_tensor(name) if rows is None else file.get_slice(name)[rows], np.float32)
 
     try:
         with safetensors.safe_open(path, "np") as file:
-            names = file.keys()
-            return [Tensor(name, tuple(file.get_slice(name).get_shape()), partial(load, name)) for name in names]
+            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            return [Tensor(name, shape, partial(load, name), partial(load, name)) for name, shape in shapes.items()]
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Save or download it again.") from error
 
@@ -76,10 +84,10 @@ def _from_safetensors(path: Path) -> list[Tensor]:
 def _from_pickle(path: Path) -> list[Tensor]:
     """A pickle can hold code. With `weights_only`, torch refuses to run any."""
 
-    def load(name: str, values: Any) -> Floats:
+    def load(name: str, values: Any, rows: slice | EllipsisType = ...) -> Floats:
         if not values.is_floating_point():
             raise _quantised(name, path, values.dtype)
-        return np.asarray(values.detach().float().numpy())
+        return np.asarray(values.detach()[rows].float().numpy())
 
     torch = require("torch", f"{path} is in torch's own format")
     try:
@@ -87,7 +95,7 @@ def _from_pickle(path: Path) -> list[Tensor]:
             mappable = file.read(2) == b"PK"
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
         return [
-            Tensor(name, tuple(one.shape), partial(load, name, one))
+            Tensor(name, tuple(one.shape), partial(load, name, one), partial(load, name, one))
             for name, one in state.items()
             if torch.is_tensor(one)
         ]

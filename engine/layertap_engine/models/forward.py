@@ -1,14 +1,16 @@
 """The one forward pass. A back end supplies the operations: it may run them, or write them down as a graph."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from layertap_engine.config.taps import Tap
+from layertap_engine.config.taps import SCORE, Tap
 from layertap_kernels.arrays import Floats
-from .network import Activation, Block, Embeddings, Linear, Network, Norm
+from .attention import Rotary, SelfAttention
+from .network import Activation, Block, Embeddings, Head, Network
+from .weights import Linear, Norm
 
 X = TypeVar("X")
 
@@ -16,7 +18,7 @@ X = TypeVar("X")
 class Ops(Protocol[X]):
     """Operations on one packed batch. An `X` stands for a matrix with one row for each token."""
 
-    def embed(self, embeddings: Embeddings) -> X:
+    def embed(self, embeddings: Embeddings, positioned: bool) -> X:
         """The sum of each token's word, segment and position embeddings. Segments past the table get its last."""
 
     def linear(self, x: X, w: Linear, activation: Activation | None = None, residual: X | None = None) -> X:
@@ -32,14 +34,25 @@ class Ops(Protocol[X]):
 
     def norm(self, x: X, w: Norm) -> X: ...
 
-    def attention(self, query: X, key: X, value: X, heads: int, causal: bool) -> X:
-        """Scaled dot-product attention within each input of the batch."""
+    def gate(self, gates: X, x: X, activation: Activation) -> X:
+        """activation(gates) * x."""
+
+    def norm_heads(self, x: X, w: Norm, heads: int) -> X:
+        """Each head by itself. Like `rotate`, it may overwrite `x`."""
+
+    def rotate(self, x: X, rotary: Rotary, heads: int, head_width: int) -> X: ...
+
+    def attention(self, query: X, key: X, value: X, attention: SelfAttention) -> X:
+        """Within each input of the batch. Queries and keys have been rotated already."""
 
     def prune(self, *matrices: X) -> tuple[X, ...]:
         """Called after the last attention. From here on, a back end may leave out the tokens that no row pools."""
 
     def tap(self, name: str, x: X, width: int) -> None:
         """Emit `x`, which has so many columns."""
+
+    def score(self, name: str, logits: Iterable[X], head: Head) -> None:
+        """Emit the `SCORE_COLUMNS` of each span, which is one token. `logits` come a slice at a time."""
 
 
 @dataclass(frozen=True)
@@ -53,35 +66,55 @@ class Forward(Generic[X]):
         depth = max(tap.layer for tap in self.taps)
         x = self._tap("layer", 0, self.embed())
         for layer, block in enumerate(self.network.blocks[:depth], 1):
-            x = self.attention_block(x, block, layer, last=layer == depth)
-            x = self.mlp_block(x, block, layer)
+            x = self.block(x, block, layer, last=layer == depth)
             if self.network.final_norm and layer == self.network.depth:
                 x = self.ops.norm(x, self.network.final_norm)
             self._tap("layer", layer, x)
+        if (head := self.network.head) and (tap := Tap(SCORE, depth)) in self.taps:
+            if head.transform:
+                dense, activation, norm = head.transform
+                x = self.ops.norm(self.ops.linear(x, dense, activation), norm)
+            self.ops.score(tap.name, (self.ops.linear(x, w) for w in head.slices), head)
 
     def embed(self) -> X:
-        x = self.ops.embed(self.network.embeddings)
-        if self.network.embedding_norm:
-            x = self.ops.norm(x, self.network.embedding_norm)
+        x = self._norm(self.ops.embed(self.network.embeddings, self.network.positioned), self.network.embedding_norm)
         return self.ops.linear(x, self.network.projection) if self.network.projection else x
 
-    def attention_block(self, x: X, block: Block, layer: int, *, last: bool) -> X:
-        ops, network = self.ops, self.network
-        source = ops.norm(x, block.attention_norm) if network.pre_norm else x
-        query, key, value = ops.linears(source, (block.query, block.key, block.value))
-        query = self._tap("query", layer, self._zero(block.uniform_heads, query))  # then every key scores alike
-        mixed = ops.attention(query, self._tap("key", layer, key), value, network.heads, network.causal)
+    def block(self, x: X, block: Block, layer: int, *, last: bool) -> X:
+        ops, pre_norm = self.ops, self.network.pre_norm
+        mixed = self.attend(self._norm(x, block.attention_norm) if pre_norm else x, block, layer)
         if last:
             x, mixed = ops.prune(x, mixed)
-        x = self._add_to(x, self._zero(block.zero_heads, mixed), block.attention_out, Tap("attn_out", layer))
-        return x if network.pre_norm else ops.norm(x, block.attention_norm)
+        stream = self._add_to(x, mixed, block.attention_out, Tap("attn_out", layer))
+        if pre_norm:
+            source = ops.norm(x if self.network.parallel else stream, block.mlp_norm)
+        else:
+            source = stream = self._norm(stream, block.attention_norm)
+        neurons = self._tap("neurons", layer, self.neurons(source, block))
+        stream = self._add_to(stream, neurons, block.mlp_out, Tap("mlp_out", layer))
+        return stream if pre_norm else ops.norm(stream, block.mlp_norm)
 
-    def mlp_block(self, x: X, block: Block, layer: int) -> X:
-        ops, network = self.ops, self.network
-        source = ops.norm(x, block.mlp_norm) if network.pre_norm else x
-        neurons = self._tap("neurons", layer, ops.linear(source, block.mlp_in, activation=network.activation))
-        x = self._add_to(x, neurons, block.mlp_out, Tap("mlp_out", layer))
-        return x if network.pre_norm else ops.norm(x, block.mlp_norm)
+    def attend(self, x: X, block: Block, layer: int) -> X:
+        attention = self.network.attention(layer)
+
+        def prepared(x: X, norm: Norm | None, heads: int) -> X:
+            x = self.ops.norm_heads(x, norm, heads) if norm else x
+            return self.ops.rotate(x, attention.rotary, heads, attention.head_width) if attention.rotary else x
+
+        query, key, value = self.ops.linears(x, block.products["attn_in"])
+        query = self._zero(block.uniform_heads, prepared(query, block.query_norm, attention.heads), attention)
+        key = prepared(key, block.key_norm, attention.key_heads)
+        mixed = self.ops.attention(self._tap("query", layer, query), self._tap("key", layer, key), value, attention)
+        return self._zero(block.zero_heads, mixed, attention)
+
+    def neurons(self, x: X, block: Block) -> X:
+        if not block.mlp_gate:
+            return self.ops.linear(x, block.mlp_in, self.network.activation)
+        gates, values = self.ops.linears(x, block.products["mlp_in"])
+        return self.ops.gate(gates, values, self.network.activation)
+
+    def _norm(self, x: X, w: Norm | None) -> X:
+        return self.ops.norm(x, w) if w else x
 
     def _add_to(self, stream: X, x: X, w: Linear, tap: Tap) -> X:
         """stream + linear(x). The sum is folded into the product, unless that is tapped by itself."""
@@ -89,11 +122,11 @@ class Forward(Generic[X]):
             return self.ops.linear(x, w, residual=stream)
         return self.ops.add(self._tap(*tap, self.ops.linear(x, w)), stream)
 
-    def _zero(self, heads: Collection[int], x: X) -> X:
+    def _zero(self, heads: Collection[int], x: X, attention: SelfAttention) -> X:
         if not heads:
             return x
-        kept = ~np.isin(np.arange(self.network.heads), list(heads))
-        return self.ops.scale(x, np.repeat(kept, self.network.width // self.network.heads).astype(np.float32))
+        kept = ~np.isin(np.arange(attention.heads), list(heads))
+        return self.ops.scale(x, np.repeat(kept, attention.head_width).astype(np.float32))
 
     def _tap(self, site: str, layer: int, x: X) -> X:
         if (tap := Tap(site, layer)) in self.taps:

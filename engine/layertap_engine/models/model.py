@@ -1,13 +1,15 @@
 """A model, checked and ready to hand to a back end."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from layertap_engine.config.options import Count, Options, Recorded
+from layertap_engine.config.taps import Tap
 from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .families.registry import FAMILIES
-from .network import Network
+from .network import Head, Network
 from .torch_module import TorchModule
 
 Form = Literal["network", "module"]
@@ -25,11 +27,16 @@ class ModelCard(Recorded, frozen=True):
     width: Count
     neurons: Count | None = None
     """Of one block's MLP, if that can be tapped."""
+    recipe_width: Count | None = None
+    """Of the last layer's column, if the store's recipe ends in a dense layer."""
 
     def widths(self, options: Options) -> dict[str, int]:
         """Of each vector column. `endpoints` lays a row's first and last token side by side."""
         sides = 2 if options.pool == "endpoints" else 1
-        return {tap.name: sides * ((tap.site == "neurons" and self.neurons) or self.width) for tap in options.taps}
+        own = {Tap("layer", self.depth): self.recipe_width} | {
+            Tap("neurons", layer): self.neurons for layer in options.layers
+        }
+        return {tap.name: sides * (own.get(tap) or self.width) for tap in options.taps}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,11 @@ class Model:
     """Or else a module that has its own."""
     ablated: tuple[str, ...] = ()
     """What the checkpoint was fine-tuned without."""
+    head: Head | None = None
+    """It joins the `weights` only for scoring, so that nothing else packs it."""
+    unsupported: str | None = None
+    """The setting that leaves it to transformers."""
+    folder: Path | None = None
 
     @property
     def form(self) -> Form:
@@ -55,6 +67,13 @@ class Model:
     @property
     def max_length(self) -> int:
         return (self.module or self.network).max_length
+
+    @property
+    def vocabulary(self) -> int | None:
+        """How many tokens it embeds."""
+        return (
+            getattr(self.module.config, "vocab_size", None) if self.module else self.network.embeddings.words.shape[0]
+        )
 
     @property
     def network(self) -> Network:

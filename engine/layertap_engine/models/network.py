@@ -1,62 +1,23 @@
 """A transformer's weights, in one shape for every family."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
+from layertap_engine.config.taps import SCORE
 from layertap_kernels.arrays import Floats
+from .attention import SelfAttention
+from .weights import Linear, Norm, Tensor
 
-Activation = Literal["gelu", "gelu_tanh", "relu"]
-ACTIVATIONS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_fast": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
-"""By their names in a config.json."""
-
-
-@dataclass(frozen=True, eq=False)
-class Tensor:
-    """A weight that stays on disk until it is needed."""
-
-    name: str
-    shape: tuple[int, ...]
-    load: Callable[[], Floats]
-
-    def rows(self, start: int, stop: int) -> "Tensor":
-        return Tensor(f"{self.name}[{start}:{stop}]", (stop - start, *self.shape[1:]), lambda: self.load()[start:stop])
-
-    def transposed(self) -> "Tensor":
-        return Tensor(f"{self.name}.T", self.shape[::-1], lambda: np.ascontiguousarray(self.load().T))
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    """y = x @ weight.T + bias."""
-
-    weight: Tensor
-    bias: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    weight: Tensor
-    bias: Tensor
-    epsilon: float
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+SCORE_COLUMNS = 3
+"""In bits: the surprisal of a span's target, and of each of the head's classes after the first."""
 
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
     words: Tensor
-    positions: Tensor
-    segments: Tensor | None
-    positioned: bool = True
-    """Whether the positions are added."""
+    positions: Tensor | None = None
+    segments: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,17 +25,45 @@ class Block:
     query: Linear
     key: Linear
     value: Linear
+    attention: SelfAttention
     attention_out: Linear
-    attention_norm: Norm
+    attention_norm: Norm | None
     mlp_in: Linear
     mlp_out: Linear
     mlp_norm: Norm
+    mlp_gate: Linear | None = None
+    """If there is one, the activation is applied to it, and then multiplied by `mlp_in`."""
+    query_norm: Norm | None = None
+    """Of each head by itself, like the next."""
+    key_norm: Norm | None = None
     uniform_heads: tuple[int, ...] = ()
     zero_heads: tuple[int, ...] = ()
 
     @property
-    def linears(self) -> tuple[Linear, ...]:
-        return self.query, self.key, self.value, self.attention_out, self.mlp_in, self.mlp_out
+    def products(self) -> dict[str, tuple[Linear, ...]]:
+        """Its linear layers, in the order that they run. Those that read the same matrix go together."""
+        return {
+            "attn_in": (self.query, self.key, self.value),
+            "attn_out": (self.attention_out,),
+            "mlp_in": (self.mlp_gate, self.mlp_in) if self.mlp_gate else (self.mlp_in,),
+            "mlp_out": (self.mlp_out,),
+        }
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [w for product in self.products.values() for w in product]
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """Predicts tokens from the last layer."""
+
+    slices: tuple[Linear, ...]
+    """They give the logits of the vocabulary, a stretch at a time."""
+    transform: tuple[Linear, Activation, Norm] | None = None
+    """What a masked model does first."""
+    classes: Floats | None = None
+    """(classes, vocabulary), of ones and zeros: the sets of tokens whose probability is wanted. The first is all."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +71,17 @@ class Network:
     embeddings: Embeddings
     blocks: tuple[Block, ...]
     width: int
-    heads: int
     activation: Activation
-    causal: bool
+    max_length: int
     embedding_norm: Norm | None = None
     projection: Linear | None = None
     """From narrower embeddings to the width of the blocks."""
     final_norm: Norm | None = None
+    parallel: bool = False
+    """Whether a block's MLP reads the block's input, and not what its attention has made of it."""
+    head: Head | None = None
+    positioned: bool = True
+    """If not, it runs without its position embeddings, rotations and relative bias."""
     ablations: tuple[str, ...] = ()
     """Those that have been applied to it."""
 
@@ -102,32 +95,43 @@ class Network:
         return len(self.blocks)
 
     @property
-    def neurons(self) -> int:
-        """Of one block's MLP."""
-        return self.blocks[0].mlp_in.weight.shape[0]
-
-    def width_at(self, site: str) -> int:
-        return self.neurons if site == "neurons" else self.width
+    def heads(self) -> int:
+        return self.blocks[0].attention.heads
 
     @property
-    def linears(self) -> list[Linear]:
-        return [w for product in self.products.values() for w in product]
+    def causal(self) -> bool:
+        return self.blocks[0].attention.causal
+
+    @property
+    def neurons(self) -> int:
+        """Of one block's MLP."""
+        return self.blocks[0].mlp_in.outputs
+
+    def attention(self, layer: int) -> SelfAttention:
+        """Of a block, counted from 1, as it runs."""
+        attention = self.blocks[layer - 1].attention
+        return attention if self.positioned else replace(attention, rotary=None, relative_bias=None)
+
+    def width_at(self, site: str) -> int:
+        attention = self.blocks[0].attention
+        widths = {"neurons": self.neurons, "query": attention.width, "key": attention.key_width, SCORE: SCORE_COLUMNS}
+        return widths.get(site, self.width)
 
     @property
     def products(self) -> dict[str, tuple[Linear, ...]]:
-        """Its linear layers by name, in the order that they run. Those that read the same matrix go together."""
+        """Those of its blocks and its other layers, in the order that they run. A name ends with its layer."""
         found: dict[str, tuple[Linear, ...]] = {"projection_0": (self.projection,)} if self.projection else {}
         for layer, block in enumerate(self.blocks, 1):
-            found[f"attn_in_{layer}"] = block.query, block.key, block.value
-            found |= {f"attn_out_{layer}": (block.attention_out,), f"mlp_in_{layer}": (block.mlp_in,)}
-            found[f"mlp_out_{layer}"] = (block.mlp_out,)
+            found |= {f"{name}_{layer}": product for name, product in block.products.items()}
+        if self.head:
+            found |= {f"head_{self.depth}": self.head.transform[:1]} if self.head.transform else {}
+            found |= {f"logits{number}_{self.depth}": (w,) for number, w in enumerate(self.head.slices)}
         return found
 
     @property
-    def norms(self) -> list[Norm]:
-        inner = (w for block in self.blocks for w in (block.attention_norm, block.mlp_norm))
-        return list(filter(None, [self.embedding_norm, *inner, self.final_norm]))
-
-    @property
-    def max_length(self) -> int:
-        return self.embeddings.positions.shape[0]
+    def tables(self) -> list[Tensor]:
+        """Its embeddings and its norms."""
+        norms = [self.embedding_norm, self.final_norm, self.head and self.head.transform and self.head.transform[2]]
+        norms += [w for one in self.blocks for w in (one.attention_norm, one.mlp_norm, one.query_norm, one.key_norm)]
+        embeddings = self.embeddings.words, self.embeddings.positions, self.embeddings.segments
+        return [*filter(None, embeddings), *(tensor for w in norms if w for tensor in w.tensors)]

@@ -35,6 +35,13 @@ class TorchModule:
         return length if length > 0 else _USUAL_LENGTH
 
     @property
+    def is_stock(self) -> bool:
+        """Whether its layers are all transformers' own, with no embeddings of distance."""
+        packages = {type(part).__module__.partition(".")[0] for part in self._module.modules()}
+        names = (name for name, _ in self._module.named_modules())
+        return packages <= {"torch", "transformers", "peft"} and not any("distance_embedding" in name for name in names)
+
+    @property
     def device(self) -> Any:
         return next(self._module.parameters()).device
 
@@ -90,8 +97,8 @@ class TorchModule:
         return digest.hexdigest()
 
 
-def load_module(folder: Path, name: str, family: str) -> TorchModule:
-    reason = f"{name} is a {family} model on the transformers back end"
+def load_module(folder: Path, name: str, cause: str) -> TorchModule:
+    reason = f"{name} runs on the transformers back end ({cause})"
     torch, transformers = require("torch", reason), require("transformers", reason)
     settings = {"dtype": torch.float32, "trust_remote_code": False, "weights_only": True, "output_loading_info": True}
     try:
@@ -99,8 +106,8 @@ def load_module(folder: Path, name: str, family: str) -> TorchModule:
             module, report = transformers.AutoModel.from_pretrained(folder, **settings)
     except Exception as error:  # transformers raises many kinds
         custom = "trust_remote_code" in str(error)
-        cause = "it needs its own code, which layertap never runs" if custom else first_line(error).split(". ")[0]
-        raise InputError(f"Cannot load {name}: {cause}. If you can load it, give the module in Python.") from error
+        fault = "it needs its own code, which layertap never runs" if custom else first_line(error).split(". ")[0]
+        raise InputError(f"Cannot load {name}: {fault}. If you can load it, give the module in Python.") from error
     unused = ("pooler.", "decoder.") if module.config.is_encoder_decoder else ("pooler.",)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise InputError(f"{folder} lacks the weight {missing[0]}. Check that its config.json goes with its weights.")

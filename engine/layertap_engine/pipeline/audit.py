@@ -13,15 +13,13 @@ from layertap_engine.backends.choose import Placement
 from layertap_engine.backends.guard import EXACT_LIMIT, FAST_LIMIT
 from layertap_engine.config.choices import BackendName, PathLike
 from layertap_engine.corpus.block import text_lengths
-from layertap_engine.models.loading.load import load_model
-from layertap_engine.models.model import Model
 from layertap_engine.store.contents import Contents
-from layertap_engine.store.manifest import Manifest
 from layertap_engine.store.tables import to_matrix
 from layertap_engine.system.errors import InputError, LayertapError
 from layertap_engine.system.hardware import usable_threads
 from .compute import compute
 from .extractor import Extractor
+from .reload import reload_model
 
 RECORDS, _PARTS, _CHARACTERS = 200, 8, 100_000
 
@@ -41,22 +39,6 @@ class Audit:
     """What the store's precision promises for `error`."""
 
 
-def reload_model(manifest: Manifest, folder: PathLike | None, flag: str) -> Model:
-    """The model that made a store, from where it was then or from `folder`."""
-    card, as_module = manifest.model, manifest.backend == "transformers"
-    if card.name.startswith("<"):
-        raise InputError(f"{flag} needs the store's model, which was a live module and cannot be loaded again.")
-    try:
-        model = load_model(folder or card.name, None if folder else card.revision, as_module=as_module)
-    except InputError as error:
-        raise InputError(
-            f"{flag} needs the store's model. If it has moved, give its folder with --model. {error}"
-        ) from error
-    if model.card.hash != card.hash:
-        raise InputError(f"{model.card.name} is not the model that made the store. Give that one with --model.")
-    return model
-
-
 def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | None) -> Audit:
     """The reference is ONNX Runtime on the CPU, or transformers for a model that only it runs."""
     manifest, chance = contents.manifest, np.random.default_rng(0)
@@ -67,6 +49,8 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
     if not (blocks := _sample(contents, parts, chance)):
         raise InputError("--audit found no rows with tokens. If the store is unfinished, finish it first.")
     options = msgspec.structs.replace(manifest.options, precision="exact", dtype="float32")
+    limit = EXACT_LIMIT if manifest.options == options else FAST_LIMIT
+    options = msgspec.structs.replace(options, score=None, boundary="none")
     backend: BackendName = "transformers" if manifest.backend == "transformers" else "onnx"
     placement = Placement(backend, threads=usable_threads())
     extractor = Extractor(reload_model(manifest, folder, "--audit"), options, placement)
@@ -87,7 +71,6 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
     by_row = np.sqrt(wrong / (size + tiny)).max(axis=0)[np.asarray(expected["n_tokens"]) > 0]
     error = float(np.sqrt(wrong.sum(axis=1) / (size.sum(axis=1) + tiny)).max())
     p99, worst = np.quantile(by_row, [0.99, 1]).tolist()
-    limit = EXACT_LIMIT if manifest.options == options else FAST_LIMIT
     return Audit(len(numbers), len(by_row), error, p99, worst, limit)
 
 

@@ -1,8 +1,10 @@
 """A chunk is a run of rows that is sorted, computed and written together."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +14,8 @@ from layertap_engine.config.choices import Pool
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_column
 from layertap_engine.system.errors import InputError
-from layertap_engine.tokenize.batch import Job
+from layertap_engine.tokenize.jobs import Job
+from layertap_engine.tokenize.scoring import Scoring
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import narrow
 from layertap_kernels.moments import Moments
@@ -32,21 +35,38 @@ class JobResult:
     """For each layer, the pooled pieces of rows that go on in another window."""
 
 
+Outcome = JobResult | Floats
+"""Of a job that computes vectors, or of one that scores."""
+
+
 class Chunk:
     def __init__(self, extractor: Extractor, layout: Layout) -> None:
         self._extractor, self._table, self._counts = extractor, layout.table, Counter(layout.counts)
-        self.jobs = layout.jobs
+        self._scoring, self._jobs = layout.scoring, layout.jobs
         stored = {} if extractor.options.no_vectors else extractor.columns
         self._vectors = {name: np.zeros((len(self), width), extractor.options.dtype) for name, width in stored.items()}
 
     def __len__(self) -> int:
         return len(self._table)
 
-    def run(self, job: Job) -> JobResult:
-        """Jobs fill different rows, so any number may run at once."""
-        backend, rows, partial = self._extractor.backend, job.rows[job.whole], ~job.whole
+    @property
+    def tasks(self) -> list[tuple[Callable[[], Outcome], int]]:
+        """Each with its tokens. They fill different rows, so any number may run at once."""
+        scoring = self._scoring.jobs if self._scoring else []
+        return [
+            (partial(run, job), job.tokens)
+            for run, jobs in ((self._run, self._jobs), (self._score, scoring))
+            for job in jobs
+        ]
+
+    def _score(self, job: Job) -> Outcome:
+        return self._extractor.scorer.run(job.batch)[0]
+
+    def _run(self, job: Job) -> Outcome:
+        backend, batch, rows, partly = self._extractor.backend, job.batch, job.rows[job.whole], ~job.whole
         in_order = np.flatnonzero(job.whole)[np.argsort(rows, kind="stable")]
-        if isinstance(backend, Finisher) and len(rows) and (finished := backend.finish(job.batch, in_order)):
+        on_device = len(rows) and not (self._extractor.recipe and self._extractor.recipe.steps)
+        if isinstance(backend, Finisher) and on_device and (finished := backend.finish(batch, in_order)):
             for name, vectors in zip(self._vectors, finished.vectors, strict=True):
                 if len(rows) == len(self):  # they are written from where the device left them
                     self._vectors[name] = vectors
@@ -55,12 +75,14 @@ class Chunk:
             summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
             pieces = finished.pieces
         else:
-            pooled = backend.run(job.batch)
-            summary = self._keep(rows, [layer[job.whole] for layer in pooled] if partial.any() else pooled)
-            pieces = [layer[partial] for layer in pooled]
-        return JobResult(summary, job.rows[partial], (job.batch.stops - job.batch.starts)[partial], pieces)
+            pooled = backend.run(batch)
+            summary = self._keep(rows, [layer[job.whole] for layer in pooled] if partly.any() else pooled)
+            pieces = [layer[partly] for layer in pooled]
+        return JobResult(summary, job.rows[partly], (batch.stops - batch.starts)[partly], pieces)
 
-    def finish(self, outcomes: Sequence[JobResult]) -> tuple[pa.RecordBatch, Summary]:
+    def finish(self, results: Sequence[Outcome]) -> tuple[pa.RecordBatch, Summary]:
+        """From those of the `tasks`, in their order."""
+        outcomes = [result for result in results if isinstance(result, JobResult)]
         summary = Summary.empty(self._extractor.columns)
         summary.counts = self._counts
         for outcome in outcomes:
@@ -68,16 +90,35 @@ class Chunk:
         if any(len(outcome.piece_rows) for outcome in outcomes):
             summary.add(self._keep(*_join_pieces(outcomes, self._extractor.options.pool)))
         table = self._table
+        if self._scoring:
+            table = self._with_surprisals(
+                self._scoring, [result for result in results if isinstance(result, np.ndarray)]
+            )
         for name, vectors in self._vectors.items():
             column = to_column(vectors)
             table = table.append_column(pa.field(name, column.type, nullable=False), column)
         return table, summary
+
+    def _with_surprisals(self, scoring: Scoring, results: list[Floats]) -> pa.RecordBatch:
+        bits, scored = scoring.surprisals(results, len(self))
+        if not np.isfinite(bits).all():
+            record = self._record(np.arange(len(self)), ~np.isfinite(bits)[:, None])
+            raise InputError(f"The model gives NaN or infinity as a score in record {record}. Try --precision exact.")
+        # As with our other columns, one of the input's that has the name gives way.
+        names = [
+            f"input_{name}" if re.fullmatch("(input_)*surprisal", name) else name for name in self._table.schema.names
+        ]
+        column = pa.array(bits.astype(np.float32), mask=~scored)
+        return self._table.rename_columns(names).add_column(names.index("n_tokens") + 1, "surprisal", column)
 
     def _keep(self, rows: Ints, layers: list[Floats]) -> Summary:
         """Measure finished rows while they are float32, and put them in their places."""
         if not len(rows):
             return Summary({})
         moments = {}
+        if recipe := self._extractor.recipe:
+            last = list(self._extractor.columns).index(f"layer_{self._extractor.model.card.depth}")
+            layers[last] = recipe.apply(layers[last])
         for name, values in zip(self._extractor.columns, layers, strict=True):
             moments[name] = Moments.of(values)
             if not np.isfinite(moments[name].norm_sum):

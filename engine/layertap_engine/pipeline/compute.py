@@ -16,8 +16,7 @@ import pyarrow as pa
 
 from layertap_engine.corpus.block import BLOCK_CHARACTERS, joined
 from layertap_engine.store.summary import Summary
-from layertap_engine.tokenize.batch import Job
-from .chunk import Chunk, JobResult
+from .chunk import Chunk, Outcome
 from .extractor import Extractor
 from .layout import Cutter, CutterPool
 
@@ -47,15 +46,16 @@ def compute(
                 yield from (Chunk(extractor, layout) for layout in cutter.cut(block))
             yield None
 
-    def submit(chunk: Chunk) -> list[Future[JobResult]]:
-        rows_a_token = len(chunk) / max(1, sum(job.tokens for job in chunk.jobs))
+    def submit(chunk: Chunk) -> list[Future[Outcome]]:
+        tasks = chunk.tasks
+        rows_a_token = len(chunk) / max(1, sum(tokens for _, tokens in tasks))
 
-        def run(job: Job) -> JobResult:
-            outcome = chunk.run(job)
-            advance(job.tokens * rows_a_token, job.tokens)
+        def run(task: Callable[[], Outcome], tokens: int) -> Outcome:
+            outcome = task()
+            advance(tokens * rows_a_token, tokens)
             return outcome
 
-        return [pool.submit(run, job) for job in chunk.jobs]
+        return [pool.submit(run, *task) for task in tasks]
 
     def collect() -> ChunkResult | None:
         chunk, futures = pending.popleft()
@@ -64,7 +64,7 @@ def compute(
     def backlog() -> int:
         return sum(len(futures) or 1 for chunk, futures in islice(pending, 1, None) if chunk is not None)
 
-    pending: deque[tuple[Chunk | None, list[Future[JobResult]]]] = deque()
+    pending: deque[tuple[Chunk | None, list[Future[Outcome]]]] = deque()
     # A GPU's chunk is large, and one batch. Its other lanes keep it busy.
     enough = 1 if extractor.choice.gpus else math.ceil(BACKLOG * extractor.threads / extractor.lanes)
     with closing(_read_ahead(prepare())) as chunks:

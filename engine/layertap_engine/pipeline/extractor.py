@@ -1,10 +1,11 @@
 """A model with its options settled, and the back end that runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any, Self, cast
 
+import msgspec
 import numpy as np
 
 from layertap_engine.backends.choose import Choice, Placement, able_backends, choose_backend
@@ -15,11 +16,16 @@ from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.options import Options, Reading
 from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.models.ablated import ablated
-from layertap_engine.models.loading.load import load_model
-from layertap_engine.models.model import Model
+from layertap_engine.models.loading.load import check_vocabulary, load_model
+from layertap_engine.models.loading.recipe import SentenceRecipe, read_recipe
+from layertap_engine.models.model import Model, ModelCard
+from layertap_engine.models.network import Head
 from layertap_engine.store.manifest import Request
+from layertap_engine.system.errors import log
 from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
 from layertap_engine.system.hardware import processor_name, usable_threads
+from layertap_engine.tokenize.scoring import token_classes
+from layertap_engine.tokenize.tokenizer import Tokenizer
 from .layout import Cutter, CutterPool
 from .settle import settle_options
 
@@ -32,6 +38,7 @@ class Extractor:
     model: Model
     options: Options
     placement: Placement
+    _warned: set[str] = field(default_factory=set, compare=False)
 
     def __post_init__(self) -> None:
         able_backends(self.running, self.options, self.placement)
@@ -56,6 +63,41 @@ class Extractor:
         """Made on first use, so that bad input fails before the wait."""
         return choose_backend(self.running, self.options, self.placement)
 
+    @cached_property
+    def scorer(self) -> Backend:
+        """Beside the other, and of its kind. It has the model's head, and a guard that measures the scores."""
+        model, gpus = self.running, self.choice.gpus
+        head = cast(Head, model.head)
+        head = replace(head, classes=token_classes(self.tokenizer, sum(w.outputs for w in head.slices)))
+        placement = replace(
+            self.placement, backend=self.backend.name, device=f"cuda:{gpus[0]}" if gpus else "cpu", mix=None
+        )
+        scoring = replace(model, weights=replace(model.network, head=head))
+        return choose_backend(scoring, self.options.for_scoring(model.card.depth), placement).backend
+
+    @cached_property
+    def recipe(self) -> SentenceRecipe | None:
+        return read_recipe(self.model) if self.options.recipe else None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The model's, as the options have it."""
+        feed, lowercase = self.options.control_tokens == "feed", bool(self.recipe and self.recipe.lowercase)
+        tokenizer = self.model.tokenizer.variant(feed=feed, lowercase=lowercase)
+        if feed:
+            check_vocabulary(self.model.card.name, tokenizer, self.model.vocabulary)
+        return tokenizer
+
+    @cached_property
+    def card(self) -> ModelCard:
+        return msgspec.structs.replace(self.model.card, recipe_width=self.recipe and self.recipe.width)
+
+    def warn_once(self, message: str, *values: object) -> None:
+        """An `Encoder` reads many corpora."""
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, *values)
+
     @property
     def backend(self) -> Backend:
         return self.choice.backend
@@ -65,6 +107,8 @@ class Extractor:
         if self.placement.remote and device_kind(self.placement.device) == "cuda":
             name = likely_backend(able_backends(self.model, self.options, self.placement))
             return {"backend": name, "device": "cuda", "error": None}
+        if self.options.score:
+            _ = self.scorer
         device = "cuda" if self.choice.gpus or self.model.live_device == "cuda" else "cpu"
         return {"backend": self.backend.name, "device": device, "error": self.choice.error, "mix": self.choice.mix}
 
@@ -88,7 +132,7 @@ class Extractor:
         # Without vectors, nothing of that size leaves a GPU.
         size = GPU_CHUNK_BYTES * (4 if self.options.no_vectors else 1) if self.choice.gpus else CHUNK_BYTES
         rows, backend = max(1, size // self.vector_bytes), self.backend
-        return Cutter(self.model.tokenizer, self.options, rows, backend.batch_tokens, backend.least_tokens)
+        return Cutter(self.tokenizer, self.options, rows, backend.batch_tokens, backend.least_tokens)
 
     @cached_property
     def cutter_pool(self) -> CutterPool:
@@ -97,7 +141,7 @@ class Extractor:
     @cached_property
     def columns(self) -> dict[str, int]:
         """The width of each vector column."""
-        return self.model.card.widths(self.options)
+        return self.card.widths(self.options)
 
     @property
     def vector_bytes(self) -> int:
@@ -106,5 +150,5 @@ class Extractor:
 
     def request(self, corpus: Corpus, reading: Reading, file_format: Format = "arrow") -> Request:
         return Request(
-            model=self.model.card, options=self.options, file_format=file_format, inputs=corpus.inputs, reading=reading
+            model=self.card, options=self.options, file_format=file_format, inputs=corpus.inputs, reading=reading
         )

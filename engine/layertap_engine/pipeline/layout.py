@@ -11,8 +11,9 @@ import pyarrow as pa
 from layertap_engine.config.ablations import OF_THE_INPUT
 from layertap_engine.config.options import Options
 from layertap_engine.system.errors import LayertapError
-from layertap_engine.tokenize.batch import Job, pack_jobs
+from layertap_engine.tokenize.jobs import Job, pack_jobs
 from layertap_engine.tokenize.rows import lay_out_rows
+from layertap_engine.tokenize.scoring import Scoring, pack_scoring
 from layertap_engine.tokenize.tokenizer import Tokenizer
 
 _IDLE_SECONDS = 30
@@ -26,6 +27,7 @@ class Layout:
     table: pa.RecordBatch
     counts: dict[str, int]
     jobs: list[Job]
+    scoring: Scoring | None
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class Cutter:
         while True:
             boundary = record_starts[np.searchsorted(record_starts, start + limit, "right") - 1]
             stop = int(boundary) if boundary > start else min(start + limit, total)
-            jobs = pack_jobs(rows, slice(start, stop), self.batch_tokens, self.least_tokens)
+            chosen, sizes = slice(start, stop), (self.batch_tokens, self.least_tokens)
+            jobs = pack_jobs(rows, chosen, *sizes, self.tokenizer.id_of("mask") if self.options.mask else None)
+            scoring = pack_scoring(rows, chosen, self.tokenizer, self.options, *sizes) if self.options.score else None
             table = rows.table if stop - start == total else pa.concat_batches([rows.table[start:stop]])  # a copy
-            yield Layout(table, {} if start else rows.counts, list(jobs))
+            yield Layout(table, {} if start else rows.counts, list(jobs), scoring)
             if (start := stop) == total:
                 return
 

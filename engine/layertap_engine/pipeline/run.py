@@ -33,6 +33,7 @@ def run_parts(
     waiting, stopping = deque(parts), threading.Event()
     threads = threads or extractor.threads
     lanes = max(1, min(extractor.lanes, threads, len(parts)))
+    extractor.load()
     cutter = extractor.cutter_pool if extractor.choice.gpus and lanes > 2 else extractor.cutter
     with ThreadPoolExecutor(threads, "layertap-compute") as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
         try:

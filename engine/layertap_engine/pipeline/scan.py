@@ -9,10 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.corpus.block import BlockSchema, blocks_of, kept_words, text_columns, word_counts, word_spans
+from layertap_engine.corpus.block import (
+    BlockSchema,
+    blocks_of,
+    kept_words,
+    place_of,
+    text_columns,
+    word_counts,
+    word_spans,
+)
 from layertap_engine.corpus.corpus import Corpus, Skipped
 from layertap_engine.corpus.filters import Filter
 from layertap_engine.corpus.spans import SpanFinder
+from layertap_engine.corpus.words import keeping_whole
 from layertap_engine.store.manifest import Manifest, Part, Request
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.rows import count_rows, tokens_for_planning
@@ -24,7 +33,8 @@ from .extractor import Extractor
 class CorpusScan:
     def __init__(self, extractor: Extractor, request: Request, on_skip: Callable[[Skipped], object]) -> None:
         self._extractor, self._request, self._on_skip = extractor, request, on_skip
-        self._filter = Filter(request.reading, request.options.word_rule)
+        self._rule = keeping_whole(request.options.word_rule, extractor.tokenizer.fed_tokens)
+        self._filter = Filter(request.reading, self._rule)
         self._skipped, self._first_skipped = 0, ""
         # One digest for each quantity, so that the hash does not depend on where blocks are cut.
         self._digests: dict[str, hashlib._Hash] = {}
@@ -32,11 +42,12 @@ class CorpusScan:
 
     def read(self, corpus: Corpus) -> Iterator[tuple[pa.RecordBatch, Ints]]:
         """Each block, and the number of rows of each of its records."""
-        options, reading, tokenizer = self._request.options, self._request.reading, self._extractor.model.tokenizer
-        spans = SpanFinder(options.spans, options.word_rule) if options.spans else None
+        options, reading, tokenizer = self._request.options, self._request.reading, self._extractor.tokenizer
+        spans = SpanFinder(options.spans, self._rule) if options.spans else None
         records = self._filter.apply(corpus.records(self._skip if reading.on_error == "skip" else None, spans))
-        for block in blocks_of(records, options.word_rule):
+        for block in blocks_of(records, self._rule):
             self.schema.add(block)
+            self._notice_masks(block)
             tokens = tokens_for_planning(block, tokenizer, options)
             rows = count_rows(block, tokens, tokenizer, options)
             self._hash(block, tokens, rows)
@@ -68,6 +79,17 @@ class CorpusScan:
             skipped=self._skipped,
             unmatched_words=self._filter.unmatched,
         )
+
+    def _notice_masks(self, block: pa.RecordBatch) -> None:
+        extractor = self._extractor
+        if extractor.options.control_tokens == "feed" or not (mask := extractor.tokenizer.roles.get("mask")):
+            return
+        typed = np.any([np.asarray(pc.match_substring(texts, mask)) for texts in text_columns(block)], axis=0)
+        if typed.any():
+            extractor.warn_once(
+                "%s holds %s, which is read as text. To make it the mask token, give --control-tokens feed.",
+                *(place_of(block, int(typed.argmax())), mask),
+            )
 
     def _skip(self, skipped: Skipped) -> None:
         self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or skipped.reason

@@ -7,12 +7,16 @@ from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import parse_layers
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import parse_sites
+from layertap_engine.models.loading.recipe import has_recipe, read_recipe
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
 
 
 def settle_options(model: Model, flags: ExtractFlags) -> Options:
+    flags = _with_recipe(model, flags)
+    _check_predictions(model, flags)
     shortest = 1 + (0 if flags.special == "none" else model.tokenizer.special_count(paired=False))
+    shortest += flags.score == "surprisal" and (flags.special == "none" or not model.tokenizer.lead)
     if flags.max_length and not shortest <= flags.max_length <= model.max_length:
         raise InputError(
             f"--max-length cannot be {flags.max_length}. It counts special tokens: for {model.card.name}, "
@@ -33,6 +37,58 @@ def settle_options(model: Model, flags: ExtractFlags) -> Options:
         "max_length": flags.max_length or model.max_length,
         "dtype": flags.dtype or ("float32" if flags.precision == "exact" else "float16"),
         "no_vectors": bool(flags.no_vectors),
+        "mask": bool(flags.mask),
     }
     as_asked = {name: getattr(flags, name) for name in Options.__struct_fields__}
     return Options(**as_asked | settled)
+
+
+def _with_recipe(model: Model, flags: ExtractFlags) -> ExtractFlags:
+    name, depth = model.card.name, model.card.depth
+    if not flags.recipe:
+        if flags.unit == "sentence" and has_recipe(model):
+            log.warning(
+                "%s has a recipe for sentence vectors, and these differ from its results. "
+                "For those of sentence-transformers, give --recipe sentence-transformers.",
+                name,
+            )
+        return flags
+    recipe = read_recipe(model)
+    own = {"unit": "sentence", "pool": recipe.pool, "special": "keep", "long": "truncate"}
+    if clashing := [flag for flag in flags.changed(own) if getattr(flags, flag) != own[flag]]:
+        raise InputError(
+            f"The recipe of {name} sets --{clashing[0]} {own[clashing[0]]}. Leave that flag out, or --recipe."
+        )
+    layers = parse_layers(flags.layers, depth)
+    if recipe.width not in (None, model.card.width):  # a store's layers are equally wide
+        if layers != (depth,) and flags.changed(["layers"]):
+            raise InputError(
+                f"The recipe of {name} changes the last layer's width, so it keeps no other. Leave out --layers."
+            )
+        layers = (depth,)
+    if depth not in layers or "layer" not in parse_sites(flags.sites):
+        raise InputError(f"--recipe gives its result as layer {depth}. Keep that in --layers, and layer in --sites.")
+    return flags.but(**own, layers=layers, max_length=flags.max_length or min(recipe.max_length, model.max_length))
+
+
+def _check_predictions(model: Model, flags: ExtractFlags) -> None:
+    name, tokenizer = model.card.name, model.tokenizer
+    causal = model.network_for("--score").causal if flags.score else bool(model.weights and model.network.causal)
+    if flags.score and not model.head:
+        raise InputError(
+            f"--score needs a head that predicts tokens, and {name} has none. Use a language model's checkpoint."
+        )
+    if flags.score and causal != (flags.score == "surprisal"):
+        kind, fitting = ("a causal", "surprisal") if causal else ("a masked", "pll or pll-l2r")
+        raise InputError(f"{name} is {kind} model, so --score cannot be {flags.score}. Choose {fitting}.")
+    if (flags.mask or (flags.score and not causal)) and tokenizer.id_of("mask") is None:
+        flag = "--mask" if flags.mask else f"--score {flags.score}"
+        raise InputError(f"{flag} needs a mask token, and {name} has none. Use a masked model, such as BERT.")
+    if flags.score == "surprisal" and tokenizer.start_id is None and (flags.special == "none" or not tokenizer.lead):
+        raise InputError(
+            f"--score surprisal needs a start token, and {name} has none. Set bos_token in its tokenizer_config.json."
+        )
+    if flags.boundary == "corrected" and flags.score == "surprisal" and not len(tokenizer.spaced_ids):
+        raise InputError(
+            f"No token of {name} begins with a space, so there is nothing to correct. Leave out --boundary."
+        )

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from layertap_engine.config.choices import BackendName, Format
-from layertap_engine.config.options import NOT_EMPTY, Count, Mix, Options, Reading, Recorded
+from layertap_engine.config.options import NOT_EMPTY, Count, Mix, Options, Reading, Recorded, without_unused
 from layertap_engine.corpus.corpus import InputFile
 from layertap_engine.models.model import ModelCard
 
@@ -87,8 +87,9 @@ class Marker(Recorded, frozen=True):
 
 def to_text(recorded: Recorded) -> str:
     fields = msgspec.to_builtins(recorded, enc_hook=str.__str__)  # NumPy's strings, for example
-    if not fields.get("mix"):
-        fields.pop("mix", None)  # so that the first release can read the store too
+    fields = without_unused(
+        fields | {name: without_unused(fields[name]) for name in ("model", "options") if name in fields}
+    )
     return json.dumps(dict(sorted(fields.items(), key=lambda field: field[0] != "format")), indent=1) + "\n"
 
 

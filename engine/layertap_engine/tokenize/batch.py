@@ -1,14 +1,13 @@
 """Sort windows by length and pack them into batches, without padding."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, places, ranges
-from .rows import Rows
 from .tokens import Tokens
 from .windows import Windows
 
@@ -25,6 +24,8 @@ class PackedBatch:
     starts: Ints
     stops: Ints
     """Spans come in the order of their inputs."""
+    targets: Ints | None = None
+    """For scoring: each span is one token, and this is the id whose surprisal is wanted there."""
 
     def halves(self) -> Iterator[tuple["PackedBatch", Bools]]:
         """Each half of the inputs, and which spans are its own."""
@@ -32,58 +33,91 @@ class PackedBatch:
             offsets = self.offsets[first : last + 1]
             tokens, spans = slice(offsets[0], offsets[-1]), (offsets[0] <= self.starts) & (self.starts < offsets[-1])
             places = (bounds - offsets[0] for bounds in (offsets, self.starts[spans], self.stops[spans]))
-            yield PackedBatch(self.ids[tokens], self.positions[tokens], self.segments[tokens], *places), spans
+            batch = PackedBatch(self.ids[tokens], self.positions[tokens], self.segments[tokens], *places)
+            yield batch if self.targets is None else replace(batch, targets=self.targets[spans]), spans
 
 
 @dataclass(frozen=True)
-class Job:
-    """A batch, and the bookkeeping that travels beside it."""
+class Spans:
+    """Stretches of tokens to take from some windows, by their positions there."""
 
-    batch: PackedBatch
-    rows: Ints
-    """The row that each span belongs to. Where a row's two spans stay apart, twice that, and 1 more for the second."""
-    whole: Bools
-    """Whether the span is all of its row. A row that crosses into another window or text comes in pieces."""
-    tokens: int
-    """How many of the corpus's tokens the batch accounts for: overlap is not counted twice."""
+    windows: Ints
+    starts: Ints
+    stops: Ints
+    hidden: tuple[Ints, Ints] | None = None
+    """For each: the positions, from and up to, that are masked while it is taken."""
+    targets: Ints | None = None
 
 
-def pack_jobs(rows: Rows, chosen: slice, budget: int, least: int | None = None) -> Iterator[Job]:
-    """Jobs that compute the chosen rows, which they number from 0. The longest inputs come first."""
-    windows, stretches = rows.windows, rows.stretches
-    filled = rows.firsts[chosen] < rows.stops[chosen]
-    firsts, stops, span_rows = rows.firsts[chosen][filled], rows.stops[chosen][filled], np.nonzero(filled)[0]
+@dataclass(frozen=True)
+class Copies:
+    """A batch that is not yet written out. The masked copies of a chunk's windows would not fit in memory at once."""
 
-    # A piece is the part of one span that lies in one stretch.
-    first_stretches = stretches.owner(firsts)
-    n_pieces = stretches.owner(stops - 1) - first_stretches + 1
-    piece_spans, piece_stretches = owners(n_pieces), ranges(first_stretches, n_pieces)
-    whole = np.bincount(span_rows[piece_spans])[span_rows[piece_spans]] == 1
-    piece_rows = (np.flatnonzero(filled) if rows.apart else span_rows)[piece_spans]
-    piece_windows, origins = stretches.windows[piece_stretches], stretches.origins[piece_stretches]
-    piece_starts = np.maximum(firsts[piece_spans], stretches.bounds[piece_stretches]) - origins
-    piece_stops = np.minimum(stops[piece_spans], stretches.bounds[piece_stretches + 1]) - origins
+    tokens: Tokens
+    windows: Windows
+    members: Ints
+    """Each input's window."""
+    lengths: Ints
+    hidden: tuple[Ints, Ints, int]
+    """For each input, the positions that are masked; and the id that they get."""
+    counts: Ints
+    """Of each input's spans."""
+    starts: Ints
+    stops: Ints
+    targets: Ints | None
 
-    needed, piece_inputs = np.unique(piece_windows, return_inverse=True)
-    sources, _, offsets = inputs_of(rows.tokens, windows, needed)
-    originals = _first_copies(rows.tokens.ids[sources] + (rows.tokens.types[sources] << 32), offsets)
-    accounted = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
-    piece_inputs = originals[piece_inputs]
-    by_input, piece_counts = np.argsort(piece_inputs, kind="stable"), np.bincount(piece_inputs)
-    first_pieces = offsets_of(piece_counts)
-
-    distinct = np.unique(originals)
-    for group in longest_first(distinct, windows.lengths[needed[distinct]], budget, least):
-        sources, positions, offsets = inputs_of(rows.tokens, windows, needed[group])
-        pieces = by_input[ranges(first_pieces[group], piece_counts[group])]
-        shifts = np.repeat(offsets[:-1], piece_counts[group])
-        starts, stops = piece_starts[pieces] + shifts, piece_stops[pieces] + shifts
-        yield Job(
-            PackedBatch(rows.tokens.ids[sources], positions, rows.tokens.types[sources], offsets, starts, stops),
-            piece_rows[pieces],
-            whole[pieces],
-            int(accounted[group].sum()),
+    def batch(self) -> PackedBatch:
+        sources, positions, offsets = inputs_of(self.tokens, self.windows, self.members, self.lengths)
+        ids, (firsts, stops, mask_id) = self.tokens.ids[sources], self.hidden
+        ids[ranges(offsets[:-1] + firsts, stops - firsts)] = mask_id
+        shifts = np.repeat(offsets[:-1], self.counts)
+        return PackedBatch(
+            ids, positions, self.tokens.types[sources], offsets, self.starts + shifts, self.stops + shifts, self.targets
         )
+
+
+def hiding(spans: Spans, firsts: Ints, stops: Ints, tokens: Tokens, windows: Windows) -> Spans:
+    """With these positions masked, as far as they lie within the window's text or the span."""
+    lowest = np.minimum(spans.starts, tokens.lead)
+    highest = np.maximum(spans.stops, windows.lengths[spans.windows] - tokens.trail)
+    return replace(spans, hidden=(np.maximum(firsts, lowest), np.minimum(stops, highest)))
+
+
+def pack_spans(
+    tokens: Tokens,
+    windows: Windows,
+    spans: Spans,
+    budget: int,
+    least: int | None,
+    mask_id: int,
+    *,
+    causal: bool = False,
+) -> Iterator[tuple[Copies, Ints, int]]:
+    """Each batch, which of the spans it has, and how many tokens it accounts for. The longest inputs come first.
+
+    Equal inputs run once. A `causal` one ends with its last span.
+    """
+    needed, span_windows = np.unique(spans.windows, return_inverse=True)
+    sources, _, offsets = inputs_of(tokens, windows, needed)
+    originals = _first_copies(tokens.ids[sources] + (tokens.types[sources] << 32), offsets)
+    accounted = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
+
+    hidden_firsts, hidden_stops = spans.hidden or np.zeros((2, len(span_windows)), np.int64)
+    radix = 1 + int(hidden_stops.max(initial=0))
+    keys = (originals[span_windows] * radix + hidden_firsts) * radix + hidden_stops
+    by_input = np.argsort(keys, kind="stable")
+    bounds = np.append(np.flatnonzero(np.diff(keys[by_input], prepend=-1)), len(keys))
+    leaders, counts = by_input[bounds[:-1]], np.diff(bounds)
+    members = originals[span_windows[leaders]]
+    lengths = np.maximum.reduceat(spans.stops[by_input], bounds[:-1]) if causal else windows.lengths[needed[members]]
+    for group in longest_first(np.arange(len(leaders)), lengths, budget, least):
+        own, hidden = (
+            by_input[ranges(bounds[group], counts[group])],
+            (hidden_firsts[leaders[group]], hidden_stops[leaders[group]], mask_id),
+        )
+        taken = spans.starts[own], spans.stops[own], None if spans.targets is None else spans.targets[own]
+        copies = Copies(tokens, windows, needed[members[group]], lengths[group], hidden, counts[group], *taken)
+        yield copies, own, int(accounted[members[group]].sum())
 
 
 def longest_first(inputs: Ints, lengths: Ints, budget: int, least: int | None = None) -> Iterator[Ints]:
@@ -105,9 +139,12 @@ def _first_copies(ids: Ints, offsets: Ints) -> Ints:
     )
 
 
-def inputs_of(tokens: Tokens, windows: Windows, members: Ints) -> tuple[Ints, Ints, Ints]:
-    """The tokens, positions and offsets of some windows, each wrapped in its record's special tokens."""
-    lengths = windows.lengths[members]
+def inputs_of(tokens: Tokens, windows: Windows, members: Ints, lengths: Ints | None = None) -> tuple[Ints, Ints, Ints]:
+    """The tokens, positions and offsets of some windows, each wrapped in its record's special tokens.
+
+    `lengths` cuts them short.
+    """
+    lengths = windows.lengths[members] if lengths is None else lengths
     positions, window = places(lengths), members[owners(lengths)]
     from_end = positions - windows.lengths[window]
     record = windows.records[window]

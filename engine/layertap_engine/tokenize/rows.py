@@ -15,7 +15,7 @@ from .align import Alignment
 from .rearrange import alone, shuffled
 from .tokenizer import Tokenizer
 from .tokens import Tokens
-from .units import sentence_units, span_units, token_units, word_units
+from .units import sentence_units, span_units, text_runs, token_units, word_units
 from .windows import Stretches, Windows
 
 
@@ -28,6 +28,8 @@ class Rows:
     firsts: Ints
     """(rows, spans): a row pools the tokens from each first up to its stop."""
     stops: Ints
+    extents: tuple[Ints, Ints]
+    """Like those two, of all the tokens that a row stands for, whichever it pools."""
     apart: bool
     """Whether a row's two spans are laid side by side, and not pooled together."""
     stretches: Stretches
@@ -35,6 +37,7 @@ class Rows:
     tokens: Tokens
     """What the windows are cut from."""
     windows: Windows
+    alignment: Alignment
     counts: dict[str, int]
 
 
@@ -129,14 +132,20 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
         last = np.where(filled, stops - 1, 0).max(axis=1, keepdims=True)
         firsts = np.hstack({"first": [first], "last": [last], "endpoints": [first, last]}[options.pool])
         stops = firsts + valid[:, None]
-    if units.kept is not None:
-        table, firsts, stops = table.filter(units.kept), firsts[units.kept], stops[units.kept]
+    extents = text_runs(tokens) if options.unit == "sentence" else (units.firsts, units.stops)
+    if (kept := units.kept) is not None:
+        table, firsts, stops, extents = (
+            table.filter(kept),
+            firsts[kept],
+            stops[kept],
+            (extents[0][kept], extents[1][kept]),
+        )
 
     counts = {"records": len(block), "rows": len(table), "tokens": len(tokens.ids), "windowed": 0, "truncated": 0}
     counts["truncated" if options.long == "truncate" else "windowed"] = long
     counts["windowed"] *= "context" not in options.ablate
     counts |= _word_counts(block, tokens, alignment, tokenizer)
-    return Rows(table, firsts, stops, options.pool == "endpoints", stretches, fed, windows, counts)
+    return Rows(table, firsts, stops, extents, options.pool == "endpoints", stretches, fed, windows, alignment, counts)
 
 
 def _word_counts(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:

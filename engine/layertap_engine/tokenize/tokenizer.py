@@ -1,7 +1,7 @@
-"""A model's tokenizer, set never to pad, truncate, or obey a control token that is typed in the text."""
+"""A model's tokenizer, set never to pad or truncate. A control token that is typed in the text is only text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
+from tokenizers import normalizers
 
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners, ranges
@@ -26,14 +27,19 @@ class _Template:
 
 
 class Tokenizer:
-    def __init__(self, inner: tokenizers.Tokenizer) -> None:
-        """Takes `inner` over."""
+    def __init__(
+        self, inner: tokenizers.Tokenizer, roles: Mapping[str, str | None] | None = None, feed: bool = False
+    ) -> None:
+        """Takes `inner` over. `roles` names its bos, eos and mask tokens. With `feed`, typed control tokens count."""
         inner.no_padding()
         inner.no_truncation()
-        inner.encode_special_tokens = True
+        inner.encode_special_tokens = not feed
         if getattr(inner.model, "dropout", None):
             inner.model.dropout = None
-        self._inner = inner
+        self._inner, self._feed = inner, feed
+        self.roles = {
+            role: token for role, token in (roles or {}).items() if token and inner.token_to_id(token) is not None
+        }
         self._templates = {paired: _template(inner, paired) for paired in (False, True)}
         self._control = {
             number: token.content for number, token in inner.get_added_tokens_decoder().items() if token.special
@@ -43,13 +49,40 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The library's own pickle forgets that control tokens are text."""
-        return type(self), (self._inner,)
+        return type(self), (self._inner, self.roles, self._feed)
+
+    def variant(self, *, feed: bool, lowercase: bool) -> "Tokenizer":
+        if not (feed or lowercase):
+            return self
+        inner = tokenizers.Tokenizer.from_str(self.to_json())
+        if lowercase:
+            inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [inner.normalizer])])
+        return Tokenizer(inner, self.roles, feed)
+
+    def id_of(self, role: str) -> int | None:
+        return int(self._inner.token_to_id(self.roles[role])) if role in self.roles else None
+
+    @property
+    def start_id(self) -> int | None:
+        """What a causal model reads before a text. Some have one token for both ends."""
+        return self.id_of("bos" if "bos" in self.roles else "eos")
+
+    @property
+    def fed_tokens(self) -> list[str]:
+        """The control tokens that can be typed."""
+        return list(self._control.values()) if self._feed else []
+
+    @cached_property
+    def spaced_ids(self) -> Ints:
+        """Of the tokens that begin with a space, as byte pairs and SentencePiece write it."""
+        vocabulary = self._inner.get_vocab().items()
+        return np.array(sorted(number for token, number in vocabulary if token.startswith(("Ġ", "▁", " "))), np.int64)
 
     @property
     def largest_id(self) -> int:
         """Of the tokens that can occur. A pad token that was added and never embedded does no harm."""
         used = {number for template in self._templates.values() for ids in template.ids for number in ids}
-        unused = self._control.keys() - used - {self.unknown_id}
+        unused = set() if self._feed else self._control.keys() - used - {self.unknown_id}
         return next(number for number in reversed(range(self._inner.get_vocab_size())) if number not in unused)
 
     @property
@@ -96,8 +129,9 @@ class Tokenizer:
         """Whether what lies between two spaces always gets the same tokens. Only BERT's own kind is sure to."""
         inner = self._inner
         return (
-            isinstance(inner.model, tokenizers.models.WordPiece)
-            and isinstance(inner.normalizer, tokenizers.normalizers.BertNormalizer)
+            not self._feed
+            and isinstance(inner.model, tokenizers.models.WordPiece)
+            and isinstance(inner.normalizer, normalizers.BertNormalizer)
             and isinstance(inner.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
             and all(token.special for token in inner.get_added_tokens_decoder().values())
         )
@@ -125,9 +159,13 @@ class Tokenizer:
         """Each text's length, and the ids and spans of all."""
         encodings = (inner or self._inner).encode_batch(texts, add_special_tokens=False)
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
-        if inner is None and any(
-            number != self.unknown_id or any(self._control[number] in text for text in texts)
-            for number in np.intersect1d(ids, list(self._control)).tolist()
+        if (
+            inner is None
+            and not self._feed
+            and any(
+                number != self.unknown_id or any(self._control[number] in text for text in texts)
+                for number in np.intersect1d(ids, list(self._control)).tolist()
+            )
         ):
             return self._encode(texts, self._defused)
         offsets = chain.from_iterable(encoding.offsets for encoding in encodings)

@@ -45,6 +45,14 @@ class Tokens:
     def special(self) -> Bools:
         return np.asarray(self.kinds % 2 == 0)
 
+    def started(self, start_id: int) -> "Tokens":
+        """With a special token before each record, where there was none."""
+        firsts, runs = self.offsets[:-1], self.runs.copy()
+        runs[:, LEAD] = 1
+        others = (np.insert(values, firsts, 0) for values in (self.types, self.starts, self.ends, self.segments))
+        types, starts, ends, segments = others
+        return Tokens(np.insert(self.ids, firsts, start_id), types, starts, ends, segments, runs, 1, self.trail)
+
     def truncated(self, max_length: int) -> "Tokens":
         """A pair loses tokens from its longer text first, as in transformers."""
         runs, first, second = self.runs.copy(), self.runs[:, FIRST], self.runs[:, SECOND]

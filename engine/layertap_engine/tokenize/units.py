@@ -20,7 +20,7 @@ from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, ranges
 from .align import Alignment
 from .tokenizer import Tokenizer
-from .tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
+from .tokens import FIRST, SECOND, Tokens
 
 
 @dataclass(frozen=True)
@@ -91,15 +91,18 @@ def token_units(
     )
 
 
-def sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> Units:
+def text_runs(tokens: Tokens) -> tuple[Ints, Ints]:
+    """(records, 2): where each of a record's two texts starts, and where it stops."""
     bounds = offsets_of(tokens.runs.ravel())
-    firsts, stops = bounds[:-1].reshape(-1, 5), bounds[1:].reshape(-1, 5)
+    return bounds[:-1].reshape(-1, 5)[:, [FIRST, SECOND]], bounds[1:].reshape(-1, 5)[:, [FIRST, SECOND]]
+
+
+def sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> Units:
+    firsts, stops = tokens.offsets[:-1, None], tokens.offsets[1:, None]
     if options.pool == "cls":
-        firsts, stops = firsts[:, [LEAD]], firsts[:, [LEAD]] + 1
+        stops = firsts + 1
     elif options.special == "drop":
-        firsts, stops = firsts[:, [FIRST, SECOND]], stops[:, [FIRST, SECOND]]
-    else:
-        firsts, stops = firsts[:, [LEAD]], stops[:, [TRAIL]]
+        firsts, stops = text_runs(tokens)
     ends = text_lengths(block)[:, 0]
     columns = {name: block[name] for name in block.schema.names if name not in OWN_COLUMNS}
     zeros = np.zeros_like(ends)

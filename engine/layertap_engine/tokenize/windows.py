@@ -29,7 +29,8 @@ class Windows:
     """Window w owns the tokens from owned[w] up to owned[w + 1]."""
 
     @classmethod
-    def cut(cls, tokens: Tokens, max_length: int) -> Self:
+    def cut(cls, tokens: Tokens, max_length: int, *, earliest: bool = False) -> Self:
+        """With `earliest`, a token is owned by the first window that has it, where it has the most before it."""
         room = max_length - tokens.lead - tokens.trail
         stride = max(1, room // 2)
         excess = np.maximum(tokens.lengths - max_length, 0)
@@ -37,6 +38,7 @@ class Windows:
         records, nth = owners(counts), places(counts)
         shifts = np.minimum(nth * stride, excess[records])
         halfway = tokens.lead + ((nth - 1) * stride + shifts + room + 1) // 2  # between this centre and the last
+        halfway = tokens.lead + (nth - 1) * stride + room if earliest else halfway
         firsts = tokens.offsets[records]
         owned = np.append(firsts + np.where(nth == 0, 0, halfway), len(tokens.ids))
         return cls(records, firsts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)

@@ -213,5 +213,8 @@ def _time(extractor: Extractor, texts: list[str]) -> tuple[float, int]:
 def _flops(network: Network, depth: int, lengths: Ints) -> float:
     """Two for each multiply and add, in the linear layers and in attention's two products."""
     weights = sum(np.prod(w.weight.shape) for block in network.blocks[:depth] for w in block.linears)
-    pairs = (lengths * np.minimum(lengths, network.max_length)).sum()
-    return float(2.0 * weights * lengths.sum() + 4.0 * depth * network.width * pairs)
+    attentions = (block.attention for block in network.blocks[:depth])
+    seen = ((one.width, network.max_length if one.window is None else 2 * one.window + 1) for one in attentions)
+    return float(
+        2.0 * weights * lengths.sum() + sum(4.0 * width * lengths @ np.minimum(lengths, keys) for width, keys in seen)
+    )

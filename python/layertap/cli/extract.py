@@ -11,6 +11,7 @@ from layertap.stores.flags import InfoFlags
 from layertap_engine.config.ablations import SEEDED
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
+from layertap_engine.config.options import without_unused
 from .flags import command
 from .show import show_json, table
 from .startup import load_engine
@@ -62,7 +63,10 @@ def _show(info: "layertap.Info") -> None:
     filters = [f"--{name} {_few(values)}" for name in ("words", "where") if (values := options[name])]
     vectors = "statistics only" if options["no_vectors"] else options["dtype"]
     unmeasured = "checked by each worker" if (info.device, options["precision"]) == ("cuda", "fast") else "float32"
-    settings = ("pool", "special", "word_rule", "long", "max_length", "precision")
+    settings: tuple[str, ...] = ("pool", "special", "word_rule", "long", "max_length", "precision")
+    settings += tuple(
+        name for name in ("recipe", "score", "boundary", "control_tokens") if name in without_unused(options)
+    )
     lines = {
         "store": f"{info.path} ({state})",
         "files": f"{filesize.decimal(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
@@ -71,7 +75,8 @@ def _show(info: "layertap.Info") -> None:
         "back end": f"{info.backend} on {info.device}, "
         + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else unmeasured),
         "products": ", ".join(f"{n} on the {rung} rung" for rung, n in Counter((info.mix or {}).values()).items()),
-        "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings),
+        "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings)
+        + " --mask" * options["mask"],
         "ablated": _few(options["ablate"])
         + f" (seed {options['seed']})" * any(one in SEEDED for one in options["ablate"]),
         "filters": " ".join(filters),

@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.stores.store import view_of
 from layertap.views.choices import Combine
-from layertap_engine.config.choices import Device, Long, PathLike, Pool, Precision, Special
+from layertap_engine.config.choices import Device, Long, PathLike, Pool, Precision, RecipeName, Special
 from layertap_engine.config.declare import flag, like, takes
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers
@@ -30,6 +30,8 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     It learns nothing. The model is loaded on first use, and is not pickled.
     """
 
+    recipe: RecipeName | None = None  # for those that the first release pickled
+
     @takes(VectorizerFlags)
     def __init__(
         self,
@@ -40,6 +42,7 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         combine: Combine = VectorizerFlags.combine,
         pool: Pool = VectorizerFlags.pool,
         special: Special = VectorizerFlags.special,
+        recipe: RecipeName | None = VectorizerFlags.recipe,
         long: Long = VectorizerFlags.long,
         max_length: int | None = VectorizerFlags.max_length,
         precision: Precision = VectorizerFlags.precision,
@@ -49,7 +52,7 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         """The keywords mean what they do for `extract`."""
         self.model, self.revision, self.layers, self.combine = model, revision, layers, combine
         self.pool, self.special, self.long, self.max_length = pool, special, long, max_length
-        self.precision, self.device, self.threads = precision, device, threads
+        self.recipe, self.precision, self.device, self.threads = recipe, precision, device, threads
 
     def fit(self, X: object = None, y: object = None) -> Self:
         """Ignores `X` and `y`."""

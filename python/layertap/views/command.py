@@ -22,7 +22,7 @@ def extract_command(request: Request, changes: dict[str, object]) -> str:
         "dtype": None if (options.dtype == "float32") == (options.precision == "exact") else options.dtype,
     }
     if "unit" in changes:  # whatever asks for a unit reads vectors too
-        keywords |= {"no_vectors": None, "spans": None} | (
+        keywords |= dict.fromkeys(["no_vectors", "spans", "recipe", "boundary"]) | (
             {"pool": None} if options.pool in ("cls", "endpoints") else {}
         )
         keywords |= {"where": None} if options.spans else {}  # it may name a span's field

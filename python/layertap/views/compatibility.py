@@ -26,7 +26,7 @@ def check_alike(views: Sequence[View]) -> None:
             found.append(f"width ({first.model.width} and {view.model.width})")
         if random_seed(view) != random_seed(first):
             found.append("--ablate weights, or its --seed")
-        for option in ("unit", "pool", "special"):
+        for option in ("unit", "pool", "special", "recipe"):
             if (ours := getattr(first.options, option)) != (theirs := getattr(view.options, option)):
                 found.append(f"--{option} ({ours} and {theirs})")
         if found:
@@ -36,6 +36,8 @@ def check_alike(views: Sequence[View]) -> None:
 
 def warn_of_ablations(first: View, second: View) -> None:
     """Fitting on one and testing on the other may be the experiment, so it is allowed."""
+    if first.options.mask != second.options.mask:
+        log.warning("Only one of %s and %s was made with --mask.", first.name, second.name)
     if first.options.ablate != second.options.ablate:
         ours, theirs = (",".join(one.options.ablate) or "nothing" for one in (first, second))
         log.warning("%s ablates %s, and %s ablates %s.", first.name, ours, second.name, theirs)

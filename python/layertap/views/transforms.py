@@ -56,7 +56,7 @@ class TransformSpec:
         source.resolve(layers)
         if self.count and self.count > (most := view.width - (self.kind != "whiten")):
             raise InputError(f"--transform {self} is too much for vectors of width {view.width}. Give at most {most}.")
-        for option in ("unit", "pool", "special"):
+        for option in ("unit", "pool", "special", "recipe"):
             if (theirs := getattr(source.options, option)) != (ours := getattr(view.options, option)):
                 log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
         warn_of_ablations(source, view)

@@ -8,6 +8,7 @@ import functools
 from dataclasses import replace
 
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
+from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Mix, Options
 from layertap_engine.models.model import Model
 from layertap_engine.tokenize.batch import PackedBatch
@@ -25,7 +26,7 @@ NATIVE = Abilities(
 
 
 class NativeBackend:
-    name = "native"
+    name: BackendName = "native"
 
     def __init__(self, weights: NativeWeights, variant: Variant, options: Options) -> None:
         self.weights, self.variant = weights, variant
@@ -44,7 +45,10 @@ class NativeModel:
         self._model, self.variant = model, fastest_variant(model.network)
         self.exact = float_weights(model)
         self._statistics = functools.cache(lambda: calibrate(model, self.exact, self.variant, threads))
-        self._fastest = packed_products(model, list(model.network.products), None, self._statistics)
+        body = list(replace(model.network, head=None).products)
+        self._fastest = packed_products(model, body, None, self._statistics)
+        if head := [name for name in model.network.products if name not in body]:
+            self._fastest |= packed_products(model, head, None, self._statistics)
 
     def weights(self, mix: Mix) -> NativeWeights:
         packed = dict(self._fastest)

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from layertap_engine.config.taps import Tap
+from layertap_engine.config.taps import SCORE, Tap
 from layertap_engine.corpus.sample import calibrating_texts
+from layertap_engine.models.ablated import with_every_part
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import log
 from layertap_engine.tokenize.batch import PackedBatch
@@ -32,17 +33,17 @@ class _Observing(NativeOps):
 def calibrate(model: Model, exact: NativeWeights, variant: Variant, threads: int) -> ChannelStatistics:
     """With every head and position, so that ablations share the result. Our own kernels give it on any processor."""
     network = model.network
-    blocks = tuple(replace(block, uniform_heads=(), zero_heads=()) for block in network.blocks)
-    intact = replace(
-        exact, network=replace(network, blocks=blocks, embeddings=replace(network.embeddings, positioned=True))
-    )
+    intact = replace(exact, network=with_every_part(network))
+    tap = Tap(SCORE if network.head else "layer", network.depth)
 
     def observe(texts: list[str]) -> tuple[int, dict[str, Doubles]]:
         tokens = model.tokenizer(texts, special=True).truncated(network.max_length)
         each = np.arange(len(tokens.ids))
-        batch = PackedBatch(tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, each, each + 1)
+        batch = PackedBatch(
+            tokens.ids, places(tokens.lengths), tokens.types, tokens.offsets, each, each + 1, tokens.ids
+        )
         with np.errstate(all="ignore"):
-            (ops := _Observing(intact, variant, batch)).run([Tap("layer", network.depth)])
+            (ops := _Observing(intact, variant, batch)).run([tap])
         return len(each), ops.sums
 
     def statistics() -> Named:
@@ -55,4 +56,4 @@ def calibrate(model: Model, exact: NativeWeights, variant: Variant, threads: int
                 found = np.array([mean, np.maximum(squares - mean**2, 0)], np.float32)
             yield name, found if np.isfinite(found).all() else np.zeros_like(found)
 
-    return cached_arrays(model, "statistics", statistics)
+    return cached_arrays(model, f"statistics-{tap.site}", statistics)

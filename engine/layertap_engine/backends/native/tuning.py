@@ -42,7 +42,7 @@ def fastest_variant(network: Network) -> Variant:
 
 
 def _shapes(network: Network) -> list[tuple[int, ...]]:
-    return [w.weight.shape for w in network.blocks[0].linears[3:]]
+    return [product[-1].weight.shape for product in network.blocks[0].products.values()][1:]
 
 
 def sample_products(network: Network) -> Callable[[Variant], int]:

@@ -1,7 +1,7 @@
 """A model's weights as the native kernels take them: padded, quantised and packed once, then cached and mapped."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from layertap_engine.backends.cache import cached_file, model_key
 from layertap_engine.config.options import Rung
 from layertap_engine.models.model import Model
-from layertap_engine.models.network import Linear, Network, Tensor
+from layertap_engine.models.network import Network
+from layertap_engine.models.weights import Linear, Tensor
 from layertap_kernels.arrays import Floats
 from layertap_kernels.buffers import pad_columns
 from layertap_kernels.operands import FLOAT_BLOCK, Operands, identity, pack_weights
 from layertap_kernels.quantise import BLOCK, GROUP
+from layertap_kernels.ragged import offsets_of
 from .array_file import map_arrays, write_arrays
 
 BLOCKS: dict[Rung | None, int | None] = {None: BLOCK, "fine": 256, "float32": None}
@@ -60,13 +62,12 @@ class NativeWeights:
 def float_weights(model: Model) -> NativeWeights:
     """For a pass or two in float32, without a second copy of the model."""
 
-    def tables() -> Named:
-        network, embeddings = model.network, model.network.embeddings
-        tensors = [embeddings.words, embeddings.positions, embeddings.segments, *(w.weight for w in network.norms)]
-        for tensor in filter(None, [*tensors, *(w.bias for w in network.norms)]):
-            yield tensor.name, pad_columns(tensor.load(), GROUP)
+    def padded(tensors: Iterable[Tensor]) -> Named:
+        return ((tensor.name, pad_columns(tensor.load(), GROUP)) for tensor in tensors)
 
-    return NativeWeights(model.network, cached_arrays(model, "tables", tables), {})
+    network = model.network
+    tables = cached_arrays(model, "tables", lambda: padded(replace(network, head=None).tables))
+    return NativeWeights(network, tables | dict(padded(one for one in network.tables if one.name not in tables)), {})
 
 
 def packed_products(
@@ -87,7 +88,7 @@ def packed_products(
         operands = [Operands(*(found[f"{name} {n} {field}"] for field in Operands._fields)) for n in range(count)]
         return Packed(operands, found[f"{name} bias"], found[f"{name} affine"])
 
-    found = cached_arrays(model, f"{rung}-{names[0]}" if rung else "weights", arrays)
+    found = cached_arrays(model, f"{rung or 'weights'}-{names[0]}", arrays)
     return {name: read(name) for name in names}
 
 
@@ -101,17 +102,18 @@ def _pack(linears: Sequence[Linear], block: int | None, statistics: Floats | Non
     Each channel's mean moves into the bias. Each channel is then scaled, and its weights the other way, until the two
     are equally large. The floors keep a channel that was quiet in the sample from being blown up.
     """
-    outputs, inputs = linears[0].weight.shape
-    weight = np.concatenate([np.pad(w.weight.load(), [(0, -outputs % GROUP), (0, -inputs % GROUP)]) for w in linears])
-    bias = np.concatenate([pad_columns(w.bias.load(), GROUP) for w in linears])
+    inputs, bounds = linears[0].weight.shape[1], offsets_of([w.outputs + -w.outputs % GROUP for w in linears])
+    weight, bias = np.zeros((bounds[-1], inputs + -inputs % GROUP), np.float32), np.zeros(bounds[-1], np.float32)
+    for w, first in zip(linears, bounds, strict=False):
+        weight[first : first + w.outputs, :inputs] = w.weight.load()
+        bias[first : first + w.outputs] = w.bias.load() if w.bias else 0
     if not block or statistics is None:
         return Packed(pack_weights(weight, block), bias, identity(weight.shape[1]))
     mean, variance = statistics
     ratio = _floored(np.square(weight).sum(axis=0), _WEIGHT_FLOOR, inputs) / _floored(variance, _INPUT_FLOOR, inputs)
     scale, moved = np.sqrt(np.sqrt(ratio)), (weight * mean).sum(axis=1, dtype=np.float64)
-    return Packed(
-        pack_weights(weight / scale, block), (bias + moved).astype(np.float32), np.stack([scale, -mean * scale])
-    )
+    weight /= scale
+    return Packed(pack_weights(weight, block), (bias + moved).astype(np.float32), np.stack([scale, -mean * scale]))
 
 
 def _floored(squares: Floats, floor: float, count: int) -> Floats:

@@ -7,7 +7,8 @@ from typing import Any
 
 from layertap_engine.backends.cache import cached_file, key_of, model_key
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
-from layertap_engine.config.taps import Tap, taps_of
+from layertap_engine.config.choices import BackendName
+from layertap_engine.config.taps import SCORE, Tap
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import log
 from layertap_engine.tokenize.batch import PackedBatch
@@ -19,7 +20,7 @@ WEIGHTS = "weights.bin"
 
 
 class OnnxBackend:
-    name = "onnx"
+    name: BackendName = "onnx"
 
     def __init__(self, model: Model, taps: Sequence[Tap], *, maximum: bool) -> None:
         folder, graph = _cached_graph(model, taps)
@@ -34,6 +35,8 @@ class OnnxBackend:
             "token_type_ids": batch.segments,
             "offsets": batch.offsets,
         }
+        if batch.targets is not None:
+            return list(self._session.run(self._names, inputs | {"scored": batch.starts, "targets": batch.targets}))
         states = self._session.run(self._names, inputs)
         return [pool(layer, batch.starts, batch.stops, maximum=self._maximum) for layer in states]
 
@@ -68,13 +71,14 @@ def _cached_graph(model: Model, taps: Sequence[Tap]) -> tuple[Path, Path]:
         from .graph import trace
 
         log.info("Exporting %s to ONNX. This happens once.", model.card.name)
-        trace(model.network, taps_of([model.network.depth]), WEIGHTS).write_weights(path)
+        trace(model.network, [last], WEIGHTS).write_weights(path)
 
     def write_graph(path: Path) -> None:
         from .graph import trace
 
         trace(model.network, taps, WEIGHTS).write_graph(path)
 
-    key, graph = f"onnx/{model_key(model)}", f"graph-{key_of(model.network.ablations, list(taps))}.onnx"
+    last = Tap(SCORE if model.network.head else "layer", model.network.depth)
+    key, graph = f"onnx/{model_key(model)}-{last.site}", f"graph-{key_of(model.network.ablations, list(taps))}.onnx"
     weights = cached_file(f"{key}/{WEIGHTS}", write_weights)
     return weights.parent, cached_file(f"{key}/{graph}", write_graph)

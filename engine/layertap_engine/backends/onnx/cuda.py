@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, model_key
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of, results_of
+from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import taps_of
 from layertap_engine.models.model import Model
@@ -29,13 +30,18 @@ _REINSTALL = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxru
 
 
 class OnnxRunner:
-    name, packed = "onnx", False
+    name: BackendName = "onnx"
+    packed = False
 
     def __init__(self, model: Model, options: Options, gpu: int, *, half: bool) -> None:
         def write_weights(path: Path) -> None:
             whole = trace_for_cuda(model.network, taps_of([model.network.depth]), options, WEIGHTS, half=half)
             whole.write_weights(path)
 
+        network = model.network
+        if network.head or any(block.attention.is_biased(options.max_length) for block in network.blocks):
+            what = "--score" if network.head else f"the window or the relative bias of {model.card.name}"
+            raise InputError(f"On a GPU, --backend onnx cannot compute {what}. Use --backend torch, or --device cpu.")
         check_runtime()
         folder = cached_file(f"onnx/{model_key(model)}-cuda{16 if half else 32}/{WEIGHTS}", write_weights).parent
         graph = trace_for_cuda(model.network, options.taps, options, WEIGHTS, half=half).serialise()

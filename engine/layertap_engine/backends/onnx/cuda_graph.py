@@ -6,13 +6,16 @@ Every index comes in as an input. A node that worked one out would be placed on 
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, helper
 
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import Tap, by_width
+from layertap_engine.models.attention import Rotary, SelfAttention
 from layertap_engine.models.forward import Forward
-from layertap_engine.models.network import Activation, Linear, Network, Norm
+from layertap_engine.models.network import Activation, Network
+from layertap_engine.models.weights import Linear, Norm
 from layertap_kernels.arrays import Floats
+from .builder import GraphBuilder
 from .graph import OnnxOps
 
 _INPUTS: dict[str, tuple[int, list[str | int]]] = {
@@ -35,8 +38,8 @@ _INPUTS: dict[str, tuple[int, list[str | int]]] = {
 class CudaOps(OnnxOps):
     """With `half`, products and attention are float16. The residual stream and its norms stay float32."""
 
-    def __init__(self, width: int, data_file: str, *, half: bool, maximum: bool) -> None:
-        super().__init__(width, data_file)
+    def __init__(self, network: Network, data_file: str, *, half: bool, maximum: bool) -> None:
+        super().__init__(network, data_file)
         self._half, self._maximum = half, maximum
         self._product_type = np.dtype("<f2" if half else "<f4")
         self._halves: set[str] = set()
@@ -56,16 +59,25 @@ class CudaOps(OnnxOps):
     def norm(self, x: str, w: Norm) -> str:
         return super().norm(self._cast(x, half=False), w)
 
-    def attention(self, query: str, key: str, value: str, heads: int, causal: bool) -> str:
-        if not causal:
+    def gate(self, gates: str, x: str, activation: Activation) -> str:
+        return self._as_product(super().gate(gates, x, activation))
+
+    def norm_heads(self, x: str, w: Norm, heads: int) -> str:
+        return self._narrowed(super().norm_heads(self._cast(x, half=False), w, heads))
+
+    def rotate(self, x: str, rotary: Rotary, heads: int, head_width: int) -> str:
+        return self._narrowed(super().rotate(self._cast(x, half=False), rotary, heads, head_width))
+
+    def attention(self, query: str, key: str, value: str, attention: SelfAttention) -> str:
+        key, value = (self._for_every_head(x, attention) for x in (key, value))
+        settings = {"domain": "com.microsoft", "num_heads": attention.heads, "scale": attention.scale}
+        if not attention.causal:
             inputs = query, key, value, "", "token_offset", "offsets"
-            return self._as_product(
-                self._node("PackedMultiHeadAttention", *inputs, domain="com.microsoft", num_heads=heads)
-            )
+            return self._as_product(self._node("PackedMultiHeadAttention", *inputs, **settings))
         # The packed operator cannot be causal. The grid's padding is on the right, where a causal model does not look.
         grids = (self._node("Gather", x, "to_grid") for x in (query, key, value))
-        grid = self._node("MultiHeadAttention", *grids, domain="com.microsoft", num_heads=heads, unidirectional=1)
-        flat = self._node("Reshape", grid, self._constant([-1, self._width]))
+        grid = self._node("MultiHeadAttention", *grids, unidirectional=1, **settings)
+        flat = self._node("Reshape", grid, self._constant([-1, attention.width]))
         return self._as_product(self._node("Gather", flat, "from_grid"))
 
     def tap(self, name: str, x: str, width: int) -> None:
@@ -90,17 +102,16 @@ class CudaOps(OnnxOps):
         sums = [shift := node("Gather", rows, constant([0]), axis=1)]
         for values in (node("Sub", rows, shift), node("Div", rows, node("Max", norms, constant(1e-30)))):
             sums += [total(values, 1), total(node("Mul", values, values), 1)]
-        self._output(f"sums from {first}", node("Concat", *sums, axis=1), TensorProto.FLOAT, None)
-        self._output(f"norms from {first}", node("Squeeze", norms, constant([2])), TensorProto.FLOAT, None)
-        self._output(f"pieces from {first}", node("Gather", pooled, "pieces", axis=1), TensorProto.FLOAT, None)
+        self.graph.output(f"sums from {first}", node("Concat", *sums, axis=1), TensorProto.FLOAT, None)
+        self.graph.output(f"norms from {first}", node("Squeeze", norms, constant([2])), TensorProto.FLOAT, None)
+        self.graph.output(f"pieces from {first}", node("Gather", pooled, "pieces", axis=1), TensorProto.FLOAT, None)
         if not options.no_vectors:
             half = options.dtype == "float16"
             kind = TensorProto.FLOAT16 if half else TensorProto.FLOAT
-            self._output(f"vectors from {first}", self._cast(rows, half=half), kind, None)
+            self.graph.output(f"vectors from {first}", self._cast(rows, half=half), kind, None)
 
-    def _inputs(self) -> list[ValueInfoProto]:
-        used = {name for node in self._nodes for name in node.input}
-        return [helper.make_tensor_value_info(name, *kind) for name, kind in _INPUTS.items() if name in used]
+    def _narrowed(self, x: str) -> str:
+        return self._as_product(self._cast(x, half=self._half))
 
     def _as_product(self, x: str) -> str:
         if self._half:
@@ -115,9 +126,13 @@ class CudaOps(OnnxOps):
         return self._casts[x]
 
 
-def trace_for_cuda(network: Network, taps: Sequence[Tap], options: Options, data_file: str, *, half: bool) -> CudaOps:
-    ops = CudaOps(network.width, data_file, half=half, maximum=options.pool == "max")
+def trace_for_cuda(
+    network: Network, taps: Sequence[Tap], options: Options, data_file: str, *, half: bool
+) -> GraphBuilder:
+    ops = CudaOps(network, data_file, half=half, maximum=options.pool == "max")
     Forward(ops, network, taps).run()
     for alike in by_width(taps):
         ops.finish(alike, options)
-    return ops
+    used = ops.graph.used
+    ops.graph.inputs = [helper.make_tensor_value_info(name, *kind) for name, kind in _INPUTS.items() if name in used]
+    return ops.graph

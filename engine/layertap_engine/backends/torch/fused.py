@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from triton import next_power_of_2
 
-from layertap_engine.models.network import Norm
+from layertap_engine.models.attention import Rotary, SelfAttention
+from layertap_engine.models.weights import Norm
 from .ops import Matrix, TorchOps
-from .triton_kernels import add_and_normalise, attend, pool_and_measure
+from .triton_kernels import add_and_normalise, attend, pool_and_measure, rotate
 
 SHORT = 64
 """Up to this mean length, FlashAttention's tiles are mostly padding."""
@@ -40,18 +41,35 @@ class FusedOps(TorchOps):
             terms = x.values, None
         out = torch.empty_like(terms[0], dtype=torch.float32)
         narrow = None if self._weights.dtype == out.dtype else torch.empty_like(out, dtype=self._weights.dtype)
-        (tokens, width), tables = out.shape, (self._tables[w.weight], self._tables[w.bias])
-        add_and_normalise[tokens,](*terms, *tables, w.epsilon, total, out, narrow, width, next_power_of_2(width))
+        (tokens, width), tables = out.shape, (self._tables[w.weight], w.bias and self._tables[w.bias])
+        add_and_normalise[tokens,](
+            *terms, *tables, w.epsilon, total, out, narrow, width, next_power_of_2(width), w.centred
+        )
         return Matrix(out, narrow)
 
-    def attention(self, query: Matrix, key: Matrix, value: Matrix, heads: int, causal: bool) -> Matrix:
-        offsets, matrices = self._indices["offsets"], [x.values for x in (query, key, value)]
-        inputs, (tokens, width) = len(offsets) - 1, query.values.shape
-        if "to_grid" in self._indices or tokens > SHORT * inputs or self._batch.longest > 8 * SHORT:
-            return super().attention(query, key, value, heads, causal)
-        out, head, strides = query.values.new_empty(tokens, width), width // heads, (x.stride(0) for x in matrices)
-        shape = heads, head, max(16, next_power_of_2(head)), causal, _TILE
-        attend[inputs * heads,](*matrices, out, offsets, *strides, head**-0.5, *shape, num_warps=2)
+    def rotate(self, x: Matrix, rotary: Rotary, heads: int, head_width: int) -> Matrix:
+        values, half = x.values, len(rotary.frequencies)
+        shape = heads, head_width, half, next_power_of_2(heads), next_power_of_2(half)
+        rotate[len(values),](
+            values, values.stride(0), self._indices["positions"], self._turns(rotary), self._span, *shape
+        )
+        return x
+
+    def attention(self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention) -> Matrix:
+        offsets, matrices, span = self._indices["offsets"], [x.values for x in (query, key, value)], self._span
+        inputs, tokens, heads, width = len(offsets) - 1, len(query.values), attention.heads, attention.head_width
+        short = tokens <= SHORT * inputs and self._batch.longest <= 8 * SHORT
+        if "to_grid" in self._indices or not (short or attention.relative_bias):  # FlashAttention takes no bias
+            return super().attention(query, key, value, attention)
+        out, strides = query.values.new_empty(tokens, attention.width), (x.stride(0) for x in matrices)
+        seeing = (
+            self._bias(attention) if attention.relative_bias else None,
+            span,
+            *attention.reach(span),
+            attention.scale,
+        )
+        shape = heads, heads // attention.key_heads, width, max(16, next_power_of_2(width)), _TILE
+        attend[inputs * heads,](*matrices, *strides, out, offsets, *seeing, *shape, num_warps=2)
         return Matrix(out)
 
     def tap(self, name: str, x: Matrix, width: int) -> None:
@@ -69,4 +87,4 @@ class FusedOps(TorchOps):
 def compile_a_kernel(device: Any) -> None:
     """Raises if Triton cannot. It needs a C compiler, and a GPU that it supports."""
     x = torch.ones(1, 16, device=device)
-    add_and_normalise[1,](x, None, x, x, 1.0, None, torch.empty_like(x), None, 16, 16)
+    add_and_normalise[1,](x, None, x, x, 1.0, None, torch.empty_like(x), None, 16, 16, True)

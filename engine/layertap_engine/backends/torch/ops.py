@@ -3,10 +3,11 @@
 Products and attention take the weights' type, which may be float16. The residual stream and its norms stay float32.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,12 +17,23 @@ from torch.nn.attention import varlen
 from layertap_engine.backends.device import grid_of
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import by_width
+from layertap_engine.models.attention import Rotary, SelfAttention
 from layertap_engine.models.forward import Forward
-from layertap_engine.models.network import Activation, Embeddings, Linear, Norm
+from layertap_engine.models.network import Activation, Embeddings, Head
+from layertap_engine.models.weights import Linear, Norm
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.ragged import offsets_of, ranges
 from .weights import TorchWeights
+
+_ACTIVATIONS = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+_BLOCK = 512
+"""Under a window or a bias, so many queries attend at once."""
 
 
 def indices_of(batch: PackedBatch, whole: Ints, pieces: Ints, *, packed: bool) -> dict[str, Ints]:
@@ -30,6 +42,8 @@ def indices_of(batch: PackedBatch, whole: Ints, pieces: Ints, *, packed: bool) -
     starts, lengths = batch.starts[spans], (batch.stops - batch.starts)[spans]
     indices = {"ids": batch.ids, "positions": batch.positions, "segments": batch.segments, "offsets": batch.offsets}
     indices |= {"members": ranges(starts, lengths), "bags": offsets_of(lengths)}
+    if batch.targets is not None:
+        indices["targets"] = batch.targets[spans]
     if not packed:
         tokens, filled = grid_of(batch.offsets)
         indices |= {"to_grid": tokens.ravel(), "from_grid": np.flatnonzero(filled)}
@@ -57,6 +71,8 @@ class TorchOps:
     def __init__(self, weights: TorchWeights, batch: DeviceBatch, options: Options) -> None:
         self._weights, self._batch, self._options = weights, batch, options
         self._tables, self._indices = weights.tables, batch.indices
+        self._span = 1 << (batch.longest - 1).bit_length()
+        """No input is longer. Rounding it up lets batches share their tables."""
         self._outputs: dict[str, list[Any]] = {}
 
     def run(self) -> list[Any]:
@@ -77,12 +93,12 @@ class TorchOps:
     def _partial_sums(self) -> int:
         return 1
 
-    def embed(self, embeddings: Embeddings) -> Matrix:
+    def embed(self, embeddings: Embeddings, positioned: bool) -> Matrix:
         x = functional.embedding(self._indices["ids"], self._tables[embeddings.words])
         if embeddings.segments:
             segments = self._indices["segments"].clamp(max=embeddings.segments.shape[0] - 1)
             x += functional.embedding(segments, self._tables[embeddings.segments])
-        if embeddings.positioned:
+        if embeddings.positions and positioned:
             x += functional.embedding(self._indices["positions"], self._tables[embeddings.positions])
         return Matrix(x)
 
@@ -90,14 +106,11 @@ class TorchOps:
         self, x: Matrix, w: Linear, activation: Activation | None = None, residual: Matrix | None = None
     ) -> Matrix:
         y = functional.linear(self._narrow(x), *self._weights.products[w])
-        if activation == "relu":
-            y = y.relu_()
-        elif activation:
-            y = functional.gelu(y, approximate="tanh" if activation == "gelu_tanh" else "none")
+        y = _ACTIVATIONS[activation](y) if activation else y
         return Matrix(y) if residual is None else self.add(Matrix(y), residual)
 
     def linears(self, x: Matrix, product: Sequence[Linear]) -> Sequence[Matrix]:
-        return list(map(Matrix, self.linear(x, product[0]).values.split([w.weight.shape[0] for w in product], dim=1)))
+        return list(map(Matrix, self.linear(x, product[0]).values.split([w.outputs for w in product], dim=1)))
 
     def _narrow(self, x: Matrix) -> Any:
         return x.values.to(self._weights.dtype) if x.narrow is None else x.narrow
@@ -109,31 +122,91 @@ class TorchOps:
         return Matrix(x.values * torch.from_numpy(factors).to(x.values))
 
     def norm(self, x: Matrix, w: Norm) -> Matrix:
-        weight, bias = self._tables[w.weight], self._tables[w.bias]
-        return Matrix(functional.layer_norm(x.values.float(), weight.shape, weight, bias, w.epsilon))
+        normalise = functional.layer_norm if w.centred else functional.rms_norm
+        return Matrix(normalise(x.values.float(), w.weight.shape, *map(self._tables.get, w.tensors), eps=w.epsilon))
 
-    def attention(self, query: Matrix, key: Matrix, value: Matrix, heads: int, causal: bool) -> Matrix:
-        split = [x.values.unflatten(1, (heads, -1)) for x in (query, key, value)]  # (tokens, heads, head width)
+    def gate(self, gates: Matrix, x: Matrix, activation: Activation) -> Matrix:
+        return Matrix(_ACTIVATIONS[activation](gates.values).mul_(x.values))
+
+    def norm_heads(self, x: Matrix, w: Norm, heads: int) -> Matrix:
+        by_head = Matrix(x.values.unflatten(1, (heads, -1)))
+        return Matrix(TorchOps.norm(self, by_head, w).values.flatten(1).to(x.values.dtype))
+
+    def rotate(self, x: Matrix, rotary: Rotary, heads: int, head_width: int) -> Matrix:
+        (cos, sin), half = self._turns(rotary)[:, self._indices["positions"], None], len(rotary.frequencies)
+        by_head = x.values.unflatten(1, (heads, head_width))
+        a, b = by_head[:, :, :half], by_head[:, :, half : 2 * half]
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+        return x
+
+    def _turns(self, rotary: Rotary) -> Any:
+        return self._weights.derived((rotary, self._span), lambda: rotary.turns(np.arange(self._span)))
+
+    def _bias(self, attention: SelfAttention) -> Any:
+        """By the key's position minus the query's, from -`_span`."""
+        return self._weights.derived(
+            (attention, self._span), lambda: attention.bias(np.arange(-self._span, self._span + 1))
+        )
+
+    def attention(self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention) -> Matrix:
+        split = [x.values.unflatten(1, (-1, attention.head_width)) for x in (query, key, value)]
+        if (group := attention.heads // attention.key_heads) > 1:
+            split[1:] = (x.repeat_interleave(group, dim=1) for x in split[1:])
         offsets, longest = self._indices["offsets"], self._batch.longest
         if "to_grid" not in self._indices:
-            window = (-1, 0) if causal else (-1, -1)
-            return Matrix(varlen.varlen_attn(*split, offsets, offsets, longest, longest, window_size=window).flatten(1))
-        grids = (x[self._indices["to_grid"]].unflatten(0, (-1, longest)).transpose(1, 2) for x in split)
-        filled = torch.arange(longest, device=offsets.device) < offsets.diff()[:, None, None, None]
-        # Padding is on the right, where a causal model does not look.
-        mixed = functional.scaled_dot_product_attention(*grids, None if causal else filled, is_causal=causal)
-        return Matrix(mixed.transpose(1, 2).flatten(0, 1).flatten(1)[self._indices["from_grid"]])
+            window = tuple(-1 if far >= longest else far for far in attention.reach(longest))
+            mixed = varlen.varlen_attn(
+                *split, offsets, offsets, longest, longest, scale=attention.scale, window_size=window
+            )
+            return Matrix(mixed.flatten(1))
+        grids = [x[self._indices["to_grid"]].unflatten(0, (-1, longest)).transpose(1, 2) for x in split]
+        return Matrix(
+            self._on_a_grid(attention, *grids).transpose(1, 2).flatten(0, 1).flatten(1)[self._indices["from_grid"]]
+        )
+
+    def _on_a_grid(self, attention: SelfAttention, query: Any, key: Any, value: Any) -> Any:
+        """Each is (inputs, heads, longest, head width). Padding is on the right, where a causal model does not look."""
+        attend, longest = partial(functional.scaled_dot_product_attention, scale=attention.scale), self._batch.longest
+        columns = torch.arange(longest, device=query.device)
+        filled = columns < self._indices["offsets"].diff()[:, None, None, None]
+        if not attention.is_biased(longest):
+            return attend(query, key, value, None if attention.causal else filled, is_causal=attention.causal)
+        (before, after), blocks = attention.reach(longest), []
+        for first in range(0, longest, _BLOCK):
+            own, seen = slice(first, first + _BLOCK), slice(max(0, first - before), first + _BLOCK + after)
+            gaps = columns[seen] - columns[own, None]
+            # A cell of padding sees itself, so that no row is empty.
+            bias = torch.where(filled[..., seen] | (gaps == 0), self._bias(attention)[:, gaps + self._span], -torch.inf)
+            blocks.append(attend(query[:, :, own], key[:, :, seen], value[:, :, seen], bias.to(query.dtype)))
+        return torch.cat(blocks, dim=2)
 
     def prune(self, *matrices: Matrix) -> tuple[Matrix, ...]:
-        return matrices
+        """Only in scoring, where few tokens may be left."""
+        if "targets" not in self._indices:
+            return matrices
+        return tuple(Matrix(x.values[self._indices["members"]]) for x in matrices)
 
     def tap(self, name: str, x: Matrix, width: int) -> None:
-        members, bags, mode = (
-            self._indices["members"],
-            self._indices["bags"],
-            "max" if self._options.pool == "max" else "mean",
+        members, bags = self._indices["members"], self._indices["bags"][:-1]
+        self._emit(
+            name,
+            functional.embedding_bag(
+                members, x.values.float(), bags, mode="max" if self._options.pool == "max" else "mean"
+            ),
         )
-        pooled = functional.embedding_bag(members, x.values.float(), bags[:-1], mode=mode)
+
+    def score(self, name: str, logits: Iterable[Matrix], head: Head) -> None:
+        targets, first, chosen, sums = self._indices["targets"].long()[:, None], 0, 0, []
+        classes = self._weights.derived(head, lambda: cast(Floats, head.classes))
+        for values in (x.values.float() for x in logits):
+            inside, peaks = (targets - first).clamp(0, values.shape[1] - 1), values.amax(dim=1, keepdim=True)
+            chosen += torch.where(inside == targets - first, values.gather(1, inside), 0)
+            sums.append(peaks + (values.sub_(peaks).exp_() @ classes[:, first : first + values.shape[1]].T).log())
+            first += values.shape[1]
+        totals = torch.stack(sums).logsumexp(dim=0)
+        self._emit(name, (totals[:, :1] - torch.cat([chosen, totals[:, 1:]], dim=1)) / math.log(2))
+
+    def _emit(self, name: str, pooled: Any) -> None:
         rows, pieces = pooled[: self._batch.whole], pooled[self._batch.whole :]
         for output, values in zip(self._outputs[name], (*measure(rows), pieces, rows), strict=False):
             output.copy_(values)

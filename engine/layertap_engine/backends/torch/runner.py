@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, results_of
+from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.models.network import Network
 from layertap_engine.system.errors import LayertapError, first_line, log
@@ -22,17 +23,18 @@ from .weights import TorchWeights
 class TorchRunner:
     """One thread at a time queues a batch's kernels. Meanwhile others copy, on streams of their own."""
 
-    name = "torch"
+    name: BackendName = "torch"
 
     def __init__(self, network: Network, options: Options, gpu: int | None, *, half: bool) -> None:
         self._options = options
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
-        dtype, head = torch.float16 if half else torch.float32, network.width // network.heads
+        dtype, attention = torch.float16 if half else torch.float32, network.attention(1)
         with self._current():
             self._weights = TorchWeights(network, max(options.layers), self._device, dtype)
             self.ops = TorchOps if gpu is None else _fastest_ops(self._device)
             self._link = Direct() if gpu is None else Streams(self._device)
-        self.packed = gpu is not None and half and head % 8 == 0 and head <= 256  # as FlashAttention needs
+        flash = attention.head_width % 8 == 0 and attention.head_width <= 256  # as FlashAttention needs
+        self.packed = gpu is not None and half and (self.ops is not TorchOps if attention.relative_bias else flash)
         self.packed = self.packed and torch.cuda.get_device_capability(self._device) >= (8, 0)
 
     def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:

@@ -20,8 +20,9 @@ def add_and_normalise(
     narrow: tl.tensor,
     width: tl.constexpr,
     columns: tl.constexpr,
+    centred: tl.constexpr,
 ) -> None:
-    """One row each: total = x + addend, and out = narrow = its norm. `addend`, `total` and `narrow` may be None."""
+    """One row each: total = x + addend, and out = narrow = its norm. Of those, all but x and out may be None."""
     column = tl.arange(0, columns)
     inside, places = column < width, tl.program_id(0).to(tl.int64) * width + column
     values = tl.load(x + places, inside, 0).to(tl.float32)
@@ -29,53 +30,93 @@ def add_and_normalise(
         values += tl.load(addend + places, inside, 0).to(tl.float32)
     if total is not None:
         tl.store(total + places, values, inside)
-    values = tl.where(inside, values - tl.sum(values) / width, 0)
+    if centred:
+        values = tl.where(inside, values - tl.sum(values) / width, 0)
     values /= tl.sqrt_rn(tl.sum(values * values) / width + epsilon)
-    values = values * tl.load(weight + column, inside) + tl.load(bias + column, inside)
+    values *= tl.load(weight + column, inside)
+    if bias is not None:
+        values += tl.load(bias + column, inside)
     tl.store(out + places, values, inside)
     if narrow is not None:
         tl.store(narrow + places, values, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["span"])
+def rotate(
+    x: tl.tensor,
+    stride: tl.tensor,
+    positions: tl.tensor,
+    turns: tl.tensor,
+    span: tl.tensor,
+    heads: tl.constexpr,
+    width: tl.constexpr,
+    half: tl.constexpr,
+    rows: tl.constexpr,
+    columns: tl.constexpr,
+) -> None:
+    """One token each, in place. `turns` is (2, span, half)."""
+    token, head, column = tl.program_id(0).to(tl.int64), tl.arange(0, rows)[:, None], tl.arange(0, columns)[None, :]
+    own = turns + tl.load(positions + token) * half + column
+    cos, sin = tl.load(own, column < half), tl.load(own + span * half, column < half)
+    places, inside = x + token * stride + head * width + column, (head < heads) & (column < half)
+    a, b = tl.load(places, inside).to(tl.float32), tl.load(places + half, inside).to(tl.float32)
+    tl.store(places, a * cos - b * sin, inside)
+    tl.store(places + half, b * cos + a * sin, inside)
+
+
+@triton.jit(do_not_specialize=["span", "before", "after"])
 def attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    out: tl.tensor,
-    offsets: tl.tensor,
     query_stride: tl.tensor,
     key_stride: tl.tensor,
     value_stride: tl.tensor,
+    out: tl.tensor,
+    offsets: tl.tensor,
+    bias: tl.tensor,
+    span: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
     scale: tl.tensor,
     heads: tl.constexpr,
+    group: tl.constexpr,
     width: tl.constexpr,
     columns: tl.constexpr,
-    causal: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """One head of one input each, with a running softmax over tiles that are as small as a sentence."""
+    """One head of one input each, with a running softmax over tiles that are as small as a sentence.
+
+    `bias` is None, or (heads, 2 span + 1), by the key's position minus the query's.
+    """
     number, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    start = tl.load(offsets + number).to(tl.int64)
+    start = tl.load(offsets + number)
     length = tl.load(offsets + number + 1) - start
-    column, steps = head * width + tl.arange(0, columns)[None, :], tl.arange(0, tile)
-    inside = column < (head + 1) * width
+    start, column, steps = start.to(tl.int64), tl.arange(0, columns)[None, :], tl.arange(0, tile)
+    query += start * query_stride + head * width
+    key += start * key_stride + head // group * width
+    value += start * value_stride + head // group * width
+    out += (start * heads + head) * width
     for first in range(0, length, tile):
         asking = first + steps[:, None]
-        queries = tl.load(query + (start + asking) * query_stride + column, inside & (asking < length), 0)
+        queries = tl.load(query + asking * query_stride + column, (column < width) & (asking < length), 0)
         top, total = tl.full((tile, 1), -1e30, tl.float32), tl.zeros((tile, 1), tl.float32)
         mixed = tl.zeros((tile, columns), tl.float32)
-        for other in range(0, tl.minimum(first + tile, length) if causal else length, tile):
+        for other in range(tl.maximum(first - before, 0), tl.minimum(first + tile + after, length), tile):
             rows, asked = other + steps[:, None], other + steps[None, :]
-            keys = tl.load(key + (start + rows) * key_stride + column, inside & (rows < length), 0)
-            values = tl.load(value + (start + rows) * value_stride + column, inside & (rows < length), 0)
-            seen = (asked <= asking) if causal else (asked < length)
-            scores = tl.where(seen, tl.dot(queries, tl.trans(keys)) * scale, float("-inf"))
+            keys = tl.load(key + rows * key_stride + column, (column < width) & (rows < length), 0)
+            values = tl.load(value + rows * value_stride + column, (column < width) & (rows < length), 0)
+            scores, gaps = tl.dot(queries, tl.trans(keys)) * scale, asked - asking
+            seen = (asked < length) & (gaps >= -before) & (gaps <= after)
+            if bias is not None:
+                scores += tl.load(bias + head * (2 * span + 1) + span + gaps, seen, 0)
+            scores = tl.where(seen, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
             shares, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
             top, total = new_top, total * decay + tl.sum(shares, 1, keep_dims=True)
             mixed = tl.dot(shares.to(values.dtype), values, mixed * decay)
-        tl.store(out + (start + asking) * (heads * width) + column, mixed / total, inside & (asking < length))
+        mixed /= tl.where(asking < length, total, 1)
+        tl.store(out + asking * (heads * width) + column, mixed, (column < width) & (asking < length))
 
 
 @triton.jit

@@ -1,11 +1,13 @@
 """A network's weights as torch tensors on a device. Importing this needs torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from layertap_engine.models.network import Network, Tensor
+from layertap_engine.models.network import Network
+from layertap_engine.models.weights import Linear, Tensor
+from layertap_kernels.arrays import Floats
 
 
 class TorchWeights:
@@ -15,14 +17,19 @@ class TorchWeights:
         def stacked(tensors: Sequence[Tensor], kind: Any) -> Any:
             return torch.cat([torch.tensor(tensor.load()).to(device, kind) for tensor in tensors]).contiguous()
 
-        embeddings, unused = network.embeddings, {w for block in network.blocks[depth:] for w in block.linears}
-        tables = [embeddings.words, embeddings.positions, embeddings.segments]
-        tables += [tensor for w in network.norms for tensor in (w.weight, w.bias)]
-        self.network, self.dtype = network, dtype
-        self.tables = {tensor: stacked([tensor], torch.float32) for tensor in tables if tensor}
-        self.products = {
-            product[0]: (stacked([w.weight for w in product], dtype), stacked([w.bias for w in product], dtype))
-            for product in network.products.values()
-            if product[0] not in unused
-        }
+        def stacked_product(product: Sequence[Linear]) -> tuple[Any, Any]:
+            biases = [w.bias for w in product if w.bias]
+            return stacked([w.weight for w in product], dtype), stacked(biases, dtype) if biases else None
+
+        unused = {w for block in network.blocks[depth:] for w in block.linears}
+        self.network, self.dtype, self._device = network, dtype, device
+        self._derived: dict[object, Any] = {}
+        self.tables = {tensor: stacked([tensor], torch.float32) for tensor in network.tables}
+        self.products = {own[0]: stacked_product(own) for own in network.products.values() if own[0] not in unused}
         """The weight and the bias of each, by its first layer."""
+
+    def derived(self, key: object, make: Callable[[], Floats]) -> Any:
+        """A table that is made and sent once."""
+        if key not in self._derived:
+            self._derived[key] = torch.tensor(make(), device=self._device).contiguous()
+        return self._derived[key]

@@ -1,10 +1,16 @@
 """BERT, and the families that are BERT under other names."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from layertap_engine.models.checkpoint import Checkpoint, Config
-from layertap_engine.models.network import ACTIVATIONS, Block, Embeddings, Network
+from layertap_engine.models.attention import RelativeBias, SelfAttention
+from layertap_engine.models.checkpoint import Checkpoint
+from layertap_engine.models.network import Activation, Block, Embeddings, Network
+from layertap_engine.models.weights import Linear, Norm
+from .config import Config, activation, is_causal
+from .head import read_head, read_words
 
 _BERT = {
     "vocab_size": 30522,
@@ -17,42 +23,66 @@ _BERT = {
     "type_vocab_size": 2,
     "layer_norm_eps": 1e-12,
     "is_decoder": False,
+    "tie_word_embeddings": True,
 }
 _ELECTRA = {"embedding_size": 128, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
 _DISTILBERT = {"dim": 768, "n_layers": 6, "n_heads": 12, "hidden_dim": 3072, "activation": "gelu"}
-# In the order of `Block`'s fields.
-_BERT_NAMES = (
-    *("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"),
-    *("attention.output.LayerNorm", "intermediate.dense", "output.dense", "output.LayerNorm"),
+
+
+class Names(NamedTuple):
+    """What a family calls its weights."""
+
+    stack: str = "encoder"
+    attention: tuple[str, ...] = (
+        *("attention.self.query", "attention.self.key", "attention.self.value"),
+        *("attention.output.dense", "attention.output.LayerNorm"),
+    )
+    mlp: tuple[str, ...] = ("intermediate.dense", "output.dense", "output.LayerNorm")
+    transform: tuple[str, ...] = ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm")
+    decoder: str = "cls.predictions.decoder"
+    bias: str = "cls.predictions.bias"
+
+
+_BERT_NAMES = Names()
+ROBERTA_NAMES = Names(transform=("lm_head.dense", "lm_head.layer_norm"), decoder="lm_head.decoder", bias="lm_head.bias")
+_ELECTRA_NAMES = Names(
+    transform=("generator_predictions.dense", "generator_predictions.LayerNorm"), decoder="generator_lm_head"
 )
-_DISTILBERT_NAMES = (
-    *("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"),
-    *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+_DISTILBERT_NAMES = Names(
+    "transformer",
+    ("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin", "sa_layer_norm"),
+    ("ffn.lin1", "ffn.lin2", "output_layer_norm"),
+    ("vocab_transform", "vocab_layer_norm"),
+    "vocab_projector",
 )
 
 
 def read_bert(
     config: Config,
     files: Sequence[Path],
+    names: Names = _BERT_NAMES,
     *,
     first_position: int = 0,
     embedding_size: int | None = None,
-    stack: str = "encoder",
-    names: Sequence[str] = _BERT_NAMES,
-) -> Network | None:
+    head_activation: Activation | None = None,
+    relative_bias: Callable[[Checkpoint], RelativeBias] | None = None,
+) -> Network:
     config = {**_BERT, **config}
-    if config["hidden_act"] not in ACTIVATIONS:
-        return None
-    checkpoint = Checkpoint(files, "embeddings.word_embeddings.weight")
+    mlp_activation, causal = activation(config, "hidden_act"), is_causal(config, decoder=bool(config["is_decoder"]))
+    checkpoint = Checkpoint(files, "embeddings.position_embeddings.weight")
     width, inner, epsilon = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
     size, length, types = embedding_size or width, config["max_position_embeddings"], config["type_vocab_size"]
+    attention = SelfAttention.plain(width, config["num_attention_heads"], causal=causal)
+    attention = replace(attention, relative_bias=relative_bias and relative_bias(checkpoint))
 
     def block(number: int) -> Block:
-        query, key, value, out, first_norm, up, down, last_norm = (f"{stack}.layer.{number}.{name}" for name in names)
+        own = (f"{names.stack}.layer.{number}.{name}" for name in (*names.attention, *names.mlp))
+        query, key, value, out, first_norm, up, down, last_norm = own
         return Block(
             query=checkpoint.linear(query, width, width),
             key=checkpoint.linear(key, width, width),
             value=checkpoint.linear(value, width, width),
+            attention=attention,
             attention_out=checkpoint.linear(out, width, width),
             attention_norm=checkpoint.norm(first_norm, width, epsilon),
             mlp_in=checkpoint.linear(up, inner, width),
@@ -60,33 +90,47 @@ def read_bert(
             mlp_norm=checkpoint.norm(last_norm, width, epsilon),
         )
 
+    def transform() -> tuple[Linear, Activation, Norm]:
+        dense, norm = names.transform
+        return (
+            checkpoint.linear(dense, size, width),
+            head_activation or mlp_activation,
+            checkpoint.norm(norm, size, epsilon),
+        )
+
+    decoders, biases = [f"{names.decoder}.weight"], [names.bias, f"{names.decoder}.bias"]
+    words = read_words(checkpoint, config, "embeddings.word_embeddings.weight", decoders, size)
     return Network(
         Embeddings(
-            checkpoint.tensor("embeddings.word_embeddings.weight", config["vocab_size"], size),
+            words,
             checkpoint.tensor("embeddings.position_embeddings.weight", length, size).rows(first_position, length),
             checkpoint.tensor("embeddings.token_type_embeddings.weight", types, size) if types else None,
         ),
         tuple(map(block, range(config["num_hidden_layers"]))),
         width=width,
-        heads=config["num_attention_heads"],
-        activation=ACTIVATIONS[config["hidden_act"]],
-        causal=bool(config["is_decoder"]),
+        activation=mlp_activation,
+        max_length=length - first_position,
         embedding_norm=checkpoint.norm("embeddings.LayerNorm", size, epsilon),
         projection=checkpoint.linear("embeddings_project", width, size) if size != width else None,
+        head=read_head(
+            checkpoint, config, words, decoders, biases if config["tie_word_embeddings"] else biases[::-1], transform
+        ),
     )
 
 
-def read_roberta(config: Config, files: Sequence[Path]) -> Network | None:
+def read_roberta(config: Config, files: Sequence[Path]) -> Network:
     """Its positions start after the pad id."""
-    return read_bert(config, files, first_position=config.get("pad_token_id", 1) + 1)
+    return read_bert(
+        config, files, ROBERTA_NAMES, first_position=config.get("pad_token_id", 1) + 1, head_activation="gelu"
+    )
 
 
-def read_electra(config: Config, files: Sequence[Path]) -> Network | None:
+def read_electra(config: Config, files: Sequence[Path]) -> Network:
     config = {**_ELECTRA, **config}
-    return read_bert(config, files, embedding_size=config["embedding_size"])
+    return read_bert(config, files, _ELECTRA_NAMES, embedding_size=config["embedding_size"], head_activation="gelu")
 
 
-def read_distilbert(config: Config, files: Sequence[Path]) -> Network | None:
+def read_distilbert(config: Config, files: Sequence[Path]) -> Network:
     config = {**_DISTILBERT, **config}
     as_bert = {
         "hidden_size": config["dim"],
@@ -96,5 +140,6 @@ def read_distilbert(config: Config, files: Sequence[Path]) -> Network | None:
         "hidden_act": config["activation"],
         "layer_norm_eps": 1e-12,
         "type_vocab_size": 0,
+        "is_decoder": False,
     }
-    return read_bert({**config, **as_bert}, files, stack="transformer", names=_DISTILBERT_NAMES)
+    return read_bert({**config, **as_bert}, files, _DISTILBERT_NAMES)

@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from layertap_engine.models.checkpoint import Checkpoint, Config
-from layertap_engine.models.network import ACTIVATIONS, Block, Embeddings, Linear, Network
+from layertap_engine.models.attention import SelfAttention
+from layertap_engine.models.checkpoint import Checkpoint
+from layertap_engine.models.network import Block, Embeddings, Network
+from layertap_engine.models.weights import Linear
+from .config import Config, activation, expect, is_causal
+from .head import read_head, read_words
 
 _GPT2 = {
     "vocab_size": 50257,
@@ -15,31 +19,31 @@ _GPT2 = {
     "n_inner": None,
     "activation_function": "gelu_new",
     "layer_norm_epsilon": 1e-5,
+    "tie_word_embeddings": True,
 }
 
 
-def read_gpt2(config: Config, files: Sequence[Path]) -> Network | None:
+def read_gpt2(config: Config, files: Sequence[Path]) -> Network:
     config = {**_GPT2, **config}
-    usual_scale = config.get("scale_attn_weights", True) and not config.get("scale_attn_by_inverse_layer_idx")
-    if config["activation_function"] not in ACTIVATIONS or not usual_scale:
-        return None
-    checkpoint, width, epsilon = Checkpoint(files, "wte.weight"), config["n_embd"], config["layer_norm_epsilon"]
-    inner = config["n_inner"] or 4 * width
+    expect(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+    mlp_activation, decoders = activation(config, "activation_function"), ["lm_head.weight"]
+    checkpoint, width, epsilon = Checkpoint(files, "wpe.weight"), config["n_embd"], config["layer_norm_epsilon"]
+    inner, attention = (
+        config["n_inner"] or 4 * width,
+        SelfAttention.plain(width, config["n_head"], causal=is_causal(config)),
+    )
 
     def linear(name: str, outputs: int, inputs: int) -> Linear:
         weight = checkpoint.tensor(f"{name}.weight", inputs, outputs).transposed()
         return Linear(weight, checkpoint.tensor(f"{name}.bias", outputs))
 
     def block(number: int) -> Block:
-        fused = linear(f"h.{number}.attn.c_attn", 3 * width, width)
-        query, key, value = (
-            Linear(fused.weight.rows(first, first + width), fused.bias.rows(first, first + width))
-            for first in range(0, 3 * width, width)
-        )
+        query, key, value = linear(f"h.{number}.attn.c_attn", 3 * width, width).split(3)
         return Block(
             query,
             key,
             value,
+            attention,
             attention_out=linear(f"h.{number}.attn.c_proj", width, width),
             attention_norm=checkpoint.norm(f"h.{number}.ln_1", width, epsilon),
             mlp_in=linear(f"h.{number}.mlp.c_fc", inner, width),
@@ -47,16 +51,13 @@ def read_gpt2(config: Config, files: Sequence[Path]) -> Network | None:
             mlp_norm=checkpoint.norm(f"h.{number}.ln_2", width, epsilon),
         )
 
+    words = read_words(checkpoint, config, "wte.weight", decoders, width)
     return Network(
-        Embeddings(
-            checkpoint.tensor("wte.weight", config["vocab_size"], width),
-            checkpoint.tensor("wpe.weight", config["n_positions"], width),
-            segments=None,
-        ),
+        Embeddings(words, checkpoint.tensor("wpe.weight", config["n_positions"], width)),
         tuple(map(block, range(config["n_layer"]))),
         width=width,
-        heads=config["n_head"],
-        activation=ACTIVATIONS[config["activation_function"]],
-        causal=True,
+        activation=mlp_activation,
+        max_length=config["n_positions"],
         final_norm=checkpoint.norm("ln_f", width, epsilon),
+        head=read_head(checkpoint, config, words, decoders),
     )

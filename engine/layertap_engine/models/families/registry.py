@@ -3,26 +3,49 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from layertap_engine.models.checkpoint import Config
 from layertap_engine.models.network import Network
 from .bert import read_bert, read_distilbert, read_electra, read_roberta
+from .config import Config, Unsupported, expect
 from .gpt2 import read_gpt2
+from .llama import read_llama, read_mistral, read_qwen
+from .modernbert import read_modernbert
+from .mpnet import read_mpnet
+from .neox import read_neox
+from .t5 import read_t5
 
-FAMILIES = "a BERT, RoBERTa, XLM-R, DistilBERT, ELECTRA or GPT-2 model"
+FAMILIES = "a model of the BERT, ModernBERT, MPNet, T5, GPT-2, GPT-NeoX or Llama kind"
 """For messages."""
 
-_READERS: dict[str, Callable[[Config, Sequence[Path]], Network | None]] = {
+_BERTS: dict[str, Callable[[Config, Sequence[Path]], Network]] = {
     "bert": read_bert,
     "camembert": read_roberta,
     "distilbert": read_distilbert,
     "electra": read_electra,
-    "gpt2": read_gpt2,
+    "mpnet": read_mpnet,
     "roberta": read_roberta,
     "xlm-roberta": read_roberta,
 }
+_LLAMAS = {"llama": read_llama, "mistral": read_mistral, "qwen2": read_qwen, "qwen3": read_qwen}
+_READERS = _BERTS | _LLAMAS | {"gpt2": read_gpt2, "gpt_neox": read_neox, "modernbert": read_modernbert, "t5": read_t5}
 
 
-def read_network(family: str, config: Config, files: Sequence[Path]) -> Network | None:
-    """None for a family, or a variant of one, that the one forward pass does not cover."""
-    reader = _READERS.get(family)
-    return reader(config, files) if reader else None
+def read_network(family: str, config: Config, files: Sequence[Path]) -> Network:
+    """Raises `Unsupported` for a family, or a variant of one, that is left to transformers."""
+    if family not in _READERS:
+        raise Unsupported("model_type", family)
+    expect(config, per_layer_config={})
+    return _READERS[family](config, files)
+
+
+def ignored_setting(family: str, config: Config) -> str | None:
+    """One that changes the arithmetic, and that transformers passes over without a word, as the readers would."""
+    try:
+        if family in _BERTS or str(config.get("position_embedding_type")).startswith("relative_key"):
+            expect(config, position_embedding_type="absolute")
+        if family in _LLAMAS or family == "modernbert":
+            expect(config, rope_interleaved=False, partial_rotary_factor=1)
+            for key in ("rope_parameters", "rope_scaling"):
+                expect(config[key] if isinstance(config.get(key), dict) else {}, partial_rotary_factor=1)
+    except Unsupported as setting:
+        return str(setting)
+    return None

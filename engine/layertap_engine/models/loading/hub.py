@@ -1,8 +1,11 @@
 """Find a model's files, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
 import os
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from layertap_engine.system.errors import InputError, first_line
@@ -29,14 +32,17 @@ def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
     if folder.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
         raise InputError(f"The model {name} is not a folder. Give the folder that holds config.json, or a hub id.")
     for weights in WEIGHT_FILES:
-        stem, suffix = weights.split(".")
-        patterns = ["config.json", *TOKENIZER_FILES, weights, f"{weights}.index.json", f"{stem}-*-of-*.{suffix}"]
-        folder = _download(name, revision, patterns)
+        folder = fetch(name, revision, [*TOKENIZER_FILES, weights, f"{weights}.index.json"])
         revision = folder.name
-        if (folder / weights).exists() or (folder / f"{weights}.index.json").exists():
+        if (folder / weights).exists():
+            break
+        if (index := folder / f"{weights}.index.json").exists():
+            fetch(name, revision, _shards(index))
             break
     if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
-        _download(name, revision, list(SENTENCEPIECE_FILES))
+        fetch(name, revision, SENTENCEPIECE_FILES)
+    with suppress(InputError):  # without a connection, a model that is cached without them must still run
+        fetch(name, revision, ["special_tokens_map.json", "modules.json"])
     return folder, revision
 
 
@@ -44,28 +50,36 @@ def weight_files(folder: Path) -> list[Path]:
     for name in WEIGHT_FILES:
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            shards = sorted(
-                {folder / Path(str(shard)).name for shard in read_json(index).get("weight_map", {}).values()}
-            )
-            if missing := [shard.name for shard in shards if not shard.is_file()]:
+        if (index := folder / f"{name}.index.json").is_file() and (shards := _shards(index)):
+            if missing := [shard for shard in shards if not (folder / shard).is_file()]:
                 raise InputError(f"{folder} lacks the shard {missing[0]}. Save or download the model again.")
-            if shards:
-                return shards
+            return [folder / shard for shard in shards]
     raise InputError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. Save the model with save_pretrained.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _shards(index: Path) -> list[str]:
+    """None lies outside the model's folder."""
+    paths = map(PurePosixPath, map(str, read_json(index).get("weight_map", {}).values()))
+    return sorted({path.name if path.is_absolute() or ".." in path.parts else str(path) for path in paths})
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Save or download the model again.") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object. Save or download the model again.")
+    if not isinstance(content, kind):
+        raise InputError(
+            f"{path} does not hold a JSON {'object' if kind is dict else 'list'}. Save or download the model again."
+        )
     return content
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def fetch(name: str, revision: str | None, files: Sequence[str]) -> Path:
     """Asks the hub which commit is current, and falls back on the cached one when the hub cannot be reached."""
     from huggingface_hub import errors, snapshot_download
     from tqdm.auto import tqdm
@@ -77,8 +91,13 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
             options.pop("name", None)
             super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
 
+    patterns = list(map(glob.escape, ["config.json", *files]))  # one must exist, or the client complains
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"The model {name} is gated. Accept its licence at https://huggingface.co/{name}, and run `hf auth login`."
+        ) from error
     except errors.RevisionNotFoundError as error:
         raise InputError(f"The model {name} has no revision {revision}. Check --revision.") from error
     except (errors.HFValidationError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:

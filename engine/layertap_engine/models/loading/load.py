@@ -2,10 +2,13 @@
 
 import hashlib
 import os
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from layertap_engine.corpus.sample import english_texts
-from layertap_engine.models.families.registry import read_network
+from layertap_engine.models.families.config import Unsupported
+from layertap_engine.models.families.registry import ignored_setting, read_network
 from layertap_engine.models.model import Model, ModelCard
 from layertap_engine.models.network import Network
 from layertap_engine.models.torch_module import TorchModule, load_module
@@ -36,26 +39,36 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         raise InputError(f"{name} has no config.json, which a model that transformers saved has. {remedy}.")
     config, weights = read_json(folder / "config.json"), weight_files(folder)
     family = str(config.get("model_type", "bert"))  # the oldest BERT checkpoints do not say
-    network = _read_network(name, family, config, weights)
-    module = load_module(folder, name, family) if as_module or not network else None
-    tokenizer = load_tokenizer(folder, name, family if network else None)
+    if setting := ignored_setting(family, config):
+        raise InputError(
+            f"{name} has {setting}, which neither layertap nor transformers computes. "
+            "Give a module that does in Python, or use another model."
+        )
+    try:
+        network, unsupported = _read_network(name, family, config, weights), None
+    except Unsupported as error:
+        network, unsupported = None, str(error)
+    module = load_module(folder, name, unsupported or "--backend transformers") if as_module or not network else None
+    tokenizer = load_tokenizer(folder, name, family if network else None, config)
     if module:
         states = _probe(module, tokenizer)
-        depth, width, embedded = len(states) - 1, states.shape[2], getattr(module.config, "vocab_size", 0)
+        depth, width = len(states) - 1, states.shape[2]
     elif network:
-        depth, width, embedded = network.depth, network.width, network.embeddings.words.shape[0]
-    _check_vocabulary(name, tokenizer, embedded)
+        depth, width = network.depth, network.width
     if "AutoModel" in (config.get("auto_map") or ()):
         log.warning("%s comes with its own code, which is never run. It runs as a standard %s model.", name, family)
     others = (folder / file for file in ("config.json", *TOKENIZER_FILES, *SENTENCEPIECE_FILES))
     digest = fingerprint([*weights, *(file for file in others if file.is_file())])
     card = ModelCard(name, commit, digest, family, depth, width, network.neurons if network else None)
-    return Model(card, tokenizer, None if module else network, module, _remembered(name, config, network))
+    body, head = (None, None) if module or not network else (replace(network, head=None), network.head)
+    loaded = Model(card, tokenizer, body, module, _remembered(name, config, network), head, unsupported, folder)
+    check_vocabulary(name, tokenizer, loaded.vocabulary)
+    return loaded
 
 
 def _remembered(name: str, config: dict[str, Any], network: Network | None) -> tuple[str, ...]:
     """The weights have the last word, since somebody may have trained the checkpoint further."""
-    if not network or config.get(ABLATED_KEY) != ["position"]:
+    if not (network and network.embeddings.positions) or config.get(ABLATED_KEY) != ["position"]:
         return ()
     if network.embeddings.positions.load().any():
         log.warning(
@@ -65,20 +78,11 @@ def _remembered(name: str, config: dict[str, Any], network: Network | None) -> t
     return ("position",)
 
 
-def _read_network(name: str, family: str, config: dict[str, Any], weights: Any) -> Network | None:
-    try:
-        network = read_network(family, config, weights)
-        fits = not network or (network.depth > 0 and network.width % network.heads == 0)
-    except (TypeError, ZeroDivisionError):
-        network, fits = None, False
-    if not fits:
-        raise InputError(f"The sizes in the config.json of {name} make no sense. Save or download the model again.")
-    # transformers 5 has dropped these, and would run such a model wrongly without a word.
-    if network and (positions := config.get("position_embedding_type")) not in (None, "absolute"):
-        raise InputError(
-            f"{name} has {positions} position embeddings. Give the module in Python, or use another model."
-        )
-    return network
+def _read_network(name: str, family: str, config: dict[str, Any], weights: Any) -> Network:
+    with suppress(TypeError, ValueError, KeyError, ZeroDivisionError):
+        if (network := read_network(family, config, weights)).depth:
+            return network
+    raise InputError(f"The sizes in the config.json of {name} make no sense. Save or download the model again.")
 
 
 def _borrow(module: Any, revision: str | None, tokenizer: Any) -> Model:
@@ -87,12 +91,14 @@ def _borrow(module: Any, revision: str | None, tokenizer: Any) -> Model:
     if tokenizer is None or revision is not None:
         raise InputError("A live torch module needs its tokenizer as tokenizer=, and takes no revision.")
     body = TorchModule(module, f"<{type(module).__name__}>", live=True)
+    family = getattr(body.config, "model_type", "module")
+    if (setting := ignored_setting(family, getattr(body.config, "__dict__", {}))) and body.is_stock:
+        raise InputError(f"{body.name} has {setting}, which transformers no longer computes. Use a module that does.")
     tokenizer = copy_tokenizer(tokenizer)
-    _check_vocabulary(body.name, tokenizer, getattr(body.config, "vocab_size", None))
+    check_vocabulary(body.name, tokenizer, getattr(body.config, "vocab_size", None))
     states = _probe(body, tokenizer)
     # Hooks leave no trace in the weights, so the hash also covers what the module does to one sentence.
     digest = hashlib.sha256((body.weights_hash() + tokenizer.to_json()).encode() + states.tobytes()).hexdigest()
-    family = getattr(body.config, "model_type", "module")
     return Model(ModelCard(body.name, None, digest, family, len(states) - 1, states.shape[2]), tokenizer, None, body)
 
 
@@ -100,7 +106,7 @@ def _probe(body: TorchModule, tokenizer: Tokenizer) -> Floats:
     return body.probe(tokenizer(english_texts()[-1:], special=True).truncated(min(_PROBE_TOKENS, body.max_length)).ids)
 
 
-def _check_vocabulary(name: str, tokenizer: Tokenizer, embedded: int | None) -> None:
+def check_vocabulary(name: str, tokenizer: Tokenizer, embedded: int | None) -> None:
     if embedded and tokenizer.largest_id >= embedded:
         raise InputError(
             f"The tokenizer of {name} has {tokenizer.largest_id + 1} tokens, and the model embeds {embedded}. "

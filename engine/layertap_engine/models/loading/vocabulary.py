@@ -9,39 +9,63 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from layertap_engine.system.errors import InputError, first_line, log
 from layertap_engine.system.extras import require
 from layertap_engine.tokenize.tokenizer import Tokenizer
-from .hub import SENTENCEPIECE_FILES, read_json
+from .hub import SENTENCEPIECE_FILES, read_optional
 
 _NORMALIZER_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
-_ROLES = ("bos", "cls", "eos", "mask", "pad", "sep", "unk")
+_ROLES = {
+    "bos": ("<s>", "<|endoftext|>"),
+    "eos": ("</s>", "<|endoftext|>"),
+    "mask": ("[MASK]", "<mask>"),
+    "cls": ("[CLS]", "<s>"),
+    "sep": ("[SEP]", "</s>"),
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]",),
+}
+"""What each is called where the files do not say."""
+_WITH_OWN_CODE = {"bartpho", "bertjapanese", "bertweet", "byt5", "flaubert", "phobert", "rocbert", "roformer", "xlm"}
+"""These split or clean text in Python, so a tokenizer.json cannot describe them."""
+_TOKEN_SETTINGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def load_tokenizer(folder: Path, name: str, family: str | None) -> Tokenizer:
+def load_tokenizer(folder: Path, name: str, family: str | None, model_config: dict[str, Any]) -> Tokenizer:
     """For a `family` that runs without torch, so does its tokenizer, unless it has only a SentencePiece file."""
-    config = read_json(path) if (path := folder / "tokenizer_config.json").is_file() else {}
+    config = read_optional(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:
+        config |= read_optional(folder / "special_tokens_map.json")
     present = {entry.name for entry in folder.iterdir()}
     if not present & {"tokenizer.json", "vocab.txt", "vocab.json", *SENTENCEPIECE_FILES}:
         raise InputError(f"{name} has no tokenizer.json or vocabulary. Save the tokenizer in the model's folder.")
-    kind = str(config.get("tokenizer_class") or family).lower().removesuffix("fast").removesuffix("tokenizer")
+    named = str(config.get("tokenizer_class") or model_config.get("tokenizer_class") or family)
+    kind = named.lower().removesuffix("fast").removesuffix("tokenizer")
     try:
-        if family and "tokenizer.json" in present:
+        if family and "tokenizer.json" in present and kind not in _WITH_OWN_CODE:
             inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            _modernise(inner, kind, config)
         elif family and "vocab.txt" in present and kind in ("bert", "distilbert", "electra"):
             inner = _word_pieces(folder, name, config)
         elif family and {"vocab.json", "merges.txt"} <= present and kind in ("gpt2", "roberta"):
-            inner = _byte_pairs(folder, wrapped=kind == "roberta")
+            inner = _byte_pairs(folder)
         else:
             transformers = require("transformers", f"{name} has a tokenizer that layertap cannot build itself")
             return copy_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
         _configure(inner, folder, config)
-        return Tokenizer(inner)
+        roles = {role: _token(inner, config, role) for role in _ROLES}
+        if "tokenizer.json" not in present:
+            inner.post_processor = _wrapping(inner, kind, roles, config)
+        return Tokenizer(inner, roles)
     except InputError:
         raise
     except Exception as error:  # tokenizers raises nothing more specific
-        raise InputError(f"Cannot read the tokenizer of {name}: {first_line(error)}. Save it again.") from error
+        remedy = (
+            f"{named} cannot say where its tokens lie in the text. Use a model with another tokenizer"
+            if kind in _WITH_OWN_CODE
+            else f"{first_line(error)}. Save it again"
+        )
+        raise InputError(f"Cannot read the tokenizer of {name}: {remedy}.") from error
 
 
 def copy_tokenizer(tokenizer: Any) -> Tokenizer:
@@ -50,9 +74,19 @@ def copy_tokenizer(tokenizer: Any) -> Tokenizer:
     if not isinstance(inner, tokenizers.Tokenizer):
         raise InputError(
             f"A {type(tokenizer).__name__} does not say where its tokens lie in the text, so words cannot be aligned. "
-            "Use a tokenizer that has a tokenizer.json."
+            "Use a model whose tokenizer is one of the tokenizers library."
         )
-    return Tokenizer(tokenizers.Tokenizer.from_str(inner.to_str()))
+    inner, given = tokenizers.Tokenizer.from_str(inner.to_str()), getattr(tokenizer, "special_tokens_map", {})
+    return Tokenizer(inner, {role: _token(inner, given, role) for role in _ROLES})
+
+
+def _modernise(inner: tokenizers.Tokenizer, kind: str, config: dict[str, Any]) -> None:
+    """transformers replaces how older files of two families treat spaces."""
+    if kind == "t5":
+        inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    elif kind == "llama" and getattr(inner.model, "byte_fallback", False):
+        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+        inner.normalizer, inner.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]) -> None:
@@ -63,21 +97,46 @@ def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]
                 setattr(inner.normalizer, attribute, config[setting])
     if isinstance(inner.pre_tokenizer, pre_tokenizers.ByteLevel) and config.get("add_prefix_space") is not None:
         inner.pre_tokenizer.add_prefix_space = config["add_prefix_space"]
-    added = read_json(path) if (path := folder / "added_tokens.json").is_file() else {}
-    inner.add_tokens([word for word in sorted(added, key=added.__getitem__) if inner.token_to_id(word) is None])
-    named = [_token(config, role) for role in _ROLES] + ["<s>", "</s>", "<pad>", "<mask>", "<|endoftext|>"]
-    named += [one for one in config.get("additional_special_tokens") or () if isinstance(one, str)]
+    added = {number: {"content": word} for word, number in read_optional(folder / "added_tokens.json").items()}
+    added |= {int(number): token for number, token in (config.get("added_tokens_decoder") or {}).items()}
+    known = {token.content for token in inner.get_added_tokens_decoder().values()}
+    for _, token in sorted(added.items()):
+        if token["content"] not in known:
+            inner.add_tokens([tokenizers.AddedToken(**{key: token[key] for key in _TOKEN_SETTINGS if key in token})])
+    named = [_token(inner, config, role) for role in _ROLES] + ["<s>", "</s>", "<pad>", "<mask>", "<|endoftext|>"]
+    for extra in (config.get(key) or () for key in ("additional_special_tokens", "extra_special_tokens")):
+        named += map(_content, extra.values() if isinstance(extra, dict) else extra)
     marked = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
-    inner.add_special_tokens([one for one in named if one not in marked and inner.token_to_id(one) is not None])
+    inner.add_special_tokens([one for one in named if one and one not in marked and inner.token_to_id(one) is not None])
 
 
-def _token(config: dict[str, Any], role: str) -> str:
-    entry = config.get(f"{role}_token") or f"[{role.upper()}]"
+def _token(inner: tokenizers.Tokenizer, config: dict[str, Any], role: str) -> str | None:
+    usual = (token for token in _ROLES[role] if inner.token_to_id(token) is not None)
+    return _content(entry) if (entry := config.get(f"{role}_token")) else next(usual, None)
+
+
+def _content(entry: object) -> str:
     return str(entry["content"] if isinstance(entry, dict) else entry)
 
 
+def _wrapping(inner: tokenizers.Tokenizer, kind: str, roles: dict[str, str | None], config: dict[str, Any]) -> Any:
+    """The special tokens around a text."""
+    ids = {role: (token, inner.token_to_id(token)) for role, token in roles.items() if token}
+    if kind == "roberta":
+        return processors.RobertaProcessing(ids["sep"], ids["cls"], add_prefix_space=False)
+    if kind != "gpt2":
+        return processors.BertProcessing(ids["sep"], ids["cls"])
+    before, after = ([ids[role]] if config.get(f"add_{role}_token") and role in ids else [] for role in ("bos", "eos"))
+    first, second = (
+        [f"{piece}:{side}" for piece in (*dict(before), text, *dict(after))] for side, text in enumerate(["$A", "$B"])
+    )
+    return processors.TemplateProcessing(first, first + second, list(dict(before + after).items()))
+
+
 def _word_pieces(folder: Path, name: str, config: dict[str, Any]) -> tokenizers.Tokenizer:
-    model = tokenizers.models.WordPiece.from_file(str(folder / "vocab.txt"), unk_token=_token(config, "unk"))
+    model = tokenizers.models.WordPiece.from_file(
+        str(folder / "vocab.txt"), unk_token=_content(config.get("unk_token") or "[UNK]")
+    )
     inner = tokenizers.Tokenizer(model)
     lowercase = config.get("do_lower_case")
     if lowercase is None:
@@ -86,17 +145,12 @@ def _word_pieces(folder: Path, name: str, config: dict[str, Any]) -> tokenizers.
         log.warning("%s does not say whether it is cased. Its vocabulary has %s.", name, case)
     inner.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    sep, cls = ((token, inner.token_to_id(token)) for token in (_token(config, "sep"), _token(config, "cls")))
-    inner.post_processor = processors.BertProcessing(sep, cls)
     return inner
 
 
-def _byte_pairs(folder: Path, *, wrapped: bool) -> tokenizers.Tokenizer:
+def _byte_pairs(folder: Path) -> tokenizers.Tokenizer:
     inner = tokenizers.Tokenizer(
         tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
     )
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    if wrapped:
-        sep, cls = ((token, inner.token_to_id(token)) for token in ("</s>", "<s>"))
-        inner.post_processor = processors.RobertaProcessing(sep, cls, add_prefix_space=False)
     return inner

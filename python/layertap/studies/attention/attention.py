@@ -31,6 +31,8 @@ from .results import PATTERNS, Attention, Head, HeadSimilarity, ModelAttention
 from .sheet import attention_sheet
 
 _MOST_MAPS = 100_000
+_USUAL_LENGTH = 1024
+"""A map grows with the square of the length, which only a table of positions keeps small."""
 
 
 @takes(AttentionFlags)
@@ -108,7 +110,9 @@ def _extractors(flags: AttentionFlags) -> list[Extractor]:
     shapes = [f"{one.depth} {'causal ' * one.causal}blocks of {one.heads} heads" for one in networks]
     if len(set(shapes)) > 1:
         raise InputError(f"One model has {shapes[0]}, and the other {shapes[1]}. Run each --model by itself.")
-    length = flags.max_length or min(one.max_length for one in models)
+    length = flags.max_length or min(
+        one.max_length if one.embeddings.positions else min(one.max_length, _USUAL_LENGTH) for one in networks
+    )
     running = ExtractFlags.of(vars(flags), ablate=ablate, long="truncate", max_length=length, device="cpu")
     return [Extractor.of(running, one) for one in models]
 

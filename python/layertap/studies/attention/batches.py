@@ -59,12 +59,12 @@ class BatchProfiler:
     """Attention is computed in float32. The softmax would magnify the error of the int16 back end past its limit."""
 
     def __init__(self, extractors: Sequence[Extractor], layers: Sequence[int]) -> None:
-        self._layers, self._network = layers, extractors[0].model.network
+        self._layers, self._networks = layers, [one.running.network for one in extractors]
         self._tokenizer, taps = extractors[0].model.tokenizer, taps_of(layers, ("query", "key"))
         self._backends = [OnnxBackend(one.running, taps, maximum=False) for one in extractors]
 
     def empty(self) -> Totals:
-        shape = len(self._backends), len(self._layers), self._network.heads
+        shape = len(self._backends), len(self._layers), self._networks[0].heads
         return Totals(np.zeros((*shape, len(MEASURES))), np.zeros((*shape, len(PATTERNS))), np.zeros(shape[1:]))
 
     def batches(self, tokens: Tokens) -> Iterator[Ints]:
@@ -88,12 +88,12 @@ class BatchProfiler:
         inputs = PackedBatch(tokens.ids[sources], places(lengths), tokens.types[sources], offsets, each, each + 1)
         outputs = [backend.run(inputs) for backend in self._backends]
         for record, span in zip(records[batch].tolist(), map(slice, offsets, offsets[1:]), strict=True):
-            profile, saved = InputProfiler(special[span], tokens.segments[sources[span]], self._network.causal), []
-            for block in range(blocks):
+            profile, saved = InputProfiler(special[span], tokens.segments[sources[span]]), []
+            for block, layer in enumerate(self._layers):
                 maps = []
                 for model, taps in enumerate(outputs):
                     head_maps, measures, patterns = profile(
-                        taps[block][span], taps[blocks + block][span], self._network.heads
+                        taps[block][span], taps[blocks + block][span], self._networks[model].attention(layer)
                     )
                     totals.measures[model, block] += measures
                     totals.patterns[model, block, np.arange(len(patterns)), patterns] += 1

@@ -87,8 +87,11 @@ def finetune(
 
     seed, saver, device = flags.seed, Saver(flags.but(output=None)), torch_device(device)
     folder, loaded = CheckpointFolder(output, overwrite=overwrite), load_model(model, revision)
-    if ablate:
-        loaded.network_for("--ablate position")
+    if ablate and ((own := loaded.network_for("--ablate position").attention(1)).rotary or own.relative_bias):
+        raise InputError(
+            f"{loaded.card.name} has positions inside its attention, which no checkpoint can leave out. "
+            "Fine-tune it without --ablate, or use a model such as BERT."
+        )
     card, options = loaded.card, settle_options(loaded, ExtractFlags(ablate=ablate, max_length=max_length))
     task = _task([train if inputs is None else inputs, dev, test], flags, loaded.tokenizer, options)
     source, sizes = locate(card.name, card.revision)[0], Sizes(*(split.examples for split in task.splits))

@@ -12,6 +12,7 @@ from layertap_engine.config.choices import PathLike
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.model import Model
+from layertap_engine.models.weights import Tensor
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Doubles
 from layertap_kernels.cosines import unit_rows
@@ -50,8 +51,17 @@ def _load(name: PathLike, revision: str | None) -> Model:
     return model
 
 
+def _table(model: Model) -> Tensor:
+    if not (table := model.network.embeddings.positions):
+        raise InputError(
+            f"{model.card.name} has no position embeddings: its attention is told of distances. "
+            "To measure position in its layers, give `position` a store."
+        )
+    return table
+
+
 def _measure(model: Model, length: int, top: int, step: int, seed: int) -> PositionTable:
-    table = model.network.embeddings.positions.load()[:length]
+    table = _table(model).load()[:length]
     units, places, alive = unit_rows(table), np.arange(length), bool(table.any())
     cosines = (units @ units.T).astype(np.float64)
     nearest = np.argsort(np.where(places[:, None] == places, np.inf, -cosines), axis=1, kind="stable")[:, :top]

@@ -11,8 +11,8 @@ from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import corpus_in_memory
 from layertap_engine.corpus.filters import word_key
 from layertap_engine.corpus.readers.fields import Columns
-from layertap_engine.pipeline.audit import reload_model
 from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.pipeline.reload import reload_model
 from layertap_engine.pipeline.run import run_in_memory
 from layertap_engine.system.errors import InputError, log
 
@@ -23,6 +23,7 @@ def encode_word(
     """A store of the sentence, and its first row that is one of the word's `forms`."""
     loaded, options = reload_model(view.contents.manifest, model, "--sentence"), view.options
     options = msgspec.structs.replace(options, unit="word", spans=None) if options.spans else options
+    options = msgspec.structs.replace(options, score=None, boundary="none")
     extractor = Extractor(loaded, options, Placement())
     query = View(run_in_memory(extractor, corpus_in_memory([sentence], Columns()), Reading()))
     keys, texts = {word_key(form, match) for form in forms}, query.table(["text"])["text"].to_pylist()

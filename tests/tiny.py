@@ -1,0 +1,67 @@
+"""A tiny model of every family, with random weights and a tokenizer of the right kind."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from reference import TEXTS, random_lines, randomise
+
+CONTROL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+MASKED, CAUSAL, BARE = transformers.AutoModelForMaskedLM, transformers.AutoModelForCausalLM, transformers.AutoModel
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+COMMON = {"vocab_size": 300, "max_position_embeddings": 50, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+GROUPED = SIZES | {"num_key_value_heads": 2}
+FAMILIES = {
+    "roberta": ("bpe", MASKED, SIZES | {"type_vocab_size": 1}),
+    "xlm-roberta": ("unigram", transformers.AutoModelForSequenceClassification, SIZES),
+    "distilbert": ("wordpiece", MASKED, {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}),
+    "electra": ("wordpiece", MASKED, SIZES | {"embedding_size": 20}),
+    "gpt2": ("bare bpe", CAUSAL, {"n_embd": 32, "n_layer": 2, "n_head": 4}),
+    "mpnet": ("wordpiece", MASKED, SIZES),
+    "modernbert": ("bpe", MASKED, SIZES | {"cls_token_id": 0, "sep_token_id": 2, "local_attention": 6}),
+    "t5": ("unigram", BARE, {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "num_heads": 4}),
+    "llama": ("bpe", CAUSAL, GROUPED | {"tie_word_embeddings": True}),
+    "mistral": ("bare bpe", CAUSAL, GROUPED | {"sliding_window": 5, "head_dim": 40}),
+    "qwen2": ("bare bpe", CAUSAL, GROUPED | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3": ("bare bpe", CAUSAL, GROUPED | {"head_dim": 24}),
+    "gpt_neox": ("bare bpe", CAUSAL, SIZES | {"rotary_pct": 0.5}),
+    "albert": ("wordpiece", BARE, SIZES | {"embedding_size": 16}),
+}
+FAST = [family for family in FAMILIES if family != "albert"]
+NEWER = ["mpnet", "modernbert", "t5", "llama", "mistral", "qwen2", "qwen3", "gpt_neox"]
+
+
+def make_tokenizer(kind):
+    settings = {"vocab_size": 300, "special_tokens": CONTROL, "show_progress": False}
+    if kind == "wordpiece":
+        inner, trainer = Tokenizer(models.WordPiece(unk_token="<unk>")), trainers.WordPieceTrainer(**settings)
+        inner.normalizer, inner.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    elif kind == "unigram":
+        inner, trainer = Tokenizer(models.Unigram()), trainers.UnigramTrainer(**settings, unk_token="<unk>")
+        inner.normalizer, inner.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
+    else:
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        inner, trainer = Tokenizer(models.BPE()), trainers.BpeTrainer(**settings, initial_alphabet=alphabet)
+        inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.train_from_iterator([*TEXTS, *random_lines(50), "< s / > u n k p a d m"], trainer)
+    if kind != "bare bpe":
+        inner.post_processor = processors.RobertaProcessing(
+            ("</s>", 2), ("<s>", 0), trim_offsets=kind == "bpe", add_prefix_space=False
+        )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", unk_token="<unk>")
+
+
+def save_tiny(folder, family, gain=1, **settings):
+    """`gain` scales its matrices. float16 can follow only gentle ones."""
+    kind, loader, sizes = FAMILIES[family]
+    model = randomise(loader.from_config(transformers.AutoConfig.for_model(family, **COMMON | sizes | settings)))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.mul_(gain if weight.ndim == 2 else 1)
+    model.save_pretrained(folder, max_shard_size="30KB")
+    make_tokenizer(kind).save_pretrained(folder)
+    return folder
+
+
+def ids_of(folder, text):
+    return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
