@@ -14,7 +14,7 @@ test: .venv/test.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 format: .venv/test.stamp
 	$(BIN)/ruff check --fix-only .
@@ -22,7 +22,6 @@ format: .venv/test.stamp
 
 # OpenVINO's only other dependency reports usage.
 bench-setup: .venv/test.stamp
-	$(BIN)/pip install -q -c constraints.txt sentence-transformers
 	$(BIN)/pip install -q -c constraints.txt --no-deps openvino
 
 $(BIN)/pip:
@@ -33,6 +32,6 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[all]" datasets duckdb hypothesis import-linter mypy pandas playwright polars pytest ruff "triton; sys_platform == 'linux'" types-regex
+	$(BIN)/pip install -q -c constraints.txt -e ".[all]" datasets duckdb hypothesis import-linter mypy pandas playwright polars pytest pytest-xdist ruff sentence-transformers "triton; sys_platform == 'linux'" types-regex
 	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	touch $@

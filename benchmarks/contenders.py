@@ -55,19 +55,20 @@ class Loop:
         from transformers import AutoTokenizer
 
         self.setup = setup
-        self.tokenizer = AutoTokenizer.from_pretrained(setup.model)
+        self.tokenizer = AutoTokenizer.from_pretrained(setup.model, padding_side="right")
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
     def run(self, corpus: Path, folder: Path):
         lines = corpus.read_text().splitlines()
-        sentences = [line.split(" ") for line in lines]
-        encodings = self.tokenizer(sentences, is_split_into_words=True)
+        encodings = self.tokenizer(lines, return_offsets_mapping=True)
         states, seconds = self.compute(lines, encodings.input_ids)
         pooled = []
-        for number, words in enumerate(sentences):
-            owners = np.array([-1 if word is None else word for word in encodings.word_ids(number)])
-            weights = (owners == np.arange(len(words))[:, None]).astype(np.float32)
+        for number, line in enumerate(lines):
+            sizes = np.array([len(word) for word in line.split(" ")])[:, None]
+            ends, spans = np.cumsum(sizes + 1, axis=0) - 1, np.array(encodings.offset_mapping[number])
+            weights = ((spans[:, 0] < ends) & (spans[:, 1] > ends - sizes)).astype(np.float32)
             weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1)
-            pooled.append(np.stack([weights @ layer[: len(owners)] for layer in states[number]]))
+            pooled.append(np.stack([weights @ layer[: len(spans)] for layer in states[number]]))
         np.save(folder / "vectors.npy", np.concatenate(pooled, axis=1))
         return seconds
 
@@ -105,10 +106,13 @@ class Loop:
 
 class TransformersSorted(Loop):
     def __init__(self, setup: Setup):
+        import torch
         from transformers import AutoModel
 
         super().__init__(setup)
-        self.model = AutoModel.from_pretrained(setup.model).eval()
+        model = AutoModel.from_pretrained(setup.model, dtype=torch.float32).eval()
+        model.config.use_cache = False
+        self.model = model.get_encoder() if model.config.is_encoder_decoder else model
 
     def forward(self, batch, threads=1):
         import torch
@@ -237,11 +241,18 @@ class Reference(TransformersInOrder):
         return [[number] for number in range(len(lengths))]
 
 
+def depth_of(model: str):
+    from transformers import AutoConfig
+
+    return AutoConfig.from_pretrained(model).num_hidden_layers
+
+
 CONTENDERS = {
     "layertap": Layertap,
     "ONNX Runtime": StockOnnx,
     "layertap on ONNX": lambda setup: Layertap(setup, backend="onnx"),
     "layertap, special tokens kept": lambda setup: Layertap(setup, special="keep"),
+    "layertap, last layer left out": lambda setup: Layertap(setup, layers=range(depth_of(setup.model))),
     "OpenVINO": OpenVino,
     "OpenVINO bfloat16": lambda setup: OpenVino(setup, "bf16"),  # only with AMX or AVX-512 BF16
     "ONNX Runtime int8": lambda setup: StockOnnx(setup, quantised=True),

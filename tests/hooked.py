@@ -24,36 +24,52 @@ def save_tiny_gpt2(folder, bert):
 
 @functools.cache
 def _eager(model):
-    return transformers.AutoModel.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+    network = transformers.AutoModel.from_pretrained(model, dtype=torch.float32, attn_implementation="eager").eval()
+    return network.get_encoder() if network.config.is_encoder_decoder else network
+
+
+def _named(network, *endings):
+    return [part for name, part in network.named_modules() if f".{name}".endswith(endings)]
 
 
 def hooked(model, ids, ablate=(), types=None):
     """For one input, by site: (layers, tokens, width). Under "attention": (blocks, heads, tokens, tokens)."""
     network, caught = copy.deepcopy(_eager(model)), {site: [] for site in SITES[1:]}
-    if network.config.model_type == "gpt2":
-        positions = network.wpe
-        blocks = [(one.attn.c_attn, one.attn.c_proj, one.mlp.c_proj) for one in network.h]
-    else:
-        positions = network.embeddings.position_embeddings
-        blocks = [
-            (one.attention.self.query, one.attention.output.dense, one.output.dense) for one in network.encoder.layer
-        ]
-    for _, attention_out, mlp_out in blocks:
+    attention_outs = _named(
+        network,
+        "attn.c_proj",
+        "attention.output.dense",
+        "attn.o",
+        "attn.Wo",
+        "o_proj",
+        "attention.dense",
+        "SelfAttention.o",
+    )
+    mlp_outs = _named(network, "mlp.c_proj", "output.dense", "mlp.Wo", "down_proj", "4h_to_h", "Dense.wo")
+    for attention_out, mlp_out in zip(
+        attention_outs, (one for one in mlp_outs if one not in attention_outs), strict=True
+    ):
         attention_out.register_forward_hook(lambda _, given, out: caught["attn_out"].append(out.clone()))
         mlp_out.register_forward_hook(lambda _, given, out: caught["mlp_out"].append(out.clone()))
         mlp_out.register_forward_hook(lambda _, given, out: caught["neurons"].append(given[0].clone()))
-    size = network.config.hidden_size // network.config.num_attention_heads
+    size = getattr(network.config, "head_dim", None) or network.config.hidden_size // network.config.num_attention_heads
     for name in ablate:
         if name == "position":
-            positions.register_forward_hook(lambda _, given, out: out * 0)
+            for table in _named(network, ".wpe", ".position_embeddings", ".relative_attention_bias"):
+                table.register_forward_hook(lambda _, given, out: out * 0)
+            for rotary in _named(network, ".rotary_emb"):
+                rotary.register_forward_hook(lambda _, given, out: (out[0] * 0 + 1, out[1] * 0))
             continue
         layer, head = map(int, name.split(":")[1].split("."))
         columns = torch.arange(head * size, (head + 1) * size)
-        query, attention_out, _ = blocks[layer - 1]
         if name.startswith("head-uniform"):
+            query = _named(network, "c_attn", "self.query", "attn.q", "Wqkv", "q_proj", "key_value", "Attention.q")[
+                layer - 1
+            ]
+            columns += 2 * head * size * (network.config.model_type == "gpt_neox")
             query.register_forward_hook(lambda _, given, out, columns=columns: out.index_fill(-1, columns, 0))
         else:
-            attention_out.register_forward_pre_hook(
+            attention_outs[layer - 1].register_forward_pre_hook(
                 lambda _, given, columns=columns: given[0].index_fill(-1, columns, 0)
             )
     extra = {} if types is None else {"token_type_ids": torch.tensor([types])}

@@ -57,7 +57,7 @@ def rewritten(source, folder, **changes):
 @pytest.mark.parametrize(("backend", "limit"), [("native", 2e-3), ("onnx", 1e-5), ("torch", 1e-5)])
 def test_long_and_short_inputs_together(tiny, family, backend, limit):
     """The long one spans several of every back end's blocks."""
-    folder = tiny(family, max_position_embeddings=1100, gain=0.6)
+    folder = tiny(family, max_position_embeddings=2000, gain=0.6)
     store = encode(folder, LONG, backend=backend, precision="fast" if backend == "native" else "exact")
     assert max(store.rows["position"].to_pylist()) > 530
     assert worst_error(all_layers(store), expected_states(folder, LONG)) < limit

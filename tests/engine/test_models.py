@@ -1,6 +1,8 @@
 import json
 import shutil
+from unittest.mock import Mock
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -115,3 +117,39 @@ def test_a_cached_model_works_offline_and_an_unknown_one_is_refused(pretrained, 
     assert load_model(name).card == load_model(name, online.revision).card == online
     with pytest.raises(layertap.InputError, match="Cannot find the model nobody/nothing"):
         load_model("nobody/nothing")
+
+
+def test_a_gated_model_is_not_called_missing(monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise huggingface_hub.errors.GatedRepoError("403", response=Mock(headers={}))
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    with pytest.raises(layertap.InputError, match=r"is gated\. Accept its licence"):
+        load_model("somebody/gated")
+
+
+def test_hub_shards_are_fetched_by_the_names_in_their_index(tiny, tmp_path, monkeypatch):
+    hub, cached = shutil.copytree(tiny("llama"), tmp_path / "hub"), tmp_path / ("0" * 40)
+    index = json.loads((hub / "model.safetensors.index.json").read_text())
+    names = {
+        shard: f"weights/part[{number}].safetensors" for number, shard in enumerate({*index["weight_map"].values()})
+    }
+    (hub / "weights").mkdir()
+    for old, new in names.items():
+        (hub / old).rename(hub / new)
+    edit_json(
+        hub / "model.safetensors.index.json", weight_map={key: names[old] for key, old in index["weight_map"].items()}
+    )
+
+    def download(name, allow_patterns, **others):
+        files = (str(path.relative_to(hub)) for path in hub.rglob("*.*"))
+        for file in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
+            (cached / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(hub / file, cached / file)
+        return cached
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    found, expected = (
+        all_layers(layertap.Encoder(one, precision="exact").encode(TEXTS)) for one in ("a/b", tiny("llama"))
+    )
+    np.testing.assert_array_equal(found, expected)

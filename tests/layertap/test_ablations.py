@@ -102,9 +102,7 @@ def test_a_span_pools_its_own_tokens_wherever_they_went(bert, ablate, pool):
 
 def test_random_weights_equal_transformers_with_those_weights(bert, tmp_path):
     network = ablated(load_model(bert), ["weights"], seed=5).network
-    embeddings = network.embeddings
-    tensors = [embeddings.words, embeddings.positions, embeddings.segments]
-    tensors += [tensor for part in network.linears + network.norms for tensor in (part.weight, part.bias)]
+    tensors = network.tables + [one for block in network.blocks for w in block.linears for one in (w.weight, w.bias)]
     transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(tmp_path)
     transformers.AutoConfig.from_pretrained(bert).save_pretrained(tmp_path)
     safetensors.numpy.save_file({one.name.split("[")[0]: one.load() for one in tensors}, tmp_path / "model.safetensors")

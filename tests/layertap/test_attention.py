@@ -8,7 +8,9 @@ from hooked import hooked, save_tiny_gpt2
 from layertap.reporting.registry import load_result
 from layertap.studies.attention.profile import InputProfiler
 from layertap.studies.attention.results import PATTERNS
+from layertap_engine.models.attention import SelfAttention
 from reference import TEXTS, load, save_tiny_bert
+from tiny import NEWER, ids_of
 
 PAIRS = [
     {"text": first, "other": second}
@@ -54,6 +56,29 @@ def test_maps_and_measures_equal_transformers(bert, tmp_path, family, ablate):
         assert sum(head.patterns.values()) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("family", NEWER)
+@pytest.mark.parametrize("ablate", [(), ("position", "head-zero:1.0")])
+def test_maps_follow_windows_rotations_and_biases(tiny, tmp_path, family, ablate):
+    layertap.attention(TEXTS, model=tiny(family), records=[1], maps=tmp_path / "a.npz", ablate=ablate, quiet=True)
+    found, expected = (
+        np.load(tmp_path / "a.npz")["attention_1"],
+        hooked(tiny(family), ids_of(tiny(family), TEXTS[1]), ablate)["attention"],
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["t5", "mpnet", "modernbert"])
+def test_a_uniform_head_has_no_bias_and_keeps_its_window(tiny, tmp_path, family):
+    layertap.attention(
+        TEXTS, model=tiny(family), records=[1], maps=tmp_path / "a.npz", ablate="head-uniform:2.1", quiet=True
+    )
+    maps = np.load(tmp_path / "a.npz")["attention_1"]
+    places = np.arange(maps.shape[-1])
+    seen = abs(places - places[:, None]) <= (3 if family == "modernbert" else 99)
+    np.testing.assert_allclose(maps[1, 1], seen / seen.sum(axis=1, keepdims=True), atol=1e-6)
+    np.testing.assert_allclose(maps[0], hooked(tiny(family), ids_of(tiny(family), TEXTS[1]))["attention"][0], atol=1e-5)
+
+
 def test_each_pattern_is_told_from_the_others():
     places = np.arange(20)
     special, segments = np.isin(places, [0, 9, 19]), (places > 9).astype(int)
@@ -62,10 +87,14 @@ def test_each_pattern_is_told_from_the_others():
     examples = [vertical, diagonal, (vertical + diagonal) / 2, block, np.ones((20, 20))]
     query = np.hstack([np.log(one + 1e-6) for one in examples]).astype(np.float32) * 20**0.5
     key = np.tile(np.eye(20, dtype=np.float32), 5)
-    assert [PATTERNS[at] for at in InputProfiler(special, segments, causal=False)(query, key, 5)[2]] == list(PATTERNS)
+    found = InputProfiler(special, segments)(query, key, SelfAttention.plain(100, 5, causal=False))[2]
+    assert [PATTERNS[at] for at in found] == list(PATTERNS)
     for causal in (False, True):  # uniform attention has no pattern, however short the input
-        profile = InputProfiler(np.array([True, False, True]), np.zeros(3, int), causal)
-        assert PATTERNS[profile(*np.zeros((2, 3, 4), np.float32), 1)[2][0]] == "heterogeneous"
+        profile = InputProfiler(np.array([True, False, True]), np.zeros(3, int))
+        assert (
+            PATTERNS[profile(*np.zeros((2, 3, 4), np.float32), SelfAttention.plain(4, 1, causal=causal))[2][0]]
+            == "heterogeneous"
+        )
 
 
 def test_two_checkpoints_are_compared_head_by_head(bert, tmp_path, cli, write):

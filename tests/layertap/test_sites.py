@@ -8,6 +8,7 @@ import layertap
 from hooked import SITES, hooked, save_tiny_gpt2
 from layertap_kernels.assembler import usable_tiles
 from reference import TEXTS, load, worst_error
+from tiny import NEWER, ids_of
 
 BACKENDS = [("onnx", "exact", 1e-5), ("torch", "exact", 1e-5), ("native", "fast", 2e-3)]
 
@@ -42,6 +43,37 @@ def test_sites_and_ablations_equal_transformers_with_hooks(
     each = [hooked(models[family], load(models[family])[0](text).input_ids, ablate) for text in TEXTS]
     assert_matches(store, {site: np.hstack([one[site] for one in each]) for site in SITES}, limit)
     assert (layertap.info(store).backend, layertap.info(store).options["ablate"]) == (backend, ablate)
+
+
+@pytest.mark.parametrize("family", NEWER)
+@pytest.mark.parametrize(("backend", "precision", "limit"), BACKENDS)
+@pytest.mark.parametrize("ablate", [(), ("position", "head-uniform:1.2", "head-zero:2.0")])
+def test_so_do_those_of_the_newer_families(tiny, family, backend, precision, limit, ablate):
+    if backend == "native" and not usable_tiles():
+        pytest.skip("needs AVX2")
+    options = {"backend": backend, "precision": precision, "unit": "token", "special": "keep"}
+    store = layertap.Encoder(tiny(family), sites="all", ablate=ablate, **options).encode(TEXTS)
+    each = [hooked(tiny(family), ids_of(tiny(family), text), ablate) for text in TEXTS]
+    assert_matches(store, {site: np.hstack([one[site] for one in each]) for site in SITES}, limit)
+
+
+@pytest.mark.parametrize("family", NEWER)
+def test_random_weights_are_the_same_on_every_back_end(tiny, family):
+    options = {"ablate": "weights", "seed": 1, "layers": 2, "unit": "sentence", "pool": "last"}
+    fast, exact = (
+        layertap.Encoder(tiny(family), precision=own, **options).encode(TEXTS).vectors(2) for own in ("fast", "exact")
+    )
+    trained = layertap.Encoder(tiny(family), **options | {"ablate": ()}).encode(TEXTS).vectors(2)
+    assert worst_error(fast[None], exact[None]) < 2e-3 < 0.5 < worst_error(fast[None], trained[None])
+
+
+def test_what_needs_a_table_of_positions_is_refused(tiny, tmp_path):
+    with pytest.raises(layertap.InputError, match="no position embeddings"):
+        layertap.position(model=tiny("llama"))
+    with pytest.raises(layertap.InputError, match="positions inside its attention"):
+        layertap.finetune(
+            [{"text": "a", "y": 1}], target="y", model=tiny("mpnet"), output=tmp_path / "a", ablate="position"
+        )
 
 
 def test_a_pretrained_model_keeps_the_limit_at_every_site(pretrained):

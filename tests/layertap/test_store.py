@@ -229,7 +229,7 @@ def test_stats_combine_layers(treebank):
         (r'"layers": \[.*?\]', '"layers": [99]', "options.layers"),
         (r'"unit": "word"', '"unit": "clause"', "options.unit"),
         (r'"unit": "word"', '"unit": "span"', "--spans"),
-        (r'"unit": "word"', '"unit": "word", "mask": true', "unknown field `mask`"),
+        (r'"unit": "word"', '"unit": "word", "later": true', "unknown field `later`"),
         (r'"format": 1', '"format": "1"', "format"),
         (r'"format": 1', '"format": 0', "format"),
         (r'"backend": "\w+",', "", "`backend`"),

@@ -16,7 +16,7 @@ def settle_options(model: Model, flags: ExtractFlags) -> Options:
     flags = _with_recipe(model, flags)
     _check_predictions(model, flags)
     shortest = 1 + (0 if flags.special == "none" else model.tokenizer.special_count(paired=False))
-    shortest += flags.score == "surprisal" and (flags.special == "none" or not model.tokenizer.lead)
+    shortest += flags.score == "surprisal" and not (flags.special != "none" and model.tokenizer.lead)
     if flags.max_length and not shortest <= flags.max_length <= model.max_length:
         raise InputError(
             f"--max-length cannot be {flags.max_length}. It counts special tokens: for {model.card.name}, "
@@ -84,7 +84,7 @@ def _check_predictions(model: Model, flags: ExtractFlags) -> None:
     if (flags.mask or (flags.score and not causal)) and tokenizer.id_of("mask") is None:
         flag = "--mask" if flags.mask else f"--score {flags.score}"
         raise InputError(f"{flag} needs a mask token, and {name} has none. Use a masked model, such as BERT.")
-    if flags.score == "surprisal" and tokenizer.start_id is None and (flags.special == "none" or not tokenizer.lead):
+    if flags.score == "surprisal" and tokenizer.start_id is None and flags.special != "none" and not tokenizer.lead:
         raise InputError(
             f"--score surprisal needs a start token, and {name} has none. Set bos_token in its tokenizer_config.json."
         )

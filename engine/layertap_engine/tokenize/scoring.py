@@ -25,6 +25,7 @@ def token_classes(tokenizer: Tokenizer, vocabulary: int) -> Floats:
     classes[SPACED] -= classes[UNSPACED]
     if (end := tokenizer.id_of("eos")) is not None and end < vocabulary:
         classes[:, end] = 1
+    classes[~classes.any(axis=1)] = 1  # WordPiece marks no space, and an empty class would be infinitely surprising
     return classes
 
 
@@ -54,13 +55,14 @@ def pack_scoring(rows: Rows, chosen: slice, tokenizer: Tokenizer, options: Optio
     if causal := options.score == "surprisal":
         if options.boundary == "corrected":
             terms = np.hstack([terms, *_corrections(rows, firsts[:, 0], stops[:, 0], tokenizer)])
-        # A token is predicted at the one before it.
-        terms[1] -= 1
-        if not tokens.lead:
-            terms[1] += np.searchsorted(
-                tokens.offsets, np.where(firsts < stops, firsts, 0).max(axis=1)[terms[0]], "right"
-            )
+        records = np.searchsorted(tokens.offsets, np.where(firsts < stops, firsts, 0).max(axis=1), "right") - 1
+        if options.special == "none":  # nothing predicts a record's first token, and only a sentence can do without
+            opening = terms[1] == tokens.offsets[records[terms[0]]]
+            terms = terms[:, ~(opening if options.unit == "sentence" else np.isin(terms[0], terms[0, opening]))]
+        elif not tokens.lead:
+            terms[1] += records[terms[0]] + 1
             tokens = tokens.started(cast(int, tokenizer.start_id))
+        terms[1] -= 1  # a token is predicted at the one before it
         windows = Windows.cut(tokens, options.max_length, earliest=True)
     places, terms[1] = np.unique(terms[1], return_inverse=True)
     own_windows = windows.owner(places)

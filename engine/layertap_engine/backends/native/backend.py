@@ -17,6 +17,7 @@ from layertap_kernels.assembler import usable_tiles
 from layertap_kernels.product import Variant
 from .calibrate import calibrate
 from .ops import NativeOps
+from .prefixes import SharingOps
 from .tuning import fastest_variant
 from .weights import NativeWeights, float_weights, packed_products
 
@@ -35,6 +36,8 @@ class NativeBackend:
         self.batch_tokens = 3 * self.least_tokens  # each batch fetches all the weights from memory once
 
     def run(self, batch: PackedBatch) -> list[Floats]:
+        if batch.targets is not None and self.weights.network.causal:
+            return SharingOps(self.weights, self.variant, batch).run(self._taps)
         return NativeOps(self.weights, self.variant, batch, self._maximum).run(self._taps)
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -79,9 +78,13 @@ def _remembered(name: str, config: dict[str, Any], network: Network | None) -> t
 
 
 def _read_network(name: str, family: str, config: dict[str, Any], weights: Any) -> Network:
-    with suppress(TypeError, ValueError, KeyError, ZeroDivisionError):
+    try:
         if (network := read_network(family, config, weights)).depth:
             return network
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError):
+        pass
     raise InputError(f"The sizes in the config.json of {name} make no sense. Save or download the model again.")
 
 

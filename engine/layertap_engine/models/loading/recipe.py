@@ -52,7 +52,9 @@ def read_recipe(model: Model) -> SentenceRecipe:
         )
     try:
         return _read(model, folder)
-    except (KeyError, TypeError, ValueError) as error:
+    except InputError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"Cannot read the recipe of {name}: {error!r:.80}. Save it again with sentence-transformers."
         ) from error

@@ -1,0 +1,95 @@
+"""--mask and --control-tokens."""
+
+import numpy as np
+import pytest
+
+import layertap
+from layertap_engine.backends.onnx.backend import OnnxBackend
+from reference import TEXTS, VOCABULARY, all_layers, hidden_states, load, random_lines, words_of, worst_error
+
+MASK, EXACT = VOCABULARY.index("[MASK]"), {"precision": "exact"}
+
+
+def masked(bert, words, hidden):
+    """(layers, tokens, width), of the tokens of the `hidden` words."""
+    encoding = load(bert)[0](words, is_split_into_words=True)
+    own = np.array([word in hidden for word in encoding.word_ids()])
+    return hidden_states(bert, np.where(own, MASK, encoding.input_ids).tolist())[:, own]
+
+
+@pytest.mark.parametrize(("precision", "limit"), [("exact", 1e-5), ("fast", 2e-3)])
+@pytest.mark.parametrize("pool", ["mean", "first", "endpoints"])
+def test_each_word_is_masked_by_itself(bert, precision, limit, pool):
+    store = layertap.Encoder(bert, mask=True, pool=pool, precision=precision).encode([*TEXTS, TEXTS[0]])
+    pooled = {
+        "mean": lambda x: x.mean(axis=1),
+        "first": lambda x: x[:, 0],
+        "endpoints": lambda x: np.hstack([x[:, 0], x[:, -1]]),
+    }
+    expected = [pooled[pool](masked(bert, words, [at])) for words in words_of(store) for at in range(len(words))]
+    assert worst_error(all_layers(store), np.stack(expected, axis=1)) < limit
+    assert store.rows.equals(layertap.Encoder(bert).encode([*TEXTS, TEXTS[0]]).rows)
+
+
+def test_a_span_is_masked_whole(bert):
+    words, tags = ["the", "xyz", "cat", "ran"], ["O", "B-A", "I-A", "B-B"]
+    store = layertap.Encoder(bert, mask=True, unit="span", spans="tags", **EXACT).encode(
+        [{"words": words, "tags": tags}]
+    )
+    expected = np.stack([masked(bert, words, hidden).mean(axis=1) for hidden in ([1, 2], [3])], axis=1)
+    assert worst_error(all_layers(store), expected) < 1e-5
+
+
+def test_across_windows_a_word_is_as_if_masks_had_been_typed(bert):
+    words = ["the", "xyzzyx", "cat", "ran", "xyzxyzxyz", "in", "the", "qq"]
+    store = layertap.Encoder(bert, mask=True, max_length=8, **EXACT).encode([words])
+    typing = layertap.Encoder(bert, control_tokens="feed", max_length=8, **EXACT)
+    for at, count in enumerate(store.rows["n_tokens"].to_pylist()):
+        typed = typing.encode([[*words[:at], "[MASK]" * count, *words[at + 1 :]]])
+        assert worst_error(all_layers(store)[:, at : at + 1], all_layers(typed)[:, at : at + 1]) < 1e-5
+
+
+def test_only_the_rows_that_are_kept_cost_anything(bert, tmp_path, monkeypatch):
+    run, inputs = OnnxBackend.run, []
+    monkeypatch.setattr(
+        OnnxBackend, "run", lambda self, batch: inputs.append(len(batch.offsets) - 1) or run(self, batch)
+    )
+    store = layertap.extract(sorted({*random_lines(30)}), tmp_path / "a", model=bert, mask=True, words="cat", **EXACT)
+    assert 0 < sum(inputs) <= len(store)
+    assert layertap.info(store, audit=True).audit.error < 1e-5
+
+
+def test_a_typed_mask_is_one_word_when_it_is_fed(bert, tmp_path, caplog):
+    store = layertap.extract(
+        ["the [MASK], it ran", "[MASK]."], tmp_path / "a", model=bert, control_tokens="feed", words="[MASK]", **EXACT
+    )
+    assert store.rows.select(["text", "index", "n_tokens"]).to_pydict() == {
+        "text": ["[MASK]"] * 2,
+        "index": [1, 0],
+        "n_tokens": [1, 1],
+    }
+    expected = hidden_states(bert, load(bert)[0]("the [MASK], it ran").input_ids)[:, 2:3]
+    assert worst_error(all_layers(store)[:, :1], expected) < 1e-5
+    assert "read as text" not in caplog.text
+
+
+def test_a_typed_mask_that_is_text_gets_one_warning(bert, caplog):
+    encoder = layertap.Encoder(bert)
+    for texts in (["yes", "the [MASK] ran", "[MASK]"], ["[MASK]"]):
+        encoder.encode(texts)
+    assert caplog.text.count("--control-tokens feed") == caplog.text.count("Item 1 holds [MASK]") == 1
+
+
+def test_what_cannot_be_masked_is_refused(bert):
+    with pytest.raises(layertap.InputError, match="whole sentence"):
+        layertap.Encoder(bert, mask=True, unit="sentence")
+    with pytest.raises(layertap.InputError, match="--ablate context"):
+        layertap.Encoder(bert, mask=True, ablate="context")
+
+
+def test_a_store_without_the_newer_flags_does_not_name_them(bert, tmp_path):
+    """So the first release can read it."""
+    layertap.extract(["yes"], tmp_path, model=bert)
+    text = next(tmp_path.glob("*.json")).read_text()
+    assert '"pool"' in text
+    assert not [name for name in ("recipe", "mask", "score", "boundary", "control") if f'"{name}' in text]
