@@ -164,6 +164,13 @@ def test_tied_embeddings_that_are_saved_as_the_head(tiny, tmp_path, family, word
     assert worst_error(all_layers(encode(tmp_path, precision="exact")), expected_states(tiny(family))) < 1e-5
 
 
+def test_t5_is_stored_as_float32_and_a_store_in_float16_goes_on(tiny, tmp_path):
+    assert layertap.info(encode(tiny("t5"))).options["dtype"] == "float32"
+    layertap.extract(TEXTS, tmp_path, model=tiny("t5"), backend="transformers", dtype="float16", plan=True)
+    info = layertap.info(layertap.extract(TEXTS, tmp_path, model=tiny("t5")))
+    assert (info.complete, info.backend, info.options["dtype"]) == (True, "transformers", "float16")
+
+
 @pytest.mark.parametrize("family", ["modernbert", "t5", "qwen3"])
 def test_the_export_runs_by_itself(tiny, tmp_path, family):
     session = import_runtime().InferenceSession(layertap.export_onnx(tiny(family), tmp_path))

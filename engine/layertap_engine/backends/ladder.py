@@ -113,9 +113,12 @@ class Ladder:
         return dict.fromkeys(sizes, "float32")
 
     def _shares(self, names: list[str]) -> dict[str, Doubles]:
-        """The square of the error that noise in each product causes, in each tap that is stored."""
+        """The square of the error that noise in each product causes, in each tap that is stored.
+
+        It is measured from the int16 run without noise, so that no product is blamed for those before it.
+        """
         sample, weights = self._sample, self._native.weights({})
-        expected = [[vectors[tap] for tap in sample.chosen] for vectors in self._reference]
+        expected = [[vectors[tap] for tap in sample.chosen] for vectors in self._run(weights)]
 
         def share(name: str) -> Doubles:
             each = (_Noisy(weights, self._native.variant, batch, sample.maximum, name) for batch in sample.batches)

@@ -17,6 +17,7 @@ from layertap_engine.store.manifest import Manifest, Request
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, gpu_count
 from .extractor import Extractor
+from .settle import LARGE
 
 
 def inherited(flags: ExtractFlags, manifest: Manifest) -> ExtractFlags:
@@ -24,6 +25,8 @@ def inherited(flags: ExtractFlags, manifest: Manifest) -> ExtractFlags:
     if manifest.model.name != str(flags.model):
         return flags
     backend = "transformers" if (flags.backend, manifest.backend) == ("auto", "transformers") else flags.backend
+    if manifest.model.family in LARGE and manifest.options.precision == flags.precision:  # its default has changed
+        flags = flags.but(dtype=flags.dtype or manifest.options.dtype)
     return flags.but(revision=flags.revision or manifest.model.revision, backend=backend)
 
 

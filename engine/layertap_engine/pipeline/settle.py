@@ -11,6 +11,9 @@ from layertap_engine.models.loading.recipe import has_recipe, read_recipe
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
 
+LARGE = ("t5",)
+"""The families whose states outgrow float16. Those of flan-t5-small reach 200,000."""
+
 
 def settle_options(model: Model, flags: ExtractFlags) -> Options:
     flags = _with_recipe(model, flags)
@@ -35,7 +38,7 @@ def settle_options(model: Model, flags: ExtractFlags) -> Options:
         "ablate": ablations,
         "seed": flags.seed if set(ablations) & set(SEEDED) else 0,
         "max_length": flags.max_length or model.max_length,
-        "dtype": flags.dtype or ("float32" if flags.precision == "exact" else "float16"),
+        "dtype": flags.dtype or ("float32" if flags.precision == "exact" or model.card.family in LARGE else "float16"),
         "no_vectors": bool(flags.no_vectors),
         "mask": bool(flags.mask),
     }
