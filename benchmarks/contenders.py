@@ -32,7 +32,8 @@ class Layertap:
     def __init__(self, setup: Setup, **options):
         import layertap
 
-        encoder = layertap.Encoder(setup.model, threads=setup.threads, word_rule="whitespace", **options)
+        options |= {"word_rule": "whitespace", "control_tokens": "feed"}  # as the peers read WikiText's <unk>
+        encoder = layertap.Encoder(setup.model, threads=setup.threads, **options)
         self.extractor = encoder._extractor
 
     def run(self, corpus: Path, folder: Path):
