@@ -23,6 +23,7 @@ format: .venv/test.stamp
 # OpenVINO's only other dependency reports usage.
 bench-setup: .venv/test.stamp
 	$(BIN)/pip install -q -c constraints.txt --no-deps openvino
+	$(BIN)/pip install -q -c constraints.txt minicons
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

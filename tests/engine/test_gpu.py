@@ -2,8 +2,10 @@
 
 import inspect
 import os
+import subprocess
 import sys
 from itertools import pairwise, product
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -32,6 +34,7 @@ LINES = [*random_lines(60), "the cat " * 40, "", "a"]
 CASES = [{}, {"pool": "max", "unit": "sentence"}, {"pool": "endpoints", "layers": "0,2"}, {"unit": "token"}]
 CASES += [{"sites": "all", "ablate": "position,context,head-uniform:1.1,head-zero:2.0", "unit": "sentence"}]
 OPTIONS = Options((0, 3), "word", "mean", "drop", "punctuation", "window", 48, "fast", "float16", False)
+FUSED = "layertap_engine.backends.torch.fused"
 
 F16, F32, I32, I64 = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 CUDA_KERNELS = {
@@ -157,6 +160,12 @@ class TestEqualsTheCpu:
         assert_matches_the_cpu(models[family], backend, precision, options)
 
 
+def interpreted_kernels():
+    if "TRITON_INTERPRET" not in os.environ:
+        pytest.skip("Triton compiles for the GPU in this process")
+    return pytest.importorskip(FUSED)
+
+
 @pytest.mark.parametrize("device", [None, pytest.param(0, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("family", "half", "options"),
@@ -169,9 +178,7 @@ class TestEqualsTheCpu:
 )
 def test_the_triton_kernels_equal_torch(models, family, half, options, device):
     """Without a GPU, Triton interprets them."""
-    fused = pytest.importorskip("layertap_engine.backends.torch.fused")
-    if device is None and "TRITON_INTERPRET" not in os.environ:
-        pytest.skip("Triton compiles for the GPU in this process")
+    fused = interpreted_kernels() if device is None else pytest.importorskip(FUSED)
     options = msgspec.structs.replace(OPTIONS, **options)
     runner = torch_runner.TorchRunner(load_model(models[family]).network, options, device, half=half)
     assert runner.ops is (torch_ops.TorchOps if device is None else fused.FusedOps)
@@ -232,10 +239,24 @@ def test_the_cuda_graph_refuses_a_window(emulated, models):
         layertap.Encoder(models["modernbert"], device="cuda", backend="onnx")
 
 
-def test_without_triton_torch_does_its_work(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "layertap_engine.backends.torch.fused", None)
-    assert torch_runner._fastest_ops("cpu") is torch_ops.TorchOps
-    assert "Triton cannot be used" in caplog.text
+@pytest.mark.parametrize("fault", [None, "missing", "wrong"])
+def test_triton_is_used_only_if_it_works(models, monkeypatch, caplog, fault):
+    fused = interpreted_kernels()
+    if fault == "missing":
+        monkeypatch.setitem(sys.modules, fused.__name__, None)
+    elif fault == "wrong":
+        monkeypatch.setattr(fused.FusedOps, "attention", lambda self, query, *others: query)
+    runner = torch_runner.TorchRunner(load_model(models["bert"]).network, OPTIONS, None, half=True)
+    runner.fuse(packed=True)
+    assert (runner.ops, runner.packed) == ((torch_ops.TorchOps, False) if fault else (fused.FusedOps, True))
+    assert ("Triton cannot be used" in caplog.text) == bool(fault)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def test_the_triton_kernels_compile_for_hopper():
+    """The interpreter accepts code that the compiler does not. Compiling needs no GPU."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, Path(__file__).with_name("compile_triton.py")], env=environment, check=True)
 
 
 def test_other_processes_tokenize_alike(gpu, models, tmp_path, monkeypatch):

@@ -82,9 +82,3 @@ class FusedOps(TorchOps):
 
     def _partial_sums(self) -> int:
         return min(_POOLING_PROGRAMS, -(-len(self._indices["bags"]) // 16))
-
-
-def compile_a_kernel(device: Any) -> None:
-    """Raises if Triton cannot. It needs a C compiler, and a GPU that it supports."""
-    x = torch.ones(1, 16, device=device)
-    add_and_normalise[1,](x, None, x, x, 1.0, None, torch.empty_like(x), None, 16, 16, True)

@@ -16,6 +16,7 @@ from layertap_engine.system.errors import LayertapError, first_line, log
 from layertap_engine.system.hardware import torch_threads
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Ints
+from layertap_kernels.ragged import offsets_of, places
 from .ops import DeviceBatch, TorchOps, indices_of
 from .weights import TorchWeights
 
@@ -31,11 +32,33 @@ class TorchRunner:
         dtype, attention = torch.float16 if half else torch.float32, network.attention(1)
         with self._current():
             self._weights = TorchWeights(network, max(options.layers), self._device, dtype)
-            self.ops = TorchOps if gpu is None else _fastest_ops(self._device)
             self._link = Direct() if gpu is None else Streams(self._device)
-        flash = attention.head_width % 8 == 0 and attention.head_width <= 256  # as FlashAttention needs
-        self.packed = gpu is not None and half and (self.ops is not TorchOps if attention.relative_bias else flash)
-        self.packed = self.packed and torch.cuda.get_device_capability(self._device) >= (8, 0)
+        packable = gpu is not None and half and torch.cuda.get_device_capability(self._device) >= (8, 0)
+        packable = packable and attention.head_width % 8 == 0 and attention.head_width <= 256
+        self.ops, self.packed = TorchOps, packable and not attention.relative_bias  # as FlashAttention needs
+        if gpu is not None:
+            self.fuse(packed=packable)
+
+    def fuse(self, *, packed: bool) -> None:
+        """Go over to the Triton kernels, if they compile here and agree with torch's own on a small batch."""
+        lengths = np.array([min(40, self._options.max_length), 1])
+        each, plain = np.arange(lengths.sum()), (self.ops, self.packed)
+        ids, targets = (
+            each % self._weights.network.embeddings.words.shape[0],
+            each if self._options.is_scoring else None,
+        )
+        batch = PackedBatch(ids, places(lengths), 0 * each, offsets_of(lengths), each, each + 1, targets)
+        try:
+            from .fused import FusedOps
+
+            expected = self(batch, each, each)
+            self.ops, self.packed = FusedOps, packed
+            for ours, theirs in zip(self(batch, each, each), expected, strict=True):
+                if np.linalg.norm(ours.pieces - theirs.pieces) > 0.05 * np.linalg.norm(theirs.pieces):
+                    raise ArithmeticError("its results differ from torch's")
+        except Exception as error:  # also from the import, the C compiler or Triton's own
+            log.warning("Triton cannot be used, so the GPU will be slower: %s.", first_line(error.__cause__ or error))
+            self.ops, self.packed = plain
 
     def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:
         try:
@@ -63,17 +86,6 @@ class TorchRunner:
         with self._link.computing():
             copies = self._link.start_fetching(self.ops(self._weights, inputs, self._options).run())
         return results_of(self._link.wait_for(copies), self._options)
-
-
-def _fastest_ops(device: Any) -> type[TorchOps]:
-    try:
-        from .fused import FusedOps, compile_a_kernel
-
-        compile_a_kernel(device)
-    except Exception as error:  # from the import, the C compiler or Triton's own
-        log.warning("Triton cannot be used, so the GPU will be slower: %s.", first_line(error))
-        return TorchOps
-    return FusedOps
 
 
 class Direct:
