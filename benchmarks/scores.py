@@ -62,9 +62,8 @@ def race(ours, peer: Minicons, texts):
     own, theirs = (len(texts) / statistics.median(lap[side][1] for lap in rounds) for side in (0, 1))
     print(f"Sentences a second: layertap {own:.1f}, minicons {theirs:.1f} (batch size and side by side: {best})")
     print(f"Lead: {statistics.median(b[1] / a[1] for a, b in rounds):.2f}")
-    print(
-        f"A sentence's bits differ by {np.median(abs(found - expected)):.4f}, and at most by {abs(found - expected).max():.4f}"
-    )
+    gaps = abs(found - expected)
+    print(f"A sentence's bits differ by {np.median(gaps):.4f}, and at most by {gaps.max():.4f}")
 
 
 def main():

@@ -2,7 +2,7 @@
 
     python examples/reading_times.py all_stories.tok processed_wordinfo.tsv
 
-The files are from github.com/languageMIT/naturalstories (Futrell et al. 2021). This needs pandas.
+The files are from github.com/languageMIT/naturalstories. This needs pandas.
 """
 
 import csv
