@@ -14,16 +14,17 @@ def reference(model, tokenizer, text, spans):
     """(layers, words, width)."""
     encoding = tokenizer(text, return_offsets_mapping=True, return_tensors="pt", split_special_tokens=True)
     starts, ends = encoding.pop("offset_mapping")[0].T
-    weights = ((starts < spans[:, 1:]) & (ends > spans[:, :1])).float()
+    weights = ((starts < spans[:, 1:]) & (ends > spans[:, :1])).to(model.dtype)
     states = torch.cat(model(**encoding, output_hidden_states=True).hidden_states)
     return (weights / weights.sum(dim=1, keepdim=True).clamp(min=1) @ states).numpy()
 
 
 @torch.inference_mode()
-def references(store):
+def references(store, dtype=torch.float32):
     info, rows = layertap.info(store), store.rows
     tokenizer = AutoTokenizer.from_pretrained(info.model, revision=info.revision)
-    model = AutoModel.from_pretrained(info.model, revision=info.revision, dtype=torch.float32).eval()
+    model = AutoModel.from_pretrained(info.model, revision=info.revision, dtype=dtype).eval()
+    model = model.get_encoder() if model.config.is_encoder_decoder else model
     spans = torch.tensor(np.stack([rows["start"], rows["end"]], axis=1)).split(np.bincount(rows["record"]).tolist())
     texts = store.records["text"].to_pylist()
     return np.concatenate([reference(model, tokenizer, *pair) for pair in zip(texts, spans, strict=True)], axis=1)
@@ -33,6 +34,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stores", nargs="+", help="stores of one model and one corpus, with no windowed record")
     parser.add_argument("--keep", type=Path, help="a .npy file that keeps the reference from one run to the next")
+    parser.add_argument("--float64", action="store_true", help="also give the reference's own error")
     arguments = parser.parse_args()
     stores = [layertap.open(path) for path in arguments.stores]
     if arguments.keep and arguments.keep.exists():
@@ -41,6 +43,10 @@ def main():
         expected = references(stores[0])
         if arguments.keep:
             np.save(arguments.keep, expected)
+    if arguments.float64:
+        true = references(stores[0], torch.float64)
+        own = np.linalg.norm(expected - true, axis=(1, 2)) / np.linalg.norm(true, axis=(1, 2))
+        print(f"float32 transformers: worst {own.max():.1e}")
     for store in stores:
         wrong = np.stack([np.square(store.vectors(layer) - expected[layer]).sum(axis=1) for layer in store.layers])
         size = np.stack([np.square(expected[layer]).sum(axis=1) for layer in store.layers])

@@ -93,3 +93,17 @@ def test_a_store_without_the_newer_flags_does_not_name_them(bert, tmp_path):
     text = next(tmp_path.glob("*.json")).read_text()
     assert '"pool"' in text
     assert not [name for name in ("recipe", "mask", "score", "boundary", "control") if f'"{name}' in text]
+
+
+@pytest.mark.parametrize("options", [{"mask": True}, {"score": "pll"}, {"score": "pll", "unit": "sentence"}])
+def test_parts_are_cut_by_their_work_and_can_be_restored(tiny, tmp_path, monkeypatch, options):
+    """So that a kill loses no more than without the copies. Lost records come back, whatever rule cut them."""
+    lines, common = random_lines(40), {"model": tiny("roberta"), "no_vectors": True, "plan": True, **EXACT}
+    with monkeypatch.context() as patch:
+        patch.setattr("layertap_engine.pipeline.plan.PART_CHARACTERS", 2000)
+        plain, copied = (
+            layertap.extract(lines, tmp_path / name, **common, **own) for name, own in (("a", {}), ("b", options))
+        )
+    assert layertap.info(plain).parts == 1 < 4 < layertap.info(copied).parts
+    (tmp_path / "b/records/part-00000002.arrow").unlink()
+    assert layertap.info(layertap.extract(lines, tmp_path / "b", **common | options | {"plan": False})).complete

@@ -91,9 +91,8 @@ class Chunk:
             summary.add(self._keep(*_join_pieces(outcomes, self._extractor.options.pool)))
         table = self._table
         if self._scoring:
-            table = self._with_surprisals(
-                self._scoring, [result for result in results if isinstance(result, np.ndarray)]
-            )
+            scores = [result for result in results if isinstance(result, np.ndarray)]
+            table = self._with_surprisals(self._scoring, scores)
         for name, vectors in self._vectors.items():
             column = to_column(vectors)
             table = table.append_column(pa.field(name, column.type, nullable=False), column)

@@ -23,7 +23,7 @@ from .layout import Cutter, CutterPool
 BACKLOG = 3
 """Batches that wait for each core while a chunk is written."""
 GPU_BLOCK_CHARACTERS = 4 * BLOCK_CHARACTERS
-"""Launching a batch takes the host about as long as one block takes a fast GPU."""
+"""Launching a batch costs the host the same, whatever its size."""
 
 Advance = Callable[[float, int], None]
 """Called from any thread with the rows and tokens done."""

@@ -60,7 +60,7 @@ class Cutter:
 
 
 class CutterPool:
-    """Cuts in other processes. In one, the GIL holds tokenizing to a quarter of what a fast GPU takes.
+    """Cuts in other processes. In one, the GIL keeps tokenizing from going faster on more cores.
 
     They start when first needed, and end when idle, so none outlives a killed run for long.
     """

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.store.claim import clear
@@ -30,6 +31,7 @@ from .scan import CorpusScan
 PART_BYTES = 256 << 20
 PART_CHARACTERS = 1 << 20
 """Where rows are few or small, text limits a part instead, so that an interrupted run loses minutes at most."""
+_TOKEN_CHARACTERS = 4
 
 Slice = tuple[int, pa.RecordBatch, int]
 """A key for the part that it goes to, some records, and how many rows they have."""
@@ -48,7 +50,7 @@ def plan_store(
     def loads_of(block: pa.RecordBatch, rows: Ints) -> Doubles:
         if part_rows:
             return rows / part_rows
-        characters = text_lengths(block).sum(axis=1)
+        characters = _characters_run(text_lengths(block).sum(axis=1), rows, request.options)
         return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
 
     with tempfile.TemporaryFile(dir=path / DRAFTS) as skipped:
@@ -71,6 +73,13 @@ def plan_store(
     manifest = scan.manifest(parts, corpus, part_rows)
     publish_text(path / MANIFEST, to_text(manifest), path / DRAFTS)
     return StoreFolder(path, manifest)
+
+
+def _characters_run(characters: Ints, rows: Ints, options: Options) -> Ints:
+    """About how many the model reads for each record. Masking copies it, or a window of it, for each row or token."""
+    scored = characters // _TOKEN_CHARACTERS if options.unit == "sentence" else rows
+    copies = rows * options.mask + scored * (options.score in ("pll", "pll-l2r"))
+    return np.asarray(characters + copies * np.minimum(characters, _TOKEN_CHARACTERS * options.max_length))
 
 
 def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, extractor: Extractor) -> None:

@@ -96,9 +96,8 @@ def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> Mem
     batches, summary = [], Summary.empty(extractor.columns)
     pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
     try:
-        for rows, gathered in filter(
-            None, compute(extractor, extractor.cutter, [blocks], pool, lambda rows, tokens: None)
-        ):
+        results = compute(extractor, extractor.cutter, [blocks], pool, lambda rows, tokens: None)
+        for rows, gathered in filter(None, results):
             batches.append(pa.concat_batches([rows]) if extractor.choice.gpus else rows)  # out of pinned memory
             summary.add(gathered)
     finally:
