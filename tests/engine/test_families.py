@@ -237,6 +237,27 @@ def test_an_old_checkpoint_with_pickled_weights_and_no_tokenizer_json(tiny, tmp_
     np.testing.assert_array_equal(all_layers(encode(tmp_path)), all_layers(encode(folder)))
 
 
+def test_pickled_weights_of_eight_bits_are_refused(tiny, tmp_path):
+    shutil.copytree(tiny("qwen3"), tmp_path, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
+    weights = load(tiny("qwen3"))[1].state_dict()
+    torch.save({name: one.to(torch.float8_e4m3fn) for name, one in weights.items()}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(layertap.InputError, match="quantised"):
+        layertap.Encoder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("t5", {"relative_attention_max_distance": 8}),
+        ("llama", {"rope_parameters": {"rope_theta": None}}),
+        ("llama", {"num_key_value_heads": 3}),
+    ],
+)
+def test_settings_that_make_no_sense(tiny, tmp_path, family, changes):
+    with pytest.raises(layertap.InputError, match="make no sense"):
+        layertap.Encoder(rewritten(tiny(family), tmp_path, **changes))
+
+
 class Trap:
     def __init__(self, path):
         self.path = path

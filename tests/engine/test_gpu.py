@@ -1,6 +1,7 @@
 """The GPU back ends. Tests marked `gpu` use one. The others run the same code on the CPU, as far as it will go."""
 
 import inspect
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -239,13 +240,15 @@ def test_the_cuda_graph_refuses_a_window(emulated, models):
         layertap.Encoder(models["modernbert"], device="cuda", backend="onnx")
 
 
-@pytest.mark.parametrize("fault", [None, "missing", "wrong"])
+@pytest.mark.parametrize("fault", [None, "missing", 1.0, float("nan")])
 def test_triton_is_used_only_if_it_works(models, monkeypatch, caplog, fault):
     fused = interpreted_kernels()
     if fault == "missing":
         monkeypatch.setitem(sys.modules, fused.__name__, None)
-    elif fault == "wrong":
-        monkeypatch.setattr(fused.FusedOps, "attention", lambda self, query, *others: query)
+    elif fault:
+        monkeypatch.setattr(
+            fused.FusedOps, "attention", lambda self, query, *others: torch_ops.Matrix(fault * query.values)
+        )
     runner = torch_runner.TorchRunner(load_model(models["bert"]).network, OPTIONS, None, half=True)
     runner.fuse(packed=True)
     assert (runner.ops, runner.packed) == ((torch_ops.TorchOps, False) if fault else (fused.FusedOps, True))
@@ -259,13 +262,17 @@ def test_the_triton_kernels_compile_for_hopper():
     subprocess.run([sys.executable, Path(__file__).with_name("compile_triton.py")], env=environment, check=True)
 
 
-def test_other_processes_tokenize_alike(gpu, models, tmp_path, monkeypatch):
+@pytest.mark.parametrize("daemon", [False, True])
+def test_other_processes_tokenize_alike(gpu, models, tmp_path, monkeypatch, daemon):
     """Also a control token that is typed in the text, and across the joins of blocks."""
     monkeypatch.setattr("layertap_engine.corpus.block.BLOCK_CHARACTERS", 200)
     monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "cache"))  # the guard's sample is cut into blocks too
     lines, options = [*LINES, "the [SEP] cat"], {"model": models["bert"], "part_rows": 150, "precision": "exact"}
     expected = layertap.extract(lines, tmp_path / "cpu", device="cpu", **options)
-    monkeypatch.setattr(Cutter, "cut", None)  # in this process
+    if daemon:
+        monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    else:
+        monkeypatch.setattr(Cutter, "cut", None)  # in this process
     found = layertap.extract(lines, tmp_path / "gpu", device="cuda:0", threads=3, **options)
     assert found.rows.equals(expected.rows)
     assert worst_error(all_layers(found), all_layers(expected)) < 1e-5

@@ -85,3 +85,9 @@ def test_an_older_llama_file(tiny, tmp_path, settings):
     config = {"tokenizer_class": "LlamaTokenizer", **settings}
     inner.save(str(without_tokenizer(tiny("llama"), tmp_path, tokenizer_config=config) / "tokenizer.json"))
     assert_tokenizes_as_transformers(tmp_path)
+
+
+def test_a_prefix_space_is_left_to_a_tokenizer_json_without_a_class(tiny, tmp_path):
+    path = shutil.copytree(tiny("modernbert"), tmp_path / "model") / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"add_prefix_space": True}))
+    assert_tokenizes_as_transformers(path.parent)

@@ -13,7 +13,7 @@ import layertap
 from reference import TEXTS, worst_error
 
 RECIPE = {"recipe": "sentence-transformers"}
-SOME = [*TEXTS, "THE cat " * 40, ""]
+SOME = [*TEXTS, "THE cat " * 40, "", "yes [SEP] the cat"]
 
 
 def save(folder, source, pooling="mean", steps=(), **settings):
@@ -58,7 +58,9 @@ def test_other_layers_are_only_pooled_and_the_default_stays(bert, tmp_path, capl
     store = layertap.Encoder(model, **RECIPE).encode(SOME)
     layertap.Encoder(model)
     assert "--recipe" not in caplog.text
-    plain = layertap.Encoder(model, unit="sentence", special="keep", long="truncate", max_length=12).encode(SOME)
+    plain = layertap.Encoder(
+        model, unit="sentence", special="keep", long="truncate", max_length=12, control_tokens="feed"
+    ).encode(SOME)
     assert caplog.text.count("give --recipe sentence-transformers") == 1
     np.testing.assert_array_equal(store.vectors(2), plain.vectors(2))
     assert np.linalg.norm(plain.vectors(3), axis=1).min() > 2
@@ -80,3 +82,22 @@ def test_what_a_recipe_cannot_do_is_refused(bert, tmp_path):
 def test_a_vectorizer_that_was_pickled_without_a_recipe_still_works(bert):
     del (older := layertap.Vectorizer(bert)).recipe
     assert pickle.loads(pickle.dumps(older)).transform(["yes"]).shape == (1, 32)
+
+
+def test_a_recipe_that_keeps_the_first_dimensions(bert, tmp_path):
+    path = save(tmp_path, bert, steps=[modules.Normalize()]) / "config_sentence_transformers.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"truncate_dim": 5}))
+    assert_matches(tmp_path)
+    assert layertap.Vectorizer(tmp_path, **RECIPE).transform(["yes"]).shape == (1, 5)
+
+
+def test_a_store_is_not_finished_with_a_changed_recipe(bert, tmp_path):
+    model = save(tmp_path / "model", bert, steps=[modules.Normalize()])
+    options = {"model": model, "part_rows": 3, **RECIPE}
+    layertap.extract(TEXTS, tmp_path / "store", shard="0/2", **options)
+    steps = (model / "modules.json").read_text()
+    (model / "modules.json").write_text(json.dumps(json.loads(steps)[:2]))
+    with pytest.raises(layertap.InputError, match="holds other vectors"):
+        layertap.extract(TEXTS, tmp_path / "store", **options)
+    (model / "modules.json").write_text(steps)
+    assert layertap.info(layertap.extract(TEXTS, tmp_path / "store", **options)).complete

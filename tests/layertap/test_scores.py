@@ -173,6 +173,8 @@ def test_a_store_keeps_scores_without_vectors_and_under_a_filter(models, tmp_pat
 def test_a_column_of_the_same_name_is_kept(models):
     rows = layertap.Encoder(models("bert"), score="pll").encode([{"words": ["a", "cat"], "surprisal": [1.5, 2.5]}]).rows
     assert rows["input_surprisal"].to_pylist() == [1.5, 2.5] != rows["surprisal"].to_pylist()
+    store = layertap.Encoder(models("bert"), score="pll").encode([{"text": "a cat", "surprisal": 3}])
+    assert store.records["input_surprisal"].to_pylist() == [3]
 
 
 @pytest.mark.parametrize(

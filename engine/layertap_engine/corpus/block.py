@@ -72,6 +72,11 @@ def column_name(name: str) -> str:
     return f"input_{name}" if _RESERVED.fullmatch(name) else name
 
 
+def beside_scores(names: Iterable[str]) -> list[str]:
+    """`surprisal` is a name of ours only in a store that has scores."""
+    return [f"input_{name}" if re.fullmatch("(input_)*surprisal", name) else name for name in names]
+
+
 def text_columns(block: pa.RecordBatch) -> list[pa.Array]:
     """One, or two for pairs."""
     return [block[name] for name in ("text", "text_pair") if name in block.schema.names]

@@ -34,6 +34,10 @@ class RelativeBias:
     without: tuple[int, ...] = ()
     """The heads that get none."""
 
+    def __post_init__(self) -> None:
+        if not 0 < self.weight.shape[0] // 4 < self.reach:
+            raise ValueError("the buckets and the reach do not go together")
+
     @cached_property
     def table(self) -> Floats:
         """(heads, 2 * reach + 1), by the key's position minus the query's, from -reach."""

@@ -85,7 +85,7 @@ def _from_pickle(path: Path) -> list[Tensor]:
     """A pickle can hold code. With `weights_only`, torch refuses to run any."""
 
     def load(name: str, values: Any, rows: slice | EllipsisType = ...) -> Floats:
-        if not values.is_floating_point():
+        if not values.is_floating_point() or values.element_size() == 1:
             raise _quantised(name, path, values.dtype)
         return np.asarray(values.detach()[rows].float().numpy())
 

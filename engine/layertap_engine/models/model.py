@@ -81,8 +81,10 @@ class Model:
 
     def network_for(self, purpose: str) -> Network:
         if not self.weights:
+            covered = self.folder and not self.unsupported
+            remedy = "Choose another --backend" if covered else f"Use {FAMILIES}, given by its id or its folder"
             raise InputError(
                 f"{purpose} needs one of layertap's own back ends, and {self.card.name} runs on the transformers "
-                f"back end. Use {FAMILIES}, given by its id or its folder, on another --backend."
+                f"back end. {remedy}."
             )
         return self.weights

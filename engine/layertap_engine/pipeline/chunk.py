@@ -1,6 +1,5 @@
 """A chunk is a run of rows that is sorted, computed and written together."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import pyarrow as pa
 
 from layertap_engine.backends.protocol import Finisher
 from layertap_engine.config.choices import Pool
+from layertap_engine.corpus.block import beside_scores
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_column
 from layertap_engine.system.errors import InputError
@@ -103,10 +103,7 @@ class Chunk:
         if not np.isfinite(bits).all():
             record = self._record(np.arange(len(self)), ~np.isfinite(bits)[:, None])
             raise InputError(f"The model gives NaN or infinity as a score in record {record}. Try --precision exact.")
-        # As with our other columns, one of the input's that has the name gives way.
-        names = [
-            f"input_{name}" if re.fullmatch("(input_)*surprisal", name) else name for name in self._table.schema.names
-        ]
+        names = beside_scores(self._table.schema.names)
         column = pa.array(bits.astype(np.float32), mask=~scored)
         return self._table.rename_columns(names).add_column(names.index("n_tokens") + 1, "surprisal", column)
 

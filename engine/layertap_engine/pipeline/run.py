@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Executor, ThreadPoolExecutor, wait
 from contextlib import closing
+from multiprocessing import current_process
 
 import pyarrow as pa
 from filelock import BaseFileLock
@@ -34,7 +35,8 @@ def run_parts(
     threads = threads or extractor.threads
     lanes = max(1, min(extractor.lanes, threads, len(parts)))
     extractor.load()
-    cutter = extractor.cutter_pool if extractor.choice.gpus and lanes > 2 else extractor.cutter
+    apart = extractor.choice.gpus and lanes > 2 and not current_process().daemon  # a daemon may have no children
+    cutter = extractor.cutter_pool if apart else extractor.cutter
     with ThreadPoolExecutor(threads, "layertap-compute") as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
         try:
             running = [

@@ -57,7 +57,7 @@ def _with_recipe(model: Model, flags: ExtractFlags) -> ExtractFlags:
             )
         return flags
     recipe = read_recipe(model)
-    own = {"unit": "sentence", "pool": recipe.pool, "special": "keep", "long": "truncate"}
+    own = {"unit": "sentence", "pool": recipe.pool, "special": "keep", "long": "truncate", "control_tokens": "feed"}
     if clashing := [flag for flag in flags.changed(own) if getattr(flags, flag) != own[flag]]:
         raise InputError(
             f"The recipe of {name} sets --{clashing[0]} {own[clashing[0]]}. Leave that flag out, or --recipe."

@@ -10,7 +10,7 @@ import pyarrow as pa
 from layertap_engine.config.layers import Layers, format_layers, parse_layers
 from layertap_engine.config.names import find_name
 from layertap_engine.config.taps import Site, Sites, Tap, parse_sites, taps_of
-from layertap_engine.corpus.block import LISTS
+from layertap_engine.corpus.block import LISTS, beside_scores
 from layertap_engine.store.contents import Contents, Piece
 from layertap_engine.store.tables import to_matrix
 from layertap_engine.system.errors import InputError
@@ -92,7 +92,8 @@ class View:
     @cached_property
     def records(self) -> pa.Table:
         blocks = self.contents.records()
-        return pa.Table.from_batches(one.select([n for n in one.schema.names if n not in LISTS]) for one in blocks)
+        table = pa.Table.from_batches(one.select([n for n in one.schema.names if n not in LISTS]) for one in blocks)
+        return table.rename_columns(beside_scores(table.column_names)) if self.options.score else table
 
     @cached_property
     def moments(self) -> dict[int, Moments]:

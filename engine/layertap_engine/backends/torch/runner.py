@@ -53,9 +53,8 @@ class TorchRunner:
 
             expected = self(batch, each, each)
             self.ops, self.packed = FusedOps, packed
-            for ours, theirs in zip(self(batch, each, each), expected, strict=True):
-                if np.linalg.norm(ours.pieces - theirs.pieces) > 0.05 * np.linalg.norm(theirs.pieces):
-                    raise ArithmeticError("its results differ from torch's")
+            if not all(map(_agree, self(batch, each, each), expected)):
+                raise ArithmeticError("its results differ from torch's")
         except Exception as error:  # also from the import, the C compiler or Triton's own
             log.warning("Triton cannot be used, so the GPU will be slower: %s.", first_line(error.__cause__ or error))
             self.ops, self.packed = plain
@@ -88,6 +87,13 @@ class TorchRunner:
         return results_of(self._link.wait_for(copies), self._options)
 
 
+def _agree(found: Results, expected: Results) -> bool:
+    """Roughly, since the guard measures the error. What overflows in both is left to it too."""
+    fields = zip(vars(found).values(), vars(expected).values(), strict=True)
+    pairs = ((np.float64(ours), np.float64(theirs)) for ours, theirs in fields if theirs is not None)
+    return all(np.linalg.norm(a - b) <= 0.05 * np.linalg.norm(b) or not np.isfinite(b).all() for a, b in pairs)
+
+
 class Direct:
     """On the CPU nothing is copied, and batches run side by side."""
 
@@ -107,8 +113,10 @@ class Direct:
 class Streams:
     """Copies go through pinned buffers, which torch keeps and reuses once their copy is done."""
 
+    _lock = threading.Lock()  # of all, since torch has one TF32 setting for the process
+
     def __init__(self, device: Any) -> None:
-        self._device, self._lock = device, threading.Lock()
+        self._device = device
         self._up, self._compute, self._down = (torch.cuda.Stream(device) for _ in range(3))
         torch.cuda.synchronize(device)  # the weights came by another stream
 

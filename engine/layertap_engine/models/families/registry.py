@@ -33,7 +33,7 @@ def read_network(family: str, config: Config, files: Sequence[Path]) -> Network:
     """Raises `Unsupported` for a family, or a variant of one, that is left to transformers."""
     if family not in _READERS:
         raise Unsupported("model_type", family)
-    expect(config, per_layer_config={})
+    expect(config, per_layer_config={}, quantization_config={})
     return _READERS[family](config, files)
 
 

@@ -26,7 +26,7 @@ def rope_settings(config: Config, theta: float, kind: str | None = None) -> Conf
 def read_rotary(settings: Config, dimensions: int) -> Rotary:
     """The steps round to float32 where transformers does. At position 8,000, a last bit is 5e-4 of a radian."""
     exponents = np.arange(0, dimensions, 2, dtype=np.float32) / np.float32(dimensions)
-    periods = (float(np.float32(settings["rope_theta"])) ** exponents.astype(np.float64)).astype(np.float32)
+    periods = (float(np.float32(float(settings["rope_theta"]))) ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, gain = (1 / periods).astype(np.float32), 1.0
     match settings["rope_type"]:
         case "default" | "dynamic":  # it scales only inputs past the model's length, and windows never are

@@ -31,7 +31,7 @@ class SentenceRecipe:
     steps: tuple[Callable[[Floats], Floats], ...]
     """After the pooling."""
     width: int | None
-    """Of the result, if there is a dense layer."""
+    """Of the result, if a step sets it."""
 
     def apply(self, rows: Floats) -> Floats:
         for step in self.steps:
@@ -102,6 +102,9 @@ def _read(model: Model, folder: Path) -> SentenceRecipe:
             raise unsupported(
                 f"a {kind} step of its own kind" if kind in ("Dense", "Normalize") else f"the step {kind}"
             )
+    if (kept := general.get("truncate_dim")) and kept < (width or model.card.width):
+        width = int(kept)
+        steps.append(lambda x: x[:, :kept])
     own = read_optional(folder / "sentence_bert_config.json")
     length = own.get("max_seq_length") or read_optional(folder / "tokenizer_config.json").get("model_max_length")
     pool = "first" if modes == ["cls"] and not model.tokenizer.lead else _POOLS[modes[0]]

@@ -52,6 +52,8 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
         else:
             transformers = require("transformers", f"{name} has a tokenizer that layertap cannot build itself")
             return copy_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        if kind in ("pretrained", "tokenizersbackend"):  # with no class of its own, its tokenizer.json decides this
+            config.pop("add_prefix_space", None)
         _configure(inner, folder, config)
         roles = {role: _token(inner, config, role) for role in _ROLES}
         if "tokenizer.json" not in present:

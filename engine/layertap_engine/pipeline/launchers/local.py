@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.pipeline.audit import check_finished_rows
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.resume import check_arithmetic
@@ -18,6 +19,7 @@ class LocalLauncher:
         return Extractor.of(flags, remote=flags.plan and device_kind(flags.device) == "cuda" and not gpu_count())
 
     def describe(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int]) -> tuple[str, int]:
+        check_finished_rows(extractor, store)
         check_arithmetic(extractor, store)
         gpus = ",".join(map(str, extractor.choice.gpus[: len(parts)]))
         return f"GPU {gpus}".strip() if store.manifest.device == "cuda" else "CPU", extractor.threads
