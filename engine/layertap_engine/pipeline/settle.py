@@ -76,7 +76,7 @@ def _with_recipe(model: Model, flags: ExtractFlags) -> ExtractFlags:
 
 def _check_predictions(model: Model, flags: ExtractFlags) -> None:
     name, tokenizer = model.card.name, model.tokenizer
-    causal = model.network_for("--score").causal if flags.score else bool(model.weights and model.network.causal)
+    causal = bool(flags.score) and model.network_for("--score").causal
     if flags.score and not model.head:
         raise InputError(
             f"--score needs a head that predicts tokens, and {name} has none. Use a language model's checkpoint."

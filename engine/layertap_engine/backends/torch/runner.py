@@ -43,10 +43,8 @@ class TorchRunner:
         """Go over to the Triton kernels, if they compile here and agree with torch's own on a small batch."""
         lengths = np.array([min(40, self._options.max_length), 1])
         each, plain = np.arange(lengths.sum()), (self.ops, self.packed)
-        ids, targets = (
-            each % self._weights.network.embeddings.words.shape[0],
-            each if self._options.is_scoring else None,
-        )
+        ids = each % self._weights.network.embeddings.words.shape[0]
+        targets = each if self._options.is_scoring else None
         batch = PackedBatch(ids, places(lengths), 0 * each, offsets_of(lengths), each, each + 1, targets)
         try:
             from .fused import FusedOps
