@@ -33,6 +33,6 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q -c constraints.txt -e ".[all]" datasets duckdb hypothesis import-linter mypy pandas playwright polars pytest pytest-xdist ruff sentence-transformers "triton; sys_platform == 'linux'" types-regex
+	$(BIN)/pip install -q -c constraints.txt -e ".[all]" datasets duckdb hypothesis import-linter mypy pandas playwright polars pytest pytest-xdist ruff sentence-transformers "triton; sys_platform == 'linux'" types-openpyxl types-regex
 	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	touch $@

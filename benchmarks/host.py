@@ -62,7 +62,7 @@ def extract(model, corpus, scratch):
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         start = time.perf_counter()
         with open_corpus(corpus, CorpusFlags()) as opened, claim(Path(folder)):
-            request = extractor.request(opened, Reading())
+            request = extractor.request(Reading())
             store = plan_store(Path(folder), opened, extractor, request, None)
             planned = time.perf_counter()
             run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)

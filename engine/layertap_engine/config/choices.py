@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, SupportsIndex, get_args
 
 from layertap_engine.system.errors import InputError
@@ -26,7 +26,12 @@ RecipeName = Literal["sentence-transformers"]
 Precision = Literal["fast", "exact"]
 DType = Literal["float16", "float32"]
 Format = Literal["arrow", "parquet"]
-InputFormat = Literal["auto", "text", "conllu", "conll", "csv", "tsv", "jsonl", "json", "parquet", "arrow"]
+InputFormat = Literal["auto", "text", "conllu", "conll", "tagged", "csv", "tsv", "xlsx", "jsonl", "json", "parquet", "arrow"]
+Records = Literal["line", "paragraph", "sentence", "file"]
+Names = str | Sequence[str]
+"""`a,b`, or a list."""
+LabelFiles = str | Sequence[str] | Mapping[str, PathLike | Sequence[PathLike]]
+"""`NAME=FILE`, a list of those, or the file for each name. Several inputs need a file each."""
 Match = Literal["casefold", "exact", "lemma"]
 OnError = Literal["stop", "skip"]
 Device = str
@@ -65,3 +70,21 @@ def as_list(values: object) -> list[Any]:
 def listed(values: object) -> list[str]:
     """The items of `a,b`, or of a list of such strings."""
     return [item for value in as_list(values) for item in str(value).split(",")]
+
+
+def column_names(names: Names | None) -> tuple[str, ...]:
+    items = [] if names is None else as_list(names.split(",") if isinstance(names, str) else names)
+    return tuple(str(name).strip() for name in items)
+
+
+def label_files(labels: LabelFiles) -> dict[str, list[str]]:
+    """The files for each name, in order."""
+    if isinstance(labels, Mapping):
+        labels = [f"{name}={path}" for name, paths in labels.items() for path in as_list(paths)]
+    files: dict[str, list[str]] = {}
+    for clause in map(str, as_list(labels)):
+        name, _, path = clause.partition("=")
+        if not (name.strip() and path):
+            raise InputError(f"--labels cannot be {clause!r}. Name the column too, as in --labels tag=FILE.")
+        files.setdefault(name.strip(), []).append(path)
+    return files

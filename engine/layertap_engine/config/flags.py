@@ -14,6 +14,9 @@ from .choices import (
     Format,
     InputFormat,
     Inputs,
+    LabelFiles,
+    Names,
+    Records,
     Long,
     Match,
     OnError,
@@ -39,6 +42,8 @@ class CorpusFlags(Flags):
         None, "The text's column. By default, one called words, text, tokens or sentence.", "NAME"
     )
     pair_column: str | None = flag(None, "The second text of a sentence pair.", "NAME")
+    columns: Names | None = flag(None, "Name the columns of a file that has no header. _ skips one.", "A,B")
+    sheet: str | None = flag(None, "Which sheet of a workbook, if it has several.", "NAME")
     input_format: InputFormat = flag("auto", "auto goes by the file's name and first lines.")
     encoding: str | None = flag(None, "For input that is not UTF-8 and has no byte order mark.", "NAME")
     on_error: OnError = flag("stop", "What to do with a bad record. A store lists those that were skipped.")
@@ -73,6 +78,10 @@ class ExtractFlags(CorpusFlags):
     )
     boundary: Boundary = flag("none", "corrected counts a space with the word before it, for --score surprisal.")
     control_tokens: ControlTokens = flag("text", "feed makes a typed [MASK] or [SEP] the real token.")
+    records: Records = flag("line", "What a record is, in plain text. A blank line ends a paragraph.")
+    labels: LabelFiles = flag(
+        (), "A file beside plain text, with a label for each word or one for each line.", "NAME=FILE"
+    )
     word_rule: WordRule = flag("punctuation", "How raw text is split into words.")
     words: PathLike | Iterable[str] | None = flag(
         None, "Keep only these words' rows, and run only their records.", "A,B|@FILE"

@@ -16,6 +16,7 @@ from .choices import (
     Pool,
     Precision,
     RecipeName,
+    Records,
     Score,
     Special,
     Unit,
@@ -126,6 +127,11 @@ class Reading(Recorded, frozen=True):
     max_per_word: int | None = None
     where: tuple[str, ...] = ()
     seed: int = 0
+    columns: tuple[str, ...] = ()
+    sheet: str | None = None
+    records: Records = "line"
+    labels: tuple[str, ...] = ()
+    """The names of the parallel files' columns."""
 
 
 Rung = Literal["fine", "float32"]

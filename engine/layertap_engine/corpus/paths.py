@@ -1,15 +1,28 @@
 """Turn the files, folders and globs that a user names into a list of files."""
 
 import glob
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from layertap_engine.config.choices import PathLike
 from layertap_engine.system.errors import InputError, log
-from .readers.formats import format_by_name
+from .readers.detect import format_by_name
 
 STANDARD_INPUT = Path("-")
+_SAVED_DICT, _SAVED_INFO = "dataset_dict.json", "dataset_info.json"
+_METADATA = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|changelog|citation|notice|metadata|dataset_(dict|infos?))(\..*)?|~\$.*"
+)
+
+
+class Found(NamedTuple):
+    path: Path
+    split: str | None = None
+    """If it is part of a saved `DatasetDict`."""
 
 
 def names_files(corpus: object) -> bool:
@@ -22,14 +35,16 @@ def names_files(corpus: object) -> bool:
     return any(named) or all(map(_exists, corpus))
 
 
-def expand(paths: Iterable[PathLike]) -> Iterator[Path]:
+def expand(paths: Iterable[PathLike]) -> Iterator[Found]:
     """In the order given. What one folder or glob holds is sorted by name."""
     for path in (Path(one).expanduser() for one in paths):
         if path == STANDARD_INPUT or _exists(path):
             matches = [path]
         elif not (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
             raise InputError(f"{path!s:.200} does not exist. Check the path.")
-        files = (file for match in matches for file in (_corpus_files(match) if match.is_dir() else [match]))
+        if saved := next((one for one in matches if one.name in (_SAVED_DICT, _SAVED_INFO)), None):
+            raise InputError(f"{saved} describes a saved dataset, and holds no text. Give its folder, {saved.parent}.")
+        files = (file for match in matches for file in (_corpus_files(match) if match.is_dir() else [Found(match)]))
         yield from dict.fromkeys(files)  # `**` matches a folder and its files too
 
 
@@ -37,25 +52,46 @@ def _exists(path: PathLike) -> bool:
     return os.path.exists(path)  # noqa: PTH110  (Path.exists raises for a name that is too long)
 
 
-def _corpus_files(folder: Path) -> list[Path]:
-    files = sorted(_walk(folder))
-    known = [file for file in files if format_by_name(file.name)]
+def _corpus_files(folder: Path) -> list[Found]:
+    """A workbook among other files is seldom part of the corpus."""
+    files = list(_walk(folder))
+    formats = {file: format_by_name(file.path.name) for file in files if not _METADATA.fullmatch(file.path.name)}
+    known = [file for file, kind in formats.items() if kind not in (None, "xlsx")] or list(filter(formats.get, formats))
     if not known:
         raise InputError(f"{folder} holds no file of a known kind, such as .txt. Name the files themselves.")
-    if others := [file for file in files if not format_by_name(file.name)]:
-        log.warning("Passing over %d files of unknown kind in %s, such as %s.", len(others), folder, others[0].name)
+    if others := sorted({*files} - {*known}, key=lambda file: file.path):
+        log.warning(
+            "Passing over %d files in %s that do not look like corpus text, such as %s. Name any that you want.",
+            *(len(others), folder, others[0].path.name),
+        )
     return known
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Leaves out hidden files, what `datasets` saves beside its rows, and stores, which may be this run's own."""
+def _walk(folder: Path) -> Iterator[Found]:
+    """By name. Leaves out hidden files, and stores, which may be this run's own."""
     names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
     if {"manifest.json", "records"} <= names or any(folder.glob("tmp/layertap.*")):
         return
-    if "dataset_info.json" in names:
-        names -= {"dataset_info.json", "state.json"}
-    for entry in (folder / name for name in names):
-        if not entry.is_dir():
-            yield entry
-        elif not entry.is_symlink():
-            yield from _walk(entry)
+    if _SAVED_DICT in names:
+        for split in _listed(folder / _SAVED_DICT, "splits"):
+            yield from (Found(path, split.name) for path in _listed(split / "state.json", "_data_files"))
+    elif {_SAVED_INFO, "state.json"} <= names:  # its folder may hold cached copies too
+        yield from map(Found, _listed(folder / "state.json", "_data_files"))
+    else:
+        for entry in (folder / name for name in sorted(names)):
+            if not entry.is_dir():
+                yield Found(entry)
+            elif not entry.is_symlink():
+                yield from _walk(entry)
+
+
+def _listed(file: Path, key: str) -> list[Path]:
+    """The files or folders beside it that one of `datasets`' own files lists."""
+    try:
+        items: Any = json.loads(file.read_bytes())[key]
+        paths = [file.with_name(item["filename"] if isinstance(item, dict) else item) for item in items]
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise InputError(f"{file} is missing or damaged. Save the dataset again, or name its .arrow files.") from error
+    if lost := next((path for path in paths if not _exists(path)), None):
+        raise InputError(f"{file} lists {lost.name}, which is missing. Save the dataset again, or name its .arrow files.")
+    return paths

@@ -45,16 +45,25 @@ class Record:
 class Fault(Exception):
     """A record that cannot be read. Readers yield it and carry on; they raise it if they cannot."""
 
-    def __init__(self, line: int, reason: str, *, opens_a_quote: bool = False) -> None:
+    def __init__(self, line: int, reason: str) -> None:
         super().__init__(line, reason)
         self.line, self.reason = line, reason
         """The rest of a sentence that starts with the place, and then the remedy."""
-        self.opens_a_quote = opens_a_quote
-        """Whether an unreadable line may go on, in CSV, into the next."""
 
 
-Item = Record | Fault | None
-"""None stands for a blank line, which is not a record."""
+@dataclass(frozen=True, slots=True)
+class Blank:
+    """A run of blank lines or empty rows, which are not records."""
+
+    lines: int = 1
+
+
+Item = Record | Fault | Blank
+
+
+def is_overpacked(size: int, packed: int) -> bool:
+    """Whether something that a library unpacks all at once is best left packed. No real text shrinks so far."""
+    return size > max(10 * MAX_RECORD_BYTES, 200 * packed)
 
 
 def size_of(text: str) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from layertap_engine.config.names import find_name
 from layertap_engine.system.errors import InputError
+from .lists import parse_list
 from .record import Fault, Record, Span
 from .words import Rule, locate_words
 
@@ -25,10 +26,10 @@ class SpanFinder:
         self._found = False
 
     def with_spans(self, record: Record) -> Record | Fault:
-        """A record without the column has no spans."""
+        """A record without the column has no spans. Where its tags are numbered classes, their names are read."""
         fields = {**record.columns, **record.labels}
         self._names.update(dict.fromkeys(fields))
-        value = fields.get(find_name(self._column, fields) or "")
+        value = fields.get(find_name(f"{self._column}_name", fields) or find_name(self._column, fields) or "")
         try:
             record.spans = list(self._read(value, record))
         except ValueError as error:
@@ -45,7 +46,9 @@ class SpanFinder:
             raise InputError(f'No record has a span in "{self._column}" that can be read. {_SHAPE}')
 
     def _read(self, value: Any, record: Record) -> Iterator[Span]:
-        if isinstance(value, str):  # a table's cell
+        if isinstance(value, str) and (listed := parse_list(value)) is not None:  # a table's cell
+            value = listed
+        elif isinstance(value, str):
             try:
                 value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split()
             except (ValueError, RecursionError):

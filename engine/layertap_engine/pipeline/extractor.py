@@ -148,7 +148,6 @@ class Extractor:
         """The size of one row's vectors, if they are stored."""
         return sum(self.columns.values()) * np.dtype(self.options.dtype).itemsize
 
-    def request(self, corpus: Corpus, reading: Reading, file_format: Format = "arrow") -> Request:
-        return Request(
-            model=self.card, options=self.options, file_format=file_format, inputs=corpus.inputs, reading=reading
-        )
+    def request(self, reading: Reading, file_format: Format = "arrow") -> Request:
+        """Its inputs are filled in once they have been read."""
+        return Request(model=self.card, options=self.options, file_format=file_format, inputs=(), reading=reading)

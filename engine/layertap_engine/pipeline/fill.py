@@ -46,7 +46,7 @@ def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) ->
         flags = inherited(flags, planned)
     with open_corpus(flags.inputs, flags) as corpus, _launcher(flags) as launcher:
         extractor = launcher.extractor(flags, planned)
-        request = extractor.request(corpus, reading, flags.format)
+        request = extractor.request(reading, flags.format)
         return _Extraction(flags, corpus, request, launcher, progress).run(extractor)
 
 
@@ -107,7 +107,9 @@ class _Extraction:
         return store
 
     def _resumed(self, extractor: Extractor) -> StoreFolder | None:
-        return None if self._flags.overwrite else matching_store(self._path, self._request, extractor.placement)
+        if self._flags.overwrite:
+            return None
+        return matching_store(self._path, self._request, self._corpus, extractor.placement)
 
     def _share(self, store: StoreFolder) -> range:
         """The parts that are this run's."""

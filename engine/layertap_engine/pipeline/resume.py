@@ -11,6 +11,7 @@ from layertap_engine.backends.choose import Placement
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
+from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.store.claim import existing_store
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest, Request
@@ -30,7 +31,7 @@ def inherited(flags: ExtractFlags, manifest: Manifest) -> ExtractFlags:
     return flags.but(revision=flags.revision or manifest.model.revision, backend=backend)
 
 
-def matching_store(path: Path, request: Request, placement: Placement) -> StoreFolder | None:
+def matching_store(path: Path, request: Request, corpus: Corpus, placement: Placement) -> StoreFolder | None:
     """The store at `path`, if there is one. It is refused unless it is what is asked for."""
     if not (store := existing_store(path)):
         return None
@@ -40,7 +41,7 @@ def matching_store(path: Path, request: Request, placement: Placement) -> StoreF
         "device": (planned.device, device_kind(placement.device)),
     }
     moved = [f"--{flag} {was} (now {now})" for flag, (was, now) in places.items() if now not in ("auto", was)]
-    if found := "; ".join([*_differences(planned, request), *moved]):
+    if found := "; ".join([*_differences(planned, request, corpus), *moved]):
         raise InputError(f"{path} holds a store made with {found}. Choose another -o, or add --overwrite.")
     return store
 
@@ -70,7 +71,7 @@ def check_arithmetic(extractor: Extractor, store: StoreFolder) -> None:
         )
 
 
-def _differences(planned: Request, asked: Request) -> Iterator[str]:
+def _differences(planned: Request, asked: Request, corpus: Corpus) -> Iterator[str]:
     """In the user's terms."""
     if planned.model.hash != asked.model.hash:
         same_name = planned.model.name == asked.model.name
@@ -79,13 +80,15 @@ def _differences(planned: Request, asked: Request) -> Iterator[str]:
         for (name, was), now in zip(planned.flags.items(), asked.flags.values(), strict=True):
             if was != now:
                 yield f"--{dashed(name)} {_shown(name, was):.60} (now {_shown(name, now):.60})"
-    before, after = planned.inputs, asked.inputs
+    before, after = planned.inputs, corpus.inputs
     if [file.sha256 for file in before] != [file.sha256 for file in after]:
         same_names = [file.path for file in before] == [file.path for file in after]
         names = ", ".join(file.path for file in before[:3]) + ", ..." * (len(before) > 3)
         yield f"other contents in {names}" if same_names else f"the input {names}"
     elif [(file.format, file.encoding) for file in before] != [(file.format, file.encoding) for file in after]:
         yield "another --input-format or --encoding"
+    elif [file.split for file in before] != [file.split for file in after]:
+        yield "other splits"
 
 
 def _shown(name: str, value: Any) -> str:

@@ -91,7 +91,7 @@ def _lane(
 
 
 def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> MemoryContents:
-    scan = CorpusScan(extractor, extractor.request(Corpus([]), reading), lambda _: None)
+    scan = CorpusScan(extractor, extractor.request(reading), lambda _: None)
     scanned = list(scan.read(corpus))
     blocks = [scan.schema.conform(block) for block, _ in scanned]
     part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in scanned), records_xxh3_128="")

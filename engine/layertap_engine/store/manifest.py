@@ -7,7 +7,7 @@ import msgspec
 
 from layertap_engine.config.choices import BackendName, Format
 from layertap_engine.config.options import NOT_EMPTY, Count, Mix, Options, Reading, Recorded, without_unused
-from layertap_engine.corpus.corpus import InputFile
+from layertap_engine.corpus.inputs import InputFile
 from layertap_engine.models.model import ModelCard
 
 FORMAT_VERSION = 1

@@ -196,7 +196,7 @@ def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
 def extract_with(extractor: Extractor, file: Path, path: Path) -> int:
     """What `extract` does to make a new store, once its model is loaded. Returns how many rows it has."""
     with open_corpus(file, CorpusFlags(input_format="text")) as corpus, claim(path):
-        store = plan_store(path, corpus, extractor, extractor.request(corpus, Reading()), None)
+        store = plan_store(path, corpus, extractor, extractor.request(Reading()), None)
         run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
     return store.manifest.rows
 

@@ -11,8 +11,10 @@ import pyarrow as pa
 from layertap.views.view import View
 from layertap_engine.config.choices import Inputs
 from layertap_engine.config.names import find_name
-from layertap_engine.corpus.readers.fields import Columns, Row
-from layertap_engine.corpus.readers.formats import detect_format, read_rows
+from layertap_engine.corpus.readers.columns import Columns
+from layertap_engine.corpus.readers.detect import detect_format
+from layertap_engine.corpus.readers.formats import COUNTED_IN_ROWS, read_rows
+from layertap_engine.corpus.readers.rows import Row
 from layertap_engine.corpus.readers.objects import read_objects
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
@@ -42,7 +44,7 @@ class Pairs:
             for row in rows:
                 if isinstance(row, Fault):
                     raise row
-                if row is not None:
+                if isinstance(row, tuple):
                     fields = dict(row[1]) if isinstance(row[1], dict) else {}
                     keys.append(_pop_keys(fields, row[0]))
                     lines.append(row[0])
@@ -100,7 +102,7 @@ def _open(pairs: Inputs) -> tuple[str, Iterator[Row]]:
         return "The table of pairs, item", read_objects(pairs)
     source, columns = Source.named(pairs), Columns("record", flag=None)
     file_format = detect_format(source, columns)
-    word = "row" if file_format in ("parquet", "arrow") else "line"
+    word = "row" if file_format in COUNTED_IN_ROWS else "line"
     return f"{pairs}, {word}", read_rows(source, "tsv" if "conll" in file_format else file_format, columns)
 
 

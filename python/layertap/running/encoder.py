@@ -28,7 +28,7 @@ from layertap_engine.config.layers import Layers
 from layertap_engine.config.options import Reading
 from layertap_engine.config.taps import Sites
 from layertap_engine.corpus.corpus import corpus_in_memory
-from layertap_engine.corpus.readers.fields import Columns
+from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
 

@@ -9,6 +9,7 @@ from layertap.stores.store import Store
 from layertap.views.selection import where_clauses, words_in_order
 from layertap.views.view import View
 from layertap_engine.config.ablations import Ablate
+from layertap_engine.config.choices import LabelFiles, Names, Records, column_names, label_files
 from layertap_engine.config.choices import (
     BackendName,
     Boundary,
@@ -81,6 +82,10 @@ def extract(
     ray: str | None = ExtractFlags.ray,
     text_column: str | None = ExtractFlags.text_column,
     pair_column: str | None = ExtractFlags.pair_column,
+    columns: Names | None = ExtractFlags.columns,
+    sheet: str | None = ExtractFlags.sheet,
+    records: Records = ExtractFlags.records,
+    labels: LabelFiles = ExtractFlags.labels,
     input_format: InputFormat = ExtractFlags.input_format,
     encoding: str | None = ExtractFlags.encoding,
     on_error: OnError = ExtractFlags.on_error,
@@ -93,5 +98,6 @@ def extract(
     """
     flags = ExtractFlags.of(locals())
     filters = tuple(sorted(words_in_order(words))), flags.match, flags.max_per_word, where_clauses(flags.where)
-    reading = Reading(flags.text_column, flags.pair_column, flags.on_error, *filters, flags.seed)
+    layout = column_names(flags.columns), flags.sheet, flags.records, tuple(label_files(flags.labels))
+    reading = Reading(flags.text_column, flags.pair_column, flags.on_error, *filters, flags.seed, *layout)
     return Store(View(fill_store(flags, reading, partial(extraction_progress, quiet=quiet))))

@@ -1,6 +1,8 @@
 """Spell out the command that makes a store again, with some flags changed."""
 
 import shlex
+from itertools import cycle
+from pathlib import PurePath
 
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
@@ -10,13 +12,17 @@ from layertap_engine.store.manifest import Request
 
 def extract_command(request: Request, changes: dict[str, object]) -> str:
     """`changes` holds keywords of `extract`. What depends on the model or on detection is always spelt out."""
-    options, words, files = request.options, request.reading.words, request.inputs
+    options, words = request.options, request.reading.words
+    files = [file for file in request.inputs if file.format != "labels"]
+    beside = zip(cycle(request.reading.labels), (file.path for file in request.inputs if file.format == "labels"))
     formats = {file.format for file in files} - {"python"}
     keywords = {"model": request.model.name, "revision": request.model.revision} | request.flags
     keywords |= {
         "layers": "all" if len(options.layers) > request.model.depth else format_layers(options.layers),
         "sites": ",".join(options.sites),
         "words": "@FILE" if any("," in word or word[0] == "@" for word in words) else ",".join(words) or None,
+        "columns": ",".join(request.reading.columns) or None,
+        "labels": tuple(f"{name}={path}" for name, path in beside),
         "input_format": formats.pop() if len(formats) == 1 else None,
         "encoding": files[0].encoding if files else None,
         "dtype": None if (options.dtype == "float32") == (options.precision == "exact") else options.dtype,
@@ -26,8 +32,10 @@ def extract_command(request: Request, changes: dict[str, object]) -> str:
             {"pool": None} if options.pool in ("cls", "endpoints") else {}
         )
         keywords |= {"where": None} if options.spans else {}  # it may name a span's field
-    named = [file.path for file in files if file.format != "python" and file.path != "<stdin>"]
-    arguments = ["layertap", "extract", *(named if 0 < len(named) == len(files) <= 3 else ["INPUT"]), "-o", "new.store"]
+    # A saved DatasetDict is given by its folder.
+    named = list(dict.fromkeys(str(PurePath(file.path).parents[1]) if file.split else file.path for file in files))
+    can_be_named = 0 < len(named) <= 3 and not any(file.format == "python" or file.path == "<stdin>" for file in files)
+    arguments = ["layertap", "extract", *(named if can_be_named else ["INPUT"]), "-o", "new.store"]
     for name, value in (keywords | changes).items():
         if value is not None and (name in changes or value != getattr(ExtractFlags, name)):
             for one in value if isinstance(value, tuple) else [value]:

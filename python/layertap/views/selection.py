@@ -53,7 +53,7 @@ def words_in_order(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
         return ()
     if isinstance(words, os.PathLike) or (isinstance(words, str) and words.startswith("@")):
         name, words = os.fspath(words).removeprefix("@"), []
-        for number, line in Source.named(name).lines():
+        for number, line in Source.named(name).filled_lines():
             if isinstance(line, Fault):
                 raise InputError(f"{name}, line {number} is not UTF-8 text. Save the list of words as UTF-8.")
             words.append(line)

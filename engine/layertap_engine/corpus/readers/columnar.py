@@ -1,55 +1,92 @@
 """Read Parquet and Arrow files. A row's number stands in for its line."""
 
-import io
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
 
-from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Fault
-from .fields import Row
+from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, is_overpacked, size_of
+from .class_labels import with_class_names
+from .rows import Row
 from .source import Source
 
 _ROWS = 256
 
 
 def read_columnar(source: Source, *, parquet: bool) -> Iterator[Row]:
-    with source.binary() as file, ExitStack() as stack:
-        if not isinstance(getattr(file, "raw", None), io.FileIO):  # compressed, and we must seek
-            plain = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, plain)
-            file = plain
-        file.seek(0)
-        number = 0
-        for batch in _parquet_batches(file) if parquet else _arrow_batches(file):
-            for first in range(0, len(batch), _ROWS):
-                for row in batch.slice(first, _ROWS).to_pylist():
-                    number += 1
-                    yield None if all(value is None for value in row.values()) else (number, row)
+    with source.binary(seekable=True) as file:
+        schema, batches = _open_parquet(file) if parquet else _open_arrow(file)
+        yield from with_class_names(_rows(batches), schema, in_place=source.split is not None)
 
 
-def _parquet_batches(file: Any) -> Iterator[pa.RecordBatch]:
+def _rows(batches: Iterator[pa.RecordBatch]) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        batch.validate(full=True)  # or damaged offsets would be followed
+        schema = pa.schema(field.with_type(_in_microseconds(field.type)) for field in batch.schema)
+        batch = batch if schema == batch.schema else batch.cast(schema, safe=False)
+        is_large = batch.get_total_buffer_size() > MAX_RECORD_BYTES
+        for first in range(0, len(batch), _ROWS):
+            for row in batch.slice(first, _ROWS).to_pylist():
+                number += 1
+                if is_large and _size(row) > MAX_RECORD_BYTES:
+                    yield Fault(number, TOO_LARGE)
+                else:
+                    yield Blank() if all(value is None for value in row.values()) else (number, row)
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    """Python's own times are no finer."""
+    if pa.types.is_struct(kind):
+        return pa.struct(field.with_type(_in_microseconds(field.type)) for field in kind)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        items = kind.value_field.with_type(_in_microseconds(kind.value_type))
+        return pa.list_(items) if pa.types.is_list(kind) else pa.large_list(items)
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+
+
+def _size(value: object) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return size_of(value) if isinstance(value, str) else len(value) if isinstance(value, bytes) else 1
+
+
+def _open_parquet(file: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     import pyarrow.parquet as pq
 
-    parquet, line = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False), 1
+    parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    return parquet.schema_arrow, _parquet_batches(parquet)
+
+
+def _parquet_batches(parquet: Any) -> Iterator[pa.RecordBatch]:
+    """A row group's sizes are looked at before it is unpacked."""
+    line = 1
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
-        if group.num_rows and group.total_byte_size > 2 * MAX_RECORD_BYTES * group.num_rows:  # before it is unpacked
+        if group.num_rows and group.total_byte_size > 2 * MAX_RECORD_BYTES * group.num_rows:
             raise Fault(line, TOO_LARGE)
+        for column in map(group.column, range(group.num_columns)):
+            if is_overpacked(size := column.total_uncompressed_size, column.total_compressed_size):
+                raise Fault(
+                    line,
+                    f'begins a group whose "{column.path_in_schema}" unpacks to {size // 10**6} MB. Split any value of '
+                    f"over {MAX_RECORD_BYTES // 10**6} MB, and write smaller row groups.",
+                )
         rows = max(1, min(_ROWS, MAX_RECORD_BYTES * group.num_rows // max(1, group.total_byte_size)))
         yield from parquet.iter_batches(rows, [number], use_threads=False)
         line += group.num_rows
 
 
-def _arrow_batches(file: Any) -> Iterator[pa.RecordBatch]:
+def _open_arrow(file: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """Either kind of IPC file. `datasets` saves the streaming kind."""
     random_access = file.read(6) == b"ARROW1"
     file.seek(0)
     if random_access:
         reader = pa.ipc.open_file(file)
-        yield from map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        yield from pa.ipc.open_stream(file)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pa.ipc.open_stream(file)
+    return stream.schema, iter(stream)

@@ -2,52 +2,119 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 
+from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import Fault, Item, Record
 from layertap_engine.system.errors import InputError
-from .sentences import Sentence, read_sentences
-from .source import Source
+from .columns import SKIP, WORD_NAMES, Columns, no_such_column
+from .sentences import Sentence, is_in_sentences, read_sentences
+from .shared_tasks import is_2009, is_2012, parse_2009, parse_2012
+from .source import Head, Source
+from .tables import example_names
 
-_NOT_A_WORD = re.compile(  # any other line that starts with # is a word
-    r"-DOCSTART-(\s.*)?|# \w[\w. ]*=[^\t]*|# id .+|(?i:(words?|tokens?)\s+(\w+\s+)*(tags?|labels?|ner_tags))"
+_NOT_A_WORD = re.compile(
+    r"-DOCSTART-(\s.*)?|# \w[\w. ]*=[^\t]*|# id .+|#(begin|end) document.*"
+    r"|(?i:(words?|tokens?)\s+(\w+\s+)*(tags?|labels?|ner_tags))"
 )
 
 
-def looks_like_columns(lines: Iterable[str]) -> bool:
-    """Whether a file's first lines are words with BIO tags."""
-    rows = [_split(line) for line in lines if line.strip() and not _NOT_A_WORD.fullmatch(line)]
-    tagged = all(len(row) == len(rows[0]) > 1 and re.fullmatch(r"O|[BIESLU]-\S+", row[-1]) for row in rows)
-    return tagged and len(rows) >= 3
+class Shape:
+    """What a file's first lines show of its columns."""
+
+    def __init__(self, head: Head) -> None:
+        lines = [line for _, line in head if not _NOT_A_WORD.fullmatch(line)]
+        sure = [line for line in lines if not line.startswith("#")] or lines or [""]
+        rows = list(map(_split, sure))
+        ((self.width, _),) = Counter(map(len, rows)).most_common(1)
+        self.has_tabs = 2 * sum("\t" in line for line in sure) > len(sure)
+        self.is_numbered = self.width > 1 and rows[0][0] in ("0", "1") and all(row[0].isdecimal() for row in rows)
+        self.is_numbered &= len(rows) > 1
+        self._tags = {row[-1] for row in rows}
+        self.rows = [_split(line) for line in lines if not self.is_comment(line)]
+
+    def is_comment(self, line: str) -> bool:
+        """For a line above a sentence's first word. # and #hashtag can be words too."""
+        if not line.startswith("#") or self.is_numbered:
+            return line.startswith("#")
+        fields = _split(line)
+        if len(fields) != self.width or (self.has_tabs and "\t" not in line):
+            return not fields[0].strip("#") or " " in line.strip()
+        return fields[0] == "#" and self.width > 1 and fields[-1] not in self._tags and _is_a_plain_word(fields[-1], self._tags)
+
+    @property
+    def has_bio_tags(self) -> bool:
+        tagged = (len(row) == self.width > 1 and re.fullmatch(r"O|[BIESLU]-\S+", row[-1]) for row in self.rows[:100])
+        return len(self.rows) >= 3 and all(tagged)
 
 
-def read_conll(source: Source, text_column: str | None) -> Iterator[Item]:
-    """The last column is called `tag`, and any other `column_N`."""
-    head = [line for _, line in islice(source.lines(), 200) if isinstance(line, str) and line.strip()]
-    rows = [_split(line) for line in head if not _NOT_A_WORD.fullmatch(line)] or [[""]]
-    ((width, _),) = Counter(map(len, rows)).most_common(1)
-    numbered = width > 1 and len(rows) > 1 and rows[0][0] in "01" and all(row[0].isdecimal() for row in rows)
-    if text_column is not None and text_column not in map(str, range(1, width + 1)):
-        raise InputError(f"{source.name} has no column names. Give --text-column a number from 1 to {width}.")
-    word = int(text_column) - 1 if text_column else int(numbered)
+def _is_a_plain_word(field: str, tags: set[str]) -> bool:
+    """And so unlike the tags, which are in capitals."""
+    return field != field.upper() and field[1:2] != "-" and not any(tag.islower() for tag in tags)
+
+
+def looks_like_conll(head: Head) -> bool:
+    starts_a_document = bool(head) and head[0][1].lstrip().startswith("-DOCSTART-")
+    return starts_a_document or is_2009(head) or is_2012(head) or Shape(head).has_bio_tags
+
+
+def read_conll(source: Source, columns: Columns) -> Iterator[Item]:
+    head = source.head()
+    if not columns.names and columns.text in (None, "2") and is_2009(head):
+        return read_sentences(source.lines(), parse_2009)
+    if not columns.names and columns.text in (None, "4") and is_2012(head):
+        return read_sentences(source.lines(), parse_2012)
+    shape = Shape(head)
+    if not (columns.names or is_in_sentences(head)):
+        _refuse_a_table(shape.rows, source.name)
+    width = len(columns.names) or shape.width
+    names = columns.names or [*(f"column_{number}" for number in range(1, width)), "tag"]
+    word = _find_words(shape, source.name, columns)
 
     def parse(sentence: Sentence) -> Record | None:
-        lines = [(number, _split(line)) for number, line in sentence if not _NOT_A_WORD.fullmatch(line)]
-        for number, fields in lines:
-            if len(fields) != width:
+        rows: list[list[str]] = []
+        first = 0
+        for number, line in sentence:
+            if _NOT_A_WORD.fullmatch(line) or ((not rows or shape.is_numbered) and shape.is_comment(line)):
+                continue
+            if len(fields := _split(line)) != width:
                 raise Fault(
                     number,
-                    f"has {len(fields)} columns, and the file has {width}. "
+                    f"has {len(fields)} columns, and {'--columns names' if columns.names else 'the file has'} {width}. "
                     "Give each word all its tags, and use tabs if a word holds a space.",
                 )
-        if not lines:
+            if not (head and number == head[0][0] and columns.are_named_in(fields)):
+                rows.append(fields)
+                first = first or number
+        if not rows:
             return None
-        columns = list(zip(*(fields for _, fields in lines), strict=True))
-        labels = {"tag" if n == width - 1 else f"column_{n + 1}": tags for n, tags in enumerate(columns) if n != word}
-        return Record(columns[word], lines[0][0], labels=labels)
+        values = list(zip(*rows, strict=True))
+        labels = {name: values[place] for place, name in enumerate(names) if place != word and name != SKIP}
+        return Record(values[word], first, labels=labels)
 
     return read_sentences(source.lines(), parse)
+
+
+def _find_words(shape: Shape, source: str, columns: Columns) -> int:
+    width = len(columns.names) or shape.width
+    if columns.text in map(str, range(1, width + 1)):
+        return int(columns.text or 1) - 1
+    if columns.names:
+        found = (find_name(name, columns.names) for name in ([columns.text] if columns.text else WORD_NAMES))
+        if name := next(filter(None, found), None):
+            return columns.names.index(name)
+        raise no_such_column(source, columns.text or "word", columns.names, columns.flag)
+    if columns.text:
+        raise InputError(f"{source} has no column names. Give --text-column a number from 1 to {width}.")
+    return int(shape.is_numbered)
+
+
+def _refuse_a_table(rows: list[list[str]], source: str) -> None:
+    if 2 * sum(any(len(field.split()) > 2 for field in row) for row in rows) > len(rows):
+        raise InputError(
+            f"{source} has a text on each line, and CoNLL has a word. "
+            f"To read it as a table, give --input-format tsv --columns {example_names(rows)}."
+        )
 
 
 def _split(line: str) -> list[str]:

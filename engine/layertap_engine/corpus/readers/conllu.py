@@ -1,4 +1,4 @@
-"""Read CoNLL-U: one record for each sentence, and one word for each syntactic word."""
+"""Read CoNLL-U, CoNLL-U Plus and CoNLL-X: one record for each sentence, and one word for each syntactic word."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,14 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.system.errors import log
+from layertap_engine.corpus.record import MAX_COLUMNS, Fault, Item, Record
+from layertap_engine.system.errors import InputError, log
+from .columns import SKIP, WORD_NAMES, Columns, repeated
 from .sentences import Sentence, read_tidy_sentences
-from .source import Source
+from .source import Head, Source
 
 LABELS = ("lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 MAX_COMMENT_COLUMNS = 64
 
+_STANDARD = ("id", "form", *LABELS)
+_GLOBAL_COLUMNS = re.compile(r"#\s*global\.columns\s*=(.*)")
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 _COMMENT = re.compile(r"#\s*(\w[\w.:\- ]{0,63}?)\s*=(.*)")
 _NO_WORD_LINE = re.compile(r"\n\d+[-.]\d+(\t\S+){9}(?=\n)")
@@ -52,15 +55,20 @@ class TidyLabels(Mapping[str, Sequence[object]]):
         return columns | {"head": columns["head"].cast(pa.int64())}
 
 
-def looks_like_conllu(line: str) -> bool:
-    """Whether a file's first line of content is a CoNLL-U word line."""
-    return re.fullmatch(r"\d+([-.]\d+)?(\t[^\t]*){5}\t(\d+|_)(\t[^\t]*){3}", line.rstrip()) is not None
+def looks_like_conllu(head: Head) -> bool:
+    """Whether it names its columns, or its first line of content is a word's."""
+    for _, line in head:
+        if _GLOBAL_COLUMNS.fullmatch(line):
+            return True
+        if not line.startswith("#"):
+            return re.fullmatch(r"\d+([-.]\d+)?(\t[^\t]*){5}\t(\d+|_)(\t[^\t]*){3}", line.rstrip()) is not None
+    return False
 
 
-def read_conllu(source: Source) -> Iterator[Item]:
+def read_conllu(source: Source, columns: Columns) -> Iterator[Item]:
     keys: set[str] = set()
-    warned = False
-    for item in read_tidy_sentences(source, _parse_tidy, _parse):
+    warned, parser = False, Parser(source.name, columns.names)
+    for item in read_tidy_sentences(source, parser.parse_tidy, parser.parse):
         if isinstance(item, Record) and not keys.issuperset(item.columns):
             keys.update([key for key in item.columns if key not in keys][: MAX_COMMENT_COLUMNS - len(keys)])
             if not warned and not keys.issuperset(item.columns):
@@ -71,7 +79,7 @@ def read_conllu(source: Source) -> Iterator[Item]:
 
 
 def _parse_tidy(sentence: str, line: int) -> Record | None:
-    """With no step in Python for each word. None unless `_parse` would find nothing to trim, skip or refuse."""
+    """With no step in Python for each word. None unless `Parser` would find nothing to trim, skip or refuse."""
     comments, found, rest = f"\n{sentence}\n".partition("\n1\t")
     body = found + rest
     if len(words := _WORD_LINE.findall(body)) != body.count("\n") - 1:
@@ -93,44 +101,75 @@ def _note_comment(line: str, columns: dict[str, object]) -> None:
         columns[f"input_{key}" if key in LABELS else key] = comment[2].strip()
 
 
-def _parse(sentence: Sentence) -> Record | None:
-    columns: dict[str, object] = {}
-    words: list[list[str]] = []
-    numbers: list[int] = []
-    for number, line in sentence:
-        if line.startswith("#"):
-            _note_comment(line, columns)
-            continue
-        fields = line.split("\t")
-        while len(fields) > 10 and not fields[-1].strip():
+class Parser:
+    """Follows the latest `global.columns`, unless the user has named the columns."""
+
+    def __init__(self, source: str, given: Sequence[str] = ()) -> None:
+        self._source, self._is_given = source, bool(given)
+        self._use(given or _STANDARD, "--columns")
+
+    def _use(self, names: Sequence[str], place: str) -> None:
+        self._names = tuple(name.lower().replace(":", "_") for name in names)
+        form = next((name for name in ("form", *WORD_NAMES) if name in self._names), None)
+        if not form or repeated([name for name in self._names if name != SKIP]):
+            raise InputError(f"{self._source}: {place} must name each column once, and the words' column FORM.")
+        self._form = self._names.index(form)
+        self._id = self._names.index("id") if "id" in self._names else None
+
+    def parse_tidy(self, sentence: str, line: int) -> Record | None:
+        return _parse_tidy(sentence, line) if self._names == _STANDARD and "global.columns" not in sentence else None
+
+    def parse(self, sentence: Sentence) -> Record | None:
+        columns: dict[str, object] = {}
+        words: list[tuple[int, list[str]]] = []
+        for number, line in sentence:
+            if self._is_comment(line, bool(words)):
+                _note_comment(line, columns)
+                if (named := _GLOBAL_COLUMNS.fullmatch(line)) and not (self._is_given or words):
+                    self._use(named[1].split()[: MAX_COLUMNS + 1], f"global.columns, on line {number},")
+                continue
+            fields = self._fields(line, number)
+            if self._id is None or (word_id := fields[self._id].strip()) == str(len(words) + 1):
+                words.append((number, fields))
+            elif not _NOT_A_WORD.fullmatch(word_id):
+                raise Fault(
+                    number,
+                    f"has the word ID {word_id!r:.30} where {len(words) + 1} is due. "
+                    "Number each sentence's words from 1, and put a blank line between sentences.",
+                )
+        if not words:
+            return None
+        labels = {
+            name: [parse_label(name, fields[place], len(words), number) for number, fields in words]
+            for place, name in enumerate(self._names)
+            if place not in (self._id, self._form) and name != SKIP
+        }
+        return Record(tuple(fields[self._form] for _, fields in words), words[0][0], columns, labels)
+
+    def _is_comment(self, line: str, has_begun: bool) -> bool:
+        """Where the form comes first, a word's line may begin with # too."""
+        if not line.startswith("#") or self._id == 0:
+            return line.startswith("#")
+        return not has_begun and line.startswith("# ") and "\t" not in line
+
+    def _fields(self, line: str, number: int) -> list[str]:
+        fields, width = line.split("\t"), len(self._names)
+        while len(fields) > width and not fields[-1].strip():
             fields.pop()
-        if len(fields) != 10:
+        if len(fields) != width:
+            due = "--columns names" if self._is_given else "CoNLL-U has" if self._names == _STANDARD else "its header has"
             raise Fault(
-                number, f"has {len(fields)} tab-separated fields, and CoNLL-U has 10. Fix it, or check --input-format."
+                number, f"has {len(fields)} tab-separated fields, and {due} {width}. Fix it, or check --input-format."
             )
-        if (word_id := fields[0].strip()) == str(len(words) + 1):
-            words.append(fields)
-            numbers.append(number)
-        elif not _NOT_A_WORD.fullmatch(word_id):
-            raise Fault(
-                number,
-                f"has the word ID {word_id!r:.30} where {len(words) + 1} is due. "
-                "Number each sentence's words from 1, and put a blank line between sentences.",
-            )
-    if not words:
-        return None
-    _, forms, *fields_by_label = zip(*words, strict=True)
-    labels: dict[str, list[str | None] | list[int | None]] = {
-        name: [None if (value := field.strip()) in ("_", "") else value for field in values]
-        for name, values in zip(LABELS, fields_by_label, strict=True)
-    }
-    labels["head"] = [_head(word[6].strip(), len(words), number) for word, number in zip(words, numbers, strict=True)]
-    return Record(forms, numbers[0], columns, labels)
+        return fields
 
 
-def _head(field: str, length: int, number: int) -> int | None:
-    if field in ("_", ""):
+def parse_label(name: str, field: str, length: int, line: int) -> str | int | None:
+    """Of a word in a sentence of `length` words."""
+    if (field := field.strip()) in ("_", ""):
         return None
+    if name not in ("head", "phead"):
+        return field
     if not (field.isdecimal() and len(field) < 10 and int(field) <= length):
-        raise Fault(number, f"has the head {field!r:.30}. Give a word ID from 0 to {length}, or _.")
+        raise Fault(line, f"has the head {field!r:.30}. Give a word ID from 0 to {length}, or _.")
     return int(field)

@@ -1,39 +1,22 @@
 """Make records from rows of named fields, whether JSON, a table or Python objects supplied them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from layertap_engine.config.names import find_name
+from layertap_engine.corpus.lists import parse_list
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Content, Fault, Item, Record, size_of
 from layertap_engine.system.errors import InputError, log
+from .columns import TEXT_NAMES, Columns, no_such_column
+from .rows import Row, check_value
+from .word_labels import Sample, is_for_each_word
 
-TEXT_NAMES = ("words", "text", "tokens", "sentence")
 _LOOK_AHEAD_ROWS, _LOOK_AHEAD_CHARACTERS = 200, 1 << 22
-
-Row = tuple[int, Any] | Fault | None
-"""A line number, with a string, a list of words or a dictionary; or else as an `Item`."""
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The columns that the user has named."""
-
-    text: str | None = None
-    pair: str | None = None
-    flag: str | None = "--text-column"
-    """What chose `text`. None if the table must have a column of that name."""
-
-    def __post_init__(self) -> None:
-        if self.text is not None and self.text == self.pair:
-            raise InputError("--text-column and --pair-column name the same column. Give the pair's second text.")
-
-
-def no_such_column(source: str, wanted: str | None, names: Iterable[str], flag: str | None) -> InputError:
-    listed = ", ".join(name[:40] for name in list(names)[:20])
-    remedy = f"Choose one with {flag}." if flag else "Name the columns in a header line."
-    return InputError(f'{source} has no column named "{wanted or "text"}". It has: {listed}. {remedy}')
+_NOT_A_TEXT = re.compile(r"(?i)(.*[ _-])?(labels?|tags?|class|category|target|gold|score|id|split|y)")
+_OPENS_WORDS = re.compile(r"""\s*\[\s*(np\.str_\()?['"]""")
+_BROKEN_LIST = "which is not a whole list. Write it as JSON, or save the table as Parquet."
 
 
 def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[Item]:
@@ -43,13 +26,15 @@ def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[
         head.append(row)
         if isinstance(row, Fault):
             size += _LOOK_AHEAD_CHARACTERS if row.reason == TOO_LARGE else 0  # reading past it could take long
-        elif row:
+        elif isinstance(row, tuple):
             size += len(repr(row))
         if len(head) >= _LOOK_AHEAD_ROWS or size >= _LOOK_AHEAD_CHARACTERS:
             break
     layout = None
     if samples := [row[1] for row in head if isinstance(row, tuple) and isinstance(row[1], dict)]:
         layout = _Layout(samples, source, columns)
+    elif _are_sentences(next((row[1] for row in head if isinstance(row, tuple)), None)):
+        log.warning("%s: each item of a list is read as one word. Give one string for each text.", source)
     for row in chain(head, rows):
         if not isinstance(row, tuple):
             yield row
@@ -70,55 +55,87 @@ def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[
 class _Layout:
     def __init__(self, samples: list[dict[str, Any]], source: str, columns: Columns) -> None:
         names = list(dict.fromkeys(chain.from_iterable(samples)))
-        self._pair = columns.pair and find_name(columns.pair, names)
+        self._source, self._pair = source, columns.pair and find_name(columns.pair, names)
         if columns.pair and not self._pair:
             raise no_such_column(source, columns.pair, names, "--pair-column")
-        others = [name for name in names if name != self._pair]
-        textual = [name for name in others if any(_is_content(one.get(name)) and one[name] != [] for one in samples)]
-        if columns.text:
-            found = [find_name(columns.text, others)]
-        else:
-            rest = (sample[name] for sample in samples for name in others if name in sample and name not in textual)
-            alone = len(textual) == 1 and all(isinstance(value, int | float) for value in rest)
-            found = [find_name(name, textual or others) for name in TEXT_NAMES] + textual * alone
-            if found[0] and not any(isinstance(sample.get(found[0]), list) for sample in samples):
-                found.append(found.pop(0))  # `words` comes first only as a list: in a table it may be a count
-        if not (text := next(filter(None, found), None)):
-            raise no_such_column(source, columns.text, others, columns.flag)
-        self._text = text
-        votes: dict[str, int] = {}
-        for sample in samples:
-            for name, fits in self._lists(sample).items():
-                votes[name] = votes.get(name, 0) + (1 if fits else -1)
-        self._per_word = {name: vote >= 0 for name, vote in votes.items()}
+        self._text = self._find_text(samples, [name for name in names if name != self._pair], columns)
+        self._written_out = [name for name in (self._text, self._pair) if name and _holds_written_words(samples, name)]
+        """The texts that are lists of words, written into cells."""
+        if self._written_out:
+            samples = [self._parsed(sample) for sample in samples]
+        self._per_word: dict[str, bool] = {}
+        self._settle(samples)
         if not columns.text:
             self._warn_of_other_readings(samples[0], source)
 
+    def _find_text(self, samples: list[dict[str, Any]], names: list[str], columns: Columns) -> str:
+        textual = [name for name in names if any(_is_content(one.get(name)) and one[name] != [] for one in samples)]
+        if columns.text:
+            found = [find_name(columns.text, names)]
+        else:
+            rest = (sample[name] for sample in samples for name in names if name in sample and name not in textual)
+            alone = len(textual) == 1 and all(isinstance(value, int | float) for value in rest)
+            found = [find_name(name, textual or names) for name in TEXT_NAMES]
+            if self._pair and not any(found):
+                is_the_text = any(find_name(name, [self._pair]) for name in TEXT_NAMES)
+                if is_the_text or (alone and _NOT_A_TEXT.fullmatch(textual[0])):
+                    raise InputError(
+                        f'{self._source}: --pair-column makes "{self._pair}" the second text of a pair. Name the '
+                        f"first with --text-column, or leave out --pair-column. The others are: {', '.join(names):.200}."
+                    )
+            found += textual * alone
+            listed = found[0] and any(isinstance(sample.get(found[0]), list) for sample in samples)
+            if found[0] and not (listed or _holds_written_words(samples, found[0])):
+                found.append(found.pop(0))  # `words` comes first only as a list: in a table it may be a count
+        if not (text := next(filter(None, found), None)):
+            raise no_such_column(self._source, columns.text, names, columns.flag)
+        return text
+
+    def _settle(self, rows: list[dict[str, Any]]) -> None:
+        """For each list that is new, whether it labels the words."""
+        seen: dict[str, list[Sample]] = {}
+        for row in rows:
+            for name in self._lists(row):
+                seen.setdefault(name, []).append((self._word_count(row) or 0, row[name]))
+        for name in (name for name in seen if name not in self._per_word):
+            self._per_word[name] = is_for_each_word(name, seen[name])
+            if not self._per_word[name]:
+                log.warning(
+                    '%s: "%s" does not have one value for each word, so it is a column of the records, not of the words.',
+                    *(self._source, name),
+                )
+
     def _warn_of_other_readings(self, sample: dict[str, Any], source: str) -> None:
         content = sample.get(self._text)
-        if isinstance(content, str) and isinstance(sample.get("tokens"), list):
+        listed = isinstance(sample.get("tokens"), list) or _holds_written_words([sample], "tokens")
+        if isinstance(content, str) and listed and self._text != "tokens":
             log.warning('%s: reading "%s". For its own words and labels, add --text-column tokens.', source, self._text)
-        elif isinstance(content, list) and content and all(" " in str(word) for word in content):
+        elif _are_sentences(content):
             log.warning('%s: each item of "%s" is read as one word. Give one row for each text.', source, self._text)
 
     def record(self, row: dict[str, Any], line: int) -> Record:
-        texts = {}
         for name in filter(None, (self._text, self._pair)):
             if (key := name if name in row else find_name(name, row)) is None:
                 raise Fault(line, f'has no field "{name}". Add it, or choose another with --text-column.')
-            texts[name] = _content(row[key], line, f'has, in "{name}",')
             if key != name:  # the same field, in another letter case
                 row = {name if other == key else other: value for other, value in row.items()}
-        labels = {}
-        for name, fits in self._lists(row).items():
-            if self._per_word.setdefault(name, fits):
-                if not fits:
-                    raise Fault(
-                        line,
-                        f'has {self._word_count(row)} words and {len(row[name])} values in "{name}". '
-                        "Give one for each word, as other records do.",
-                    )
-                labels[name] = row[name]
+        if self._written_out:
+            if fault := check_value(row := self._parsed(row), line):
+                raise fault
+            for name, value in row.items():
+                if isinstance(value, str) and (name in self._written_out or self._per_word.get(name)):
+                    raise Fault(line, f'has, in "{name}", {value!r:.60}, {_BROKEN_LIST}')
+        texts = {name: _content(row[name], line, f'has, in "{name}",') for name in (self._text, self._pair) if name}
+        if (lists := self._lists(row)) and not all(name in self._per_word for name in lists):
+            self._settle([row])
+        labels = {name: row[name] for name in lists if self._per_word[name]}
+        for name, values in labels.items():
+            if len(values) != (count := self._word_count(row)):
+                raise Fault(
+                    line,
+                    f'has {count} words and {len(values)} values in "{name}". '
+                    "Give one for each word, or remove the field.",
+                )
         columns = {
             name: value
             for name, value in row.items()
@@ -127,23 +144,40 @@ class _Layout:
         content, *pair = texts.values()
         return Record(content, line, columns, labels, pair[0] if pair else None)
 
+    def _parsed(self, row: dict[str, Any]) -> dict[str, Any]:
+        """With every cell that holds a list as that list."""
+        texts = {self._text, self._pair}.difference(self._written_out)
+        cells = {name: cell for name, cell in row.items() if isinstance(cell, str) and name not in texts}
+        lists = {name: parse_list(cell.strip() or "[]") for name, cell in cells.items()}
+        return row | {name: items for name, items in lists.items() if items is not None}
+
     def _word_count(self, row: Mapping[str, Any]) -> int | None:
         """Of the words that are given, if they are."""
         texts = [row.get(name) for name in (self._text, self._pair) if name]
         return sum(len(text or ()) for text in texts) if all(isinstance(text, list) for text in texts) else None
 
-    def _lists(self, row: Mapping[str, Any]) -> dict[str, bool]:
-        """Each list of plain values beside some given words, and whether it is as long as they are."""
+    def _lists(self, row: Mapping[str, Any]) -> list[str]:
+        """The names of the lists of plain values beside some given words."""
         if (count := self._word_count(row)) is None:
-            return {}
-        return {
-            name: len(value) == count
+            return []
+        return [
+            name
             for name, value in row.items()
             if name not in (self._text, self._pair)
             and isinstance(value, list)
             and (count or value)
             and not any(isinstance(one, list | dict) for one in value)
-        }
+        ]
+
+
+def _holds_written_words(samples: list[dict[str, Any]], name: str) -> bool:
+    cells = [cell for sample in samples if isinstance(cell := sample.get(name), str) and cell.strip() not in ("", "[]")]
+    opening = [cell for cell in cells if _OPENS_WORDS.match(cell)]
+    return 2 * len(opening) >= len(cells) and any(_is_content(parse_list(cell)) or "..." in cell for cell in opening)
+
+
+def _are_sentences(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(" " in str(word) for word in value)
 
 
 def _is_content(value: object) -> bool:

@@ -1,96 +1,58 @@
-"""Tell a file's format from its name and its first bytes, and read it."""
+"""Read a file of a known format, with the flags that apply to it."""
 
-import json
-import re
-from collections.abc import Iterator
-from pathlib import PurePath
+from collections.abc import Iterator, Mapping
 
-from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.system.errors import InputError, log
+from layertap_engine.config.choices import Records
+from layertap_engine.corpus.record import Item
+from layertap_engine.system.errors import InputError
 from .columnar import read_columnar
-from .conll import looks_like_columns, read_conll
-from .conllu import looks_like_conllu, read_conllu
+from .columns import Columns
+from .conll import read_conll
+from .conllu import read_conllu
 from .delimited import read_delimited
-from .fields import Columns, Row, read_fields
+from .fields import read_fields
 from .jsons import read_json, read_json_lines
+from .parallel import read_parallel
+from .prose import read_prose
+from .rows import Row
 from .source import Source
+from .tagged import read_tagged
+from .workbook import read_workbook
 
-_SUFFIXES = {
-    "text": (".txt", ".text"),
-    "conllu": (".conllu",),
-    "conll": (".conll", ".bio", ".iob", ".iob2"),
-    "csv": (".csv",),
-    "tsv": (".tsv", ".tab"),
-    "jsonl": (".jsonl", ".ndjson"),
-    "json": (".json",),
-    "parquet": (".parquet", ".pq"),
-    "arrow": (".arrow", ".feather", ".ipc"),
+COUNTED_IN_ROWS = ("parquet", "arrow", "xlsx")
+"""The others have lines."""
+
+_TABLES = ("csv", "tsv", "xlsx")
+_WITH_FIELDS = (*_TABLES, "jsonl", "json", "parquet", "arrow", "python")
+_APPLIES_TO = {
+    "--pair-column": (_WITH_FIELDS, "which has no column names"),
+    "--text-column": ((*_WITH_FIELDS, "conll"), "which has no column names"),
+    "--columns": ((*_TABLES, "conll", "conllu"), "which has no unnamed columns"),
+    "--sheet": (("xlsx",), "which has no sheets"),
+    "--records": (("text",), "whose records are set"),
+    "--labels": (("text",), "and only plain text takes parallel labels"),
 }
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_HEAD = 1 << 16
 
 
-def format_by_name(name: str) -> str | None:
-    path = PurePath(name.lower())
-    suffix = PurePath(path.stem).suffix if path.suffix in _COMPRESSED else path.suffix
-    return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
+def check_flags(name: str, file_format: str, given: Mapping[str, object]) -> None:
+    """Refuse a flag that would do nothing."""
+    for flag, (formats, reason) in _APPLIES_TO.items():
+        if given.get(flag) and file_format not in formats:
+            raise InputError(f"{name} is read as {file_format}, {reason}. Leave out {flag}.")
 
 
-def detect_format(source: Source, columns: Columns) -> str:
-    with source.binary() as file:
-        magic = file.read(8)
-    if re.match(rb"PAR1[\x00-\x1f]", magic):
-        return "parquet"
-    if magic.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
-        return "arrow"
-    if magic.startswith((b"PK\x03\x04", b"%PDF-", b"\xd0\xcf\x11\xe0")):
-        raise InputError(
-            f"{source.name} is a zip archive, a workbook or a document. Unpack it, or save it as CSV or text."
-        )
-    named = format_by_name(source.name)
-    if named in ("conllu", "parquet", "arrow"):
-        return named
-    head = source.read(_HEAD)
-    whole = head.removeprefix("\ufeff").split("\n")[: None if len(head) < _HEAD else -1]
-    lines = list(filter(str.strip, whole[:100]))
-    first = lines[0].strip() if lines else head.strip()
-    opens_an_array = re.match(r"[\s\ufeff]*\[\s*(\{|\n)", head) or first == "["
-    if named == "jsonl":
-        return "json" if opens_an_array or first == "{" else "jsonl"
-    if named == "json":
-        return "jsonl" if len(lines) > 1 and _is_json(first) else "json"
-    if looks_like_conllu(next((line for line in lines if not line.startswith("#")), "")):
-        return "conllu"
-    if named != "csv" and (first.startswith("-DOCSTART-") or looks_like_columns(lines)):
-        return "conll"
-    if named not in (None, "text"):
-        return named
-    if first.startswith("{") and _is_json(first):
-        return "jsonl"
-    if re.match(r'[\s\ufeff]*\[\s*\{\s*"', head):
-        return "json"
-    cells = first.split("\t") if "\t" in first else re.split("[,;]", first) if " " not in first else []
-    has_header = len(cells) > 1 and {"text", "sentence"} & {one.strip('"').lower() for one in cells}
-    if columns.text or columns.pair or has_header:
-        return "csv"
-    if len(lines) > 1 and all("\t" in line.strip() for line in lines):
-        log.warning(
-            "%s is read as plain text, tabs and all. For a table, give --input-format tsv or conll.", source.name
-        )
-    return "text"
-
-
-def read_file(source: Source, file_format: str, columns: Columns) -> Iterator[Item]:
-    if file_format in ("text", "conllu", "conll") and (columns.pair or (columns.text and file_format != "conll")):
-        flag = "--pair-column" if columns.pair else "--text-column"
-        raise InputError(f"{source.name} is read as {file_format}, which has no column names. Leave out {flag}.")
+def read_file(
+    source: Source, file_format: str, columns: Columns, records: Records, labels: Mapping[str, Source]
+) -> Iterator[Item]:
     match file_format:
         case "text":
-            return _read_text(source)
+            return read_parallel(source, labels) if labels else read_prose(source, records)
+        case "tagged":
+            return read_tagged(source)
         case "conllu":
-            return read_conllu(source)
+            return read_conllu(source, columns)
         case "conll":
-            return read_conll(source, columns.text)
+            return read_conll(source, columns)
     return read_fields(read_rows(source, file_format, columns), source.name, columns)
 
 
@@ -103,17 +65,6 @@ def read_rows(source: Source, file_format: str, columns: Columns) -> Iterator[Ro
             return read_json(source)
         case "parquet" | "arrow":
             return read_columnar(source, parquet=file_format == "parquet")
+        case "xlsx":
+            return read_workbook(source, columns)
     return read_delimited(source, "," if file_format == "csv" else "\t", columns)
-
-
-def _read_text(source: Source) -> Iterator[Item]:
-    for number, line in source.lines():
-        yield line if isinstance(line, Fault) else Record(line, number) if line.strip() else None
-
-
-def _is_json(line: str) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return False
-    return True

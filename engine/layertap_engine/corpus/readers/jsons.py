@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from layertap_engine.corpus.record import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE, Fault
-from .fields import Row
+from .rows import TOO_DEEP, Row, check_value
 from .source import Cursor, Source
-
-TOO_DEEP = f"nests lists or objects over {MAX_NESTING} deep. Flatten it."
-SURROGATE = "holds a lone surrogate, which is half of a character. Fix the program that wrote it, or remove it."
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is not ambiguous
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -19,11 +16,11 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 def read_json_lines(source: Source) -> Iterator[Row]:
     for number, line in source.lines():
-        if isinstance(line, Fault) or not (line := line.strip()):
-            yield line or None
+        if not isinstance(line, str):
+            yield line
             continue
         try:
-            value = _DECODER.decode(line)
+            value = _DECODER.decode(line.strip())
         except (ValueError, RecursionError) as error:
             yield _fault(error, number, column=True)
         else:
@@ -50,7 +47,7 @@ def read_json(source: Source) -> Iterator[Row]:
 def _peek(text: Cursor) -> str:
     """The next character that is not white space, or nothing at the end."""
     while True:
-        text.take(_SPACE.match(text.buffer, text.at).end())  # type: ignore[union-attr]
+        text.take(text.end_of(_SPACE))
         if text.at < len(text.buffer) or not text.read_more():
             return text.buffer[text.at : text.at + 1]
 
@@ -87,17 +84,3 @@ def _check(value: Any, raw: str, line: int) -> Fault | None:
     """Looks inside `value` only if its text leaves room for doubt."""
     doubtful = raw.count("[") + raw.count("{") > MAX_NESTING or _ESCAPED_SURROGATE.search(raw)
     return check_value(value, line) if doubtful else None
-
-
-def check_value(value: Any, line: int) -> Fault | None:
-    """The fault, if `value` is nested too deep or holds a string that is not text."""
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        try:
-            "".join(one for one in level if isinstance(one, str)).encode()
-        except UnicodeEncodeError:
-            return Fault(line, SURROGATE)
-        if not (nested := [one for one in level if isinstance(one, list | dict)]):
-            return None
-        level = [inner for one in nested for inner in ([*one, *one.values()] if isinstance(one, dict) else one)]
-    return Fault(line, TOO_DEEP)

@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from layertap_engine.corpus.record import Fault
 from layertap_engine.system.errors import InputError
-from .fields import Row
-from .jsons import TOO_DEEP, check_value
+from .rows import TOO_DEEP, Row, check_value
 
 _ROWS = 1024
 
@@ -23,6 +22,13 @@ def read_objects(corpus: Iterable[Any]) -> Iterator[Row]:
             yield Fault(number, TOO_DEEP)
         else:
             yield check_value(value, number) or (number, value)
+
+
+def schema_of(corpus: Any) -> pa.Schema | None:
+    """Its Arrow schema, if it is a table that has one."""
+    if isinstance(corpus, pa.Table | pa.RecordBatch):
+        return corpus.schema
+    return getattr(getattr(corpus, "features", None), "arrow_schema", None)  # `datasets`
 
 
 def _items(corpus: Any) -> Iterator[Any]:

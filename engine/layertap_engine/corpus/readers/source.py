@@ -4,16 +4,18 @@ import codecs
 import io
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, cast
 
 from layertap_engine.config.choices import PathLike
-from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Fault, size_of
+from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, size_of
 from layertap_engine.system.errors import InputError, LayertapError, first_line
+from .spool import Spool
 
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32",
@@ -28,36 +30,56 @@ _CHUNK_CHARACTERS = 1 << 18
 _NUL = "holds a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le."
 _UNDECODED = "is not {} text. Name the file's encoding with --encoding, such as cp1252."
 
-NumberedLines = Iterator[tuple[int, str | Fault]]
+_LINE = re.compile(r"[^\n]*")
+_HEAD_LINES, _HEAD_CHARACTERS = 1000, 1 << 18
+
+NumberedLines = Iterator[tuple[int, str | Fault | Blank]]
+Head = list[tuple[int, str]]
+"""The first lines that hold something, with their numbers."""
+
+codecs.register_error("layertap-mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True)
 class Source:
-    path: Path
+    file: Path | Spool
     name: str
     """What to call it in messages and in the store."""
     encoding: str | None = None
+    sheet: str | None = None
+    """Of a workbook."""
+    split: str | None = None
+    """If it is part of a saved `DatasetDict`."""
 
     @classmethod
     def named(cls, name: PathLike) -> Self:
         return cls(Path(name).expanduser(), os.fspath(name))
 
     @contextmanager
-    def binary(self) -> Iterator[Any]:
-        """Decompressed, if its first bytes say that it is compressed."""
-        from xopen import xopen
-
+    def raw(self) -> Iterator[io.BufferedReader]:
         try:
-            with self.path.open("rb") as file:
-                cast(Any, file.raw).name = None  # or xopen would go by the name, which may be wrong
-                framed = _FRAMED_ZSTD.match(head := file.peek(10))
-                yield file if _NOT_BZIP2.match(head) else xopen(file, "rb", threads=0, format="zst" if framed else None)
+            with self.file.open("rb") if isinstance(self.file, Path) else self.file.open() as file:
+                yield file
         except (Fault, LayertapError):
             raise
-        except Exception as error:  # each decompressor has a kind of its own
+        except Exception as error:  # each decompressor and each format's library has a kind of its own
             raise InputError(
                 f"Cannot read {self.name}: {first_line(error)}. Check that the file is whole and readable."
             ) from error
+
+    @contextmanager
+    def binary(self, *, seekable: bool = False) -> Iterator[Any]:
+        """Decompressed, if its first bytes say that it is compressed."""
+        from xopen import xopen
+
+        with self.raw() as file, ExitStack() as stack:
+            cast(Any, file.raw).name = None  # or xopen would go by the name, which may be wrong
+            framed = _FRAMED_ZSTD.match(head := file.peek(10))
+            plain: Any = file if _NOT_BZIP2.match(head) else xopen(file, "rb", threads=0, format="zst" if framed else None)
+            if seekable and plain is not file:
+                shutil.copyfileobj(plain, copy := stack.enter_context(tempfile.TemporaryFile()))
+                (plain := copy).seek(0)
+            yield plain
 
     @contextmanager
     def cursor(self) -> Iterator["Cursor"]:
@@ -70,17 +92,44 @@ class Source:
             text.reconfigure(errors="replace" if count > 0 else text.errors)
             return text.read(count)
 
-    def lines(self) -> NumberedLines:
-        """From 1, without their endings. Only LF, CRLF and CR end a line."""
-        with self._text() as text:
-            for number, whole in enumerate(iter(partial(_read_line, text), ""), 1):
-                line = whole.removesuffix("\n")
-                if len(line) > MAX_RECORD_BYTES // 4 and size_of(line) > MAX_RECORD_BYTES:
-                    yield number, Fault(number, TOO_LARGE)
-                    while whole and not whole.endswith("\n"):
-                        whole = text.readline(1 << 20)
-                else:  # files that were joined have marks inside
-                    yield number, _fault_in(line, number, text.encoding) or line.removeprefix("\ufeff")
+    def lines(self, first: int = 1, row: re.Pattern[str] = _LINE, filler: str = "") -> NumberedLines:
+        """From line `first`, without their endings. Only LF, CRLF and CR end a line.
+
+        `row` may match several lines, which then come as one. A line of only white space and `filler` is blank.
+        """
+        empty = rf"[\s\ufeff{re.escape(filler)}]*"
+        blank, run = re.compile(f"{empty}+"), re.compile(rf"({empty}\n)?")
+        with self.cursor() as text:
+            while text.at < len(text.buffer) or text.read_more():
+                number = text.line
+                end = text.reach(row if number >= first else _LINE)
+                if end - text.at > MAX_RECORD_BYTES // 4 and size_of(text.buffer[text.at : end]) > MAX_RECORD_BYTES:
+                    if row is not _LINE and text.buffer.find('"', text.at, end) >= 0:
+                        raise Fault(number, f"{TOO_LARGE} Or close a quote that it opens.")
+                    yield from [(number, Fault(number, TOO_LARGE))] * (number >= first)
+                    text.skip_line()
+                elif blank.fullmatch(text.buffer, text.at, end):
+                    text.take(max(end, text.end_of(run)))
+                    if max(number, text.line - 1) >= first:
+                        yield number, Blank(max(1, text.line - max(number, first)))
+                elif (line := text.take(end + 1)) and number >= first:  # files that were joined have marks inside
+                    yield number, line if isinstance(line, Fault) else line.removesuffix("\n").removeprefix("\ufeff")
+
+    def filled_lines(self, filler: str = "") -> Iterator[tuple[int, str | Fault]]:
+        return ((number, line) for number, line in self.lines(filler=filler) if not isinstance(line, Blank))
+
+    def head(self, filler: str = "") -> Head:
+        """To tell a layout by. Lines that cannot be read are left out."""
+        lines, size = Head(), 0
+        for count, (number, line) in enumerate(self.filled_lines(filler), 1):
+            if isinstance(line, str):
+                lines.append((number, line))
+                size += len(line)
+            elif line.reason == TOO_LARGE:  # reading past it could take long
+                break
+            if count >= _HEAD_LINES or (count > 1 and size > _HEAD_CHARACTERS):
+                break
+        return lines
 
     @contextmanager
     def _text(self) -> Iterator[io.TextIOWrapper]:
@@ -90,7 +139,7 @@ class Source:
             name = next((name for mark, name in _MARKS.items() if head.startswith(mark)), self.encoding or "utf-8")
             wide = codecs.lookup(name).name.startswith(("utf-16", "utf-32"))
             try:
-                with io.TextIOWrapper(file, name, "surrogatepass" if wide else "surrogateescape") as text:
+                with io.TextIOWrapper(file, name, "layertap-mark" if wide else "surrogateescape") as text:
                     yield text
             except UnicodeError as error:
                 reason = getattr(error, "reason", error)
@@ -118,16 +167,24 @@ class Cursor:
         self.at, self.line = self.at + len(taken), line + taken.count("\n")
         return _fault_in(taken, line, self._text.encoding) or taken
 
+    def end_of(self, pattern: re.Pattern[str]) -> int:
+        """In the buffer, from `at`."""
+        return match.end() if (match := pattern.match(self.buffer, self.at)) else self.at
 
-def _read_line(text: io.TextIOWrapper) -> str:
-    """A UTF-16 file that ends within a character loses only its last line."""
-    try:
-        return text.readline(MAX_RECORD_BYTES + 1)
-    except UnicodeDecodeError as error:
-        if error.reason != "truncated data":
-            raise
-        text.seek(0, io.SEEK_END)
-        return "\udcff"
+    def reach(self, pattern: re.Pattern[str]) -> int:
+        """The same, after reading on until the match is whole, or too long for a record."""
+        end = self.end_of(pattern)
+        while end == len(self.buffer) and end - self.at <= MAX_RECORD_BYTES and self.read_more():
+            end = self.end_of(pattern)
+        return end
+
+    def skip_line(self) -> None:
+        """In bounded memory."""
+        while (end := self.end_of(_LINE)) == len(self.buffer):
+            self.at = end
+            if not self.read_more():
+                return
+        self.at, self.line = end + 1, self.line + 1
 
 
 def _fault_in(text: str, line: int, encoding: str) -> Fault | None:
@@ -141,11 +198,11 @@ def _fault_in(text: str, line: int, encoding: str) -> Fault | None:
             place, reason = error.start, _UNDECODED.format(encoding)
     if place < 0:
         return None
-    return Fault(line + text.count("\n", 0, place), reason, opens_a_quote=text.count('"') % 2 == 1)
+    return Fault(line + text.count("\n", 0, place), reason)
 
 
 def check_encoding(encoding: str | None) -> None:
     try:
         "a".encode(encoding or "utf-8")
-    except LookupError as error:
+    except (LookupError, ValueError) as error:
         raise InputError(f"Unknown --encoding {encoding!r}. Use a name such as utf-8, cp1252 or latin-1.") from error

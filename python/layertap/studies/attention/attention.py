@@ -14,6 +14,7 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.workers import workers
 from layertap.output.files import check_output
 from layertap_engine.config.ablations import Ablate, parse_ablations
+from layertap_engine.config.choices import LabelFiles, Names, Records, column_names, label_files
 from layertap_engine.config.choices import InputFormat, Inputs, OnError, PathLike, as_list, listed
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
@@ -48,6 +49,8 @@ def attention(
     maps: PathLike | None = AttentionFlags.maps,
     text_column: str | None = AttentionFlags.text_column,
     pair_column: str | None = AttentionFlags.pair_column,
+    columns: Names | None = AttentionFlags.columns,
+    sheet: str | None = AttentionFlags.sheet,
     input_format: InputFormat = AttentionFlags.input_format,
     encoding: str | None = AttentionFlags.encoding,
     on_error: OnError = AttentionFlags.on_error,

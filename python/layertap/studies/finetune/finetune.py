@@ -16,6 +16,7 @@ from layertap.analysis.training import torch_device
 from layertap.output.progress import progress
 from layertap.views.compatibility import warn_of_overlap
 from layertap_engine.config.ablations import Ablate, parse_ablations
+from layertap_engine.config.choices import LabelFiles, Names, Records, column_names, label_files
 from layertap_engine.config.choices import Device, InputFormat, Inputs, OnError, PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
@@ -60,6 +61,8 @@ def finetune(
     threads: int | None = FinetuneFlags.threads,
     text_column: str | None = FinetuneFlags.text_column,
     pair_column: str | None = FinetuneFlags.pair_column,
+    columns: Names | None = FinetuneFlags.columns,
+    sheet: str | None = FinetuneFlags.sheet,
     input_format: InputFormat = FinetuneFlags.input_format,
     encoding: str | None = FinetuneFlags.encoding,
     on_error: OnError = FinetuneFlags.on_error,

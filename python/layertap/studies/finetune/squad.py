@@ -10,12 +10,14 @@ from typing import Any
 from layertap_engine.config.choices import Inputs
 from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.paths import expand, names_files
-from layertap_engine.corpus.readers.fields import Columns, Row
-from layertap_engine.corpus.readers.formats import detect_format, read_rows
-from layertap_engine.corpus.readers.jsons import check_value
+from layertap_engine.corpus.readers.columns import Columns
+from layertap_engine.corpus.readers.detect import detect_format
+from layertap_engine.corpus.readers.formats import COUNTED_IN_ROWS, read_rows
+from layertap_engine.corpus.readers.rows import Row
+from layertap_engine.corpus.readers.rows import check_value
 from layertap_engine.corpus.readers.objects import read_objects
 from layertap_engine.corpus.readers.source import Source
-from layertap_engine.corpus.record import Fault
+from layertap_engine.corpus.record import Blank, Fault
 from layertap_engine.system.errors import InputError, log
 
 _SHAPE = (
@@ -33,15 +35,15 @@ class Question:
 
 
 def read_questions(inputs: Inputs, flags: CorpusFlags) -> list[Question]:
-    if flags.text_column or flags.pair_column:
-        raise InputError(f"Questions have fixed columns, so --text-column and --pair-column do not apply. {_SHAPE}")
+    if given_flags := flags.changed(["text_column", "pair_column", "columns", "sheet"]):
+        raise InputError(f"Questions have fixed columns, so --{given_flags[0]} does not apply. {_SHAPE}")
     given: Any = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else inputs
-    sources = [Source(path, str(path), flags.encoding) for path in expand(given if names_files(given) else ())]
+    sources = [Source(path, str(path), flags.encoding) for path, _ in expand(given if names_files(given) else ())]
     tables = [(source.name, _rows(source, flags)) for source in sources] or [("The corpus", read_objects(given))]
     questions, faults = [], []
     for name, rows in tables:
         try:
-            for number, row in enumerate(filter(None, rows), 1):
+            for number, row in enumerate((row for row in rows if not isinstance(row, Blank)), 1):
                 try:
                     questions.append(_question(row))
                 except ValueError as error:
@@ -58,7 +60,7 @@ def read_questions(inputs: Inputs, flags: CorpusFlags) -> list[Question]:
 
 
 def _rows(source: Source, flags: CorpusFlags) -> Iterator[Row]:
-    if flags.input_format in ("auto", "json") and source.path.suffix not in (".parquet", ".arrow"):
+    if flags.input_format in ("auto", "json") and not source.name.endswith((".parquet", ".arrow")):
         head = source.read(1 << 16)
         if head.lstrip().startswith("{") and '"paragraphs"' in head:
             yield from _nested(source.read(), source.name)

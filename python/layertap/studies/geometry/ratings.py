@@ -61,7 +61,7 @@ class Ratings:
 def _read_rows(name: str) -> dict[int, list[str]]:
     """By line number. All have as many fields."""
     lines = {}
-    for number, line in Source.named(name).lines():
+    for number, line in Source.named(name).filled_lines():
         if isinstance(line, Fault):
             raise InputError(f"{name}, line {number} is not a line of UTF-8 text. {_SHAPE}")
         if line.strip(" \t;,") and not line.startswith(("#", "sep=")):

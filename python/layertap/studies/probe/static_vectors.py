@@ -26,7 +26,7 @@ def static_vectors(name: str, words: Sequence[str]) -> tuple[Floats, Bools]:
 def _read(name: str, wanted: Collection[str]) -> dict[str, Floats]:
     vectors: dict[str, Floats] = {}
     width, promised, count = 0, None, 0
-    for number, line in Source.named(name).lines():
+    for number, line in Source.named(name).filled_lines():
         if isinstance(line, Fault):
             if not count:
                 raise InputError(f"{name}, line {number} is not UTF-8 text. {_SHAPE}")

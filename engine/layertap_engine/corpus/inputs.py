@@ -1,0 +1,154 @@
+"""Open what a user gives as a corpus: settle how each input is read, and what identifies it."""
+
+import hashlib
+import json
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from layertap_engine.config.choices import Inputs, Records, column_names, label_files
+from layertap_engine.config.flags import CorpusFlags, ExtractFlags
+from layertap_engine.config.options import Recorded
+from layertap_engine.system.errors import InputError
+from .paths import STANDARD_INPUT, Found, expand, names_files
+from .readers.class_labels import with_class_names
+from .readers.columns import Columns
+from .readers.detect import detect_format
+from .readers.fields import read_fields
+from .readers.formats import check_flags, read_file
+from .readers.objects import read_objects, schema_of
+from .readers.rows import Row
+from .readers.source import Source, check_encoding
+from .readers.spool import Spool
+from .record import Item, Record
+
+_PYTHON = "The corpus"
+
+
+class InputFile(Recorded, frozen=True):
+    """A file, and how it is read. Files of parallel labels follow their text's, with the format "labels"."""
+
+    path: str
+    format: str
+    encoding: str | None
+    sha256: str
+    split: str | None = None
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    format: str
+    read: Callable[[], Iterator[Item]]
+    """From the start, at each call."""
+    identify: Callable[[], list[InputFile]]
+    """Reads every byte."""
+
+
+def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack) -> list[Input]:
+    """What can be read only once, such as a pipe or a generator, is copied to a temporary file on the `stack`."""
+    check_encoding(flags.encoding)
+    columns = Columns(flags.text_column, flags.pair_column, names=column_names(flags.columns))
+    records, labels = (flags.records, label_files(flags.labels)) if isinstance(flags, ExtractFlags) else ("line", {})
+    given = {"--text-column": columns.text, "--pair-column": columns.pair, "--columns": columns.names}
+    used = given | {"--sheet": flags.sheet, "--records": records != "line", "--labels": labels}
+    if isinstance(inputs, str | os.PathLike):
+        inputs = [Path(inputs)]
+    if not names_files(inputs):
+        check_flags(_PYTHON, "python", used)
+        return [_spool_objects(inputs, stack.enter_context(tempfile.TemporaryFile()), columns)]
+    if labels and records != "line":
+        raise InputError("--labels go with the text line by line. Leave out --records.")
+    texts, opened = list(expand(inputs)), []
+    for text, beside in zip(texts, _labels_of_each(texts, labels), strict=True):
+        source, file_format = _source(text, flags, stack), str(flags.input_format)
+        if file_format == "auto":
+            file_format = detect_format(source, columns, prose=bool(labels) or records != "line")
+        check_flags(source.name, file_format, used)
+        others = {name: _source(file, flags, stack) for name, file in beside.items()}
+        opened.append(_file_input(source, file_format, columns, records, others))
+    return opened
+
+
+def input_in_memory(objects: Iterable[Any], columns: Columns) -> Input:
+    """To be read once, and never resumed."""
+    return _python_input(lambda: read_objects(objects), objects, columns, "")
+
+
+def _labels_of_each(texts: list[Found], labels: dict[str, list[str]]) -> list[dict[str, Found]]:
+    files = {name: list(expand(paths)) for name, paths in labels.items()}
+    for name, own in files.items():
+        if len(own) != len(texts):
+            raise InputError(
+                f'There are {len(texts)} inputs, and {len(own)} files of the labels "{name}". '
+                f"Give --labels {name}=FILE once for each input, in their order."
+            )
+    return [{name: own[number] for name, own in files.items()} for number in range(len(texts))]
+
+
+def _source(found: Found, flags: CorpusFlags, stack: ExitStack) -> Source:
+    path = found.path
+    name = "<stdin>" if path == STANDARD_INPUT else os.fsencode(path).decode(errors="replace")
+    if path != STANDARD_INPUT and path.is_file():
+        return Source(path, name, flags.encoding, flags.sheet, found.split)
+    try:
+        stream = sys.stdin.buffer if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Check the path, and its permissions.") from error
+    return Source(Spool(stream, stack.enter_context(tempfile.TemporaryFile())), name, flags.encoding, flags.sheet)
+
+
+def _file_input(
+    source: Source, file_format: str, columns: Columns, records: Records, labels: dict[str, Source]
+) -> Input:
+    def read() -> Iterator[Item]:
+        items = read_file(source, file_format, columns, records, labels)
+        return _in_split(items, source.split) if source.split else items
+
+    def identify() -> list[InputFile]:
+        files = [(source, file_format), *((file, "labels") for file in labels.values())]
+        return [InputFile(file.name, kind, file.encoding, _sha256(file), file.split) for file, kind in files]
+
+    return Input(source.name, file_format, read, identify)
+
+
+def _in_split(items: Iterator[Item], split: str) -> Iterator[Item]:
+    for item in items:
+        if isinstance(item, Record):
+            own = {"input_split" if name == "split" else name: value for name, value in item.columns.items()}
+            item.columns = {"split": split} | own
+        yield item
+
+
+def _sha256(source: Source) -> str:
+    with source.raw() as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _spool_objects(objects: Any, spool: IO[bytes], columns: Columns) -> Input:
+    digest, count = hashlib.sha256(), 0
+    for row in read_objects(objects):
+        digest.update(json.dumps(row, default=str).encode())
+        pickle.dump(row, spool)
+        count += 1
+
+    def rows() -> Iterator[Row]:
+        spool.seek(0)
+        return (pickle.load(spool) for _ in range(count))
+
+    return _python_input(rows, objects, columns, digest.hexdigest())
+
+
+def _python_input(rows: Callable[[], Iterator[Row]], objects: Any, columns: Columns, sha256: str) -> Input:
+    return Input(
+        _PYTHON,
+        "python",
+        lambda: read_fields(with_class_names(rows(), schema_of(objects)), _PYTHON, columns),
+        lambda: [InputFile(_PYTHON, "python", None, sha256)],
+    )

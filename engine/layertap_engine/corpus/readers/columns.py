@@ -1,0 +1,49 @@
+"""The columns that a user has named, and those that are looked for otherwise."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from layertap_engine.config.names import find_name
+from layertap_engine.corpus.record import MAX_COLUMNS
+from layertap_engine.system.errors import InputError
+
+TEXT_NAMES = ("words", "text", "tokens", "sentence")
+WORD_NAMES = ("word", "form", "token", *TEXT_NAMES)
+"""In a file that has one word on each line."""
+SKIP = "_"
+
+
+@dataclass(frozen=True)
+class Columns:
+    text: str | None = None
+    pair: str | None = None
+    flag: str | None = "--text-column"
+    """What chose `text`. None if the table must have a column of that name."""
+    names: tuple[str, ...] = ()
+    """From --columns: all of them, for a file that has no header."""
+
+    def __post_init__(self) -> None:
+        if self.text is not None and self.text == self.pair:
+            raise InputError("--text-column and --pair-column name the same column. Give the pair's second text.")
+        if len(self.names) > MAX_COLUMNS:
+            raise InputError(f"--columns names over {MAX_COLUMNS:,} columns. Keep those that you need.")
+        if "" in self.names or set(self.names) == {SKIP}:
+            raise InputError("--columns leaves a column unnamed. Write them as in id,_,text, with _ for one to skip.")
+        if twice := repeated([name for name in self.names if name != SKIP]):
+            raise InputError(f'--columns has "{twice}" twice. Give each column its own name, or _ to skip it.')
+
+    def are_named_in(self, cells: Iterable[str]) -> bool:
+        """Whether a line is a header that says what `names` says."""
+        cells = [cell.strip().casefold() for cell in cells]
+        pairs = zip(self.names, cells, strict=False)
+        return len(cells) == len(self.names) and all(name.casefold() in (cell, SKIP) for name, cell in pairs)
+
+
+def repeated(names: list[str]) -> str | None:
+    return next((name for number, name in enumerate(names) if find_name(name, names[:number])), None)
+
+
+def no_such_column(source: str, wanted: str | None, names: Iterable[str], flag: str | None) -> InputError:
+    listed = ", ".join(name[:40] for name in list(names)[:20])
+    remedy = f"Choose one with {flag}." if flag else "Name the columns in a header line."
+    return InputError(f'{source} has no column named "{wanted or "text"}". It has: {listed}. {remedy}')

@@ -1,0 +1,59 @@
+"""Warn of a file that is about to be read as lines of prose, and looks like something else."""
+
+import csv
+import re
+from itertools import pairwise
+
+from layertap_engine.system.errors import log
+from .conll import Shape
+from .sentences import is_in_sentences
+from .source import Head
+from .tables import example_names
+from .tagged import looks_tagged
+
+_LINES = 200
+
+
+def warn_of_look_alikes(head: Head, source: str) -> None:
+    head = [(number, line[:5000]) for number, line in head if not line.startswith("#") or "\t" in line][:_LINES]
+    if looks_tagged(head):
+        like, flags = "word/TAG", "--input-format tagged"
+    elif _looks_like_columns(head):
+        like, flags = "a word on each line", "--input-format conll"
+    elif rows := _as_table([line for _, line in head if not line.startswith("#")]):
+        like, flags = "a table", f"--columns {example_names(rows)}"
+    elif _looks_wrapped(head):
+        like, flags = "wrapped paragraphs", "--records sentence"
+    else:
+        return
+    log.warning("%s is read as one text on each line, but looks like %s. If it is, give %s", source, like, flags)
+
+
+def _looks_like_columns(head: Head) -> bool:
+    shape = Shape(head)
+    rows = [row for row in shape.rows if len(row) == shape.width and " " not in row[0] + row[-1]]
+    if len(rows) < max(2, 0.8 * len(shape.rows)) or 2 * sum(" " in "".join(row) for row in rows) > len(rows):
+        return False
+    has_tags = shape.width > 1 and 2 * sum(row[-1].isupper() for row in rows) > len(rows)
+    return has_tags or (is_in_sentences(head) and (shape.has_tabs or shape.is_numbered or shape.width <= 2))
+
+
+def _as_table(lines: list[str]) -> list[list[str]]:
+    """Prose has commas too, but a space follows them."""
+    if len(lines) > 1 and sum("\t" in line.strip() for line in lines) >= 0.8 * len(lines):
+        return [line.split("\t") for line in lines]
+    for separator in ",;|":
+        rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
+        tight = (len(row) == len(rows[0]) > 1 and not any(cell[:1] == " " for cell in row) for row in rows)
+        if len(rows) > 1 and sum(tight) >= 0.8 * len(rows):
+            return rows
+    return []
+
+
+def _looks_wrapped(head: Head) -> bool:
+    """Most lines that another follows run nearly to one margin, and stop within a sentence."""
+    inner = [line.rstrip() for (number, line), (following, _) in pairwise(head) if following == number + 1]
+    if len(inner) < 5 or (margin := max(map(len, inner))) > 120:
+        return False
+    broken = sum(len(line) > 0.75 * margin and (line[-1].isalpha() or line[-1] == ",") for line in inner)
+    return broken > 0.6 * len(inner) and sum(bool(re.search(r"[a-z]\. +[A-Z]", line)) for line in inner) > len(inner) / 9

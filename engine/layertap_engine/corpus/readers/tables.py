@@ -1,0 +1,161 @@
+"""Find a table's header, and name the cells under it. Every cell stays text, and an empty one is null."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from layertap_engine.config.names import find_name
+from layertap_engine.corpus.record import MAX_COLUMNS, Blank, Fault
+from layertap_engine.system.errors import InputError, log
+from .columns import SKIP, TEXT_NAMES, Columns, no_such_column, repeated
+from .rows import Row
+
+HEADER_LINES = 50
+_NOT_A_NAME = re.compile(r"[-+]?\d+([.,]\d+)?|.*\s.*\s.*[.!]|.{80,}", re.DOTALL)
+
+Cells = tuple[int, list[str]] | Fault | Blank
+
+
+@dataclass(frozen=True)
+class Split:
+    """One way to cut a line into cells."""
+
+    line: int
+    cells: list[str]
+    separator: str = ""
+    """A workbook has none."""
+    raw: str = ""
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+Splits = Sequence[Sequence[Split]]
+"""For each of the first lines that hold something, every way to cut it. The usual separator's comes first."""
+
+
+def find_header(head: Splits, source: str, columns: Columns) -> Split:
+    """The first line that names the text's column, split by the separator that gives it the most cells."""
+    wanted = [columns.text] if columns.text else TEXT_NAMES
+    above, lone = 0, None
+    for splits, below in zip(head, [*head[1:], None], strict=True):
+        naming = [
+            split
+            for split in splits
+            if any(find_name(name, split.cells) for name in wanted) and _may_head(split, splits[0], below, lone)
+        ]
+        if naming:
+            header = max(naming, key=lambda split: split.filled)
+            if header.filled > 1 and (columns.text or above < header.filled):
+                return header
+            if header.filled > 1:  # under a line as full as itself, this is more likely a row that mentions "text"
+                break
+            lone = lone or header  # a file of one column, unless this is a title and a fuller header follows
+        elif lone:
+            break
+        above = max(above, *(split.filled for split in splits))
+    if not lone:
+        raise _no_header(head, source, columns)
+    return lone
+
+
+def _may_head(split: Split, usual: Split, below: Sequence[Split] | None, lone: Split | None) -> bool:
+    """A sentence such as "Words, they said, fail." has cells too. So a doubtful header needs a row that agrees."""
+    if split.filled == 1 or not split.separator or (split is usual and not lone):
+        return True
+    if lone and usual.separator == "\t":
+        return split is usual
+    return (not lone) if below is None else split.separator in below[0].raw or '"' in below[0].raw
+
+
+def _no_header(head: Splits, source: str, columns: Columns) -> InputError:
+    """Shows the likeliest header: the first line that is more than a title."""
+    rows = max(zip(*head, strict=True), key=lambda rows: sum(row.filled > 1 for row in rows))
+    first = next((row for row in rows if row.filled > 1), rows[0])
+    error = no_such_column(source, columns.text, filter(None, first.cells), columns.flag)
+    if not columns.flag:
+        return error
+    example = f"--columns {example_names([row.cells for row in rows])}"
+    if any(map(_NOT_A_NAME.fullmatch, first.cells)) and not columns.text:
+        return InputError(
+            f"{source} seems to have no header. Name its columns, as in {example}. "
+            f"If line {first.line} does name them, choose the text's with --text-column."
+        )
+    return InputError(f"{error} If line {first.line} is not a header, name the columns, as in {example}.")
+
+
+def example_names(rows: Sequence[Sequence[str]]) -> str:
+    """For --columns. The column with the most words is taken for the text."""
+    widths = [len(row) for row in rows]
+    width = max(set(widths), key=widths.count)
+    sizes = [
+        sum(9 * len(row[place].split()) + len(row[place]) for row in rows if len(row) == width)
+        for place in range(min(width, 30))
+    ]
+    return ",".join("text" if place == sizes.index(max(sizes)) else f"column_{place + 1}" for place in range(len(sizes)))
+
+
+def given_header(head: Splits, source: str, columns: Columns) -> Split:
+    """What stands in for a header under --columns. Its line is 0, unless the file has that very header."""
+    width = len(columns.names)
+    rows = max(
+        zip(*head, strict=True),
+        key=lambda rows: sum(len(row.cells) == width for row in rows) + sum(row.filled > 1 for row in rows) / 99
+        if width > 1
+        else 0,
+    )
+    first = next((row for row in rows if not row.raw.startswith("sep=")), rows[0])
+    if columns.are_named_in(first.cells):
+        return first
+    if any(find_name(name, first.cells) for name in {*columns.names, *TEXT_NAMES} - {SKIP}):
+        log.warning("%s, line %d looks like a header, but under --columns it is a record.", source, first.line)
+    return Split(first.line - 1 if first is not rows[0] else 0, list(columns.names), first.separator)
+
+
+def warn_of_titles(head: Splits, header: Split, source: str) -> None:
+    if titles := sum(splits[0].line < header.line for splits in head):
+        log.warning("%s: the header is on line %d. Passing over %d lines above it.", source, header.line, titles)
+
+
+def name_cells(rows: Iterator[Cells], header: Split, source: str, columns: Columns) -> Iterator[Row]:
+    names = list(columns.names) or _names(header, source)
+    texts = {find_name(name, names) for name in (columns.text or "", columns.pair or "", *TEXT_NAMES) if name}
+    kept = [(place, name) for place, name in enumerate(names) if name != SKIP or not columns.names]
+    usual, warned = 0, False
+    for row in rows:
+        if not isinstance(row, tuple):
+            yield row
+            continue
+        number, cells = row
+        trimmed = [cell.strip() for cell in cells]
+        if not any(trimmed) or (header.filled > 1 and trimmed in (header.cells, ["```"])):  # joined or pasted files
+            yield Blank()
+        elif any(trimmed[len(names) :]) or len(cells) > (usual := usual or max(len(cells), len(header.cells))):
+            yield Fault(number, _wrong_width(len(cells), len(names), header, columns))
+        elif len(cells) < len(names) and columns.names:
+            yield Fault(number, _wrong_width(len(cells), len(names), header, columns))
+        else:
+            if len(cells) < len(names) and not warned:
+                log.warning("%s, line %d has too few cells. The last are taken to be empty.", source, number)
+                warned = True
+            cells += [""] * (len(names) - len(cells))
+            yield number, {name: cells[place] if name in texts else cells[place].strip() or None for place, name in kept}
+
+
+def _wrong_width(cells: int, names: int, header: Split, columns: Columns) -> str:
+    if columns.names:
+        return f"has {cells} cells, and --columns names {names}. Name each, with _ for one to skip, or mend the row."
+    quote = f"Put quotes around a cell that holds {header.separator!r}, with no space before them."
+    return f"has more cells than the header's {names}. {quote if header.separator else 'Give each column a name.'}"
+
+
+def _names(header: Split, source: str) -> list[str]:
+    """A column without a name, such as pandas' index, gets one. Those after the last name get none."""
+    if len(header.cells) > MAX_COLUMNS:
+        raise InputError(f"{source} has over {MAX_COLUMNS:,} columns. Keep those that you need.")
+    last = max(number for number, cell in enumerate(header.cells) if cell)
+    names = [cell or f"column_{number + 1}" for number, cell in enumerate(header.cells[: last + 1])]
+    if twice := repeated(names):
+        raise InputError(f'{source}, line {header.line} names the column "{twice}" twice. Rename one.')
+    return names

@@ -1,0 +1,87 @@
+"""Read one sheet of an Excel workbook. Its cells become text, as they would in CSV."""
+
+import datetime
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from layertap_engine.config.names import find_name
+from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, is_overpacked, size_of
+from layertap_engine.system.errors import InputError
+from .columns import Columns
+from .rows import Row, check_value
+from .source import Source
+from .tables import HEADER_LINES, Cells, Split, find_header, given_header, name_cells, warn_of_titles
+
+_MAX_ROWS = 1 << 20
+"""Excel's own limit."""
+
+
+def is_workbook(source: Source) -> bool:
+    """For a zip archive."""
+    with source.binary(seekable=True) as file, zipfile.ZipFile(file) as archive:
+        return "xl/workbook.xml" in archive.namelist()
+
+
+def read_workbook(source: Source, columns: Columns) -> Iterator[Row]:
+    import openpyxl
+
+    with source.binary(seekable=True) as file:
+        if any(is_overpacked(part.file_size, part.compress_size) for part in zipfile.ZipFile(file).infolist()):
+            raise InputError(f"{source.name} unpacks to far more than its size. Save the sheet as CSV.")
+        with warnings.catch_warnings(action="ignore"):  # of styles and other things that are not read
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+        with closing(book):
+            sheet = _choose(book.worksheets, source)
+            if not (head := [[split] for split in islice(_filled(sheet), HEADER_LINES)]):
+                return
+            header = (given_header if columns.names else find_header)(head, source.name, columns)
+            warn_of_titles(head, header, source.name)
+            yield from name_cells(_cells(sheet, header.line + 1, len(header.cells)), header, source.name, columns)
+
+
+def _choose(sheets: list[Any], source: Source) -> Any:
+    by_name = {sheet.title: sheet for sheet in sheets}
+    if source.sheet:
+        if not (name := find_name(source.sheet, by_name)):
+            raise InputError(f'{source.name} has no sheet "{source.sheet}". Give --sheet one of: {", ".join(by_name)}.')
+        return by_name[name]
+    used = [sheet for sheet in sheets if sheet.sheet_state == "visible" and next(_filled(sheet), None)]
+    if len(used) > 1:
+        names = ", ".join(sheet.title for sheet in used)
+        raise InputError(f"{source.name} has several sheets. Give --sheet one of: {names}.")
+    return (used or sheets)[0]
+
+
+def _filled(sheet: Any) -> Iterator[Split]:
+    for row in _cells(sheet, 1, 0):
+        if isinstance(row, tuple):
+            yield Split(row[0], [cell.strip() for cell in row[1]])
+
+
+def _cells(sheet: Any, first: int, width: int) -> Iterator[Cells]:
+    """Each row has at least `width`."""
+    sheet.reset_dimensions()  # some writers understate them, and rows would be lost
+    for number, values in enumerate(sheet.iter_rows(min_row=first, values_only=True), first):
+        if number > _MAX_ROWS:
+            raise Fault(number, "is past Excel's last row. Save the sheet as CSV.")
+        cells = list(map(_as_text, values))
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if not cells:
+            yield Blank()
+        elif size_of("".join(cells)) > MAX_RECORD_BYTES:
+            yield Fault(number, TOO_LARGE)
+        else:
+            yield check_value(cells, number) or (number, cells + [""] * (width - len(cells)))
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return "" if value is None else str(value).replace("_x000D_", "")  # how Excel writes the CR of a CRLF
