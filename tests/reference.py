@@ -6,7 +6,7 @@ import string
 
 import numpy as np
 
-from layertap_engine.config.flags import CorpusFlags
+from layertap_engine.config.flags import ExtractFlags
 
 TEXTS = [
     "The mouse ran.",
@@ -75,10 +75,10 @@ def randomise(model, seed=0):
     return model
 
 
-def read_corpus(inputs, encoding=None):
+def read_corpus(inputs, **flags):
     from layertap_engine.corpus.corpus import open_corpus
 
-    with open_corpus(inputs, CorpusFlags(encoding=encoding)) as corpus:
+    with open_corpus(inputs, ExtractFlags(**flags)) as corpus:
         return list(corpus.records())
 
 

@@ -171,7 +171,7 @@ def test_column_files(write, name, content, labels):
         ("a.csv", "text,label,note\nok,a,b\nHello, world,pos,", "line 3 has more cells"),
         ("a.json", '{"version": "1.1", "data": [{"title": "x"}]}', "It has: version, data"),
         ("a.csv", "text,Text\na,b\n", "twice"),
-        ("a.tsv", 'id\ttext\tlabel\n1\t"two\nlines"\ta\n', "line 2 has too few cells"),
+        ("a.tsv", 'id\ttext\tlabel\n1\t"two\nli"nes"\ta\n', "line 2 has too few cells"),
         ("a.conll", "a O\nb O\nNew York O\n", "line 3 has 3 columns"),
         ("a.jsonl", '{"text": "a"}\n{"txet": "b"}', 'line 2 has no field "text"'),
         ("a.jsonl", '{"text": "a"}\n{"text": 7}', 'line 2 has, in "text", 7'),
@@ -181,7 +181,7 @@ def test_column_files(write, name, content, labels):
         ("a.json", '[{"text": "a"},\n{"text": "\xe9"}]'.encode("latin-1"), "line 2 is not utf-8"),
         ("a.json", '{"data": [], "version": 1}', "It has: data, version"),
         ("a.parquet", "text", "Cannot read"),
-        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+        ("a.xls", b"\xd0\xcf\x11\xe0", "save it as text, CSV or .xlsx"),
     ],
     ids=range(18),
 )

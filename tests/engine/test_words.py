@@ -8,6 +8,7 @@ from hypothesis import given, settings, strategies as st
 
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.readers import conllu, sentences
+from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
 from layertap_engine.corpus.words import locate_all_words, locate_words
@@ -52,7 +53,7 @@ def test_reading_conllu_by_the_sentence_equals_reading_it_by_the_line(tmp_path_f
     (path := Path(tmp_path_factory.getbasetemp(), "edited.conllu")).write_text(text)
     source = Source(path, "a", None)
     with mock.patch("layertap_engine.corpus.readers.source._CHUNK_CHARACTERS", chunk):
-        both = conllu.read_conllu(source), sentences.read_sentences(source.lines(), conllu._parse)
+        both = conllu.read_conllu(source, Columns()), sentences.read_sentences(source.lines(), conllu.Parser("a").parse)
         fast, plain = ([item.args if isinstance(item, Fault) else item for item in own] for own in both)
     assert fast == plain
 
@@ -63,7 +64,7 @@ def test_a_tidy_treebank_takes_the_fast_way():
 
 def test_a_block_of_tidy_sentences_equals_any_other(write):
     source = Source(write("a.conllu", TREEBANK + "\n"), "a", None)
-    both = conllu.read_conllu(source), sentences.read_sentences(source.lines(), conllu._parse)
+    both = conllu.read_conllu(source, Columns()), sentences.read_sentences(source.lines(), conllu.Parser("a").parse)
     fast, plain = (next(blocks_of(records, "punctuation")) for records in both)
     assert fast.equals(plain)
 

@@ -10,7 +10,11 @@ import layertap
 from reference import words_of
 
 CASES = Path(__file__).parents[1] / "cases"
-EXPECTED = json.loads((CASES / "expected.json").read_text())
+EXPECTED = {
+    str(listing.with_name(name).relative_to(CASES)): expected
+    for listing in sorted(CASES.rglob("expected.json"))
+    for name, expected in json.loads(listing.read_text()).items()
+}
 MODEL = "google/bert_uncased_L-2_H-128_A-2"  # it has bert-base-uncased's vocabulary and length
 
 
@@ -25,6 +29,9 @@ def test_case(cli, pretrained, tmp_path, name):
         return
     store = layertap.open(path)
     words = words_of(store)
+    assert all(name in result.err for name in expected.get("warning_names", []))
+    for name, labels in expected.get("labels", {}).items():
+        assert store.rows[name].to_pylist() == [label for sentence in labels for label in sentence]
     found = {
         "words": words,
         "word_counts": list(map(len, words)),
@@ -32,6 +39,6 @@ def test_case(cli, pretrained, tmp_path, name):
             one.tolist() for one in np.split(store.rows["n_tokens"].to_numpy(), np.cumsum(list(map(len, words)))[:-1])
         ],
     }
-    checked = expected.keys() - {"why", "args"}
+    checked = expected.keys() - {"why", "args", "labels", "warning_names"}
     assert {key: found[key] for key in checked} == {key: expected[key] for key in checked}
     assert store.vectors(2).any(axis=1).tolist() == store.valid.tolist()

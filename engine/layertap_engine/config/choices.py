@@ -26,7 +26,9 @@ RecipeName = Literal["sentence-transformers"]
 Precision = Literal["fast", "exact"]
 DType = Literal["float16", "float32"]
 Format = Literal["arrow", "parquet"]
-InputFormat = Literal["auto", "text", "conllu", "conll", "tagged", "csv", "tsv", "xlsx", "jsonl", "json", "parquet", "arrow"]
+InputFormat = Literal[
+    "auto", "text", "conllu", "conll", "tagged", "csv", "tsv", "xlsx", "jsonl", "json", "parquet", "arrow"
+]
 Records = Literal["line", "paragraph", "sentence", "file"]
 Names = str | Sequence[str]
 """`a,b`, or a list."""

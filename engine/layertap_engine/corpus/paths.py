@@ -93,5 +93,7 @@ def _listed(file: Path, key: str) -> list[Path]:
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{file} is missing or damaged. Save the dataset again, or name its .arrow files.") from error
     if lost := next((path for path in paths if not _exists(path)), None):
-        raise InputError(f"{file} lists {lost.name}, which is missing. Save the dataset again, or name its .arrow files.")
+        raise InputError(
+            f"{file} lists {lost.name}, which is missing. Save the dataset again, or name its .arrow files."
+        )
     return paths

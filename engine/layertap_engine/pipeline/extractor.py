@@ -14,7 +14,6 @@ from layertap_engine.backends.protocol import Backend
 from layertap_engine.config.choices import Format
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.options import Options, Reading
-from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.models.ablated import ablated
 from layertap_engine.models.loading.load import check_vocabulary, load_model
 from layertap_engine.models.loading.recipe import SentenceRecipe, read_recipe

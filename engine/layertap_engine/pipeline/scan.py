@@ -69,7 +69,7 @@ class CorpusScan:
     def manifest(self, parts: list[Part], corpus: Corpus, part_rows: int | None) -> Manifest:
         digests = b"".join(name.encode() + digest.digest() for name, digest in sorted(self._digests.items()))
         return Manifest(
-            **msgspec.structs.asdict(self._request) | {"inputs": corpus.inputs},
+            **msgspec.structs.asdict(msgspec.structs.replace(self._request, inputs=corpus.inputs)),
             **self._extractor.load(),
             parts=tuple(parts),
             blank_lines=corpus.blank_lines,

@@ -14,8 +14,8 @@ from layertap_engine.config.names import find_name
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.readers.detect import detect_format
 from layertap_engine.corpus.readers.formats import COUNTED_IN_ROWS, read_rows
-from layertap_engine.corpus.readers.rows import Row
 from layertap_engine.corpus.readers.objects import read_objects
+from layertap_engine.corpus.readers.rows import Row
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
 from layertap_engine.corpus.values import to_array

@@ -9,7 +9,6 @@ from layertap.stores.store import Store
 from layertap.views.selection import where_clauses, words_in_order
 from layertap.views.view import View
 from layertap_engine.config.ablations import Ablate
-from layertap_engine.config.choices import LabelFiles, Names, Records, column_names, label_files
 from layertap_engine.config.choices import (
     BackendName,
     Boundary,
@@ -19,18 +18,23 @@ from layertap_engine.config.choices import (
     Format,
     InputFormat,
     Inputs,
+    LabelFiles,
     Long,
     Match,
+    Names,
     OnError,
     PathLike,
     Pool,
     Precision,
     RecipeName,
+    Records,
     Score,
     Special,
     Unit,
     Where,
     WordRule,
+    column_names,
+    label_files,
 )
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags

@@ -40,7 +40,12 @@ class Shape:
         fields = _split(line)
         if len(fields) != self.width or (self.has_tabs and "\t" not in line):
             return not fields[0].strip("#") or " " in line.strip()
-        return fields[0] == "#" and self.width > 1 and fields[-1] not in self._tags and _is_a_plain_word(fields[-1], self._tags)
+        return (
+            fields[0] == "#"
+            and self.width > 1
+            and fields[-1] not in self._tags
+            and _is_a_plain_word(fields[-1], self._tags)
+        )
 
     @property
     def has_bio_tags(self) -> bool:
@@ -97,8 +102,8 @@ def read_conll(source: Source, columns: Columns) -> Iterator[Item]:
 
 def _find_words(shape: Shape, source: str, columns: Columns) -> int:
     width = len(columns.names) or shape.width
-    if columns.text in map(str, range(1, width + 1)):
-        return int(columns.text or 1) - 1
+    if columns.text and columns.text in map(str, range(1, width + 1)):
+        return int(columns.text) - 1
     if columns.names:
         found = (find_name(name, columns.names) for name in ([columns.text] if columns.text else WORD_NAMES))
         if name := next(filter(None, found), None):

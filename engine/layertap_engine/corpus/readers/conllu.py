@@ -157,7 +157,9 @@ class Parser:
         while len(fields) > width and not fields[-1].strip():
             fields.pop()
         if len(fields) != width:
-            due = "--columns names" if self._is_given else "CoNLL-U has" if self._names == _STANDARD else "its header has"
+            due = (
+                "--columns names" if self._is_given else "CoNLL-U has" if self._names == _STANDARD else "its header has"
+            )
             raise Fault(
                 number, f"has {len(fields)} tab-separated fields, and {due} {width}. Fix it, or check --input-format."
             )

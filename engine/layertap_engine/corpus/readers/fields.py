@@ -81,7 +81,7 @@ class _Layout:
                 if is_the_text or (alone and _NOT_A_TEXT.fullmatch(textual[0])):
                     raise InputError(
                         f'{self._source}: --pair-column makes "{self._pair}" the second text of a pair. Name the '
-                        f"first with --text-column, or leave out --pair-column. The others are: {', '.join(names):.200}."
+                        f"first with --text-column, or leave out --pair-column. It also has: {', '.join(names):.200}."
                     )
             found += textual * alone
             listed = found[0] and any(isinstance(sample.get(found[0]), list) for sample in samples)
@@ -101,7 +101,7 @@ class _Layout:
             self._per_word[name] = is_for_each_word(name, seen[name])
             if not self._per_word[name]:
                 log.warning(
-                    '%s: "%s" does not have one value for each word, so it is a column of the records, not of the words.',
+                    '%s: "%s" does not have one value for each word, so it becomes a column of the records.',
                     *(self._source, name),
                 )
 

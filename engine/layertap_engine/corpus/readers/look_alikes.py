@@ -56,4 +56,6 @@ def _looks_wrapped(head: Head) -> bool:
     if len(inner) < 5 or (margin := max(map(len, inner))) > 120:
         return False
     broken = sum(len(line) > 0.75 * margin and (line[-1].isalpha() or line[-1] == ",") for line in inner)
-    return broken > 0.6 * len(inner) and sum(bool(re.search(r"[a-z]\. +[A-Z]", line)) for line in inner) > len(inner) / 9
+    return (
+        broken > 0.6 * len(inner) and sum(bool(re.search(r"[a-z]\. +[A-Z]", line)) for line in inner) > len(inner) / 9
+    )

@@ -30,7 +30,9 @@ def read_parallel(source: Source, labels: Mapping[str, Source]) -> Iterator[Item
 def _labels_words(source: Source, labels: Source) -> bool:
     """And not whole lines, as it does if most texts of several words have one label."""
     beside = dict(labels.head())
-    counts = [len(beside[number].split()) for number, line in source.head() if number in beside and len(line.split()) > 1]
+    counts = [
+        len(beside[number].split()) for number, line in source.head() if number in beside and len(line.split()) > 1
+    ]
     return 2 * counts.count(1) <= len(counts)
 
 

@@ -43,21 +43,28 @@ def parse_2012(sentence: Sentence) -> Record | None:
     documents, parts, _, words, *columns = zip(*(fields for _, fields in rows), strict=True)
     names = [*_2012, *(f"arg_{number}" for number in range(1, len(columns) - 7)), "coref"]
     labels = {
-        name: list(_as_bio(fields)) if name == "ner" or name.startswith("arg_") else [None if one == "-" else one for one in fields]
+        name: list(_as_bio(fields))
+        if name == "ner" or name.startswith("arg_")
+        else [None if one == "-" else one for one in fields]
         for name, fields in zip(names, columns, strict=True)
     }
     return Record(words, rows[0][0], {"document": documents[0], "part": parts[0]}, labels)
 
 
-def _rows(sentence: Sentence, separator: str | None, least: int, counter: int, first: int) -> list[tuple[int, list[str]]]:
+def _rows(
+    sentence: Sentence, separator: str | None, least: int, counter: int, first: int
+) -> list[tuple[int, list[str]]]:
     """The column `counter` numbers the words, from `first`."""
     rows = [(number, line.strip().split(separator)) for number, line in sentence if not line.startswith("#")]
     for due, (number, fields) in enumerate(rows, first):
         if len(fields) != (width := max(least, len(rows[0][1]))):
-            raise Fault(number, f"has {len(fields)} columns, and its sentence needs {width}. Give each word all of them.")
+            raise Fault(
+                number, f"has {len(fields)} columns, and its sentence needs {width}. Give each word all of them."
+            )
         if fields[counter] != str(due):
             raise Fault(
-                number, f"has the word number {fields[counter]!r:.30} where {due} is due. Put a blank line between sentences."
+                number,
+                f"has the word number {fields[counter]!r:.30} where {due} is due. Put a blank line between sentences.",
             )
     return rows
 

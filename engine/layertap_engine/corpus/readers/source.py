@@ -75,7 +75,9 @@ class Source:
         with self.raw() as file, ExitStack() as stack:
             cast(Any, file.raw).name = None  # or xopen would go by the name, which may be wrong
             framed = _FRAMED_ZSTD.match(head := file.peek(10))
-            plain: Any = file if _NOT_BZIP2.match(head) else xopen(file, "rb", threads=0, format="zst" if framed else None)
+            plain: Any = (
+                file if _NOT_BZIP2.match(head) else xopen(file, "rb", threads=0, format="zst" if framed else None)
+            )
             if seekable and plain is not file:
                 shutil.copyfileobj(plain, copy := stack.enter_context(tempfile.TemporaryFile()))
                 (plain := copy).seek(0)

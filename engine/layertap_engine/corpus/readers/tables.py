@@ -93,17 +93,19 @@ def example_names(rows: Sequence[Sequence[str]]) -> str:
         sum(9 * len(row[place].split()) + len(row[place]) for row in rows if len(row) == width)
         for place in range(min(width, 30))
     ]
-    return ",".join("text" if place == sizes.index(max(sizes)) else f"column_{place + 1}" for place in range(len(sizes)))
+    return ",".join(
+        "text" if place == sizes.index(max(sizes)) else f"column_{place + 1}" for place in range(len(sizes))
+    )
 
 
 def given_header(head: Splits, source: str, columns: Columns) -> Split:
     """What stands in for a header under --columns. Its line is 0, unless the file has that very header."""
     width = len(columns.names)
-    rows = max(
+    rows: Sequence[Split] = max(
         zip(*head, strict=True),
-        key=lambda rows: sum(len(row.cells) == width for row in rows) + sum(row.filled > 1 for row in rows) / 99
-        if width > 1
-        else 0,
+        key=lambda rows: (
+            sum(len(row.cells) == width for row in rows) + sum(row.filled > 1 for row in rows) / 99 if width > 1 else 0
+        ),
     )
     first = next((row for row in rows if not row.raw.startswith("sep=")), rows[0])
     if columns.are_named_in(first.cells):
@@ -131,16 +133,21 @@ def name_cells(rows: Iterator[Cells], header: Split, source: str, columns: Colum
         trimmed = [cell.strip() for cell in cells]
         if not any(trimmed) or (header.filled > 1 and trimmed in (header.cells, ["```"])):  # joined or pasted files
             yield Blank()
-        elif any(trimmed[len(names) :]) or len(cells) > (usual := usual or max(len(cells), len(header.cells))):
-            yield Fault(number, _wrong_width(len(cells), len(names), header, columns))
-        elif len(cells) < len(names) and columns.names:
+        elif (
+            any(trimmed[len(names) :])
+            or len(cells) > (usual := usual or max(len(cells), len(header.cells)))
+            or (len(cells) < len(names) and columns.names)
+        ):
             yield Fault(number, _wrong_width(len(cells), len(names), header, columns))
         else:
             if len(cells) < len(names) and not warned:
                 log.warning("%s, line %d has too few cells. The last are taken to be empty.", source, number)
                 warned = True
             cells += [""] * (len(names) - len(cells))
-            yield number, {name: cells[place] if name in texts else cells[place].strip() or None for place, name in kept}
+            yield (
+                number,
+                {name: cells[place] if name in texts else cells[place].strip() or None for place, name in kept},
+            )
 
 
 def _wrong_width(cells: int, names: int, header: Split, columns: Columns) -> str:

@@ -26,7 +26,9 @@ def read_tagged(source: Source) -> Iterator[Item]:
         elif not _is_comment(line):
             parts = [token.rpartition(separator) for token in line.split()]
             if bare := next(("".join(part) for part in parts if not all(part)), None):
-                yield Fault(number, f"has {bare!r:.40}, which is not word{separator}TAG. Tag it, or check --input-format.")
+                yield Fault(
+                    number, f"has {bare!r:.40}, which is not word{separator}TAG. Tag it, or check --input-format."
+                )
             else:
                 yield Record([word for word, _, _ in parts], number, labels={"tag": [tag for _, _, tag in parts]})
 

@@ -14,8 +14,15 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.workers import workers
 from layertap.output.files import check_output
 from layertap_engine.config.ablations import Ablate, parse_ablations
-from layertap_engine.config.choices import LabelFiles, Names, Records, column_names, label_files
-from layertap_engine.config.choices import InputFormat, Inputs, OnError, PathLike, as_list, listed
+from layertap_engine.config.choices import (
+    InputFormat,
+    Inputs,
+    Names,
+    OnError,
+    PathLike,
+    as_list,
+    listed,
+)
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers

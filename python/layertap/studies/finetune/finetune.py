@@ -16,8 +16,14 @@ from layertap.analysis.training import torch_device
 from layertap.output.progress import progress
 from layertap.views.compatibility import warn_of_overlap
 from layertap_engine.config.ablations import Ablate, parse_ablations
-from layertap_engine.config.choices import LabelFiles, Names, Records, column_names, label_files
-from layertap_engine.config.choices import Device, InputFormat, Inputs, OnError, PathLike
+from layertap_engine.config.choices import (
+    Device,
+    InputFormat,
+    Inputs,
+    Names,
+    OnError,
+    PathLike,
+)
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.options import Options

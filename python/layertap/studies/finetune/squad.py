@@ -12,10 +12,9 @@ from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.paths import expand, names_files
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.readers.detect import detect_format
-from layertap_engine.corpus.readers.formats import COUNTED_IN_ROWS, read_rows
-from layertap_engine.corpus.readers.rows import Row
-from layertap_engine.corpus.readers.rows import check_value
+from layertap_engine.corpus.readers.formats import read_rows
 from layertap_engine.corpus.readers.objects import read_objects
+from layertap_engine.corpus.readers.rows import Row, check_value
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Blank, Fault
 from layertap_engine.system.errors import InputError, log

@@ -6,7 +6,7 @@ from layertap.analysis.saving import Saver
 from layertap.stores.store import Store
 from layertap.views.choices import Combine, Transform
 from layertap_engine.config.ablations import Ablate
-from layertap_engine.config.choices import Device, InputFormat, Inputs, OnError, PathLike, Where, as_list
+from layertap_engine.config.choices import Device, InputFormat, Inputs, Names, OnError, PathLike, Where, as_list
 from layertap_engine.config.declare import Flags, takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
@@ -38,6 +38,8 @@ def position(
     examples: int | None = PositionFlags.examples,
     epochs: int | None = PositionFlags.epochs,
     text_column: str | None = PositionFlags.text_column,
+    columns: Names | None = PositionFlags.columns,
+    sheet: str | None = PositionFlags.sheet,
     input_format: InputFormat = PositionFlags.input_format,
     encoding: str | None = PositionFlags.encoding,
     on_error: OnError = PositionFlags.on_error,
