@@ -92,11 +92,6 @@ def test_a_model_that_fails_on_the_sample_alone_runs_in_float32(cli, write, tmp_
     assert (json.loads(result.out)["error"], set(json.loads(result.out)["mix"].values())) == (None, {"float32"})
 
 
-def test_a_manifest_names_a_mix_only_if_it_has_one(bert, write, tmp_path):
-    path = layertap.extract(write("a.txt", "the cat"), tmp_path / "store", model=bert).path
-    assert "mix" not in json.loads((path / "manifest.json").read_text())
-
-
 def test_a_mix_gives_the_same_bits_in_any_company(delicate):
     texts = random_lines(40)
     together, alone = (layertap.Encoder(delicate, dtype="float32", threads=threads) for threads in (3, 1))

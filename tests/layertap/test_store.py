@@ -230,8 +230,8 @@ def test_stats_combine_layers(treebank):
         (r'"unit": "word"', '"unit": "clause"', "options.unit"),
         (r'"unit": "word"', '"unit": "span"', "--spans"),
         (r'"unit": "word"', '"unit": "word", "later": true', "unknown field `later`"),
-        (r'"format": 1', '"format": "1"', "format"),
-        (r'"format": 1', '"format": 0', "format"),
+        (r'"format": 2', '"format": "2"', "format"),
+        (r'"format": 2', '"format": 0', "format"),
         (r'"backend": "\w+",', "", "`backend`"),
     ],
 )
@@ -250,5 +250,5 @@ def test_a_part_with_an_edited_marker_is_missing(store, tmp_path, edit):
 
 
 def test_a_later_release_opens_an_earlier_format(store, monkeypatch):
-    monkeypatch.setattr("layertap_engine.store.folder.FORMAT_VERSION", 2)
+    monkeypatch.setattr("layertap_engine.store.folder.FORMAT_VERSION", 99)
     assert layertap.open(store.path).rows == store.rows

@@ -5,8 +5,9 @@ same declaration.
 """
 
 import inspect
+import os
 import textwrap
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from types import NoneType, UnionType
 from typing import (
     Any,
@@ -22,7 +23,8 @@ from typing import (
     get_origin,
 )
 
-from .choices import check_choice, check_whole
+from layertap_engine.system.errors import check_utf8
+from .choices import Inputs, PathLike, check_choice, check_whole
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,6 +37,8 @@ class Flag(NamedTuple):
     """For a whole number."""
     required: bool = False
     in_cli: bool = True
+    hidden: bool = False
+    """Taken, for programs written against an earlier release, but left out of --help."""
     types: tuple[Any, ...] = ()
     """The alternatives in its annotation."""
 
@@ -47,6 +51,10 @@ class Flag(NamedTuple):
     def is_whole(self) -> bool:
         return self.types in ((int,), (int, NoneType))
 
+    @property
+    def is_corpus(self) -> bool:
+        return set(get_args(Inputs)) <= set(self.types)
+
     def checked(self, name: str, value: Any) -> Any:
         """None stands for the default. So does a false value for an optional name or choice."""
         if NoneType in self.types:
@@ -56,9 +64,20 @@ class Flag(NamedTuple):
                 return None
         elif value is None and not self.required:
             return self.default
+        if not self.is_corpus:  # its files may have any names, and its texts are checked as they are read
+            for text in _texts_in(value):
+                check_utf8(f"--{dashed(name)}" if self.in_cli else f"The {name}", text)
         if self.choices:
             check_choice(dashed(name), value, self.choices)
         return check_whole(dashed(name), value, self.least) if self.is_whole else value
+
+
+def _texts_in(value: object) -> Iterator[PathLike]:
+    if isinstance(value, str | os.PathLike):
+        yield value
+    elif isinstance(value, list | tuple | set | dict):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
 
 
 def flag(default: object, help: str, metavar: str | None = None, **rest: Any) -> Any:

@@ -1,6 +1,6 @@
 """The flags of `extract`. Other commands borrow from them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .ablations import Ablate
@@ -86,6 +86,7 @@ class ExtractFlags(CorpusFlags):
     words: PathLike | Iterable[str] | None = flag(
         None, "Keep only these words' rows, and run only their records.", "A,B|@FILE"
     )
+    word: str | Sequence[str] = flag((), "One more for --words, as it is, even a comma.", "WORD")
     match: Match = flag("casefold", "When two spellings are one word. lemma needs a lemma column.")
     max_per_word: int | None = flag(None, "Keep a random sample of each word's occurrences.")
     where: Where = flag((), "Only rows with this label or value.", "COLUMN[=VALUE]")

@@ -26,12 +26,11 @@ from .taps import SCORE, Site, Tap, taps_of
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 NOT_EMPTY = msgspec.Meta(min_length=1)
-_ADDED = {"mix": None, "recipe": None, "recipe_width": None, "mask": False, "score": None, "boundary": "none"}
-_ADDED |= {"control_tokens": "text"}
+_ADDED = {"recipe": None, "mask": False, "score": None, "boundary": "none", "control_tokens": "text"}
 
 
 def without_unused(fields: dict[str, Any]) -> dict[str, Any]:
-    """Leave out what the first release does not know, where it has its default. That release can then read the rest."""
+    """Leave out what the first release does not know, where it has its default."""
     return {
         name: value for name, value in fields.items() if name not in _ADDED or (value or None) != (_ADDED[name] or None)
     }

@@ -22,7 +22,7 @@ from .compute import Advance
 from .extractor import Extractor
 from .launchers.launcher import Launcher
 from .launchers.local import LocalLauncher
-from .plan import plan_store, restore_records
+from .plan import plan_store, restore_records, restore_skips
 from .resume import as_planned, inherited, matching_store
 
 _FIXED_ROW_BYTES = 33  # record, index, start, end, segment, position, n_tokens and the text's offset
@@ -41,7 +41,7 @@ def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) ->
         raise InputError("--plan computes nothing. Run it first by itself, and then --shard or --ray.")
     if flags.ray and not isinstance(flags.model, str | os.PathLike):
         raise InputError("Ray's workers load the model themselves. Save the module, and give its folder.")
-    previous = existing_store(path)
+    previous = existing_store(path, overwrite=flags.overwrite)
     if planned := previous.manifest if previous and not flags.overwrite else None:
         flags = inherited(flags, planned)
     with open_corpus(flags.inputs, flags) as corpus, _launcher(flags) as launcher:
@@ -83,7 +83,7 @@ class _Extraction:
         if store and part_rows not in (None, store.manifest.part_rows):
             log.warning("%s is planned already, so --part-rows does nothing without --overwrite.", path)
         damaged = store.damaged_parts(self._share(store)) if store else []
-        if store and not damaged and not store.missing_parts(self._share(store)):
+        if store and not (damaged or store.missing_parts(self._share(store)) or store.has_damaged_skips()):
             self._report(store)
             return store
         try:
@@ -136,6 +136,9 @@ class _Extraction:
             )
         for part in damaged:
             store.file("done", part).unlink(missing_ok=True)
+        if store.has_damaged_skips():
+            log.warning("The list of skipped records in %s is damaged, and will be written again.", store.path)
+            restore_skips(store, self._corpus, extractor)
         missing = store.missing_parts(self._share(store))
         if lost := store.damaged_records(missing):
             restore_records(store, set(lost), self._corpus, extractor)

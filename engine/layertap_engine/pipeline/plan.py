@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import IO
@@ -16,14 +17,14 @@ import pyarrow as pa
 
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import text_lengths
-from layertap_engine.corpus.corpus import Corpus
+from layertap_engine.corpus.corpus import Corpus, Skipped
 from layertap_engine.store.claim import clear
 from layertap_engine.store.commit import publish_batches
 from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_path
 from layertap_engine.store.locks import DRAFTS
 from layertap_engine.store.manifest import Part, Request, from_text, to_text
-from layertap_engine.system.errors import InputError, first_line
-from layertap_engine.system.publish import publish_text, publishing
+from layertap_engine.system.errors import InputError, first_line, log
+from layertap_engine.system.publish import checksum, publish_text, publishing
 from layertap_kernels.arrays import Doubles, Ints
 from .extractor import Extractor
 from .scan import CorpusScan
@@ -54,9 +55,7 @@ def plan_store(
         return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
 
     with tempfile.TemporaryFile(dir=path / DRAFTS) as skipped:
-        scan = CorpusScan(
-            extractor, request, lambda one: skipped.write(json.dumps(msgspec.to_builtins(one)).encode() + b"\n")
-        )
+        scan = CorpusScan(extractor, request, partial(_note, skipped))
         with _cut_into_parts(path, corpus, scan, loads_of) as slices_by_part:
             extractor.load()
             clear(path)
@@ -66,13 +65,34 @@ def plan_store(
                 _write_records(part_path(path, "records", number, request.file_format), request, slices)
                 for number, slices in enumerate(slices_by_part)
             ]
-        if skipped.tell():
-            skipped.seek(0)
-            with publishing(path / SKIPPED, path / DRAFTS) as draft, draft.open("wb") as file:
-                shutil.copyfileobj(skipped, file)
-    manifest = scan.manifest(parts, corpus, part_rows)
+        skips = _publish_skips(skipped, path) if skipped.tell() else None
+    manifest = msgspec.structs.replace(scan.manifest(parts, corpus, part_rows), skipped_xxh3_128=skips)
     publish_text(path / MANIFEST, to_text(manifest), path / DRAFTS)
     return StoreFolder(path, manifest)
+
+
+def restore_skips(store: StoreFolder, corpus: Corpus, extractor: Extractor) -> None:
+    """Write a claimed store's skipped.jsonl again."""
+    with tempfile.TemporaryFile(dir=store.path / DRAFTS) as skipped:
+        for _ in CorpusScan(extractor, store.manifest, partial(_note, skipped)).read(corpus):
+            pass
+        _publish_skips(skipped, store.path)
+    if store.has_damaged_skips():
+        log.warning(
+            "%s does not come out as it was. Give the input under the same path as before.", store.path / SKIPPED
+        )
+
+
+def _note(file: IO[bytes], skipped: Skipped) -> None:
+    file.write(json.dumps(msgspec.to_builtins(skipped)).encode() + b"\n")
+
+
+def _publish_skips(skipped: IO[bytes], path: Path) -> str:
+    """Returns their checksum."""
+    skipped.seek(0)
+    with publishing(path / SKIPPED, path / DRAFTS) as draft, draft.open("wb") as file:
+        shutil.copyfileobj(skipped, file)
+    return checksum(path / SKIPPED)
 
 
 def _characters_run(characters: Ints, rows: Ints, options: Options) -> Ints:

@@ -7,29 +7,31 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.errors import InputError, check_utf8, log
 from layertap_engine.system.publish import remove_drafts
-from .folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_files
+from .folder import FOLDERS, MANIFEST, PLANNING, SKIPPED, DamagedManifest, StoreFolder, has_parts, part_files
 from .locks import DRAFTS, discard, has_workers
 
 _LOCK = "layertap.lock"
-_OWNER = "layertap.planning"  # vouches for a folder while it has no manifest
 _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found"}
 
 
-def existing_store(path: Path) -> StoreFolder | None:
+def existing_store(path: Path, *, overwrite: bool = False) -> StoreFolder | None:
     """The store at `path`, or None if a new one may go there. Anything else is refused."""
+    check_utf8("The store's path", path.absolute())
     if not path.exists():
         return None
     if not path.is_dir():
         raise InputError(f"{path} is a file, and a store is a folder. Choose another -o.")
-    if (path / MANIFEST).exists():
-        return StoreFolder.open(path, remedy="Choose another -o.")
-    if (path / DRAFTS / _OWNER).exists():
+    if (path / MANIFEST).exists() or has_parts(path):
+        with suppress(*[DamagedManifest] * overwrite):
+            return StoreFolder.open(path, remedy="Choose another -o.")
+        return None
+    if (path / PLANNING).exists():
         return None
     unused = _CLUTTER | ({DRAFTS} if (path / DRAFTS).is_dir() and not any((path / DRAFTS).iterdir()) else set())
     if others := sorted(entry.name for entry in path.iterdir() if entry.name not in unused):
-        if (path / DRAFTS / _OWNER).exists() or (path / MANIFEST).exists():  # another shard has moved on meanwhile
+        if (path / PLANNING).exists() or (path / MANIFEST).exists():  # another shard has moved on meanwhile
             return existing_store(path)
         raise InputError(f"{path} is not a layertap store, and holds {others[0]}. Choose a new or empty folder for -o.")
     return None
@@ -48,8 +50,8 @@ def claim(path: Path, *, shared: bool = False) -> Iterator[None]:
     try:
         for attempt in count():
             drafts.mkdir(parents=True, exist_ok=True)
-            if not (path / MANIFEST).exists():
-                (drafts / _OWNER).touch()
+            if not ((path / MANIFEST).exists() or has_parts(path)):
+                (path / PLANNING).touch()
             with suppress(Timeout):
                 lock.acquire(timeout=2 if shared else 0)
                 break
@@ -66,9 +68,9 @@ def claim(path: Path, *, shared: bool = False) -> Iterator[None]:
             remove_drafts(drafts)
         yield
     finally:
-        if not (planned := (path / MANIFEST).exists()):
+        if not (planned := (path / MANIFEST).exists() or has_parts(path)):
             clear(path)
-        (drafts / _OWNER).unlink(missing_ok=True)
+        (path / PLANNING).unlink(missing_ok=True)
         if planned:
             lock.release()
         else:
@@ -80,7 +82,7 @@ def claim(path: Path, *, shared: bool = False) -> Iterator[None]:
 
 def clear(path: Path) -> None:
     """Delete the claimed store's own files, and nothing else in its folder."""
-    (path / DRAFTS / _OWNER).touch()
+    (path / PLANNING).touch()
     (path / MANIFEST).unlink(missing_ok=True)
     (path / SKIPPED).unlink(missing_ok=True)
     for file in list(part_files(path)):

@@ -12,18 +12,26 @@ import msgspec
 import pyarrow as pa
 
 from layertap_engine.corpus.corpus import Skipped
-from layertap_engine.system.errors import InputError, first_line
+from layertap_engine.system.errors import InputError, check_utf8, first_line
 from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Stored
 from layertap_kernels.moments import Moments
 from .contents import Parts, Piece
-from .manifest import FORMAT_VERSION, Manifest, Marker, from_text
+from .locks import DRAFTS
+from .manifest import CHECKSUM, FORMAT_VERSION, Manifest, Marker, checksum_of, from_text
 from .summary import Summary, moments_from_arrow
 from .tables import MatrixReader, read_batches, read_schema
 
 MANIFEST = "manifest.json"
 SKIPPED = "skipped.jsonl"
 FOLDERS = ("done", "rows", "stats", "records")
+PLANNING = f"{DRAFTS}/layertap.planning"
+"""Vouches for a folder while it has no manifest."""
+_REBUILD = "Restore it, or run `layertap extract` again with --overwrite."
+
+
+class DamagedManifest(InputError):
+    """The folder is a store, so it may be overwritten."""
 
 
 def part_path(root: Path, folder: str, part: int, file_format: str) -> Path:
@@ -37,6 +45,12 @@ def part_files(root: Path) -> Iterator[Path]:
         yield from (root / folder).glob(f"part-{'[0-9]' * 8}.*")
 
 
+def has_parts(root: Path) -> bool:
+    """Whether a folder is a store, whatever has become of its manifest."""
+    has_records = any(part_path(root, "records", 0, file_format).exists() for file_format in ("arrow", "parquet"))
+    return has_records and ((root / "done").is_dir() or (root / MANIFEST).exists()) and not (root / PLANNING).exists()
+
+
 class StoreFolder:
     """A planned store, finished or not."""
 
@@ -48,6 +62,7 @@ class StoreFolder:
     def open(cls, path: Path, remedy: str = "Give the folder that `layertap extract -o` wrote.") -> Self:
         if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a name that is too long)
             raise InputError(f"{path} does not exist. {remedy}")
+        check_utf8("The store's path", path.absolute())
         try:
             fields = from_text((path / MANIFEST).read_bytes())
         except PermissionError as error:
@@ -55,42 +70,56 @@ class StoreFolder:
         except (OSError, ValueError, RecursionError):
             fields = None
         if not (isinstance(fields, dict) and {"format", "rows_hash"} <= fields.keys()):
+            if has_parts(path):
+                raise DamagedManifest(f"{path} is damaged: its {MANIFEST} is cut short, garbled or gone. {_REBUILD}")
             raise InputError(f"{path} is not a layertap store: it has no {MANIFEST} of ours. {remedy}")
         if isinstance(fields["format"], int) and fields["format"] > FORMAT_VERSION:
             raise InputError(
                 f"{path} is in store format {fields['format']}, and this release reads up to {FORMAT_VERSION}. "
                 "Upgrade layertap."
             )
+        recorded = fields.pop(CHECKSUM, None)
         try:
-            return cls(path, msgspec.convert(fields, Manifest))
+            manifest = msgspec.convert(fields, Manifest)
         except msgspec.ValidationError as error:
-            raise InputError(
-                f"{path / MANIFEST} was edited, or uses a feature that this release lacks ({first_line(error)}). "
-                "Restore it, or upgrade layertap."
+            raise DamagedManifest(
+                f"{path / MANIFEST} is damaged, or uses a feature that this release lacks ({first_line(error)}). "
+                "Restore it, upgrade layertap, or extract again with --overwrite."
             ) from error
+        if (recorded or manifest.format > 1) and recorded != checksum_of(fields):
+            raise DamagedManifest(f"{path / MANIFEST} is damaged or edited: it fails its checksum. {_REBUILD}")
+        if any(part_path(path, name, len(manifest.parts), manifest.file_format).exists() for name in FOLDERS):
+            raise DamagedManifest(
+                f"{path / MANIFEST} is damaged: the store has parts that it does not list. {_REBUILD}"
+            )
+        return cls(path, manifest)
 
     def file(self, folder: str, part: int) -> Path:
         return part_path(self.path, folder, part, self.manifest.file_format)
 
     def marker(self, part: int) -> Marker | None:
-        """A part's marker, if the part is committed and its files are all there."""
+        """A part's marker, if the part is committed as it was planned, and its files are all there."""
         try:
             marker = msgspec.convert(json.loads(self.file("done", part).read_bytes()), Marker)
             whole = all(self.file(folder, part).stat().st_size == file.bytes for folder, file in marker.files.items())
         except (FileNotFoundError, ValueError, RecursionError, msgspec.ValidationError):
             return None
-        return marker if whole else None
+        as_planned = marker.files["records"].xxh3_128 == self.manifest.parts[part].records_xxh3_128
+        return marker if whole and as_planned else None
 
     def missing_parts(self, among: Iterable[int] | None = None) -> list[int]:
         return [part for part in (self._parts if among is None else among) if self.marker(part) is None]
 
     def damaged_parts(self, among: Iterable[int] | None = None) -> list[int]:
-        """The parts that have a marker, and whose files are missing or no longer match it. Reads every byte."""
+        """Those that have a marker, and whose files are gone, or do not match it or the plan. Reads every byte."""
 
         def intact(part: int) -> bool:
             marker = self.marker(part)
             files = marker.files.items() if marker else ()
-            return bool(files) and all(checksum(self.file(folder, part)) == file.xxh3_128 for folder, file in files)
+            if not (files and all(checksum(self.file(folder, part)) == file.xxh3_128 for folder, file in files)):
+                return False
+            rows = read_batches(self.file("rows", part), ["segment"], mapped=True)
+            return sum(map(len, rows)) == self.manifest.parts[part].rows
 
         parts = self._parts if among is None else among
         return [part for part in parts if self.file("done", part).exists() and not intact(part)]
@@ -104,6 +133,23 @@ class StoreFolder:
 
         return [part for part in parts if not intact(part)]
 
+    def has_damaged_skips(self) -> bool:
+        """Format 1 has only the count to go by."""
+        file, manifest = self.path / SKIPPED, self.manifest
+        if not (manifest.skipped and file.is_file()):
+            return bool(manifest.skipped)
+        if manifest.skipped_xxh3_128:
+            return checksum(file) != manifest.skipped_xxh3_128
+        with file.open("rb") as lines:
+            return sum(line.endswith(b"\n") for line in lines) != manifest.skipped
+
+    def require_intact(self) -> None:
+        if damaged := self.damaged_parts():
+            raise InputError(
+                f"{self.path} is damaged: part {damaged[0]} fails its checksum, and {len(damaged)} in all do. "
+                "Run the same `layertap extract` to repair it."
+            )
+
     def require_complete(self) -> None:
         if missing := self.missing_parts():
             raise InputError(
@@ -115,6 +161,8 @@ class StoreFolder:
         if not self.manifest.skipped:
             return []
         with self._reading(self.path / SKIPPED), (self.path / SKIPPED).open("rb") as file:
+            if self.has_damaged_skips():
+                raise OSError("it is damaged")
             return [msgspec.convert(json.loads(line), Skipped) for line in file]
 
     def columns(self) -> list[str]:

@@ -4,13 +4,16 @@ import json
 from typing import Annotated, Any, Literal
 
 import msgspec
+import xxhash
 
 from layertap_engine.config.choices import BackendName, Format
-from layertap_engine.config.options import NOT_EMPTY, Count, Mix, Options, Reading, Recorded, without_unused
+from layertap_engine.config.options import NOT_EMPTY, Count, Mix, Options, Reading, Recorded
 from layertap_engine.corpus.inputs import InputFile
 from layertap_engine.models.model import ModelCard
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CHECKSUM = "xxh3_128"
+"""The key under which a manifest holds the checksum of its other fields."""
 
 
 class Request(Recorded, frozen=True, kw_only=True):
@@ -66,6 +69,8 @@ class Manifest(Request, frozen=True, kw_only=True):
     """On the native back end, if any product left the fastest rung."""
     format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT_VERSION
     """Of the whole store, markers too."""
+    skipped_xxh3_128: str | None = None
+    """Of skipped.jsonl, if there is one. Format 1 has none."""
 
     @property
     def rows(self) -> int:
@@ -87,10 +92,14 @@ class Marker(Recorded, frozen=True):
 
 def to_text(recorded: Recorded) -> str:
     fields = msgspec.to_builtins(recorded, enc_hook=str.__str__)  # NumPy's strings, for example
-    fields = without_unused(
-        fields | {name: without_unused(fields[name]) for name in ("model", "options") if name in fields}
-    )
+    if isinstance(recorded, Manifest):
+        fields[CHECKSUM] = checksum_of(fields)
     return json.dumps(dict(sorted(fields.items(), key=lambda field: field[0] != "format")), indent=1) + "\n"
+
+
+def checksum_of(fields: dict[str, Any]) -> str:
+    """Of the values, so it survives other indents and line endings."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
 def from_text(text: str | bytes) -> Any:

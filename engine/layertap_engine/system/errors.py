@@ -19,3 +19,11 @@ def first_line(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno)
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+
+
+def check_utf8(what: str, value: str | os.PathLike[str]) -> None:
+    """A terminal or a file system in another encoding gives strings that neither Arrow nor JSON takes."""
+    try:
+        str(value).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{what}, {str(value)!a:.200}, is not UTF-8. Retype it, or rename the file.") from None

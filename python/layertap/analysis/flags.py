@@ -10,7 +10,7 @@ from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
 
 TRANSFORMS = (
-    "zscore, center, abtt[:K] (removes K components, by default width/100), whiten[:K] (keeps K, by default all) "
+    "none, zscore, center, abtt[:K] (removes K components, by default width/100), whiten[:K] (keeps K, by default all) "
     "or drop-rogue[:K] (zeroes K dimensions, by default 3)."
 )
 

@@ -22,9 +22,9 @@ from .startup import load_engine
 def extract(as_json: bool, **options: Any) -> None:
     """Run a model over a corpus, and store its hidden states.
 
-    INPUT is a file, a folder, a glob, or - for standard input: plain text with one record on each line, CoNLL-U,
-    CoNLL columns, CSV, TSV, JSON, JSON Lines, Parquet or Arrow, compressed or not. After an interruption, run the same
-    command again to finish the store.
+    INPUT is a file, a folder, a glob, or - for standard input: plain or tagged text, CoNLL-U, CoNLL columns, CSV,
+    TSV, Excel, JSON, JSON Lines, Parquet, Arrow or a saved dataset, compressed or not. After an interruption, run the
+    same command again to finish the store.
     """
     load_engine()
     (show_json if as_json else _show)(layertap.info(layertap.extract(**options)))
@@ -35,15 +35,19 @@ def extract(as_json: bool, **options: Any) -> None:
 def info(as_json: bool, **options: Any) -> None:
     """Show what a store holds, and how it was made.
 
-    With --verify, it exits with 1 if a part is damaged or missing. So does --audit, if the error is over the limit.
+    With --verify, it exits with 1 if anything is damaged or missing. So does --audit, if the error is over the limit.
     """
-    result = layertap.info(**options)
+    from layertap_engine.store.folder import DamagedManifest
+
+    try:
+        result = layertap.info(**options)
+    except DamagedManifest as error:
+        raise layertap.LayertapError(str(error)) if options["verify"] else error from None
     (show_json if as_json else _show)(result)
     if options["verify"] and not result.complete:
         parts = format_layers(sorted({*result.missing_parts, *(result.damaged_parts or ())}))
-        raise layertap.LayertapError(
-            f"Missing or damaged parts: {parts}. Run the same `layertap extract` to rebuild them."
-        )
+        lost = ", ".join([f"parts {parts}"] * bool(parts) + list(result.damaged_files))
+        raise layertap.LayertapError(f"Missing or damaged: {lost}. Run the same `layertap extract` to rebuild them.")
     if (audit := result.audit) and audit.error > audit.limit:
         raise layertap.LayertapError(
             f"The audited rows are off by {audit.error:.1e}, over the limit of {audit.limit:.0e}. "
@@ -58,6 +62,8 @@ def _show(info: "layertap.Info") -> None:
     state = "complete" if info.damaged_parts is None else "complete, and every checksum matches"
     if info.damaged_parts:
         state = f"damaged parts {format_layers(info.damaged_parts)}"
+    elif info.damaged_files:
+        state = f"damaged {info.damaged_files[0]}"
     elif info.missing_parts:
         state = f"unfinished, missing parts {format_layers(info.missing_parts)}"
     filters = [f"--{name} {_few(values)}" for name in ("words", "where") if (values := options[name])]

@@ -1,13 +1,41 @@
 """Make a command's options from its declared flags."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from layertap_engine.config.declare import Flag, Flags, dashed
 from layertap_engine.system.errors import log
+
+
+class _Once(click.Option):
+    """click would keep the last of several values, and drop the others without a word."""
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+        parser.add_option(obj=self, opts=self.opts, dest=self.name, action="append")
+
+    def consume_value(self, ctx: click.Context, opts: Mapping[str, Any]) -> Any:
+        if isinstance(given := opts.get(name := str(self.name)), list):
+            opts = {name: given[0] if len(set(given)) == 1 else self.several(given, ctx)}
+        return super().consume_value(ctx, opts)
+
+    def several(self, values: list[str], ctx: click.Context) -> list[str]:
+        raise click.UsageError(
+            f"{self.opts[-1]} is given {len(values)} times ({', '.join(map(ascii, values)):.200}). Give it once.", ctx
+        )
+
+
+class _Corpus(_Once):
+    """Several files make one corpus."""
+
+    def several(self, values: list[str], ctx: click.Context) -> list[str]:
+        return values
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        return list(map(Path, value)) if isinstance(value, list) else super().type_cast_value(ctx, value)
 
 
 def command(flags: type[Flags], name: str | None = None) -> Callable[[Callable[..., Any]], click.Command]:
@@ -29,7 +57,10 @@ def _option(name: str, declared: Flag) -> click.Option:
         settings["is_flag"] = True
     elif isinstance(declared.default, tuple):
         settings |= {"multiple": True, "help": f"{declared.help} Repeatable."}
-    return click.Option([*["-o"] * (name == "output"), f"--{dashed(name)}"], **settings)
+    elif declared.is_corpus:
+        settings["help"] = f"{declared.help} Repeatable."
+    kind = click.Option if settings.keys() & {"is_flag", "multiple"} else _Corpus if declared.is_corpus else _Once
+    return kind([*["-o"] * (name == "output"), f"--{dashed(name)}"], hidden=declared.hidden, **settings)
 
 
 def _hush(context: click.Context, option: click.Parameter, quiet: bool) -> bool:

@@ -13,22 +13,25 @@ from numpy.typing import NDArray
 from layertap_engine.config.choices import Format
 from layertap_engine.store.tables import to_column, write_batches
 from layertap_engine.system.errors import InputError, log
+from .labels import Labels
 from .selected import BLOCK_VALUES, Selected
+
+_LONGEST_IN_A_TABLE, _LONGEST_IN_AN_ARRAY = 4096, 256
+"""NumPy gives every string the room of the longest."""
 
 
 def write_table(selected: Selected, path: Path, file_format: Format) -> None:
     _check_names(selected)
+    labels = Labels(selected.view, selected.columns, _LONGEST_IN_A_TABLE)
 
     def batches() -> Iterator[pa.RecordBatch]:
         rows = selected.view.numbers
-        for labels in selected.view.scan(selected.view.row_columns):
-            for start in range(0, len(labels), size := 4 * selected.block_rows):
-                batch = labels[start : start + size]
-                numbers, rows = rows[: len(batch)], rows[len(batch) :]
-                for name in selected.columns:
-                    column = to_column(selected.read_stored(name, numbers))
-                    batch = batch.append_column(pa.field(name, column.type, nullable=False), column)
-                yield batch
+        for batch in labels.scan(labels.names, 4 * selected.block_rows):
+            numbers, rows = rows[: len(batch)], rows[len(batch) :]
+            for name in selected.columns:
+                column = to_column(selected.read_stored(name, numbers))
+                batch = batch.append_column(pa.field(name, column.type, nullable=False), column)
+            yield batch
 
     write_batches(path, file_format, batches())
 
@@ -36,13 +39,13 @@ def write_table(selected: Selected, path: Path, file_format: Format) -> None:
 def write_npz(selected: Selected, path: Path) -> None:
     """NumPy's own writer needs every array in memory. Nothing here is pickled, so `np.load` takes it as it is."""
     _check_names(selected)
-    view, rows = selected.view, selected.view.numbers
+    labels, rows = Labels(selected.view, selected.columns, _LONGEST_IN_AN_ARRAY), selected.view.numbers
     with zipfile.ZipFile(path, "w") as archive:
         for name in selected.columns:
             blocks = (selected.read_stored(name, block) for block in selected.blocks(rows))
             _write_array(archive, name, np.dtype(selected.dtype), (len(rows), selected.widths[name]), blocks)
-        for name in view.row_columns:
-            column = view.table([name])[name]
+        for name in labels.names:
+            column = pa.Table.from_batches(labels.scan([name]))[name]
             if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
                 log.warning("Leaving out the column %s, since an npz file cannot hold %s.", name, column.type)
             else:

@@ -6,11 +6,12 @@ from layertap.features.gather import Gatherer, recipe_for
 from layertap.output.files import check_output, writing
 from layertap.output.progress import progress
 from layertap.stores.store import Store, scaling_for, view_of
-from layertap.views.choices import Combine, Transform
+from layertap.views.choices import Combine, Transform, unless_none
 from layertap_engine.config.choices import DType, PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
+from layertap_engine.store.folder import StoreFolder
 from layertap_engine.system.errors import InputError, log
 from .arrays import write_npz, write_table
 from .bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
@@ -63,6 +64,8 @@ def convert(
         check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
     if not len(view):
         raise InputError(f"{view.name} has no rows to export. Check --where.")
+    if isinstance(view.contents, StoreFolder):
+        view.contents.require_intact()
 
     columns = {}
     for site, chosen in by_site.items():
@@ -70,7 +73,7 @@ def convert(
         combined = "vectors" if len(by_site) == 1 else f"{site}_{combine}"
         for name, group in ({combined: chosen} if combine else {at_site.column(one): (one,) for one in chosen}).items():
             columns[name] = Gatherer(at_site, group, recipe_for(at_site, group, scaling, combine or "concat"))
-    as_stored = not transform and combine in (None, "concat")
+    as_stored = not unless_none(transform) and combine in (None, "concat")
     with progress(f"Writing {len(view):,} rows to {path}", len(view), quiet=quiet) as step:
         dtype = dtype or (view.options.dtype if as_stored else "float32")
         selected = Selected(view, columns, dtype, lambda rows: step(rows, to))

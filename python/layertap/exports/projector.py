@@ -12,13 +12,14 @@ from layertap.views.view import View
 from layertap_engine.config.taps import SITES
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.decimals import decimal_rows
+from .labels import Labels
 from .selected import Selected
 
 MAX_POINTS = 100_000
 METADATA, CONFIG = "metadata.tsv", "projector_config.pbtxt"
 
 _OWN = re.compile(rf"vectors(_({'|'.join(SITES)})_(\d+|concat|sum|mean))?\.tsv|metadata\.tsv|projector_config\.pbtxt")
-_HIDDEN = {"text", "start", "end", "segment", "n_tokens"}
+_HIDDEN = {"text", "start", "end", "segment", "n_tokens", "source", "line"}
 _BREAKS = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 
 
@@ -43,11 +44,12 @@ def points_of(view: View, seed: int) -> View:
 def write_projector(selected: Selected, folder: Path) -> None:
     view, alone = selected.view, len(selected.columns) == 1
     files = {name: "vectors.tsv" if alone else f"vectors_{name}.tsv" for name in selected.columns}
-    labels = view.table(["text", *(name for name in view.row_columns if name not in _HIDDEN)])
+    labels = Labels(view, (), longest=1024)
+    names = ["text", *(name for name in labels.names if name not in _HIDDEN)]
     with ExitStack() as drafts:
         with drafts.enter_context(writing(folder / METADATA)).open("w", encoding="utf-8", newline="\n") as metadata:
-            metadata.write(_line(labels.column_names))
-            for batch in labels.to_batches():
+            metadata.write(_line(names))
+            for batch in labels.scan(names):
                 metadata.writelines(_line(row.values()) for row in batch.to_pylist())
         for name, file in files.items():
             with drafts.enter_context(writing(folder / file)).open("wb") as vectors:

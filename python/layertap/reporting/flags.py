@@ -1,6 +1,6 @@
 """The flags of `report`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from layertap.analysis.flags import TRANSFORMS, SpaceFlags, WorkFlags
@@ -15,6 +15,7 @@ class ReportFlags(SpaceFlags, WorkFlags):
     words: PathLike | Iterable[str] | None = like(
         ExtractFlags, "Map these words' senses. By default, some with several."
     )
+    word: str | Sequence[str] = like(ExtractFlags)
     match: Match = like(ExtractFlags)
     by: str | None = flag(None, "Colour the dots by this column, and not by their clusters.", "COLUMN")
     results: object = flag((), "Add another command's result, as it saved it with -o.", "FILE")

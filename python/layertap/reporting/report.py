@@ -15,7 +15,7 @@ from layertap.output.files import check_output, writing
 from layertap.stores.store import Store, view_of
 from layertap.studies.geometry.geometry import fingerprint_of, geometry
 from layertap.studies.geometry.results import Geometry
-from layertap.views.choices import Combine, Transform, transform_name
+from layertap.views.choices import Combine, Transform, transform_name, unless_none
 from layertap.views.selection import words_in_order
 from layertap.views.transforms import TransformSpec
 from layertap.views.vocabulary import Vocabulary
@@ -37,6 +37,7 @@ def report(
     output: PathLike,
     *,
     words: PathLike | Iterable[str] | None = ReportFlags.words,
+    word: str | Sequence[str] = ReportFlags.word,
     match: Match = ReportFlags.match,
     by: str | None = ReportFlags.by,
     results: object = ReportFlags.results,
@@ -56,9 +57,10 @@ def report(
     flags = ReportFlags.of(locals())
     path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), flags.seed
     plotly_script()
-    given, transform = _load(results), str(TransformSpec.parse(transform))
+    given = _load(results)
+    asked = [str(TransformSpec.parse(flags.transform))] if unless_none(flags.transform) else []
     if store is None:
-        if not given or words or by or where or fit_on is not None:
+        if not given or words or word or by or where or fit_on is not None:
             raise InputError("Give a STORE, or else only --results.")
         sheets = list(map(sheet_of, given))
         names = _figure_names(figures, [sheet.title for sheet in sheets], overwrite=overwrite)
@@ -67,20 +69,20 @@ def report(
 
     view = view_of(store, where)
     view.require_vectors()
-    raw, wanted = raw_spaces(view, flags), words_in_order(words)
+    raw, wanted = raw_spaces(view, flags), words_in_order(words, flags.word)
     vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
     mapped = sense_maps.settle_words(vocabulary, wanted, raw[-1], seed)
     if by:
         Groups.of(view, view.numbers, by, "by")
-    measured = _saved_geometry(given, fingerprint_of(view, fit_on), transform, raw)
+    measured = _saved_geometry(given, fingerprint_of(view, fit_on), asked, raw)
     given = [one for one in given if one is not measured]
     titles = [*(f"senses of {word}" for word in mapped), "geometry", *(sheet_of(one).title for one in given)]
     names = _figure_names(figures, titles, overwrite=overwrite)
 
-    variants = [raw, transformed(raw, transform, fit_on)]
+    variants = [raw, *(transformed(raw, name, fit_on) for name in asked)]
     shared = {name: getattr(flags, name) for name in ("combine", "fit_on", "match", "seed", "threads", "quiet")}
     measured = measured or geometry(
-        Store(view), layers=layers_of(raw), sites=[space.site for space in raw], transform=transform, **shared
+        Store(view), layers=layers_of(raw), sites=[space.site for space in raw], transform=asked, **shared
     )
     total = 2 * len(raw) * len(mapped)
     with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, flags) as pool:
@@ -89,13 +91,13 @@ def report(
         )
 
     sheets = list(map(sheet_of, [measured, *given]))
-    ticks, variant_names = ticks_of(raw), ["raw", transform_name(transform)]
+    ticks, variant_names = ticks_of(raw), ["raw", *map(transform_name, asked)]
     data = {
         "title": view.contents.path.name if view.contents.path else "A store in memory",
         "facts": [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"],
         "layers": ticks,
         "variants": variant_names,
-        "anisotropy": _anisotropy(measured, transform, raw),
+        "anisotropy": _anisotropy(measured, asked, raw),
         "coloured": f"Colours show {by}." if by else f"Colours are the clusters of raw layer {ticks[-1]}.",
         "maps": maps,
         "sheets": sheets,
@@ -128,12 +130,13 @@ def _load(results: object) -> list[object]:
     return loaded
 
 
-def _saved_geometry(given: Sequence[object], fingerprint: str, transform: str, raw: Sequence[Space]) -> Geometry | None:
+def _saved_geometry(
+    given: Sequence[object], fingerprint: str, transforms: Sequence[str], raw: Sequence[Space]
+) -> Geometry | None:
     """One that holds all that the page would measure."""
     alike = (one for one in given if isinstance(one, Geometry) and one.fingerprint == fingerprint)
-    return next(
-        (one for one in alike if transform in one.transformed and {*ticks_of(raw)} <= {*ticks_of(one.layers)}), None
-    )
+    whole = (one for one in alike if {*ticks_of(raw)} <= {*ticks_of(one.layers)})
+    return next((one for one in whole if {*transforms} <= one.transformed.keys()), None)
 
 
 def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: bool) -> list[list[Path]]:
@@ -150,8 +153,8 @@ def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: 
     ]
 
 
-def _anisotropy(measured: Geometry, transform: str, spaces: Sequence[Space]) -> list[list[float]]:
+def _anisotropy(measured: Geometry, transforms: Sequence[str], spaces: Sequence[Space]) -> list[list[float]]:
     """Raw and transformed, by layer."""
-    variants = measured.layers, measured.transformed[transform]
+    variants = measured.layers, *(measured.transformed[name] for name in transforms)
     by_layer = [{place_name(one): one.anisotropy for one in variant} for variant in variants]
     return [[variant[space.name] for space in spaces] for variant in by_layer]

@@ -1,6 +1,6 @@
 """`layertap.extract`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,7 @@ def extract(
     control_tokens: ControlTokens = ExtractFlags.control_tokens,
     word_rule: WordRule = ExtractFlags.word_rule,
     words: PathLike | Iterable[str] | None = ExtractFlags.words,
+    word: str | Sequence[str] = ExtractFlags.word,
     match: Match = ExtractFlags.match,
     max_per_word: int | None = ExtractFlags.max_per_word,
     where: Where = ExtractFlags.where,
@@ -101,7 +102,12 @@ def extract(
     computed. After `plan` or one `shard`, the store may be unfinished: `info` describes it, but it cannot be read.
     """
     flags = ExtractFlags.of(locals())
-    filters = tuple(sorted(words_in_order(words))), flags.match, flags.max_per_word, where_clauses(flags.where)
+    filters = (
+        tuple(sorted(words_in_order(words, flags.word))),
+        flags.match,
+        flags.max_per_word,
+        where_clauses(flags.where),
+    )
     layout = column_names(flags.columns), flags.sheet, flags.records, tuple(label_files(flags.labels))
     reading = Reading(flags.text_column, flags.pair_column, flags.on_error, *filters, flags.seed, *layout)
     return Store(View(fill_store(flags, reading, partial(extraction_progress, quiet=quiet))))

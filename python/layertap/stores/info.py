@@ -8,7 +8,7 @@ from layertap_engine.config.declare import takes
 from layertap_engine.config.options import Mix
 from layertap_engine.pipeline.audit import Audit as Audit, audit_store
 from layertap_engine.store.contents import Contents
-from layertap_engine.store.folder import StoreFolder, part_files
+from layertap_engine.store.folder import SKIPPED, StoreFolder, part_files
 from layertap_engine.system.errors import InputError
 from .flags import InfoFlags
 from .store import Store, view_of
@@ -69,6 +69,8 @@ class Info:
     mix: Mix | None = None
     """On the native back end, the products that needed more bits than its fastest form has."""
     audit: Audit | None = None
+    damaged_files: tuple[str, ...] = ()
+    """With `verify`: those that belong to no part, which is to say skipped.jsonl."""
 
 
 @takes(InfoFlags)
@@ -86,17 +88,18 @@ def info(
         view_of(store).contents if isinstance(store, Store) else StoreFolder.open(Path(store).expanduser())
     )
     manifest = contents.manifest
-    missing, damaged, size = [], [], 0
+    missing, damaged, files, size = [], [], [], 0
     if isinstance(contents, StoreFolder):
         missing = contents.missing_parts()
         if verify:
             damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
+            files = [SKIPPED] * contents.has_damaged_skips()
         size = sum(file.stat().st_size for file in part_files(contents.path))
     counts, vectors = contents.counts(), manifest.columns
     counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
     return Info(
         path=None if contents.path is None else str(contents.path),
-        complete=not (missing or damaged),
+        complete=not (missing or damaged or files),
         model=manifest.model.name,
         revision=manifest.model.revision,
         backend=manifest.backend,
@@ -116,4 +119,5 @@ def info(
         bytes=size,
         mix=manifest.mix,
         audit=audit_store(contents, sorted(set(range(len(manifest.parts))) - set(missing)), model) if audit else None,
+        damaged_files=tuple(files),
     )

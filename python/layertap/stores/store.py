@@ -14,7 +14,7 @@ from layertap.features.examples import find_examples, settle_kind
 from layertap.features.features import Features
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.features.pairs import Pairs
-from layertap.views.choices import Combine, Exclude, Join, Kind, Transform
+from layertap.views.choices import Combine, Exclude, Join, Kind, Transform, unless_none
 from layertap.views.selection import parse_where
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import Scaling, View
@@ -222,7 +222,7 @@ def settle_transform(
     view: View, layers: Sequence[int], transform: Transform | None, fit_on: Store | PathLike | None
 ) -> tuple[TransformSpec, View] | None:
     """The transform, checked, and the rows that it is to be fitted on. None for raw vectors."""
-    if transform is None:
+    if unless_none(transform) is None:
         if fit_on is not None:
             raise InputError("--fit-on names the statistics for a transform. Add --transform zscore.")
         return None

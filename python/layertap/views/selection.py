@@ -47,8 +47,10 @@ def where_clauses(where: Where) -> tuple[str, ...]:
     return tuple(sorted(clauses))
 
 
-def words_in_order(words: PathLike | Iterable[str] | None) -> tuple[str, ...]:
-    """From `mouse,bank`, `@FILE` or a path, with one word on each line, or a list."""
+def words_in_order(words: PathLike | Iterable[str] | None, word: str | Iterable[str] = ()) -> tuple[str, ...]:
+    """From `mouse,bank`, `@FILE` or a path, with one word on each line, or a list. Then those of --word."""
+    if single := as_list(word):
+        return words_in_order([*words_in_order(words), *single])
     if words is None:
         return ()
     if isinstance(words, os.PathLike) or (isinstance(words, str) and words.startswith("@")):

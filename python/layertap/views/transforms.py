@@ -32,7 +32,7 @@ class TransformSpec:
         pattern = r"(zscore|center|centre)|(abtt|all-but-the-top|whiten|drop-rogue)(?::([1-9]\d{0,8}))?"
         if not (found := isinstance(transform, str) and re.fullmatch(pattern, transform.strip().lower())):
             raise InputError(
-                f"--transform cannot be {transform!r}. Choose from: zscore, center, abtt[:K], whiten[:K], "
+                f"--transform cannot be {transform!r}. Choose from: none, zscore, center, abtt[:K], whiten[:K], "
                 "drop-rogue[:K], where K is 1 or more."
             )
         kind = found[1] or found[2]

@@ -8,7 +8,7 @@ from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces
 from layertap.analysis.splits import Split
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.stores.store import settle_transform, view_of
-from layertap.views.choices import Join
+from layertap.views.choices import Join, unless_none
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import View
 from layertap_engine.config.taps import Site
@@ -35,7 +35,7 @@ class Featurizer:
         """For train, dev and test."""
         views, rows = [split.view.at(site) for split in splits], [split.examples.rows for split in splits]
         train, scaling = views[0].whole, {}
-        if self.flags.transform:
+        if unless_none(self.flags.transform):
             source = train.only(rows[0]) if self.flags.fit_on is None else view_of(self.flags.fit_on).at(site)
             scaling = dict(TransformSpec.parse(self.flags.transform).fit(source, layers))
         recipe = recipe_for(train, layers, scaling, self.flags.combine or "concat", self.join)

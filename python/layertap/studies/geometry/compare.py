@@ -12,7 +12,7 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import Workers, workers
 from layertap.stores.store import Store, view_of
-from layertap.views.choices import Combine, Transform
+from layertap.views.choices import Combine, Transform, unless_none
 from layertap.views.compatibility import row_difference
 from layertap.views.sampling import sample_rows
 from layertap.views.view import View
@@ -78,7 +78,7 @@ def compare(
     result = Comparison(
         stores=(views[0].name, views[1].name),
         models=(views[0].model.name, views[1].model.name),
-        transform=transform,
+        transform=unless_none(transform),
         rows=vocabulary.rows,
         layers=tuple(by_layer),
         first_layers=tuple(space.name for space in ours),

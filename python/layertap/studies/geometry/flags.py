@@ -10,7 +10,7 @@ from layertap_engine.config.flags import ExtractFlags
 
 
 class GeometryFlags(SpaceFlags, StudyFlags):
-    transform: Any = flag(("zscore",), f"Measured beside the raw vectors: none, {TRANSFORMS}", "NAME")
+    transform: Any = flag(("zscore",), f"Measured beside the raw vectors: {TRANSFORMS}", "NAME")
     wordsim: PathLike | Iterable[PathLike] = flag((), "Score a table of word, word and rating.", "FILE")
     match: Match = like(ExtractFlags)
     min_count: int = flag(5, "How often a word must occur to be measured.")

@@ -9,7 +9,7 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.stores.store import Store, settle_transform, view_of
-from layertap.views.choices import Combine, Transform
+from layertap.views.choices import Combine, Transform, unless_none
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
@@ -53,7 +53,7 @@ def geometry(
         raise InputError("--min-count cannot be 1. A word needs two occurrences to be compared with itself.")
     seed, saver, view = flags.seed, Saver(flags), view_of(store, where)
     view.require_vectors()
-    spaces, asked = raw_spaces(view, flags), (name for name in as_list(transform) if name not in (None, "none"))
+    spaces, asked = raw_spaces(view, flags), (name for name in as_list(transform) if unless_none(name) is not None)
     names = list(dict.fromkeys(str(TransformSpec.parse(name)) for name in asked))
     if not names:
         settle_transform(view, (), None, fit_on)

@@ -1,5 +1,6 @@
 """The flags of `senses`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from layertap.analysis.flags import SpaceFlags, StudyFlags, WorkFlags
@@ -10,6 +11,7 @@ from layertap_engine.config.flags import ExtractFlags
 
 class SensesFlags(SpaceFlags, StudyFlags):
     word: str | None = flag(None, "The word to study. With --test it may be left out, for every word.", "WORD")
+    words: PathLike | Iterable[str] | None = like(ExtractFlags, "The same as --word, so one word.", metavar="WORD")
     match: Match = like(ExtractFlags)
     clusters: int | None = flag(None, "How many senses. By default, the silhouette picks 1 to 8.")
     target: str | None = flag(None, "The true senses, to hold the clusters against or to train on.", "COLUMN")

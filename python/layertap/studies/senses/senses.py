@@ -1,5 +1,6 @@
 """`layertap.senses`."""
 
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -9,9 +10,10 @@ from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.stores.store import Store, view_of
-from layertap.views.choices import Combine, Transform
+from layertap.views.choices import Combine, Transform, unless_none
 from layertap.views.compatibility import check_alike
 from layertap.views.contexts import contexts_of
+from layertap.views.selection import words_in_order
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
 from layertap_engine.config.choices import Match, PathLike, Where
@@ -34,6 +36,7 @@ def senses(
     store: Store | PathLike,
     *,
     word: str | None = SensesFlags.word,
+    words: PathLike | Iterable[str] | None = SensesFlags.words,
     match: Match = SensesFlags.match,
     clusters: int | None = SensesFlags.clusters,
     target: str | None = SensesFlags.target,
@@ -56,6 +59,12 @@ def senses(
     quiet: bool = SensesFlags.quiet,
 ) -> Senses:
     """Cluster a word's occurrences in each layer, tell its senses apart, and measure their change."""
+    if words is not None:
+        word, *others = words_in_order(words, word or ())
+        if others:
+            raise InputError(
+                "senses studies one word at a time. Run it for each, or map them all with `layertap report`."
+            )
     _check_together(flags := SensesFlags.of(locals()))
     saver, view = Saver(flags), view_of(store, where)
     spaces, vocabulary = raw_spaces(view, flags), _vocabulary(view, match, word)
@@ -96,7 +105,7 @@ def senses(
         store=view.name,
         model=view.model.name,
         word=word,
-        transform=transform,
+        transform=unless_none(transform),
         occurrences=count,
         accuracy=described[-1].accuracy,
         tested=task.tested if task else 0,

@@ -6,4 +6,4 @@ from layertap_engine.config.declare import flag, like
 
 class StatsFlags(SpaceFlags):
     top: int | None = flag(3, "How many dimensions to list.")
-    seed: int = like(WorkFlags, "Every command that reads a store takes it. These figures are exact, and need none.")
+    seed: int = like(WorkFlags, "Not needed: these figures are exact.", hidden=True)

@@ -6,11 +6,12 @@ from layertap.analysis.anisotropy import LayerAnisotropy, rank_dimensions, requi
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces, transformed
 from layertap.features.gather import measure
 from layertap.stores.store import Store, view_of
-from layertap.views.choices import Combine, Transform
+from layertap.views.choices import Combine, Transform, unless_none
 from layertap_engine.config.choices import PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
+from layertap_engine.system.errors import log
 from layertap_kernels.moments import Moments
 from .flags import StatsFlags
 
@@ -41,6 +42,8 @@ def stats(
     Without `combine`, `where` or `transform` this reads only the statistics that extraction gathered.
     """
     flags = StatsFlags.of(locals())
+    if flags.seed:
+        log.warning("--seed changes nothing here, since stats measures every row.")
     view = view_of(store, where)
     measured: dict[Space, Moments] = {}
     for at_site, spaces in by_view(transformed(raw_spaces(view, flags), transform, fit_on)):
@@ -49,4 +52,6 @@ def stats(
         else:
             measured.update(zip(spaces, at_site.measure(layers_of(spaces), spaces[0].scaling).values(), strict=True))
     require_a_pair(view, rows := next(iter(measured.values())).count)
-    return Stats(rows, transform, tuple(rank_dimensions(space, one, top) for space, one in measured.items()))
+    return Stats(
+        rows, unless_none(transform), tuple(rank_dimensions(space, one, top) for space, one in measured.items())
+    )
