@@ -124,8 +124,8 @@ def test_reading_one_arrow_layer_does_not_read_the_others(bert, write, tmp_path)
 
 def test_a_newer_format_is_refused(store, tmp_path):
     manifest = shutil.copytree(store.path, tmp_path / "copy") / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    with pytest.raises(layertap.InputError, match=r"format 2.*Upgrade"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    with pytest.raises(layertap.InputError, match=r"format 99.*Upgrade"):
         layertap.open(manifest.parent)
 
 
