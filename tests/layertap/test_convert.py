@@ -5,6 +5,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
 import pytest
@@ -34,21 +35,35 @@ def read_table(path, file_format):
 @pytest.mark.parametrize("to", ["arrow", "parquet"])
 def test_a_table_holds_the_stores_rows(treebank, small, to):
     store = treebank()
-    assert read_table(layertap.convert(store, "all", to=to), to).equals(read_table(store.path / "rows", "arrow"))
+    rows = read_table(store.path / "rows", "arrow")
+    assert read_table(layertap.convert(store, "all", to=to), to).select(rows.column_names).equals(rows)
 
     layertap.convert(
         small, "some", to=to, layers="1-2", combine="sum", where="record=1", transform="zscore", fit_on=store
     )
     table, view = read_table("some", to), small.select(record=1)
-    assert table.drop_columns("vectors").equals(view.rows)
+    assert table.select(view.rows.column_names).equals(view.rows)
     assert table["vectors"].type.value_type == pa.float32()
     expected = sum(view.vectors(layer, transform="zscore", fit_on=store) for layer in (1, 2))
     np.testing.assert_allclose(table["vectors"].to_pylist(), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("to", ["parquet", "npz", "projector"])
+def test_the_records_columns_go_with_their_rows(bert, caplog, to):
+    corpus = [{"words": ["a", "cat"], "genre": "news", "tag": "x"}, {"words": ["ran"], "genre": "web", "tag": ["V"]}]
+    store = layertap.extract([row | {"notes": "n" * 5000} for row in corpus], "store", model=bert, backend="onnx")
+    layertap.convert(store, path := Path(f"out.{to}"), to=to, layers=1, where="index=0")
+    if to == "projector":
+        found = pd.read_csv(path / "metadata.tsv", sep="\t")
+    else:
+        found = dict(np.load(path)) if to == "npz" else pd.read_parquet(path)
+    assert (list(found["genre"]), found["record_tag"][0], found["tag"][1]) == (["news", "web"], "x", "V")
+    assert ("notes" in found, "Leaving out the records' column notes" in caplog.text) == (False, True)
+
+
 def test_npz_loads_without_pickle(small):
     with np.load(layertap.convert(small, "a.npz", to="npz", layers=[0, 3], dtype="float32")) as arrays:
-        assert set(arrays) == {"layer_0", "layer_3", *small.rows.column_names}
+        assert set(arrays) == {"layer_0", "layer_3", *small.rows.column_names, *small.records.column_names}
         np.testing.assert_array_equal(arrays["layer_3"], small.vectors(3), strict=True)
         for name, null in {"text": None, "xpos": "", "position": -1}.items():
             assert arrays[name].tolist() == small.rows[name].fill_null(null).to_pylist()

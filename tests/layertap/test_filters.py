@@ -98,18 +98,14 @@ def test_skipped_records_are_listed_and_keep_their_numbers(extract, write, cli):
     assert not (store.path / "skipped.jsonl").exists()
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", b'id,text\n1,ok\n2,"open\n3,c\n4,"d, e"\n5,f'),
-        ("a.csv", b'text,label\nok,a\n"caf\xe9\nsecond line\nthird",b\n'),
-        ("a.tsv", b'label\ttext\n1\t"one\ntwo\nthree"\n0\tok'),
-    ],
-    ids=range(3),
-)
-def test_damage_that_hides_the_next_row_is_never_skipped(extract, write, name, content):
+def test_damage_that_hides_the_next_row_is_never_skipped(extract, write):
     with pytest.raises(layertap.InputError, match="line 3"):
-        extract(write(name, content), on_error="skip")
+        extract(write("a.csv", 'id,text\n1,ok\n2,"open\n3,c\n4,"d, e"\n5,f'), on_error="skip")
+
+
+def test_a_bad_row_of_several_lines_is_skipped_whole(extract, write):
+    store = extract(write("a.csv", b'text,label\nok,a\n"caf\xe9\nsecond line\nthird",b\nlast,c'), on_error="skip")
+    assert identities(store) == [(0, 0, "ok"), (2, 0, "last")]
 
 
 def test_where_sees_the_inputs_own_source_and_looks_inside_lists(extract):

@@ -1,4 +1,5 @@
 import inspect
+import json
 import re
 
 import numpy as np
@@ -62,3 +63,37 @@ def test_what_a_store_cannot_record_leaves_the_old_one_whole(bert, tmp_path):
     with pytest.raises(layertap.InputError, match="text_column"):
         layertap.extract(["yes"], tmp_path / "a", model=bert, text_column=1, overwrite=True)
     assert len(layertap.open(tmp_path / "a")) == 2
+
+
+@pytest.mark.parametrize("arguments", [["-o", "\udcff"], ["-o", "a", "--where", "upos=\udcff"]])
+def test_an_argument_that_is_not_utf8(cli, bert, write, monkeypatch, arguments):
+    monkeypatch.chdir(write("a.txt", "yes").parent)
+    result = cli("extract", "a.txt", "--model", bert, *arguments)
+    assert (result.code, "is not UTF-8" in result.err) == (2, True)
+
+
+def test_a_repeated_flag_is_not_dropped(cli, bert, treebank, write, tmp_path):
+    result = cli("stats", treebank().path, "--layers", "0", "--layers", "1")
+    assert (result.code, "--layers is given 2 times" in result.err) == (2, True)
+    first, second = (write(f"{name}.csv", "text,label\n" + f"{name},{name}\n" * 4) for name in ("cat", "ran"))
+    flags = "--dev", first, "--test", first, "--target", "label", "--model", bert, "--json", "-o", tmp_path / "a"
+    assert json.loads(cli("finetune", "--train", first, "--train", second, *flags).out)["examples"]["train"] == 8
+
+
+@pytest.mark.parametrize("command", ["stats", "senses --word cat", "probe --target upos"])
+def test_transform_none_is_the_raw_vectors(cli, treebank, command):
+    name, *flags = command.split()
+    none, scored = (cli(name, treebank().path, *flags, "--transform", one, "--json") for one in ("none", "zscore"))
+    assert (none.code, scored.code, none.out != scored.out) == (0, 0, True)
+    assert "none" not in json.loads(none.out).values()
+
+
+def test_word_and_words_are_taken_alike(cli, bert, treebank, tmp_path):
+    one, other = (cli("senses", treebank().path, flag, "cat", "--layers", "1") for flag in ("--word", "--words"))
+    assert (one.code, one.out) == (0, other.out)
+    store = layertap.extract(["the cat , ran"], tmp_path / "a", model=bert, word=[",", "ran"], words="cat")
+    assert store.rows["text"].to_pylist() == ["cat", ",", "ran"]
+
+
+def test_stats_says_that_it_needs_no_seed(cli, treebank):
+    assert "--seed changes nothing" in cli("stats", treebank().path, "--seed", "1").err

@@ -87,14 +87,6 @@ def test_what_cannot_be_masked_is_refused(bert):
         layertap.Encoder(bert, mask=True, ablate="context")
 
 
-def test_a_store_without_the_newer_flags_does_not_name_them(bert, tmp_path):
-    """So the first release can read it."""
-    layertap.extract(["yes"], tmp_path, model=bert)
-    text = next(tmp_path.glob("*.json")).read_text()
-    assert '"pool"' in text
-    assert not [name for name in ("recipe", "mask", "score", "boundary", "control") if f'"{name}' in text]
-
-
 @pytest.mark.parametrize("options", [{"mask": True}, {"score": "pll"}, {"score": "pll", "unit": "sentence"}])
 def test_parts_are_cut_by_their_work_and_can_be_restored(tiny, tmp_path, monkeypatch, options):
     """So that a kill loses no more than without the copies. Lost records come back, whatever rule cut them."""

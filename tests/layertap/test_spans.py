@@ -91,7 +91,7 @@ def test_a_span_past_the_cut_has_no_tokens(extract):
         ([{"start": 0, "end": 1, "text": "the otters"}], "offsets cover 'the'"),
         ([{"begin": 0}], "Give BIO tags"),
         ([0, 1, 2, 0, 0, 0], "the tag 0"),
-        (["B-A"], "1 tags for 6 words"),
+        (["B-A"], "6 words and 1 values"),
     ],
 )
 def test_a_bad_span_names_its_line_or_is_skipped(extract, write, spans, names):

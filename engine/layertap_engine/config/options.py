@@ -30,7 +30,7 @@ _ADDED = {"recipe": None, "mask": False, "score": None, "boundary": "none", "con
 
 
 def without_unused(fields: dict[str, Any]) -> dict[str, Any]:
-    """Leave out what the first release does not know, where it has its default."""
+    """Leave out the options that came after the first release, where they have their defaults."""
     return {
         name: value for name, value in fields.items() if name not in _ADDED or (value or None) != (_ADDED[name] or None)
     }

@@ -76,7 +76,7 @@ def report(
         Groups.of(view, view.numbers, by, "by")
     measured = _saved_geometry(given, fingerprint_of(view, fit_on), asked, raw)
     given = [one for one in given if one is not measured]
-    titles = [*(f"senses of {word}" for word in mapped), "geometry", *(sheet_of(one).title for one in given)]
+    titles = [*(f"senses of {one}" for one in mapped), "geometry", *(sheet_of(one).title for one in given)]
     names = _figure_names(figures, titles, overwrite=overwrite)
 
     variants = [raw, *(transformed(raw, name, fit_on) for name in asked)]
@@ -84,7 +84,7 @@ def report(
     measured = measured or geometry(
         Store(view), layers=layers_of(raw), sites=[space.site for space in raw], transform=asked, **shared
     )
-    total = 2 * len(raw) * len(mapped)
+    total = len(variants) * len(raw) * len(mapped)
     with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, flags) as pool:
         maps = pool.run(
             [partial(sense_maps.sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from layertap_engine.corpus.record import TOO_LARGE, Fault
+from layertap_engine.system.errors import log
 from .source import Source
 from .tables import Cells
 
@@ -42,9 +43,9 @@ def quotes_its_cells(source: Source, first: int, width: int) -> bool:
     Such a writer quotes a cell with a tab, a line break or a quote, and Excel also one with a comma. Or it quotes all.
     """
     needed = commas = bare = needless = False
-    all_quoted = width > 1
+    all_quoted, doubtful = width > 1, None
     try:
-        for _, row in source.lines(first, _row("\t"), "\t"):
+        for number, row in source.lines(first, _row("\t"), "\t"):
             if isinstance(row, Fault) and row.reason == TOO_LARGE:
                 break
             if not isinstance(row, str):
@@ -53,7 +54,7 @@ def quotes_its_cells(source: Source, first: int, width: int) -> bool:
                 bare, all_quoted = bare or "," in row, False
                 continue
             if "\n" in row and width > 1 and all(line.count("\t") == width - 1 for line in row.split("\n") if line):
-                return False  # whole rows, between two stray quotes
+                doubtful = doubtful or number  # these may be whole rows, between two stray quotes
             for quoted, plain in _CELL.findall(row):
                 if plain.startswith('"'):
                     return False
@@ -65,7 +66,12 @@ def quotes_its_cells(source: Source, first: int, width: int) -> bool:
                 return False
     except Fault:  # a quote that never closes
         return False
-    return all_quoted or (not needless and (needed or (commas and not bare)))
+    if doubtful and not all_quoted:
+        log.warning(
+            "%s, line %d: its quote is read as text. If it opens a cell of several lines, save the table as CSV.",
+            *(source.name, doubtful),
+        )
+    return all_quoted or (not (needless or doubtful) and (needed or (commas and not bare)))
 
 
 def raw_cells(source: Source, first: int, width: int) -> Iterator[Cells]:

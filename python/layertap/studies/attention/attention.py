@@ -123,7 +123,8 @@ def _extractors(flags: AttentionFlags) -> list[Extractor]:
     length = flags.max_length or min(
         one.max_length if one.embeddings.positions else min(one.max_length, _USUAL_LENGTH) for one in networks
     )
-    running = ExtractFlags.of(vars(flags), ablate=ablate, long="truncate", max_length=length, device="cpu")
+    own = {"ablate": ablate, "long": "truncate", "max_length": length, "device": "cpu"}
+    running = ExtractFlags.of(vars(flags), records=None, **own)  # here, --records picks those to map
     return [Extractor.of(running, one) for one in models]
 
 

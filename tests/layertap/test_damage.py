@@ -1,0 +1,109 @@
+"""A damaged store is never taken for a whole one, and what its message advises repairs it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layertap
+from reference import random_lines
+
+LINES = [json.dumps(line) for line in random_lines(40)]
+STORES = Path(__file__).parents[1] / "stores"
+
+
+@pytest.fixture
+def extract(cli, bert, write, tmp_path):
+    """Makes `store`, of several parts and with a skipped record, and is then that command."""
+    corpus = write("a.jsonl", "\n".join([*LINES, "{broken"]))
+    command = "extract", corpus, "-o", tmp_path / "store", "--model", bert, "--part-rows", 70, "--on-error", "skip"
+    assert cli(*command).code == 0
+    shutil.copytree(tmp_path / "store", tmp_path / "whole")
+    return lambda *more: cli(*command, *more)
+
+
+@pytest.fixture
+def store(extract, tmp_path):
+    return tmp_path / "store"
+
+
+def assert_is_whole(cli, store):
+    assert cli("info", store, "--verify").code == 0
+    np.testing.assert_array_equal(layertap.open(store).vectors(2), layertap.open(store.with_name("whole")).vectors(2))
+
+
+def edit_manifest(store, change):
+    manifest = json.loads((store / "manifest.json").read_text())
+    change(manifest)
+    (store / "manifest.json").write_text(json.dumps(manifest))
+
+
+MANIFEST_DAMAGE = {
+    "last part": lambda store: edit_manifest(store, lambda fields: fields["parts"].pop()),
+    "first part": lambda store: edit_manifest(store, lambda fields: fields["parts"].pop(0)),
+    "an option": lambda store: edit_manifest(store, lambda fields: fields["options"].update(pool="max")),
+    "no checksum": lambda store: edit_manifest(store, lambda fields: fields.pop("xxh3_128")),
+    "cut short": lambda store: (store / "manifest.json").write_bytes((store / "manifest.json").read_bytes()[:200]),
+    "empty": lambda store: (store / "manifest.json").write_bytes(b""),
+    "gone": lambda store: (store / "manifest.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", MANIFEST_DAMAGE)
+def test_a_damaged_manifest(cli, extract, store, damage):
+    MANIFEST_DAMAGE[damage](store)
+    with pytest.raises(layertap.InputError, match="is damaged"):
+        layertap.open(store)
+    for refusal, code in ((cli("info", store, "--verify"), 1), (extract(), 2)):
+        assert (refusal.code, "is damaged" in refusal.err, "--overwrite" in refusal.err) == (code, True, True)
+    assert (store / "rows/part-00000000.arrow").exists()
+    assert extract("--overwrite").code == 0
+    assert_is_whole(cli, store)
+
+
+def test_a_manifest_may_be_indented_otherwise(cli, store):
+    edit_manifest(store, lambda fields: None)
+    assert_is_whole(cli, store)
+
+
+@pytest.mark.parametrize("part", [0, -1])
+def test_format_1_is_held_to_its_files(tmp_path, part):
+    edit_manifest(
+        store := shutil.copytree(STORES / "format-1-arrow", tmp_path / "a"), lambda one: one["parts"].pop(part)
+    )
+    with pytest.raises(layertap.InputError, match="parts that it does not list"):
+        layertap.open(store)
+
+
+def test_parts_that_changed_places(cli, extract, store):
+    for folder in ("rows", "stats", "records", "done"):
+        first, second, *_ = sorted((store / folder).iterdir())
+        first.rename(aside := store / "aside")
+        second.rename(first)
+        aside.rename(second)
+    assert layertap.info(store, verify=True).damaged_parts == (0, 1)
+    with pytest.raises(layertap.InputError, match="unfinished"):
+        layertap.open(store)
+    assert extract().code == 0
+    assert_is_whole(cli, store)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_text(file.read_text().replace("41", "14"))])
+def test_a_damaged_list_of_skipped_records(cli, extract, store, damage):
+    damage(store / "skipped.jsonl")
+    verdict = cli("info", store, "--verify")
+    assert (verdict.code, "skipped.jsonl" in verdict.err) == (1, True)
+    assert extract().code == 0
+    assert_is_whole(cli, store)
+
+
+@pytest.mark.parametrize("to", ["npz", "parquet", "projector"])
+def test_zeroed_bytes_are_not_exported(cli, extract, store, tmp_path, to):
+    with (store / "rows/part-00000001.arrow").open("r+b") as file:
+        file.seek(-3000, 2)
+        file.write(bytes(500))
+    command = "convert", store, "--to", to, "-o", (output := tmp_path / f"out.{to}"), "--layers", 3
+    assert ("part 1 fails its checksum" in cli(*command).err, output.exists()) == (True, False)
+    assert (extract().code, cli(*command).code) == (0, 0)
