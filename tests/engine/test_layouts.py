@@ -25,7 +25,7 @@ def flat(records, name):
 
 def advised(message):
     """The keywords that a message's first flags stand for."""
-    flags = re.findall(r"--(input-format|columns|records|sheet) ([\w,]+)", message)
+    flags = re.findall(r"--(input-format|columns|records|sheet|text-column) ([\w,]+)", message)
     return {name.replace("-", "_"): value.rstrip(",") for name, value in flags}
 
 
@@ -126,6 +126,13 @@ class TestLookAlikes:
     def test_the_warning_names_the_flag(self, write, caplog, comments, text, first):
         read_corpus(write("a.txt", comments + text))
         assert contents(read_corpus(write("b.txt", text), **advised(caplog.text)))[0] == first
+
+    def test_a_table_with_a_header_keeps_it(self, write, caplog):
+        path = write("a.txt", "id\tclaim\n1\tThe elk ran\n2\tIt hid\n")
+        read_corpus(path)
+        assert contents(read_corpus(path, **advised(caplog.text))) == ["The elk ran", "It hid"]
+        read_corpus(path, columns="number,text")
+        assert "line 1 looks like a header" in caplog.text
 
     @pytest.mark.parametrize(
         "text",

@@ -54,6 +54,19 @@ def test_one_huge_parquet_value(tmp_path, column, megabytes, others):
         read_corpus(tmp_path / "a.parquet")
 
 
+def test_each_byte_of_a_parquet_footer(tmp_path):
+    """Some of Arrow's getters abort the process where its readers raise."""
+    pq.write_table(pa.table({"words": [["elks", "ran"]]}), path := tmp_path / "a.parquet", store_schema=False)
+    data, outcomes = path.read_bytes(), set()
+    for place in range(len(data) - 8 - pq.read_metadata(path).serialized_size, len(data) - 8):
+        path.write_bytes(data[:place] + bytes([data[place] ^ 2]) + data[place + 1 :])
+        try:
+            outcomes.add(len(read_corpus(path)))
+        except InputError:
+            outcomes.add("refused")
+    assert outcomes == {1, "refused"}
+
+
 def test_nanoseconds_without_pandas(tmp_path):
     moment = pa.timestamp("ns")
     table = {"text": ["a"], "at": pa.array([1_000_001_999], moment), "all": pa.array([[1]], pa.list_(moment))}

@@ -1,5 +1,6 @@
 """Read Parquet and Arrow files. A row's number stands in for its line."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,23 +60,22 @@ def _open_parquet(file: Any) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     import pyarrow.parquet as pq
 
     parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    return parquet.schema_arrow, _parquet_batches(parquet)
+    return parquet.schema_arrow, _parquet_batches(parquet, file.seek(0, os.SEEK_END))
 
 
-def _parquet_batches(parquet: Any) -> Iterator[pa.RecordBatch]:
-    """A row group's sizes are looked at before it is unpacked."""
+def _parquet_batches(parquet: Any, file_bytes: int) -> Iterator[pa.RecordBatch]:
+    """A row group's size is looked at before it is unpacked. Not its columns': Arrow aborts if theirs are damaged."""
     line = 1
     for number in range(parquet.num_row_groups):
         group = parquet.metadata.row_group(number)
         if group.num_rows and group.total_byte_size > 2 * MAX_RECORD_BYTES * group.num_rows:
             raise Fault(line, TOO_LARGE)
-        for column in map(group.column, range(group.num_columns)):
-            if is_overpacked(size := column.total_uncompressed_size, column.total_compressed_size):
-                raise Fault(
-                    line,
-                    f'begins a group whose "{column.path_in_schema}" unpacks to {size // 10**6} MB. Split any value of '
-                    f"over {MAX_RECORD_BYTES // 10**6} MB, and write smaller row groups.",
-                )
+        if is_overpacked(group.total_byte_size, file_bytes):
+            raise Fault(
+                line,
+                f"begins a group that unpacks to {group.total_byte_size // 10**6} MB. Split any value of over "
+                f"{MAX_RECORD_BYTES // 10**6} MB, and write smaller row groups.",
+            )
         rows = max(1, min(_ROWS, MAX_RECORD_BYTES * group.num_rows // max(1, group.total_byte_size)))
         yield from parquet.iter_batches(rows, [number], use_threads=False)
         line += group.num_rows

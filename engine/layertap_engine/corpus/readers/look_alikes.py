@@ -2,13 +2,14 @@
 
 import csv
 import re
+import shlex
 from itertools import pairwise
 
 from layertap_engine.system.errors import log
 from .conll import Shape
 from .sentences import is_in_sentences
 from .source import Head
-from .tables import example_names
+from .tables import example_names, example_text_column
 from .tagged import looks_tagged
 
 _LINES = 200
@@ -21,7 +22,8 @@ def warn_of_look_alikes(head: Head, source: str) -> None:
     elif _looks_like_columns(head):
         like, flags = "a word on each line", "--input-format conll"
     elif rows := _as_table([line for _, line in head if not line.startswith("#")]):
-        like, flags = "a table", f"--columns {example_names(rows)}"
+        named = example_text_column(rows)
+        like, flags = "a table", f"--text-column {shlex.quote(named)}" if named else f"--columns {example_names(rows)}"
     elif _looks_wrapped(head):
         like, flags = "wrapped paragraphs", "--records sentence"
     else:

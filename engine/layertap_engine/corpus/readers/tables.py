@@ -86,16 +86,30 @@ def _no_header(head: Splits, source: str, columns: Columns) -> InputError:
 
 
 def example_names(rows: Sequence[Sequence[str]]) -> str:
-    """For --columns. The column with the most words is taken for the text."""
-    widths = [len(row) for row in rows]
-    width = max(set(widths), key=widths.count)
-    sizes = [
-        sum(9 * len(row[place].split()) + len(row[place]) for row in rows if len(row) == width)
-        for place in range(min(width, 30))
-    ]
+    """For --columns."""
+    sizes = _sizes(rows)
     return ",".join(
         "text" if place == sizes.index(max(sizes)) else f"column_{place + 1}" for place in range(len(sizes))
     )
+
+
+def example_text_column(rows: Sequence[Sequence[str]]) -> str | None:
+    """For --text-column. None unless the first row has names only, above a column of numbers or sentences."""
+    first, below, sizes = rows[0], [row for row in rows[1:] if len(row) == len(rows[0])], _sizes(rows)
+    if len(below) < 2 or len(first) < len(sizes) or any(map(_NOT_A_NAME.fullmatch, first)):
+        return None
+    has_values = any(all(map(_NOT_A_NAME.fullmatch, column)) for column in zip(*below, strict=True))
+    return first[sizes.index(max(sizes))] if has_values else None
+
+
+def _sizes(rows: Sequence[Sequence[str]]) -> list[int]:
+    """Of each column, mostly by its words. The largest is taken for the text."""
+    widths = [len(row) for row in rows]
+    width = max(set(widths), key=widths.count)
+    return [
+        sum(9 * len(row[place].split()) + len(row[place]) for row in rows if len(row) == width)
+        for place in range(min(width, 30))
+    ]
 
 
 def given_header(head: Splits, source: str, columns: Columns) -> Split:
@@ -110,7 +124,8 @@ def given_header(head: Splits, source: str, columns: Columns) -> Split:
     first = next((row for row in rows if not row.raw.startswith("sep=")), rows[0])
     if columns.are_named_in(first.cells):
         return first
-    if any(find_name(name, first.cells) for name in {*columns.names, *TEXT_NAMES} - {SKIP}):
+    has_names = any(find_name(name, first.cells) for name in {*columns.names, *TEXT_NAMES} - {SKIP})
+    if has_names or example_text_column([row.cells for row in rows]):
         log.warning("%s, line %d looks like a header, but under --columns it is a record.", source, first.line)
     return Split(first.line - 1 if first is not rows[0] else 0, list(columns.names), first.separator)
 
