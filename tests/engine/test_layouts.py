@@ -305,3 +305,70 @@ def test_a_flag_that_would_do_nothing_is_refused(write, monkeypatch, flags):
     monkeypatch.chdir(write("b", "x").parent)
     with pytest.raises(InputError, match=f"Leave out --{next(iter(flags))}"):
         read_corpus(write("a.jsonl", '{"text": "a"}'), **flags)
+
+
+class TestNearLayouts:
+    BLANKS = " _" * 8
+
+    @pytest.mark.parametrize(
+        ("name", "text"),
+        [
+            (
+                "a.conll",
+                f"#begin document (d); part 0\nd 0 0 Elks{BLANKS} (0)\nd 0 1 ran{BLANKS} _\n\nd 0 0 So{BLANKS} _\n",
+            ),
+            ("a.gold_conll", "d 0 0 Elks NNS (0)\nd 0 1 ran VBD -\n\nd 0 0 So RB -\n"),
+            ("a.conll", tabbed("word pos\nElks NNS\nran VBD\n\nword pos\nSo RB\n")),
+            ("a.tsv", tabbed("text label\nElks B-X\nran O\n\nSo O\n")),
+            ("a.tsv", tabbed("word pos ner\nElks n x\nran v o\n\nSo r o\n")),
+            ("a.tsv", tabbed("Elks NNS\nran VBD\n\nSo RB\n")),
+            ("a.csv", "tokens,n\n\"('Elks', 'ran')\",1\n\"('So',)\",2\n"),
+        ],
+    )
+    def test_two_sentences(self, write, name, text):
+        assert contents(read_corpus(write(name, text))) == [["Elks", "ran"], ["So"]]
+
+    def test_only_the_first_line_is_a_header(self, write):
+        assert contents(read_corpus(write("a.conll", "The DT x\ntokens NNS label\n"))) == [["The", "tokens"]]
+
+    def test_tags_that_are_not_last(self, write, caplog):
+        read_corpus(write("a.iob2", tabbed("1 Otto B-PER -\n2 ran O -\n3 . O -\n")))
+        assert "column_3 has BIO tags" in caplog.text
+
+    def test_pairs_of_word_and_tag_in_a_cell(self, write):
+        with pytest.raises(InputError, match="line 2"):
+            read_corpus(write("a.csv", "tokens,n\n\"[('Elks', 'N'), ('ran', 'V')]\",1\n"))
+
+    @pytest.mark.parametrize(
+        ("text", "names"),
+        [
+            ("1\tElks ran\n2\tSo\tnote\tmore\n", "label,text,_,_"),
+            ("# Made in 2020\n# by hand\n1\tElks ran\n2\tSo\n", "label,text"),
+            ("1, Elks ran\n2, So\n", "label,text"),
+        ],
+    )
+    def test_named_columns(self, write, text, names):
+        assert [one.strip() for one in contents(read_corpus(write("a.txt", text), columns=names))] == ["Elks ran", "So"]
+
+    @pytest.mark.parametrize("text", ["1 a long , dull film\n0 bad , sad\n", "1 a long film\n0 a sad one\n"])
+    def test_columns_between_spaces(self, write, text):
+        with pytest.raises(InputError, match="Put a tab"):
+            read_corpus(write("a.txt", text), columns="label,text")
+
+    def test_a_title_as_wide_as_the_header(self, write):
+        assert contents(read_corpus(write("a.csv", "Stimuli,Study 1\n\nid,sentence\n1,Elks ran\n"))) == ["Elks ran"]
+
+    def test_formulas_without_values(self, tmp_path, caplog):
+        book = openpyxl.Workbook()
+        for row in (["a", "text"], ["Elks", '=A2&" ran"']):
+            book.active.append(row)
+        book.save(tmp_path / "a.xlsx")
+        read_corpus(tmp_path / "a.xlsx")
+        assert '"text" has formulas with no values' in caplog.text
+
+    def test_more_metadata(self, write, tmp_path, caplog):
+        for name in ("a.txt", "README_en.txt", "LICENSE-CC.txt", "config.json"):
+            write(name, '{"name": "mine"}' if name == "config.json" else name)
+        assert contents(read_corpus(tmp_path)) == ["a.txt"]
+        read_corpus(tmp_path / "*.txt")
+        assert "matches LICENSE-CC.txt" in caplog.text

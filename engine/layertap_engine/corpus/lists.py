@@ -14,6 +14,7 @@ _FLAT = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:\s*+,\s*+|\s++|(?=\])))*+\]
 def parse_list(cell: str) -> list[Any] | None:
     """None if it is no list, or one that NumPy has shortened with `...`."""
     text = cell.strip()
+    text = f"[{text[1:-1]}]" if text[:1] + text[-1:] == "()" and "," in text else text  # a tuple
     if not (text.startswith("[") and text.endswith("]")):
         return None
     try:

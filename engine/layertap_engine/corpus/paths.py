@@ -15,7 +15,8 @@ from .readers.detect import format_by_name
 STANDARD_INPUT = Path("-")
 _SAVED_DICT, _SAVED_INFO = "dataset_dict.json", "dataset_info.json"
 _METADATA = re.compile(
-    r"(?i)(readme|licen[cs]e|copying|changelog|citation|notice|metadata|dataset_(dict|infos?))(\..*)?|~\$.*"
+    r"(?i)(readme|licen[cs]e)([-_.].*)?|(copying|changelog|citation|notice|manifest|metadata)(\..*)?"
+    r"|(dataset_(dict|infos?)|config|info|stats)\.json|~\$.*"
 )
 
 
@@ -44,6 +45,8 @@ def expand(paths: Iterable[PathLike]) -> Iterator[Found]:
             raise InputError(f"{path!s:.200} does not exist. Check the path.")
         if saved := next((one for one in matches if one.name in (_SAVED_DICT, _SAVED_INFO)), None):
             raise InputError(f"{saved} describes a saved dataset, and holds no text. Give its folder, {saved.parent}.")
+        if stray := next((one for one in matches if one != path and _METADATA.fullmatch(one.name)), None):
+            log.warning("%s matches %s, which is read as text. Give the folder, or a closer pattern.", path, stray.name)
         files = (file for match in matches for file in (_corpus_files(match) if match.is_dir() else [Found(match)]))
         yield from dict.fromkeys(files)  # `**` matches a folder and its files too
 

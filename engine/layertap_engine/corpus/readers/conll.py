@@ -6,17 +6,16 @@ from collections.abc import Iterator
 
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import Fault, Item, Record
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from .columns import SKIP, WORD_NAMES, Columns, no_such_column
 from .sentences import Sentence, is_in_sentences, read_sentences
 from .shared_tasks import is_2009, is_2012, parse_2009, parse_2012
 from .source import Head, Source
 from .tables import example_names
 
-_NOT_A_WORD = re.compile(
-    r"-DOCSTART-(\s.*)?|# \w[\w. ]*=[^\t]*|# id .+|#(begin|end) document.*"
-    r"|(?i:(words?|tokens?)\s+(\w+\s+)*(tags?|labels?|ner_tags))"
-)
+_NOT_A_WORD = re.compile(r"-DOCSTART-(\s.*)?|# \w[\w. ]*=[^\t]*|# id .+|#(begin|end) document.*")
+_HEADER = re.compile(r"(?i)(words?|tokens?|text|form)\s+(\w+\s+)*(tags?|labels?|[ux]?pos|ner|chunk|\w+_tags?)\s*")
+_BIO = re.compile(r"O|[BIESLU]-\S+")
 
 
 class Shape:
@@ -24,6 +23,9 @@ class Shape:
 
     def __init__(self, head: Head) -> None:
         lines = [line for _, line in head if not _NOT_A_WORD.fullmatch(line)]
+        first = next((line for line in lines if not line.startswith("#")), "")
+        self.header = first if _HEADER.fullmatch(first) else None
+        lines = [line for line in lines if line != self.header]
         sure = [line for line in lines if not line.startswith("#")] or lines or [""]
         rows = list(map(_split, sure))
         ((self.width, _),) = Counter(map(len, rows)).most_common(1)
@@ -47,10 +49,15 @@ class Shape:
             and _is_a_plain_word(fields[-1], self._tags)
         )
 
-    @property
-    def has_bio_tags(self) -> bool:
-        tagged = (len(row) == self.width > 1 and re.fullmatch(r"O|[BIESLU]-\S+", row[-1]) for row in self.rows[:100])
+    def has_bio_tags(self, place: int = -1) -> bool:
+        tagged = (len(row) == self.width > 1 and _BIO.fullmatch(row[place]) for row in self.rows[:100])
         return len(self.rows) >= 3 and all(tagged)
+
+    @property
+    def word(self) -> int:
+        """Its column. It follows a word's number, and in CoNLL-2012 that follows a document and a part."""
+        in_documents = self.width > 3 and all("".join(row[1:3]).isdecimal() for row in self.rows)
+        return 3 if in_documents and self.rows and self.rows[0][1:3] in (["0", "0"], ["000", "0"]) else self.is_numbered
 
 
 def _is_a_plain_word(field: str, tags: set[str]) -> bool:
@@ -60,7 +67,15 @@ def _is_a_plain_word(field: str, tags: set[str]) -> bool:
 
 def looks_like_conll(head: Head) -> bool:
     starts_a_document = bool(head) and head[0][1].lstrip().startswith("-DOCSTART-")
-    return starts_a_document or is_2009(head) or is_2012(head) or Shape(head).has_bio_tags
+    return starts_a_document or is_2009(head) or is_2012(head) or Shape(head).has_bio_tags()
+
+
+def has_tagged_sentences(head: Head) -> bool:
+    """For a file that is named as a table: a word and a tag on each line, and blank lines between sentences."""
+    shape = Shape(head)
+    is_tagged = shape.header or all(row[-1] == row[-1].upper() and not row[-1][:1].isdecimal() for row in shape.rows)
+    are_words = all(len(row) == shape.width > 1 and " " not in "".join(row) for row in shape.rows)
+    return bool(is_tagged and are_words and shape.has_tabs and is_in_sentences(head))
 
 
 def read_conll(source: Source, columns: Columns) -> Iterator[Item]:
@@ -75,12 +90,17 @@ def read_conll(source: Source, columns: Columns) -> Iterator[Item]:
     width = len(columns.names) or shape.width
     names = columns.names or [*(f"column_{number}" for number in range(1, width)), "tag"]
     word = _find_words(shape, source.name, columns)
+    if not columns.names and (shape.is_numbered or not shape.has_bio_tags()):
+        if others := [names[place] for place in range(word + 1, width - 1) if shape.has_bio_tags(place)]:
+            log.warning("%s: `tag` is the last column, and %s has BIO tags. See --columns.", source.name, others[0])
 
     def parse(sentence: Sentence) -> Record | None:
         rows: list[list[str]] = []
         first = 0
         for number, line in sentence:
-            if _NOT_A_WORD.fullmatch(line) or ((not rows or shape.is_numbered) and shape.is_comment(line)):
+            if line == shape.header or _NOT_A_WORD.fullmatch(line):
+                continue
+            if (not rows or shape.is_numbered) and shape.is_comment(line):
                 continue
             if len(fields := _split(line)) != width:
                 raise Fault(
@@ -111,7 +131,7 @@ def _find_words(shape: Shape, source: str, columns: Columns) -> int:
         raise no_such_column(source, columns.text or "word", columns.names, columns.flag)
     if columns.text:
         raise InputError(f"{source} has no column names. Give --text-column a number from 1 to {width}.")
-    return int(shape.is_numbered)
+    return int(shape.word)
 
 
 def _refuse_a_table(rows: list[list[str]], source: str) -> None:

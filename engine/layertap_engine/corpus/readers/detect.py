@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from layertap_engine.system.errors import InputError
 from .columns import Columns
-from .conll import looks_like_conll
+from .conll import has_tagged_sentences, looks_like_conll
 from .conllu import looks_like_conllu
 from .look_alikes import warn_of_look_alikes
 from .sentences import is_in_sentences
@@ -40,14 +40,19 @@ def detect_format(source: Source, columns: Columns, *, prose: bool = False) -> s
     named = format_by_name(source.name)
     if binary := _by_first_bytes(source, named):
         return binary
-    if named in ("conllu", "parquet", "arrow") or (prose and named in (None, "text")):
-        return named or "text"
+    if named in ("conllu", "parquet", "arrow"):
+        return named
     head = source.head()
+    if prose and named in (None, "text") and not columns.names:
+        warn_of_look_alikes(head, source.name, by_line=False)
+        return "text"
     if kind := _kind_of_json(source, head, named):
         return kind
     if looks_like_conllu(head):
         return "conllu"
     if named != "csv" and (looks_like_conll(head) or _names_a_word_column(head, columns)):
+        return "conll"
+    if named == "tsv" and not (columns.names or columns.text or columns.pair) and has_tagged_sentences(head):
         return "conll"
     if named not in (None, "text"):
         return "csv" if named == "xlsx" else named

@@ -15,7 +15,7 @@ from .word_labels import Sample, is_for_each_word
 
 _LOOK_AHEAD_ROWS, _LOOK_AHEAD_CHARACTERS = 200, 1 << 22
 _NOT_A_TEXT = re.compile(r"(?i)(.*[ _-])?(labels?|tags?|class|category|target|gold|score|id|split|y)")
-_OPENS_WORDS = re.compile(r"""\s*\[\s*(np\.str_\()?['"]""")
+_OPENS_WORDS = re.compile(r"""\s*(\[\s*(np\.str_)?[(\[]?['"]|\('[^']*',( ['"]|\)))""")
 _BROKEN_LIST = "which is not a whole list. Write it as JSON, or save the table as Parquet."
 
 

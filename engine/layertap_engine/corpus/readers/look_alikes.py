@@ -15,7 +15,7 @@ from .tagged import looks_tagged
 _LINES = 200
 
 
-def warn_of_look_alikes(head: Head, source: str) -> None:
+def warn_of_look_alikes(head: Head, source: str, *, by_line: bool = True) -> None:
     head = [(number, line[:5000]) for number, line in head if not line.startswith("#") or "\t" in line][:_LINES]
     if looks_tagged(head):
         like, flags = "word/TAG", "--input-format tagged"
@@ -24,11 +24,11 @@ def warn_of_look_alikes(head: Head, source: str) -> None:
     elif rows := _as_table([line for _, line in head if not line.startswith("#")]):
         named = example_text_column(rows)
         like, flags = "a table", f"--text-column {shlex.quote(named)}" if named else f"--columns {example_names(rows)}"
-    elif _looks_wrapped(head):
+    elif by_line and _looks_wrapped(head):
         like, flags = "wrapped paragraphs", "--records sentence"
     else:
         return
-    log.warning("%s is read as one text on each line, but looks like %s. If it is, give %s", source, like, flags)
+    log.warning("%s is read as plain text, but looks like %s. If it is, give %s", source, like, flags)
 
 
 def _looks_like_columns(head: Head) -> bool:

@@ -11,7 +11,7 @@ from .source import Head
 _2009 = ("lemma", "plemma", "pos", "ppos", "feat", "pfeat", "head", "phead", "deprel", "pdeprel", "fillpred", "pred")
 _2012 = ("pos", "parse", "predicate", "frameset", "sense", "speaker", "ner")
 _LINE_2009 = re.compile(r"\d+(\t[^\t]+){7}(\t(\d+|_)){2}(\t[^\t]+){2}\t[Y_]\t.+")
-_LINE_2012 = re.compile(r"\S+\s+\d+\s+\d+\s+\S+\s+\S+\s+(\S*\*\S*|-)(\s+\S+){5}\s.+")
+_LINE_2012 = re.compile(r"\S+\s+\d+\s+\d+\s+\S+\s+\S+\s+(\S*\*\S*|[-_])(\s+\S+){5}\s.+")
 
 
 def is_2009(head: Head) -> bool:
@@ -45,7 +45,7 @@ def parse_2012(sentence: Sentence) -> Record | None:
     labels = {
         name: list(_as_bio(fields))
         if name == "ner" or name.startswith("arg_")
-        else [None if one == "-" else one for one in fields]
+        else [None if one in ("-", "_") else one for one in fields]
         for name, fields in zip(names, columns, strict=True)
     }
     return Record(words, rows[0][0], {"document": documents[0], "part": parts[0]}, labels)

@@ -38,7 +38,7 @@ Splits = Sequence[Sequence[Split]]
 def find_header(head: Splits, source: str, columns: Columns) -> Split:
     """The first line that names the text's column, split by the separator that gives it the most cells."""
     wanted = [columns.text] if columns.text else TEXT_NAMES
-    above, lone = 0, None
+    above, lone, previous = 0, None, 0
     for splits, below in zip(head, [*head[1:], None], strict=True):
         naming = [
             split
@@ -47,14 +47,15 @@ def find_header(head: Splits, source: str, columns: Columns) -> Split:
         ]
         if naming:
             header = max(naming, key=lambda split: split.filled)
-            if header.filled > 1 and (columns.text or above < header.filled):
+            is_set_apart = below is not None and previous + 1 < header.line == below[0].line - 1
+            if header.filled > 1 and (columns.text or above < header.filled or is_set_apart):
                 return header
             if header.filled > 1:  # under a line as full as itself, this is more likely a row that mentions "text"
                 break
             lone = lone or header  # a file of one column, unless this is a title and a fuller header follows
         elif lone:
             break
-        above = max(above, *(split.filled for split in splits))
+        above, previous = max(above, *(split.filled for split in splits)), splits[0].line
     if not lone:
         raise _no_header(head, source, columns)
     return lone
@@ -121,13 +122,26 @@ def given_header(head: Splits, source: str, columns: Columns) -> Split:
             sum(len(row.cells) == width for row in rows) + sum(row.filled > 1 for row in rows) / 99 if width > 1 else 0
         ),
     )
-    first = next((row for row in rows if not row.raw.startswith("sep=")), rows[0])
+    notes = (row.raw.startswith("sep=") or (row.raw.startswith("#") and len(row.cells) != width) for row in rows)
+    first = next((row for row, is_a_note in zip(rows, notes, strict=True) if not is_a_note), rows[0])
+    if width > 1 and not find_name(columns.text or "text", columns.names[:1]) and _are_spaced(rows):
+        raise InputError(f"{source} seems to have only spaces between its columns. Put a tab there instead.")
     if columns.are_named_in(first.cells):
         return first
     has_names = any(find_name(name, first.cells) for name in {*columns.names, *TEXT_NAMES} - {SKIP})
     if has_names or example_text_column([row.cells for row in rows]):
         log.warning("%s, line %d looks like a header, but under --columns it is a record.", source, first.line)
     return Split(first.line - 1 if first is not rows[0] else 0, list(columns.names), first.separator)
+
+
+def _are_spaced(rows: Sequence[Split]) -> bool:
+    """As in `1 a long , dull film`, whose comma is the text's own."""
+
+    def is_spaced(row: Split) -> bool:
+        is_cut = len(row.cells) > 1 and (row.separator == "\t" or f"{row.separator} " not in row.raw)
+        return bool(row.separator) and not is_cut and len(row.cells[0].split()) > 1 and '"' not in row.raw[:1]
+
+    return sum(map(is_spaced, rows)) > 0.8 * len(rows)
 
 
 def warn_of_titles(head: Splits, header: Split, source: str) -> None:
@@ -139,7 +153,7 @@ def name_cells(rows: Iterator[Cells], header: Split, source: str, columns: Colum
     names = list(columns.names) or _names(header, source)
     texts = {find_name(name, names) for name in (columns.text or "", columns.pair or "", *TEXT_NAMES) if name}
     kept = [(place, name) for place, name in enumerate(names) if name != SKIP or not columns.names]
-    usual, warned = 0, False
+    usual, warned, needed = 0, False, max((place + 1 for place, _ in kept), default=0)
     for row in rows:
         if not isinstance(row, tuple):
             yield row
@@ -151,11 +165,11 @@ def name_cells(rows: Iterator[Cells], header: Split, source: str, columns: Colum
         elif (
             any(trimmed[len(names) :])
             or len(cells) > (usual := usual or max(len(cells), len(header.cells)))
-            or (len(cells) < len(names) and columns.names)
+            or (len(cells) < needed and columns.names)
         ):
             yield Fault(number, _wrong_width(len(cells), len(names), header, columns))
         else:
-            if len(cells) < len(names) and not warned:
+            if len(cells) < needed and not warned:
                 log.warning("%s, line %d has too few cells. The last are taken to be empty.", source, number)
                 warned = True
             cells += [""] * (len(names) - len(cells))

@@ -10,7 +10,7 @@ from typing import Any
 
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, is_overpacked, size_of
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from .columns import Columns
 from .rows import Row, check_value
 from .source import Source
@@ -27,20 +27,39 @@ def is_workbook(source: Source) -> bool:
 
 
 def read_workbook(source: Source, columns: Columns) -> Iterator[Row]:
-    import openpyxl
-
     with source.binary(seekable=True) as file:
         if any(is_overpacked(part.file_size, part.compress_size) for part in zipfile.ZipFile(file).infolist()):
             raise InputError(f"{source.name} unpacks to far more than its size. Save the sheet as CSV.")
-        with warnings.catch_warnings(action="ignore"):  # of styles and other things that are not read
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        with closing(book):
+        with _opened(file, values=True) as book:
             sheet = _choose(book.worksheets, source)
             if not (head := [[split] for split in islice(_filled(sheet), HEADER_LINES)]):
                 return
             header = (given_header if columns.names else find_header)(head, source.name, columns)
             warn_of_titles(head, header, source.name)
+            _warn_of_unsaved_formulas(file, sheet, header, source.name)
             yield from name_cells(_cells(sheet, header.line + 1, len(header.cells)), header, source.name, columns)
+
+
+def _opened(file: Any, *, values: bool) -> closing[Any]:
+    """Without `values`, a formula's cell holds the formula."""
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore"):  # of styles and other things that are not read
+        return closing(openpyxl.load_workbook(file, read_only=True, data_only=values, keep_links=False))
+
+
+def _warn_of_unsaved_formulas(file: Any, sheet: Any, header: Split, source: str) -> None:
+    """A script writes formulas without their values."""
+
+    def filled_columns(sheet: Any) -> set[int]:
+        rows = islice(_cells(sheet, header.line + 1, 0), HEADER_LINES)
+        return {place for row in rows if isinstance(row, tuple) for place, cell in enumerate(row[1]) if cell}
+
+    if empty := set(range(len(header.cells))) - filled_columns(sheet):
+        with _opened(file, values=False) as book:
+            for place in sorted(empty & filled_columns(book[sheet.title])):
+                remedy = "Open the workbook in a spreadsheet program, and save it."
+                log.warning('%s: "%s" has formulas with no values. %s', source, header.cells[place], remedy)
 
 
 def _choose(sheets: list[Any], source: Source) -> Any:
