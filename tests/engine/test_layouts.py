@@ -315,7 +315,7 @@ class TestNearLayouts:
         [
             (
                 "a.conll",
-                f"#begin document (d); part 0\nd 0 0 Elks{BLANKS} (0)\nd 0 1 ran{BLANKS} _\n\nd 0 0 So{BLANKS} _\n",
+                f"#begin document\nd 0 0 Elks{BLANKS} (0)\nd 0 1 ran{BLANKS} _\n\nd 0 0 So{BLANKS} _\n",
             ),
             ("a.gold_conll", "d 0 0 Elks NNS (0)\nd 0 1 ran VBD -\n\nd 0 0 So RB -\n"),
             ("a.conll", tabbed("word pos\nElks NNS\nran VBD\n\nword pos\nSo RB\n")),
@@ -344,6 +344,7 @@ class TestNearLayouts:
         [
             ("1\tElks ran\n2\tSo\tnote\tmore\n", "label,text,_,_"),
             ("# Made in 2020\n# by hand\n1\tElks ran\n2\tSo\n", "label,text"),
+            ("1\tElks ran\t\n2\tSo\t\n", "label,text"),
             ("1, Elks ran\n2, So\n", "label,text"),
         ],
     )

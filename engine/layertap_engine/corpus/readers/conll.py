@@ -90,9 +90,9 @@ def read_conll(source: Source, columns: Columns) -> Iterator[Item]:
     width = len(columns.names) or shape.width
     names = columns.names or [*(f"column_{number}" for number in range(1, width)), "tag"]
     word = _find_words(shape, source.name, columns)
-    if not columns.names and (shape.is_numbered or not shape.has_bio_tags()):
-        if others := [names[place] for place in range(word + 1, width - 1) if shape.has_bio_tags(place)]:
-            log.warning("%s: `tag` is the last column, and %s has BIO tags. See --columns.", source.name, others[0])
+    others = [names[place] for place in range(word + 1, width - 1) if not columns.names and shape.has_bio_tags(place)]
+    if others and (shape.is_numbered or not shape.has_bio_tags()):
+        log.warning("%s: `tag` is the last column, and %s has BIO tags. See --columns.", source.name, others[0])
 
     def parse(sentence: Sentence) -> Record | None:
         rows: list[list[str]] = []

@@ -173,7 +173,7 @@ class _Layout:
 def _holds_written_words(samples: list[dict[str, Any]], name: str) -> bool:
     cells = [cell for sample in samples if isinstance(cell := sample.get(name), str) and cell.strip() not in ("", "[]")]
     opening = [cell for cell in cells if _OPENS_WORDS.match(cell)]
-    return 2 * len(opening) >= len(cells) and any(_is_content(parse_list(cell)) or "..." in cell for cell in opening)
+    return 2 * len(opening) >= len(cells) and any(parse_list(cell) or "..." in cell for cell in opening)
 
 
 def _are_sentences(value: object) -> bool:

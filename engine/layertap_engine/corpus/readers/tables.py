@@ -116,12 +116,12 @@ def _sizes(rows: Sequence[Sequence[str]]) -> list[int]:
 def given_header(head: Splits, source: str, columns: Columns) -> Split:
     """What stands in for a header under --columns. Its line is 0, unless the file has that very header."""
     width = len(columns.names)
-    rows: Sequence[Split] = max(
-        zip(*head, strict=True),
-        key=lambda rows: (
-            sum(len(row.cells) == width for row in rows) + sum(row.filled > 1 for row in rows) / 99 if width > 1 else 0
-        ),
-    )
+
+    def fit(rows: Sequence[Split]) -> tuple[int, int]:
+        return sum(len(row.cells) > 1 for row in rows), sum(len(row.cells) == width for row in rows)
+
+    ways = list(zip(*head, strict=True))
+    rows: Sequence[Split] = max(ways, key=fit) if width > 1 else ways[0]
     notes = (row.raw.startswith("sep=") or (row.raw.startswith("#") and len(row.cells) != width) for row in rows)
     first = next((row for row, is_a_note in zip(rows, notes, strict=True) if not is_a_note), rows[0])
     if width > 1 and not find_name(columns.text or "text", columns.names[:1]) and _are_spaced(rows):
@@ -129,8 +129,10 @@ def given_header(head: Splits, source: str, columns: Columns) -> Split:
     if columns.are_named_in(first.cells):
         return first
     has_names = any(find_name(name, first.cells) for name in {*columns.names, *TEXT_NAMES} - {SKIP})
-    if has_names or example_text_column([row.cells for row in rows]):
-        log.warning("%s, line %d looks like a header, but under --columns it is a record.", source, first.line)
+    if has_names or first.filled == 1 < rows[-1].filled or example_text_column([row.cells for row in rows]):
+        log.warning(
+            "%s, line %d looks like a header or a title, but under --columns it is a record.", source, first.line
+        )
     return Split(first.line - 1 if first is not rows[0] else 0, list(columns.names), first.separator)
 
 
