@@ -56,14 +56,16 @@ def extract(model, corpus, scratch):
     from layertap_engine.corpus.corpus import open_corpus
     from layertap_engine.pipeline.plan import plan_store
     from layertap_engine.pipeline.run import run_parts
+    from layertap_engine.storage.choose import storage_at
     from layertap_engine.store.claim import claim
+    from layertap_engine.store.folder import StoreFolder
 
     extractor = extractors[model] = extractors.get(model) or stand_in(model)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         start = time.perf_counter()
-        with open_corpus(corpus, CorpusFlags()) as opened, claim(Path(folder)):
-            request = extractor.request(Reading())
-            store = plan_store(Path(folder), opened, extractor, request, None)
+        with open_corpus(corpus, CorpusFlags()) as opened, claim(storage := storage_at(folder)):
+            plan_store(storage, opened, extractor, extractor.request(Reading()), None)
+            store = StoreFolder.open(storage)
             planned = time.perf_counter()
             run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
         end, tokens = time.perf_counter(), store.counts()["tokens"]
@@ -75,8 +77,8 @@ def write(scratch):
     import numpy as np
     import pyarrow as pa
 
-    from layertap_engine.store.commit import publish_batches
-    from layertap_engine.store.tables import to_column
+    from layertap_engine.store.tables import to_column, write_batches
+    from layertap_engine.system.publish import publishing
 
     vectors = np.random.default_rng(0).integers(1 << 14, size=(PART_ROWS, WIDTH), dtype=np.uint16).view(np.float16)
     layers = [vectors.copy() for _ in range(LAYERS)]
@@ -87,13 +89,15 @@ def write(scratch):
             file.writelines(own.data for own in layers)
             os.fsync(file.fileno())
 
+    def ours(path):
+        with publishing(path) as draft:
+            write_batches(draft, "arrow", [batch])
+
     rates, cores = [], len(os.sched_getaffinity(0))
-    for writer in (bare, lambda path: publish_batches(path, "arrow", [batch]), bare):
+    for writer in (bare, ours, bare):
         with tempfile.TemporaryDirectory(dir=scratch) as folder, ThreadPoolExecutor(cores) as pool:
-            for name in ("rows", "tmp"):
-                Path(folder, name).mkdir()
             start = time.perf_counter()
-            list(pool.map(writer, [Path(folder, f"rows/{core}.arrow") for core in range(cores)]))
+            list(pool.map(writer, [Path(folder, f"{core}.arrow") for core in range(cores)]))
             rates.append(cores * batch.nbytes / (time.perf_counter() - start) / 1e9)
     return rates[1:]  # the first pays a virtual machine's price for touching fresh memory
 

@@ -98,7 +98,11 @@ def lap(run, corpus, sink):
         start = time.perf_counter()
         run(corpus, Path(folder))
         seconds, files = time.perf_counter() - start, sorted(Path(folder).glob("rows/*"))
-        return seconds, sum(file.stat().st_size for file in files), next(read_batches(files[0])).columns[-1][:1000]
+        return (
+            seconds,
+            sum(file.stat().st_size for file in files),
+            read_batches(files[0].read_bytes())[0].columns[-1][:1000],
+        )
 
 
 def main():

@@ -12,6 +12,7 @@ import xxhash
 import layertap
 from layertap_engine.corpus import block
 from layertap_engine.pipeline import run
+from layertap_engine.storage.choose import storage_at
 from layertap_engine.store import commit
 from layertap_engine.store.claim import claim
 from reference import TREEBANK, all_layers, random_lines, save_tiny_bert, snapshot, word_vectors, words_of, worst_error
@@ -195,7 +196,7 @@ def test_deleted_folders_are_rebuilt(extract):
 
 
 def test_a_second_writer_is_refused(extract, tmp_path):
-    with claim(tmp_path / "store"), pytest.raises(layertap.InputError, match="Another process"):
+    with claim(storage_at(tmp_path / "store")), pytest.raises(layertap.InputError, match="Another process"):
         extract()
 
 

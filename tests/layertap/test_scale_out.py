@@ -99,11 +99,11 @@ def test_mistakes_touch_nothing(extract, store, options, names):
 
 def test_a_live_shard_keeps_its_store_and_its_part(extract, store, expected):
     extract(plan=True)
-    with working(store):
+    with working(store / "tmp"):
         for options in ({}, {"overwrite": True}):
             with pytest.raises(layertap.InputError, match="Another process"):
                 extract(**options)
-        lock = lock_part(store, 2)
+        lock = lock_part(store / "tmp", 2)
         with pytest.raises(layertap.LayertapError, match="computing parts 2"):
             extract(shard="0/2")
         discard(lock)
@@ -172,7 +172,7 @@ class TestRay:
                 time.sleep(0.5)
                 discard(lock)
 
-            threading.Thread(target=release, args=[lock_part(store, 1)], daemon=True).start()
+            threading.Thread(target=release, args=[lock_part(store / "tmp", 1)], daemon=True).start()
             run(*arguments)
 
         monkeypatch.setattr(cluster.RayLauncher, "run", with_a_part_held)

@@ -99,6 +99,13 @@ def dashed(name: str) -> str:
     return name.replace("_", "-")
 
 
+class _Default(str):
+    """A default that can be told from the same text, given on purpose."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Flags:
     """A subclass declares some flags, and reads as their defaults. An instance holds a call's values, checked."""
@@ -106,7 +113,8 @@ class Flags:
     declared: ClassVar[dict[str, Flag]] = {}
     """A class's own come first, and then those of its bases."""
 
-    def __init_subclass__(cls, omit: Collection[str] = ()) -> None:
+    def __init_subclass__(cls, omit: Collection[str] = (), marked: bool = False) -> None:
+        """With `marked`, a flag `is_given` even if its value is the default's text."""
         cls.declared = {}
         for name, hint in inspect.get_annotations(cls).items():
             declared = vars(cls)[name](name) if callable(vars(cls)[name]) else vars(cls)[name]
@@ -115,9 +123,17 @@ class Flags:
             setattr(cls, name, declared.default)
         for base in cast(tuple[type[Flags], ...], cls.__bases__):
             cls.declared |= {name: one for name, one in base.declared.items() if name not in {*cls.declared, *omit}}
+        for name, one in cls.declared.items():
+            if marked and isinstance(one.default, str):
+                setattr(cls, name, _Default(one.default))
 
     def __init__(self, **values: Any) -> None:
-        vars(self).update({name: self.declared[name].checked(name, value) for name, value in values.items()})
+        plain = {name: str(value) if isinstance(value, _Default) else value for name, value in values.items()}
+        vars(self).update({name: self.declared[name].checked(name, value) for name, value in plain.items()})
+        self._spelt = {name for name, value in values.items() if type(value) is str and value}
+
+    def is_given(self, name: str) -> bool:
+        return name in self._spelt or bool(self.changed([name]))
 
     @classmethod
     def of(cls, values: Mapping[str, Any], **changes: Any) -> Self:

@@ -49,11 +49,11 @@ class CorpusFlags(Flags):
     on_error: OnError = flag("stop", "What to do with a bad record. A store lists those that were skipped.")
 
 
-class ExtractFlags(CorpusFlags):
+class ExtractFlags(CorpusFlags, marked=True):
     inputs: Inputs = argument(
         "A file, a folder or a glob, a list of those, a table, or any iterable of texts, word lists or dictionaries."
     )
-    output: PathLike = flag(None, "The folder to write.", "STORE", required=True)
+    output: PathLike = flag(None, "The folder to write, or its URL.", "STORE", required=True)
     model: Any = flag(DEFAULT_MODEL, "A Hugging Face id, or a folder.", "ID|FOLDER")
     tokenizer: Any = argument("With this, `model` is a live torch module.")
     revision: str | None = flag(None, "A branch, tag or commit of a hub model.", "REV")
@@ -100,11 +100,12 @@ class ExtractFlags(CorpusFlags):
     format: Format = flag("arrow", "Arrow is faster. DuckDB needs Parquet.")
     no_vectors: bool = flag(False, "Gather statistics without storing the vectors.")
     overwrite: bool = flag(False, "Replace a store that is already there.")
+    append: bool = flag(False, "Add the input to the store that is there, with that store's model and options.")
     device: Device = flag("auto", "auto takes a GPU if it can.", "auto|cpu|cuda[:0,1]")
     backend: BackendName = flag("auto", "What runs the model.")
     threads: int | None = flag(None, "How many cores to use. By default, all that are available.")
     part_rows: int | None = flag(None, "About so many rows in each file. By default, about 256 MB.")
     plan: bool = flag(False, "Only read the input, and cut it into parts for --shard.")
     shard: str | tuple[int, int] | None = flag(None, "Compute every Nth part, from part I. I counts from 0.", "I/N")
-    ray: str | None = flag(None, "Run the parts on Ray, over a shared file system.", "local|ADDRESS")
+    ray: str | None = flag(None, "Run the parts on Ray, into shared or object storage.", "local|ADDRESS")
     quiet: bool = flag(False, "Show no progress.")

@@ -1,6 +1,6 @@
 """A corpus: its inputs, what identifies them, and their records in order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -24,8 +24,9 @@ class Skipped(Recorded, frozen=True):
 
 
 class Corpus:
-    def __init__(self, inputs: Iterable[Input]) -> None:
+    def __init__(self, inputs: Iterable[Input], first_record: int = 0) -> None:
         self._inputs = list(inputs)
+        self.first_record = self.next_record = first_record
         self.blank_lines = 0
         """How many blank lines and empty rows have been passed over."""
 
@@ -34,11 +35,14 @@ class Corpus:
         """This reads a pipe to its end, so ask as late as can be."""
         return tuple(file for one in self._inputs for file in one.identify())
 
+    def only(self, keep: Callable[[InputFile], bool], first_record: int) -> "Corpus":
+        return Corpus((one for one in self._inputs if keep(one.identify()[0])), first_record)
+
     def records(
         self, skip: Callable[[Skipped], None] | None = None, spans: SpanFinder | None = None
     ) -> Iterator[Record]:
-        """Numbered from 0. A bad record is an error, unless there is a `skip` to tell; it then keeps its number."""
-        number = self.blank_lines = 0
+        """A bad record is an error, unless there is a `skip` to tell. It then keeps its number."""
+        number, self.blank_lines = self.first_record, 0
         empty = []
         for file in self._inputs:
             source, first = None if file.format == "python" else file.name, number
@@ -61,7 +65,8 @@ class Corpus:
                 raise InputError(_message(file, fault)) from None
             if number == first:
                 empty.append(file.name)
-        if empty and not number:
+        self.next_record = number
+        if empty and number == self.first_record:
             raise InputError(f"{empty[0]} holds no text. Check that it is the right input.")
         if spans:
             spans.check()
@@ -70,9 +75,10 @@ class Corpus:
 
 
 @contextmanager
-def open_corpus(inputs: Inputs, flags: CorpusFlags) -> Iterator[Corpus]:
+def open_corpus(inputs: Inputs, flags: CorpusFlags, optional: Collection[str] = ()) -> Iterator[Corpus]:
+    """The flags that are `optional` count only for the files that they apply to."""
     with ExitStack() as stack:
-        yield Corpus(open_inputs(inputs, flags, stack))
+        yield Corpus(open_inputs(inputs, flags, stack, optional))
 
 
 def corpus_in_memory(objects: Iterable[Any], columns: Columns) -> Corpus:

@@ -1,27 +1,29 @@
 """Open what a user gives as a corpus: settle how each input is read, and what identifies it."""
 
+import functools
 import hashlib
 import json
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+from dataclasses import dataclass, replace
+from typing import IO, Any, NamedTuple
 
 from layertap_engine.config.choices import Inputs, Records, column_names, label_files
+from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import CorpusFlags, ExtractFlags
 from layertap_engine.config.options import Recorded
+from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError
 from .paths import STANDARD_INPUT, Found, expand, names_files
 from .readers.class_labels import with_class_names
 from .readers.columns import Columns
-from .readers.detect import detect_format
+from .readers.detect import detect_format, format_by_name
 from .readers.fields import read_fields
-from .readers.formats import check_flags, read_file
+from .readers.formats import applies, check_flags, read_file
 from .readers.objects import read_objects, schema_of
 from .readers.rows import Row
 from .readers.source import Source, check_encoding
@@ -51,29 +53,56 @@ class Input:
     """Reads every byte."""
 
 
-def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack) -> list[Input]:
+def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack, optional: Collection[str] = ()) -> list[Input]:
     """What can be read only once, such as a pipe or a generator, is copied to a temporary file on the `stack`."""
     check_encoding(flags.encoding)
-    columns = Columns(flags.text_column, flags.pair_column, names=column_names(flags.columns))
-    records, labels = (flags.records, label_files(flags.labels)) if isinstance(flags, ExtractFlags) else ("line", {})
-    given = {"--text-column": columns.text, "--pair-column": columns.pair, "--columns": columns.names}
-    used = given | {"--sheet": flags.sheet, "--records": records != "line", "--labels": labels}
+    labels = label_files(flags.labels) if isinstance(flags, ExtractFlags) else {}
     if isinstance(inputs, str | os.PathLike):
-        inputs = [Path(inputs)]
+        inputs = [locate(inputs)]
     if not names_files(inputs):
-        check_flags(_PYTHON, "python", used)
-        return [_spool_objects(inputs, stack.enter_context(tempfile.TemporaryFile()), columns)]
-    if labels and records != "line":
-        raise InputError("--labels go with the text line by line. Leave out --records.")
-    texts, opened = list(expand(inputs)), []
-    for text, beside in zip(texts, _labels_of_each(texts, labels), strict=True):
+        layout = _Layout.of(flags, optional, "python")
+        check_flags(_PYTHON, "python", layout.used | {"--labels": labels})
+        return [_spool_objects(inputs, stack.enter_context(tempfile.TemporaryFile()), layout.columns)]
+    texts, opened = list(expand(inputs, stack)), []
+    for text, beside in zip(texts, _labels_of_each(texts, labels, stack), strict=True):
         source, file_format = _source(text, flags, stack), str(flags.input_format)
+        layout = _Layout.of(flags, optional, format_by_name(source.name) if file_format == "auto" else file_format)
+        if labels and layout.records != "line":
+            raise InputError("--labels go with the text line by line. Leave out --records.")
         if file_format == "auto":
-            file_format = detect_format(source, columns, prose=bool(labels) or records != "line")
-        check_flags(source.name, file_format, used)
+            file_format = detect_format(source, layout.columns, prose=bool(labels) or layout.records != "line")
+        layout = _Layout.of(flags, optional, file_format)
+        check_flags(source.name, file_format, layout.used | {"--labels": labels})
         others = {name: _source(file, flags, stack) for name, file in beside.items()}
-        opened.append(_file_input(source, file_format, columns, records, others))
+        opened.append(
+            _file_input(replace(source, sheet=layout.sheet), file_format, layout.columns, layout.records, others)
+        )
     return opened
+
+
+class _Layout(NamedTuple):
+    """The flags that say how a file is read."""
+
+    columns: Columns
+    sheet: str | None
+    records: Records
+
+    @classmethod
+    def of(cls, flags: CorpusFlags, optional: Collection[str], file_format: str | None) -> "_Layout":
+        flags = flags.but(
+            **{name: None for name in optional if file_format and not applies(f"--{dashed(name)}", file_format)}
+        )
+        columns = Columns(flags.text_column, flags.pair_column, names=column_names(flags.columns))
+        return cls(columns, flags.sheet, flags.records if isinstance(flags, ExtractFlags) else "line")
+
+    @property
+    def used(self) -> dict[str, object]:
+        named = {
+            "--text-column": self.columns.text,
+            "--pair-column": self.columns.pair,
+            "--columns": self.columns.names,
+        }
+        return {**named, "--sheet": self.sheet, "--records": self.records != "line"}
 
 
 def input_in_memory(objects: Iterable[Any], columns: Columns) -> Input:
@@ -81,8 +110,8 @@ def input_in_memory(objects: Iterable[Any], columns: Columns) -> Input:
     return _python_input(lambda: read_objects(objects), objects, columns, "")
 
 
-def _labels_of_each(texts: list[Found], labels: dict[str, list[str]]) -> list[dict[str, Found]]:
-    files = {name: list(expand(paths)) for name, paths in labels.items()}
+def _labels_of_each(texts: list[Found], labels: dict[str, list[str]], stack: ExitStack) -> list[dict[str, Found]]:
+    files = {name: list(expand(paths, stack)) for name, paths in labels.items()}
     for name, own in files.items():
         if len(own) != len(texts):
             raise InputError(
@@ -94,7 +123,7 @@ def _labels_of_each(texts: list[Found], labels: dict[str, list[str]]) -> list[di
 
 def _source(found: Found, flags: CorpusFlags, stack: ExitStack) -> Source:
     path = found.path
-    name = "<stdin>" if path == STANDARD_INPUT else os.fsencode(path).decode(errors="replace")
+    name = "<stdin>" if path == STANDARD_INPUT else found.url or os.fsencode(path).decode(errors="replace")
     if path != STANDARD_INPUT and path.is_file():
         return Source(path, name, flags.encoding, flags.sheet, found.split)
     try:
@@ -111,6 +140,7 @@ def _file_input(
         items = read_file(source, file_format, columns, records, labels)
         return _in_split(items, source.split) if source.split else items
 
+    @functools.cache
     def identify() -> list[InputFile]:
         files = [(source, file_format), *((file, "labels") for file in labels.values())]
         return [InputFile(file.name, kind, file.encoding, _sha256(file), file.split) for file, kind in files]

@@ -1,14 +1,18 @@
-"""Turn the files, folders and globs that a user names into a list of files."""
+"""Turn the files, folders, globs and URLs that a user names into a list of files."""
 
 import glob
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from layertap_engine.config.choices import PathLike
+from layertap_engine.storage.download import download
+from layertap_engine.storage.locations import Url, is_url, locate, without_secrets
 from layertap_engine.system.errors import InputError, log
 from .readers.detect import format_by_name
 
@@ -24,48 +28,74 @@ class Found(NamedTuple):
     path: Path
     split: str | None = None
     """If it is part of a saved `DatasetDict`."""
+    url: str | None = None
+    """If `path` is a copy of what was found there."""
 
 
 def names_files(corpus: object) -> bool:
-    """Whether a list holds paths and not texts: they all exist, or one is a `Path` or looks like a corpus's name."""
+    """Whether a list holds paths and not texts: they all exist, or one is a `Path` or looks like a corpus's name.
+
+    Texts may be web addresses too, so those count only if each item is the URL of a file of a known kind, or exists.
+    """
     if not (isinstance(corpus, list | tuple) and corpus and all(isinstance(one, str | os.PathLike) for one in corpus)):
         return False
     named = (
-        not isinstance(one, str) or (" " not in one and "://" not in one and format_by_name(one)) for one in corpus
+        isinstance(one, os.PathLike | Url) or (" " not in one and "://" not in one and format_by_name(one))
+        for one in corpus
     )
-    return any(named) or all(map(_exists, corpus))
+    return any(named) or all(_exists(one) or _is_corpus_url(one) for one in corpus)
 
 
-def expand(paths: Iterable[PathLike]) -> Iterator[Found]:
-    """In the order given. What one folder or glob holds is sorted by name."""
-    for path in (Path(one).expanduser() for one in paths):
-        if path == STANDARD_INPUT or _exists(path):
+def expand(paths: Iterable[PathLike], stack: ExitStack) -> Iterator[Found]:
+    """In the order given. What one folder or glob holds is sorted by name. Downloads last as long as the `stack`."""
+    for path in map(locate, paths):
+        urls: dict[Path, str] = {}
+        if isinstance(path, Url):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="layertap-")))
+            urls = download(path, folder, format_by_name)
+            matches, path = list(urls), Url(without_secrets(path))
+        elif path == STANDARD_INPUT or _exists(path):
             matches = [path]
         elif not (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
             raise InputError(f"{path!s:.200} does not exist. Check the path.")
         if saved := next((one for one in matches if one.name in (_SAVED_DICT, _SAVED_INFO)), None):
-            raise InputError(f"{saved} describes a saved dataset, and holds no text. Give its folder, {saved.parent}.")
-        if stray := next((one for one in matches if one != path and _METADATA.fullmatch(one.name)), None):
+            shown = Url(urls[saved]) if urls else saved
+            raise InputError(f"{shown} describes a saved dataset, and holds no text. Give its folder, {shown.parent}.")
+        strays = (one for one in matches if str(urls.get(one, one)) != str(path) and _METADATA.fullmatch(one.name))
+        if stray := next(strays, None):
             log.warning("%s matches %s, which is read as text. Give the folder, or a closer pattern.", path, stray.name)
-        files = (file for match in matches for file in (_corpus_files(match) if match.is_dir() else [Found(match)]))
+        files = (file for match in matches for file in _files_of(match, urls.get(match)))
         yield from dict.fromkeys(files)  # `**` matches a folder and its files too
+
+
+def _is_corpus_url(text: str) -> bool:
+    return (
+        is_url(text) and " " not in text and bool(format_by_name(Url(text).name) or not text.lower().startswith("http"))
+    )
+
+
+def _files_of(match: Path, url: str | None) -> list[Found]:
+    if not match.is_dir():
+        return [Found(match, url=url)]
+    files = _corpus_files(match, url or str(match))
+    return [one._replace(url=f"{url}/{one.path.relative_to(match).as_posix()}") for one in files] if url else files
 
 
 def _exists(path: PathLike) -> bool:
     return os.path.exists(path)  # noqa: PTH110  (Path.exists raises for a name that is too long)
 
 
-def _corpus_files(folder: Path) -> list[Found]:
+def _corpus_files(folder: Path, name: str) -> list[Found]:
     """A workbook among other files is seldom part of the corpus."""
     files = list(_walk(folder))
     formats = {file: format_by_name(file.path.name) for file in files if not _METADATA.fullmatch(file.path.name)}
     known = [file for file, kind in formats.items() if kind not in (None, "xlsx")] or list(filter(formats.get, formats))
     if not known:
-        raise InputError(f"{folder} holds no file of a known kind, such as .txt. Name the files themselves.")
+        raise InputError(f"{name} holds no file of a known kind, such as .txt. Name the files themselves.")
     if others := sorted({*files} - {*known}, key=lambda file: file.path):
         log.warning(
             "Passing over %d files in %s that do not look like corpus text, such as %s. Name any that you want.",
-            *(len(others), folder, others[0].path.name),
+            *(len(others), name, others[0].path.name),
         )
     return known
 

@@ -1,11 +1,10 @@
-"""Plan a store: read the whole corpus, cut it into parts, and write records/ and then the manifest."""
+"""Plan a store: read the whole corpus, cut it into parts, and write the manifest and records/."""
 
 import json
 import math
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -18,13 +17,15 @@ import pyarrow as pa
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.corpus.corpus import Corpus, Skipped
-from layertap_engine.store.claim import clear
-from layertap_engine.store.commit import publish_batches
-from layertap_engine.store.folder import FOLDERS, MANIFEST, SKIPPED, StoreFolder, part_path
-from layertap_engine.store.locks import DRAFTS
+from layertap_engine.storage.protocol import Storage
+from layertap_engine.store.claim import abandon_append, clear
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.layout import part_name, plan_name, skipped_name
 from layertap_engine.store.manifest import Part, Request, from_text, to_text
+from layertap_engine.store.tables import write_batches
+from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError, first_line, log
-from layertap_engine.system.publish import checksum, publish_text, publishing
+from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Doubles, Ints
 from .extractor import Extractor
 from .scan import CorpusScan
@@ -39,14 +40,26 @@ Slice = tuple[int, pa.RecordBatch, int]
 
 
 def plan_store(
-    path: Path, corpus: Corpus, extractor: Extractor, request: Request, part_rows: int | None
-) -> StoreFolder:
-    """Plan into a claimed folder. What it holds is replaced only after the corpus and the model have proved usable."""
+    storage: Storage,
+    corpus: Corpus,
+    extractor: Extractor,
+    request: Request,
+    part_rows: int | None,
+    *,
+    after: StoreFolder | None = None,
+    overwrite: bool = False,
+) -> bool:
+    """Plan a store in a claimed folder, or an append `after` the store that is there.
+
+    What it replaces goes only once the corpus and the model have proved usable. The plan is created before its records
+    are published, so that of two machines only one goes on. Returns whether that is this one.
+    """
     try:
         msgspec.convert(from_text(to_text(request)), Request)
     except (TypeError, msgspec.ValidationError) as error:
         raise InputError(f"A store cannot record these keywords ({first_line(error)}). Give plain values.") from error
     row_bytes = 0 if request.options.no_vectors else extractor.vector_bytes
+    number, first_part = (len(after.plans), len(after.parts)) if after else (0, 0)
 
     def loads_of(block: pa.RecordBatch, rows: Ints) -> Doubles:
         if part_rows:
@@ -54,45 +67,64 @@ def plan_store(
         characters = _characters_run(text_lengths(block).sum(axis=1), rows, request.options)
         return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
 
-    with tempfile.TemporaryFile(dir=path / DRAFTS) as skipped:
-        scan = CorpusScan(extractor, request, partial(_note, skipped))
-        with _cut_into_parts(path, corpus, scan, loads_of) as slices_by_part:
-            extractor.load()
-            clear(path)
-            for folder in FOLDERS:
-                (path / folder).mkdir(exist_ok=True)
-            parts = [
-                _write_records(part_path(path, "records", number, request.file_format), request, slices)
-                for number, slices in enumerate(slices_by_part)
-            ]
-        skips = _publish_skips(skipped, path) if skipped.tell() else None
-    manifest = msgspec.structs.replace(scan.manifest(parts, corpus, part_rows), skipped_xxh3_128=skips)
-    publish_text(path / MANIFEST, to_text(manifest), path / DRAFTS)
-    return StoreFolder(path, manifest)
+    with ExitStack() as stack:
+        drafts, parts = {}, []
+        with (skips := stack.enter_context(storage.draft(skipped_name(number)))).open("wb") as skipped:
+            scan = CorpusScan(extractor, request, partial(_note, skipped), _last_block(after, first_part))
+            with _cut_into_parts(storage, corpus, scan, loads_of) as slices_by_part:
+                extractor.load()
+                for part, slices in enumerate(slices_by_part, first_part):
+                    name = part_name("records", part, request.file_format)
+                    drafts[name] = stack.enter_context(storage.draft(name))
+                    parts.append(_write_records(drafts[name], request, slices))
+        manifest = scan.manifest(parts, corpus, part_rows)
+        if manifest.skipped:
+            drafts = {skipped_name(number): skips} | drafts
+            manifest = msgspec.structs.replace(manifest, skipped_xxh3_128=checksum(skips))
+        if after:
+            after.require_current()
+            manifest = msgspec.structs.replace(manifest, follows=after.plans[-1].checksum)
+            if after.pending:
+                abandon_append(after)
+        elif overwrite or storage.is_local:
+            clear(storage)
+        if won := storage.create_text(plan_name(number), to_text(manifest)):
+            list(ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
+    return won
 
 
-def restore_skips(store: StoreFolder, corpus: Corpus, extractor: Extractor) -> None:
-    """Write a claimed store's skipped.jsonl again."""
-    with tempfile.TemporaryFile(dir=store.path / DRAFTS) as skipped:
-        for _ in CorpusScan(extractor, store.manifest, partial(_note, skipped)).read(corpus):
-            pass
-        _publish_skips(skipped, store.path)
-    if store.has_damaged_skips():
-        log.warning(
-            "%s does not come out as it was. Give the input under the same path as before.", store.path / SKIPPED
-        )
+def restore_skips(store: StoreFolder, number: int, corpus: Corpus, extractor: Extractor) -> None:
+    """Write the list of the records that one of a claimed store's plans skipped again."""
+    name, manifest = skipped_name(number), store.plans[number].manifest
+    with store.storage.draft(name) as draft:
+        with draft.open("wb") as skipped:
+            for _ in CorpusScan(extractor, manifest, partial(_note, skipped)).read(_corpus_of(store, number, corpus)):
+                pass
+        store.storage.put(name, draft)
+    if number in store.damaged_skips():
+        log.warning("%s does not come out as it was. Give the input under the same path as before.", store.path / name)
 
 
 def _note(file: IO[bytes], skipped: Skipped) -> None:
     file.write(json.dumps(msgspec.to_builtins(skipped)).encode() + b"\n")
 
 
-def _publish_skips(skipped: IO[bytes], path: Path) -> str:
-    """Returns their checksum."""
-    skipped.seek(0)
-    with publishing(path / SKIPPED, path / DRAFTS) as draft, draft.open("wb") as file:
-        shutil.copyfileobj(skipped, file)
-    return checksum(path / SKIPPED)
+def _last_block(store: StoreFolder | None, part: int) -> pa.RecordBatch | None:
+    """Before this part."""
+    return store.blocks(part - 1)[-1] if store and part else None
+
+
+def _corpus_of(store: StoreFolder, number: int, corpus: Corpus) -> Corpus:
+    """Those of the inputs that one plan was made from."""
+    manifest = store.plans[number].manifest
+    wanted = [file.sha256 for file in manifest.inputs]
+    own = corpus.only(lambda file: file.sha256 in wanted, manifest.first_record)
+    if [file.sha256 for file in own.inputs] != wanted:
+        raise InputError(
+            f"{store.path} has lost some of the records of {manifest.inputs[0].path}. "
+            f"Run the `layertap extract{' --append' * bool(number)}` that read it again."
+        )
+    return own
 
 
 def _characters_run(characters: Ints, rows: Ints, options: Options) -> Ints:
@@ -102,10 +134,12 @@ def _characters_run(characters: Ints, rows: Ints, options: Options) -> Ints:
     return np.asarray(characters + copies * np.minimum(characters, _TOKEN_CHARACTERS * options.max_length))
 
 
-def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, extractor: Extractor) -> None:
-    """Write some parts of a claimed store's records/ again, from the corpus that it was planned on."""
-    manifest = store.manifest
-    scan = CorpusScan(extractor, manifest, lambda skipped: None)
+def restore_records(
+    store: StoreFolder, number: int, lost: Collection[int], corpus: Corpus, extractor: Extractor
+) -> None:
+    """Write some parts of a claimed store's records/ again, from the corpus that their plan was made from."""
+    storage, manifest, first_part = store.storage, store.plans[number].manifest, store.parts_by_plan[number].start
+    scan = CorpusScan(extractor, manifest, lambda skipped: None, _last_block(store, first_part))
     sizes = np.array([part.records for part in manifest.parts])
     ends, seen = np.cumsum(sizes[:-1]), 0
 
@@ -115,26 +149,28 @@ def restore_records(store: StoreFolder, lost: Collection[int], corpus: Corpus, e
         numbers, seen = seen + np.arange(len(block)), seen + len(block)
         return np.asarray(1 / sizes[np.searchsorted(ends, numbers, "right")])
 
-    with _cut_into_parts(store.path, corpus, scan, loads_of) as slices_by_part:
-        for number, slices in enumerate(slices_by_part):
-            if number in lost:
-                _write_records(store.file("records", number), manifest, slices)
-    if still_lost := store.damaged_records(lost):
+    with _cut_into_parts(storage, _corpus_of(store, number, corpus), scan, loads_of) as slices_by_part:
+        for part, slices in enumerate(slices_by_part, first_part):
+            if part in lost:
+                with storage.draft(name := store.file("records", part)) as draft:
+                    if _write_records(draft, manifest, slices) == store.manifest.parts[part]:
+                        storage.put(name, draft)
+    if still_lost := store.damaged_records(sorted(lost)):
         raise InputError(
-            f"{store.file('records', still_lost[0])} is damaged, and does not come out the same again. "
+            f"{store.path / store.file('records', still_lost[0])} is damaged, and does not come out the same again. "
             "Give the input under the same path as before, or start again with --overwrite."
         )
 
 
 @contextmanager
 def _cut_into_parts(
-    path: Path, corpus: Corpus, scan: CorpusScan, loads_of: Callable[[pa.RecordBatch, Ints], Doubles]
+    storage: Storage, corpus: Corpus, scan: CorpusScan, loads_of: Callable[[pa.RecordBatch, Ints], Doubles]
 ) -> Iterator[Iterator[Iterator[Slice]]]:
     """Reads the whole corpus into a temporary file, as the schema and the cuts are not known before its end.
 
     Given a block and its records' rows, `loads_of` says what fraction of a part each record fills.
     """
-    with tempfile.TemporaryFile(dir=path / DRAFTS) as spool:
+    with tempfile.TemporaryFile(dir=storage.drafts) as spool:
         total = 0.0
         for block, rows in scan.read(corpus):
             loads = loads_of(block, rows)
@@ -180,5 +216,5 @@ def _write_records(file: Path, request: Request, slices: Iterator[Slice]) -> Par
             records, rows = records + len(block), rows + count
             yield block
 
-    checksum = publish_batches(file, request.file_format, blocks())
-    return Part(records, rows, checksum)
+    digest = write_batches(file, request.file_format, blocks())
+    return Part(records, rows, digest)

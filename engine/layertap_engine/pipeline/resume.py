@@ -1,9 +1,8 @@
 """When a run may go on with a store that is already there, and what it takes over from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
 from layertap_engine.corpus.corpus import Corpus
+from layertap_engine.storage.protocol import Storage
 from layertap_engine.store.claim import existing_store
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest, Request
@@ -31,19 +31,28 @@ def inherited(flags: ExtractFlags, manifest: Manifest) -> ExtractFlags:
     return flags.but(revision=flags.revision or manifest.model.revision, backend=backend)
 
 
-def matching_store(path: Path, request: Request, corpus: Corpus, placement: Placement) -> StoreFolder | None:
-    """The store at `path`, if there is one. It is refused unless it is what is asked for."""
-    if not (store := existing_store(path)):
-        return None
-    planned = store.manifest
-    places = {
-        "backend": (planned.backend, placement.backend),
-        "device": (planned.device, device_kind(placement.device)),
-    }
-    moved = [f"--{flag} {was} (now {now})" for flag, (was, now) in places.items() if now not in ("auto", was)]
-    if found := "; ".join([*_differences(planned, request, corpus), *moved]):
-        raise InputError(f"{path} holds a store made with {found}. Choose another -o, or add --overwrite.")
-    return store
+class Target(NamedTuple):
+    """What a run finds at its output."""
+
+    store: StoreFolder | None
+    parts: Sequence[int]
+    """Those that hold its inputs. If there are none yet, it has to plan."""
+    corpus: Corpus
+    """What it would plan."""
+
+
+def resumed_target(storage: Storage, request: Request, corpus: Corpus, placement: Placement) -> Target:
+    """A store that is there is refused unless it is what is asked for."""
+    if not (store := existing_store(storage)):
+        return Target(None, (), corpus)
+    planned = store.plans[0].manifest
+    others = list(_other_inputs(planned, corpus))
+    if found := [*differences(planned, request, placement), *others]:
+        remedy = "To add to it, give --append. Otherwise choose" if found == others else "Choose"
+        raise InputError(
+            f"{storage.path} holds a store made with {'; '.join(found)}. {remedy} another -o, or add --overwrite."
+        )
+    return Target(store, store.parts, corpus)
 
 
 def as_planned(extractor: Extractor, store: StoreFolder) -> Extractor:
@@ -71,15 +80,23 @@ def check_arithmetic(extractor: Extractor, store: StoreFolder) -> None:
         )
 
 
-def _differences(planned: Request, asked: Request, corpus: Corpus) -> Iterator[str]:
-    """In the user's terms."""
+def differences(planned: Manifest, asked: Request, placement: Placement) -> Iterator[str]:
+    """In the user's terms, but for the inputs."""
     if planned.model.hash != asked.model.hash:
         same_name = planned.model.name == asked.model.name
         yield "other weights, settings or hooks in the model" if same_name else f"--model {planned.model.name}"
     else:
         for (name, was), now in zip(planned.flags.items(), asked.flags.values(), strict=True):
             if was != now:
-                yield f"--{dashed(name)} {_shown(name, was):.60} (now {_shown(name, now):.60})"
+                yield f"--{dashed(name)} {shown(name, was):.60} (now {shown(name, now):.60})"
+    places = {
+        "backend": (planned.backend, placement.backend),
+        "device": (planned.device, device_kind(placement.device)),
+    }
+    yield from (f"--{flag} {was} (now {now})" for flag, (was, now) in places.items() if now not in ("auto", was))
+
+
+def _other_inputs(planned: Request, corpus: Corpus) -> Iterator[str]:
     before, after = planned.inputs, corpus.inputs
     if [file.sha256 for file in before] != [file.sha256 for file in after]:
         same_names = [file.path for file in before] == [file.path for file in after]
@@ -91,7 +108,7 @@ def _differences(planned: Request, asked: Request, corpus: Corpus) -> Iterator[s
         yield "other splits"
 
 
-def _shown(name: str, value: Any) -> str:
+def shown(name: str, value: Any) -> str:
     if isinstance(value, tuple):
         return format_layers(value) if name == "layers" else (" " if name == "where" else ",").join(value) or "unset"
     return "unset" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)

@@ -66,7 +66,7 @@ def _lane(
                 part = waiting.popleft()
             except IndexError:
                 return
-            if lock := lock_part(store.path, part):
+            if lock := lock_part(store.storage.drafts, part):
                 if store.marker(part):
                     discard(lock)
                 else:

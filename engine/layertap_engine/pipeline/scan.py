@@ -31,14 +31,23 @@ from .extractor import Extractor
 
 
 class CorpusScan:
-    def __init__(self, extractor: Extractor, request: Request, on_skip: Callable[[Skipped], object]) -> None:
+    def __init__(
+        self,
+        extractor: Extractor,
+        request: Request,
+        on_skip: Callable[[Skipped], object],
+        after: pa.RecordBatch | None = None,
+    ) -> None:
+        """If it goes on `after` a store's last block, it keeps that one's columns."""
         self._extractor, self._request, self._on_skip = extractor, request, on_skip
         self._rule = keeping_whole(request.options.word_rule, extractor.tokenizer.fed_tokens)
         self._filter = Filter(request.reading, self._rule)
         self._skipped, self._first_skipped = 0, ""
         # One digest for each quantity, so that the hash does not depend on where blocks are cut.
         self._digests: dict[str, hashlib._Hash] = {}
-        self.schema = BlockSchema()
+        self.schema, self._after = BlockSchema(), after
+        if after is not None:
+            self.schema.add(after)
 
     def read(self, corpus: Corpus) -> Iterator[tuple[pa.RecordBatch, Ints]]:
         """Each block, and the number of rows of each of its records."""
@@ -46,6 +55,10 @@ class CorpusScan:
         spans = SpanFinder(options.spans, self._rule) if options.spans else None
         records = self._filter.apply(corpus.records(self._skip if reading.on_error == "skip" else None, spans))
         for block in blocks_of(records, self._rule):
+            if self._after is not None and len(text_columns(block)) != len(text_columns(self._after)):
+                raise InputError(
+                    f"Of the store and {place_of(block, 0)}, only one has pairs of texts. Check --pair-column."
+                )
             self.schema.add(block)
             self._notice_masks(block)
             tokens = tokens_for_planning(block, tokenizer, options)
@@ -78,6 +91,8 @@ class CorpusScan:
             part_rows=part_rows,
             skipped=self._skipped,
             unmatched_words=self._filter.unmatched,
+            first_record=corpus.first_record,
+            next_record=corpus.next_record,
         )
 
     def _notice_masks(self, block: pa.RecordBatch) -> None:

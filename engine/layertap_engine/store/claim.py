@@ -7,51 +7,63 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from layertap_engine.system.errors import InputError, check_utf8, log
+from layertap_engine.storage.protocol import DRAFTS, Storage
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.publish import remove_drafts
-from .folder import FOLDERS, MANIFEST, PLANNING, SKIPPED, DamagedManifest, StoreFolder, has_parts, part_files
-from .locks import DRAFTS, discard, has_workers
+from .folder import StoreFolder
+from .layout import (
+    APPENDS,
+    FOLDERS,
+    LABELS,
+    MANIFEST,
+    PLANNING,
+    entries,
+    has_parts,
+    part_files,
+    plan_name,
+    skipped_name,
+)
+from .locks import discard, has_workers
+from .plans import DamagedManifest
 
 _LOCK = "layertap.lock"
 _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found"}
 
 
-def existing_store(path: Path, *, overwrite: bool = False) -> StoreFolder | None:
-    """The store at `path`, or None if a new one may go there. Anything else is refused."""
-    check_utf8("The store's path", path.absolute())
-    if not path.exists():
-        return None
-    if not path.is_dir():
+def existing_store(storage: Storage, *, overwrite: bool = False) -> StoreFolder | None:
+    """The store that is there, or None if a new one may go there. Anything else is refused."""
+    path, root = storage.path, storage.absolute
+    if isinstance(root, Path) and root.exists() and not root.is_dir():
         raise InputError(f"{path} is a file, and a store is a folder. Choose another -o.")
-    if (path / MANIFEST).exists() or has_parts(path):
+    if _is_planned(storage):
         with suppress(*[DamagedManifest] * overwrite):
-            return StoreFolder.open(path, remedy="Choose another -o.")
+            return StoreFolder.open(storage, remedy="Choose another -o.")
         return None
-    if (path / PLANNING).exists():
+    if storage.exists(PLANNING):
         return None
-    unused = _CLUTTER | ({DRAFTS} if (path / DRAFTS).is_dir() and not any((path / DRAFTS).iterdir()) else set())
-    if others := sorted(entry.name for entry in path.iterdir() if entry.name not in unused):
-        if (path / PLANNING).exists() or (path / MANIFEST).exists():  # another shard has moved on meanwhile
-            return existing_store(path)
+    only_ours = all(name.startswith(f"{DRAFTS}/layertap.") for name in storage.sizes(DRAFTS))
+    if others := sorted(storage.sizes().keys() - _CLUTTER - ({DRAFTS} if only_ours else set())):
+        if storage.exists(PLANNING) or storage.exists(MANIFEST):  # another shard has moved on meanwhile
+            return existing_store(storage)
         raise InputError(f"{path} is not a layertap store, and holds {others[0]}. Choose a new or empty folder for -o.")
     return None
 
 
 @contextmanager
-def claim(path: Path, *, shared: bool = False) -> Iterator[None]:
-    """Hold the writer's lock on a folder that `existing_store` has passed.
+def claim(storage: Storage, *, shared: bool = False) -> Iterator[None]:
+    """Hold the writer's lock on a folder that `existing_store` has passed. For a remote one, it binds this machine.
 
     A `shared` claim waits its turn, and leaves a planned store's workers be. Any other refuses to share.
     If the work fails before there is a manifest, the folder is left as it was found.
     """
-    drafts = path / DRAFTS
+    path, drafts = storage.path, storage.drafts
     created = [folder for folder in (drafts, *drafts.parents) if not folder.exists()]
     lock, busy = FileLock(drafts / _LOCK), f"Another process is writing {path}. Wait for it, or choose another -o."
     try:
         for attempt in count():
             drafts.mkdir(parents=True, exist_ok=True)
-            if not ((path / MANIFEST).exists() or has_parts(path)):
-                (path / PLANNING).touch()
+            if storage.is_local and not _is_planned(storage):
+                (drafts.parent / PLANNING).touch()
             with suppress(Timeout):
                 lock.acquire(timeout=2 if shared else 0)
                 break
@@ -63,27 +75,50 @@ def claim(path: Path, *, shared: bool = False) -> Iterator[None]:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Choose another -o.") from error
     try:
         if not shared:
-            if has_workers(path):
+            if has_workers(drafts):
                 raise InputError(busy)
             remove_drafts(drafts)
+        storage.check_writable()
         yield
     finally:
-        if not (planned := (path / MANIFEST).exists() or has_parts(path)):
-            clear(path)
-        (path / PLANNING).unlink(missing_ok=True)
-        if planned:
-            lock.release()
-        else:
+        if unused := storage.is_local and not _is_planned(storage):
+            clear(storage)
+        if storage.is_local:
+            storage.delete([PLANNING])
+        if unused:
             discard(lock)
-            for folder in (*(path / name for name in FOLDERS), drafts, *created):
+            for folder in (*(drafts.parent / name for name in FOLDERS), drafts, *created):
                 with suppress(OSError):
                     folder.rmdir()
+        else:
+            lock.release()
 
 
-def clear(path: Path) -> None:
-    """Delete the claimed store's own files, and nothing else in its folder."""
-    (path / PLANNING).touch()
-    (path / MANIFEST).unlink(missing_ok=True)
-    (path / SKIPPED).unlink(missing_ok=True)
-    for file in list(part_files(path)):
-        file.unlink()
+def clear(storage: Storage) -> None:
+    """Delete the claimed store's own files, and nothing else in its folder.
+
+    The plans go first, so that a worker on another machine can commit no more.
+    """
+    storage.create_text(PLANNING, "")
+    storage.delete([MANIFEST])
+    storage.delete([*entries(storage, APPENDS), *entries(storage, LABELS), skipped_name(0)])
+    _delete_parts(storage, 0)
+    if not storage.is_local:
+        storage.delete([PLANNING])
+
+
+def abandon_append(store: StoreFolder) -> None:
+    """Delete a claimed store's pending append. Its plan must outlast its parts, or they would pass for damage."""
+    _delete_parts(store.storage, len(store.parts))
+    store.storage.delete([skipped_name(len(store.plans))])
+    store.storage.delete([plan_name(len(store.plans))])
+    _delete_parts(store.storage, len(store.parts))  # what another machine's worker has added meanwhile
+
+
+def _delete_parts(storage: Storage, first: int) -> None:
+    for folder in FOLDERS:
+        storage.delete(part_files(storage, folder, first))
+
+
+def _is_planned(storage: Storage) -> bool:
+    return storage.exists(MANIFEST) or has_parts(storage)

@@ -1,4 +1,4 @@
-"""Write a part. Its files are drafted in tmp/, synced and renamed; its marker in done/ comes last, and commits it."""
+"""Commit a part or an append. Files are drafted, and then published whole. A marker comes last, and commits them."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -6,20 +6,20 @@ from typing import Any
 
 import pyarrow as pa
 
-from layertap_engine.config.choices import Format
 from layertap_engine.system.errors import LayertapError
-from layertap_engine.system.publish import checksum, publish_text, publishing
-from .folder import StoreFolder
-from .locks import DRAFTS
+from .layout import commit_name
 from .manifest import Marker, Written, to_text
+from .planned import PlannedStore
 from .summary import Summary, moments_to_arrow
 from .tables import write_batches
 
+_ATTEMPTS = 4
+
 
 def commit_part(
-    store: StoreFolder, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]], hardware: dict[str, object]
+    store: PlannedStore, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]], hardware: dict[str, object]
 ) -> None:
-    manifest, planned = store.manifest, store.manifest.parts[part]
+    storage, manifest, planned = store.storage, store.manifest, store.manifest.parts[part]
     summary = Summary.empty(manifest.columns)
 
     def rows() -> Iterator[pa.RecordBatch]:
@@ -34,17 +34,57 @@ def commit_part(
                 "The tokenizer library may have changed: extract again with --overwrite."
             )
 
-    store.file("done", part).unlink(missing_ok=True)
-    checksums: dict[Any, str] = {
-        "rows": publish_batches(store.file("rows", part), manifest.file_format, rows()),
-        "stats": publish_batches(store.file("stats", part), "arrow", [moments_to_arrow(summary.moments)]),
-        "records": checksum(store.file("records", part)),
-    }
-    files = {name: Written(store.file(name, part).stat().st_size, digest) for name, digest in checksums.items()}
-    publish_text(store.file("done", part), to_text(Marker(dict(summary.counts), files, hardware)), store.path / DRAFTS)
+    names = {folder: store.file(folder, part) for folder in ("rows", "stats", "records")}
+    with storage.draft(names["rows"]) as vectors, storage.draft(names["stats"]) as stats:
+        checksum = write_batches(vectors, manifest.file_format, rows())
+        files: dict[Any, Written] = {"rows": Written(vectors.stat().st_size, checksum)}
+        checksum = write_batches(stats, "arrow", [moments_to_arrow(summary.moments)])
+        files["stats"] = Written(stats.stat().st_size, checksum)
+        if store.damaged_records([part]):
+            store.require_current()
+            raise LayertapError(f"{store.path / names['records']} has changed. Run the command again, to repair it.")
+        files["records"] = Written(storage.size(names["records"]) or 0, planned.records_xxh3_128)
+        marker = to_text(Marker(dict(summary.counts), files, hardware))
+        _publish(store, part, {names["rows"]: vectors, names["stats"]: stats}, marker)
 
 
-def publish_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBatch]) -> str:
-    """Returns the file's checksum."""
-    with publishing(path, path.parents[1] / DRAFTS) as draft:
-        return write_batches(draft, file_format, batches)
+def _publish(store: PlannedStore, part: int, drafts: dict[str, Path], marker: str) -> None:
+    """Without locks, another machine may be on the same part, and its bytes may differ in their rounding.
+
+    Whoever finds a marker that is not its own checks the files against it, since it may have replaced one of them.
+    """
+    storage, done = store.storage, store.file("done", part)
+    if storage.exists(done) and not store.marker(part):
+        store.require_current()
+        storage.delete([done])
+    for _ in range(_ATTEMPTS):
+        if all(_place(store, part, name, draft) for name, draft in drafts.items()):
+            store.require_current()
+            if storage.create_text(done, marker):
+                return
+        if storage.exists(done) and not store.damaged_parts([part]):
+            return
+        store.require_current()
+        storage.delete([done])
+    raise LayertapError(f"Another process keeps writing part {part} of {store.path}. Run each shard only once.")
+
+
+def _place(store: PlannedStore, part: int, name: str, draft: Path) -> bool:
+    """False if the part has been committed meanwhile. A file that has no marker was left by a killed worker."""
+    try:
+        store.storage.create(name, draft)
+    except FileExistsError:
+        store.require_current()
+        if store.marker(part):
+            return False
+        store.storage.put(name, draft)
+    return True
+
+
+def commit_append(store: PlannedStore) -> bool:
+    """Show its pending append to readers, if every part is there. Returns whether they are."""
+    if store.missing_parts(store.parts_by_plan[-1]):
+        return False
+    store.require_current()
+    store.storage.create_text(commit_name(len(store.plans) - 1), store.plans[-1].checksum + "\n")
+    return True

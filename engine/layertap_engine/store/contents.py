@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from layertap_engine.corpus.corpus import Skipped
-from layertap_kernels.arrays import Stored
+from layertap_engine.storage.locations import Location
 from layertap_kernels.moments import Moments
 from .manifest import Manifest
 from .summary import Summary
-from .tables import to_matrix
+from .tables import to_numbers
 
 Parts = Sequence[int] | None
-"""Some, or all."""
+"""Some, in order, or all."""
+ALL_ROWS = slice(None)
 
 
 @dataclass(frozen=True)
@@ -30,22 +31,35 @@ class Piece:
 
 class Contents(Protocol):
     @property
-    def path(self) -> Path | None: ...
+    def path(self) -> Location | None: ...
+
+    @property
+    def name(self) -> str:
+        """For messages."""
 
     @property
     def manifest(self) -> Manifest: ...
 
-    def columns(self) -> list[str]:
-        """The names of the rows' columns."""
+    @property
+    def schema(self) -> pa.Schema:
+        """Of the rows."""
+
+    @property
+    def next_record(self) -> int:
+        """The number that a record after the last would have."""
+
+    @property
+    def requests(self) -> int:
+        """How many reads to have under way at once. More than one says that it is remote."""
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
-        """In corpus order. `mapped` spares a copy, for batches that the caller will not keep."""
+        """A batch for each piece. `mapped` spares a copy, for batches that the caller will not keep."""
 
-    def pieces(self) -> list[Piece]:
-        """In corpus order."""
+    def pieces(self, parts: Parts = None) -> Iterator[Piece]:
+        """In corpus order. Each part has at least one, though it may be empty."""
 
-    def matrices(self, piece: Piece, columns: Sequence[str]) -> list[Stored]:
-        """Some vector columns, read-only, and mapped where they can be."""
+    def arrays(self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
+        """Some of the vector columns and `n_tokens`, read-only, and mapped where they can be."""
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]: ...
 
@@ -55,6 +69,9 @@ class Contents(Protocol):
 
     def skipped(self) -> list[Skipped]: ...
 
+    def require_intact(self) -> None:
+        """Checks every file's checksum."""
+
 
 @dataclass(frozen=True)
 class MemoryContents:
@@ -63,18 +80,25 @@ class MemoryContents:
     batches: list[pa.RecordBatch]
     summary: Summary
     path: None = None
+    name: str = "The store"
+    requests: int = 1
 
-    def columns(self) -> list[str]:
-        return list(self.batches[0].schema.names)
+    @property
+    def schema(self) -> pa.Schema:
+        return self.batches[0].schema
+
+    @property
+    def next_record(self) -> int:
+        return self.manifest.next_record or self.manifest.parts[0].records
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         return (batch.select(columns) for batch in self.batches)
 
-    def pieces(self) -> list[Piece]:
-        return [Piece(0, number, len(batch)) for number, batch in enumerate(self.batches)]
+    def pieces(self, parts: Parts = None) -> Iterator[Piece]:
+        return (Piece(0, number, len(batch)) for number, batch in enumerate(self.batches))
 
-    def matrices(self, piece: Piece, columns: Sequence[str]) -> list[Stored]:
-        return [to_matrix(self.batches[piece.number][name]) for name in columns]
+    def arrays(self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
+        return [to_numbers(self.batches[piece.number][name])[rows] for name in columns]
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         return iter(self.blocks)
@@ -87,3 +111,6 @@ class MemoryContents:
 
     def skipped(self) -> list[Skipped]:
         return []
+
+    def require_intact(self) -> None:
+        """It has no files."""

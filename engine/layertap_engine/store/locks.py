@@ -1,7 +1,8 @@
 """Let many workers fill one store. Every lock is the operating system's, so it dies with its process.
 
 One process at a time may plan or replace a store: see `claim`. A worker that does not hold that claim shows that it is
-alive by a lock of its own, and every worker locks each part while it computes it.
+alive by a lock of its own, and every worker locks each part while it computes it. They lie among the
+store's `drafts`, so those of a remote store bind one machine's processes only.
 """
 
 import uuid
@@ -13,13 +14,12 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from layertap_engine.system.publish import remove_drafts
 
-DRAFTS = "tmp"
-
 
 @contextmanager
-def working(path: Path) -> Iterator[None]:
+def working(drafts: Path) -> Iterator[None]:
     """Keep the store from being claimed. Enter this under a claim, whether one's own or a parent's."""
-    lock = FileLock(path / DRAFTS / f"worker-{uuid.uuid4().hex[:12]}.lock", thread_local=False)
+    drafts.mkdir(exist_ok=True)
+    lock = FileLock(drafts / f"worker-{uuid.uuid4().hex[:12]}.lock", thread_local=False)
     lock.acquire()
     try:
         yield
@@ -27,10 +27,10 @@ def working(path: Path) -> Iterator[None]:
         discard(lock)
 
 
-def has_workers(path: Path) -> bool:
+def has_workers(drafts: Path) -> bool:
     """Under the claim. Clears away the locks of the dead."""
     alive = False
-    for file in (*(path / DRAFTS).glob("worker-*.lock"), *(path / DRAFTS).glob("part-*.lock")):
+    for file in (*drafts.glob("worker-*.lock"), *drafts.glob("part-*.lock")):
         if lock := _try(file):
             discard(lock)
         else:
@@ -38,10 +38,10 @@ def has_workers(path: Path) -> bool:
     return alive
 
 
-def lock_part(path: Path, part: int) -> BaseFileLock | None:
+def lock_part(drafts: Path, part: int) -> BaseFileLock | None:
     """None if another worker has the part. Any thread may `discard` the lock."""
-    if lock := _try(path / DRAFTS / f"part-{part:08d}.lock"):
-        remove_drafts(path / DRAFTS, f"part-{part:08d}.")
+    if lock := _try(drafts / f"part-{part:08d}.lock"):
+        remove_drafts(drafts, f"part-{part:08d}.")
     return lock
 
 

@@ -1,6 +1,7 @@
 """The store's JSON files, as types. Reading one checks it against them."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,6 +15,8 @@ from layertap_engine.models.model import ModelCard
 FORMAT_VERSION = 2
 CHECKSUM = "xxh3_128"
 """The key under which a manifest holds the checksum of its other fields."""
+JOINER = "+"
+"""In a `rows_hash` of several. Such a one may differ from another's, though the rows are the same."""
 
 
 class Request(Recorded, frozen=True, kw_only=True):
@@ -49,7 +52,7 @@ class Part(Recorded, frozen=True):
 
 
 class Manifest(Request, frozen=True, kw_only=True):
-    """What a store is planned to hold. It is written once, before any vector, and never changes."""
+    """What a store, or an append to it, is planned to hold. It is written before any vector, and never changes."""
 
     backend: BackendName
     error: tuple[float, ...] | None
@@ -71,10 +74,36 @@ class Manifest(Request, frozen=True, kw_only=True):
     """Of the whole store, markers too."""
     skipped_xxh3_128: str | None = None
     """Of skipped.jsonl, if there is one. Format 1 has none."""
+    first_record: Count = 0
+    next_record: Count | None = None
+    """The number after its input's last record, whether that was kept or not. Format 1 has none."""
+    follows: str | None = None
+    """For an append, the checksum of the plan before it."""
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+
+def merged(manifests: Sequence[Manifest]) -> Manifest:
+    """One that stands for several, whose parts follow each other. How it was asked for is as in the first."""
+    first, last = manifests[0], manifests[-1]
+    if len(manifests) == 1:
+        return first
+    errors = [one.error for one in manifests if one.error]
+    return msgspec.structs.replace(
+        first,
+        inputs=tuple(file for one in manifests for file in one.inputs),
+        parts=tuple(part for one in manifests for part in one.parts),
+        error=tuple(map(max, zip(*errors, strict=True))) or None,
+        blank_lines=sum(one.blank_lines for one in manifests),
+        skipped=sum(one.skipped for one in manifests),
+        rows_hash=JOINER.join(one.rows_hash for one in manifests),
+        unmatched_words=tuple(
+            sorted(set(first.unmatched_words).intersection(*(one.unmatched_words for one in manifests)))
+        ),
+        next_record=last.next_record,
+    )
 
 
 class Written(Recorded, frozen=True):
@@ -88,6 +117,17 @@ class Marker(Recorded, frozen=True):
     counts: dict[str, Count]
     files: Annotated[dict[Literal["rows", "stats", "records"], Written], msgspec.Meta(min_length=3)]
     hardware: dict[str, Any]
+
+
+class LabelEntry(Recorded, frozen=True):
+    """Commits a file of labels, which has a batch for each of the store's first `parts`."""
+
+    xxh3_128: str
+    """Of the file, which is named after it."""
+    columns: tuple[str, ...]
+    parts: Count
+    follows: str
+    """The checksum of the store's last plan at the time."""
 
 
 def to_text(recorded: Recorded) -> str:

@@ -1,15 +1,16 @@
-"""Stream record batches to and from Arrow and Parquet files. The suffix decides which."""
+"""Write record batches to Arrow and Parquet files, and turn their columns into arrays and back."""
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from layertap_engine.config.choices import Format
+from layertap_engine.corpus.values import convert
 from layertap_engine.system.publish import SummingFile
 from layertap_kernels.arrays import Stored
 
@@ -29,58 +30,16 @@ def write_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBa
     return sink.checksum()
 
 
-def read_schema(path: Path) -> pa.Schema:
-    if path.suffix == ".parquet":
-        import pyarrow.parquet as pq
-
-        return pq.read_schema(path)
-    with pa.OSFile(str(path)) as file:
-        return pa.ipc.open_file(file).schema
-
-
-def read_batches(path: Path, columns: Sequence[str] | None = None, *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
-    """Reads no bytes of the other columns. A `mapped` Arrow file is not copied, and stays open while in use."""
-    if path.suffix == ".parquet":
-        import pyarrow.parquet as pq
-
-        with pq.ParquetFile(path) as parquet:
-            for group in range(parquet.num_row_groups):
-                table = parquet.read_row_group(group, columns).combine_chunks()
-                yield from table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)]
-        return
-    # Arrow can also read chosen fields, but sets aside memory for all the others each time.
-    with pa.memory_map(str(path)) as file:
+def read_batches(file: bytes) -> list[pa.RecordBatch]:
+    """Of a whole Arrow or Parquet file."""
+    if not file.startswith(b"PAR1"):
         reader = pa.ipc.open_file(file)
-        for number in range(reader.num_record_batches):
-            batch = reader.get_batch(number) if columns is None else reader.get_batch(number).select(columns)
-            yield batch if mapped else pa.concat_batches([batch])  # a copy
+        return list(map(reader.get_batch, range(reader.num_record_batches)))
+    import pyarrow.parquet as pq
 
-
-class MatrixReader:
-    """Reads the vector columns of one of the batches that `read_batches` yields. It must not be empty.
-
-    Parsing an Arrow file's metadata costs more than reading a few hundred rows, so the columns' places are remembered.
-    """
-
-    def __init__(self) -> None:
-        self._places: dict[tuple[Path, int, str], tuple[int, tuple[int, ...], np.dtype[Any]]] = {}
-
-    def read(self, path: Path, number: int, columns: Sequence[str]) -> list[Stored]:
-        if path.suffix == ".parquet":
-            import pyarrow.parquet as pq
-
-            with pq.ParquetFile(path) as parquet:
-                table = parquet.read_row_group(number, list(dict.fromkeys(columns)), use_threads=False)
-            return [to_matrix(table[name].combine_chunks()) for name in columns]
-        with pa.memory_map(str(path)) as file:
-            whole = file.read_buffer()
-        if unknown := [name for name in columns if (path, number, name) not in self._places]:
-            batch = pa.ipc.open_file(whole).get_batch(number)
-            for name in unknown:
-                matrix = to_matrix(batch[name])
-                self._places[path, number, name] = matrix.ctypes.data - whole.address, matrix.shape, matrix.dtype
-        places = (self._places[path, number, name] for name in columns)
-        return [np.frombuffer(whole, dtype, math.prod(shape), offset).reshape(shape) for offset, shape, dtype in places]
+    parquet = pq.ParquetFile(pa.BufferReader(file))
+    tables = (parquet.read_row_group(group).combine_chunks() for group in range(parquet.num_row_groups))
+    return [batch for table in tables for batch in table.to_batches()]
 
 
 def to_column(vectors: Stored) -> pa.Array:
@@ -92,6 +51,36 @@ def to_column(vectors: Stored) -> pa.Array:
 def to_matrix(column: pa.Array) -> Stored:
     """A `fixed_size_list` column as a read-only matrix, without a copy."""
     return np.asarray(column.flatten().to_numpy()).reshape(len(column), column.type.list_size)
+
+
+def to_numbers(column: pa.Array) -> NDArray[Any]:
+    """The same for a column of either vectors or numbers."""
+    return to_matrix(column) if pa.types.is_fixed_size_list(column.type) else np.asarray(column)
+
+
+def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """With nulls for the columns that it lacks, and with types that have been widened since it was written."""
+    if batch.schema == schema:
+        return batch
+    own = batch.schema.names
+    columns = [
+        convert(batch[one.name], one.type) if one.name in own else pa.nulls(len(batch), one.type) for one in schema
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def recut(batches: Iterable[pa.RecordBatch], lengths: Iterable[int]) -> Iterator[pa.RecordBatch]:
+    """The same rows, in batches of these lengths. There must be at least one batch, though it may be empty."""
+    batches = iter(batches)
+    rest = next(batches)
+    for length in lengths:
+        taken = [rest]
+        while sum(map(len, taken)) < length:
+            taken.append(next(batches))
+        filled = list(filter(len, taken)) or taken
+        whole = filled[0] if len(filled) == 1 else pa.concat_batches(filled)
+        rest = whole[length:]
+        yield whole[:length]
 
 
 def _writer(file: SummingFile, file_format: Format, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:

@@ -14,27 +14,35 @@ _STRETCH, _WRITE_BACK = 2 << 20, 4 << 20
 
 
 @contextmanager
-def publishing(path: Path, drafts: Path | None = None) -> Iterator[Path]:
-    """Yield a draft's path to write to. If all goes well, the draft is synced and renamed to `path`.
-
-    The draft lies in `drafts` if that is on the same file system, and otherwise beside `path`.
-    """
+def drafting(path: Path, drafts: Path | None = None) -> Iterator[Path]:
+    """Yield a draft's path to write to: in `drafts` if that is on the same file system, and otherwise beside `path`."""
     path.parent.mkdir(exist_ok=True)
     if drafts is None or drafts.stat().st_dev != path.parent.stat().st_dev:
         drafts = path.parent
     draft = drafts / f"{path.name}.{uuid.uuid4().hex[:12]}.tmp"
     try:
         yield draft
-        _sync(draft, os.O_RDWR)
-        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def publish(draft: Path, path: Path) -> None:
+    _sync(draft, os.O_RDWR)
+    draft.replace(path)
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         _sync(path.parent, os.O_RDONLY)
 
 
-def publish_text(path: Path, text: str, drafts: Path | None = None) -> None:
-    with publishing(path, drafts) as draft:
+@contextmanager
+def publishing(path: Path) -> Iterator[Path]:
+    """Yield a draft's path to write to. If all goes well, the draft becomes `path`."""
+    with drafting(path) as draft:
+        yield draft
+        publish(draft, path)
+
+
+def publish_text(path: Path, text: str) -> None:
+    with publishing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 

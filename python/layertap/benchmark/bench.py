@@ -27,7 +27,9 @@ from layertap_engine.models.network import Network
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.plan import plan_store
 from layertap_engine.pipeline.run import run_parts
+from layertap_engine.storage.choose import storage_at
 from layertap_engine.store.claim import claim
+from layertap_engine.store.folder import StoreFolder
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import gpu_name, parse_device, require_cuda_torch
 from layertap_engine.system.hardware import processor_name
@@ -195,8 +197,9 @@ def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
 
 def extract_with(extractor: Extractor, file: Path, path: Path) -> int:
     """What `extract` does to make a new store, once its model is loaded. Returns how many rows it has."""
-    with open_corpus(file, CorpusFlags(input_format="text")) as corpus, claim(path):
-        store = plan_store(path, corpus, extractor, extractor.request(Reading()), None)
+    with open_corpus(file, CorpusFlags(input_format="text")) as corpus, claim(storage := storage_at(path)):
+        plan_store(storage, corpus, extractor, extractor.request(Reading()), None)
+        store = StoreFolder.open(storage)
         run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
     return store.manifest.rows
 

@@ -1,6 +1,5 @@
 """The `attention` command."""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -8,12 +7,13 @@ import click
 import layertap
 from layertap.studies.attention.flags import AttentionFlags
 from layertap_engine.config.ablations import ablated_name
+from layertap_engine.storage.locations import locate
 from .flags import command
 from .show import decimal, show_json, table
 
 
 @command(AttentionFlags)
-@click.argument("inputs", nargs=-1, required=True, type=Path, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, required=True, type=locate, metavar="INPUT...")
 def attention(as_json: bool, **options: Any) -> None:
     """Measure what every head attends to, without storing the maps.
 

@@ -1,7 +1,6 @@
 """The `extract` and `info` commands, which both end by describing a store."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any, cast
 
 import click
@@ -12,13 +11,14 @@ from layertap_engine.config.ablations import SEEDED
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
 from layertap_engine.config.options import without_unused
+from layertap_engine.storage.locations import locate
 from .flags import command
 from .show import show_json, table
 from .startup import load_engine
 
 
 @command(ExtractFlags)
-@click.argument("inputs", nargs=-1, required=True, type=Path, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, required=True, type=locate, metavar="INPUT...")
 def extract(as_json: bool, **options: Any) -> None:
     """Run a model over a corpus, and store its hidden states.
 
@@ -27,7 +27,9 @@ def extract(as_json: bool, **options: Any) -> None:
     same command again to finish the store.
     """
     load_engine()
-    (show_json if as_json else _show)(layertap.info(layertap.extract(**options)))
+    source = click.get_current_context().get_parameter_source
+    typed = {name: value for name, value in options.items() if source(name) != click.core.ParameterSource.DEFAULT}
+    (show_json if as_json else _show)(layertap.info(layertap.extract(**typed)))
 
 
 @command(InfoFlags)
@@ -37,7 +39,7 @@ def info(as_json: bool, **options: Any) -> None:
 
     With --verify, it exits with 1 if anything is damaged or missing. So does --audit, if the error is over the limit.
     """
-    from layertap_engine.store.folder import DamagedManifest
+    from layertap_engine.store.plans import DamagedManifest
 
     try:
         result = layertap.info(**options)

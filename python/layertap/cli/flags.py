@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, get_args
 
 import click
 
 from layertap_engine.config.declare import Flag, Flags, dashed
+from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import log
 
 
@@ -35,7 +35,7 @@ class _Corpus(_Once):
         return values
 
     def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
-        return list(map(Path, value)) if isinstance(value, list) else super().type_cast_value(ctx, value)
+        return list(map(locate, value)) if isinstance(value, list) else super().type_cast_value(ctx, value)
 
 
 def command(flags: type[Flags], name: str | None = None) -> Callable[[Callable[..., Any]], click.Command]:

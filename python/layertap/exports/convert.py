@@ -11,7 +11,7 @@ from layertap_engine.config.choices import DType, PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
-from layertap_engine.store.folder import StoreFolder
+from layertap_engine.storage.locations import locate_output
 from layertap_engine.system.errors import InputError, log
 from .arrays import write_npz, write_table
 from .bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
@@ -37,14 +37,14 @@ def convert(
     seed: int = ConvertFlags.seed,
     overwrite: bool = ConvertFlags.overwrite,
     quiet: bool = ConvertFlags.quiet,
-) -> Path:
+) -> Path | str:
     """Write a store in another tool's format, in bounded memory.
 
     Returns `output`, which is one file, or for the projector a folder. It appears whole, or not at all.
     """
     flags = ConvertFlags.of(locals())
     combine, dtype = flags.combine, flags.dtype
-    view, path = view_of(store, where), Path(output).expanduser()
+    view, path = view_of(store, where), locate_output(output)
     by_site = {at_site.site: chosen for at_site, chosen in view.by_site(sites, layers)}
     if len(by_site) > 1 and to in ("neurox", "bert-jsonl"):
         raise InputError(f"--to {to} holds one stack of layers. Choose one of --sites {','.join(by_site)}.")
@@ -64,8 +64,7 @@ def convert(
         check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
     if not len(view):
         raise InputError(f"{view.name} has no rows to export. Check --where.")
-    if isinstance(view.contents, StoreFolder):
-        view.contents.require_intact()
+    view.contents.require_intact()
 
     columns = {}
     for site, chosen in by_site.items():

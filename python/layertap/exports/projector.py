@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from layertap.output.files import check_output, writing
+from layertap.output.files import check_output, names_in, writing
 from layertap.views.view import View
 from layertap_engine.config.taps import SITES
+from layertap_engine.storage.choose import storage_at
+from layertap_engine.storage.locations import Location
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.decimals import decimal_rows
 from .labels import Labels
@@ -23,12 +25,12 @@ _HIDDEN = {"text", "start", "end", "segment", "n_tokens", "source", "line"}
 _BREAKS = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 
 
-def check_folder(folder: Path, *, overwrite: bool) -> None:
-    if folder.exists() and not folder.is_dir():
+def check_folder(folder: Location, *, overwrite: bool) -> None:
+    if isinstance(folder, Path) and folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and --to projector writes a folder. Choose another -o.")
     check_output(folder / METADATA, "-o", overwrite=overwrite)
     if (earlier := _earlier_files(folder)) and not overwrite:
-        raise InputError(f"{earlier[0]} exists. Choose another -o, or replace it with --overwrite.")
+        raise InputError(f"{folder / earlier[0]} exists. Choose another -o, or replace it with --overwrite.")
 
 
 def points_of(view: View, seed: int) -> View:
@@ -41,7 +43,7 @@ def points_of(view: View, seed: int) -> View:
     return whole.only(rows)
 
 
-def write_projector(selected: Selected, folder: Path) -> None:
+def write_projector(selected: Selected, folder: Location) -> None:
     view, alone = selected.view, len(selected.columns) == 1
     files = {name: "vectors.tsv" if alone else f"vectors_{name}.tsv" for name in selected.columns}
     labels = Labels(view, (), longest=1024)
@@ -61,12 +63,11 @@ def write_projector(selected: Selected, folder: Path) -> None:
                 for name, file in files.items()
             )
         )
-        for earlier in _earlier_files(folder):  # old vectors must never meet new labels
-            earlier.unlink()
+        storage_at(folder).delete(_earlier_files(folder))  # old vectors must never meet new labels
 
 
-def _earlier_files(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob("*") if _OWN.fullmatch(file.name))
+def _earlier_files(folder: Location) -> list[str]:
+    return list(filter(_OWN.fullmatch, names_in(folder)))
 
 
 def _line(values: Iterable[object]) -> str:

@@ -61,7 +61,8 @@ class Gatherer:
         self._pieces = view.whole.pieces
         self._starts = offsets_of([piece.rows for piece in self._pieces])
         self._open: dict[int, list[Stored]] = {}
-        mapped = view.contents.manifest.file_format == "arrow"  # Parquet is decoded, so it takes memory
+        # What is decoded or fetched takes memory.
+        mapped = view.contents.manifest.file_format == "arrow" and view.contents.requests == 1
         columns = sum(view.contents.manifest.columns.values()) if mapped else view.width * len(layers)
         budget = _SCATTERED_BYTES if scattered else _KEPT_BYTES
         fitting = budget // (4 * columns * max(1, *(piece.rows for piece in self._pieces)))
@@ -117,7 +118,7 @@ class Gatherer:
 
     def _layers_of(self, piece: int) -> list[Stored]:
         if (layers := self._open.pop(piece, None)) is None:
-            layers = self.view.contents.matrices(self._pieces[piece], list(map(self.view.column, self.layers)))
+            layers = self.view.contents.arrays(self._pieces[piece], list(map(self.view.column, self.layers)))
         self._open[piece] = layers
         for stale in list(self._open)[: -self._keep] if len(self._open) > self._keep else ():
             self._open.pop(stale, None)

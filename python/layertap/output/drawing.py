@@ -3,11 +3,11 @@
 import math
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from layertap_engine.storage.locations import Location
 from layertap_engine.system.extras import require
 from .charts import PALETTE, Dots, Heatmap, Lines, Sheet
 from .files import writing
@@ -21,7 +21,7 @@ def figure_class() -> Any:
     return require("matplotlib.figure", "This draws a figure", "plot").Figure
 
 
-def draw(sheet: Sheet, path: Path) -> None:
+def draw(sheet: Sheet, path: Location) -> None:
     count = len(sheet.charts)
     columns = 2 if count == 4 else min(3, count)
     rows, settings = math.ceil(count / columns), {"text.parse_math": False, "text.usetex": False}

@@ -22,6 +22,8 @@ from layertap.studies.probe.results import Probe, StructuralProbe
 from layertap.studies.probe.sheet import probe_sheet, structure_sheet
 from layertap.studies.senses.results import Senses
 from layertap.studies.senses.sheet import senses_sheet
+from layertap_engine.storage.choose import storage_at
+from layertap_engine.storage.locations import locate_output
 from layertap_engine.system.errors import InputError, first_line
 
 SHEETS: dict[type, Callable[[Any], Sheet]] = {
@@ -44,10 +46,13 @@ def sheet_of(result: object) -> Sheet:
 
 def load_result(name: str) -> object:
     remedy = "Give --results a file that another command saved with -o, or printed with --json."
+    place = locate_output(name)
     try:
-        fields = json.loads(Path(name).expanduser().read_bytes())
+        fields = json.loads(
+            place.read_bytes() if isinstance(place, Path) else storage_at(place.parent).read(place.name)
+        )
     except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}. {remedy}") from error
+        raise InputError(f"Cannot read {name}: {error.strerror or 'there is no such file'}. {remedy}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON. {remedy}") from error
     version = fields.get("format", 1) if isinstance(fields, dict) else None

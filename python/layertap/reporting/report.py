@@ -23,6 +23,7 @@ from layertap_engine.config.choices import Match, PathLike, Where, as_list
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites, place_name
+from layertap_engine.storage.locations import Location, locate_output
 from layertap_engine.system.errors import InputError
 from .flags import ReportFlags
 from .page import plotly_script, render_page
@@ -52,7 +53,7 @@ def report(
     threads: int | None = ReportFlags.threads,
     overwrite: bool = ReportFlags.overwrite,
     quiet: bool = ReportFlags.quiet,
-) -> Path:
+) -> Path | str:
     """Write one HTML page that works offline, and return its path. `results` also takes what functions returned."""
     flags = ReportFlags.of(locals())
     path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), flags.seed
@@ -110,7 +111,9 @@ def report(
     )
 
 
-def _write(path: Path, data: Mapping[str, object], drawn: Sequence[Sheet], names: Sequence[Sequence[Path]]) -> Path:
+def _write(
+    path: Location, data: Mapping[str, object], drawn: Sequence[Sheet], names: Sequence[Sequence[Location]]
+) -> Location:
     """The page, and the figures that have `names`."""
     with writing(path) as draft:
         draft.write_bytes(render_page({"palette": PALETTE, **data}).encode())
@@ -139,7 +142,7 @@ def _saved_geometry(
     return next((one for one in whole if {*transforms} <= one.transformed.keys()), None)
 
 
-def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: bool) -> list[list[Path]]:
+def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: bool) -> list[list[Location]]:
     """The files of each figure."""
     if folder is None:
         return []
@@ -148,7 +151,10 @@ def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: 
         "-".join([f"{place:02}", *re.findall(r"\w+", title.lower()[:50])]) for place, title in enumerate(titles, 1)
     ]
     return [
-        [check_output(Path(folder, stem + suffix), "--figures", overwrite=overwrite) for suffix in _FIGURE_FORMATS]
+        [
+            check_output(locate_output(folder) / (stem + suffix), "--figures", overwrite=overwrite)
+            for suffix in _FIGURE_FORMATS
+        ]
         for stem in stems
     ]
 

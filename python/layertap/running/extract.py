@@ -78,6 +78,7 @@ def extract(
     format: Format = ExtractFlags.format,
     no_vectors: bool = ExtractFlags.no_vectors,
     overwrite: bool = ExtractFlags.overwrite,
+    append: bool = ExtractFlags.append,
     device: Device = ExtractFlags.device,
     backend: BackendName = ExtractFlags.backend,
     threads: int | None = ExtractFlags.threads,
@@ -100,6 +101,7 @@ def extract(
 
     If `output` already holds a store of the same inputs, model and options, only its missing or damaged parts are
     computed. After `plan` or one `shard`, the store may be unfinished: `info` describes it, but it cannot be read.
+    With `append`, the keywords that are left out are the store's own.
     """
     flags = ExtractFlags.of(locals())
     filters = (

@@ -1,14 +1,15 @@
 """`layertap.info`."""
 
 from dataclasses import dataclass, fields
-from pathlib import Path
 
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.config.options import Mix
 from layertap_engine.pipeline.audit import Audit as Audit, audit_store
+from layertap_engine.storage.choose import storage_at
 from layertap_engine.store.contents import Contents
-from layertap_engine.store.folder import SKIPPED, StoreFolder, part_files
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.layout import FOLDERS, part_files, skipped_name
 from layertap_engine.system.errors import InputError
 from .flags import InfoFlags
 from .store import Store, view_of
@@ -84,17 +85,15 @@ def info(
     """What a store holds, and how it was made. It need not be finished."""
     if model and not audit:
         raise InputError("--model is for running --audit. Add that, or leave this out.")
-    contents: Contents = (
-        view_of(store).contents if isinstance(store, Store) else StoreFolder.open(Path(store).expanduser())
-    )
+    contents: Contents = view_of(store).contents if isinstance(store, Store) else StoreFolder.open(storage_at(store))
     manifest = contents.manifest
-    missing, damaged, files, size = [], [], [], 0
+    missing, damaged, files, size, typical = [], [], [], 0, 0
     if isinstance(contents, StoreFolder):
-        missing = contents.missing_parts()
+        missing, typical = contents.missing_parts(), contents.parts_by_plan[-1][0]
         if verify:
             damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
-            files = [SKIPPED] * contents.has_damaged_skips()
-        size = sum(file.stat().st_size for file in part_files(contents.path))
+            files = list(map(skipped_name, contents.damaged_skips()))
+        size = sum(sum(part_files(contents.storage, folder).values()) for folder in FOLDERS)
     counts, vectors = contents.counts(), manifest.columns
     counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
     return Info(
@@ -109,7 +108,9 @@ def info(
         rows=manifest.rows,
         layers=manifest.options.layers,
         width=next(iter(vectors.values())),
-        columns=() if 0 in missing + damaged else tuple(name for name in contents.columns() if name not in vectors),
+        columns=()
+        if typical in missing + damaged
+        else tuple(name for name in contents.schema.names if name not in vectors),
         options={name: value for name, value in manifest.flags.items() if name != "layers"},
         counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),
         parts=len(manifest.parts),

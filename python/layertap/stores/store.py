@@ -21,6 +21,7 @@ from layertap.views.view import Scaling, View
 from layertap_engine.config.choices import Inputs, PathLike, Where, check_choice, check_whole
 from layertap_engine.config.layers import Layers, format_layers
 from layertap_engine.config.taps import Site
+from layertap_engine.storage.choose import storage_at
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
@@ -67,8 +68,8 @@ class Store:
         return f"<Store {self.path or 'in memory'}: {rows}, {site} {layers} of {self._view.model.name}>"
 
     @property
-    def path(self) -> Path | None:
-        """None for a store in memory."""
+    def path(self) -> Path | str | None:
+        """Its folder or its URL. None for a store in memory, or for several."""
         return self._view.contents.path
 
     @property
@@ -208,7 +209,7 @@ class _ByLayer(dict[int, Value]):
 
 def open(path: PathLike) -> Store:
     """Open the finished store at `path`. Vectors stay on disk until they are asked for."""
-    folder = StoreFolder.open(Path(path).expanduser())
+    folder = StoreFolder.open(storage_at(path))
     folder.require_complete()
     return Store(View(folder))
 

@@ -34,7 +34,7 @@ class View:
         self.contents, self.mask = contents, mask
         self.whole = self if whole is None else whole
         self.model, self.options = contents.manifest.model, contents.manifest.options
-        self.name = str(contents.path or "The store")
+        self.name = contents.name
         self.site: Site = self.options.sites[0] if whole is None else whole.site
         self.fits: dict[tuple[str, int], Affine] = {}
         """The transforms fitted on these rows so far, by name and layer."""
@@ -87,7 +87,7 @@ class View:
     @cached_property
     def row_columns(self) -> list[str]:
         vectors = self.contents.manifest.columns
-        return [name for name in self.contents.columns() if name not in vectors]
+        return [name for name in self.contents.schema.names if name not in vectors]
 
     @cached_property
     def records(self) -> pa.Table:
@@ -127,7 +127,7 @@ class View:
 
     @cached_property
     def pieces(self) -> list[Piece]:
-        return self.contents.pieces()
+        return list(self.contents.pieces())
 
     def find_rows(self, records: Ints, indices: Ints) -> Ints:
         """The number of the row with each `record` and `index`, or -1."""

@@ -34,10 +34,14 @@ _APPLIES_TO = {
 }
 
 
+def applies(flag: str, file_format: str) -> bool:
+    return file_format in _APPLIES_TO[flag][0]
+
+
 def check_flags(name: str, file_format: str, given: Mapping[str, object]) -> None:
     """Refuse a flag that would do nothing."""
-    for flag, (formats, reason) in _APPLIES_TO.items():
-        if given.get(flag) and file_format not in formats:
+    for flag, (_, reason) in _APPLIES_TO.items():
+        if given.get(flag) and not applies(flag, file_format):
             raise InputError(f"{name} is read as {file_format}, {reason}. Leave out {flag}.")
 
 

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from typing import Any, Self, cast
 
 from layertap_engine.config.choices import PathLike
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, size_of
+from layertap_engine.storage.download import download
+from layertap_engine.storage.locations import locate, without_secrets
 from layertap_engine.system.errors import InputError, LayertapError, first_line
 from .spool import Spool
 
@@ -53,7 +56,15 @@ class Source:
 
     @classmethod
     def named(cls, name: PathLike) -> Self:
-        return cls(Path(name).expanduser(), os.fspath(name))
+        """A URL's copy lasts as long as the result."""
+        if isinstance(place := locate(name), Path):
+            return cls(place, os.fspath(name))
+        folder = tempfile.TemporaryDirectory(prefix="layertap-")
+        (copy, url), *others = download(place, Path(folder.name)).items()
+        if others:
+            raise InputError(f"{without_secrets(place)} matches several files. Name one.")
+        weakref.finalize(source := cls(copy, url), folder.cleanup)
+        return source
 
     @contextmanager
     def raw(self) -> Iterator[io.BufferedReader]:

@@ -11,16 +11,17 @@ from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.resume import check_arithmetic
 from layertap_engine.pipeline.run import run_parts
+from layertap_engine.storage.choose import storage_at
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import working
-from layertap_engine.store.manifest import Manifest
 from layertap_engine.system.errors import InputError
 
 
 @dataclass(frozen=True)
 class Assignment:
     path: str
-    manifest: Manifest
+    plans: tuple[str, ...]
+    """Their checksums."""
     model: str
     """A hub id, or an absolute path."""
     device: str
@@ -30,16 +31,17 @@ class Assignment:
     def of(cls, store: StoreFolder, extractor: Extractor, device: str, threads: int) -> Self:
         card = extractor.model.card
         model = card.name if card.revision else str(Path(card.name).expanduser().absolute())
-        return cls(str(store.path), store.manifest, model, device, threads)
+        return cls(str(store.path), tuple(plan.checksum for plan in store.plans), model, device, threads)
 
 
 class Worker:
     def __init__(self, assignment: Assignment) -> None:
         """Loads the model, once."""
-        self._assignment, manifest = assignment, assignment.manifest
-        shared = "Every worker must see the store under the same path, on a shared file system."
-        self._store = StoreFolder.open(Path(assignment.path), remedy=shared)
-        if self._store.manifest != manifest:
+        shared = "Every worker must see the store under the same URL, or path on a shared file system."
+        found = StoreFolder.open(storage_at(assignment.path), remedy=shared).with_pending()
+        self._store = StoreFolder(found.storage, found.plans[: len(assignment.plans)])
+        manifest = self._store.manifest
+        if tuple(plan.checksum for plan in self._store.plans) != assignment.plans:
             raise InputError(f"A worker finds another store at {assignment.path}. {shared}")
         planned, backend = manifest.model, manifest.backend
         revision = None if Path(assignment.model).is_absolute() else planned.revision
@@ -53,6 +55,6 @@ class Worker:
 
     def run(self, parts: Sequence[int], advance: Advance) -> list[int]:
         """Returns those that are still missing, because another worker has them."""
-        with working(self._store.path):
+        with working(self._store.storage.drafts):
             run_parts(self._extractor, self._store, parts, advance)
         return self._store.missing_parts(parts)

@@ -4,13 +4,13 @@ import threading
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from layertap.output.files import writing
+from layertap_engine.storage.locations import Location
 from layertap_kernels.arrays import Floats
 
 
@@ -30,7 +30,7 @@ class MapsFile:
 
 
 @contextmanager
-def maps_file(path: Path, layers: Sequence[int]) -> Iterator[MapsFile]:
+def maps_file(path: Location, layers: Sequence[int]) -> Iterator[MapsFile]:
     with writing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         (file := MapsFile(archive)).write("layers", np.array(layers))
         yield file

@@ -5,9 +5,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from layertap.output.files import names_in, upload
 from layertap.output.serialise import to_json
 from layertap_engine.config.choices import PathLike
 from layertap_engine.models.loading.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES
+from layertap_engine.storage.choose import storage_at
+from layertap_engine.storage.locations import locate_output
 from layertap_engine.system.errors import InputError, LayertapError, first_line
 from .results import Finetuned
 
@@ -19,16 +22,17 @@ _UNFINISHED = "unfinished"
 
 class CheckpointFolder:
     def __init__(self, output: PathLike, *, overwrite: bool) -> None:
-        self.path = Path(output).expanduser().resolve()
-        self.draft = self.path.with_name(f"{self.path.name}.partial")
+        self.path = place.resolve() if isinstance(place := locate_output(output), Path) else place
+        local = self.path if isinstance(self.path, Path) else storage_at(self.path).drafts
+        self.draft = local.with_name(f"{local.name}.partial")
         for folder, mark in ((self.path, RESULT), (self.draft, _UNFINISHED)):
-            if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+            if not ((names := names_in(folder)) or (isinstance(folder, Path) and folder.is_file())):
                 continue
-            if not (folder / mark).is_file():
+            if mark not in names:
                 raise InputError(f"{folder} exists, and finetune did not make it. Choose another -o.")
             if not overwrite:
                 raise InputError(f"{folder} holds a checkpoint. Choose another -o, or replace it with --overwrite.")
-        parent = next(parent for parent in self.path.parents if parent.exists())
+        parent = next(parent for parent in self.draft.parents if parent.exists())
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise InputError(f"Cannot write into {parent}. Choose another -o.")
 
@@ -50,8 +54,13 @@ class CheckpointFolder:
 
     def finish(self, result: Finetuned) -> None:
         (self.draft / RESULT).write_text(to_json(result) + "\n")
-        self.path.mkdir(exist_ok=True)
-        _move_over(self.draft, self.path)
+        if isinstance(self.path, Path):
+            self.path.mkdir(exist_ok=True)
+            _move_over(self.draft, self.path)
+        else:
+            (self.draft / _UNFINISHED).unlink()
+            storage_at(self.path).delete(_TOKENIZER)
+            upload(self.draft, self.path, last="config.json")
 
 
 def _move_over(source: Path, target: Path) -> None:

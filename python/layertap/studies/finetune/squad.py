@@ -3,8 +3,8 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from layertap_engine.config.choices import Inputs
@@ -17,6 +17,7 @@ from layertap_engine.corpus.readers.objects import read_objects
 from layertap_engine.corpus.readers.rows import Row, check_value
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Blank, Fault
+from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError, log
 
 _SHAPE = (
@@ -36,9 +37,15 @@ class Question:
 def read_questions(inputs: Inputs, flags: CorpusFlags) -> list[Question]:
     if given_flags := flags.changed(["text_column", "pair_column", "columns", "sheet"]):
         raise InputError(f"Questions have fixed columns, so --{given_flags[0]} does not apply. {_SHAPE}")
-    given: Any = [Path(inputs)] if isinstance(inputs, str | os.PathLike) else inputs
-    sources = [Source(path, str(path), flags.encoding) for path, _ in expand(given if names_files(given) else ())]
-    tables = [(source.name, _rows(source, flags)) for source in sources] or [("The corpus", read_objects(given))]
+    given: Any = [locate(inputs)] if isinstance(inputs, str | os.PathLike) else inputs
+    with ExitStack() as stack:
+        files = expand(given if names_files(given) else (), stack)
+        sources = [Source(file.path, file.url or str(file.path), flags.encoding) for file in files]
+        tables = [(source.name, _rows(source, flags)) for source in sources]
+        return _questions_in(tables or [("The corpus", read_objects(given))], flags)
+
+
+def _questions_in(tables: list[tuple[str, Iterator[Row]]], flags: CorpusFlags) -> list[Question]:
     questions, faults = [], []
     for name, rows in tables:
         try:

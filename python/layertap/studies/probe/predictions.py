@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,12 +11,13 @@ from layertap.analysis.probing.classify import Predictions
 from layertap.analysis.probing.task import ProbeTask
 from layertap.analysis.spaces import Space
 from layertap.output.files import writing
+from layertap_engine.storage.locations import Location
 from layertap_engine.store.tables import write_batches
 
 SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")
 
 
-def save_predictions(path: Path, task: ProbeTask, scores: Mapping[Space, Predictions]) -> None:
+def save_predictions(path: Location, task: ProbeTask, scores: Mapping[Space, Predictions]) -> None:
     batches, suffix = _batches(task, scores), path.suffix.lower()
     with writing(path) as draft:
         if suffix in (".parquet", ".arrow"):

@@ -1,7 +1,6 @@
 """`layertap.probe`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from layertap.analysis.probing.fits import probe_device, train_fits
@@ -77,7 +76,7 @@ def probe(
         if probe not in users and (unused := flags.changed(names)):
             raise InputError(f"--probe {probe} does not use --{unused[0]}. Leave it out, or use --probe {users[0]}.")
     saver = Saver(flags)
-    path = predictions and check_output(predictions, "--predictions", SUFFIXES, overwrite=overwrite)
+    path = check_output(predictions, "--predictions", SUFFIXES, overwrite=overwrite) if predictions else None
     views = open_stores([train if store is None else store, dev, test], where)
     if probe != "linear":
         require("torch", f"--probe {probe} trains a network")
@@ -94,7 +93,7 @@ def probe(
     outcomes = train_fits(study.fits, study.task, flags, flags.device, study.trials)
     result = saver.save(study.summarise(outcomes), probe_sheet)
     if path:
-        save_predictions(Path(path), study.task, {space: outcomes[space.name].scores for space in study.spaces})
+        save_predictions(path, study.task, {space: outcomes[space.name].scores for space in study.spaces})
     return result
 
 

@@ -1,0 +1,91 @@
+"""What an append takes over from its store, and which of its inputs are new."""
+
+import msgspec
+
+from layertap_engine.backends.choose import Placement
+from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.options import Reading
+from layertap_engine.corpus.corpus import Corpus
+from layertap_engine.corpus.inputs import InputFile
+from layertap_engine.storage.protocol import Storage
+from layertap_engine.store.claim import existing_store
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.manifest import Manifest, Request
+from layertap_engine.system.errors import InputError, log
+from .resume import Target, differences
+
+_LAYOUT = ("text_column", "pair_column", "columns", "sheet", "records")
+"""These say how a file is read, so each append may have its own."""
+_CHOOSING = ("text_column", "pair_column", "sheet")
+
+
+def store_to_extend(storage: Storage) -> StoreFolder:
+    if not (store := existing_store(storage)):
+        raise InputError(f"There is no store at {storage.path} to append to. Leave out --append, to make one.")
+    return store
+
+
+def as_in_store(flags: ExtractFlags, reading: Reading, store: StoreFolder) -> tuple[ExtractFlags, Reading, set[str]]:
+    """With the store's value for each flag that is not given. Also returns those that hold only where they apply."""
+    manifest = (store.pending if store.pending and not flags.overwrite else store.plans[-1]).manifest
+    if not flags.is_given("model") and manifest.model.name.startswith("<"):
+        raise InputError(f"{store.path} was made with a live module. Give it again, as model and tokenizer.")
+    own = manifest.flags | {"model": manifest.model.name, "part_rows": manifest.part_rows}
+    given = {*filter(flags.is_given, own), "labels", *["words"] * flags.is_given("word")}
+    taken = {name: value for name, value in own.items() if name not in given}
+    reading = msgspec.structs.replace(
+        reading, **{name: taken[name] for name in {*taken} & {*Reading.__struct_fields__}}
+    )
+    return flags.but(**taken), reading, {*_LAYOUT} - given
+
+
+def append_target(
+    storage: Storage, request: Request, corpus: Corpus, placement: Placement, *, overwrite: bool
+) -> Target:
+    """`overwrite` gives up an unfinished append. Nothing else is ever replaced."""
+    store = store_to_extend(storage)
+    free = {name: getattr(store.manifest.reading, name) for name in (*_LAYOUT, "labels", "on_error")}
+    comparable = msgspec.structs.replace(request, reading=msgspec.structs.replace(request.reading, **free))
+    if found := "; ".join(differences(store.manifest, comparable, placement)):
+        raise InputError(f"{storage.path} was made with {found}. An append takes the store's own: leave that flag out.")
+
+    def holders(file: InputFile) -> list[int]:
+        return [number for number, plan in enumerate(store.plans) if _holds(plan.manifest, file, request.reading)]
+
+    new = corpus.only(lambda file: not holders(file), store.next_record)
+    if not new.inputs:
+        plans = sorted({number for file in corpus.inputs for number in holders(file)})
+        return Target(store, [part for number in plans for part in store.parts_by_plan[number]], new)
+    if store.pending and not overwrite:
+        pending = store.pending.manifest
+        if _identities(pending.inputs) != _identities(new.inputs) or pending.reading != request.reading:
+            raise InputError(
+                f"{storage.path} has an unfinished append of {pending.inputs[0].path}. Run that command again as it "
+                "was, or give it up by adding --overwrite, which with --append replaces nothing else."
+            )
+        return Target(whole := store.with_pending(), whole.parts_by_plan[-1], new)
+    store.require_complete()
+    return Target(store, (), new)
+
+
+def announce(store: StoreFolder, given: Corpus, new: Corpus) -> None:
+    """Before an append is planned."""
+    if known := [file.path for file in given.inputs if file not in new.inputs and file.format != "labels"]:
+        more = f" and {len(known) - 1:,} more" * (len(known) > 1)
+        log.warning("Passing over what is already in %s: %s%s.", store.path, known[0], more)
+    paths = {file.path for file in store.manifest.inputs if file.format != "python"} - {"<stdin>"}
+    for path in [file.path for file in new.inputs if file.path in paths][:1]:
+        log.warning("%s was read into the store before, with other contents. All its records are added now.", path)
+    if store.manifest.reading.max_per_word:
+        log.warning("--max-per-word counts for each append by itself.")
+
+
+def _holds(manifest: Manifest, file: InputFile, reading: Reading) -> bool:
+    """Another sheet or column of the same file is another input."""
+    choices = ((getattr(manifest.reading, name), getattr(reading, name)) for name in _CHOOSING)
+    is_alike = all(None in (was, now) or was == now for was, now in choices)
+    return is_alike and any(file.sha256 == own.sha256 and own.format != "labels" for own in manifest.inputs)
+
+
+def _identities(inputs: tuple[InputFile, ...]) -> list[InputFile]:
+    return [msgspec.structs.replace(file, path="") for file in inputs]

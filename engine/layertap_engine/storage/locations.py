@@ -1,0 +1,73 @@
+"""Tell URLs from paths, and keep the secrets in a URL out of sight."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+from layertap_engine.system.errors import InputError
+
+_SCHEME = re.compile(r"(?i)[a-z][a-z0-9+.-]+(?=://)")
+_FOLDED = re.compile(r"(?i)(s3a?|gc?s|az|abfss?|hf|https?):[/\\]")
+_LOGIN = re.compile(r"(?i)(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s:]*:[^/\s]*@")
+_QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#][^\s'\"]*")
+
+
+class Url(str):
+    """With the little of `Path` that naming a file takes."""
+
+    @property
+    def name(self) -> str:
+        return without_secrets(self).rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "Url":
+        return Url(self.rpartition("/")[0])
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self}/{name}")
+
+
+Location = Path | Url
+
+
+def is_url(given: object) -> bool:
+    return isinstance(given, str) and bool(_SCHEME.match(given))
+
+
+def locate(given: str | os.PathLike[str]) -> Location:
+    """Something to be read. Its URL may be signed."""
+    text = os.fspath(given)
+    if not (found := _SCHEME.match(text)):
+        if _FOLDED.match(text) and not os.path.exists(text):  # noqa: PTH110  (the name may be too long for Path)
+            raise InputError(
+                f"{text.partition(':')[0]}:/... looks like a URL that has lost a slash, as happens in a pathlib.Path. "
+                "Give it as a string, with ://."
+            )
+        return Path(text).expanduser()
+    if (scheme := found[0].lower()) == "file":
+        return Path(unquote(urlsplit(text).path))
+    return Url(scheme + text[len(scheme) :])
+
+
+def locate_output(given: str | os.PathLike[str]) -> Location:
+    """A store or a result. Its name is shown and recorded, so it may hold no secret."""
+    if isinstance(place := locate(given), Path):
+        return place
+    if without_secrets(place) != place:
+        raise InputError(
+            f"{without_secrets(place)} is given with a login or a signature. Leave that out, and set the credentials "
+            "as its client expects them, such as in AWS_PROFILE."
+        )
+    if not place.partition("://")[2].strip("/") and not place.startswith("memory"):
+        raise InputError(f"{place} names nothing. Write it as in s3://bucket/name.")
+    return Url(place.rstrip("/"))
+
+
+def without_secrets(text: str) -> str:
+    """Takes the login out of each URL in a text, and the query out of each web address."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))

@@ -1,0 +1,165 @@
+"""Read some columns of one batch of an Arrow or Parquet file, and no bytes of the others."""
+
+import functools
+import math
+import mmap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from layertap_engine.storage.protocol import Storage
+from .tables import to_numbers
+
+_MAGIC, _PREFIX = 8, 8
+"""The bytes before a file's first message, and before each message's header."""
+_GAP, _HEADER = 4 << 10, 4 << 10
+"""Ranges that lie closer than the first are fetched as one. The second is a guess, which spares a request."""
+
+
+class TableFile(Protocol):
+    """It holds no open file."""
+
+    schema: pa.Schema
+    lengths: list[int]
+    """Of its batches, or row groups."""
+
+    def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
+        """It may keep the file mapped while it is in use."""
+
+    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
+        """Some rows of columns of numbers or vectors that have no nulls, read-only."""
+
+
+def open_table(storage: Storage, name: str) -> TableFile:
+    return _ParquetFile(storage, name) if name.endswith(".parquet") else _ArrowFile(storage, name)
+
+
+class _Image:
+    """A file in memory. A local one is mapped. Of a remote one, only what was fetched takes room, and the rest is 0."""
+
+    def __init__(self, file: pa.NativeFile, size: int | None) -> None:
+        self._file = file
+        self._sparse = None if isinstance(file, pa.MemoryMappedFile) else mmap.mmap(-1, size or file.size() or 1)
+        self.buffer = file.read_buffer() if self._sparse is None else pa.py_buffer(self._sparse)
+
+    def fetch(self, ranges: Iterable[Sequence[int]]) -> None:
+        if self._sparse is None:
+            return
+        joined: list[list[int]] = []
+        for start, stop in sorted((start, min(stop, len(self._sparse))) for start, stop in ranges if start < stop):
+            if joined and start - joined[-1][1] < _GAP:
+                joined[-1][1] = max(joined[-1][1], stop)
+            else:
+                joined.append([start, stop])
+        for start, stop in joined:
+            if start > stop or len(data := self._file.read_at(stop - start, start)) != stop - start:
+                raise OSError("it is cut short")
+            self._sparse[start:stop] = data
+
+    def fetch_header(self, start: int) -> int:
+        """Of the message at `start`. Returns where it ends."""
+        self.fetch([(start, start + _HEADER)])
+        if start + _PREFIX > len(self.buffer):
+            raise OSError("it is cut short")
+        stop = start + _PREFIX + int.from_bytes(self.buffer[start + 4 : start + _PREFIX], "little")
+        if stop > len(self.buffer):
+            raise OSError("it is garbled")
+        self.fetch([(start + _HEADER, stop)])
+        return stop
+
+
+class _ArrowFile:
+    """Arrow reads a batch without a look at its values, so the headers alone show where each column lies."""
+
+    def __init__(self, storage: Storage, name: str) -> None:
+        self._storage, self._name, self._size = storage, name, None
+        self.lengths, ranges = list[int](), []
+        with self._image() as image:
+            self._size, source = len(image.buffer), pa.BufferReader(image.buffer)
+            self.schema = _schema_in(image.buffer[_MAGIC : (start := image.fetch_header(_MAGIC))].to_pybytes())
+            source.seek(start)
+            while (body := image.fetch_header(start)) > start + _PREFIX:  # an empty header ends the stream
+                batch = pa.ipc.read_record_batch(pa.ipc.read_message(source), self.schema)
+                self.lengths.append(len(batch))
+                ranges.append([*(_extent(column, image.buffer) for column in batch.columns), (start, body)])
+                start = source.tell()
+        self._ranges = np.array(ranges, np.int64)
+        """By batch: the bytes of each column, and last those of the header."""
+
+    def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
+        ranges = self._ranges[number, [*map(self._place, columns), -1]].tolist()
+        with self._image() as image:
+            image.fetch(ranges)
+            message = pa.ipc.read_message(image.buffer[ranges[-1][0] :])
+            return pa.ipc.read_record_batch(message, self.schema).select(columns)
+
+    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
+        first, stop, _ = rows.indices(self.lengths[number])
+        arrays = []
+        with self._image() as image:
+            for place in map(self._place, columns):
+                dtype, shape = _element(self.schema.field(place).type)
+                row_bytes, start = dtype.itemsize * math.prod(shape), int(self._ranges[number, place, 0])
+                start, stop_byte = start + first * row_bytes, start + stop * row_bytes
+                if stop_byte > len(image.buffer):
+                    raise OSError("it is cut short")
+                image.fetch([(start, stop_byte)])
+                arrays.append(np.frombuffer(image.buffer[start:stop_byte], dtype).reshape(-1, *shape))
+        return arrays
+
+    def _place(self, name: str) -> int:
+        if (place := int(self.schema.get_field_index(name))) < 0:
+            raise OSError(f"it has no column {name}")
+        return place
+
+    @contextmanager
+    def _image(self) -> Iterator[_Image]:
+        with self._storage.open(self._name) as file:
+            yield _Image(file, self._size)
+
+
+class _ParquetFile:
+    def __init__(self, storage: Storage, name: str) -> None:
+        import pyarrow.parquet as pq
+
+        self._storage, self._name = storage, name
+        with storage.open(name) as file:
+            parquet = pq.ParquetFile(file)
+            self.schema = _schema_in(parquet.schema_arrow.serialize().to_pybytes())
+            self.lengths = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+        self._footer = None if storage.is_local else parquet.metadata
+
+    def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
+        import pyarrow.parquet as pq
+
+        with self._storage.open(self._name) as file:
+            # Arrow's own threads must not call back into Python, or they may hang when it exits.
+            parquet = pq.ParquetFile(file, metadata=self._footer, pre_buffer=False)
+            table = parquet.read_row_group(number, list(dict.fromkeys(columns)), use_threads=self._storage.is_local)
+        table = table.select(columns).combine_chunks()
+        return (table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)])[0]
+
+    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
+        return [to_numbers(column)[rows] for column in self.batch(number, columns).columns]
+
+
+@functools.lru_cache(maxsize=64)
+def _schema_in(message: bytes) -> pa.Schema:
+    """Thousands of parts share one."""
+    return pa.ipc.read_schema(pa.py_buffer(message))
+
+
+@functools.cache
+def _element(kind: pa.DataType) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    empty = to_numbers(pa.array([], kind))
+    return empty.dtype, empty.shape[1:]
+
+
+def _extent(column: pa.Array, whole: pa.Buffer) -> tuple[int, int]:
+    if not (buffers := [one for one in column.buffers() if one is not None and one.size]):
+        return 0, 0
+    return buffers[0].address - whole.address, buffers[-1].address + buffers[-1].size - whole.address
