@@ -10,6 +10,7 @@ from .running.encoder import Encoder as Encoder
 from .running.extract import extract as extract
 from .running.vectorizer import Vectorizer as Vectorizer
 from .stores.info import Audit as Audit, Counts as Counts, Info as Info, info as info
+from .stores.label import Labelled as Labelled, label as label
 from .stores.store import Batch as Batch, Statistics as Statistics, Store as Store, open as open
 from .studies.attention.attention import attention as attention
 from .studies.attention.results import (

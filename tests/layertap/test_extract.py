@@ -13,6 +13,7 @@ import layertap
 from layertap_engine.corpus import block
 from layertap_engine.pipeline import run
 from layertap_engine.storage.choose import storage_at
+from layertap_engine.storage.local import LocalStorage
 from layertap_engine.store import commit
 from layertap_engine.store.claim import claim
 from reference import TREEBANK, all_layers, random_lines, save_tiny_bert, snapshot, word_vectors, words_of, worst_error
@@ -113,16 +114,15 @@ def test_markers_hold_counts_and_checksums(extract):
 
 def test_a_full_disk_loses_only_the_part_in_hand(extract, monkeypatch, tmp_path):
     whole = extract("whole", part_rows=700)
-    real = commit.write_batches
+    real = LocalStorage.put
 
-    def fill_the_disk(path, file_format, batches):
-        checksum = real(path, file_format, batches)
-        if (tmp_path / "store/rows/part-00000002.arrow").exists():  # between a part's rows and its marker
+    def fill_the_disk(storage, name, draft):
+        if name == "stats/part-00000002.arrow":  # between a part's rows and its marker
             raise OSError(errno.ENOSPC, "No space left on device")
-        return checksum
+        real(storage, name, draft)
 
     with monkeypatch.context() as patch:
-        patch.setattr(commit, "write_batches", fill_the_disk)
+        patch.setattr(LocalStorage, "put", fill_the_disk)
         with pytest.raises(layertap.LayertapError, match="No space left"):
             extract(part_rows=700)
     assert layertap.info(tmp_path / "store").missing_parts == (2, 3, 4)

@@ -39,6 +39,8 @@ class Flag(NamedTuple):
     in_cli: bool = True
     hidden: bool = False
     """Taken, for programs written against an earlier release, but left out of --help."""
+    several: bool = False
+    """Whether repeating it gives a list."""
     types: tuple[Any, ...] = ()
     """The alternatives in its annotation."""
 

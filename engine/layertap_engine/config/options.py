@@ -22,6 +22,7 @@ from .choices import (
     Unit,
     WordRule,
 )
+from .layers import format_layers
 from .taps import SCORE, Site, Tap, taps_of
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -34,6 +35,13 @@ def without_unused(fields: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value for name, value in fields.items() if name not in _ADDED or (value or None) != (_ADDED[name] or None)
     }
+
+
+def shown(name: str, value: Any) -> str:
+    """A recorded flag's value, as it would be typed."""
+    if isinstance(value, tuple):
+        return format_layers(value) if name == "layers" else (" " if name == "where" else ",").join(value) or "unset"
+    return "unset" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
 class Recorded(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -20,7 +20,7 @@ from layertap_engine.corpus.corpus import Corpus, Skipped
 from layertap_engine.storage.protocol import Storage
 from layertap_engine.store.claim import abandon_append, clear
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.layout import part_name, plan_name, skipped_name
+from layertap_engine.store.layout import FOLDERS, part_name, plan_name, skipped_name
 from layertap_engine.store.manifest import Part, Request, from_text, to_text
 from layertap_engine.store.tables import write_batches
 from layertap_engine.system.ahead import ahead
@@ -88,6 +88,8 @@ def plan_store(
                 abandon_append(after)
         elif overwrite or storage.is_local:
             clear(storage)
+        for folder in FOLDERS if storage.is_local else ():
+            Path(storage.absolute, folder).mkdir(exist_ok=True)
         if won := storage.create_text(plan_name(number), to_text(manifest)):
             list(ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
     return won

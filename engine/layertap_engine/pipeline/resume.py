@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from layertap_engine.backends.choose import Placement
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
-from layertap_engine.config.layers import format_layers
+from layertap_engine.config.options import shown
 from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.storage.protocol import Storage
 from layertap_engine.store.claim import existing_store
@@ -106,9 +106,3 @@ def _other_inputs(planned: Request, corpus: Corpus) -> Iterator[str]:
         yield "another --input-format or --encoding"
     elif [file.split for file in before] != [file.split for file in after]:
         yield "other splits"
-
-
-def shown(name: str, value: Any) -> str:
-    if isinstance(value, tuple):
-        return format_layers(value) if name == "layers" else (" " if name == "where" else ",").join(value) or "unset"
-    return "unset" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)

@@ -114,7 +114,7 @@ class StoreFolder(PlannedStore):
         """What is read counts only if the store is still the same afterwards."""
         try:
             yield
-        except (OSError, EOFError, pa.ArrowException, json.JSONDecodeError, msgspec.ValidationError) as error:
+        except (OSError, EOFError, pa.ArrowException, json.JSONDecodeError, msgspec.DecodeError) as error:
             self.require_current()
             folder, _, file = name.partition("/")
             if folder in ("rows", "stats") and not self.storage.exists(f"done/{file.partition('.')[0]}.json"):

@@ -11,7 +11,7 @@ PLANNING = f"{DRAFTS}/layertap.planning"
 """Vouches for a folder while it has no manifest."""
 
 _PART = re.compile(r"\w+/part-(\d{8})\..*")
-_ENTRY = re.compile(r"\w+/(\d{8}|[0-9a-f]{32})\.(json|done|skipped\.jsonl|arrow)")
+_ENTRY = re.compile(r"\w+/(\d{8}|[0-9a-f]{32})\.(json|done|skipped\.jsonl|parquet)")
 
 
 def part_name(folder: str, part: int, file_format: str) -> str:

@@ -120,12 +120,11 @@ class Marker(Recorded, frozen=True):
 
 
 class LabelEntry(Recorded, frozen=True):
-    """Commits a file of labels, which has a batch for each of the store's first `parts`."""
+    """Commits a file of labels, which has a row for each row of the store as it was then."""
 
     xxh3_128: str
     """Of the file, which is named after it."""
     columns: tuple[str, ...]
-    parts: Count
     follows: str
     """The checksum of the store's last plan at the time."""
 

@@ -76,7 +76,7 @@ class PlannedStore:
                 return False
             if not (marker := self.marker(part)):
                 return True
-            if not all(self._matches(self.file(name, part), file.xxh3_128) for name, file in marker.files.items()):
+            if not all(self.has_checksum(self.file(name, part), file.xxh3_128) for name, file in marker.files.items()):
                 return True
             return sum(open_table(storage, self.file("rows", part)).lengths) != self.manifest.parts[part].rows
 
@@ -88,7 +88,7 @@ class PlannedStore:
         """Those of `parts` whose records are not as they were planned."""
 
         def is_intact(part: int) -> bool:
-            return self._matches(self.file("records", part), self.manifest.parts[part].records_xxh3_128)
+            return self.has_checksum(self.file("records", part), self.manifest.parts[part].records_xxh3_128)
 
         verdicts = ahead(is_intact, parts, self.storage.requests)
         return [part for part, intact in zip(parts, verdicts, strict=True) if not intact]
@@ -99,7 +99,7 @@ class PlannedStore:
         def is_intact(number: int) -> bool:
             name, manifest = skipped_name(number), self.plans[number].manifest
             if manifest.skipped_xxh3_128:
-                return self._matches(name, manifest.skipped_xxh3_128)
+                return self.has_checksum(name, manifest.skipped_xxh3_128)
             return self.storage.exists(name) and self.storage.read(name).count(b"\n") == manifest.skipped
 
         return [number for number, plan in enumerate(self.plans) if plan.manifest.skipped and not is_intact(number)]
@@ -126,7 +126,7 @@ class PlannedStore:
                 raise InputError(f"{self.path} has been replaced or removed since it was opened. Open it again.")
             self._stamp = stamp
 
-    def _matches(self, name: str, checksum: str) -> bool:
+    def has_checksum(self, name: str, checksum: str) -> bool:
         try:
             return self.storage.checksum(name) == checksum
         except (FileNotFoundError, IsADirectoryError):

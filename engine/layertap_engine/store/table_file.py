@@ -131,7 +131,8 @@ class _ParquetFile:
             parquet = pq.ParquetFile(file)
             self.schema = _schema_in(parquet.schema_arrow.serialize().to_pybytes())
             self.lengths = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-        self._footer = None if storage.is_local else parquet.metadata
+        is_cheap = storage.is_local and len(self.lengths) < 64
+        self._footer = None if is_cheap else parquet.metadata
 
     def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
         import pyarrow.parquet as pq

@@ -1,6 +1,6 @@
 """Write record batches to Arrow and Parquet files, and turn their columns into arrays and back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from layertap_engine.config.choices import Format
-from layertap_engine.corpus.values import convert
+from layertap_engine.corpus.values import common_type, convert
 from layertap_engine.system.publish import SummingFile
 from layertap_kernels.arrays import Stored
 
@@ -69,18 +69,29 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def recut(batches: Iterable[pa.RecordBatch], lengths: Iterable[int]) -> Iterator[pa.RecordBatch]:
-    """The same rows, in batches of these lengths. There must be at least one batch, though it may be empty."""
-    batches = iter(batches)
-    rest = next(batches)
-    for length in lengths:
-        taken = [rest]
+class Rows:
+    """Hands out the rows of some batches in other lengths. There must be at least one batch, though it may be empty."""
+
+    def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
+        self._batches = iter(batches)
+        self._rest = next(self._batches)
+
+    def take(self, length: int) -> pa.RecordBatch:
+        taken = [self._rest] * bool(len(self._rest))
         while sum(map(len, taken)) < length:
-            taken.append(next(batches))
-        filled = list(filter(len, taken)) or taken
-        whole = filled[0] if len(filled) == 1 else pa.concat_batches(filled)
-        rest = whole[length:]
-        yield whole[:length]
+            taken.append(next(self._batches))
+        whole = pa.concat_batches(taken) if len(taken) > 1 else (taken or [self._rest])[0]
+        self._rest = whole[length:]
+        return whole[:length]
+
+
+def widened(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """With every column that any has, in a type that holds all their values."""
+    fields: dict[str, pa.Field] = {}
+    for field in chain.from_iterable(schemas):
+        first = fields.setdefault(field.name, field)
+        fields[field.name] = first.with_type(common_type(first.type, field.type))
+    return pa.schema(fields.values())
 
 
 def _writer(file: SummingFile, file_format: Format, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:

@@ -5,7 +5,13 @@ from typing import Any
 
 from .errors import InputError
 
-_PACKAGES = {"torch": '"torch>=2.11" "transformers>=5"', "plot": "matplotlib plotly", "hdf5": "h5py", "ray": "ray"}
+_PACKAGES = {
+    "torch": '"torch>=2.11" "transformers>=5"',
+    "plot": "matplotlib plotly",
+    "hdf5": "h5py",
+    "ray": "ray",
+    "pandas": "pandas",
+}
 
 
 def require(module: str, reason: str, extra: str = "torch") -> Any:

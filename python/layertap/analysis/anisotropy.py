@@ -36,7 +36,9 @@ class LayerAnisotropy:
 
 def require_a_pair(view: View, rows: int) -> None:
     if rows < 2:
-        remedy = "Extract more text." if view.mask is None else "Check --where, and repeat it to allow several values."
+        remedy = (
+            "Extract more text." if view.chosen is None else "Check --where, and repeat it to allow several values."
+        )
         raise InputError(f"{view.name} has {rows} valid rows to measure, and this needs a pair. {remedy}")
 
 

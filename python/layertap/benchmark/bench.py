@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from layertap.output.notebook import Shown
 from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.config.choices import DEFAULT_MODEL, BackendName, Device, PathLike, Precision
 from layertap_engine.config.declare import takes
@@ -63,7 +64,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Bench:
+class Bench(Shown):
     model: str
     backend: str
     processor: str

@@ -8,6 +8,7 @@ from .exports import convert, export_onnx
 from .extract import extract, info
 from .finetune import finetune
 from .geometry import compare, geometry
+from .label import label
 from .position import position
 from .probe import probe
 from .report import report
@@ -24,7 +25,7 @@ class _InOrderOfUse(click.Group):
 
 @click.group(
     cls=_InOrderOfUse,
-    commands=[extract, info, *_STUDIES, report, convert, export_onnx, bench],
+    commands=[extract, info, label, *_STUDIES, report, convert, export_onnx, bench],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(package_name="layertap")

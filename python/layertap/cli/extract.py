@@ -49,7 +49,8 @@ def info(as_json: bool, **options: Any) -> None:
     if options["verify"] and not result.complete:
         parts = format_layers(sorted({*result.missing_parts, *(result.damaged_parts or ())}))
         lost = ", ".join([f"parts {parts}"] * bool(parts) + list(result.damaged_files))
-        raise layertap.LayertapError(f"Missing or damaged: {lost}. Run the same `layertap extract` to rebuild them.")
+        again = "`layertap label --overwrite`" if lost.startswith("labels/") else "`layertap extract`"
+        raise layertap.LayertapError(f"Missing or damaged: {lost}. Run the same {again} to rebuild them.")
     if (audit := result.audit) and audit.error > audit.limit:
         raise layertap.LayertapError(
             f"The audited rows are off by {audit.error:.1e}, over the limit of {audit.limit:.0e}. "
@@ -79,6 +80,8 @@ def _show(info: "layertap.Info") -> None:
         "store": f"{info.path} ({state})",
         "files": f"{filesize.decimal(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
         "input": _few(info.inputs),
+        "appending": _few(info.unfinished_append)
+        + " (unfinished, and not counted here)" * bool(info.unfinished_append),
         "model": info.model + (f" at {info.revision[:12]}" if info.revision else ""),
         "back end": f"{info.backend} on {info.device}, "
         + (f"worst layer's error {max(info.error):.1e} on a sample" if info.error else unmeasured),

@@ -28,8 +28,8 @@ class _Once(click.Option):
         )
 
 
-class _Corpus(_Once):
-    """Several files make one corpus."""
+class _Several(_Once):
+    """Several files make one corpus, and several stores are read as one."""
 
     def several(self, values: list[str], ctx: click.Context) -> list[str]:
         return values
@@ -57,9 +57,10 @@ def _option(name: str, declared: Flag) -> click.Option:
         settings["is_flag"] = True
     elif isinstance(declared.default, tuple):
         settings |= {"multiple": True, "help": f"{declared.help} Repeatable."}
-    elif declared.is_corpus:
+    elif declared.is_corpus or declared.several:
         settings["help"] = f"{declared.help} Repeatable."
-    kind = click.Option if settings.keys() & {"is_flag", "multiple"} else _Corpus if declared.is_corpus else _Once
+    single = _Several if declared.is_corpus or declared.several else _Once
+    kind = click.Option if settings.keys() & {"is_flag", "multiple"} else single
     return kind([*["-o"] * (name == "output"), f"--{dashed(name)}"], hidden=declared.hidden, **settings)
 
 

@@ -59,5 +59,5 @@ def write_neurox(selected: Selected, path: Path) -> None:
 def _is_whole(view: View, rows: Ints) -> bool:
     manifest = view.contents.manifest
     reading, records = manifest.reading, sum(part.records for part in manifest.parts)
-    filtered = view.mask is not None or manifest.skipped or reading.words or reading.where or reading.max_per_word
+    filtered = view.chosen is not None or manifest.skipped or reading.words or reading.where or reading.max_per_word
     return not filtered and len(np.unique(view.whole.places[0][rows])) == records

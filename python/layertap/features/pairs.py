@@ -1,7 +1,6 @@
 """Read `--pairs`: a table of `record`, `first` and `second`, with labels."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,14 +10,7 @@ import pyarrow as pa
 from layertap.views.view import View
 from layertap_engine.config.choices import Inputs
 from layertap_engine.config.names import find_name
-from layertap_engine.corpus.readers.columns import Columns
-from layertap_engine.corpus.readers.detect import detect_format
-from layertap_engine.corpus.readers.formats import COUNTED_IN_ROWS, read_rows
-from layertap_engine.corpus.readers.objects import read_objects
-from layertap_engine.corpus.readers.rows import Row
-from layertap_engine.corpus.readers.source import Source
-from layertap_engine.corpus.record import Fault
-from layertap_engine.corpus.values import to_array
+from layertap_engine.corpus.side_table import SideTable
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Ints
 
@@ -38,24 +30,14 @@ class Pairs:
     @classmethod
     def read(cls, pairs: Inputs) -> Self:
         """From a file, a table, or dictionaries."""
-        name, rows = _open(pairs)
-        lines, keys, others = [], [], []
-        try:
-            for row in rows:
-                if isinstance(row, Fault):
-                    raise row
-                if isinstance(row, tuple):
-                    fields = dict(row[1]) if isinstance(row[1], dict) else {}
-                    keys.append(_pop_keys(fields, row[0]))
-                    lines.append(row[0])
-                    others.append(fields)
-        except Fault as fault:
-            raise InputError(f"{name} {fault.line} {fault.reason}") from None
-        if not keys:
-            raise InputError(f"{name.rpartition(',')[0]} lists no pair. {_SHAPE}")
-        names = dict.fromkeys(name for fields in others for name in fields)
-        columns = pa.table({name: to_array([fields.get(name) for fields in others]) for name in names})
-        return cls(name, np.array(lines), np.array(keys, np.int64), columns)
+        table = SideTable.read(pairs, "The table of pairs", "record")
+        if not len(table.lines):
+            raise InputError(f"{table.name} lists no pair. {_SHAPE}")
+        found = {key: find_name(key, table.columns.column_names) for key in _KEYS}
+        cells = [table.columns[name].to_pylist() if name else [None] * len(table.lines) for name in found.values()]
+        keys = [_keys_of(values, table, row) for row, values in enumerate(zip(*cells, strict=True))]
+        others = table.columns.drop_columns(list(filter(None, found.values())))
+        return cls(f"{table.name}, {table.row_word}", table.lines, np.array(keys, np.int64), others)
 
     @property
     def label_names(self) -> list[str]:
@@ -97,23 +79,14 @@ class Pairs:
         return rows
 
 
-def _open(pairs: Inputs) -> tuple[str, Iterator[Row]]:
-    if not isinstance(pairs, str | os.PathLike):
-        return "The table of pairs, item", read_objects(pairs)
-    source, columns = Source.named(pairs), Columns("record", flag=None)
-    file_format = detect_format(source, columns)
-    word = "row" if file_format in COUNTED_IN_ROWS else "line"
-    return f"{pairs}, {word}", read_rows(source, "tsv" if "conll" in file_format else file_format, columns)
-
-
-def _pop_keys(fields: dict[str, Any], line: int) -> Iterable[int]:
-    values = {key: fields.pop(find_name(key, fields) or "", None) for key in _KEYS}
+def _keys_of(cells: Sequence[Any], table: SideTable, row: int) -> list[int]:
+    values = dict(zip(_KEYS, cells, strict=True))
     if values["second_record"] is None:
         values["second_record"] = values["record"]
     for key, value in values.items():
         if value is None:
-            raise Fault(line, f'has no "{key}". {_SHAPE}')
+            raise InputError(f'{table.place(row)} has no "{key}". {_SHAPE}')
         if not ((digits := str(value).strip().removesuffix(".0")).isdecimal() and len(digits) < 16):
-            raise Fault(line, f'has {value!r:.40} for "{key}". {_SHAPE}')
+            raise InputError(f'{table.place(row)} has {value!r:.40} for "{key}". {_SHAPE}')
         values[key] = int(digits)
     return list(values.values())

@@ -4,10 +4,12 @@ import dataclasses
 import json
 from typing import Any
 
+from .notebook import Shown
+
 RESULT_FORMAT = 1
 
 
-class Saved:
+class Saved(Shown):
     """A result that `report` reads back. Its JSON names its class and format. A new field needs a default."""
 
 

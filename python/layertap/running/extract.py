@@ -42,6 +42,7 @@ from layertap_engine.config.layers import Layers
 from layertap_engine.config.options import Reading
 from layertap_engine.config.taps import Sites
 from layertap_engine.pipeline.fill import fill_store
+from layertap_engine.store.label_files import with_stored_labels
 
 
 @takes(ExtractFlags)
@@ -112,4 +113,4 @@ def extract(
     )
     layout = column_names(flags.columns), flags.sheet, flags.records, tuple(label_files(flags.labels))
     reading = Reading(flags.text_column, flags.pair_column, flags.on_error, *filters, flags.seed, *layout)
-    return Store(View(fill_store(flags, reading, partial(extraction_progress, quiet=quiet))))
+    return Store(View(with_stored_labels(fill_store(flags, reading, partial(extraction_progress, quiet=quiet)))))

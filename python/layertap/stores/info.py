@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, fields
 
+from layertap.output.notebook import Shown
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.config.options import Mix
 from layertap_engine.pipeline.audit import Audit as Audit, audit_store
 from layertap_engine.storage.choose import storage_at
-from layertap_engine.store.contents import Contents
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.joined import Joined
+from layertap_engine.store.label_files import LabelFile, with_stored_labels
+from layertap_engine.store.labelled import unwrapped
 from layertap_engine.store.layout import FOLDERS, part_files, skipped_name
 from layertap_engine.system.errors import InputError
 from .flags import InfoFlags
@@ -38,7 +41,7 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Info:
+class Info(Shown):
     path: str | None
     complete: bool
     model: str
@@ -71,7 +74,9 @@ class Info:
     """On the native back end, the products that needed more bits than its fastest form has."""
     audit: Audit | None = None
     damaged_files: tuple[str, ...] = ()
-    """With `verify`: those that belong to no part, which is to say skipped.jsonl."""
+    """With `verify`: those that belong to no part, which are lists of skipped records, and labels."""
+    unfinished_append: tuple[str, ...] = ()
+    """Its inputs. All else describes the store without it."""
 
 
 @takes(InfoFlags)
@@ -85,14 +90,24 @@ def info(
     """What a store holds, and how it was made. It need not be finished."""
     if model and not audit:
         raise InputError("--model is for running --audit. Add that, or leave this out.")
-    contents: Contents = view_of(store).contents if isinstance(store, Store) else StoreFolder.open(storage_at(store))
+    whole = (
+        view_of(store).contents
+        if isinstance(store, Store | list | tuple)
+        else with_stored_labels(StoreFolder.open(storage_at(store)))
+    )
+    contents, labels = unwrapped(whole)
+    if isinstance(contents, Joined):
+        raise InputError(f"info describes one store, and {contents.name} are several. Ask for each by itself.")
     manifest = contents.manifest
     missing, damaged, files, size, typical = [], [], [], 0, 0
+    appending: tuple[str, ...] = ()
     if isinstance(contents, StoreFolder):
         missing, typical = contents.missing_parts(), contents.parts_by_plan[-1][0]
         if verify:
             damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
             files = list(map(skipped_name, contents.damaged_skips()))
+            files += [one.name for one in labels if isinstance(one, LabelFile) and not one.is_intact()]
+        appending = tuple(file.path for file in contents.pending.manifest.inputs) if contents.pending else ()
         size = sum(sum(part_files(contents.storage, folder).values()) for folder in FOLDERS)
     counts, vectors = contents.counts(), manifest.columns
     counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
@@ -110,7 +125,7 @@ def info(
         width=next(iter(vectors.values())),
         columns=()
         if typical in missing + damaged
-        else tuple(name for name in contents.schema.names if name not in vectors),
+        else tuple(name for name in (contents if files else whole).schema.names if name not in vectors),
         options={name: value for name, value in manifest.flags.items() if name != "layers"},
         counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),
         parts=len(manifest.parts),
@@ -121,4 +136,5 @@ def info(
         mix=manifest.mix,
         audit=audit_store(contents, sorted(set(range(len(manifest.parts))) - set(missing)), model) if audit else None,
         damaged_files=tuple(files),
+        unfinished_append=appending,
     )

@@ -1,10 +1,11 @@
 """`layertap.open` and `layertap.Store`."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,20 +15,30 @@ from layertap.features.examples import find_examples, settle_kind
 from layertap.features.features import Features
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.features.pairs import Pairs
+from layertap.features.shuffle import Epoch, Share
+from layertap.output.notebook import bundle, table_of
 from layertap.views.choices import Combine, Exclude, Join, Kind, Transform, unless_none
+from layertap.views.compatibility import joined
+from layertap.views.labelling import TableLabels, read_labels, with_arrays, with_table
 from layertap.views.selection import parse_where
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import Scaling, View
-from layertap_engine.config.choices import Inputs, PathLike, Where, check_choice, check_whole
+from layertap_engine.config.choices import Inputs, Names, PathLike, Where, check_choice, check_whole
 from layertap_engine.config.layers import Layers, format_layers
 from layertap_engine.config.taps import Site
 from layertap_engine.storage.choose import storage_at
+from layertap_engine.store.contents import Contents, MemoryContents
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.label_files import with_stored_labels
+from layertap_engine.store.labelled import unwrapped
 from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.extras import require
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
+from .flags import KeyMatch
 
 Value = TypeVar("Value")
+_SHOWN_ROWS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +76,16 @@ class Store:
     def __repr__(self) -> str:
         rows, layers = f"{len(self):,} {self._view.options.unit} rows", format_layers(self.layers)
         site = "layers" if self._view.site == "layer" else self._view.site
-        return f"<Store {self.path or 'in memory'}: {rows}, {site} {layers} of {self._view.model.name}>"
+        name = "in memory" if isinstance(unwrapped(self._view.contents)[0], MemoryContents) else self._view.name
+        return f"<Store {name}: {rows}, {site} {layers} of {self._view.model.name}>"
+
+    def _repr_html_(self) -> str:
+        try:
+            first = next(filter(len, self._view.scan(self._view.row_columns)), None)
+        except InputError:  # it is unfinished
+            first = None
+        tables = {"rows": table_of(first[:_SHOWN_ROWS].to_pylist(), len(self))} if first else {}
+        return bundle(repr(self).strip("<>"), {}, tables)["text/html"]
 
     @property
     def path(self) -> Path | str | None:
@@ -123,6 +143,22 @@ class Store:
         """
         return Store(self._view.select(columns))
 
+    def with_labels(
+        self, table: Inputs | None = None, /, *, on: Names | None = None, match: KeyMatch = "exact", **arrays: Any
+    ) -> "Store":
+        """A view with more columns. Nothing is written: `label` is the lasting form, and describes `on` and `match`.
+
+        Give a `table` to join, or `arrays` that have a value for each row. They replace earlier labels of their names.
+        """
+        view = self._view
+        if table is None and (on or not arrays):
+            raise InputError("Give with_labels a table and its keys, or arrays by name, as in frequency=values.")
+        if table is not None:
+            check_choice("match", match, KeyMatch)
+            labels = TableLabels(view, read_labels(table, on), on, fold=match == "casefold", overwrite=True)
+            view = with_table(view, labels)
+        return Store(with_arrays(view, arrays) if arrays else view)
+
     def vectors(
         self, layer: int, *, transform: Transform | None = None, fit_on: "Store | PathLike | None" = None
     ) -> Floats:
@@ -142,18 +178,61 @@ class Store:
         layers: Layers = "all",
         size: int = 4096,
         *,
+        shuffle: bool = False,
+        seed: int = 0,
         transform: Transform | None = None,
         fit_on: "Store | PathLike | None" = None,
     ) -> Iterator[Batch]:
-        """Some `layers`, `size` rows at a time, in order. For `transform` and `fit_on`, see `vectors`."""
-        check_whole("size", size)
-        chosen = self._view.resolve(layers)
-        self._view.require_vectors()
-        batches = self._view.read(chosen, size, scaling_for(self._view, chosen, transform, fit_on))
+        """Some `layers`, `size` rows at a time, in bounded memory. For `transform` and `fit_on`, see `vectors`.
+
+        Every row comes once: in order, or with `shuffle` in an order that follows from `seed`.
+        """
+        chosen, scaling = self._to_stream(layers, size, seed, transform, fit_on)
+        if shuffle:
+            shuffled = Epoch(self._view, chosen, scaling, size, (seed, 0)).batches(Share())
+            return (Batch(numbers, self._by_layer(vectors)) for numbers, vectors in shuffled)
         return (
             Batch(number * size + np.arange(len(valid)), self._by_layer(vectors))
-            for number, (vectors, valid) in enumerate(batches)
+            for number, (vectors, valid) in enumerate(self._view.read(chosen, size, scaling))
         )
+
+    def dataset(
+        self,
+        layers: Layers = "all",
+        size: int = 4096,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        transform: Transform | None = None,
+        fit_on: "Store | PathLike | None" = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> Any:
+        """`batches` as a torch `IterableDataset` of dictionaries, with the keys `row_numbers`, `layer_8` and so on.
+
+        The rows are shared out among a loader's workers, and among ranks: those of `torch.distributed`, unless
+        `rank` and `world_size` are given. Call its `set_epoch` for a new order.
+        """
+        require("torch", "A Dataset is a part of torch")
+        from layertap.features.torch_dataset import BatchDataset
+
+        chosen, scaling = self._to_stream(layers, size, seed, transform, fit_on)
+        return BatchDataset(self._view, chosen, scaling, size, seed if shuffle else None, rank, world_size)
+
+    def to_pandas(
+        self,
+        layers: Layers | None = None,
+        *,
+        transform: Transform | None = None,
+        fit_on: "Store | PathLike | None" = None,
+    ) -> Any:
+        """`rows` as a data frame. Each of the `layers` adds a column of float32 arrays, as `vectors` gives them."""
+        pandas = require("pandas", "to_pandas makes a data frame", "pandas")
+        frame = self.rows.to_pandas()
+        for layer in () if layers is None else self._view.resolve_in_order(layers):
+            vectors = self.vectors(layer, transform=transform, fit_on=fit_on)
+            frame[self._view.column(layer)] = pandas.Series(list(vectors), dtype=object)
+        return frame
 
     def features(
         self,
@@ -190,6 +269,15 @@ class Store:
         examples = find_examples(view, kind, target, None if pairs is None else Pairs.read(pairs), exclude)
         return Features(Gatherer(view, chosen, recipe), examples)
 
+    def _to_stream(
+        self, layers: Layers, size: int, seed: int, transform: Transform | None, fit_on: "Store | PathLike | None"
+    ) -> tuple[tuple[int, ...], Scaling]:
+        check_whole("size", size)
+        check_whole("seed", seed, 0)
+        chosen = self._view.resolve(layers)
+        self._view.require_vectors()
+        return chosen, scaling_for(self._view, chosen, transform, fit_on)
+
     def _by_layer(self, values: dict[int, Value]) -> Mapping[int, Value]:
         by_layer = _ByLayer(values)
         by_layer.depth = self._view.model.depth
@@ -207,16 +295,39 @@ class _ByLayer(dict[int, Value]):
         raise KeyError(layer)
 
 
-def open(path: PathLike) -> Store:
-    """Open the finished store at `path`. Vectors stay on disk until they are asked for."""
+def open(path: "PathLike | Sequence[Store | PathLike]") -> Store:
+    """Open the finished store at a `path` or URL. Vectors stay there until they are asked for.
+
+    A list of stores that were extracted alike is read as one. Each one's record numbers go on from the last one's.
+    """
+    return Store(view_of(path))
+
+
+def view_of(store: Store | PathLike | Sequence[Store | PathLike], where: Where = ()) -> View:
+    if isinstance(store, Store):
+        view = store._view
+    elif isinstance(store, str | os.PathLike):
+        view = View(_open_finished(store))
+    elif views := list(map(view_of, store)):
+        view = joined(views) if len(views) > 1 else views[0]
+    else:
+        raise InputError("The list of stores is empty. Name at least one.")
+    return view.select(conditions) if (conditions := parse_where(where)) else view
+
+
+def _open_finished(path: PathLike) -> Contents:
     folder = StoreFolder.open(storage_at(path))
     folder.require_complete()
-    return Store(View(folder))
-
-
-def view_of(store: Store | PathLike, where: Where = ()) -> View:
-    view = (store if isinstance(store, Store) else open(store))._view
-    return view.select(conditions) if (conditions := parse_where(where)) else view
+    if folder.pending:
+        log.warning("%s has an unfinished append, which is left out.", folder.path)
+    contents = with_stored_labels(folder)
+    if stale := [one.schema.names[0] for one in unwrapped(contents)[1] if one.parts < len(folder.parts)]:
+        log.warning(
+            "%s has grown since it was labelled with %s. `layertap label --overwrite` covers it all.",
+            folder.path,
+            stale[0],
+        )
+    return contents
 
 
 def settle_transform(

@@ -1,13 +1,19 @@
 """Whether two stores go together: vectors of one kind, rows that stand for the same things, or texts in common."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap_engine.config.declare import dashed
+from layertap_engine.config.options import shown
+from layertap_engine.store.joined import Joined
+from layertap_engine.store.manifest import JOINER
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
+from .row_mask import RowMask
 from .view import View
 
 _USUAL_REPEATS = 0.15
@@ -50,7 +56,8 @@ def random_seed(view: View) -> int | None:
 
 def row_difference(view: View, other: View) -> str | None:
     """How the rows of the `other` whole store differ, in the user's terms. None if they line up."""
-    if view.contents.manifest.rows_hash == other.contents.manifest.rows_hash:
+    hashes = view.contents.manifest.rows_hash, other.contents.manifest.rows_hash
+    if hashes[0] == hashes[1]:
         return None
     if view.options.unit != other.options.unit:
         return f"--unit {other.options.unit} against {view.options.unit}"
@@ -61,7 +68,43 @@ def row_difference(view: View, other: View) -> str | None:
         if len(unequal := np.flatnonzero(ours != theirs)):
             row = unequal[0]
             return f'the {column} of row {row} is "{theirs[row]!s:.40}" against "{ours[row]!s:.40}"'
-    return "they come from other texts"
+    return None if JOINER in "".join(hashes) and _have_one_text(view, other) else "they come from other texts"
+
+
+def _have_one_text(view: View, other: View) -> bool:
+    """What `rows_hash` says, for stores that were put together from pieces."""
+    places = ["start", "end", "segment", *["token_id"] * (view.options.unit == "token")]
+    ours, theirs = (record_texts(one, np.asarray(one.records["record"])) for one in (view, other))
+    return bool(view.table(places).equals(other.table(places)) and ours.equals(theirs))
+
+
+def joined(views: Sequence[View]) -> View:
+    """As one, if their vectors are of one kind. Which of their rows they keep may differ."""
+    first, paths = views[0], [view.contents.path for view in views if view.chosen is None]
+    if twice := next((path for path in paths if path and paths.count(path) > 1), None):
+        raise InputError(f"{twice} is given twice. Name each store once.")
+    for view in views[1:]:
+        if found := "; ".join(_differences(first, view)):
+            raise InputError(f"{first.name} and {view.name} differ in {found}. Extract them alike.")
+    whole = View(Joined([view.contents for view in views])).at(first.site)
+    if all(view.chosen is None for view in views):
+        return whole
+    masks = (view.mask_of(part) for view in views for part in range(len(view.sizes)))
+    return View(whole.contents, RowMask(masks), whole)
+
+
+def _differences(first: View, second: View) -> Iterator[str]:
+    if first.model.hash != second.model.hash:
+        names = first.model.name, second.model.name
+        yield "the model's weights" if names[0] == names[1] else f"--model ({names[0]} and {names[1]})"
+        return
+    for name, ours in msgspec.structs.asdict(first.options).items():
+        if ours != (theirs := getattr(second.options, name)):
+            yield f"--{dashed(name)} ({shown(name, ours)} and {shown(name, theirs)})"
+    if first.site != second.site:
+        yield f"the site in view ({first.site} and {second.site})"
+    if ("text_pair" in first.record_columns) != ("text_pair" in second.record_columns):
+        yield "--pair-column, which only one has"
 
 
 def record_texts(view: View, records: Ints) -> pa.ChunkedArray:

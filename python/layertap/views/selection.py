@@ -14,7 +14,7 @@ from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools
 
 
-def matches(column: pa.ChunkedArray, name: str, wanted: object) -> Bools:
+def matches(column: pa.Array | pa.ChunkedArray, name: str, wanted: object) -> Bools:
     """`wanted` is a value, a collection of values, None for a missing value, or `...` for any value."""
     if wanted is ...:
         return np.asarray(column.is_valid())

@@ -2,23 +2,27 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from layertap_engine.config.layers import Layers, format_layers, parse_layers
 from layertap_engine.config.names import find_name
 from layertap_engine.config.taps import Site, Sites, Tap, parse_sites, taps_of
 from layertap_engine.corpus.block import LISTS, beside_scores
 from layertap_engine.store.contents import Contents, Piece
-from layertap_engine.store.tables import to_matrix
+from layertap_engine.store.tables import Rows, to_matrix
 from layertap_engine.system.errors import InputError
 from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import widen
 from layertap_kernels.moments import Moments
+from layertap_kernels.ragged import offsets_of
 from .command import extract_command
+from .row_mask import RowMask
 from .selection import matches
 
 _BATCH_VALUES = 1 << 23
@@ -28,10 +32,17 @@ Scaling = Mapping[int, Affine]
 
 
 class View:
-    """The rows of `contents` that `mask` picks, or all of them, and their vectors at one site."""
+    """The `chosen` rows of `contents`, or all of them, and their vectors at one site.
 
-    def __init__(self, contents: Contents, mask: Bools | None = None, whole: "View | None" = None) -> None:
-        self.contents, self.mask = contents, mask
+    Selecting, scanning and measuring go part by part. What is as long as the store is made only when it is asked for.
+    """
+
+    def __init__(self, contents: Contents, chosen: RowMask | None = None, whole: "View | None" = None) -> None:
+        self.contents, self.chosen = contents, chosen
+        self.sizes = [part.rows for part in contents.manifest.parts]
+        """Of the whole store's parts."""
+        self.counts = self.sizes if chosen is None else chosen.counts
+        """Of its own rows in each part."""
         self.whole = self if whole is None else whole
         self.model, self.options = contents.manifest.model, contents.manifest.options
         self.name = contents.name
@@ -82,7 +93,15 @@ class View:
         return [(view, view.layers) for view in map(self.at, asked)]
 
     def __len__(self) -> int:
-        return self.contents.manifest.rows if self.mask is None else int(self.mask.sum())
+        return sum(self.counts)
+
+    def mask_of(self, part: int) -> Bools:
+        return np.ones(self.sizes[part], bool) if self.chosen is None else self.chosen[part]
+
+    @cached_property
+    def mask(self) -> Bools | None:
+        """Over the whole store. None if it has every row."""
+        return None if self.chosen is None else np.concatenate(list(map(self.mask_of, range(len(self.sizes)))))
 
     @cached_property
     def row_columns(self) -> list[str]:
@@ -91,13 +110,19 @@ class View:
 
     @cached_property
     def records(self) -> pa.Table:
-        blocks = self.contents.records()
-        table = pa.Table.from_batches(one.select([n for n in one.schema.names if n not in LISTS]) for one in blocks)
-        return table.rename_columns(beside_scores(table.column_names)) if self.options.score else table
+        stored = list(self.record_columns.values())
+        table = pa.Table.from_batches(block.select(stored) for block in self.contents.records())
+        return table.rename_columns(list(self.record_columns))
+
+    @cached_property
+    def record_columns(self) -> dict[str, str]:
+        """The names in `records`, each with the name under which it is stored."""
+        stored = [name for name in next(self.contents.records([0])).schema.names if name not in LISTS]
+        return dict(zip(beside_scores(stored) if self.options.score else stored, stored, strict=True))
 
     @cached_property
     def moments(self) -> dict[int, Moments]:
-        if self.mask is not None:
+        if self.chosen is not None:
             return self.measure(self.layers, {})
         gathered = self.contents.moments()
         return {layer: gathered[self.column(layer)] for layer in self.layers}
@@ -147,24 +172,46 @@ class View:
         return pa.Table.from_batches(self.scan(columns))
 
     def select(self, conditions: Mapping[str, object]) -> "View":
-        whole = self.whole
-        mask = np.ones(len(whole), bool) if self.mask is None else self.mask.copy()
+        tests = []
         for asked, wanted in conditions.items():
-            if name := find_name(asked, whole.row_columns):
-                mask &= matches(whole.table([name])[name], name, wanted)
-            elif name := find_name(asked, whole.records.column_names):
-                chosen = np.asarray(whole.records["record"])[matches(whole.records[name], name, wanted)]
-                mask &= np.isin(whole.table(["record"])["record"], chosen)
-            else:
-                known = ", ".join(dict.fromkeys(whole.row_columns + whole.records.column_names))
-                raise InputError(f'{self.name} has no column named "{asked}". Choose from: {known}.')
-        return View(self.contents, mask, whole)
+            name, of_records = self.find_column(asked)
+            tests.append(self.for_each_row(name, partial(matches, name=name, wanted=wanted), of_records=of_records))
+        masks = (np.logical_and.reduce([self.mask_of(part), *map(next, tests)]) for part in range(len(self.sizes)))
+        return View(self.contents, RowMask(masks), self.whole)
+
+    def find_column(self, asked: str) -> tuple[str, bool]:
+        """Its name, and whether it is the records' and not the rows'."""
+        if name := find_name(asked, self.row_columns):
+            return name, False
+        if name := find_name(asked, self.record_columns):
+            return name, True
+        known = ", ".join(dict.fromkeys([*self.row_columns, *self.record_columns]))
+        raise InputError(f'{self.name} has no column named "{asked}". Choose from: {known}.')
+
+    def for_each_row(
+        self, name: str, function: Callable[[pa.Array], NDArray[Any]], *, of_records: bool
+    ) -> Iterator[NDArray[Any]]:
+        """A `function` of a column's values, for each part of the whole store. Rows share their record's."""
+        rows = Rows(self.contents.rows(["record" if of_records else name], mapped=True))
+        if not of_records:
+            yield from (function(rows.take(size)[name]) for size in self.sizes)
+            return
+        stored = self.record_columns[name]
+        records = Rows(block.select(["record", stored]) for block in self.contents.records())
+        for part in self.contents.manifest.parts:
+            numbers, values = records.take(part.records).columns
+            yield function(values)[np.searchsorted(numbers, rows.take(part.rows)["record"])]
 
     def only(self, rows: Ints) -> "View":
         """Those rows of the whole store."""
         mask = np.zeros(len(self.whole), bool)
         mask[rows] = True
-        return View(self.contents, mask, self.whole)
+        return View(self.contents, RowMask.of(mask, self.sizes), self.whole)
+
+    def over(self, contents: Contents) -> "View":
+        """The same rows and site, of contents that have other columns."""
+        whole = View(contents).at(self.site)
+        return whole if self.chosen is None else View(contents, self.chosen, whole)
 
     def resolve(self, layers: Layers) -> tuple[int, ...]:
         stored = self.layers
@@ -212,7 +259,7 @@ class View:
 
     def measure(self, layers: Sequence[int], scaling: Scaling) -> dict[int, Moments]:
         """The moments of the valid rows. Those gathered during extraction serve where they can."""
-        if self.mask is None and not scaling:
+        if self.chosen is None and not scaling:
             return {layer: self.moments[layer] for layer in layers}
         self.require_vectors()
         moments = dict.fromkeys(layers, Moments.empty(self.width))
@@ -222,19 +269,24 @@ class View:
         return moments
 
     def scan(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
-        start = 0
-        for batch in self.contents.rows(columns, mapped=mapped):
-            yield batch if self.mask is None else batch.filter(self.mask[start : start + len(batch)])
-            start += len(batch)
+        if self.chosen is None:
+            return self.contents.rows(columns, mapped=mapped)
+        return (batch.filter(kept) for _, kept, batch in self._masked(columns, mapped))
 
     def walk(self, columns: Sequence[str], size: int) -> Iterator[tuple[Ints, pa.RecordBatch]]:
         """The valid rows' numbers in the whole store, and their `columns`, at most `size` at a time."""
-        start = 0
-        for batch in self.contents.rows(list(dict.fromkeys(["n_tokens", *columns]))):
-            kept = np.asarray(batch["n_tokens"]) > 0
-            if self.mask is not None:
-                kept &= self.mask[start : start + len(batch)]
-            rows, start = start + np.flatnonzero(kept), start + len(batch)
-            batch = batch if kept.all() else batch.filter(kept)
+        for start, chosen, batch in self._masked(list(dict.fromkeys(["n_tokens", *columns])), False):
+            kept = chosen & (np.asarray(batch["n_tokens"]) > 0)
+            rows, batch = start + np.flatnonzero(kept), batch if kept.all() else batch.filter(kept)
             for first in range(0, len(rows), size):
                 yield rows[first : first + size], batch[first : first + size]
+
+    def _masked(self, columns: Sequence[str], mapped: bool) -> Iterator[tuple[int, Bools, pa.RecordBatch]]:
+        """Each batch of the parts where it has rows, after its first row's number and which rows are chosen."""
+        parts, starts = [part for part, count in enumerate(self.counts) if count] or [0], offsets_of(self.sizes)
+        waiting, left, start = iter(parts), np.empty(0, bool), 0
+        for batch in self.contents.rows(columns, mapped=mapped, parts=parts):
+            if len(batch) > len(left):
+                left, start = self.mask_of(part := next(waiting)), int(starts[part])
+            yield start, left[: len(batch)], batch
+            left, start = left[len(batch) :], start + len(batch)

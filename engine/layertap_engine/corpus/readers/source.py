@@ -55,15 +55,15 @@ class Source:
     """If it is part of a saved `DatasetDict`."""
 
     @classmethod
-    def named(cls, name: PathLike) -> Self:
+    def named(cls, name: PathLike, encoding: str | None = None, sheet: str | None = None) -> Self:
         """A URL's copy lasts as long as the result."""
         if isinstance(place := locate(name), Path):
-            return cls(place, os.fspath(name))
+            return cls(place, os.fspath(name), encoding, sheet)
         folder = tempfile.TemporaryDirectory(prefix="layertap-")
         (copy, url), *others = download(place, Path(folder.name)).items()
         if others:
             raise InputError(f"{without_secrets(place)} matches several files. Name one.")
-        weakref.finalize(source := cls(copy, url), folder.cleanup)
+        weakref.finalize(source := cls(copy, url, encoding, sheet), folder.cleanup)
         return source
 
     @contextmanager

@@ -75,7 +75,7 @@ def _no_header(head: Splits, source: str, columns: Columns) -> InputError:
     rows = max(zip(*head, strict=True), key=lambda rows: sum(row.filled > 1 for row in rows))
     first = next((row for row in rows if row.filled > 1), rows[0])
     error = no_such_column(source, columns.text, filter(None, first.cells), columns.flag)
-    if not columns.flag:
+    if columns.flag != Columns.flag:
         return error
     example = f"--columns {example_names([row.cells for row in rows])}"
     if any(map(_NOT_A_NAME.fullmatch, first.cells)) and not columns.text:

@@ -100,7 +100,7 @@ def _common_rows(first: View, second: View) -> list[View]:
     mask = first.whole.valid & second.whole.valid
     for view in (first, second):
         mask = mask if view.mask is None else mask & view.mask
-    return [view.whole if mask.all() else View(view.contents, mask, view.whole) for view in (first, second)]
+    return [view.whole if mask.all() else view.only(np.flatnonzero(mask)) for view in (first, second)]
 
 
 def _pair_up(ours: Sequence[Space], theirs: Sequence[Space]) -> list[tuple[Space, Space]]:

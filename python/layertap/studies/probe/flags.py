@@ -14,9 +14,9 @@ TRIALS, RANK = 10, 128
 
 
 class ProbeFlags(SpaceFlags, StudyFlags):
-    train: Any = flag(None, "In place of one STORE.", "STORE")
-    dev: Any = flag(None, "Decides when to stop, and which trial wins. Else a tenth of --train.", "STORE")
-    test: Any = flag(None, "Gives the figures. Else a tenth of --train.", "STORE")
+    train: Any = flag(None, "In place of one STORE.", "STORE", several=True)
+    dev: Any = flag(None, "Decides when to stop, and which trial wins. Else a tenth of --train.", "STORE", several=True)
+    test: Any = flag(None, "Gives the figures. Else a tenth of --train.", "STORE", several=True)
     target: str | None = flag(None, "upos, deprel, or any column of the rows, records or pairs.", "COLUMN")
     exclude: Exclude = flag((), "Leave out this label's examples.", "LABEL")
     kind: Kind | None = flag(None, "What an example is. By default a row, or for deprel a word and its head.")

@@ -15,7 +15,7 @@ class SensesFlags(SpaceFlags, StudyFlags):
     match: Match = like(ExtractFlags)
     clusters: int | None = flag(None, "How many senses. By default, the silhouette picks 1 to 8.")
     target: str | None = flag(None, "The true senses, to hold the clusters against or to train on.", "COLUMN")
-    test: Any = flag(None, "Disambiguate its occurrences by nearest centroid. --where applies.", "STORE")
+    test: Any = flag(None, "Disambiguate its occurrences by nearest centroid. --where applies.", "STORE", several=True)
     by: str | None = flag(None, "Measure the change between groups, such as year or source.", "COLUMN")
     sentence: str | None = flag(None, "Find the occurrences nearest to the word in this sentence.", "TEXT")
     model: PathLike | None = flag(None, "For --sentence, if the store's model has moved.", "ID|FOLDER")

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from layertap.analysis.anisotropy import LayerAnisotropy, rank_dimensions, require_a_pair
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces, transformed
-from layertap.features.gather import measure
+from layertap.features.gather import BLOCK_VALUES, measure
+from layertap.output.notebook import Shown
 from layertap.stores.store import Store, view_of
 from layertap.views.choices import Combine, Transform, unless_none
 from layertap_engine.config.choices import PathLike, Where
@@ -17,7 +18,7 @@ from .flags import StatsFlags
 
 
 @dataclass(frozen=True)
-class Stats:
+class Stats(Shown):
     rows: int
     """How many valid rows were measured."""
     transform: Transform | None
@@ -48,7 +49,9 @@ def stats(
     measured: dict[Space, Moments] = {}
     for at_site, spaces in by_view(transformed(raw_spaces(view, flags), transform, fit_on)):
         if len(spaces[0].layers) > 1:
-            measured[spaces[0]] = measure(spaces[0].reader(), at_site.numbers[at_site.valid, None], spaces[0].width)
+            read, width = spaces[0].reader(), spaces[0].width
+            by_piece = (measure(read, rows[:, None], width) for rows, _ in at_site.walk([], BLOCK_VALUES))
+            measured[spaces[0]] = sum(by_piece, Moments.empty(width))
         else:
             measured.update(zip(spaces, at_site.measure(layers_of(spaces), spaces[0].scaling).values(), strict=True))
     require_a_pair(view, rows := next(iter(measured.values())).count)

@@ -1,0 +1,108 @@
+"""Read a table that is no corpus, such as one of pairs or of labels: from a file, a data frame or dictionaries."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from layertap_engine.config.choices import Inputs
+from layertap_engine.system.errors import InputError, log
+from layertap_kernels.arrays import Ints
+from .readers.columns import Columns
+from .readers.detect import detect_format
+from .readers.formats import COUNTED_IN_ROWS, read_rows
+from .readers.objects import read_objects
+from .readers.rows import Row
+from .readers.source import Source
+from .record import Fault
+from .values import common_type, convert, to_array
+
+_ROWS = 1 << 16
+_TEXTUAL = ("csv", "tsv", "text", "xlsx")
+_MISSING = ["NA", "N/A", "#N/A", "NaN", "nan", "null", "None"]
+_WHOLE = r"[-+]?(0|[1-9]\d{0,17})"
+_DECIMAL = rf"({_WHOLE}(\.\d*)?|[-+]?\.\d+)([eE][-+]?\d+)?|[-+]?[iI]nf"
+
+
+@dataclass(frozen=True, eq=False)
+class SideTable:
+    name: str
+    row_word: str
+    """What it is counted in: lines, rows or items."""
+    lines: Ints
+    columns: pa.Table
+    is_typed: bool
+    """If not, every cell is text, whatever it stands for."""
+
+    @classmethod
+    def read(
+        cls,
+        given: Inputs,
+        name: str,
+        key: str,
+        flag: str | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> Self:
+        """`name` is for one that is no file. A file's header is the line that names the `key`, which `flag` chooses."""
+        if not isinstance(given, str | os.PathLike):
+            return cls(name, "item", *_gather(read_objects(given), f"{name}, item"), is_typed=True)
+        source, columns = Source.named(given, encoding, sheet), Columns(key, flag=flag)
+        file_format = detect_format(source, columns)
+        word = "row" if file_format in COUNTED_IN_ROWS else "line"
+        rows = read_rows(source, file_format := "tsv" if "conll" in file_format else file_format, columns)
+        return cls(source.name, word, *_gather(rows, f"{source.name}, {word}"), file_format not in _TEXTUAL)
+
+    def place(self, row: int) -> str:
+        return f"{self.name}, {self.row_word} {self.lines[row]}"
+
+    def values(self, name: str) -> pa.Array:
+        """A column, as numbers if that is what its text is. Codes such as 007 stay text."""
+        column = self.columns[name].combine_chunks()
+        if self.is_typed or column.type != pa.string():
+            return column
+        cells = pc.if_else(pc.is_in(column, pa.array(_MISSING)), None, column)
+        if _all_match(cells, r"[-+]?[1-9]\d{0,2}(,\d{3})*|0") and not _all_match(cells, _WHOLE):
+            log.warning("%s: %s stays text, since its commas may mark thousands or decimals.", self.name, name)
+            return column
+        cells = pc.replace_substring(pc.utf8_ltrim(cells, "+"), ",", ".")
+        if _all_match(cells, _WHOLE):
+            return cells.cast(pa.int64())
+        return cells.cast(pa.float64()) if _all_match(cells, _DECIMAL) else column
+
+
+def _all_match(cells: pa.Array, pattern: str) -> bool:
+    return bool(pc.all(pc.match_substring_regex(cells, f"^({pattern})$")).as_py())
+
+
+def _gather(rows: Iterator[Row], place: str) -> tuple[Ints, pa.Table]:
+    """Python's objects are large, so only some are held at a time."""
+    lines, chunks = [np.empty(0, np.int64)], list[dict[str, pa.Array]]()
+    try:
+        filled = _filled(rows)
+        while some := list(islice(filled, _ROWS)):
+            names = dict.fromkeys(name for _, fields in some for name in fields)
+            lines.append(np.array([line for line, _ in some]))
+            chunks.append({name: to_array([fields.get(name) for _, fields in some]) for name in names})
+    except Fault as fault:
+        raise InputError(f"{place} {fault.line} {fault.reason}") from None
+    columns = {}
+    for name in dict.fromkeys(name for chunk in chunks for name in chunk):
+        arrays = [chunk.get(name, pa.nulls(len(own))) for chunk, own in zip(chunks, lines[1:], strict=True)]
+        kind = functools.reduce(common_type, (array.type for array in arrays))
+        columns[name] = pa.chunked_array([convert(array, kind) for array in arrays], kind)
+    return np.concatenate(lines), pa.table(columns)
+
+
+def _filled(rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for row in rows:
+        if isinstance(row, Fault):
+            raise row
+        if isinstance(row, tuple):
+            yield row[0], row[1] if isinstance(row[1], dict) else {}

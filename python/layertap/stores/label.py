@@ -1,0 +1,59 @@
+"""`layertap.label`."""
+
+from dataclasses import dataclass
+
+from layertap.output.notebook import Shown
+from layertap.views.labelling import TableLabels, read_labels
+from layertap_engine.config.choices import Inputs, Names, PathLike
+from layertap_engine.config.declare import takes
+from layertap_engine.corpus.readers.source import check_encoding
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.label_files import write_labels
+from layertap_engine.store.labelled import unwrapped
+from layertap_engine.system.errors import InputError, log
+from .flags import KeyMatch, LabelFlags
+from .store import Store, view_of
+
+
+@dataclass(frozen=True)
+class Labelled(Shown):
+    columns: dict[str, str]
+    """The new ones, and their Arrow types."""
+    on: tuple[str, ...]
+    rows: int
+    """How many of the store's found a match."""
+    unmatched_rows: int
+    """The store's others. They hold null."""
+    unmatched_keys: int
+    """The table's rows that matched none."""
+
+
+@takes(LabelFlags)
+def label(
+    store: Store | PathLike,
+    table: Inputs,
+    *,
+    on: Names | None = LabelFlags.on,
+    match: KeyMatch = LabelFlags.match,
+    sheet: str | None = LabelFlags.sheet,
+    encoding: str | None = LabelFlags.encoding,
+    overwrite: bool = LabelFlags.overwrite,
+) -> Labelled:
+    """Join a table's other columns to a store's rows, for good. No vector is written again.
+
+    Open the store again to see them. `Store.with_labels` does the same without writing.
+    """
+    flags = LabelFlags.of(locals())
+    check_encoding(flags.encoding)
+    view = view_of(store)
+    if not isinstance(folder := unwrapped(view.contents)[0], StoreFolder):
+        raise InputError("Labels are written into one store's folder. Label each by itself, or use with_labels.")
+    given = read_labels(table, on, flags.encoding, flags.sheet)
+    labels = TableLabels(view, given, on, fold=flags.match == "casefold", overwrite=overwrite)
+    if names := labels.columns.schema.names:
+        write_labels(folder, labels, names)
+    else:
+        list(labels)  # it must still agree
+        log.warning("%s has no column that %s lacks, so nothing changes.", given.name, view.name)
+    columns = {field.name: str(field.type) for field in labels.columns.schema}
+    return Labelled(columns, labels.keys, labels.rows, len(view) - labels.rows, labels.unused)

@@ -1,0 +1,107 @@
+"""Make new columns for a view's store, from a table or from arrays."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from layertap_engine.config.choices import Inputs, Names
+from layertap_engine.config.names import find_name
+from layertap_engine.corpus.block import column_name
+from layertap_engine.corpus.side_table import SideTable
+from layertap_engine.store.labelled import LabelsInMemory, WithLabels, unwrapped
+from layertap_engine.system.errors import InputError, first_line, log
+from .join import Join, parse_on, row_numbers
+from .view import View
+
+
+class TableLabels:
+    """Iterating gives a batch for each part of the whole store. The counts are known after that."""
+
+    def __init__(self, view: View, table: SideTable, on: Names | None, *, fold: bool, overwrite: bool) -> None:
+        if not len(table.lines):
+            raise InputError(f"{table.name} has no rows. Give a table with a header, a key and some labels.")
+        self._view, self._table, earlier = view, table, label_columns(view)
+        self._join = join = Join(view, table, parse_on(on), earlier if overwrite else (), fold)
+        names = [_checked(view, name, earlier) for name in join.added]
+        self.columns = pa.RecordBatch.from_arrays([_typed(table.values(name)) for name in join.added], names)
+        self.keys, self.rows, self._used = join.keys, 0, np.zeros(len(table.lines), bool)
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        view, table = self._view, self._table
+        for places in self._join.places():
+            self.rows += int(np.count_nonzero(found := places >= 0))
+            self._used[places[found]] = True
+            yield self.columns.take(pa.array(places, mask=~found)) if self.columns.num_columns else self.columns
+        if not self.rows:
+            raise InputError(
+                f"No row of {view.name} has the {', '.join(self.keys)} of any in {table.name}. Check --on and --match."
+            )
+        if missed := len(view) - self.rows:
+            log.warning("%s of the store's %s rows match nothing, and get null.", f"{missed:,}", f"{len(view):,}")
+        if self.unused:
+            first = table.place(int(self._used.argmin()))
+            log.warning("%s of the table's rows match none of the store's. The first: %s.", f"{self.unused:,}", first)
+
+    @property
+    def unused(self) -> int:
+        return int(np.count_nonzero(~self._used))
+
+
+def read_labels(given: Inputs, on: Names | None, encoding: str | None = None, sheet: str | None = None) -> SideTable:
+    if isinstance(given, Mapping):
+        given = pa.table({name: _array(name, values) for name, values in given.items()})
+    key = next(iter(parse_on(on).values()), "record")
+    return SideTable.read(given, "The table of labels", key, "--on", encoding, sheet)
+
+
+def with_table(view: View, labels: TableLabels) -> View:
+    batches = list(labels)
+    return view.over(WithLabels(view.contents, LabelsInMemory(batches))) if labels.columns.num_columns else view
+
+
+def with_arrays(view: View, arrays: Mapping[str, Any]) -> View:
+    """Each has a value for each of the view's rows."""
+    earlier = label_columns(view)
+    columns = {_checked(view, name, earlier): _array(name, values) for name, values in arrays.items()}
+    for name, column in columns.items():
+        if len(column) != len(view):
+            raise InputError(
+                f"{name} has {len(column):,} values, and {view.name} has {len(view):,} rows. Give one for each."
+            )
+    batch = pa.RecordBatch.from_pydict(columns)
+    batches = [batch.take(pa.array(rows, mask=rows < 0)) for rows in row_numbers(view)]
+    return view.over(WithLabels(view.contents, LabelsInMemory(batches)))
+
+
+def label_columns(view: View) -> list[str]:
+    """Those that were added after extraction, and so may be replaced."""
+    return [name for source in unwrapped(view.contents)[1] for name in source.schema.names]
+
+
+def _checked(view: View, name: str, earlier: Sequence[str]) -> str:
+    """A new column's name, spelt as that of the labels that it replaces."""
+    if replaced := find_name(name, earlier):
+        return replaced
+    if find_name(name, [*view.contents.schema.names, *view.record_columns]) or column_name(name) != name:
+        raise InputError(f'"{name}" names one of the store\'s own columns. Give the labels another name.')
+    return name
+
+
+def _array(name: str, values: Any) -> pa.Array:
+    """NaN counts as missing."""
+    if isinstance(values, str | bytes | Mapping | set):
+        raise InputError(f"{name} is a {type(values).__name__}. Give a list or an array, with a value for each row.")
+    try:
+        values = values.numpy() if hasattr(values, "numpy") else values  # torch
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+    except (pa.ArrowException, TypeError, OverflowError) as error:
+        raise InputError(f"{name} cannot be a column ({first_line(error)}). Give values of one plain type.") from error
+    return _typed(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
+
+
+def _typed(array: pa.Array) -> pa.Array:
+    """As extraction would have it."""
+    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    return array.cast(pa.string()) if array.type in (pa.null(), pa.large_string(), pa.string_view()) else array
