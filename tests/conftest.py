@@ -1,11 +1,13 @@
 import functools
 import os
+import uuid
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
+import object_storage
 from layertap.cli.main import main
 from layertap_engine.system.gpus import gpu_count
 from reference import random_treebank, save_tiny_bert
@@ -148,3 +150,22 @@ def treebank(bert, tmp_path_factory):
         return layertap.extract(folder / "a.conllu", folder / "store", model=model, **options)
 
     return extract
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    with object_storage.server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch, tmp_path_factory):
+    """A new one, with its `url` and a `client`."""
+    import s3fs
+
+    for name, value in object_storage.environment(s3_port).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path_factory.mktemp("temporary")))
+    client = s3fs.S3FileSystem(skip_instance_cache=True, use_listings_cache=False)
+    client.mkdir(name := uuid.uuid4().hex)
+    return SimpleNamespace(url=f"s3://{name}", client=client)

@@ -162,3 +162,16 @@ def random_treebank(count, seed=0):
             lines.append(f"{index}\t{form}\t_\t{tag}\t{noise}\t_\t{head}\t{label}\t_\t_")
         sentences.append("\n".join(lines) + "\n\n")
     return "".join(sentences)
+
+
+def assert_same_store(found, expected, *, exact=True):
+    """In rows, records, vectors and statistics. Batches of other sizes may round otherwise, if not `exact`."""
+    assert found.rows.equals(expected.rows)
+    assert found.records.equals(expected.records)
+    assert found.skipped.equals(expected.skipped)
+    for layer in expected.layers:
+        np.testing.assert_allclose(found.vectors(layer), expected.vectors(layer), rtol=0, atol=0 if exact else 4e-3)
+        for name, value in vars(expected.stats[layer]).items():
+            np.testing.assert_allclose(
+                getattr(found.stats[layer], name), value, rtol=1e-5, atol=1e-6 if exact else 1e-4
+            )

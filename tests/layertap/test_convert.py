@@ -129,9 +129,52 @@ def test_the_projector_gets_one_line_for_each_point(bert, monkeypatch):
     np.testing.assert_allclose(np.loadtxt(folder / "vectors.tsv"), store.vectors(1)[indices], atol=6e-7)
 
 
+def test_tensorboard_reads_the_projector_export(treebank):
+    from tensorboard.plugins.base_plugin import TBContext
+    from tensorboard.plugins.projector.projector_plugin import ProjectorPlugin
+    from werkzeug.test import Client
+
+    store = treebank()
+    routes = ProjectorPlugin(TBContext(logdir=str(layertap.convert(store, "board", to="projector")))).get_plugin_apps()
+    ask = lambda route: Client(routes[route]).get("/?run=.&name=layer_2")  # noqa: E731
+    assert [one["tensorShape"] for one in ask("/info").json["embeddings"]] == [[len(store), 32]] * 4
+    np.testing.assert_allclose(np.frombuffer(ask("/tensor").data, "<f4").reshape(-1, 32), store.vectors(2), atol=6e-7)
+    assert [line.split("\t")[0] for line in ask("/metadata").text.splitlines()[1:]] == store.rows["text"].to_pylist()
+
+
+@pytest.mark.parametrize(("unit", "dtype"), [("token", None), ("word", "float32")])
+def test_saelens_reads_its_export(treebank, caplog, unit, dtype):
+    from sae_lens import ActivationsStore, CacheActivationsRunnerConfig
+
+    store = treebank(unit=unit)
+    layertap.convert(store, "cache", to="saelens", layers=1, context_size=5)
+    folder = layertap.convert(store, "cache", to="saelens", context_size=16, dtype=dtype, overwrite=True)
+    assert f"last {len(store) % 16} rows" in caplog.text
+    shape = {
+        "hook_name": "layer_2",
+        "d_in": 32,
+        "context_size": 16,
+        "model_batch_size": 1,
+        "training_tokens": len(store),
+    }
+    config = CacheActivationsRunnerConfig(
+        dataset_path="", model_name="", new_cached_activations_path=str(folder), device="cpu", **shape
+    )
+    reader = ActivationsStore.from_cache_activations(None, config)
+    vectors, ids = zip(*(reader.get_raw_llm_batch(True) for _ in range(len(store) // 16)), strict=True)
+    np.testing.assert_array_equal(np.concatenate(vectors), store.vectors(2)[: len(store) // 16 * 16])
+    if unit == "token":
+        assert np.concatenate(ids).tolist() == store.rows["token_id"].to_pylist()[: len(store) // 16 * 16]
+    with pytest.raises(StopIteration):
+        reader.get_raw_llm_batch(True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "names"),
     [
+        ("--to saelens -o new", "Lower --context-size"),
+        ("--to saelens -o small --context-size 1 --overwrite", "new or empty folder"),
+        ("--to npz -o a.npz --context-size 1", "Leave out --context-size"),
         ("--to npz -o a.conllu", "--overwrite"),
         ("--to npz -o small --overwrite", "is a folder"),
         ("--to arrow -o small/rows/part-00000000.arrow --overwrite", "store's own files"),

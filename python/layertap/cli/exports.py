@@ -16,7 +16,8 @@ def convert(as_json: bool, **options: Any) -> None:
     """Write a store in the format that another tool reads.
 
     arrow, parquet and npz are one file with every column. neurox is the HDF5 of NeuroX and of Hewitt's probes.
-    bert-jsonl is that of Google's extract_features.py. projector is for TensorBoard.
+    bert-jsonl is that of Google's extract_features.py. projector is for TensorBoard, and saelens is SAELens's
+    cache of activations.
     """
     show_path(layertap.convert(**options), as_json)
 

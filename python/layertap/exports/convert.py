@@ -18,6 +18,7 @@ from .bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
 from .flags import ConvertFlags, Export
 from .neurox import check_neurox, write_neurox
 from .projector import check_folder, points_of, write_projector
+from .saelens import CONTEXT_SIZE, check_saelens, whole_sequences, write_saelens
 from .selected import Selected
 
 
@@ -34,13 +35,14 @@ def convert(
     transform: Transform | None = ConvertFlags.transform,
     fit_on: Store | PathLike | None = ConvertFlags.fit_on,
     dtype: DType | None = ConvertFlags.dtype,
+    context_size: int | None = ConvertFlags.context_size,
     seed: int = ConvertFlags.seed,
     overwrite: bool = ConvertFlags.overwrite,
     quiet: bool = ConvertFlags.quiet,
 ) -> Path | str:
     """Write a store in another tool's format, in bounded memory.
 
-    Returns `output`, which is one file, or for the projector a folder. It appears whole, or not at all.
+    Returns `output`, which is one file, or for the projector and SAELens a folder. It appears whole, or not at all.
     """
     flags = ConvertFlags.of(locals())
     combine, dtype = flags.combine, flags.dtype
@@ -50,8 +52,10 @@ def convert(
         raise InputError(f"--to {to} holds one stack of layers. Choose one of --sites {','.join(by_site)}.")
     if sites is None and len(view.options.sites) > 1:
         log.info("Writing only the site %s. The others need --sites.", view.site)
-    if dtype and to not in ("arrow", "parquet", "npz"):
+    if dtype and to not in ("arrow", "parquet", "npz", "saelens"):
         raise InputError(f"--to {to} has a number format of its own. Leave out --dtype.")
+    if flags.context_size and to != "saelens":
+        raise InputError(f"--to {to} has no sequences of one length. Leave out --context-size.")
     if to == "bert-jsonl":
         named = str(layers).strip().lower() != "all"
         by_site = {site: layers_for_bert_jsonl(view, chosen, combine, named=named) for site, chosen in by_site.items()}
@@ -60,6 +64,9 @@ def convert(
     if to == "projector":
         check_folder(path, overwrite=overwrite)
         view = points_of(view, flags.seed % 2**64)
+    elif to == "saelens":
+        check_saelens(path, overwrite=overwrite)
+        view = whole_sequences(view, flags.context_size or CONTEXT_SIZE)
     else:
         check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
     if not len(view):
@@ -78,10 +85,12 @@ def convert(
         selected = Selected(view, columns, dtype, lambda rows: step(rows, to))
         if to == "projector":
             write_projector(selected, path)
-            return path
-        with writing(path) as draft:
-            if to == "arrow" or to == "parquet":
-                write_table(selected, draft, to)
-            else:
-                {"npz": write_npz, "neurox": write_neurox, "bert-jsonl": write_bert_jsonl}[to](selected, draft)
+        elif to == "saelens":
+            write_saelens(selected, path, flags.context_size or CONTEXT_SIZE)
+        else:
+            with writing(path) as draft:
+                if to == "arrow" or to == "parquet":
+                    write_table(selected, draft, to)
+                else:
+                    {"npz": write_npz, "neurox": write_neurox, "bert-jsonl": write_bert_jsonl}[to](selected, draft)
     return path

@@ -8,13 +8,16 @@ from layertap_engine.config.declare import Flags, flag, like
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers
 
-Export = Literal["arrow", "parquet", "npz", "neurox", "bert-jsonl", "projector"]
+Export = Literal["arrow", "parquet", "npz", "neurox", "bert-jsonl", "projector", "saelens"]
 
 
 class ConvertFlags(SpaceFlags):
     to: Export = flag(None, "The format.", required=True)
-    output: PathLike = flag(None, "The file to write, or the projector's folder.", "PATH", required=True)
-    dtype: DType | None = flag(None, "For arrow, parquet and npz. By default as stored, or float32 once computed.")
+    output: PathLike = flag(None, "The file to write, or for projector and saelens the folder.", "PATH", required=True)
+    dtype: DType | None = flag(
+        None, "For arrow, parquet, npz and saelens. By default as stored, or float32 once computed."
+    )
+    context_size: int | None = flag(None, "For saelens: the rows in each sequence. By default 128.")
     seed: int = like(ExtractFlags, "For the projector's sample, if there are over 100,000 rows.")
     overwrite: bool = like(WorkFlags)
     quiet: bool = like(WorkFlags)

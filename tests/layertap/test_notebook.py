@@ -1,0 +1,34 @@
+import numpy as np
+
+import layertap
+
+
+def test_a_data_frame(treebank):
+    nouns = treebank().select(upos="NOUN")
+    frame = nouns.to_pandas(layers="-1,1")
+    assert list(frame.columns) == [*nouns.rows.column_names, "layer_3", "layer_1"]
+    np.testing.assert_array_equal(np.stack(frame["layer_3"]), nouns.vectors(3))
+    assert nouns.to_pandas()["text"].tolist() == nouns.rows["text"].to_pylist()
+
+
+def test_a_store_shows_its_first_rows_as_text(bert, tmp_path):
+    corpus = [{"words": ["<script>", "$x$", *"abcdefg"]}]
+    page = layertap.extract(corpus, tmp_path / "s", model=bert)._repr_html_()
+    assert ("&lt;script&gt;" in page, "<script>" in page, "$x$" in page, "and 4 more" in page) == (
+        True,
+        False,
+        False,
+        True,
+    )
+    assert "9 word rows" in layertap.extract(corpus, tmp_path / "planned", model=bert, plan=True)._repr_html_()
+
+
+def test_results_are_short(treebank):
+    store = treebank()
+    stats, probe = layertap.stats(store), layertap.probe(store, target="upos", layers=1)
+    for result in (stats, probe, layertap.info(store), layertap.geometry(store), layertap.senses(store, word="fish")):
+        shown = result._repr_mimebundle_()
+        assert shown["text/plain"].startswith(type(result).__name__)
+        assert len(shown["text/plain"]) < 4000
+    assert f"<td>{stats.layers[2].anisotropy:.4g}</td>" in stats._repr_mimebundle_()["text/html"]
+    assert f"{probe.layers[0].accuracy:.4g}" in probe._repr_mimebundle_()["text/plain"]
