@@ -25,7 +25,7 @@ from .values import common_type, convert, to_array
 
 _ROWS = 1 << 16
 _TEXTUAL = ("csv", "tsv", "text", "xlsx")
-_MISSING = ["NA", "N/A", "#N/A", "NaN", "nan", "null", "None"]
+_MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "null", "None"]
 _WHOLE = r"[-+]?(0|[1-9]\d{0,17})"
 _DECIMAL = rf"({_WHOLE}(\.\d*)?|[-+]?\.\d+)([eE][-+]?\d+)?|[-+]?[iI]nf"
 
@@ -67,7 +67,7 @@ class SideTable:
         column = self.columns[name].combine_chunks()
         if self.is_typed or column.type != pa.string():
             return column
-        cells = pc.if_else(pc.is_in(column, pa.array(_MISSING)), None, column)
+        cells = pc.if_else(pc.is_in(cells := pc.utf8_trim_whitespace(column), pa.array(_MISSING)), None, cells)
         if _all_match(cells, r"[-+]?[1-9]\d{0,2}(,\d{3})*|0") and not _all_match(cells, _WHOLE):
             log.warning("%s: %s stays text, since its commas may mark thousands or decimals.", self.name, name)
             return column

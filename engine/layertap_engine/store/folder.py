@@ -28,7 +28,7 @@ _AHEAD_BYTES, _PIECE_BYTES = 256 << 20, 48 << 20
 
 
 class StoreFolder(PlannedStore):
-    """An append may add columns or widen their types. So the last part has them all, and the others are made to fit."""
+    """An append may add columns or widen their types. So its parts have them all, and earlier ones are made to fit."""
 
     @property
     def name(self) -> str:
@@ -38,9 +38,13 @@ class StoreFolder(PlannedStore):
     def requests(self) -> int:
         return self.storage.requests
 
+    @property
+    def widest_part(self) -> int:
+        return self.parts_by_plan[-2 if self.plans[-1].is_pending else -1][0]
+
     @cached_property
     def schema(self) -> pa.Schema:
-        return self._rows_file(self.parts_by_plan[-1][0]).schema
+        return self._rows_file(self.widest_part).schema
 
     @cached_property
     def next_record(self) -> int:
@@ -77,7 +81,7 @@ class StoreFolder(PlannedStore):
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         parts, schema = parts or self.parts, BlockSchema()
         if len(self.plans) > 1:
-            schema.add(self.blocks(self.parts[-1])[0])
+            schema.add(self.blocks(self.widest_part)[0])
         for blocks in ahead(self.blocks, parts, min(len(parts), self.requests)):
             yield from map(schema.conform, blocks) if len(self.plans) > 1 else blocks
 

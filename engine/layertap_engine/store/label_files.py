@@ -72,13 +72,14 @@ class LabelFile:
         return self._store.reading(self.name, self._remedy)
 
 
-def with_stored_labels(store: StoreFolder) -> Contents:
+def with_stored_labels(store: StoreFolder, *, intact_only: bool = False) -> Contents:
     """Of two columns of one name, the later counts."""
     names = [name for name in entries(store.storage, LABELS) if name.endswith(".json")]
     files = list(ahead(lambda name: LabelFile(store, name), names, store.requests))
     contents: Contents = store
     for number, file in enumerate(files, 1):
-        if set(file.columns).difference(*(later.columns for later in files[number:])):
+        is_in_use = set(file.columns).difference(*(later.columns for later in files[number:]))
+        if is_in_use and (not intact_only or file.is_intact()):
             contents = WithLabels(contents, file)
     return contents
 

@@ -13,6 +13,9 @@ from .tables import Rows, conformed, widened
 
 class LabelSource(Protocol):
     @property
+    def columns(self) -> Sequence[str]: ...
+
+    @property
     def schema(self) -> pa.Schema: ...
 
     @property
@@ -28,6 +31,10 @@ class LabelSource(Protocol):
 class LabelsInMemory:
     batches: list[pa.RecordBatch]
     """One for each part."""
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return list(self.schema.names)
 
     @property
     def schema(self) -> pa.Schema:
@@ -64,7 +71,7 @@ class WithLabels:
         return widened([others, own])
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
-        if not (own := [name for name in columns if name in self.labels.schema.names]):
+        if not (own := [name for name in columns if name in self.labels.columns]):
             yield from self.inner.rows(columns, mapped=mapped, parts=parts)
             return
         schema, parts = pa.schema(map(self.schema.field, columns)), parts or range(len(self.inner.manifest.parts))

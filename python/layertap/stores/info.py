@@ -102,7 +102,7 @@ def info(
     missing, damaged, files, size, typical = [], [], [], 0, 0
     appending: tuple[str, ...] = ()
     if isinstance(contents, StoreFolder):
-        missing, typical = contents.missing_parts(), contents.parts_by_plan[-1][0]
+        missing, typical = contents.missing_parts(), contents.widest_part
         if verify:
             damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
             files = list(map(skipped_name, contents.damaged_skips()))

@@ -8,7 +8,7 @@ from layertap_engine.config.choices import Inputs, Names, PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.corpus.readers.source import check_encoding
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.label_files import write_labels
+from layertap_engine.store.label_files import with_stored_labels, write_labels
 from layertap_engine.store.labelled import unwrapped
 from layertap_engine.system.errors import InputError, log
 from .flags import KeyMatch, LabelFlags
@@ -48,6 +48,8 @@ def label(
     view = view_of(store)
     if not isinstance(folder := unwrapped(view.contents)[0], StoreFolder):
         raise InputError("Labels are written into one store's folder. Label each by itself, or use with_labels.")
+    if overwrite and not isinstance(store, Store):  # damaged labels are replaced too
+        view = view.over(with_stored_labels(folder, intact_only=True))
     given = read_labels(table, on, flags.encoding, flags.sheet)
     labels = TableLabels(view, given, on, fold=flags.match == "casefold", overwrite=overwrite)
     if names := labels.columns.schema.names:

@@ -321,7 +321,7 @@ def _open_finished(path: PathLike) -> Contents:
     if folder.pending:
         log.warning("%s has an unfinished append, which is left out.", folder.path)
     contents = with_stored_labels(folder)
-    if stale := [one.schema.names[0] for one in unwrapped(contents)[1] if one.parts < len(folder.parts)]:
+    if stale := [one.columns[0] for one in unwrapped(contents)[1] if one.parts < len(folder.parts)]:
         log.warning(
             "%s has grown since it was labelled with %s. `layertap label --overwrite` covers it all.",
             folder.path,

@@ -77,7 +77,7 @@ def with_arrays(view: View, arrays: Mapping[str, Any]) -> View:
 
 def label_columns(view: View) -> list[str]:
     """Those that were added after extraction, and so may be replaced."""
-    return [name for source in unwrapped(view.contents)[1] for name in source.schema.names]
+    return [name for source in unwrapped(view.contents)[1] for name in source.columns]
 
 
 def _checked(view: View, name: str, earlier: Sequence[str]) -> str:
