@@ -1,12 +1,11 @@
 """Stores, inputs and results in object storage, against a real server."""
 
 import logging
-import os
 import pickle
 import random
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -129,7 +128,8 @@ def test_fifty_kills_among_three_shards_change_no_byte(extract, bert, bucket, wr
     )
     assert result.returncode == 0, result.stderr[-3000:]
     expected = local_files(extract(corpus, "whole", part_rows=300).path)
-    assert len(stores := bucket.client.ls(bucket.url)) > 1
+    stores = bucket.client.ls(bucket.url)
+    assert len(stores) > 1
     for store in stores:
         assert {name: one for name, one in files(bucket, f"s3://{store}").items() if name[:3] != "tmp"} == expected
 
@@ -364,28 +364,23 @@ def test_a_file_url_is_a_path(extract, tmp_path):
 
 def test_two_ray_nodes_share_no_disk(extract, bucket, url, write, monkeypatch, tmp_path):
     corpus = write("corpus.txt", "\n".join(random_lines(1500)))
-    monkeypatch.setattr(cluster, "usable_threads", lambda: 1)
     monkeypatch.setattr("tempfile.tempdir", None)  # Ray's sockets need a short path
-    with cluster.connect("local"):
-        import ray
+    for name, value in (cluster._PRIVATE | cluster._ON_LOOPBACK).items():
+        monkeypatch.setenv(name, value)
+    from ray.cluster_utils import Cluster
 
-        (second := tmp_path / "second").mkdir()
-        command = [
-            Path(sys.executable).with_name("ray"),
-            "start",
-            "--block",
-            "--num-cpus=1",
-            "--node-ip-address=127.0.0.1",
-        ]
-        command += [f"--address={ray.get_runtime_context().gcs_address}", f"--object-store-memory={80 << 20}"]
-        settings = {"TMPDIR": str(second), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-        with subprocess.Popen(command, env=os.environ | settings) as node:
-            try:
-                while len(ray.nodes()) < 2:
-                    assert node.poll() is None
-                    time.sleep(0.1)
-                extract(corpus, ray="auto", part_rows=50)
-            finally:
-                node.terminate()
-    assert list(second.glob("layertap-drafts-*/*"))  # it has worked, in a folder of its own
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *given, **named: None)  # as `connect` does
+    nodes, disks = Cluster(), [tmp_path / "first", tmp_path / "second"]
+    try:
+        for disk in disks:
+            disk.mkdir()
+            with monkeypatch.context() as patch:
+                patch.setenv("RAY_TMPDIR", tempfile.gettempdir())
+                patch.setenv("TMPDIR", str(disk))
+                nodes.add_node(num_cpus=1, object_store_memory=80 << 20, include_dashboard=False)
+        assert nodes.address.startswith("127.0.0.1:")
+        extract(corpus, ray=nodes.address, part_rows=50)
+    finally:
+        nodes.shutdown()
+    assert all(list(disk.glob("layertap-drafts-*/*")) for disk in disks)  # each has worked, in a folder of its own
     assert files(bucket, url) == local_files(extract(corpus, "whole", part_rows=50).path)

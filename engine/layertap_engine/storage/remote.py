@@ -159,6 +159,9 @@ class _Ranges(io.RawIOBase):
     def _size(self) -> int:
         return self._storage.require_size(self._name)
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (self._size if whence == io.SEEK_END else self._at if whence == io.SEEK_CUR else 0)
         return self._at
