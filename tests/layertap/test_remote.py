@@ -310,7 +310,11 @@ def test_results(extract, bucket, url, cli, bert):
     layertap.report(url, f"{out}/r.html", layers=1, results=[f"{out}/g.json"])
     layertap.export_onnx(bert, f"{out}/onnx")
     layertap.finetune(
-        [{"text": "the cat", "label": n % 2} for n in range(40)], f"{out}/tuned", model=bert, target="label", epochs=1
+        [{"text": "the cat", "label": n % 2} for n in range(40)],
+        output=f"{out}/tuned",
+        model=bert,
+        target="label",
+        epochs=1,
     )
     assert {"g.png", "r.html", "onnx/model.onnx", "tuned/config.json", "tuned/finetune.json"} < files(
         bucket, out

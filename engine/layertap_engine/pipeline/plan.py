@@ -69,7 +69,7 @@ def plan_store(
 
     with ExitStack() as stack:
         drafts, parts = {}, []
-        with (skips := stack.enter_context(storage.draft(skipped_name(number)))).open("wb") as skipped:
+        with (skips := stack.enter_context(storage.draft(skipped_name(0)))).open("wb") as skipped:
             scan = CorpusScan(extractor, request, partial(_note, skipped), _last_block(after, first_part))
             with _cut_into_parts(storage, corpus, scan, loads_of) as slices_by_part:
                 extractor.load()
