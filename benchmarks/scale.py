@@ -107,8 +107,8 @@ def narrow(folder, millions):
 
 def wide(folder, rounds):
     """Parts and pieces are as large as extraction makes them."""
-    for file_format in ("arrow", "parquet"):
-        for layers, parts, part_rows in ((1, 8, 168_000), (13, 12, 13_200)):
+    for file_format, scale in (("arrow", 4), ("parquet", 1)):  # Parquet is far slower to read
+        for layers, parts, part_rows in ((1, scale, 168_000), (13, 4 * scale, 13_200)):
             with tempfile.TemporaryDirectory(dir=folder) as own:
                 make_up(path := Path(own, "store"), parts, part_rows, 768, layers, 6, file_format)
                 store, rates = layertap.open(path), {False: [], True: []}

@@ -48,10 +48,12 @@ class Epoch:
         self._window = max(1, min(WINDOW_BYTES // (4 * view.width * len(layers)), _WINDOW_ROWS) // size)
         """In batches."""
         rows = self._window * size
-        run = max(rows // _RUNS, min(_LEAST_READ // (2 * view.width), rows // _FEWEST_RUNS))
+        run = min(
+            max(rows // _RUNS, min(_LEAST_READ // (2 * view.width), rows // _FEWEST_RUNS)), self._count // _RUNS_IN_ALL
+        )
         if view.contents.manifest.file_format == "parquet":  # it is decoded a whole piece at a time
-            run = rows // _PARQUET_RUNS
-        self._run = max(1, min(run, self._count // _RUNS_IN_ALL))
+            run = min(rows, self._count) // _PARQUET_RUNS
+        self._run = max(1, run)
 
     def batches_per_rank(self, ranks: int) -> int:
         return -(-self._count // (self._size * ranks))
