@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from .affine import Affine
@@ -14,6 +12,7 @@ from .arrays import Floats, Ints, Stored
 from .half import as_float32, kernel_view
 from .jit import kernel
 from .moments import Moments
+from .stack import pointer_to
 
 Join = Literal["concat", "difference", "product"]
 _CONCAT, _DIFFERENCE, _PRODUCT = range(3)
@@ -79,23 +78,13 @@ def _within(indices: Ints, length: int) -> bool:
     return not len(indices) or bool(indices.min() >= 0 and indices.max() < length)
 
 
-def _type_pointer(typing_context: Any, address: Any, like: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(like.dtype)(types.int64, like), generate
-
-
-_pointer = intrinsic(_type_pointer)
-
-
 @kernel
 def _combine(
     addresses: Ints, like: NDArray[Any], row: int, shifts: Floats, scales: Floats, summed: bool, out: Floats
 ) -> None:
     width = scales.shape[1]
     for layer in range(len(addresses)):
-        source = _pointer(addresses[layer] + row * width * like.itemsize, like)
+        source = pointer_to(addresses[layer] + row * width * like.itemsize, like)
         shift, scale, target = shifts[layer], scales[layer], out if summed else out[layer * width :]
         if summed and layer:
             for j in range(width):

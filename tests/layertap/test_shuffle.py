@@ -11,6 +11,8 @@ from reference import TREEBANK
 def _small_windows(monkeypatch):
     monkeypatch.setattr(shuffle, "WINDOW_BYTES", 4 * 32 * 256)
     monkeypatch.setattr(shuffle, "_RUNS_IN_ALL", 64)
+    monkeypatch.setattr(shuffle, "_FEW_ROWS", 8)
+    monkeypatch.setattr(shuffle, "_LEAST_READ", 2 * 32 * 16)
 
 
 def order(batches):

@@ -16,12 +16,12 @@ from layertap.views.view import Scaling, View
 from layertap_engine.store.contents import Piece
 from layertap_engine.system.ahead import ahead
 from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.featurize import Recipe, featurize
 from layertap_kernels.ragged import offsets_of
+from layertap_kernels.stack import Stack
 
 WINDOW_BYTES, _WINDOW_ROWS = 128 << 20, 1 << 20
 _RUNS, _FEWEST_RUNS, _PARQUET_RUNS, _LEAST_READ = 128, 16, 8, 256 << 10
-_RUNS_IN_ALL, _ROUNDS = 4096, 6
+_RUNS_IN_ALL, _FEW_ROWS, _ROUNDS = 4096, 64, 6
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Epoch:
         run = min(
             max(rows // _RUNS, min(_LEAST_READ // (2 * view.width), rows // _FEWEST_RUNS)), self._count // _RUNS_IN_ALL
         )
-        if view.contents.manifest.file_format == "parquet":  # it is decoded a whole piece at a time
+        self._is_arrow = view.contents.manifest.file_format == "arrow"
+        if not self._is_arrow:  # Parquet is decoded a whole piece at a time
             run = min(rows, self._count) // _PARQUET_RUNS
         self._run = max(1, run)
 
@@ -63,16 +64,26 @@ class Epoch:
         each = self.batches_per_rank(share.ranks)
         first, stop = (share.rank * each + each * (share.worker + step) // share.workers for step in (0, 1))
         for start in range(first, stop, self._window):
-            edges = [self._edge(batch, share.ranks) for batch in range(start, min(start + self._window, stop) + 1)]
-            rows = np.sort(self._rows_at(np.arange(edges[0], edges[-1])))
-            places = np.arange(len(rows))
-            if self._seed is not None:
-                np.random.default_rng([*self._seed, start + 1]).shuffle(places)
-            numbers, vectors = np.empty_like(rows), self._gather(rows, places)
-            numbers[places] = rows
-            for batch in (slice(low - edges[0], high - edges[0]) for low, high in itertools.pairwise(edges)):
-                if batch.start < batch.stop:
-                    yield numbers[batch], {layer: values[batch] for layer, values in vectors.items()}
+            yield from self._window_of(
+                [self._edge(one, share.ranks) for one in range(start, min(start + self._window, stop) + 1)], start
+            )
+
+    def _window_of(self, edges: list[int], first_batch: int) -> Iterator[tuple[Ints, dict[int, Floats]]]:
+        """Its vectors stay as they are stored, and mapped if they can be, until a batch takes them."""
+        if not len(rows := np.sort(self._rows_at(np.arange(edges[0], edges[-1])))):
+            return
+        by_column = list(zip(*ahead(self._read, self._stretches(rows), self._view.contents.requests), strict=True))
+        stacks = {layer: Stack(matrices) for layer, matrices in zip(self._layers, by_column, strict=False)}
+        invalid = np.concatenate(by_column[-1]) == 0 if self._scaling else np.empty(0, bool)
+        order = np.arange(len(rows))
+        if self._seed is not None:
+            np.random.default_rng([*self._seed, first_batch + 1]).shuffle(order)
+        for places in filter(len, np.split(order, np.array(edges[1:-1], int) - edges[0])):
+            vectors = {layer: stack.take(places) for layer, stack in stacks.items()}
+            for layer, affine in self._scaling.items():
+                affine.apply(vectors[layer], vectors[layer])
+                vectors[layer][invalid[places]] = 0
+            yield rows[places], vectors
 
     def _edge(self, batch: int, ranks: int) -> int:
         """Where a batch starts in the order."""
@@ -92,44 +103,26 @@ class Epoch:
         moved[moved < count] = permuted(moved[moved < count], count, chance)
         return np.asarray((moved[runs - runs[0]] * self._run + within + chance.integers(self._count)) % self._count)
 
-    def _gather(self, rows: Ints, places: Ints) -> dict[int, Floats]:
-        """Puts each of the sorted `rows` in its place."""
-        view, valid = self._view, np.empty(len(rows), bool)
-        vectors = {layer: np.empty((len(rows), view.width), np.float32) for layer in self._layers}
+    def _read(self, stretch: tuple[Piece, Ints]) -> list[NDArray[Any]]:
+        """Each layer, and under a transform `n_tokens`. A copy lets go of a decoded piece, or of a map for few rows."""
+        (piece, own), view = stretch, self._view
         columns = [*map(view.column, self._layers), *["n_tokens"] * bool(self._scaling)]
-        as_stored = Recipe(np.zeros((1, view.width), np.float32), np.ones((1, view.width), np.float32))
+        arrays = view.contents.arrays(piece, columns, slice(own[0], own[-1] + 1))
+        is_kept = self._is_arrow and _FEW_ROWS <= len(own) == len(arrays[0])
+        return arrays if is_kept else [array[own - own[0]] for array in arrays]
 
-        def read(stretch: tuple[Piece, Ints, Ints]) -> tuple[list[NDArray[Any]], Ints, Ints]:
-            piece, own, their_places = stretch
-            return view.contents.arrays(piece, columns, slice(own[0], own[-1] + 1)), own - own[0], their_places
-
-        for arrays, own, their_places in ahead(read, self._stretches(rows, places), view.contents.requests):
-            for stored, out in zip(arrays, vectors.values(), strict=False):
-                featurize([[stored]], own[:, None], as_stored, out, their_places)
-            if self._scaling:
-                valid[their_places] = arrays[-1][own] > 0
-        for layer, affine in self._scaling.items():
-            affine.apply(vectors[layer], vectors[layer])
-            vectors[layer][~valid] = 0
-        return vectors
-
-    def _stretches(self, rows: Ints, places: Ints) -> Iterator[tuple[Piece, Ints, Ints]]:
-        """Rows that are read together: their piece, their numbers in it, and their places."""
+    def _stretches(self, rows: Ints) -> Iterator[tuple[Piece, Ints]]:
+        """Of the sorted `rows`, those that are read together: their piece, and their numbers in it."""
         view, bounds = self._view, np.searchsorted(rows, self._starts)
-        if not (parts := np.flatnonzero(np.diff(bounds)).tolist()):
-            return
-        # What lies between two runs is not fetched. A mapped or decoded piece is at hand as a whole.
-        apart = view.contents.requests > 1 and view.contents.manifest.file_format == "arrow"
+        gap = max(1, _LEAST_READ // (2 * view.width))
+        parts = np.flatnonzero(np.diff(bounds)).tolist()
         for part, pieces in itertools.groupby(view.contents.pieces(parts), lambda piece: piece.part):
-            span = slice(bounds[part], bounds[part + 1])
-            own, start = rows[span] - self._starts[part], 0
+            own = rows[bounds[part] : bounds[part + 1]] - self._starts[part]
             own = own if view.chosen is None else np.flatnonzero(view.chosen[part])[own]
             for piece in pieces:
-                low, high = np.searchsorted(own, [start, start + piece.rows])
-                gaps = low + 1 + np.flatnonzero(np.diff(own[low:high]) * 2 * view.width > _LEAST_READ) if apart else ()
-                for first, stop in itertools.pairwise([low, *gaps, high] if low < high else []):
-                    yield piece, own[first:stop] - start, places[span][first:stop]
-                start += piece.rows
+                inside, own = own[own < piece.rows], own[own >= piece.rows] - piece.rows
+                cuts = 1 + np.flatnonzero(np.diff(inside) > gap) if self._is_arrow else []
+                yield from ((piece, stretch) for stretch in np.split(inside, cuts) if len(stretch))
 
 
 def permuted(numbers: Ints, count: int, chance: np.random.Generator) -> Ints:
