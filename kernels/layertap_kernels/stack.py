@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from .arrays import Floats, Ints, Stored
 from .half import as_float32, kernel_view
 from .jit import kernel
+from .simd import prefetch
+
+_AHEAD = 2
 
 
 class Stack:
@@ -43,7 +46,12 @@ pointer_to = intrinsic(_type_pointer)
 
 @kernel
 def _widen_at(addresses: Ints, like: NDArray[Any], out: Floats) -> None:
+    """No hardware foresees which row is next, so it is asked for ahead, by its distance from `out`."""
+    size, origin = out.shape[1] * like.itemsize, np.int64(out.ctypes.data)
     for i in range(len(addresses)):
+        coming = addresses[min(i + _AHEAD, len(addresses) - 1)] - origin
+        for offset in range(0, size, 64):
+            prefetch(out, (0, (coming + offset) // 4))
         source, row = pointer_to(addresses[i], like), out[i]
         for j in range(len(row)):
             row[j] = as_float32(source[j])

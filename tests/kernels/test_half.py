@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from layertap_kernels.half import narrow, widen
+from layertap_kernels.stack import Stack
 
 EVERY_HALF = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 64)
 
@@ -58,3 +59,12 @@ def test_the_same_on_a_processor_that_cannot_convert():
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__, "-k", "not cannot_convert"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_stack_equals_its_matrices_joined(dtype):
+    matrices = [np.random.default_rng(rows).normal(size=(rows, 37)).astype(dtype) for rows in (5, 1, 9)]
+    rows = np.array([14, 0, 5, 5, 6, 4])
+    np.testing.assert_array_equal(Stack(matrices).take(rows), np.concatenate(matrices)[rows])
+    with pytest.raises(ValueError, match="do not fit"):
+        Stack([matrices[0], matrices[2][:, :5]])

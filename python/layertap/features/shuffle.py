@@ -20,8 +20,8 @@ from layertap_kernels.ragged import offsets_of
 from layertap_kernels.stack import Stack
 
 WINDOW_BYTES, _WINDOW_ROWS = 128 << 20, 1 << 20
-_RUNS, _FEWEST_RUNS, _PARQUET_RUNS, _LEAST_READ = 128, 16, 8, 256 << 10
-_RUNS_IN_ALL, _FEW_ROWS, _ROUNDS = 4096, 64, 6
+_RUNS, _FEWEST_RUNS, _PARQUET_RUNS, _LEAST_READ = 64, 16, 8, 256 << 10
+_RUNS_IN_ALL, _FEW_ROWS, _ROUNDS = 512, 32, 6
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Epoch:
             own = own if view.chosen is None else np.flatnonzero(view.chosen[part])[own]
             for piece in pieces:
                 inside, own = own[own < piece.rows], own[own >= piece.rows] - piece.rows
-                cuts = 1 + np.flatnonzero(np.diff(inside) > gap) if self._is_arrow else []
+                cuts = 1 + np.flatnonzero((np.diff(inside) > gap) & self._is_arrow)
                 yield from ((piece, stretch) for stretch in np.split(inside, cuts) if len(stretch))
 
 
