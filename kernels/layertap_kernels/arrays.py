@@ -9,3 +9,4 @@ Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Stored = NDArray[np.float16 | np.float32]
 """Vectors in either storage type."""
+Bytes = NDArray[np.uint8]

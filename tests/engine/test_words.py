@@ -3,8 +3,10 @@
 from pathlib import Path
 from unittest import mock
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings, strategies as st
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.readers import conllu, sentences
@@ -13,6 +15,7 @@ from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
 from layertap_engine.corpus.words import locate_all_words, locate_words
 from layertap_engine.models.loading.load import load_model
+from layertap_engine.tokenize import word_cache
 from reference import TREEBANK
 
 AWKWARD = "a1 .\n\u0301\u200d\u00ad\u0e33\uff9e\u0600\u0d4e\u4e2d\u1100\u1161\u0915\u094d\U0001f1e9\U0001f3fd\U0001f600"
@@ -69,18 +72,36 @@ def test_a_block_of_tidy_sentences_equals_any_other(write):
     assert fast.equals(plain)
 
 
-@pytest.fixture(scope="module", params=["google/bert_uncased_L-2_H-128_A-2", "tiny"])
-def tokenizer(request, bert, pretrained):
-    return load_model(bert if request.param == "tiny" else pretrained(request.param)).tokenizer
+TOKENIZERS = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilgpt2", "google-t5/t5-small"
+WORDS = st.sampled_from(["the", "Caf\u00e9s", "[SEP]", "</s>", "\u03a3", "'s", "\u2581", "\u200b", "\u00a8", "12"])
 
 
-@settings(max_examples=300)
-@given(
-    st.lists(
-        st.lists(TEXT | st.sampled_from(["the", "Caf\u00e9s", "[SEP]", "\u03a3"]), max_size=6).map(" ".join), min_size=1
-    )
-)
+@pytest.fixture(scope="module", params=[*TOKENIZERS, "bert", "roberta", "neox", "qwen2"])
+def tokenizer(request, tiny, pretrained):
+    return load_model(pretrained(request.param) if "/" in request.param else tiny(request.param)).tokenizer
+
+
+@settings(max_examples=200)
+@given(st.lists(st.lists(TEXT | WORDS | WORDS, max_size=6).map(" ".join), min_size=1))
 def test_tokenizing_each_word_once_changes_nothing(tokenizer, texts):
-    assert tokenizer._ignores_context
-    for fast, plain in zip(tokenizer._encode_by_word(texts), tokenizer._encode(texts), strict=True):
-        assert fast.tolist() == plain.tolist()
+    with mock.patch.object(word_cache, "_MOST_WORDS", 100):
+        for fast, plain in zip(tokenizer._by_word(pa.array(texts)), tokenizer._encode(texts), strict=True):
+            assert fast.tolist() == plain.tolist()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda inner: setattr(inner, "pre_tokenizer", None),
+        lambda inner: setattr(inner, "pre_tokenizer", pre_tokenizers.Metaspace(split=False)),
+        lambda inner: setattr(inner, "pre_tokenizer", pre_tokenizers.ByteLevel(use_regex=False)),
+        lambda inner: setattr(inner, "normalizer", normalizers.Replace("a b", "c")),
+        lambda inner: inner.add_tokens(["new york"]),
+        lambda inner: inner.add_tokens([AddedToken("new", rstrip=True)]),
+    ],
+)
+def test_a_tokenizer_that_reaches_across_spaces_gets_whole_texts(bert, change):
+    inner = Tokenizer.from_str(load_model(bert).tokenizer.to_json())
+    assert word_cache.parts_at_spaces(inner)
+    change(inner)
+    assert not word_cache.parts_at_spaces(inner)

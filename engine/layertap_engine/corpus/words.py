@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from itertools import chain, compress
 
 import numpy as np
+import pyarrow as pa
 import regex
 
 from layertap_engine.config.choices import WordRule
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners
+from layertap_kernels.utf8 import AWKWARD, SPACE, STARTS, Kinds, find_words
+from .strings import utf8_of
 
 _NOT_HAN = r"--[\p{Han}&&\p{Ideographic}]"
 _LETTER = r"[[\p{L}\p{N}]" + _NOT_HAN + "]"
@@ -22,13 +25,16 @@ _RULES = {
 }
 
 # Most characters can be judged alone. A text with an awkward one, or with a mark outside a word, goes to `_RULES`.
-_UNSEEN, _SPACE, _STARTS, _CONTINUES, _ALONE, _AWKWARD = range(6)
 _JOINS = r"[\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}]"
 _KIND = regex.compile(
     rf"(\s)|((?!{_JOINS}){_LETTER})|({_IN_A_WORD})|([\p{{GCB=Other}}\p{{GCB=Control}}])|(.)",
     regex.VERSION1 | regex.DOTALL,
 )
-_kinds = np.zeros(0x110000, np.uint8)
+"""Its groups are numbered as the kernel's kinds are."""
+_KINDS = {
+    "punctuation": Kinds(lambda character: next(_KIND.finditer(character)).lastindex or AWKWARD),
+    "whitespace": Kinds(lambda character: STARTS if _RULES["whitespace"].match(character) else SPACE),
+}
 
 Rule = WordRule | regex.Pattern[str]
 
@@ -44,8 +50,9 @@ def locate_all_words(contents: Sequence[str | Sequence[str]], rule: Rule) -> tup
     """`locate_words` for many at once, on arrays: the texts, how many words each has, and all their spans."""
     raw = np.array([isinstance(content, str) for content in contents], bool)
     texts = [content if isinstance(content, str) else " ".join(content) for content in contents]
+    counts, spans = split_texts(pa.array(compress(texts, raw), pa.string()), rule)
     found = [
-        (np.flatnonzero(raw), *_split(list(compress(texts, raw)), rule)),
+        (np.flatnonzero(raw), owners(counts), spans),
         (np.flatnonzero(~raw), *_measure(list(compress(contents, ~raw)))),
     ]
     owner_texts = np.concatenate([numbers[owner] for numbers, owner, _ in found])
@@ -53,29 +60,24 @@ def locate_all_words(contents: Sequence[str | Sequence[str]], rule: Rule) -> tup
     return texts, np.bincount(owner_texts, minlength=len(texts)), spans
 
 
-def _split(texts: Sequence[str], rule: Rule) -> tuple[Ints, Ints]:
-    """For each word: its text's number, and its span."""
-    points = np.frombuffer(" ".join(["", *texts, ""]).encode("utf-32-le", "surrogatepass"), "<u4")
-    for point in np.unique(points[_kinds[points] == _UNSEEN]).tolist():
-        _kinds[point] = next(_KIND.finditer(chr(point))).lastindex or _AWKWARD
-    kinds = np.where(_kinds[points] == _SPACE, _SPACE, _STARTS) if rule == "whitespace" else _kinds[points]
-    inside, alone = (kinds == _STARTS) | (kinds == _CONTINUES), kinds == _ALONE
-    starts = np.flatnonzero((inside[1:] & ~inside[:-1]) | alone[1:]) + 1
-    ends = np.flatnonzero((inside[:-1] & ~inside[1:]) | alone[:-1]) + 1
-    bases = 1 + offsets_of(np.fromiter(map(len, texts), np.int64) + 1)
-    owner = np.searchsorted(bases, starts, "right") - 1
-    spans = np.column_stack([starts, ends]) - bases[owner, None]
-    odd = np.append(np.flatnonzero(kinds == _AWKWARD), starts[kinds[starts] == _CONTINUES])
-    odd = odd if isinstance(rule, str) else starts  # another pattern must see every text
-    if not len(awkward := np.unique(np.searchsorted(bases, odd, "right") - 1)):
-        return owner, spans
-    again = np.array([(number, *span) for number in awkward for span in locate_words(texts[number], rule)[1]], np.int64)
-    kept = ~np.isin(owner, awkward)
-    return np.append(owner[kept], again[:, 0]), np.vstack([spans[kept], again[:, 1:]])
+def split_texts(texts: pa.Array, rule: Rule) -> tuple[Ints, Ints]:
+    """How many words each has, and all their spans."""
+    data, offsets = utf8_of(texts)
+    kinds = _KINDS[rule if isinstance(rule, str) else "whitespace"]
+    counts, spans, undecided = find_words(data, offsets, kinds.table_for(data))
+    undecided |= not isinstance(rule, str)  # another pattern must see every text
+    if not undecided.any():
+        return counts, spans
+    again = [locate_words(text, rule)[1] for text in texts.filter(undecided).to_pylist()]
+    decided = spans[~undecided[owners(counts)]]
+    counts[undecided] = list(map(len, again))
+    spans, redone = np.empty((counts.sum(), 2), np.int64), undecided[owners(counts)]
+    spans[~redone], spans[redone] = decided, np.reshape(list(chain.from_iterable(again)), (-1, 2))
+    return counts, spans
 
 
 def _measure(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]:
-    """The same, for words that are given."""
+    """For each word that is given: its sentence's number, and its span."""
     counts = np.fromiter(map(len, sentences), np.int64)
     lengths, owner = np.fromiter(map(len, chain.from_iterable(sentences)), np.int64), owners(counts)
     offsets = offsets_of(lengths + 1)

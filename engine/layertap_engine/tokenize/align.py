@@ -9,6 +9,7 @@ import pyarrow as pa
 from layertap_engine.corpus.block import text_lengths, word_counts, word_spans
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import covered, offsets_of, owners
+from layertap_kernels.sequences import count_up_to
 from .tokens import Tokens
 
 
@@ -43,6 +44,6 @@ class Alignment:
 def _overlaps(starts: Ints, ends: Ints, other_starts: Ints, other_ends: Ints) -> tuple[Ints, Ints]:
     """For each span, the range of the other spans that share a character with it."""
     # Normalising can reorder combining marks, so token offsets are not quite always sorted.
-    firsts = np.searchsorted(np.maximum.accumulate(other_ends), starts, "right")
-    stops = np.searchsorted(np.minimum.accumulate(other_starts[::-1])[::-1], ends, "left")
+    firsts = count_up_to(np.maximum.accumulate(other_ends), starts)
+    stops = count_up_to(np.minimum.accumulate(other_starts[::-1])[::-1], ends - 1)
     return firsts, np.where(starts < ends, np.maximum(firsts, stops), firsts)

@@ -7,7 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from layertap_kernels.arrays import Bools, Ints
-from layertap_kernels.ragged import offsets_of, owners, places, ranges
+from layertap_kernels.ragged import offsets_of, places, ranges
+from layertap_kernels.sequences import first_copies
 from .tokens import Tokens
 from .windows import Windows
 
@@ -97,9 +98,10 @@ def pack_spans(
 
     Equal inputs run once. A `causal` one ends with its last span.
     """
-    needed, span_windows = np.unique(spans.windows, return_inverse=True)
+    is_needed = np.bincount(spans.windows) > 0
+    needed, span_windows = np.flatnonzero(is_needed), (np.cumsum(is_needed) - 1)[spans.windows]
     sources, _, offsets = inputs_of(tokens, windows, needed)
-    originals = _first_copies(tokens.ids[sources] + (tokens.types[sources] << 32), offsets)
+    originals = first_copies(tokens.ids[sources] + (tokens.types[sources] << 32), offsets)  # a repeat runs once
     accounted = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
 
     hidden_firsts, hidden_stops = spans.hidden or np.zeros((2, len(span_windows)), np.int64)
@@ -130,27 +132,16 @@ def longest_first(inputs: Ints, lengths: Ints, budget: int, least: int | None = 
         yield inputs[group]
 
 
-def _first_copies(ids: Ints, offsets: Ints) -> Ints:
-    """For each input, the first that has the same tokens. A repeated sentence runs once."""
-    data, seen = ids.tobytes(), dict[bytes, int]()
-    bounds = pairwise((offsets * ids.itemsize).tolist())
-    return np.array(
-        [seen.setdefault(data[start:stop], number) for number, (start, stop) in enumerate(bounds)], np.int64
-    )
-
-
 def inputs_of(tokens: Tokens, windows: Windows, members: Ints, lengths: Ints | None = None) -> tuple[Ints, Ints, Ints]:
     """The tokens, positions and offsets of some windows, each wrapped in its record's special tokens.
 
     `lengths` cuts them short.
     """
     lengths = windows.lengths[members] if lengths is None else lengths
-    positions, window = places(lengths), members[owners(lengths)]
-    from_end = positions - windows.lengths[window]
-    record = windows.records[window]
-    sources = np.select(
-        [positions < tokens.lead, from_end >= -tokens.trail],
-        [tokens.offsets[record] + positions, tokens.offsets[record + 1] + from_end],
-        windows.origins[window] + positions,
-    )
-    return sources, positions, offsets_of(lengths)
+    offsets, records = offsets_of(lengths), windows.records[members]
+    sources = ranges(windows.origins[members], lengths)
+    leading = np.minimum(lengths, tokens.lead)
+    sources[ranges(offsets[:-1], leading)] = ranges(tokens.offsets[records], leading)
+    trailing = np.maximum(lengths - windows.lengths[members] + tokens.trail, 0)
+    sources[ranges(offsets[1:] - trailing, trailing)] = ranges(tokens.offsets[records + 1] - tokens.trail, trailing)
+    return sources, places(lengths), offsets

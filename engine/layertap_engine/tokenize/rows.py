@@ -43,7 +43,7 @@ class Rows:
 
 def fit_tokens(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> tuple[Tokens, int]:
     """The tokens that the model will be given, and how many records are longer than it takes at once."""
-    tokens = tokenizer(*(column.to_pylist() for column in text_columns(block)), special=options.special != "none")
+    tokens = tokenizer(*text_columns(block), special=options.special != "none")
     long = np.flatnonzero(tokens.lengths > options.max_length)
     if len(long) and options.long == "error":
         raise InputError(

@@ -14,8 +14,9 @@ import tokenizers
 from tokenizers import normalizers
 
 from layertap_kernels.arrays import Ints
-from layertap_kernels.ragged import offsets_of, owners, ranges
+from layertap_kernels.ragged import offsets_of, ranges
 from .tokens import BETWEEN, FIRST, LEAD, SECOND, TRAIL, Tokens
+from .word_cache import Encoded, WordCache, parts_at_spaces
 
 
 @dataclass(frozen=True)
@@ -100,63 +101,46 @@ class Tokenizer:
         distinct, places = np.unique(ids, return_inverse=True)
         return pa.array(list(map(self._inner.id_to_token, distinct.tolist())), pa.string()).take(places)
 
-    def __call__(self, texts: Sequence[str], pairs: Sequence[str] | None = None, *, special: bool) -> Tokens:
+    def __call__(
+        self, texts: Sequence[str] | pa.Array, pairs: Sequence[str] | pa.Array | None = None, *, special: bool
+    ) -> Tokens:
         template, paired = self._templates[pairs is not None], pairs is not None
-        sides = {FIRST: texts} if pairs is None else {FIRST: texts, SECOND: pairs}
-        encode = self._encode_by_word if self._ignores_context else self._encode
-        encoded = {kind: encode(side) for kind, side in sides.items()}
+        given = {FIRST: texts} if pairs is None else {FIRST: texts, SECOND: pairs}
+        sides = {
+            kind: side if isinstance(side, pa.Array) else pa.array(side, pa.string()) for kind, side in given.items()
+        }
+        encoded = {
+            kind: self._by_word(side) if self._by_word else self._encode(side.to_pylist())
+            for kind, side in sides.items()
+        }
         runs = np.tile([len(ids) * special for ids in template.ids], (len(texts), 1))
         for kind, (lengths, _, _) in encoded.items():
             runs[:, kind] = lengths
-        records, kinds = np.divmod(owners(runs.ravel()), 5)
-        ids, types, starts, ends = np.zeros((4, len(kinds)), np.int64)
-        for kind, (_, text_ids, spans) in encoded.items():
-            place = kinds == kind
-            ids[place], types[place], (starts[place], ends[place]) = text_ids, template.types[kind][0], spans.T
-        for kind, before in ((LEAD, None), (BETWEEN, texts), (TRAIL, texts if pairs is None else pairs)):
-            if (place := kinds == kind).any():
+        bounds = offsets_of(runs.ravel())
+        ids, types, starts, ends, segments = np.zeros((5, bounds[-1]), np.int64)
+        for kind in range(5):
+            place = ranges(bounds[kind:-1:5], runs[:, kind])
+            if kind in encoded:
+                _, ids[place], spans = encoded[kind]
+                types[place], starts[place], ends[place] = template.types[kind][0], spans[:, 0], spans[:, 1]
+            elif len(place):
                 ids[place], types[place] = (
                     np.tile(table[kind], len(texts)) for table in (template.ids, template.types)
                 )
-                if before is not None:
-                    starts[place] = ends[place] = np.fromiter(map(len, before), np.int64)[records[place]]
-        segments = ((kinds >= SECOND) & paired).astype(np.int64)
+                if kind != LEAD:  # it stands at the end of the text before it
+                    sizes = pc.utf8_length(sides[SECOND if paired and kind == TRAIL else FIRST])
+                    starts[place] = ends[place] = np.repeat(sizes, len(template.ids[kind]))
+            if paired and kind >= SECOND:
+                segments[place] = 1
         lead, trail = (len(template.ids[kind]) * special for kind in (LEAD, TRAIL))
         return Tokens(ids, types, starts, ends, segments, runs, lead, trail)
 
     @cached_property
-    def _ignores_context(self) -> bool:
-        """Whether what lies between two spaces always gets the same tokens. Only BERT's own kind is sure to."""
-        inner = self._inner
-        return (
-            not self._feed
-            and isinstance(inner.model, tokenizers.models.WordPiece)
-            and isinstance(inner.normalizer, normalizers.BertNormalizer)
-            and isinstance(inner.pre_tokenizer, tokenizers.pre_tokenizers.BertPreTokenizer)
-            and all(token.special for token in inner.get_added_tokens_decoder().values())
-        )
+    def _by_word(self) -> WordCache | None:
+        is_sound = not self._feed and parts_at_spaces(self._inner)
+        return WordCache(self._encode, self._inner.normalizer) if is_sound else None
 
-    def _encode_by_word(self, texts: Sequence[str]) -> tuple[Ints, Ints, Ints]:
-        """`_encode`, but each distinct word is tokenized only once. That leaves a quarter of a block's words."""
-        split = pc.split_pattern(pa.array(texts, pa.large_string()), " ")
-        coded, counts = split.flatten().dictionary_encode(), np.asarray(split.value_lengths(), np.int64)
-        words, distinct = np.asarray(coded.indices, np.int64), coded.dictionary.to_pylist()
-        sizes = np.asarray(pc.utf8_length(coded.dictionary), np.int64) + 1  # with the space after each
-        _, ids, spans = self._encode([" ".join(distinct)])
-        bases = offsets_of(sizes)
-        token_words = np.searchsorted(bases, spans[:, 0], "right") - 1
-        lengths = np.bincount(token_words, minlength=len(distinct))
-        tokens = ranges(offsets_of(lengths)[words], lengths[words])
-        firsts, starts = offsets_of(counts), offsets_of(sizes[words])
-        shifts = starts[:-1] - np.repeat(starts[firsts[:-1]], counts) - bases[words]
-        return (
-            np.diff(offsets_of(lengths[words])[firsts]),
-            ids[tokens],
-            spans[tokens] + np.repeat(shifts, lengths[words])[:, None],
-        )
-
-    def _encode(self, texts: Sequence[str], inner: Any = None) -> tuple[Ints, Ints, Ints]:
-        """Each text's length, and the ids and spans of all."""
+    def _encode(self, texts: Sequence[str], inner: Any = None) -> Encoded:
         encodings = (inner or self._inner).encode_batch(texts, add_special_tokens=False)
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
         if (

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import (
@@ -16,8 +15,10 @@ from layertap_engine.corpus.block import (
     word_counts,
     word_spans,
 )
+from layertap_engine.corpus.strings import strings_of, utf8_of
 from layertap_kernels.arrays import Bools, Ints
-from layertap_kernels.ragged import offsets_of, owners, ranges
+from layertap_kernels.ragged import offsets_of, owners
+from layertap_kernels.utf8 import byte_places, gather
 from .align import Alignment
 from .tokenizer import Tokenizer
 from .tokens import FIRST, SECOND, Tokens
@@ -45,8 +46,12 @@ def word_units(
     records, (starts, ends, segments) = owners(word_counts(block)), word_spans(block)
     texts = _texts(block, records, starts, ends, segments)
 
-    # With --special keep, the special tokens have rows too, around their record's words.
-    special = np.flatnonzero(tokens.special & (options.special == "keep"))
+    if options.special != "keep":
+        spans = alignment.firsts[:, None], alignment.stops[:, None]
+        return Units(records, texts, starts, ends, segments, *spans, _labels(block), kept_words(block))
+
+    # The special tokens have rows too, around their record's words.
+    special = np.flatnonzero(tokens.special)
     special_records = owners(tokens.lengths)[special]
     runs = [5 * records + np.where(segments, SECOND, FIRST), 5 * special_records + tokens.kinds[special]]
     order = np.argsort(np.concatenate(runs), kind="stable")
@@ -120,23 +125,23 @@ def span_units(block: pa.RecordBatch, tokens: Tokens) -> Units:
         segments,
         alignment.firsts[:, None],
         alignment.stops[:, None],
-        _labels(block, np.arange(len(records)), "span_rows"),
+        _labels(block, column="span_rows"),
         kept_words(block, "span_rows"),
     )
 
 
 def _texts(block: pa.RecordBatch, records: Ints, starts: Ints, ends: Ints, segments: Ints) -> pa.Array:
-    """Cut from the records' UTF-8, without making a Python string of any."""
-    texts = pa.concat_arrays(text_columns(block))
-    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)[: pc.sum(pc.binary_length(texts)).as_py()]
-    bytes_of = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))  # where each code point starts
-    bases = offsets_of(text_lengths(block).T.ravel())[segments * len(block) + records]
-    firsts, stops = bytes_of[bases + starts], bytes_of[bases + ends]
-    buffers = map(pa.py_buffer, (offsets_of(stops - firsts), data[ranges(firsts, stops - firsts)]))
-    return pa.LargeStringArray.from_buffers(len(records), *buffers).cast(pa.string())
+    data, offsets = utf8_of(pa.concat_arrays(text_columns(block)))
+    texts = np.repeat(segments * len(block) + records, 2)
+    places = byte_places(data, offsets, texts, np.column_stack([starts, ends]).ravel())
+    return strings_of(*gather(data, places[::2], places[1::2]))
 
 
-def _labels(block: pa.RecordBatch, words: Ints, column: str = "words") -> dict[str, pa.Array]:
-    """The labels of the given words, and nulls for -1."""
-    struct, indices = block[column].flatten(), pa.array(words, mask=words < 0)
-    return {name: struct.field(name).take(indices) for name in struct.type.names if name not in OWN_WORD_FIELDS}
+def _labels(block: pa.RecordBatch, words: Ints | None = None, column: str = "words") -> dict[str, pa.Array]:
+    """The labels of all words, or of those given, with nulls for -1."""
+    struct = block[column].flatten()
+    labels = {name: struct.field(name) for name in struct.type.names if name not in OWN_WORD_FIELDS}
+    if words is None:  # a copy, since a slice would bring its neighbours' bits into the file
+        return {name: pa.concat_arrays([values]) for name, values in labels.items()}
+    indices = pa.array(words, mask=words < 0)
+    return {name: values.take(indices) for name, values in labels.items()}

@@ -13,6 +13,7 @@ import numpy as np
 
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import owners, places
+from layertap_kernels.sequences import count_up_to
 from .tokens import Tokens
 
 
@@ -44,7 +45,7 @@ class Windows:
         return cls(records, firsts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)
 
     def owner(self, token: Ints) -> Ints:
-        return np.searchsorted(self.owned, token, "right") - 1
+        return count_up_to(self.owned, token) - 1
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Stretches:
         )
 
     def owner(self, token: Ints) -> Ints:
-        return np.searchsorted(self.bounds, token, "right") - 1
+        return count_up_to(self.bounds, token) - 1
 
     def position(self, token: Ints) -> Ints:
         """Each token's place in the input that its vector comes from."""

@@ -1,0 +1,136 @@
+"""Tokenize each distinct word once. That is sound only for a tokenizer in which nothing reaches across a space."""
+
+import json
+import threading
+import unicodedata
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import regex
+import tokenizers
+
+from layertap_engine.corpus.strings import strings_of, utf8_of
+from layertap_kernels.arrays import Ints
+from layertap_kernels.ragged import offsets_of, owners, ranges
+from layertap_kernels.sequences import count_up_to
+from layertap_kernels.utf8 import MARK, TAME, WILD, Kinds, split_at_spaces
+
+Encoded = tuple[Ints, Ints, Ints]
+"""Each text's length, and the ids and spans of all their tokens."""
+
+_MOST_WORDS, _MOST_TOKENS = 1 << 18, 1 << 21
+"""Past either, it starts afresh. That keeps it under about 100 MB."""
+_BY_CHARACTER = {"BertNormalizer", "NFC", "Lowercase"}
+_LOCAL = {*_BY_CHARACTER, "NFD", "NFKC", "NFKD", "StripAccents", "Nmt", "Precompiled", "Strip"}
+_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+_LLAMA_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_PATTERNS = [{"Regex": _LLAMA_PATTERN}, {"Regex": _LLAMA_PATTERN.replace("{1,3}", "")}]  # the second is Qwen's
+_JOINS = regex.compile(r"[\p{GCB=Prepend}\p{GCB=Extend}\p{GCB=SpacingMark}]")
+"""These make one grapheme with a space beside them."""
+
+
+def parts_at_spaces(inner: tokenizers.Tokenizer) -> bool:
+    """Only the parts that are known to keep to their own side of a space count as doing so."""
+    normalisers, splitters = _steps(inner.normalizer, "normalizers"), _steps(inner.pre_tokenizer, "pretokenizers")
+    splitter = next((step for step in splitters if step["type"] not in ("Digits", "Punctuation")), {"type": None})
+    added = [token for token in inner.get_added_tokens_decoder().values() if not token.special]
+    splits = (
+        splitter["type"] in _SPLITTERS
+        or (splitter["type"] == "ByteLevel" and splitter["use_regex"])
+        or (splitter["type"] == "Metaspace" and splitter["split"])
+        or (splitter["type"] == "Split" and splitter["behavior"] == "Isolated" and splitter["pattern"] in _PATTERNS)
+    )
+    known = (
+        step["type"] in (_BY_CHARACTER if added else _LOCAL)
+        or (step["type"] == "Replace" and not added and (step["pattern"], step["content"]) == ({"Regex": " {2,}"}, " "))
+        for step in normalisers
+    )
+    return bool(splits) and all(known) and not any(one.rstrip or regex.search(r"\S\s", one.content) for one in added)
+
+
+def _steps(part: Any, key: str) -> list[dict[str, Any]]:
+    described = json.loads(part.__getstate__()) if part is not None else {key: []}
+    return list(described.get(key, [described]))
+
+
+class WordCache:
+    """A word is what lies between two cuts, with the space before it. A text's first may get other tokens."""
+
+    def __init__(self, encode: Callable[[Sequence[str]], Encoded], normaliser: Any) -> None:
+        self._encode, self._normaliser, self._lock = encode, normaliser, threading.Lock()
+        self._kinds, self._lead = Kinds(self._kind_of), len(encode(["a"])[1])
+        self._start_afresh()
+
+    def __call__(self, texts: pa.Array) -> Encoded:
+        data, offsets = utf8_of(texts)
+        counts, bounds, starts = split_at_spaces(data, offsets, self._kinds.table_for(data))
+        coded = strings_of(data, bounds).dictionary_encode()
+        keys = 2 * np.asarray(coded.indices, np.int64) + (starts == 0)
+        numbers = np.bincount(keys, minlength=2 * len(coded.dictionary))
+        with self._lock:
+            if self._words > _MOST_WORDS or self._bounds[self._words] > _MOST_TOKENS:
+                self._start_afresh()
+            for is_first in (False, True):
+                used = np.flatnonzero(own := numbers[is_first::2])
+                own[used] = self._numbers_of(coded.dictionary.take(used).to_pylist(), is_first)
+            cached_bounds, cached = self._bounds, self._tokens  # what is in them never changes
+        words = numbers[keys]
+        lengths = cached_bounds[words + 1] - cached_bounds[words]
+        tokens = cached.take(ranges(cached_bounds[words], lengths), axis=0)
+        spans = tokens[:, 1:] + starts[owners(lengths), None]
+        return np.diff(offsets_of(lengths)[offsets_of(counts)]), tokens[:, 0].astype(np.int64), spans
+
+    def _start_afresh(self) -> None:
+        self._numbers: tuple[dict[str, int], dict[str, int]] = {}, {}
+        self._words, self._bounds, self._tokens = 0, np.zeros(1, np.int64), np.empty((0, 3), np.int32)
+        """Word w has the tokens from bounds[w] up to bounds[w + 1]. Each is an id, and a span in the word."""
+
+    def _numbers_of(self, words: list[str], is_first: bool) -> Ints:
+        known = self._numbers[is_first]
+        numbers = np.fromiter(map(known.get, words, repeat(-1)), np.int64, len(words))
+        if len(unknown := np.flatnonzero(numbers < 0)):
+            new = list(map(words.__getitem__, unknown.tolist()))
+            lengths, ids, spans = self._encode(new) if is_first else self._encode_later(new)
+            used = self._bounds[self._words]
+            self._tokens = _extended(self._tokens, used, np.column_stack([ids, spans]))
+            self._bounds = _extended(self._bounds, self._words + 1, used + np.cumsum(lengths))
+            numbers[unknown], self._words = self._words + np.arange(len(new)), self._words + len(new)
+            known.update(zip(new, numbers[unknown].tolist(), strict=True))
+        return numbers
+
+    def _encode_later(self, words: list[str]) -> Encoded:
+        """As they come out after another word. Many go into one text, unless one ends where no cut could be."""
+        table, texts, members = self._kinds.table, [], [0]
+        ends = np.frombuffer("".join([word[-1] for word in words]).encode("utf-32-le"), np.uint32)
+        for stop in np.union1d(1 + np.flatnonzero(table[ends] != TAME), [*range(256, len(words), 256), len(words)]):
+            texts.append("".join(["a", *words[members[-1] : stop]]))
+            members.append(stop)
+        lengths, ids, spans = self._encode(texts)
+        bases = offsets_of(np.fromiter(map(len, words), np.int64))
+        own = ranges(offsets_of(lengths)[:-1] + self._lead, lengths - self._lead)
+        text = owners(lengths)[own]
+        spans = spans[own] + (bases[members[:-1]] - 1)[text, None]
+        word = np.minimum(count_up_to(bases, spans[:, 0]), np.array(members[1:])[text]) - 1
+        return np.bincount(word, minlength=len(words)), ids[own], spans - bases[word, None]
+
+    def _kind_of(self, character: str) -> int:
+        """A tame character is still there once it is normalised, and is no kind of space."""
+        category, probe = unicodedata.category(character)[0], f"a{character}a"
+        normal = self._normaliser.normalize_str(probe) if self._normaliser is not None else probe
+        if category not in "LNPSM" or "▁" in normal or len(normal.split()) > 1:
+            return WILD
+        return MARK if category == "M" else TAME if len(normal) == 3 and not _JOINS.match(character) else WILD
+
+
+def _extended(array: Any, used: int, more: Any) -> Any:
+    """It doubles when it is full."""
+    if used + len(more) > len(array):
+        array = np.concatenate([array[:used], np.empty((used + 2 * len(more), *array.shape[1:]), array.dtype)])
+    array[used : used + len(more)] = more
+    return array

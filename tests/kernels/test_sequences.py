@@ -1,0 +1,31 @@
+import numpy as np
+from hypothesis import given, strategies as st
+
+from layertap_kernels.ragged import offsets_of
+from layertap_kernels.sequences import count_up_to, first_copies
+from layertap_kernels.utf8 import byte_places, gather
+
+NUMBERS = st.lists(st.integers(-5, 30), max_size=40)
+
+
+@given(NUMBERS, NUMBERS)
+def test_counting_equals_a_binary_search(ordered, values):
+    ordered, values = np.sort(np.array(ordered, int)), np.array(values, int)
+    assert count_up_to(ordered, values).tolist() == np.searchsorted(ordered, values, "right").tolist()
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=3)))
+def test_first_copies(runs):
+    values = np.array([value for run in runs for value in run], int)
+    assert first_copies(values, offsets_of(list(map(len, runs)))).tolist() == list(map(runs.index, runs))
+
+
+@given(st.lists(st.text(), min_size=1), st.randoms())
+def test_cutting_utf8_equals_slicing(texts, chance):
+    owners = [chance.randrange(len(texts)) for _ in range(10)]
+    spans = [sorted(chance.randint(0, len(texts[owner])) for _ in range(2)) for owner in owners]
+    data, offsets = np.frombuffer("".join(texts).encode(), np.uint8), offsets_of([len(one.encode()) for one in texts])
+    places = byte_places(data, offsets, np.repeat(owners, 2), np.ravel(spans))
+    cut, bounds = gather(data, places[::2], places[1::2])
+    found = [piece.tobytes().decode() for piece in np.split(cut, bounds[1:-1])]
+    assert found == [texts[owner][start:stop] for owner, (start, stop) in zip(owners, spans, strict=True)]
