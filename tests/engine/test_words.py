@@ -76,7 +76,7 @@ TOKENIZERS = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilgpt2", "goog
 WORDS = st.sampled_from(["the", "Caf\u00e9s", "[SEP]", "</s>", "\u03a3", "'s", "\u2581", "\u200b", "\u00a8", "12"])
 
 
-@pytest.fixture(scope="module", params=[*TOKENIZERS, "bert", "roberta", "neox", "qwen2"])
+@pytest.fixture(scope="module", params=[*TOKENIZERS, "electra", "roberta", "xlm-roberta", "gpt_neox"])
 def tokenizer(request, tiny, pretrained):
     return load_model(pretrained(request.param) if "/" in request.param else tiny(request.param)).tokenizer
 

@@ -104,6 +104,26 @@ def test_an_unfinished_append_can_be_given_up(interrupted, extract):
     assert len(layertap.extract("b.conllu", "s", append=True, overwrite=True).records) == 180
 
 
+def test_giving_up_needs_no_new_input(interrupted):
+    assert_same_store(layertap.extract("a.conllu", "s", append=True, overwrite=True), interrupted)
+    assert layertap.info("s").unfinished_append == ()
+
+
+def test_another_column_is_another_input(extract, write):
+    extract(write("a.csv", "text,other\nthe cat,a fish\n"))
+    assert len(layertap.extract("a.csv", "s", append=True, text_column="text").records) == 1
+    layertap.extract(write("b.csv", "text,other\nno,they ran\n"), "s", append=True, text_column="other")
+    assert len(layertap.extract("a.csv", "s", append=True).records) == 2
+    assert len(layertap.extract("a.csv", "s", append=True, text_column="other").records) == 3
+
+
+def test_a_recipe_carries_over(pretrained):
+    options = {"model": pretrained("sentence-transformers/all-MiniLM-L6-v2"), "recipe": "sentence-transformers"}
+    whole = layertap.extract(["the cat", "a fish"], "whole", backend="onnx", **options)
+    layertap.extract(["the cat"], "s", backend="onnx", **options)
+    np.testing.assert_allclose(layertap.extract(["a fish"], "s", append=True).vectors(-1), whole.vectors(-1), atol=1e-3)
+
+
 def test_the_last_shard_commits(extract):
     first = len(extract("a.conllu"))
     layertap.extract("b.conllu", "s", append=True, plan=True)

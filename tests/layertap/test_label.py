@@ -88,6 +88,10 @@ def test_every_kind_of_key(treebank, write):
         (["1", "2.5e-1", "NA"], [1.0, 0.25, None]),
         (["1,5", "2", "0,25"], [1.5, 2.0, 0.25]),
         (["1,500", "2", "3"], ["1,500", "2", "3"]),
+        (["1,500", "12,250", "1200"], ["1,500", "12,250", "1200"]),
+        (["1,500", "12,250", "0.5"], ["1,500", "12,250", "0.5"]),
+        (["1.500", "12.250", "800"], ["1.500", "12.250", "800"]),
+        (["1.500", "0.250", "n/a"], [1.5, 0.25, None]),
         (["007", "1", "2"], ["007", "1", "2"]),
         (["NA", "EU", "1"], ["NA", "EU", "1"]),
         (["12345678901234567891", "1", "2"], ["12345678901234567891", "1", "2"]),
@@ -112,6 +116,21 @@ def test_arrays_follow_a_view(treebank):
         verbs.with_labels(UPOS=sizes_of(verbs))
 
 
+def test_a_stray_among_numbers_is_named(treebank, write, caplog):
+    treebank().with_labels(write("a.csv", "row,new\n0,1\n1,#DIV/0!\n2,3\n"), on="row")
+    assert "line 3 has '#DIV/0!'" in caplog.text
+
+
+def test_the_index_of_a_data_frame(path, frame, tmp_path):
+    frame.to_csv(tmp_path / "a.csv")
+    assert list(layertap.label(path, tmp_path / "a.csv").columns) == ["size"]
+    genres = pd.DataFrame({"record": range(150), "genre": "web"}).reset_index()
+    assert layertap.label(path, genres, on="record").unmatched_rows == 0
+    store = layertap.open(path).with_labels(frame["text"].value_counts(), on="text")
+    assert store.select(text="cat").rows["count"][0].as_py() == len(store.select(text="cat"))
+    assert list(layertap.label(store, frame["text"].value_counts(), on="text").columns) == ["count"]
+
+
 def test_what_does_not_match_is_reported(path, cli, write):
     result = cli("label", path, write("a.csv", "record,new\n0,a\n9999,b\n"))
     first = len(layertap.open(path).select(record=0))
@@ -131,6 +150,10 @@ def test_what_does_not_match_is_reported(path, cli, write):
         ("word,new\nzebra,a\n", "--on word", "No row of"),
         ("word,new\ncat,a\n", "--on nothing=word", 'no column named "nothing"'),
         ("record,index,text,new\n0,1,the,a\n", "", "count from 0"),
+        ("record,index,word,new\n0,1,the,a\n", "", "count from 0"),
+        ("record,new\n1,a\n150,b\n", "", "seems to count from 1"),
+        ("record,index,new\n0,1,a\n0,99,b\n", "", "seems to count from 1"),
+        ("index,record,new\n0,0,a\n1,1,b\n2,2,c\n", "", "give --on record"),
         ("record,layer_1\n0,a\n", "", "own columns"),
         ("record,new\n", "", "has no rows"),
     ],
@@ -159,6 +182,8 @@ def test_an_append_has_nulls_or_its_own(path, write, caplog):
     layertap.extract([{"words": ["otters"], "animal": ["yes"]}], path, append=True)
     assert len(layertap.open(path).select(animal="yes")) == cats + 1
     assert "has grown since" in caplog.text
+    with pytest.raises(layertap.InputError, match='has labels named "animal"'):
+        layertap.extract([{"text": "a fish", "animal": "yes"}], path, append=True)
     layertap.label(path, {"text": ["cat"], "animal": ["yes"]}, on="text", overwrite=True)
     assert layertap.open(path).select(animal="yes").rows == layertap.open(path).select(text="cat").rows
 

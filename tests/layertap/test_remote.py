@@ -227,6 +227,13 @@ def test_two_appends_at_once_both_land(extract, monkeypatch, tmp_path, url):
     assert extract(["a fish"], append=True).records["text"].to_pylist()[-2:] == ["the cat", "a fish"]
 
 
+def test_an_append_that_is_committed_meanwhile_is_not_given_up(extract, monkeypatch, tmp_path):
+    extract()
+    extract(["the cat"], append=True, plan=True)
+    on_another_machine(monkeypatch, tmp_path, fill, "plan_store", lambda: extract(["the cat"], append=True))
+    assert extract(["a fish"], append=True, overwrite=True).records["text"].to_pylist()[-2:] == ["the cat", "a fish"]
+
+
 def test_two_workers_on_one_part_leave_it_whole(extract, monkeypatch, tmp_path, url, bucket):
     def commit_other_bytes():
         extract()
@@ -262,6 +269,8 @@ def test_damage_is_repaired_and_strangers_are_left_alone(extract, bucket, url, c
     assert files(bucket, extract(overwrite=True).path) == expected
     with pytest.raises(layertap.InputError, match="not a layertap store, and holds s"):
         extract(output=f"{bucket.url}/deep", overwrite=True)
+    with pytest.raises(layertap.InputError, match="is a file"):
+        extract(output=f"{url}/manifest.json")
 
 
 def test_inputs(extract, bucket, cli, bert, caplog):
@@ -331,7 +340,9 @@ def test_no_secret_is_shown_or_stored(extract, bucket, url, cli, s3_port, caplog
     signed = bucket.client.url(f"{bucket.url}/a.conllu")
     assert layertap.info(extract(signed)).inputs == (signed.partition("?")[0],)
     said = [cli("extract", f"http://me:hunter2@127.0.0.1:{s3_port}/absent/a.txt?token=hunter2", "-o", "s").err]
-    said.append(cli("info", f"s3://me:hunter2@{url[5:]}").err)
+    said.append(cli("info", f"s3://me:a/hunter2@{url[5:]}").err)
+    said.append(cli("extract", f"s3://me:hunter2@{url[5:]}", "-o", "s").err)
+    said.append(cli("extract", "a.conllu", "-o", "s", "--labels", f"http://127.0.0.1:{s3_port}/a?key=hunter2").err)
     assert ("Cannot read" in said[0], "with a login" in said[1]) == (True, True)
     everything = repr((files(bucket, url), said, caplog.text, pickle.dumps(layertap.open(url))))
     assert not [one for one in (object_storage.KEY, object_storage.SECRET, "Signature", "hunter2") if one in everything]

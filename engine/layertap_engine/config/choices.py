@@ -86,7 +86,8 @@ def label_files(labels: LabelFiles) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {}
     for clause in map(str, as_list(labels)):
         name, _, path = clause.partition("=")
-        if not (name.strip() and path):
-            raise InputError(f"--labels cannot be {clause!r}. Name the column too, as in --labels tag=FILE.")
+        if not (name.strip() and path) or "://" in name:
+            shown = name.partition("://")[0] + "://..." if "://" in name else clause  # it may hold a secret
+            raise InputError(f"--labels cannot be {shown!r}. Name the column too, as in --labels tag=FILE.")
         files.setdefault(name.strip(), []).append(path)
     return files

@@ -120,6 +120,10 @@ class BlockSchema:
         self._fields: dict[str, dict[str, pa.DataType]] = {}
         """Of the structs in each of the `LISTS`."""
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
     def add(self, block: pa.RecordBatch) -> None:
         for column in block.schema:
             _widen(self._columns, column.name, pa.null() if column.name in LISTS else column.type)

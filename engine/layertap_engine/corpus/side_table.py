@@ -25,9 +25,9 @@ from .values import common_type, convert, to_array
 
 _ROWS = 1 << 16
 _TEXTUAL = ("csv", "tsv", "text", "xlsx")
-_MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "null", "None"]
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
 _WHOLE = r"[-+]?(0|[1-9]\d{0,17})"
-_DECIMAL = rf"({_WHOLE}(\.\d*)?|[-+]?\.\d+)([eE][-+]?\d+)?|[-+]?[iI]nf"
+_DECIMAL = rf"({_WHOLE}\.\d*|{_WHOLE}|[-+]?\.\d+)([eE][-+]?\d+)?|[-+]?[iI]nf"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,14 +67,28 @@ class SideTable:
         column = self.columns[name].combine_chunks()
         if self.is_typed or column.type != pa.string():
             return column
-        cells = pc.if_else(pc.is_in(cells := pc.utf8_trim_whitespace(column), pa.array(_MISSING)), None, cells)
-        if _all_match(cells, r"[-+]?[1-9]\d{0,2}(,\d{3})*|0") and not _all_match(cells, _WHOLE):
-            log.warning("%s: %s stays text, since its commas may mark thousands or decimals.", self.name, name)
-            return column
-        cells = pc.replace_substring(pc.utf8_ltrim(cells, "+"), ",", ".")
+        cells = pc.utf8_ltrim(pc.utf8_trim_whitespace(column), "+")
+        cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(_MISSING)), None, cells)
         if _all_match(cells, _WHOLE):
             return cells.cast(pa.int64())
-        return cells.cast(pa.float64()) if _all_match(cells, _DECIMAL) else column
+        for mark in ".,":
+            grouped = rf"-?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
+            is_ambiguous = _all_match(cells, f"{grouped}|{_WHOLE}") and not (mark == "." and _all_match(cells, grouped))
+            if not is_ambiguous and _all_match(cells, _DECIMAL.replace(r"\.", f"[{mark}]")):
+                if _all_match(cells, grouped):
+                    log.warning("%s: the points in %s are read as decimal points, not as thousands.", self.name, name)
+                return pc.replace_substring(cells, mark, ".").cast(pa.float64())
+        numeric = pc.match_substring_regex(cells, r"^-?(0[.,]|[1-9]|0$)[\d.,\s\x{a0}\x{202f}']*$")
+        if (pc.mean(numeric.cast(pa.int8())).as_py() or 0) > 0.5:
+            odd = pc.index(
+                pc.match_substring_regex(cells, f"^({_WHOLE})$" if pc.all(numeric).as_py() else f"^({_DECIMAL})$"),
+                False,
+            ).as_py()
+            log.warning(
+                '%s has %r, so "%s" stays text. For numbers, use one decimal mark and no thousands separators.',
+                *(self.place(odd), column[odd].as_py()[:40], name),
+            )
+        return column
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:

@@ -4,9 +4,11 @@ import msgspec
 
 from layertap_engine.backends.choose import Placement
 from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.corpus.inputs import InputFile
+from layertap_engine.corpus.readers.columns import TEXT_NAMES
 from layertap_engine.storage.protocol import Storage
 from layertap_engine.store.claim import existing_store
 from layertap_engine.store.folder import StoreFolder
@@ -16,7 +18,6 @@ from .resume import Target, differences
 
 _LAYOUT = ("text_column", "pair_column", "columns", "sheet", "records")
 """These say how a file is read, so each append may have its own."""
-_CHOOSING = ("text_column", "pair_column", "sheet")
 
 
 def store_to_extend(storage: Storage) -> StoreFolder:
@@ -40,20 +41,20 @@ def as_in_store(flags: ExtractFlags, reading: Reading, store: StoreFolder) -> tu
 
 
 def append_target(
-    storage: Storage, request: Request, corpus: Corpus, placement: Placement, *, overwrite: bool
+    storage: Storage, request: Request, corpus: Corpus, placement: Placement, typed: Reading, *, overwrite: bool
 ) -> Target:
-    """`overwrite` gives up an unfinished append. Nothing else is ever replaced."""
+    """`overwrite` gives up an unfinished append. Nothing else is ever replaced. `typed` inherits nothing."""
     store = store_to_extend(storage)
-    free = {name: getattr(store.manifest.reading, name) for name in (*_LAYOUT, "labels", "on_error")}
-    comparable = msgspec.structs.replace(request, reading=msgspec.structs.replace(request.reading, **free))
+    own = {name: getattr(store.manifest.reading, name) for name in (*_LAYOUT, "labels", "on_error")}
+    comparable = msgspec.structs.replace(request, reading=msgspec.structs.replace(request.reading, **own))
     if found := "; ".join(differences(store.manifest, comparable, placement)):
         raise InputError(f"{storage.path} was made with {found}. An append takes the store's own: leave that flag out.")
 
     def holders(file: InputFile) -> list[int]:
-        return [number for number, plan in enumerate(store.plans) if _holds(plan.manifest, file, request.reading)]
+        return [number for number, plan in enumerate(store.plans) if _holds(plan.manifest, file, typed)]
 
     new = corpus.only(lambda file: not holders(file), store.next_record)
-    if not new.inputs:
+    if not new.inputs and not (overwrite and store.pending):
         plans = sorted({number for file in corpus.inputs for number in holders(file)})
         return Target(store, [part for number in plans for part in store.parts_by_plan[number]], new)
     if store.pending and not overwrite:
@@ -73,8 +74,10 @@ def announce(store: StoreFolder, given: Corpus, new: Corpus) -> None:
     if known := [file.path for file in given.inputs if file not in new.inputs and file.format != "labels"]:
         more = f" and {len(known) - 1:,} more" * (len(known) > 1)
         log.warning("Passing over what is already in %s: %s%s.", store.path, known[0], more)
-    paths = {file.path for file in store.manifest.inputs if file.format != "python"} - {"<stdin>"}
-    for path in [file.path for file in new.inputs if file.path in paths][:1]:
+    before = {
+        file.path: file.sha256 for file in store.manifest.inputs if file.format != "python" and file.path != "<stdin>"
+    }
+    for path in [file.path for file in new.inputs if before.get(file.path, file.sha256) != file.sha256][:1]:
         log.warning("%s was read into the store before, with other contents. All its records are added now.", path)
     if store.manifest.reading.max_per_word:
         log.warning("--max-per-word counts for each append by itself.")
@@ -82,8 +85,12 @@ def announce(store: StoreFolder, given: Corpus, new: Corpus) -> None:
 
 def _holds(manifest: Manifest, file: InputFile, reading: Reading) -> bool:
     """Another sheet or column of the same file is another input."""
-    choices = ((getattr(manifest.reading, name), getattr(reading, name)) for name in _CHOOSING)
-    is_alike = all(None in (was, now) or was == now for was, now in choices)
+    was, usual = manifest.reading, find_name(reading.text_column or "", TEXT_NAMES)
+    is_alike = (
+        (reading.text_column in (None, was.text_column) or bool(usual and not was.text_column))
+        and reading.pair_column in (None, was.pair_column)
+        and (reading.sheet in (None, was.sheet) or not was.sheet)
+    )
     return is_alike and any(file.sha256 == own.sha256 and own.format != "labels" for own in manifest.inputs)
 
 

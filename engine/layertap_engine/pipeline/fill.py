@@ -14,7 +14,7 @@ from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import Corpus, open_corpus
 from layertap_engine.storage.choose import storage_at
 from layertap_engine.storage.protocol import Storage
-from layertap_engine.store.claim import claim, existing_store
+from layertap_engine.store.claim import abandon_append, claim, existing_store
 from layertap_engine.store.commit import commit_append
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import working
@@ -45,7 +45,7 @@ def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) ->
         raise InputError("--plan computes nothing. Run it first by itself, and then --shard or --ray.")
     if flags.ray and not isinstance(flags.model, str | os.PathLike):
         raise InputError("Ray's workers load the model themselves. Save the module, and give its folder.")
-    optional = set[str]()
+    optional, typed = set[str](), reading
     if flags.append:
         previous: StoreFolder | None = (extended := store_to_extend(storage))
         flags, reading, optional = as_in_store(flags, reading, extended)
@@ -56,7 +56,7 @@ def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) ->
     with open_corpus(flags.inputs, flags, optional) as corpus, _launcher(flags) as launcher:
         extractor = launcher.extractor(flags, planned)
         request = extractor.request(reading, flags.format)
-        _Extraction(storage, flags, corpus, request, launcher, progress).run(extractor)
+        _Extraction(storage, flags, corpus, request, typed, launcher, progress).run(extractor)
     return StoreFolder.open(storage)
 
 
@@ -86,11 +86,12 @@ class _Extraction:
         flags: ExtractFlags,
         corpus: Corpus,
         request: Request,
+        typed: Reading,
         launcher: Launcher,
         progress: ShowProgress,
     ) -> None:
         self._storage, self._flags, self._corpus, self._request = storage, flags, corpus, request
-        self._launcher, self._progress = launcher, progress
+        self._typed, self._launcher, self._progress = typed, launcher, progress
         self._path, self._shard = storage.path, _parse_shard(flags.shard)
 
     def run(self, extractor: Extractor) -> None:
@@ -126,7 +127,7 @@ class _Extraction:
     def _find(self, extractor: Extractor, *, overwrite: bool) -> Target:
         asked = self._storage, self._request, self._corpus, extractor.placement
         if self._flags.append:
-            return append_target(*asked, overwrite=overwrite)
+            return append_target(*asked, self._typed, overwrite=overwrite)
         return Target(None, (), self._corpus) if overwrite else resumed_target(*asked)
 
     def _planned(self, extractor: Extractor) -> tuple[StoreFolder, Sequence[int], Extractor]:
@@ -138,6 +139,10 @@ class _Extraction:
                 extractor = as_planned(extractor, store)
             if store and parts:
                 return store, parts, extractor
+            if store and not new.inputs:
+                if abandon_append(store):
+                    log.warning("The unfinished append to %s has been given up.", self._path)
+                continue
             if store:
                 announce(store, self._corpus, new)
             asked = self._storage, new, extractor, self._request, self._flags.part_rows

@@ -3,7 +3,7 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
@@ -14,12 +14,15 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.corpus.corpus import Corpus, Skipped
 from layertap_engine.storage.protocol import Storage
 from layertap_engine.store.claim import abandon_append, clear
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.label_files import with_stored_labels
+from layertap_engine.store.labelled import unwrapped
 from layertap_engine.store.layout import FOLDERS, part_name, plan_name, skipped_name
 from layertap_engine.store.manifest import Part, Request, from_text, to_text
 from layertap_engine.store.tables import write_batches
@@ -84,8 +87,9 @@ def plan_store(
         if after:
             after.require_current()
             manifest = msgspec.structs.replace(manifest, follows=after.plans[-1].checksum)
-            if after.pending:
-                abandon_append(after)
+            _check_label_names(after, scan.schema.names)
+            if after.pending and not abandon_append(after):
+                return False
         elif overwrite or storage.is_local:
             clear(storage)
         for folder in FOLDERS if storage.is_local else ():
@@ -93,6 +97,16 @@ def plan_store(
         if won := storage.create_text(plan_name(number), to_text(manifest)):
             list(ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
     return won
+
+
+def _check_label_names(store: StoreFolder, names: Iterable[str]) -> None:
+    """Labels are columns of the rows, and would hide the records' of the same name."""
+    labels = [name for source in unwrapped(with_stored_labels(store))[1] for name in source.columns]
+    if clash := next((name for name in names if find_name(name, labels)), None):
+        raise InputError(
+            f'{store.path} has labels named "{clash}", and the input has that column too. '
+            "Rename it, and label the grown store afterwards."
+        )
 
 
 def restore_skips(store: StoreFolder, number: int, corpus: Corpus, extractor: Extractor) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from layertap_engine.config.ablations import SEEDED, parse_ablations
+from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import parse_layers
 from layertap_engine.config.options import Options
@@ -58,9 +59,9 @@ def _with_recipe(model: Model, flags: ExtractFlags) -> ExtractFlags:
         return flags
     recipe = read_recipe(model)
     own = {"unit": "sentence", "pool": recipe.pool, "special": "keep", "long": "truncate", "control_tokens": "feed"}
-    if clashing := [flag for flag in flags.changed(own) if getattr(flags, flag) != own[flag]]:
+    if clashing := [flag for flag in own if flags.changed([flag]) and getattr(flags, flag) != own[flag]]:
         raise InputError(
-            f"The recipe of {name} sets --{clashing[0]} {own[clashing[0]]}. Leave that flag out, or --recipe."
+            f"The recipe of {name} sets --{dashed(clashing[0])} {own[clashing[0]]}. Leave that flag out, or --recipe."
         )
     layers = parse_layers(flags.layers, depth)
     if recipe.width not in (None, model.card.width):  # a store's layers are equally wide

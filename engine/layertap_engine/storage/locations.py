@@ -9,7 +9,8 @@ from layertap_engine.system.errors import InputError
 
 _SCHEME = re.compile(r"(?i)[a-z][a-z0-9+.-]+(?=://)")
 _FOLDED = re.compile(r"(?i)(s3a?|gc?s|az|abfss?|hf|https?):[/\\]")
-_LOGIN = re.compile(r"(?i)(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s:]*:[^/\s]*@")
+_WITH_LOGINS = ("http", "https", "ftp", "sftp", "ssh", "smb")
+_LOGIN = re.compile(r"(?i)(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s:]*:(?!\d+/)[^\s@]*@")
 _QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#][^\s'\"]*")
 
 
@@ -51,6 +52,8 @@ def locate(given: str | os.PathLike[str]) -> Location:
         return Path(text).expanduser()
     if (scheme := found[0].lower()) == "file":
         return Path(unquote(urlsplit(text).path))
+    if scheme not in _WITH_LOGINS:
+        _refuse_secrets(text)
     return Url(scheme + text[len(scheme) :])
 
 
@@ -58,11 +61,7 @@ def locate_output(given: str | os.PathLike[str]) -> Location:
     """A store or a result. Its name is shown and recorded, so it may hold no secret."""
     if isinstance(place := locate(given), Path):
         return place
-    if without_secrets(place) != place:
-        raise InputError(
-            f"{without_secrets(place)} is given with a login or a signature. Leave that out, and set the credentials "
-            "as its client expects them, such as in AWS_PROFILE."
-        )
+    _refuse_secrets(place)
     if not place.partition("://")[2].strip("/") and not place.startswith("memory"):
         raise InputError(f"{place} names nothing. Write it as in s3://bucket/name.")
     return Url(place.rstrip("/"))
@@ -71,3 +70,11 @@ def locate_output(given: str | os.PathLike[str]) -> Location:
 def without_secrets(text: str) -> str:
     """Takes the login out of each URL in a text, and the query out of each web address."""
     return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+
+
+def _refuse_secrets(url: str) -> None:
+    if without_secrets(url) != url:
+        raise InputError(
+            f"{without_secrets(url)} is given with a login or a signature. Leave that out, and set the credentials "
+            "as its client expects them, such as in AWS_PROFILE."
+        )

@@ -14,9 +14,11 @@ from .folder import StoreFolder
 from .layout import (
     APPENDS,
     FOLDERS,
+    GIVEN_UP,
     LABELS,
     MANIFEST,
     PLANNING,
+    commit_name,
     entries,
     has_parts,
     part_files,
@@ -33,7 +35,7 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "lost+found"}
 def existing_store(storage: Storage, *, overwrite: bool = False) -> StoreFolder | None:
     """The store that is there, or None if a new one may go there. Anything else is refused."""
     path, root = storage.path, storage.absolute
-    if isinstance(root, Path) and root.exists() and not root.is_dir():
+    if (root.exists() and not root.is_dir()) if isinstance(root, Path) else storage.exists(""):
         raise InputError(f"{path} is a file, and a store is a folder. Choose another -o.")
     if _is_planned(storage):
         with suppress(*[DamagedManifest] * overwrite):
@@ -107,12 +109,20 @@ def clear(storage: Storage) -> None:
         storage.delete([PLANNING])
 
 
-def abandon_append(store: StoreFolder) -> None:
-    """Delete a claimed store's pending append. Its plan must outlast its parts, or they would pass for damage."""
-    _delete_parts(store.storage, len(store.parts))
-    store.storage.delete([skipped_name(len(store.plans))])
-    store.storage.delete([plan_name(len(store.plans))])
-    _delete_parts(store.storage, len(store.parts))  # what another machine's worker has added meanwhile
+def abandon_append(store: StoreFolder) -> bool:
+    """Delete a claimed store's pending append. False if another machine has committed it meanwhile.
+
+    Its plan must outlast its parts, or they would pass for damage.
+    """
+    storage, number = store.storage, len(store.plans)
+    storage.create_text(commit_name(number), GIVEN_UP)  # this or the commit wins
+    if len(StoreFolder.open(storage).plans) != number:
+        return False
+    _delete_parts(storage, len(store.parts))
+    storage.delete([skipped_name(number), commit_name(number)])
+    storage.delete([plan_name(number)])
+    _delete_parts(storage, len(store.parts))  # what another machine's worker has added meanwhile
+    return True
 
 
 def _delete_parts(storage: Storage, first: int) -> None:

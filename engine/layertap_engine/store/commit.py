@@ -7,9 +7,10 @@ from typing import Any
 import pyarrow as pa
 
 from layertap_engine.system.errors import LayertapError
-from .layout import commit_name
+from .layout import GIVEN_UP, commit_name
 from .manifest import Marker, Written, to_text
 from .planned import PlannedStore
+from .plans import read_commit
 from .summary import Summary, moments_to_arrow
 from .tables import write_batches
 
@@ -86,5 +87,12 @@ def commit_append(store: PlannedStore) -> bool:
     if store.missing_parts(store.parts_by_plan[-1]):
         return False
     store.require_current()
-    store.storage.create_text(commit_name(len(store.plans) - 1), store.plans[-1].checksum + "\n")
+    storage, number, checksum = store.storage, len(store.plans) - 1, store.plans[-1].checksum
+    while not storage.create_text(commit_name(number), checksum):
+        if read_commit(storage, number) == GIVEN_UP:
+            raise LayertapError(
+                f"Another run has given up this append to {store.path}. Add --overwrite, to begin anew."
+            )
+        store.require_current()
+        storage.delete([commit_name(number)])  # it is damaged
     return True

@@ -9,6 +9,8 @@ FOLDERS = ("done", "rows", "stats", "records")
 """Each has a file for each part."""
 PLANNING = f"{DRAFTS}/layertap.planning"
 """Vouches for a folder while it has no manifest."""
+GIVEN_UP = "given up"
+"""In place of the checksum that would commit an append."""
 
 _PART = re.compile(r"\w+/part-(\d{8})\..*")
 _ENTRY = re.compile(r"\w+/(\d{8}|[0-9a-f]{32})\.(json|done|skipped\.jsonl|parquet)")
@@ -24,7 +26,7 @@ def plan_name(number: int) -> str:
 
 
 def commit_name(number: int) -> str:
-    """It makes an append a part of the store."""
+    """It makes an append a part of the store, if it holds that plan's checksum."""
     return f"{APPENDS}/{number:08d}.done"
 
 

@@ -36,7 +36,7 @@ def read_plans(storage: Storage, remedy: str) -> list[Plan]:
     for number, plan in enumerate(plans[1:], 1):
         if plan.manifest.follows != plans[number - 1].checksum:
             raise DamagedManifest(f"{path / plan_name(number)} belongs to another store. {_REBUILD}")
-    if len(plans) > 1 and commit_name(len(plans) - 1) not in listed:
+    if len(plans) > 1 and read_commit(storage, len(plans) - 1) != plans[-1].checksum:
         plans[-1] = plans[-1]._replace(is_pending=True)
     count, file_format = sum(len(plan.manifest.parts) for plan in plans), plans[0].manifest.file_format
     if any(ahead(storage.exists, [part_name(name, count, file_format) for name in FOLDERS], storage.requests)):
@@ -44,6 +44,13 @@ def read_plans(storage: Storage, remedy: str) -> list[Plan]:
             return read_plans(storage, remedy)
         raise DamagedManifest(f"{path / MANIFEST} is damaged: the store has parts that it does not list. {_REBUILD}")
     return plans
+
+
+def read_commit(storage: Storage, number: int) -> str | None:
+    try:
+        return storage.read(commit_name(number)).decode(errors="replace").strip()
+    except FileNotFoundError:
+        return None
 
 
 def _read_plan(storage: Storage, number: int, remedy: str) -> Plan:

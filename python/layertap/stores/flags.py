@@ -28,4 +28,4 @@ class LabelFlags(Flags):
     match: KeyMatch = flag("exact", "When two texts are one key.")
     sheet: str | None = like(CorpusFlags)
     encoding: str | None = like(CorpusFlags)
-    overwrite: bool = flag(False, "Replace earlier labels of the same name.")
+    overwrite: bool = flag(False, "Replace earlier labels of the same name, on every row.")

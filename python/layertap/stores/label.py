@@ -48,8 +48,7 @@ def label(
     view = view_of(store)
     if not isinstance(folder := unwrapped(view.contents)[0], StoreFolder):
         raise InputError("Labels are written into one store's folder. Label each by itself, or use with_labels.")
-    if overwrite and not isinstance(store, Store):  # damaged labels are replaced too
-        view = view.over(with_stored_labels(folder, intact_only=True))
+    view = view.over(with_stored_labels(folder, intact_only=overwrite))  # as it is on disk now
     given = read_labels(table, on, flags.encoding, flags.sheet)
     labels = TableLabels(view, given, on, fold=flags.match == "casefold", overwrite=overwrite)
     if names := labels.columns.schema.names:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from layertap_engine.config.choices import Names, column_names
 from layertap_engine.config.names import find_name
@@ -70,21 +71,31 @@ class _Pairing:
     codes: _Codes
 
 
-class Join:
+class TableJoin:
     """A column that both have, and that is no key, must agree. So a table for another corpus is found out."""
 
-    def __init__(self, view: View, table: SideTable, on: Mapping[str, str], free: Sequence[str], fold: bool) -> None:
-        """The store's columns that are `free` may be replaced. With `fold`, letter case does not count."""
-        self._view, self._table, self._fold = view, table, fold
+    def __init__(
+        self, view: View, table: SideTable, on: Mapping[str, str], earlier: Sequence[str], fold: bool, overwrite: bool
+    ) -> None:
+        """With `overwrite`, the store's `earlier` labels may be replaced. With `fold`, letter case does not count."""
+        self._view, self._table, self._earlier, self._fold = view, table, earlier, fold
         names = table.columns.column_names
+        counters = [name for name in names if _counts_rows(table, name)]
+        if not on and "index" in counters:
+            raise InputError(
+                f'In {table.name}, "index" numbers the table\'s own rows, as pandas does. To label whole records, give '
+                "--on record. If it is each word's place in its record, give --on record,index."
+            )
         on = on or {name: name for name in ("record", "index") if name == "record" or find_name(name, names)}
         self._keys = [self._pair(*self._store_key(ours), self._table_key(theirs)) for ours, theirs in on.items()]
         self.keys = tuple(key.name for key in self._keys)
         self._checks, self.added = list[_Pairing](), list[str]()
-        for theirs in (name for name in names if name not in [key.theirs for key in self._keys]):
+        for theirs in (name for name in names if name not in [*counters, *(key.theirs for key in self._keys)]):
             in_rows, in_records = (find_name(theirs, own) for own in (view.row_columns, view.record_columns))
+            if {"index", ROW} & {*self.keys} and find_name(theirs, _WORD):
+                in_rows = in_rows or "text"
             of_records = bool(in_records) and (not in_rows or self.keys == ("record",) or self._keys[0].of_records)
-            if (name := in_records if of_records else in_rows) and name not in free:
+            if (name := in_records if of_records else in_rows) and not (overwrite and name in earlier):
                 self._checks.append(self._pair(name, of_records, theirs))
             else:
                 self.added.append(theirs)
@@ -151,12 +162,37 @@ class Join:
             ) from error
 
     def _clash(self, name: str, theirs: str, row: int) -> InputError:
+        if name in self._earlier:
+            return InputError(f'{self._view.name} has other labels named "{name}". --overwrite replaces them all.')
         value = self._table.columns[theirs][row].as_py()
         return InputError(
             f'{self._table.place(row)} has {value!r:.40} for "{theirs}", and the matching row of {self._view.name} has '
             f"another {name}. Check that the table is for this store, and that keys count from 0. "
-            "To add the column, give it another name. To replace earlier labels, give --overwrite."
+            "To add the column, give it another name."
         )
+
+    def check_origin(self, unused: int) -> None:
+        """Keys from 1 would put each label on the next row, and leave some of the table's rows `unused`."""
+        for key in self._keys:
+            if key.name in (ROW, "record", "index") and pc.min(self._table.values(key.theirs)).as_py() == 1:
+                raise InputError(
+                    f'In {self._table.name}, "{key.theirs}" seems to count from 1, and the store counts from 0. '
+                    f"Subtract 1, or else remove the rows that match nothing, such as {self._table.place(unused)}."
+                )
+
+
+def _counts_rows(table: SideTable, name: str) -> bool:
+    """Whether a column is the index that a data frame brought along."""
+    if name not in ("index", "column_1", "Unnamed: 0", "__index_level_0__", "level_0"):
+        return False
+    values = table.values(name)
+    if not pa.types.is_integer(values.type) or values.null_count:
+        return False
+    if name != "index":
+        return len(values.unique()) == len(values)
+    record = find_name("record", table.columns.column_names)
+    one_record = record and len(table.columns[record].unique()) == 1
+    return len(values) > 2 and not one_record and np.array_equal(values, np.arange(len(values)))
 
 
 def _find(ordered: Ints, values: Ints) -> Ints:

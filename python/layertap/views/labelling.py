@@ -12,7 +12,7 @@ from layertap_engine.corpus.block import column_name
 from layertap_engine.corpus.side_table import SideTable
 from layertap_engine.store.labelled import LabelsInMemory, WithLabels, unwrapped
 from layertap_engine.system.errors import InputError, first_line, log
-from .join import Join, parse_on, row_numbers
+from .join import TableJoin, parse_on, row_numbers
 from .view import View
 
 
@@ -23,7 +23,7 @@ class TableLabels:
         if not len(table.lines):
             raise InputError(f"{table.name} has no rows. Give a table with a header, a key and some labels.")
         self._view, self._table, earlier = view, table, label_columns(view)
-        self._join = join = Join(view, table, parse_on(on), earlier if overwrite else (), fold)
+        self._join = join = TableJoin(view, table, parse_on(on), earlier, fold, overwrite)
         names = [_checked(view, name, earlier) for name in join.added]
         self.columns = pa.RecordBatch.from_arrays([_typed(table.values(name)) for name in join.added], names)
         self.keys, self.rows, self._used = join.keys, 0, np.zeros(len(table.lines), bool)
@@ -38,6 +38,8 @@ class TableLabels:
             raise InputError(
                 f"No row of {view.name} has the {', '.join(self.keys)} of any in {table.name}. Check --on and --match."
             )
+        if self.unused:
+            self._join.check_origin(int(self._used.argmin()))
         if missed := len(view) - self.rows:
             log.warning("%s of the store's %s rows match nothing, and get null.", f"{missed:,}", f"{len(view):,}")
         if self.unused:
@@ -51,7 +53,12 @@ class TableLabels:
 
 def read_labels(given: Inputs, on: Names | None, encoding: str | None = None, sheet: str | None = None) -> SideTable:
     if isinstance(given, Mapping):
-        given = pa.table({name: _array(name, values) for name, values in given.items()})
+        columns = {str(name): _array(name, values) for name, values in given.items()}
+        if len({*map(len, columns.values())}) > 1:
+            raise InputError("The columns of labels differ in length. Give each a value for each key.")
+        given = pa.table(columns)
+    elif any(getattr(getattr(given, "index", None), "names", ())):  # in pandas, a named index holds keys
+        given = given.reset_index()  # type: ignore[union-attr]
     key = next(iter(parse_on(on).values()), "record")
     return SideTable.read(given, "The table of labels", key, "--on", encoding, sheet)
 
@@ -91,10 +98,10 @@ def _checked(view: View, name: str, earlier: Sequence[str]) -> str:
 
 def _array(name: str, values: Any) -> pa.Array:
     """NaN counts as missing."""
-    if isinstance(values, str | bytes | Mapping | set):
-        raise InputError(f"{name} is a {type(values).__name__}. Give a list or an array, with a value for each row.")
+    if isinstance(values, str | bytes | Mapping | set | int | float):
+        raise InputError(f'The column "{name}" is given as one {type(values).__name__}. Give a list or an array.')
     try:
-        values = values.numpy() if hasattr(values, "numpy") else values  # torch
+        values = values.detach().cpu().numpy() if hasattr(values, "detach") else values  # torch
         array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise InputError(f"{name} cannot be a column ({first_line(error)}). Give values of one plain type.") from error
@@ -104,4 +111,5 @@ def _array(name: str, values: Any) -> pa.Array:
 def _typed(array: pa.Array) -> pa.Array:
     """As extraction would have it."""
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    array = array.cast(pa.float32()) if array.type == pa.float16() else array
     return array.cast(pa.string()) if array.type in (pa.null(), pa.large_string(), pa.string_view()) else array
