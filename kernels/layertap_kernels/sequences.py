@@ -40,16 +40,23 @@ def _count_up_to(ordered: Ints, values: Ints, counts: Ints) -> None:
 def _first_copies(values: Ints, offsets: Ints, slots: Ints, firsts: Ints) -> None:
     """`slots` is a hash table with linear probing."""
     for run in range(len(firsts)):
-        start, length, code = offsets[run], offsets[run + 1] - offsets[run], np.uint64(0)
-        for at in range(start, start + length):
+        code = np.uint64(0)
+        for at in range(offsets[run], offsets[run + 1]):
             code = (code + np.uint64(values[at] + 1)) * np.uint64(0x9E3779B97F4A7C15)
             code ^= code >> np.uint64(32)
         slot = np.int64(code) & (len(slots) - 1)
-        while (other := slots[slot]) >= 0:
-            alike = length if offsets[other + 1] - offsets[other] == length else -1
-            while alike > 0 and values[start + alike - 1] == values[offsets[other] + alike - 1]:
-                alike -= 1
-            if not alike:
-                break
+        while slots[slot] >= 0 and not _are_alike(values, offsets, slots[slot], run):
             slot = (slot + 1) & (len(slots) - 1)
-        firsts[run] = slots[slot] = run if other < 0 else other
+        if slots[slot] < 0:
+            slots[slot] = run
+        firsts[run] = slots[slot]
+
+
+@kernel
+def _are_alike(values: Ints, offsets: Ints, one: int, other: int) -> bool:
+    length, alike = offsets[one + 1] - offsets[one], 0
+    if length != offsets[other + 1] - offsets[other]:
+        return False
+    while alike < length and values[offsets[one] + alike] == values[offsets[other] + alike]:
+        alike += 1
+    return bool(alike == length)

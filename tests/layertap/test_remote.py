@@ -319,7 +319,7 @@ def test_results(extract, bucket, url, cli, bert):
     layertap.report(url, f"{out}/r.html", layers=1, results=[f"{out}/g.json"])
     layertap.export_onnx(bert, f"{out}/onnx")
     layertap.finetune(
-        [{"text": "the cat", "label": n % 2} for n in range(40)],
+        [{"text": f"the cat {n}", "label": n % 2} for n in range(40)],
         output=f"{out}/tuned",
         model=bert,
         target="label",

@@ -211,7 +211,8 @@ class Store:
         """`batches` as a torch `IterableDataset` of dictionaries, with the keys `row_numbers`, `layer_8` and so on.
 
         The rows are shared out among a loader's workers, and among ranks: those of `torch.distributed`, unless
-        `rank` and `world_size` are given. Call its `set_epoch` for a new order.
+        `rank` and `world_size` are given. Call its `set_epoch` for a new order. For `layers`, `size`, `shuffle`,
+        `seed`, `transform` and `fit_on`, see `batches`.
         """
         require("torch", "A Dataset is a part of torch")
         from layertap.features.torch_dataset import BatchDataset
@@ -226,7 +227,10 @@ class Store:
         transform: Transform | None = None,
         fit_on: "Store | PathLike | None" = None,
     ) -> Any:
-        """`rows` as a data frame. Each of the `layers` adds a column of float32 arrays, as `vectors` gives them."""
+        """`rows` as a data frame. Each of the `layers` adds a column of float32 arrays.
+
+        For `transform` and `fit_on`, see `vectors`.
+        """
         pandas = require("pandas", "to_pandas makes a data frame", "pandas")
         frame = self.rows.to_pandas()
         for layer in () if layers is None else self._view.resolve_in_order(layers):
