@@ -121,7 +121,7 @@ def test_a_child_for_another_device_shares_the_work_or_leaves_it(extract, store,
         ):
             time.sleep(0.01)
         by_child.append(any((store / "done").iterdir()))
-        run_parts(*arguments)
+        return run_parts(*arguments)
 
     monkeypatch.setattr(processes, "run_parts", dawdle)
     with_child = lambda *given: processes.run_with_children(*given[:3], [device], given[4])  # noqa: E731
@@ -173,7 +173,7 @@ class TestRay:
                 discard(lock)
 
             threading.Thread(target=release, args=[lock_part(store / "tmp", 1)], daemon=True).start()
-            run(*arguments)
+            return run(*arguments)
 
         monkeypatch.setattr(cluster.RayLauncher, "run", with_a_part_held)
         assert contents(extract(ray="local").path) == expected

@@ -24,6 +24,8 @@ from .words import Rule, locate_all_words
 
 BLOCK_CHARACTERS = 1 << 16
 """Records are tokenized a block at a time, which bounds the memory that it takes."""
+RECORD_CHARACTERS = 16
+"""What a record counts for, beside its text."""
 
 OWN_COLUMNS = ("record", "text", "source", "line", "words", "span_rows")
 LISTS = ("words", "span_rows")
@@ -41,8 +43,9 @@ def blocks_of(records: Iterable[Record], rule: Rule) -> Iterator[pa.RecordBatch]
     size = 0
     for record in records:
         group.append(record)
+        size += RECORD_CHARACTERS
         for content in (record.content, record.pair or ""):
-            size += 8 + len(content) + (0 if isinstance(content, str) else len("".join(content)))
+            size += len(content) + (0 if isinstance(content, str) else len("".join(content)))
         if record.columns:
             size += sum(len(value) for value in record.columns.values() if isinstance(value, str | bytes | list)) // 64
         if size >= BLOCK_CHARACTERS:
@@ -119,12 +122,18 @@ class BlockSchema:
         self._columns: dict[str, pa.DataType] = {}
         self._fields: dict[str, dict[str, pa.DataType]] = {}
         """Of the structs in each of the `LISTS`."""
+        self._last: pa.Schema | None = None
+        self._whole: pa.Schema | None = None
+        """That of a block that has been conformed since the last change."""
 
     @property
     def names(self) -> list[str]:
         return list(self._columns)
 
     def add(self, block: pa.RecordBatch) -> None:
+        if self._last is not None and block.schema.equals(self._last):
+            return
+        self._last, self._whole = block.schema, None
         for column in block.schema:
             _widen(self._columns, column.name, pa.null() if column.name in LISTS else column.type)
             for field in column.type.value_type if column.name in LISTS else ():
@@ -133,13 +142,16 @@ class BlockSchema:
 
     def conform(self, block: pa.RecordBatch) -> pa.RecordBatch:
         """With nulls for the columns and labels that it lacks."""
+        if self._whole is not None and block.schema.equals(self._whole):
+            return block
         given = {name: block[name] for name in block.schema.names if name not in LISTS}
         columns = _fill(self._columns, given, len(block))
         for name, types in self._fields.items():
             items = block[name].flatten()
             fields = _fill(types, dict(zip(items.type.names, items.flatten(), strict=True)), len(items))
-            columns[name] = _nest(fields, word_counts(block, name))
-        return pa.RecordBatch.from_pydict(columns)
+            columns[name] = nested(fields, word_counts(block, name))
+        self._whole = (block := pa.RecordBatch.from_pydict(columns)).schema
+        return block
 
 
 def _widen(types: dict[str, pa.DataType], name: str, kind: pa.DataType) -> None:
@@ -154,7 +166,7 @@ def _fill(types: dict[str, pa.DataType], arrays: dict[str, pa.Array], length: in
     }
 
 
-def _nest(fields: dict[str, pa.Array], counts: Ints) -> pa.Array:
+def nested(fields: dict[str, pa.Array], counts: Ints) -> pa.Array:
     struct = pa.StructArray.from_arrays(list(fields.values()), list(fields))
     return pa.ListArray.from_arrays(pa.array(offsets_of(counts), pa.int32()), struct)
 
@@ -189,7 +201,7 @@ def _block(records: list[Record], rule: Rule) -> pa.RecordBatch:
     if records[0].kept is not None:
         words["kept"] = pa.array(chain.from_iterable(record.kept or () for record in records), pa.bool_())
     words |= {column_name(name): labels for name, labels in _labels(records, label_names, counts).items()}
-    columns["words"] = _nest(words, counts)
+    columns["words"] = nested(words, counts)
     if records[0].spans is not None:
         columns["span_rows"] = _span_rows(records, columns["words"])
     for name in column_names:
@@ -224,4 +236,4 @@ def _span_rows(records: list[Record], words: pa.Array) -> pa.Array:
     }
     for name in islice(dict.fromkeys(chain.from_iterable(span.labels for span in spans)), MAX_COLUMNS):
         fields[column_name(name)] = to_array([span.labels.get(name) for span in spans])
-    return _nest(fields, np.array([len(record.spans or ()) for record in records]))
+    return nested(fields, np.array([len(record.spans or ()) for record in records]))

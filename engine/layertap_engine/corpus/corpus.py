@@ -1,8 +1,9 @@
 """A corpus: its inputs, what identifies them, and their records in order."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from layertap_engine.config.choices import Inputs
@@ -23,55 +24,72 @@ class Skipped(Recorded, frozen=True):
     reason: str
 
 
-class Corpus:
-    def __init__(self, inputs: Iterable[Input], first_record: int = 0) -> None:
-        self._inputs = list(inputs)
-        self.first_record = self.next_record = first_record
-        self.blank_lines = 0
-        """How many blank lines and empty rows have been passed over."""
+@dataclass
+class Tally:
+    """What has been read."""
 
-    @cached_property
+    records: Counter[str] = field(default_factory=Counter)
+    """Good or bad, by the input's name."""
+    blank_lines: int = 0
+    """Empty rows too."""
+
+    def add(self, other: "Tally") -> None:
+        self.records.update(other.records)
+        self.blank_lines += other.blank_lines
+
+
+class Corpus:
+    def __init__(self, members: Iterable[Input], first_record: int = 0) -> None:
+        self.members, self.first_record = list(members), first_record
+
+    @property
     def inputs(self) -> tuple[InputFile, ...]:
         """This reads a pipe to its end, so ask as late as can be."""
-        return tuple(file for one in self._inputs for file in one.identify())
+        return tuple(file for one in self.members for file in one.files)
 
     def only(self, keep: Callable[[InputFile], bool], first_record: int) -> "Corpus":
-        return Corpus((one for one in self._inputs if keep(one.identify()[0])), first_record)
+        return Corpus((one for one in self.members if keep(one.files[0])), first_record)
 
-    def records(
-        self, skip: Callable[[Skipped], None] | None = None, spans: SpanFinder | None = None
-    ) -> Iterator[Record]:
-        """A bad record is an error, unless there is a `skip` to tell. It then keeps its number."""
-        number, self.blank_lines = self.first_record, 0
-        empty = []
-        for file in self._inputs:
-            source, first = None if file.format == "python" else file.name, number
-            try:
-                for item in file.read():
-                    if isinstance(item, Blank):
-                        self.blank_lines += item.lines
-                        continue
-                    if spans and isinstance(item, Record):
-                        item = spans.with_spans(item)
-                    if isinstance(item, Record):
-                        item.number, item.source, item.line = number, source, item.line if source else None
-                        yield item
-                    elif skip:
-                        skip(Skipped(number, source, item.line if source else None, _message(file, item)))
-                    else:
-                        raise item
-                    number += 1
-            except Fault as fault:
-                raise InputError(_message(file, fault)) from None
-            if number == first:
-                empty.append(file.name)
-        self.next_record = number
-        if empty and number == self.first_record:
+    def records(self, skip: Callable[[Skipped], None] | None = None) -> Iterator[Record]:
+        yield from read_records(self.members, tally := Tally(), skip)
+        self.check(tally)
+
+    def check(self, tally: Tally) -> None:
+        """After the last record."""
+        empty = [one.name for one in self.members if not tally.records[one.name]]
+        if empty and not tally.records.total():
             raise InputError(f"{empty[0]} holds no text. Check that it is the right input.")
-        if spans:
-            spans.check()
         for name in empty:
             log.warning("%s holds no text.", name)
+
+
+def read_records(
+    inputs: Iterable[Input], tally: Tally, skip: Callable[[Skipped], None] | None, spans: SpanFinder | None = None
+) -> Iterator[Record]:
+    """Numbered from 0. A bad record is an error, unless there is a `skip` to tell. It then keeps its number."""
+    number = 0
+    for file in inputs:
+        source, first = None if file.format == "python" else file.name, number
+        try:
+            for item in file.read():
+                if isinstance(item, Blank):
+                    tally.blank_lines += item.lines
+                    continue
+                if spans and isinstance(item, Record):
+                    item = spans.with_spans(item)
+                if isinstance(item, Record):
+                    item.number, item.source, item.line = number, source, item.line if source else None
+                    yield item
+                elif skip:
+                    skip(Skipped(number, source, item.line if source else None, _message(file, item)))
+                else:
+                    raise item
+                number += 1
+        except Fault as fault:
+            raise InputError(_message(file, fault)) from None
+        tally.records[file.name] += number - first
+    if spans and number:
+        spans.check()
 
 
 @contextmanager

@@ -36,9 +36,22 @@ class Filter:
         """The wanted words that have not occurred."""
         return tuple(word for key, word in self._wanted.items() if not self._hits[key])
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._wanted or self._where or self._reading.max_per_word)
+
+    @property
+    def findings(self) -> tuple[Counter[str], dict[str, str]]:
+        return self._hits, self._columns
+
+    def absorb(self, hits: Counter[str], columns: dict[str, str]) -> None:
+        """Take over the `findings` of one that has read the next stretch."""
+        self._hits.update(hits)
+        self._columns |= columns
+
     def apply(self, records: Iterator[Record]) -> Iterator[Record]:
         reading = self._reading
-        if not (self._wanted or self._where or reading.max_per_word):
+        if self.is_idle:
             yield from records
             return
         if self._where or reading.match == "lemma":
@@ -48,7 +61,10 @@ class Filter:
             yield from _sample(hits, reading.max_per_word, reading.seed)
         else:
             yield from (record for record, _ in hits)
-        for name in (*self._where, *["lemma"] * (reading.match == "lemma")):
+
+    def check(self) -> None:
+        """After the last record."""
+        for name in (*self._where, *["lemma"] * (self._reading.match == "lemma" and not self.is_idle)):
             if not find_name(name, self._columns):
                 known, flag = ", ".join(self._columns), "--where" if name in self._where else "--match"
                 raise InputError(f'The input has no column named "{name}". It has: {known}. Check {flag}.')

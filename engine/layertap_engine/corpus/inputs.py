@@ -44,13 +44,40 @@ class InputFile(Recorded, frozen=True):
 
 
 @dataclass(frozen=True)
-class Input:
-    name: str
+class FileInput:
+    source: Source
     format: str
+    columns: Columns
+    records: Records
+    labels: dict[str, Source]
+    is_piece: bool = False
+    """Whether it is some whole records of a file, as plain UTF-8 in memory."""
+
+    @property
+    def name(self) -> str:
+        return self.source.name
+
+    def read(self) -> Iterator[Item]:
+        """From the start, at each call."""
+        items = read_file(self.source, self.format, self.columns, self.records, self.labels)
+        return _in_split(items, self.source.split) if self.source.split else items
+
+    @functools.cached_property
+    def files(self) -> list[InputFile]:
+        """This reads every byte."""
+        files = [(self.source, self.format), *((file, "labels") for file in self.labels.values())]
+        return [InputFile(file.name, kind, file.encoding, _sha256(file), file.split) for file, kind in files]
+
+
+@dataclass(frozen=True)
+class ObjectInput:
     read: Callable[[], Iterator[Item]]
-    """From the start, at each call."""
-    identify: Callable[[], list[InputFile]]
-    """Reads every byte."""
+    files: list[InputFile]
+    name: str = _PYTHON
+    format: str = "python"
+
+
+Input = FileInput | ObjectInput
 
 
 def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack, optional: Collection[str] = ()) -> list[Input]:
@@ -63,7 +90,7 @@ def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack, optional: 
         layout = _Layout.of(flags, optional, "python")
         check_flags(_PYTHON, "python", layout.used | {"--labels": labels})
         return [_spool_objects(inputs, stack.enter_context(tempfile.TemporaryFile()), layout.columns)]
-    texts, opened = list(expand(inputs, stack)), []
+    texts, opened = list(expand(inputs, stack)), list[Input]()
     for text, beside in zip(texts, _labels_of_each(texts, labels, stack), strict=True):
         source, file_format = _source(text, flags, stack), str(flags.input_format)
         layout = _Layout.of(flags, optional, format_by_name(source.name) if file_format == "auto" else file_format)
@@ -75,7 +102,7 @@ def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack, optional: 
         check_flags(source.name, file_format, layout.used | {"--labels": labels})
         others = {name: _source(file, flags, stack) for name, file in beside.items()}
         opened.append(
-            _file_input(replace(source, sheet=layout.sheet), file_format, layout.columns, layout.records, others)
+            FileInput(replace(source, sheet=layout.sheet), file_format, layout.columns, layout.records, others)
         )
     return opened
 
@@ -133,21 +160,6 @@ def _source(found: Found, flags: CorpusFlags, stack: ExitStack) -> Source:
     return Source(Spool(stream, stack.enter_context(tempfile.TemporaryFile())), name, flags.encoding, flags.sheet)
 
 
-def _file_input(
-    source: Source, file_format: str, columns: Columns, records: Records, labels: dict[str, Source]
-) -> Input:
-    def read() -> Iterator[Item]:
-        items = read_file(source, file_format, columns, records, labels)
-        return _in_split(items, source.split) if source.split else items
-
-    @functools.cache
-    def identify() -> list[InputFile]:
-        files = [(source, file_format), *((file, "labels") for file in labels.values())]
-        return [InputFile(file.name, kind, file.encoding, _sha256(file), file.split) for file, kind in files]
-
-    return Input(source.name, file_format, read, identify)
-
-
 def _in_split(items: Iterator[Item], split: str) -> Iterator[Item]:
     for item in items:
         if isinstance(item, Record):
@@ -176,9 +188,7 @@ def _spool_objects(objects: Any, spool: IO[bytes], columns: Columns) -> Input:
 
 
 def _python_input(rows: Callable[[], Iterator[Row]], objects: Any, columns: Columns, sha256: str) -> Input:
-    return Input(
-        _PYTHON,
-        "python",
+    return ObjectInput(
         lambda: read_fields(with_class_names(rows(), schema_of(objects)), _PYTHON, columns),
-        lambda: [InputFile(_PYTHON, "python", None, sha256)],
+        [InputFile(_PYTHON, "python", None, sha256)],
     )

@@ -19,6 +19,7 @@ from layertap_engine.store.summary import Summary
 from .chunk import Chunk, Outcome
 from .extractor import Extractor
 from .layout import Cutter, CutterPool
+from .waits import Waits
 
 BACKLOG = 3
 """Batches that wait for each core while a chunk is written."""
@@ -37,6 +38,7 @@ def compute(
     parts: Iterable[Iterable[pa.RecordBatch]],
     pool: Executor,
     advance: Advance,
+    waits: Waits | None = None,
 ) -> Generator[ChunkResult | None, None, None]:
     """Turn each part's blocks into rows. Yields at least one result for each part, and None after it."""
 
@@ -57,28 +59,35 @@ def compute(
 
         return [pool.submit(run, *task) for task in tasks]
 
-    def collect() -> ChunkResult | None:
+    def collect() -> Iterator[ChunkResult | None]:
         chunk, futures = pending.popleft()
-        return None if chunk is None else chunk.finish([future.result() for future in futures])
+        with waited.on("the model"):
+            result = None if chunk is None else chunk.finish([future.result() for future in futures])
+        with waited.on("writing"):
+            yield result
 
     def backlog() -> int:
         return sum(len(futures) or 1 for chunk, futures in islice(pending, 1, None) if chunk is not None)
 
     pending: deque[tuple[Chunk | None, list[Future[Outcome]]]] = deque()
-    # A GPU's chunk is large, and one batch. Its other lanes keep it busy.
-    enough = 1 if extractor.choice.gpus else math.ceil(BACKLOG * extractor.threads / extractor.lanes)
-    with closing(_read_ahead(prepare())) as chunks:
+    waited = waits or Waits()
+    # A GPU's chunk is large, and one batch. Its other lanes keep it busy, if it has any.
+    enough = math.ceil((2 if extractor.choice.gpus else BACKLOG * extractor.threads) / extractor.lanes)
+    with closing(_read_ahead(prepare(), waited)) as chunks:
         for chunk in chunks:
             pending.append((chunk, [] if chunk is None else submit(chunk)))
             while backlog() >= enough:
-                yield collect()
+                yield from collect()
     while pending:
-        yield collect()
+        yield from collect()
 
 
-def _read_ahead(items: Iterator[Item]) -> Generator[Item, None, None]:
+def _read_ahead(items: Iterator[Item], waits: Waits) -> Generator[Item, None, None]:
     with ThreadPoolExecutor(1, "layertap-read") as reader:
         upcoming = reader.submit(list, islice(items, 1))
-        while ready := upcoming.result():
+        while True:
+            with waits.on("tokenizing"):
+                if not (ready := upcoming.result()):
+                    return
             upcoming = reader.submit(list, islice(items, 1))
             yield ready.pop()

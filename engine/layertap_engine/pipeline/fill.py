@@ -27,11 +27,12 @@ from .launchers.launcher import Launcher
 from .launchers.local import LocalLauncher
 from .plan import plan_store, restore_records, restore_skips
 from .resume import Target, as_planned, inherited, resumed_target
+from .waits import Waits
 
 _FIXED_ROW_BYTES = 33  # record, index, start, end, segment, position, n_tokens and the text's offset
 
-ShowProgress = Callable[[str, int], AbstractContextManager[Advance]]
-"""Given a heading, and how many rows there are to do."""
+ShowProgress = Callable[[str, int, Waits], AbstractContextManager[Advance]]
+"""Given a heading, how many rows there are to do, and what the run will have waited for by its end."""
 
 
 def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) -> StoreFolder:
@@ -93,6 +94,7 @@ class _Extraction:
         self._storage, self._flags, self._corpus, self._request = storage, flags, corpus, request
         self._typed, self._launcher, self._progress = typed, launcher, progress
         self._path, self._shard = storage.path, _parse_shard(flags.shard)
+        self._waits = Waits()
 
     def run(self, extractor: Extractor) -> None:
         store, parts, _ = self._find(extractor, overwrite=self._flags.overwrite)
@@ -146,7 +148,10 @@ class _Extraction:
             if store:
                 announce(store, self._corpus, new)
             asked = self._storage, new, extractor, self._request, self._flags.part_rows
-            is_ours, overwrite = plan_store(*asked, after=store, overwrite=overwrite), False
+            is_ours, overwrite = (
+                plan_store(*asked, after=store, overwrite=overwrite, readers=self._launcher.readers, waits=self._waits),
+                False,
+            )
 
     def _share(self, parts: Sequence[int]) -> Sequence[int]:
         """Those that are this run's."""
@@ -193,8 +198,8 @@ class _Extraction:
             f"{resuming}{rows:,} rows, about {_expected_size(store, missing, rows, extractor)} on disk "
             f"({store.manifest.backend} back end, {where}, {threads} thread{'s' * (threads > 1)})"
         )
-        with self._progress(heading, rows) as advance:
-            self._launcher.run(extractor, store, missing, advance)
+        with self._progress(heading, rows, self._waits) as advance:
+            self._waits.add(self._launcher.run(extractor, store, missing, advance).seconds)
 
 
 def _expected_size(store: StoreFolder, parts: Sequence[int], rows: int, extractor: Extractor) -> str:

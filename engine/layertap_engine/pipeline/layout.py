@@ -1,8 +1,6 @@
 """From a block of records to chunks of rows and their batches. It needs no model, so other processes can do it."""
 
-import signal
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +8,11 @@ import pyarrow as pa
 
 from layertap_engine.config.ablations import OF_THE_INPUT
 from layertap_engine.config.options import Options
-from layertap_engine.system.errors import LayertapError
 from layertap_engine.tokenize.jobs import Job, pack_jobs
 from layertap_engine.tokenize.rows import lay_out_rows
 from layertap_engine.tokenize.scoring import Scoring, pack_scoring
 from layertap_engine.tokenize.tokenizer import Tokenizer
-
-_IDLE_SECONDS = 30
-_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+from .hosts import Hosts
 
 
 @dataclass(frozen=True)
@@ -60,35 +55,10 @@ class Cutter:
 
 
 class CutterPool:
-    """Cuts in other processes. In one, the GIL keeps tokenizing from going faster on more cores.
-
-    They start when first needed, and end when idle, so none outlives a killed run for long.
-    """
+    """Cuts in other processes. In one, the GIL keeps it from going faster on more than a few cores."""
 
     def __init__(self, cutter: Cutter, processes: int) -> None:
-        import loky
-
-        self._pool = loky.ProcessPoolExecutor(
-            processes, timeout=_IDLE_SECONDS, initializer=_adopt, initargs=(cutter,), env=_ONE_THREAD
-        )
+        self._hosts = Hosts(cutter, processes)
 
     def cut(self, block: pa.RecordBatch) -> Iterator[Layout]:
-        try:
-            yield from self._pool.submit(_cut, block).result()
-        except BrokenExecutor as error:
-            raise LayertapError(
-                "A process that tokenizes has died, perhaps for lack of memory. Run again with fewer --threads: "
-                "finished parts are kept."
-            ) from error
-
-
-_adopted: list[Cutter] = []
-
-
-def _adopt(cutter: Cutter) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
-    _adopted.append(cutter)
-
-
-def _cut(block: pa.RecordBatch) -> list[Layout]:
-    return list(_adopted[0].cut(block))
+        return self._hosts.call(Cutter.cut, block)

@@ -3,6 +3,7 @@
 import json
 import math
 import tempfile
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -31,7 +32,8 @@ from layertap_engine.system.errors import InputError, first_line, log
 from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Doubles, Ints
 from .extractor import Extractor
-from .scan import CorpusScan
+from .scan import CorpusScan, OpenReaders, local_readers
+from .waits import Waits
 
 PART_BYTES = 256 << 20
 PART_CHARACTERS = 1 << 20
@@ -51,6 +53,8 @@ def plan_store(
     *,
     after: StoreFolder | None = None,
     overwrite: bool = False,
+    readers: OpenReaders | None = None,
+    waits: Waits | None = None,
 ) -> bool:
     """Plan a store in a claimed folder, or an append `after` the store that is there.
 
@@ -71,11 +75,14 @@ def plan_store(
         return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
 
     with ExitStack() as stack:
-        drafts, parts = {}, []
+        drafts, parts, started = {}, [], time.perf_counter()
         with (skips := stack.enter_context(storage.draft(skipped_name(0)))).open("wb") as skipped:
-            scan = CorpusScan(extractor, request, partial(_note, skipped), _last_block(after, first_part))
+            readers = readers or _readers(storage, extractor)
+            scan = CorpusScan(extractor, request, partial(_note, skipped), readers, _last_block(after, first_part))
             with _cut_into_parts(storage, corpus, scan, loads_of) as slices_by_part:
+                started -= time.perf_counter()  # loading the model is no part of planning
                 extractor.load()
+                started += time.perf_counter()
                 for part, slices in enumerate(slices_by_part, first_part):
                     name = part_name("records", part, request.file_format)
                     drafts[name] = stack.enter_context(storage.draft(name))
@@ -96,6 +103,8 @@ def plan_store(
             Path(storage.absolute, folder).mkdir(exist_ok=True)
         if won := storage.create_text(plan_name(number), to_text(manifest)):
             list(ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
+    if waits:
+        waits.add({"planning": time.perf_counter() - started})
     return won
 
 
@@ -114,11 +123,16 @@ def restore_skips(store: StoreFolder, number: int, corpus: Corpus, extractor: Ex
     name, manifest = skipped_name(number), store.plans[number].manifest
     with store.storage.draft(name) as draft:
         with draft.open("wb") as skipped:
-            for _ in CorpusScan(extractor, manifest, partial(_note, skipped)).read(_corpus_of(store, number, corpus)):
+            scan = CorpusScan(extractor, manifest, partial(_note, skipped), _readers(store.storage, extractor))
+            for _ in scan.read(_corpus_of(store, number, corpus)):
                 pass
         store.storage.put(name, draft)
     if number in store.damaged_skips():
         log.warning("%s does not come out as it was. Give the input under the same path as before.", store.path / name)
+
+
+def _readers(storage: Storage, extractor: Extractor) -> OpenReaders:
+    return partial(local_readers, threads=extractor.threads, folder=storage.drafts)
 
 
 def _note(file: IO[bytes], skipped: Skipped) -> None:
@@ -155,7 +169,9 @@ def restore_records(
 ) -> None:
     """Write some parts of a claimed store's records/ again, from the corpus that their plan was made from."""
     storage, manifest, first_part = store.storage, store.plans[number].manifest, store.parts_by_plan[number].start
-    scan = CorpusScan(extractor, manifest, lambda skipped: None, _last_block(store, first_part))
+    scan = CorpusScan(
+        extractor, manifest, lambda skipped: None, _readers(storage, extractor), _last_block(store, first_part)
+    )
     sizes = np.array([part.records for part in manifest.parts])
     ends, seen = np.cumsum(sizes[:-1]), 0
 

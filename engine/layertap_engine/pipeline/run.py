@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Executor, ThreadPoolExecutor, wait
 from contextlib import closing
-from multiprocessing import current_process
+from functools import partial
 
 import pyarrow as pa
 from filelock import BaseFileLock
@@ -20,13 +20,15 @@ from layertap_engine.store.manifest import Part
 from layertap_engine.store.summary import Summary
 from .compute import Advance, ChunkResult, compute
 from .extractor import Extractor
+from .hosts import may_have_hosts
 from .layout import Cutter, CutterPool
-from .scan import CorpusScan
+from .scan import CorpusScan, local_readers
+from .waits import Waits
 
 
 def run_parts(
     extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance, threads: int | None = None
-) -> None:
+) -> Waits:
     """Compute and commit some parts of a store, but for those that another worker has. Reads nothing but its records.
 
     Each lane takes a part at a time, and tokenizes and writes it. All lanes share the threads that run the model.
@@ -35,18 +37,23 @@ def run_parts(
     threads = threads or extractor.threads
     lanes = max(1, min(extractor.lanes, threads, len(parts)))
     extractor.load()
-    apart = extractor.choice.gpus and lanes > 2 and not current_process().daemon  # a daemon may have no children
+    apart = extractor.choice.gpus and lanes > 2 and may_have_hosts()
     cutter = extractor.cutter_pool if apart else extractor.cutter
-    with ThreadPoolExecutor(threads, "layertap-compute") as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
+    # Beside a GPU these mostly wait: one for the batch that runs, and the others for their copies or their turn.
+    callers, waits, shares = threads + 2 * bool(extractor.choice.gpus), Waits(), Waits()
+    with ThreadPoolExecutor(callers, "layertap-compute") as pool, ThreadPoolExecutor(lanes, "layertap-lane") as runner:
         try:
             running = [
-                runner.submit(_lane, extractor, cutter, store, waiting, pool, advance, stopping) for _ in range(lanes)
+                runner.submit(_lane, extractor, cutter, store, waiting, pool, advance, stopping, waits)
+                for _ in range(lanes)
             ]
             for lane in wait(running, return_when=FIRST_EXCEPTION).done:
                 lane.result()
         finally:
             stopping.set()
             pool.shutdown(wait=False, cancel_futures=True)
+    shares.add(waits.seconds, lanes)
+    return shares
 
 
 def _lane(
@@ -57,6 +64,7 @@ def _lane(
     pool: Executor,
     advance: Advance,
     stopping: threading.Event,
+    waits: Waits,
 ) -> None:
     held: deque[tuple[int, BaseFileLock]] = deque()
 
@@ -81,7 +89,7 @@ def _lane(
             result = next(results)
 
     try:
-        with closing(compute(extractor, cutter, parts(), pool, advance)) as results:
+        with closing(compute(extractor, cutter, parts(), pool, advance, waits)) as results:
             while rows := next(map(until_none, results), None):
                 commit_part(store, held[0][0], rows, extractor.hardware)
                 discard(held.popleft()[1])
@@ -91,7 +99,9 @@ def _lane(
 
 
 def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> MemoryContents:
-    scan = CorpusScan(extractor, extractor.request(reading), lambda _: None)
+    scan = CorpusScan(
+        extractor, extractor.request(reading), lambda _: None, partial(local_readers, threads=1, folder=None)
+    )
     scanned = list(scan.read(corpus))
     blocks = [scan.schema.conform(block) for block, _ in scanned]
     part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in scanned), records_xxh3_128="")

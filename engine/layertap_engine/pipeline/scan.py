@@ -1,33 +1,62 @@
-"""The first pass over a corpus: filter it, count its rows, settle its schema, and hash what the rows stand for."""
+"""The first pass over a corpus: scan its stretches side by side, and number, hash and report them in order."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from layertap_engine.corpus.block import (
-    BlockSchema,
-    blocks_of,
-    kept_words,
-    place_of,
-    text_columns,
-    word_counts,
-    word_spans,
-)
-from layertap_engine.corpus.corpus import Corpus, Skipped
+from layertap_engine.corpus.block import OWN_COLUMNS, BlockSchema, place_of, text_columns
+from layertap_engine.corpus.corpus import Corpus, Skipped, Tally
 from layertap_engine.corpus.filters import Filter
-from layertap_engine.corpus.spans import SpanFinder
-from layertap_engine.corpus.words import keeping_whole
+from layertap_engine.corpus.readers.conllu import MAX_COMMENT_COLUMNS, TOO_MANY_COMMENTS
+from layertap_engine.corpus.stretches import Stretch, size_of_stretch, stretches_of
 from layertap_engine.store.manifest import Manifest, Part, Request
+from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError, log
-from layertap_engine.tokenize.rows import count_rows, tokens_for_planning
-from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Ints
 from .extractor import Extractor
+from .hosts import Hosts, may_have_hosts
+from .scanner import Ended, Event, Scanned, Scanner
+
+WORTH_PROCESSES = 4 << 20
+"""In bytes. A smaller corpus is read before they would have started."""
+_MOST_READERS = 16
+
+
+class Readers(NamedTuple):
+    """`scan` is called from so many `threads`. What it leaves undone happens as its result is iterated."""
+
+    scan: Callable[[Stretch], Iterable[Event]]
+    threads: int
+
+
+OpenReaders = Callable[[Scanner, Corpus], AbstractContextManager[Readers]]
+
+
+@contextmanager
+def local_readers(scanner: Scanner, corpus: Corpus, threads: int, folder: Path | None) -> Iterator[Readers]:
+    """Threads for the tidy pieces, and in a large corpus processes for the others. Those write to `folder`."""
+    size, count = sum(size_of_stretch([one]) or 0 for one in corpus.members), min(threads, _MOST_READERS)
+    with ExitStack() as stack:
+        hosts = None
+        if count > 1 and size >= WORTH_PROCESSES and may_have_hosts():
+            hosts = stack.enter_context(closing(Hosts(scanner, count)))
+
+        def scan(stretch: Stretch) -> Iterable[Event]:
+            if events := scanner.quickly(stretch):
+                return events
+            if hosts and (size_of_stretch(stretch) or size) < size:
+                return hosts.call(Scanner.elsewhere, stretch, folder)
+            return scanner.slowly(stretch)
+
+        yield Readers(scan, count if size else 1)
 
 
 class CorpusScan:
@@ -36,48 +65,42 @@ class CorpusScan:
         extractor: Extractor,
         request: Request,
         on_skip: Callable[[Skipped], object],
+        readers: OpenReaders,
         after: pa.RecordBatch | None = None,
     ) -> None:
         """If it goes on `after` a store's last block, it keeps that one's columns."""
-        self._extractor, self._request, self._on_skip = extractor, request, on_skip
-        self._rule = keeping_whole(request.options.word_rule, extractor.tokenizer.fed_tokens)
-        self._filter = Filter(request.reading, self._rule)
+        self._extractor, self._request, self._on_skip, self._readers = extractor, request, on_skip, readers
+        self._scanner = Scanner(extractor.tokenizer, request.options, request.reading)
+        self._filter, self._tally = Filter(request.reading, self._scanner.rule), Tally()
         self._skipped, self._first_skipped = 0, ""
         # One digest for each quantity, so that the hash does not depend on where blocks are cut.
         self._digests: dict[str, hashlib._Hash] = {}
+        self._comments: dict[str, dict[str, None]] = {}
         self.schema, self._after = BlockSchema(), after
         if after is not None:
             self.schema.add(after)
 
     def read(self, corpus: Corpus) -> Iterator[tuple[pa.RecordBatch, Ints]]:
         """Each block, and the number of rows of each of its records."""
-        options, reading, tokenizer = self._request.options, self._request.reading, self._extractor.tokenizer
-        spans = SpanFinder(options.spans, self._rule) if options.spans else None
-        records = self._filter.apply(corpus.records(self._skip if reading.on_error == "skip" else None, spans))
-        for block in blocks_of(records, self._rule):
-            if self._after is not None and len(text_columns(block)) != len(text_columns(self._after)):
-                raise InputError(
-                    f"Of the store and {place_of(block, 0)}, only one has pairs of texts. Check --pair-column."
-                )
-            self.schema.add(block)
-            self._notice_masks(block)
-            tokens = tokens_for_planning(block, tokenizer, options)
-            rows = count_rows(block, tokens, tokenizer, options)
-            self._hash(block, tokens, rows)
-            yield block, rows
-        unmatched = self._filter.unmatched
-        listed = ", ".join(unmatched[:20]) + (f" and {len(unmatched) - 20:,} more" if len(unmatched) > 20 else "")
-        if not self._digests:
-            if reading.words or reading.where:
-                missed = f": no hits for {listed}" if unmatched else ""
-                raise InputError(f"The filters keep nothing{missed}. Check --words, --match and --where.")
-            raise InputError(f"No record can be read. {self._first_skipped}")
-        if unmatched:
-            log.warning("No hits for: %s.", listed)
-        if self._skipped:
-            log.warning(
-                "Skipped %d bad records, which the store lists. The first: %s", self._skipped, self._first_skipped
-            )
+        first = corpus.first_record
+        for stretch, event in self._events(corpus):
+            if isinstance(event, Scanned):
+                yield self._accept(event, stretch, first), event.rows
+            elif isinstance(event, Ended):
+                self._tally.add(event.tally)
+                self._filter.absorb(*event.findings)
+                first += event.tally.records.total()
+            elif isinstance(event, list):
+                for skipped in event:
+                    self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or skipped.reason
+                    self._on_skip(msgspec.structs.replace(skipped, record=first + skipped.record))
+            elif isinstance(event, str):
+                log.warning("%s", event)
+            else:
+                raise event
+        corpus.check(self._tally)
+        self._filter.check()
+        self._report()
 
     def manifest(self, parts: list[Part], corpus: Corpus, part_rows: int | None) -> Manifest:
         digests = b"".join(name.encode() + digest.digest() for name, digest in sorted(self._digests.items()))
@@ -85,48 +108,77 @@ class CorpusScan:
             **msgspec.structs.asdict(msgspec.structs.replace(self._request, inputs=corpus.inputs)),
             **self._extractor.load(),
             parts=tuple(parts),
-            blank_lines=corpus.blank_lines,
+            blank_lines=self._tally.blank_lines,
             rows_hash=hashlib.sha256(self._request.options.unit.encode() + digests).hexdigest(),
             version=version("layertap"),
             part_rows=part_rows,
             skipped=self._skipped,
             unmatched_words=self._filter.unmatched,
             first_record=corpus.first_record,
-            next_record=corpus.next_record,
+            next_record=corpus.first_record + self._tally.records.total(),
         )
 
-    def _notice_masks(self, block: pa.RecordBatch) -> None:
-        extractor = self._extractor
-        if extractor.options.control_tokens == "feed" or not (mask := extractor.tokenizer.roles.get("mask")):
+    def _events(self, corpus: Corpus) -> Iterator[tuple[Stretch, Event]]:
+        """A sample and a search for spans see the whole corpus. So did format 1, whose blocks must come out again."""
+        request = self._request
+        if (
+            request.reading.max_per_word
+            or request.options.spans
+            or (isinstance(request, Manifest) and request.format == 1)
+        ):
+            yield from ((corpus.members, event) for event in self._scanner.slowly(corpus.members))
             return
-        typed = np.any([np.asarray(pc.match_substring(texts, mask)) for texts in text_columns(block)], axis=0)
-        if typed.any():
-            extractor.warn_once(
-                "%s holds %s, which is read as text. To make it the mask token, give --control-tokens feed.",
-                *(place_of(block, int(typed.argmax())), mask),
+        with ExitStack() as stack:
+            scan, count = stack.enter_context(self._readers(self._scanner, corpus))
+            if count > 1 and size_of_stretch(corpus.members):
+                (hasher := ThreadPoolExecutor(1, "layertap-hash")).submit(lambda: corpus.inputs)
+                stack.callback(hasher.shutdown, wait=False)
+            scanned = ahead(lambda own: (own, scan(own)), stretches_of(corpus.members, stack), count + (count > 1))
+            for stretch, events in scanned:
+                yield from ((stretch, event) for event in events)
+
+    def _accept(self, scanned: Scanned, stretch: Stretch, first: int) -> pa.RecordBatch:
+        numbers = np.asarray(scanned.block["record"]) + first
+        block = scanned.block.set_column(0, "record", pa.array(numbers))
+        if self._after is not None and len(text_columns(block)) != len(text_columns(self._after)):
+            raise InputError(
+                f"Of the store and {place_of(block, 0)}, only one has pairs of texts. Check --pair-column."
             )
+        if len(stretch) == 1 and stretch[0].format == "conllu":
+            block = self._with_first_comments(block, stretch[0].name)
+        self.schema.add(block)
+        if scanned.masked is not None:
+            self._extractor.warn_once(
+                "%s holds %s, which is read as text. To make it the mask token, give --control-tokens feed.",
+                *(place_of(scanned.block, scanned.masked), self._extractor.tokenizer.roles["mask"]),
+            )
+        for name, values in (scanned.identity | {"record": numbers.astype("<i8")}).items():
+            self._digests.setdefault(name, hashlib.sha256()).update(values)
+        return block
 
-    def _skip(self, skipped: Skipped) -> None:
-        self._skipped, self._first_skipped = self._skipped + 1, self._first_skipped or skipped.reason
-        self._on_skip(skipped)
+    def _with_first_comments(self, block: pa.RecordBatch, source: str) -> pa.RecordBatch:
+        """Each piece of a treebank keeps its own first kinds of comment, and the file may keep only so many in all."""
+        known, names = (
+            self._comments.setdefault(source, {}),
+            [name for name in block.schema.names if name not in OWN_COLUMNS],
+        )
+        known |= dict.fromkeys([name for name in names if name not in known][: MAX_COMMENT_COLUMNS - len(known)])
+        if late := [name for name in names if name not in known]:
+            self._extractor.warn_once(TOO_MANY_COMMENTS, source, MAX_COMMENT_COLUMNS)
+        return block.drop_columns(late) if late else block
 
-    def _hash(self, block: pa.RecordBatch, tokens: Tokens | None, rows: Ints) -> None:
-        options = self._request.options
-        numbers = {"record": block["record"], "rows": rows}
-        streams = {}
-        for segment, texts in enumerate(text_columns(block)):
-            numbers[f"length {segment}"] = pc.binary_length(texts)
-            streams[f"text {segment}"] = "".join(texts.to_pylist()).encode()
-        column = "span_rows" if options.unit == "span" else "words"
-        if options.unit != "sentence" and (kept := kept_words(block, column)) is not None:
-            numbers["kept"] = kept
-        if options.unit in ("word", "span"):
-            numbers["words"] = word_counts(block, column)
-            numbers["start"], numbers["end"], segments = word_spans(block, column)
-            numbers |= {"segment": segments} if options.unit == "span" else {}
-        elif tokens is not None:
-            chosen = ~tokens.special | (options.special == "keep")
-            numbers |= {"id": tokens.ids[chosen], "start": tokens.starts[chosen], "end": tokens.ends[chosen]}
-        streams |= {name: np.asarray(values, "<i8").tobytes() for name, values in numbers.items()}
-        for name, stream in streams.items():
-            self._digests.setdefault(name, hashlib.sha256()).update(stream)
+    def _report(self) -> None:
+        unmatched, reading = self._filter.unmatched, self._request.reading
+        listed = ", ".join(unmatched[:20]) + (f" and {len(unmatched) - 20:,} more" if len(unmatched) > 20 else "")
+        if not self._digests:
+            if reading.words or reading.where:
+                missed = f": no hits for {listed}" if unmatched else ""
+                remedy = "Check --words, --match and --where." if self._after is None else "The store is as it was."
+                raise InputError(f"The filters keep nothing{missed}. {remedy}")
+            raise InputError(f"No record can be read. {self._first_skipped}")
+        if unmatched:
+            log.warning("No hits for: %s.", listed)
+        if self._skipped:
+            log.warning(
+                "Skipped %d bad records, which the store lists. The first: %s", self._skipped, self._first_skipped
+            )

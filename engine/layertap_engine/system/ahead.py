@@ -14,13 +14,18 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item], threads: int) -
     if threads <= 1:
         yield from map(work, items)
         return
-    pool, running = ThreadPoolExecutor(threads, "layertap-ahead"), deque[Future[Result]]()
+    pool, running, waiting = ThreadPoolExecutor(threads, "layertap-ahead"), deque[Future[Result]](), iter(items)
     try:
-        for item in items:
-            running.append(pool.submit(work, item))
+        while True:
+            try:
+                running.append(pool.submit(work, next(waiting)))
+            except Exception as error:  # it comes after the earlier items' results, as it would with `map`
+                while running:
+                    yield running.popleft().result()
+                if isinstance(error, StopIteration):
+                    return
+                raise
             if len(running) == threads:
                 yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

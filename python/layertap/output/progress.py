@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 
 from layertap_engine.pipeline.compute import Advance
+from layertap_engine.pipeline.waits import Waits
 
 _LOG_SECONDS = 30
 
@@ -52,7 +53,7 @@ def _bar(console: Console, total: float) -> Any:
 
 
 @contextmanager
-def extraction_progress(heading: str, rows: int, *, quiet: bool) -> Iterator[Advance]:
+def extraction_progress(heading: str, rows: int, waits: Waits, *, quiet: bool) -> Iterator[Advance]:
     start, tokens, lock = time.monotonic(), 0, threading.Lock()
 
     def speed() -> str:
@@ -66,7 +67,9 @@ def extraction_progress(heading: str, rows: int, *, quiet: bool) -> Iterator[Adv
 
     with progress(heading, rows, quiet=quiet) as step:
         yield advance
-    _console(quiet).print(f"Finished in {time.monotonic() - start:.1f} s, at {speed()}")
+    stage, share = waits.limit
+    took = f"{time.monotonic() - start:.1f} s, at {speed()}"
+    _console(quiet).print(f"Finished in {took}. The limit was {stage} ({share:.0%} of the time).")
 
 
 def _console(quiet: bool) -> Console:

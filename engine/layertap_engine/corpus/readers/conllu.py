@@ -15,6 +15,7 @@ from .source import Head, Source
 
 LABELS = ("lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 MAX_COMMENT_COLUMNS = 64
+TOO_MANY_COMMENTS = "%s has over %d kinds of comment. The first are kept."
 
 _STANDARD = ("id", "form", *LABELS)
 _GLOBAL_COLUMNS = re.compile(r"#\s*global\.columns\s*=(.*)")
@@ -72,7 +73,7 @@ def read_conllu(source: Source, columns: Columns) -> Iterator[Item]:
         if isinstance(item, Record) and not keys.issuperset(item.columns):
             keys.update([key for key in item.columns if key not in keys][: MAX_COMMENT_COLUMNS - len(keys)])
             if not warned and not keys.issuperset(item.columns):
-                log.warning("%s has over %d kinds of comment. The first are kept.", source.name, MAX_COMMENT_COLUMNS)
+                log.warning(TOO_MANY_COMMENTS, source.name, MAX_COMMENT_COLUMNS)
                 warned = True
             item.columns = {key: value for key, value in item.columns.items() if key in keys}
         yield item
@@ -91,11 +92,11 @@ def _parse_tidy(sentence: str, line: int) -> Record | None:
         return None
     described: dict[str, object] = {}
     for comment in comments.split("\n")[1:]:
-        _note_comment(comment, described)
+        note_comment(comment, described)
     return Record(forms, line + comments.count("\n"), described, TidyLabels(body[1:-1]))
 
 
-def _note_comment(line: str, columns: dict[str, object]) -> None:
+def note_comment(line: str, columns: dict[str, object]) -> None:
     if comment := _COMMENT.fullmatch(line):
         key = comment[1].replace(" ", "_")
         columns[f"input_{key}" if key in LABELS else key] = comment[2].strip()
@@ -124,7 +125,7 @@ class Parser:
         words: list[tuple[int, list[str]]] = []
         for number, line in sentence:
             if self._is_comment(line, bool(words)):
-                _note_comment(line, columns)
+                note_comment(line, columns)
                 if (named := _GLOBAL_COLUMNS.fullmatch(line)) and not (self._is_given or words):
                     self._use(named[1].split()[: MAX_COLUMNS + 1], f"global.columns, on line {number},")
                 continue

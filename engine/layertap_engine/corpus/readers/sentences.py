@@ -16,7 +16,7 @@ def read_tidy_sentences(
 
     From the first sign of damage, the rest of the file is read line by line.
     """
-    number, rest = 1, ""
+    number, rest = source.first_line, ""
     with source.cursor() as text:
         while text.read_more():
             if "\n" * 9 in text.buffer:  # a long run of blank lines is faster by the line

@@ -45,7 +45,7 @@ codecs.register_error("layertap-mark", lambda error: ("\udcff", cast(UnicodeDeco
 
 @dataclass(frozen=True)
 class Source:
-    file: Path | Spool
+    file: Path | Spool | bytes
     name: str
     """What to call it in messages and in the store."""
     encoding: str | None = None
@@ -53,6 +53,8 @@ class Source:
     """Of a workbook."""
     split: str | None = None
     """If it is part of a saved `DatasetDict`."""
+    first_line: int = 1
+    """If it is later than 1, `file` is a stretch from the middle of one, as plain UTF-8."""
 
     @classmethod
     def named(cls, name: PathLike, encoding: str | None = None, sheet: str | None = None) -> Self:
@@ -69,7 +71,7 @@ class Source:
     @contextmanager
     def raw(self) -> Iterator[io.BufferedReader]:
         try:
-            with self.file.open("rb") if isinstance(self.file, Path) else self.file.open() as file:
+            with _opened(self.file) as file:
                 yield file
         except (Fault, LayertapError):
             raise
@@ -87,17 +89,23 @@ class Source:
             cast(Any, file.raw).name = None  # or xopen would go by the name, which may be wrong
             framed = _FRAMED_ZSTD.match(head := file.peek(10))
             plain: Any = (
-                file if _NOT_BZIP2.match(head) else xopen(file, "rb", threads=0, format="zst" if framed else None)
+                file
+                if _NOT_BZIP2.match(head) or self.first_line > 1
+                else xopen(file, "rb", threads=0, format="zst" if framed else None)
             )
             if seekable and plain is not file:
                 shutil.copyfileobj(plain, copy := stack.enter_context(tempfile.TemporaryFile()))
                 (plain := copy).seek(0)
             yield plain
 
+    def is_utf8(self, head: bytes) -> bool:
+        """Given its first bytes, once decompressed."""
+        return codecs.lookup(_encoding_of(head, self.encoding)).name == "utf-8"
+
     @contextmanager
     def cursor(self) -> Iterator["Cursor"]:
         with self._text() as text:
-            yield Cursor(text)
+            yield Cursor(text, self.first_line)
 
     def read(self, count: int = -1) -> str:
         """The first characters, to tell the format by, or all, for a reader that checks its values."""
@@ -149,7 +157,7 @@ class Source:
         """A byte order mark beats `encoding`. Bad bytes are kept for `_fault_in`, so that only their record fails."""
         with self.binary() as file:
             head = file.peek(4)
-            name = next((name for mark, name in _MARKS.items() if head.startswith(mark)), self.encoding or "utf-8")
+            name = _encoding_of(head, self.encoding) if self.first_line == 1 else "utf-8"
             wide = codecs.lookup(name).name.startswith(("utf-16", "utf-32"))
             try:
                 with io.TextIOWrapper(file, name, "layertap-mark" if wide else "surrogateescape") as text:
@@ -164,9 +172,9 @@ class Source:
 class Cursor:
     """A place in a text that is too large to hold. A reader looks ahead in `buffer`, from `at`, and then takes."""
 
-    def __init__(self, text: io.TextIOWrapper) -> None:
+    def __init__(self, text: io.TextIOWrapper, line: int) -> None:
         self._text = text
-        self.buffer, self.at, self.line = "", 0, 1
+        self.buffer, self.at, self.line = "", 0, line
 
     def read_more(self) -> bool:
         """Doubles what is held, so that a long value is parsed in linear time overall."""
@@ -198,6 +206,16 @@ class Cursor:
             if not self.read_more():
                 return
         self.at, self.line = end + 1, self.line + 1
+
+
+def _opened(file: Path | Spool | bytes) -> io.BufferedReader:
+    if isinstance(file, bytes):
+        return io.BufferedReader(io.BytesIO(file))
+    return file.open("rb") if isinstance(file, Path) else file.open()
+
+
+def _encoding_of(head: bytes, given: str | None) -> str:
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), given or "utf-8")
 
 
 def _fault_in(text: str, line: int, encoding: str) -> Fault | None:

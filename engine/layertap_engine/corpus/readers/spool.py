@@ -9,9 +9,10 @@ _CHUNK = 1 << 16
 class Spool:
     """Copies a stream into a file only as far as it is read, so that an endless record can be refused."""
 
-    def __init__(self, stream: IO[bytes], copy: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], copy: IO[bytes], held: bytes = b"") -> None:
+        """What is `held` has been read from the stream already."""
         self._stream, self._copy = stream, copy
-        self._size, self._ended = 0, False
+        self._size, self._ended = copy.write(held), False
 
     def open(self) -> io.BufferedReader:
         """From the start. Several may be open at once."""

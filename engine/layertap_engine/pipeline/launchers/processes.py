@@ -17,6 +17,7 @@ from typing import IO, cast
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_parts
+from layertap_engine.pipeline.waits import Waits
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.system.errors import LayertapError, log
 from .worker import Assignment, Worker
@@ -26,7 +27,7 @@ _EXPECTED_ENDS = (0, 130, -signal.SIGTERM, -signal.SIGINT)
 
 def run_with_children(
     extractor: Extractor, store: StoreFolder, parts: Sequence[int], devices: Sequence[str], advance: Advance
-) -> None:
+) -> Waits:
     """Work on the extractor's own device, with a child on each of `devices`. What a child leaves is done here."""
     threads = max(1, extractor.threads // (1 + len(devices)))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
@@ -40,7 +41,7 @@ def run_with_children(
                 orders = Assignment.of(store, extractor, device, threads), list(parts)
                 helpers.submit(_send, cast(IO[bytes], child.stdin), orders)
                 listeners.append(helpers.submit(_listen, child, device, advance))
-            run_parts(extractor, store, parts, advance, threads)
+            waits = run_parts(extractor, store, parts, advance, threads)
             if devices and (left := store.missing_parts(parts)):
                 for listener in listeners:
                     listener.result()
@@ -52,6 +53,7 @@ def run_with_children(
     for child in children:
         with suppress(OSError):  # it may have died with its orders unread
             child.__exit__(None, None, None)
+    return waits
 
 
 def _send(pipe: IO[bytes], message: object) -> None:
@@ -83,7 +85,7 @@ def _serve() -> None:
 
     threading.Thread(target=die_with_parent, daemon=True).start()
     try:
-        Worker(assignment).run(parts, lambda rows, tokens: tell(f"done {rows} {tokens}"))
+        Worker(assignment).run(parts, lambda rows, tokens: tell(f"done {rows} {tokens}"), Waits())
     except (LayertapError, OSError) as error:
         tell(f"failed {error}")
     except KeyboardInterrupt:

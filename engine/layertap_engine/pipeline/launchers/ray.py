@@ -1,10 +1,11 @@
-"""Run a store's parts on Ray. Only part numbers travel: workers read and write on a shared file system."""
+"""Run a store's parts on Ray. Only part numbers travel: workers read and write the store themselves."""
 
 import os
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -12,12 +13,14 @@ from layertap_engine.backends.choose import BACKENDS
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
+from layertap_engine.pipeline.waits import Stage, Waits
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest
 from layertap_engine.system.errors import InputError, LayertapError, first_line, log
 from layertap_engine.system.extras import require
 from layertap_engine.system.gpus import device_kind
 from layertap_engine.system.hardware import usable_threads
+from .ray_readers import ray_readers
 from .worker import Assignment, Worker
 
 ATTEMPTS = 4
@@ -64,17 +67,17 @@ class _Actor:
         self._assignment = assignment
         self._worker: Worker | None = None
 
-    def run(self, parts: Sequence[int]) -> int | LayertapError | OSError:
-        """Returns how many tokens it ran."""
-        tokens: list[int] = []
+    def run(self, parts: Sequence[int]) -> tuple[int, dict[Stage, float]] | LayertapError | OSError:
+        """Returns how many tokens it ran, and what it waited for."""
+        tokens, waits = list[int](), Waits()
         try:
             self._worker = self._worker or Worker(self._assignment)
             left, deadline = list(parts), time.monotonic() + _LOCK_SECONDS
-            while left := self._worker.run(left, lambda rows, count: tokens.append(count)):
+            while left := self._worker.run(left, lambda rows, count: tokens.append(count), waits):
                 if time.monotonic() > deadline:
                     raise LayertapError(f"Another process holds part {left[0]}. Stop it, and run the command again.")
                 time.sleep(1)
-            return sum(tokens)
+            return sum(tokens), waits.seconds
         except (LayertapError, OSError) as error:
             return error
 
@@ -84,6 +87,7 @@ class RayLauncher:
         """`threads` count for each worker."""
         self._ray, self._threads = ray, threads
         self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self.readers = partial(ray_readers, ray, int(sum(node.get("CPU", 0) for node in self._nodes)))
 
     def extractor(self, flags: ExtractFlags, planned: Manifest | None) -> Extractor:
         """`--device auto` takes the cluster's GPUs, if it has any and the store can use them."""
@@ -115,7 +119,7 @@ class RayLauncher:
         room = (min(node["CPU"] // threads, node["GPU"] if on_gpus else node["CPU"]) for node in nodes)
         return int(sum(room)), threads
 
-    def run(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance) -> None:
+    def run(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance) -> Waits:
         """Each worker has one task at a time, and none until it has loaded the model. A dead worker is replaced."""
         ray, on_gpus = self._ray, store.manifest.device == "cuda"
         count, threads = self._workers(store)
@@ -124,7 +128,7 @@ class RayLauncher:
         size = max(1, min(_PARTS_FOR_A_GPU, len(parts) // count)) if on_gpus else 1
         waiting, failures, unfinished = deque(parts), Counter[int](), set(parts)
         busy: dict[Any, tuple[Any, list[int]]] = {}
-        idle: list[Any] = []
+        idle, waits = list[Any](), Waits()
 
         def give(actor: Any, task: list[int]) -> None:
             busy[actor.run.remote(task)] = actor, task
@@ -159,9 +163,11 @@ class RayLauncher:
                         raise outcome
                     idle.append(actor)
                     unfinished -= set(task)
-                    advance(sum(store.manifest.parts[part].rows for part in task), outcome)
+                    advance(sum(store.manifest.parts[part].rows for part in task), outcome[0])
+                    waits.add(outcome[1], min(count, len(parts)))
                 while idle and waiting:
                     give(idle.pop(), [waiting.popleft() for _ in range(min(size, len(waiting)))])
         finally:
             for actor in (*idle, *(actor for actor, _ in busy.values())):
                 ray.kill(actor)
+        return waits

@@ -11,6 +11,7 @@ from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.resume import check_arithmetic
 from layertap_engine.pipeline.run import run_parts
+from layertap_engine.pipeline.waits import Waits
 from layertap_engine.storage.choose import storage_at
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.locks import working
@@ -53,8 +54,8 @@ class Worker:
         )
         check_arithmetic(self._extractor, self._store)
 
-    def run(self, parts: Sequence[int], advance: Advance) -> list[int]:
+    def run(self, parts: Sequence[int], advance: Advance, waits: Waits) -> list[int]:
         """Returns those that are still missing, because another worker has them."""
         with working(self._store.storage.drafts):
-            run_parts(self._extractor, self._store, parts, advance)
+            waits.add(run_parts(self._extractor, self._store, parts, advance).seconds)
         return self._store.missing_parts(parts)
