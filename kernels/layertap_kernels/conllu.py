@@ -28,11 +28,11 @@ def find_fields(data: Bytes, kinds: Bytes) -> Fields | None:
     """None if it is not tidy. `data` ends with a line feed, and `kinds` says which characters are a `SPACE`."""
     lines, counts = int(np.count_nonzero(data == _LINE_FEED)), np.zeros(3, np.int64)
     sentences, tabs, heads, comments = (
-        np.empty(shape, np.int64) for shape in ((lines, 2), (lines, FIELDS + 1), lines, (lines, 4))
+        np.empty(shape, np.int64) for shape in ((lines, 2), (FIELDS + 1, lines), lines, (lines, 4))
     )
     if not _find_fields(data, kinds, sentences, tabs, heads, comments, counts):
         return None
-    return Fields(sentences[: counts[0]], tabs[: counts[1]].T, heads[: counts[1]], comments[: counts[2]])
+    return Fields(sentences[: counts[0]], tabs[:, : counts[1]], heads[: counts[1]], comments[: counts[2]])
 
 
 def is_underscore(data: Bytes, starts: Ints, stops: Ints) -> Bools:
@@ -60,7 +60,7 @@ def _find_fields(
                 comments[comment, 2], comments[comment, 3] = equals, at
                 comment += 1
         else:
-            own, begun = tabs[word], True
+            own, begun = tabs[:, word], True
             at = _find_tabs(data, at, own)
             if at < 0:
                 return False
@@ -84,8 +84,9 @@ def _find_tabs(data: Bytes, at: int, tabs: Ints) -> int:
     """Returns the line's end, or -1 if it has other than ten fields."""
     tabs[0], field = at - 1, 1
     while data[at] != _LINE_FEED:
-        tabs[min(field, FIELDS)] = at
-        field += data[at] == _TAB
+        if data[at] == _TAB:
+            tabs[min(field, FIELDS)] = at
+            field += 1
         at += 1
     tabs[FIELDS] = at
     return at if field == FIELDS else -1
@@ -114,6 +115,8 @@ def _is_range(data: Bytes, start: int, stop: int) -> bool:
 def _are_trim(data: Bytes, kinds: Bytes, tabs: Ints) -> bool:
     for field in range(FORM, FIELDS):
         first, last = tabs[field] + 1, tabs[field + 1] - 1
+        if first <= last and 32 < data[first] < 0x7F and 32 < data[last] < 0x7F:
+            continue
         while data[last] & 0xC0 == 0x80:
             last -= 1
         if first > last or kinds[point_at(data, first)[0]] == SPACE or kinds[point_at(data, last)[0]] == SPACE:

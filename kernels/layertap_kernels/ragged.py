@@ -38,14 +38,15 @@ def _runs(starts: Ints, lengths: Ints, step: int) -> Ints:
     starts, lengths = (np.require(one, np.int64, ["C", "W"]) for one in (starts, lengths))
     if starts.shape != lengths.shape or lengths.min(initial=0) < 0:
         raise ValueError("each run needs a start, and a length that is not negative")
-    _fill_runs(starts, lengths, step, out := np.empty(lengths.sum(), np.int64))
-    return out
+    _fill_runs(starts, lengths, step, out := np.empty(lengths.sum() + 1, np.int64))
+    return out[:-1]
 
 
 @kernel
 def _fill_runs(starts: Ints, lengths: Ints, step: int, out: Ints) -> None:
     at = 0
     for run in range(len(lengths)):
-        for place in range(lengths[run]):
+        out[at] = starts[run]  # most runs have one element, and the next overwrites that of an empty one
+        for place in range(1, lengths[run]):
             out[at + place] = starts[run] + step * place
         at += lengths[run]

@@ -26,6 +26,7 @@ def _count_up_to(ordered: Ints, values: Ints, counts: Ints) -> None:
     low = 0
     for i, value in enumerate(values):
         low = 0 if low and ordered[low - 1] > value else low
+        low += low < len(ordered) and ordered[low] <= value
         high, step = low, 1
         while high < len(ordered) and ordered[high] <= value:
             low, high, step = high + 1, high + step, 2 * step

@@ -8,7 +8,7 @@ from .arrays import Bools, Bytes, Ints
 from .jit import inlined, kernel
 from .ragged import offsets_of
 
-_POINTS = 0x110000
+_POINTS, _STRIDE = 0x110000, 8
 SPACE, STARTS, CONTINUES, ALONE, AWKWARD = range(1, 6)
 """What a character is to a word."""
 WILD, TAME, MARK = range(1, 4)
@@ -22,7 +22,9 @@ class Kinds:
         self._classify, self.table = classify, np.zeros(_POINTS, np.uint8)
 
     def table_for(self, data: Bytes) -> Bytes:
-        if _mark_unseen(data, self.table, unseen := np.zeros(_POINTS, bool)):
+        if not self.table[0x7F]:
+            self.table[:0x80] = [self._classify(chr(point)) for point in range(0x80)]
+        if _mark_unseen(data[data >= 0x80], self.table, unseen := np.zeros(_POINTS, bool)):
             for point in np.flatnonzero(unseen).tolist():
                 self.table[point] = self._classify(chr(point))
         return self.table
@@ -54,15 +56,16 @@ def split_at_spaces(data: Bytes, offsets: Ints, kinds: Bytes) -> tuple[Ints, Int
 
 def byte_places(data: Bytes, offsets: Ints, texts: Ints, points: Ints) -> Ints:
     """Where each code point of each of the `texts` starts, in `data`. It is quickest if they come in order."""
-    _byte_places(data, offsets, texts, points, places := np.empty(len(points), np.int64))
+    is_plain = np.diff(np.searchsorted(np.flatnonzero(data >= 0x80), offsets)) == 0
+    _byte_places(data, offsets, is_plain, texts, points, places := np.empty(len(points), np.int64))
     return places
 
 
 def gather(data: Bytes, starts: Ints, stops: Ints) -> tuple[Bytes, Ints]:
     """Those stretches, as texts."""
     offsets = offsets_of(stops - starts)
-    _gather(data, np.ascontiguousarray(starts), offsets, out := np.empty(offsets[-1], np.uint8))
-    return out, offsets
+    _gather(data, np.ascontiguousarray(starts), offsets, out := np.empty(offsets[-1] + _STRIDE, np.uint8))
+    return out[:-_STRIDE], offsets
 
 
 @inlined
@@ -129,9 +132,12 @@ def _split_at_spaces(data: Bytes, offsets: Ints, kinds: Bytes, counts: Ints, bou
 
 
 @kernel
-def _byte_places(data: Bytes, offsets: Ints, texts: Ints, points: Ints, places: Ints) -> None:
+def _byte_places(data: Bytes, offsets: Ints, is_plain: Bools, texts: Ints, points: Ints, places: Ints) -> None:
     text = at = place = -1
     for i in range(len(points)):
+        if is_plain[texts[i]]:
+            places[i] = offsets[texts[i]] + points[i]
+            continue
         if texts[i] != text or points[i] < place:
             text, at, place = texts[i], offsets[texts[i]], 0
         while place < points[i] and at < len(data):
@@ -141,7 +147,12 @@ def _byte_places(data: Bytes, offsets: Ints, texts: Ints, points: Ints, places: 
 
 @kernel
 def _gather(data: Bytes, starts: Ints, offsets: Ints, out: Bytes) -> None:
+    """Most texts are short. Copying too much, which the next one overwrites, spares a branch on their length."""
     for text in range(len(starts)):
-        shift = starts[text] - offsets[text]
-        for at in range(offsets[text], offsets[text + 1]):
-            out[at] = data[at + shift]
+        source, target, length = data[starts[text] :], out[offsets[text] :], offsets[text + 1] - offsets[text]
+        if length <= _STRIDE <= len(source):
+            for at in range(_STRIDE):
+                target[at] = source[at]
+        else:
+            for at in range(length):
+                target[at] = source[at]

@@ -75,7 +75,7 @@ def _treebank(piece: FileInput, data: Bytes, fields: Fields) -> Tidy | None:
     spans = np.column_stack([ends[:-1], ends[1:] - 1]) - ends[firsts[owners(counts)], None]
     labels = {}
     for field, name in enumerate(LABELS, FORM + 1):
-        starts, stops = tabs[field] + 1, np.ascontiguousarray(tabs[field + 1])
+        starts, stops = tabs[field] + 1, tabs[field + 1]
         if (blank := is_underscore(data, starts, stops)).all():
             labels[name] = pa.nulls(len(blank))
         elif field == HEAD:

@@ -148,10 +148,9 @@ class _Extraction:
             if store:
                 announce(store, self._corpus, new)
             asked = self._storage, new, extractor, self._request, self._flags.part_rows
-            is_ours, overwrite = (
-                plan_store(*asked, after=store, overwrite=overwrite, readers=self._launcher.readers, waits=self._waits),
-                False,
-            )
+            readers = self._launcher.readers
+            is_ours = plan_store(*asked, after=store, overwrite=overwrite, readers=readers, waits=self._waits)
+            overwrite = False
 
     def _share(self, parts: Sequence[int]) -> Sequence[int]:
         """Those that are this run's."""

@@ -31,5 +31,5 @@ class Waits:
     @property
     def limit(self) -> tuple[Stage, float]:
         """With its share of the time."""
-        stage = max(self.seconds, key=self.seconds.__getitem__, default="the model")
+        stage: Stage = max(self.seconds, key=self.seconds.__getitem__, default="the model")
         return stage, self.seconds[stage] / (sum(self.seconds.values()) or 1)

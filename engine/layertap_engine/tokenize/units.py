@@ -141,7 +141,7 @@ def _labels(block: pa.RecordBatch, words: Ints | None = None, column: str = "wor
     """The labels of all words, or of those given, with nulls for -1."""
     struct = block[column].flatten()
     labels = {name: struct.field(name) for name in struct.type.names if name not in OWN_WORD_FIELDS}
-    if words is None:  # a copy, since a slice would bring its neighbours' bits into the file
-        return {name: pa.concat_arrays([values]) for name, values in labels.items()}
+    if words is None:
+        return labels
     indices = pa.array(words, mask=words < 0)
     return {name: values.take(indices) for name, values in labels.items()}

@@ -4,7 +4,6 @@ import json
 import threading
 import unicodedata
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ import regex
 import tokenizers
 
 from layertap_engine.corpus.strings import strings_of, utf8_of
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Bools, Ints
+from layertap_kernels.lexicon import Lexicon
 from layertap_kernels.ragged import offsets_of, owners, ranges
 from layertap_kernels.sequences import count_up_to
 from layertap_kernels.utf8 import MARK, TAME, WILD, Kinds, split_at_spaces
@@ -21,8 +21,8 @@ from layertap_kernels.utf8 import MARK, TAME, WILD, Kinds, split_at_spaces
 Encoded = tuple[Ints, Ints, Ints]
 """Each text's length, and the ids and spans of all their tokens."""
 
-_MOST_WORDS, _MOST_TOKENS = 1 << 18, 1 << 21
-"""Past either, it starts afresh. That keeps it under about 100 MB."""
+_MOST_WORDS, _MOST_BYTES = (1 << 20) - 1, 64 << 20
+"""Past either, it starts afresh."""
 _BY_CHARACTER = {"BertNormalizer", "NFC", "Lowercase"}
 _LOCAL = {*_BY_CHARACTER, "NFD", "NFKC", "NFKD", "StripAccents", "Nmt", "Precompiled", "Strip"}
 _SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
@@ -65,44 +65,28 @@ class WordCache:
     def __init__(self, encode: Callable[[Sequence[str]], Encoded], normaliser: Any) -> None:
         self._encode, self._normaliser, self._lock = encode, normaliser, threading.Lock()
         self._kinds, self._lead = Kinds(self._kind_of), len(encode(["a"])[1])
-        self._start_afresh()
+        self._lexicon: Lexicon | None = None
 
     def __call__(self, texts: pa.Array) -> Encoded:
         data, offsets = utf8_of(texts)
         counts, bounds, starts = split_at_spaces(data, offsets, self._kinds.table_for(data))
-        coded = strings_of(data, bounds).dictionary_encode()
-        keys = 2 * np.asarray(coded.indices, np.int64) + (starts == 0)
-        numbers = np.bincount(keys, minlength=2 * len(coded.dictionary))
         with self._lock:
-            if self._words > _MOST_WORDS or self._bounds[self._words] > _MOST_TOKENS:
-                self._start_afresh()
-            for is_first in (False, True):
-                used = np.flatnonzero(own := numbers[is_first::2])
-                own[used] = self._numbers_of(coded.dictionary.take(used).to_pylist(), is_first)
-            cached_bounds, cached = self._bounds, self._tokens  # what is in them never changes
-        words = numbers[keys]
-        lengths = cached_bounds[words + 1] - cached_bounds[words]
-        tokens = cached.take(ranges(cached_bounds[words], lengths), axis=0)
-        spans = tokens[:, 1:] + starts[owners(lengths), None]
-        return np.diff(offsets_of(lengths)[offsets_of(counts)]), tokens[:, 0].astype(np.int64), spans
+            lexicon, self._lexicon = self._lexicon, None  # if this is interrupted, it knows words without their tokens
+            if not lexicon or lexicon.size + len(starts) > lexicon.room or lexicon.bytes > _MOST_BYTES:
+                lexicon = Lexicon(max(_MOST_WORDS, len(starts)))
+            numbers, new = lexicon.number(data, bounds, starts)
+            if len(new):
+                lexicon.learn(*self._encode_new(strings_of(data, bounds).take(new), starts[new] == 0))
+            self._lexicon = lexicon
+        firsts, ids, spans = lexicon.spell(numbers, starts)
+        return np.diff(firsts[offsets_of(counts)]), ids, spans
 
-    def _start_afresh(self) -> None:
-        self._numbers: tuple[dict[str, int], dict[str, int]] = {}, {}
-        self._words, self._bounds, self._tokens = 0, np.zeros(1, np.int64), np.empty((0, 3), np.int32)
-        """Word w has the tokens from bounds[w] up to bounds[w + 1]. Each is an id, and a span in the word."""
-
-    def _numbers_of(self, words: list[str], is_first: bool) -> Ints:
-        known = self._numbers[is_first]
-        numbers = np.fromiter(map(known.get, words, repeat(-1)), np.int64, len(words))
-        if len(unknown := np.flatnonzero(numbers < 0)):
-            new = list(map(words.__getitem__, unknown.tolist()))
-            lengths, ids, spans = self._encode(new) if is_first else self._encode_later(new)
-            used = self._bounds[self._words]
-            self._tokens = _extended(self._tokens, used, np.column_stack([ids, spans]))
-            self._bounds = _extended(self._bounds, self._words + 1, used + np.cumsum(lengths))
-            numbers[unknown], self._words = self._words + np.arange(len(new)), self._words + len(new)
-            known.update(zip(new, numbers[unknown].tolist(), strict=True))
-        return numbers
+    def _encode_new(self, words: pa.Array, is_first: Bools) -> Encoded:
+        both = self._encode(words.filter(is_first).to_pylist()), self._encode_later(words.filter(~is_first).to_pylist())
+        lengths, ids, spans = map(np.concatenate, zip(*both, strict=True))
+        order = np.argsort(np.argsort(~is_first, kind="stable"))
+        tokens = ranges(offsets_of(lengths)[order], lengths[order])
+        return lengths[order], ids[tokens], spans[tokens]
 
     def _encode_later(self, words: list[str]) -> Encoded:
         """As they come out after another word. Many go into one text, unless one ends where no cut could be."""
@@ -126,11 +110,3 @@ class WordCache:
         if category not in "LNPSM" or "▁" in normal or len(normal.split()) > 1:
             return WILD
         return MARK if category == "M" else TAME if len(normal) == 3 and not _JOINS.match(character) else WILD
-
-
-def _extended(array: Any, used: int, more: Any) -> Any:
-    """It doubles when it is full."""
-    if used + len(more) > len(array):
-        array = np.concatenate([array[:used], np.empty((used + 2 * len(more), *array.shape[1:]), array.dtype)])
-    array[used : used + len(more)] = more
-    return array
