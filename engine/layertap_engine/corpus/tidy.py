@@ -3,7 +3,6 @@
 They are those that the readers and `blocks_of` would give. Wherever that is in doubt, the piece is left to them.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,12 +30,12 @@ class Tidy(NamedTuple):
     """As `blocks_of` counts them."""
     blank_lines: int = 0
 
-    def blocks(self) -> Iterator[pa.RecordBatch]:
-        ends, start = offsets_of(self.sizes), 0
-        while start < len(self.records):
-            stop = int(np.searchsorted(ends, ends[start] + BLOCK_CHARACTERS))
-            yield pa.concat_batches([self.records[start:stop]])  # a copy
-            start = stop
+    @property
+    def block_starts(self) -> list[int]:
+        ends, starts = offsets_of(self.sizes), [0]
+        while (start := int(np.searchsorted(ends, ends[starts[-1]] + BLOCK_CHARACTERS))) < len(self.records):
+            starts.append(start)
+        return starts
 
 
 def read_tidy(piece: FileInput, rule: Rule) -> Tidy | None:

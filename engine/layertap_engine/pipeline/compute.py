@@ -23,8 +23,8 @@ from .waits import Waits
 
 BACKLOG = 3
 """Batches that wait for each core while a chunk is written."""
-GPU_BLOCK_CHARACTERS = 4 * BLOCK_CHARACTERS
-"""Launching a batch costs the host the same, whatever its size."""
+GPU_BLOCK_CHARACTERS = 16 * BLOCK_CHARACTERS
+"""Launching a batch costs the host the same whatever its size, and so does passing the GIL between lanes."""
 
 Advance = Callable[[float, int], None]
 """Called from any thread with the rows and tokens done."""

@@ -1,13 +1,11 @@
 """Plan a store: read the whole corpus, cut it into parts, and write the manifest and records/."""
 
 import json
-import math
-import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
 from functools import partial
-from itertools import groupby
+from itertools import count
 from pathlib import Path
 from typing import IO
 
@@ -32,6 +30,7 @@ from layertap_engine.system.errors import InputError, first_line, log
 from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Doubles, Ints
 from .extractor import Extractor
+from .parts import Blocks, cut_into_parts
 from .scan import CorpusScan, OpenReaders, local_readers
 from .waits import Waits
 
@@ -39,9 +38,6 @@ PART_BYTES = 256 << 20
 PART_CHARACTERS = 1 << 20
 """Where rows are few or small, text limits a part instead, so that an interrupted run loses minutes at most."""
 _TOKEN_CHARACTERS = 4
-
-Slice = tuple[int, pa.RecordBatch, int]
-"""A key for the part that it goes to, some records, and how many rows they have."""
 
 
 def plan_store(
@@ -74,19 +70,23 @@ def plan_store(
         characters = _characters_run(text_lengths(block).sum(axis=1), rows, request.options)
         return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
 
+    def draft_for(part: int) -> Path:
+        name = part_name("records", part, request.file_format)
+        return drafts.setdefault(name, stack.enter_context(storage.draft(name)))
+
     with ExitStack() as stack:
-        drafts, parts, started = {}, [], time.perf_counter()
+        drafts, started = dict[str, Path](), time.perf_counter()
         with (skips := stack.enter_context(storage.draft(skipped_name(0)))).open("wb") as skipped:
             readers = readers or _readers(storage, extractor)
             scan = CorpusScan(extractor, request, partial(_note, skipped), readers, _last_block(after, first_part))
-            with _cut_into_parts(storage, corpus, scan, loads_of) as slices_by_part:
+            with cut_into_parts(storage.drafts, corpus, scan, loads_of) as blocks_by_part:
                 started -= time.perf_counter()  # loading the model is no part of planning
                 extractor.load()
                 started += time.perf_counter()
-                for part, slices in enumerate(slices_by_part, first_part):
-                    name = part_name("records", part, request.file_format)
-                    drafts[name] = stack.enter_context(storage.draft(name))
-                    parts.append(_write_records(drafts[name], request, slices))
+                files = zip(blocks_by_part, map(draft_for, count(first_part)), strict=False)
+                parts = list(
+                    ahead(lambda own: _write_records(own[1], request, own[0]), files, min(4, extractor.threads))
+                )
         manifest = scan.manifest(parts, corpus, part_rows)
         if manifest.skipped:
             drafts = {skipped_name(number): skips} | drafts
@@ -181,11 +181,11 @@ def restore_records(
         numbers, seen = seen + np.arange(len(block)), seen + len(block)
         return np.asarray(1 / sizes[np.searchsorted(ends, numbers, "right")])
 
-    with _cut_into_parts(storage, _corpus_of(store, number, corpus), scan, loads_of) as slices_by_part:
-        for part, slices in enumerate(slices_by_part, first_part):
+    with cut_into_parts(storage.drafts, _corpus_of(store, number, corpus), scan, loads_of) as blocks_by_part:
+        for part, blocks in enumerate(blocks_by_part, first_part):
             if part in lost:
                 with storage.draft(name := store.file("records", part)) as draft:
-                    if _write_records(draft, manifest, slices) == store.manifest.parts[part]:
+                    if _write_records(draft, manifest, blocks) == store.manifest.parts[part]:
                         storage.put(name, draft)
     if still_lost := store.damaged_records(sorted(lost)):
         raise InputError(
@@ -194,59 +194,6 @@ def restore_records(
         )
 
 
-@contextmanager
-def _cut_into_parts(
-    storage: Storage, corpus: Corpus, scan: CorpusScan, loads_of: Callable[[pa.RecordBatch, Ints], Doubles]
-) -> Iterator[Iterator[Iterator[Slice]]]:
-    """Reads the whole corpus into a temporary file, as the schema and the cuts are not known before its end.
-
-    Given a block and its records' rows, `loads_of` says what fraction of a part each record fills.
-    """
-    with tempfile.TemporaryFile(dir=storage.drafts) as spool:
-        total = 0.0
-        for block, rows in scan.read(corpus):
-            loads = loads_of(block, rows)
-            total += loads.sum()
-            _spool(spool, block, rows, loads)
-        blocks = ((scan.schema.conform(block), rows, loads) for block, rows, loads in _unspool(spool))
-        yield (slices for _, slices in groupby(_cut(blocks, total), key=lambda cut: cut[0]))
-
-
-def _spool(spool: IO[bytes], block: pa.RecordBatch, rows: Ints, loads: Doubles) -> None:
-    """Blocks may differ in schema, so each is a stream of its own."""
-    batch = block.append_column("", pa.array(rows)).append_column("", pa.array(loads))
-    with pa.ipc.new_stream(spool, batch.schema) as stream:
-        stream.write_batch(batch)
-
-
-def _unspool(spool: IO[bytes]) -> Iterator[tuple[pa.RecordBatch, Ints, Doubles]]:
-    end = spool.tell()
-    spool.seek(0)
-    while spool.tell() < end:
-        (batch,) = pa.ipc.open_stream(spool)
-        *_, rows, loads = batch.columns
-        yield batch.select(range(batch.num_columns - 2)), np.asarray(rows), np.asarray(loads)
-
-
-def _cut(blocks: Iterator[tuple[pa.RecordBatch, Ints, Doubles]], total: float) -> Iterator[Slice]:
-    """Into parts of equal load."""
-    count, done = max(1, math.ceil(total - 1e-6)), 0.0
-    for block, rows, loads in blocks:
-        middles = done + np.cumsum(loads) - loads / 2
-        done += loads.sum()
-        keys = np.maximum.accumulate(np.minimum(middles * (count / (total or 1)), count - 1).astype(np.int64))
-        for key, first, length in zip(*np.unique(keys, return_index=True, return_counts=True), strict=True):
-            yield int(key), block.slice(first, length), int(rows[first : first + length].sum())
-
-
-def _write_records(file: Path, request: Request, slices: Iterator[Slice]) -> Part:
-    records = rows = 0
-
-    def blocks() -> Iterator[pa.RecordBatch]:
-        nonlocal records, rows
-        for _, block, count in slices:
-            records, rows = records + len(block), rows + count
-            yield block
-
-    digest = write_batches(file, request.file_format, blocks())
-    return Part(records, rows, digest)
+def _write_records(file: Path, request: Request, blocks: Blocks) -> Part:
+    digest = write_batches(file, request.file_format, (block for block, _ in blocks))
+    return Part(sum(len(block) for block, _ in blocks), sum(rows for _, rows in blocks), digest)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, Executor, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 
 import pyarrow as pa
 from filelock import BaseFileLock
@@ -103,8 +104,12 @@ def run_in_memory(extractor: Extractor, corpus: Corpus, reading: Reading) -> Mem
         extractor, extractor.request(reading), lambda _: None, partial(local_readers, threads=1, folder=None)
     )
     scanned = list(scan.read(corpus))
-    blocks = [scan.schema.conform(block) for block, _ in scanned]
-    part = Part(sum(map(len, blocks)), sum(int(rows.sum()) for _, rows in scanned), records_xxh3_128="")
+    blocks = [
+        scan.schema.conform(one.records)[start:stop]
+        for one in scanned
+        for start, stop in pairwise([*one.block_starts, len(one.records)])
+    ]
+    part = Part(sum(map(len, blocks)), sum(int(one.rows.sum()) for one in scanned), records_xxh3_128="")
     batches, summary = [], Summary.empty(extractor.columns)
     pool = ThreadPoolExecutor(extractor.threads, "layertap-compute")
     try:

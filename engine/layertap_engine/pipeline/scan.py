@@ -20,7 +20,6 @@ from layertap_engine.corpus.stretches import Stretch, size_of_stretch, stretches
 from layertap_engine.store.manifest import Manifest, Part, Request
 from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError, log
-from layertap_kernels.arrays import Ints
 from .extractor import Extractor
 from .hosts import Hosts, may_have_hosts
 from .scanner import Ended, Event, Scanned, Scanner
@@ -80,12 +79,11 @@ class CorpusScan:
         if after is not None:
             self.schema.add(after)
 
-    def read(self, corpus: Corpus) -> Iterator[tuple[pa.RecordBatch, Ints]]:
-        """Each block, and the number of rows of each of its records."""
+    def read(self, corpus: Corpus) -> Iterator[Scanned]:
         first = corpus.first_record
         for stretch, event in self._events(corpus):
             if isinstance(event, Scanned):
-                yield self._accept(event, stretch, first), event.rows
+                yield event._replace(records=self._accept(event, stretch, first), identity={})
             elif isinstance(event, Ended):
                 self._tally.add(event.tally)
                 self._filter.absorb(*event.findings)
@@ -138,8 +136,8 @@ class CorpusScan:
                 yield from ((stretch, event) for event in events)
 
     def _accept(self, scanned: Scanned, stretch: Stretch, first: int) -> pa.RecordBatch:
-        numbers = np.asarray(scanned.block["record"]) + first
-        block = scanned.block.set_column(0, "record", pa.array(numbers))
+        numbers = np.asarray(scanned.records["record"]) + first
+        block = scanned.records.set_column(0, "record", pa.array(numbers))
         if self._after is not None and len(text_columns(block)) != len(text_columns(self._after)):
             raise InputError(
                 f"Of the store and {place_of(block, 0)}, only one has pairs of texts. Check --pair-column."
@@ -150,7 +148,7 @@ class CorpusScan:
         if scanned.masked is not None:
             self._extractor.warn_once(
                 "%s holds %s, which is read as text. To make it the mask token, give --control-tokens feed.",
-                *(place_of(scanned.block, scanned.masked), self._extractor.tokenizer.roles["mask"]),
+                *(place_of(scanned.records, scanned.masked), self._extractor.tokenizer.roles["mask"]),
             )
         for name, values in (scanned.identity | {"record": numbers.astype("<i8")}).items():
             self._digests.setdefault(name, hashlib.sha256()).update(values)

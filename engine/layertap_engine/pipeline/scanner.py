@@ -28,8 +28,9 @@ from layertap_kernels.arrays import Ints
 
 
 class Scanned(NamedTuple):
-    block: pa.RecordBatch
-    """Its records are numbered from the stretch's first."""
+    records: pa.RecordBatch
+    """Numbered from the stretch's first. They are cut into blocks late, since each step costs the same for few."""
+    block_starts: list[int]
     rows: Ints
     """Of each record."""
     identity: dict[str, Any]
@@ -66,7 +67,8 @@ class Scanner:
         if not (tidy := read_tidy(piece, rule)):
             return None
         ended = Ended(Tally(Counter({piece.name: len(tidy.records)}), tidy.blank_lines))
-        return [*_until_an_error(map(self._scan, tidy.blocks())), ended]
+        scanned = map(self._scan, [tidy.records] * bool(len(tidy.records)), [tidy.block_starts])
+        return [*_until_an_error(scanned), ended]
 
     def slowly(self, stretch: Stretch) -> Iterator[Event]:
         return _until_an_error(self._by_record(stretch))
@@ -88,18 +90,18 @@ class Scanner:
         records = read_records(stretch, tally, skipped.append if self.reading.on_error == "skip" else None, spans)
         for block in blocks_of(keep.apply(records), rule):
             yield _drained(skipped)
-            yield self._scan(block)
+            yield self._scan(block, [0])
         yield skipped
         yield Ended(tally, keep.findings)
 
-    def _scan(self, block: pa.RecordBatch) -> Scanned:
+    def _scan(self, block: pa.RecordBatch, block_starts: list[int]) -> Scanned:
         tokens = tokens_for_planning(block, self.tokenizer, self.options)
         rows, masked = count_rows(block, tokens, self.tokenizer, self.options), None
         if self.options.control_tokens != "feed" and (mask := self.tokenizer.roles.get("mask")):
             suspects = [texts for texts in text_columns(block) if mask.encode() in utf8_of(texts)[0].tobytes()]
             if (typed := np.any([np.asarray(pc.match_substring(texts, mask)) for texts in suspects], axis=0)).any():
                 masked = int(typed.argmax())
-        return Scanned(block, rows, self._identity(block, tokens, rows), masked)
+        return Scanned(block, block_starts, rows, self._identity(block, tokens, rows), masked)
 
     def _identity(self, block: pa.RecordBatch, tokens: Tokens | None, rows: Ints) -> dict[str, Any]:
         options, numbers, texts = self.options, {"rows": rows}, {}
