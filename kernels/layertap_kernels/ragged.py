@@ -35,7 +35,7 @@ def covered(starts: Ints, stops: Ints, length: int) -> Bools:
 
 
 def _runs(starts: Ints, lengths: Ints, step: int) -> Ints:
-    starts, lengths = (np.require(one, np.int64, ["C", "W"]) for one in (starts, lengths))
+    starts, lengths = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(lengths, np.int64)
     if starts.shape != lengths.shape or lengths.min(initial=0) < 0:
         raise ValueError("each run needs a start, and a length that is not negative")
     _fill_runs(starts, lengths, step, out := np.empty(lengths.sum() + 1, np.int64))

@@ -61,6 +61,16 @@ def byte_places(data: Bytes, offsets: Ints, texts: Ints, points: Ints) -> Ints:
     return places
 
 
+def contains(data: Bytes, text: str) -> bool:
+    """Without the GIL, and several times as fast as `in`. The search begins with a byte that is no small letter."""
+    wanted = sorted(enumerate(text.encode()), key=lambda pair: chr(pair[1]).islower())
+    (place, byte), length = wanted[0], max(0, len(data) - len(wanted) + 1)
+    starts = np.flatnonzero(data[place : place + length] == byte)
+    for place, byte in wanted[1:]:
+        starts = starts[data[starts + place] == byte]
+    return bool(len(starts))
+
+
 def gather(data: Bytes, starts: Ints, stops: Ints) -> tuple[Bytes, Ints]:
     """Those stretches, as texts."""
     offsets = offsets_of(stops - starts)

@@ -3,7 +3,7 @@ from hypothesis import given, strategies as st
 
 from layertap_kernels.ragged import offsets_of
 from layertap_kernels.sequences import count_up_to, first_copies
-from layertap_kernels.utf8 import byte_places, gather
+from layertap_kernels.utf8 import byte_places, contains, gather
 
 NUMBERS = st.lists(st.integers(-5, 30), max_size=40)
 
@@ -29,3 +29,8 @@ def test_cutting_utf8_equals_slicing(texts, chance):
     cut, bounds = gather(data, places[::2], places[1::2])
     found = [piece.tobytes().decode() for piece in np.split(cut, bounds[1:-1])]
     assert found == [texts[owner][start:stop] for owner, (start, stop) in zip(owners, spans, strict=True)]
+
+
+@given(st.text("a.\u00e9", max_size=8), st.text("a.\u00e9", min_size=1, max_size=3))
+def test_contains(text, wanted):
+    assert contains(np.frombuffer(text.encode(), np.uint8), wanted) == (wanted in text)

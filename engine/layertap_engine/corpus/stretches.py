@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from layertap_kernels.utf8 import contains
 from .inputs import FileInput, Input
 from .readers.source import Source
 from .readers.spool import Spool
@@ -85,14 +86,11 @@ def _pieces(file: FileInput, stack: ExitStack) -> Iterator[FileInput]:
     with ExitStack() as opened:
         stream = opened.enter_context(source.binary())
         while held := held + stream.read(size):
-            cut = (
-                max(found + len(end) if (found := held.rfind(end)) >= 0 else 0 for end in ends)
-                if stream.peek(1)
-                else len(held)
-            )
-            is_stuck = (not cut and len(held) > MAX_RECORD_BYTES) or (
-                file.format == "conllu" and b"global.columns" in held
-            )
+            cut, values = 0 if stream.peek(1) else len(held), np.frombuffer(held, np.uint8)
+            for end in ends:
+                cut = found + len(end) if (found := held.rfind(end, cut)) >= 0 else cut
+            names_columns = file.format == "conllu" and contains(values, "global.columns")
+            is_stuck = names_columns or (not cut and len(held) > MAX_RECORD_BYTES)
             if line == 1 and (is_stuck or not source.is_utf8(held)):
                 yield file
                 return
@@ -104,5 +102,5 @@ def _pieces(file: FileInput, stack: ExitStack) -> Iterator[FileInput]:
             if cut:
                 piece, held = held[:cut], held[cut:]
                 yield replace(file, source=replace(source, file=piece, first_line=line), is_piece=True)
-                line += int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n")))
+                line += int(np.count_nonzero(values[:cut] == ord("\n")))
                 line += piece.count(b"\r") - piece.count(b"\r\n") if b"\r" in piece else 0

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from layertap_kernels.arrays import Bytes, Ints
 from layertap_kernels.conllu import FORM, HEAD, Fields, find_fields, is_underscore
 from layertap_kernels.ragged import offsets_of, owners
-from layertap_kernels.utf8 import SPACE, STARTS, Kinds, gather
+from layertap_kernels.utf8 import SPACE, STARTS, Kinds, contains, gather
 from .block import BLOCK_CHARACTERS, RECORD_CHARACTERS, column_name, nested
 from .inputs import FileInput
 from .readers.conllu import LABELS, MAX_COMMENT_COLUMNS, note_comment
@@ -50,7 +50,7 @@ def read_tidy(piece: FileInput, rule: Rule) -> Tidy | None:
         (whole := strings_of(values, np.array([0, len(data)]))).validate(full=True)
     except pa.ArrowInvalid:
         return None
-    if not values.all() or len(data) > MAX_RECORD_BYTES or (not data.isascii() and b"\xef\xbb\xbf" in data):
+    if not values.min() or len(data) > MAX_RECORD_BYTES or contains(values, "\ufeff"):
         return None
     if piece.format == "text":
         lines = pc.split_pattern(whole, "\n").flatten()[:-1]

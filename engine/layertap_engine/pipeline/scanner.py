@@ -25,6 +25,7 @@ from layertap_engine.tokenize.rows import count_rows, tokens_for_planning
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Ints
+from layertap_kernels.utf8 import contains
 
 
 class Scanned(NamedTuple):
@@ -98,7 +99,7 @@ class Scanner:
         tokens = tokens_for_planning(block, self.tokenizer, self.options)
         rows, masked = count_rows(block, tokens, self.tokenizer, self.options), None
         if self.options.control_tokens != "feed" and (mask := self.tokenizer.roles.get("mask")):
-            suspects = [texts for texts in text_columns(block) if mask.encode() in utf8_of(texts)[0].tobytes()]
+            suspects = [texts for texts in text_columns(block) if contains(utf8_of(texts)[0], mask)]
             if (typed := np.any([np.asarray(pc.match_substring(texts, mask)) for texts in suspects], axis=0)).any():
                 masked = int(typed.argmax())
         return Scanned(block, block_starts, rows, self._identity(block, tokens, rows), masked)
