@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format bench-setup
+.PHONY: demo test format bench-setup gpu-check
 
 demo: .venv/demo.stamp
 	$(BIN)/layertap extract examples/mouse.txt -o demo.store --overwrite
@@ -24,6 +24,10 @@ format: .venv/test.stamp
 bench-setup: .venv/test.stamp
 	$(BIN)/pip install -q -c constraints.txt --no-deps openvino
 	$(BIN)/pip install -q -c constraints.txt minicons
+
+# It installs nothing, since .venv has torch for the CPU. Run it in the environment that you use.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -24,8 +24,9 @@ def _pool(states: Floats, starts: Ints, stops: Ints, maximum: bool, out: Floats)
             row[j] = first[j]
         for t in range(starts[i] + 1, stops[i]):
             token = states[t]
-            for j in range(len(row)):  # unlike max(), np.maximum keeps a NaN
-                row[j] = np.maximum(row[j], token[j]) if maximum else row[j] + token[j]
+            for j in range(len(row)):  # a maximum must not hide a value that is not finite, and a sum cannot
+                total = row[j] + token[j]
+                row[j] = max(row[j], token[j]) if maximum and np.isfinite(total) else total
         count = np.float32(stops[i] - starts[i])
         if count > 1 and not maximum:
             for j in range(len(row)):

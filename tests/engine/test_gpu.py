@@ -3,6 +3,7 @@
 import inspect
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 from itertools import pairwise, product
@@ -18,6 +19,8 @@ from onnx import TensorProto, helper
 from torch.nn.attention import varlen
 
 import layertap
+from layertap_engine.backends import gpu as gpus
+from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.onnx import cuda as onnx_cuda
 from layertap_engine.backends.onnx.backend import import_runtime, open_session
 from layertap_engine.backends.onnx.cuda_graph import trace_for_cuda
@@ -344,6 +347,24 @@ def test_the_guard_gives_up_float16_that_overflows(emulated, tmp_path, backend, 
     options = {"model": save_tiny_bert(tmp_path / "model", edit=amplify), "device": "cuda", "backend": backend}
     assert layertap.info(layertap.extract(LINES, tmp_path / "store", **options)).error is None
     assert "Computing in float32 instead" in caplog.text
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("kind", ["torch", "triton", "onnx"])
+def test_a_maximum_hides_no_overflow(emulated, tiny, tmp_path, kind, place, value):
+    """GPT-2's layer 0 is its embedding, with no norm to spread the value over its row."""
+    model = transformers.AutoModel.from_pretrained(folder := shutil.copytree(tiny("gpt2"), tmp_path / "model"))
+    model.wte.weight.data[7, 3] = value
+    model.save_pretrained(folder)
+    options, model = msgspec.structs.replace(OPTIONS, layers=(0,), pool="max"), load_model(folder)
+    runner = gpus._runner(model, options, "onnx" if kind == "onnx" else "torch", 0, False)
+    if kind == "triton":
+        runner.ops = interpreted_kernels().FusedOps
+    ids, one = np.where(np.arange(3) == place, 7, 9), np.zeros(1, int)
+    batch = PackedBatch(ids, np.arange(3), 0 * ids, np.array([0, 3]), one, one + 3)
+    assert DeviceBackend(runner, 100).finish(batch, one) is None
+    assert not np.isfinite(DeviceBackend(runner, 100).run(batch)[0][0, 3])
 
 
 def test_a_value_too_large_to_store_is_named(emulated, tmp_path):

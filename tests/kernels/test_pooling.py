@@ -25,3 +25,10 @@ def test_maximum_keeps_a_nan(place):
 def test_spans_outside_the_batch_are_refused(start, stop):
     with pytest.raises(ValueError, match="span"):
         pool(np.ones((4, 2), np.float32), np.array([start]), np.array([stop]))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("place", range(3))
+def test_a_maximum_hides_nothing_that_is_not_finite(value, place):
+    (states := np.ones((3, 20), np.float32))[place, 5] = value
+    assert np.flatnonzero(~np.isfinite(pool(states, np.array([0]), np.array([3]), maximum=True))).tolist() == [5]

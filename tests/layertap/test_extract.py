@@ -1,6 +1,8 @@
 import errno
+import importlib
 import json
 import shutil
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -208,3 +210,33 @@ def test_values_that_cannot_be_stored_are_an_error(extract, tmp_path, value, mes
     with pytest.raises(layertap.InputError, match=message):
         extract(model=save_tiny_bert(tmp_path / "model", edit=spoil))
     assert not list((tmp_path / "store/rows").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("stage", "step"),
+    [
+        ("planning", "scanner.count_rows"),
+        ("tokenizing", "layout.lay_out_rows"),
+        ("the model", "chunk.narrow"),
+        ("writing", "run.commit_part"),
+    ],
+)
+def test_the_summary_names_the_stage_that_was_waited_for(cli, bert, write, tmp_path, monkeypatch, stage, step):
+    """That step moves the clock on by an hour, once someone waits for it."""
+    module, name = step.split(".")
+    module, clock, hours = importlib.import_module(f"layertap_engine.pipeline.{module}"), time.perf_counter, []
+    real = getattr(module, name)
+
+    def slow(*arguments):
+        if stage == "writing":
+            arguments = *arguments[:2], (chunk for chunk in arguments[2] if not hours.append(1)), arguments[3]
+        else:
+            time.sleep(0.2)
+            hours.append(1)
+        return real(*arguments)
+
+    layertap.extract(["the cat"], tmp_path / "warm", model=bert, layers=1)
+    monkeypatch.setattr(module, name, slow)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
+    result = cli("extract", write("a.txt", "the cat"), "-o", tmp_path / "s", "--model", bert, "--layers", 1)
+    assert f"The limit was {stage} (100% of the time)" in result.err

@@ -234,3 +234,13 @@ def test_training_goes_on_from_a_draft_and_other_labels_get_a_new_head(small, tm
     layertap.finetune(rows, target="other", model=tmp_path / "a", output=tmp_path / "b", **options)
     assert load_model(tmp_path / "a").tokenizer.to_json() == load_model(small).tokenizer.to_json()
     assert [torch.allclose(head(tmp_path / name), before) for name in "ab"] == [True, False]
+
+
+def test_the_cpu_leaves_cuda_alone(bert, tmp_path, monkeypatch):
+    """As on a machine whose driver is too old for its torch."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    for name in ("get_rng_state", "manual_seed_all"):
+        monkeypatch.setattr(torch.cuda, name, lambda *given: pytest.fail("CUDA was touched"))
+    corpus = [{"text": f"the cat {number}", "label": number % 2} for number in range(40)]
+    result = layertap.finetune(corpus, output=tmp_path / "m", model=bert, target="label", epochs=1, device="cpu")
+    assert len(result.epochs) == 1

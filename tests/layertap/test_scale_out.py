@@ -178,6 +178,13 @@ class TestRay:
         monkeypatch.setattr(cluster.RayLauncher, "run", with_a_part_held)
         assert contents(extract(ray="local").path) == expected
 
+    def test_its_workers_plan(self, ray, extract, bert, corpus, store, monkeypatch, tmp_path):
+        monkeypatch.setattr("layertap_engine.corpus.stretches.PIECE_BYTES", {"text": 5000})
+        monkeypatch.setattr("layertap_engine.pipeline.scan.WORTH_PROCESSES", 0)
+        alone = layertap.extract(corpus, tmp_path / "alone", model=bert, part_rows=300, threads=1)
+        monkeypatch.setattr("layertap_engine.pipeline.scanner.count_rows", None)  # in this process
+        assert contents(extract(ray="local").path) == contents(alone.path)
+
     def test_another_process_joins_by_address(self, ray, start, store, expected):
         run = start("--ray", ray.get_runtime_context().gcs_address, "--json")
         out, err = run.communicate()

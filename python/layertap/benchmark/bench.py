@@ -28,6 +28,7 @@ from layertap_engine.models.network import Network
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.plan import plan_store
 from layertap_engine.pipeline.run import run_parts
+from layertap_engine.pipeline.waits import Waits
 from layertap_engine.storage.choose import storage_at
 from layertap_engine.store.claim import claim
 from layertap_engine.store.folder import StoreFolder
@@ -61,6 +62,8 @@ class Workload:
     """Of vectors stored."""
     of_output: float | None
     """That, over the slower of the disk's rate and a GPU's copy rate. None with `no_vectors`."""
+    limit: str | None = None
+    """The stage that the others waited for longest: planning, tokenizing, the model or writing."""
 
 
 @dataclass(frozen=True)
@@ -149,10 +152,12 @@ def _measure(extractor: Extractor, network: Network, name: str, startup: float, 
 
     peak, workloads = statistics.median(gemm_rates), []
     disk, copy = disk_rate(extractor.lanes, each / 4), gemm.copy_rate(each / 8) if isinstance(gemm, GpuRates) else None
-    for workload, (tokens, elapsed, rows) in rounds.items():
+    for workload, (tokens, elapsed, rows, limit) in rounds.items():
         flops, output = _flops(network, max(extractor.options.layers), tokens) / elapsed, rows * row_bytes / elapsed
         of_output, count = output / min(disk, copy or disk) if row_bytes else None, int(tokens.sum())
-        workloads.append(Workload(workload, count, count / elapsed, flops / 1e9, flops / peak, output / 1e9, of_output))
+        workloads.append(
+            Workload(workload, count, count / elapsed, flops / 1e9, flops / peak, output / 1e9, of_output, limit)
+        )
     int16: dict[str, Any] = {}
     if isinstance(backend := extractor.backend, NativeBackend):
         product, most = int16_rates(backend, each / 2)
@@ -196,22 +201,23 @@ def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
         yield " ".join(chance.choices(vocabulary, k=length))
 
 
-def extract_with(extractor: Extractor, file: Path, path: Path) -> int:
+def extract_with(extractor: Extractor, file: Path, path: Path, waits: Waits | None = None) -> int:
     """What `extract` does to make a new store, once its model is loaded. Returns how many rows it has."""
+    waits = waits or Waits()
     with open_corpus(file, CorpusFlags(input_format="text")) as corpus, claim(storage := storage_at(path)):
-        plan_store(storage, corpus, extractor, extractor.request(Reading()), None)
+        plan_store(storage, corpus, extractor, extractor.request(Reading()), None, waits=waits)
         store = StoreFolder.open(storage)
-        run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
+        waits.add(run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None).seconds)
     return store.manifest.rows
 
 
-def _time(extractor: Extractor, texts: list[str]) -> tuple[float, int]:
-    """The seconds from a text file to a finished store, and its rows."""
+def _time(extractor: Extractor, texts: list[str]) -> tuple[float, int, str]:
+    """The seconds from a text file to a finished store, its rows, and the stage that limited it."""
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
         (file := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
         start = time.perf_counter()
-        rows = extract_with(extractor, file, Path(folder, "store"))
-        return time.perf_counter() - start, rows
+        rows = extract_with(extractor, file, Path(folder, "store"), waits := Waits())
+        return time.perf_counter() - start, rows, waits.limit[0]
 
 
 def _flops(network: Network, depth: int, lengths: Ints) -> float:

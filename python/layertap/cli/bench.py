@@ -33,8 +33,8 @@ def _show(bench: "layertap.Bench") -> None:
     }
     table((line for line in lines.items() if line[1]), "<<")
     click.echo()
-    rows = [("workload", "tokens/s", "GFLOP/s", "of GEMM", "GB/s", "of copy or disk")]
+    rows = [("workload", "tokens/s", "GFLOP/s", "of GEMM", "GB/s", "of copy or disk", "limit")]
     for one in bench.workloads:
-        output = f"{one.gb_per_second:.3f}", "" if one.of_output is None else f"{one.of_output:.0%}"
+        output = f"{one.gb_per_second:.3f}", "" if one.of_output is None else f"{one.of_output:.0%}", one.limit or ""
         rows.append((one.name, f"{one.tokens_per_second:,.0f}", f"{one.gflops:,.1f}", f"{one.of_gemm:.0%}", *output))
-    table(rows, "<>>>>>")
+    table(rows, "<>>>>><")

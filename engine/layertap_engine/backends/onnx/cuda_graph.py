@@ -84,8 +84,13 @@ class CudaOps(OnnxOps):
         """Start from each span's first token, and fold in its others."""
         node, x = self._node, self._cast(x, half=False)
         firsts, others = node("Gather", x, "firsts"), node("Gather", x, "others")
-        folded = node("ScatterND", firsts, "owners", others, reduction="max" if self._maximum else "add")
-        pooled = folded if self._maximum else node("Div", folded, "counts")
+        total = node("ScatterND", firsts, "owners", others, reduction="add")
+        if self._maximum:  # it would pass over NaN and minus infinity, which make the sum minus itself NaN
+            pooled = node(
+                "Add", node("ScatterND", firsts, "owners", others, reduction="max"), node("Sub", total, total)
+            )
+        else:
+            pooled = node("Div", total, "counts")
         self._pooled[name] = node("Unsqueeze", pooled, self._constant([0]))
 
     def finish(self, taps: Sequence[Tap], options: Options) -> None:

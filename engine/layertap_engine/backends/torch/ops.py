@@ -119,7 +119,7 @@ class TorchOps:
         return Matrix(y.values.float() + x.values)
 
     def scale(self, x: Matrix, factors: Floats) -> Matrix:
-        return Matrix(x.values * torch.from_numpy(factors).to(x.values))
+        return Matrix(x.values * self._weights.derived(factors.tobytes(), lambda: factors).to(x.values.dtype))
 
     def norm(self, x: Matrix, w: Norm) -> Matrix:
         normalise = functional.layer_norm if w.centred else functional.rms_norm
@@ -187,13 +187,10 @@ class TorchOps:
         return tuple(Matrix(x.values[self._indices["members"]]) for x in matrices)
 
     def tap(self, name: str, x: Matrix, width: int) -> None:
-        members, bags = self._indices["members"], self._indices["bags"][:-1]
-        self._emit(
-            name,
-            functional.embedding_bag(
-                members, x.values.float(), bags, mode="max" if self._options.pool == "max" else "mean"
-            ),
-        )
+        pool = partial(functional.embedding_bag, self._indices["members"], x.values.float(), self._indices["bags"][:-1])
+        mean = pool(mode="mean")
+        # A maximum passes over NaN and minus infinity. The mean does not, and zero times either is NaN.
+        self._emit(name, pool(mode="max").add_(mean.mul_(0)) if self._options.pool == "max" else mean)
 
     def score(self, name: str, logits: Iterable[Matrix], head: Head) -> None:
         targets, first, chosen, sums = self._indices["targets"].long()[:, None], 0, 0, []

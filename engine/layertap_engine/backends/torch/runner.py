@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class TorchRunner:
         with self._current():
             self._weights = TorchWeights(network, max(options.layers), self._device, dtype)
             self._link = Direct() if gpu is None else Streams(self._device)
-        packable = gpu is not None and half and torch.cuda.get_device_capability(self._device) >= (8, 0)
+        packable = gpu is not None and half and _has_flash_attention(self._device)
         packable = packable and attention.head_width % 8 == 0 and attention.head_width <= 256
         self.ops, self.packed = TorchOps, packable and not attention.relative_bias  # as FlashAttention needs
         if gpu is not None:
@@ -85,6 +85,32 @@ class TorchRunner:
         return results_of(self._link.wait_for(copies), self._options)
 
 
+def _has_flash_attention(device: Any) -> bool:
+    """Some CUDA builds lack it, such as those for Windows."""
+    return bool(
+        torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """torch has three interfaces to this setting, and refuses to read it if they disagree. Each comes back as it was."""
+    cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    if cuda.fp32_precision != "tf32":
+        yield
+        return
+    on_the_cpu, overall = cpu.fp32_precision, "highest"
+    with suppress(RuntimeError):  # the newest interface alone has set it
+        overall = "high" if cuda.allow_tf32 else overall
+        overall = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        cuda.fp32_precision, cpu.fp32_precision = "tf32", on_the_cpu
+
+
 def _agree(found: Results, expected: Results) -> bool:
     """Roughly, since the guard measures the error. What overflows in both is left to it too."""
     fields = zip(vars(found).values(), vars(expected).values(), strict=True)
@@ -127,16 +153,9 @@ class Streams:
     @contextmanager
     def computing(self) -> Iterator[None]:
         """With TF32 off, whatever the caller's program has chosen."""
-        with self._lock, torch.cuda.stream(self._compute):
+        with self._lock, torch.cuda.stream(self._compute), without_tf32():
             self._compute.wait_stream(self._up)
-            products = torch.backends.cuda.matmul
-            if allowed := products.fp32_precision == "tf32":
-                products.allow_tf32 = False  # this sets torch's old flag and its new one, which must agree
-            try:
-                yield
-            finally:
-                if allowed:
-                    products.allow_tf32 = True
+            yield
 
     def start_fetching(self, tensors: Sequence[Any]) -> Any:
         self._down.wait_stream(self._compute)

@@ -139,7 +139,8 @@ def _pooled(
         more = (lengths > step) & (column < width)
         values = tl.load(x + places + step * width, more, 0).to(tl.float32)
         if maximum:
-            pooled = tl.where(more, tl.maximum(pooled, values, tl.PropagateNan.ALL), pooled)
+            # Zero times a value that is not finite is NaN, which no maximum can then hide.
+            pooled = tl.where(more, tl.maximum(pooled, values) + 0 * pooled + 0 * values, pooled)
         else:
             pooled += values
     return pooled if maximum else pooled / tl.maximum(lengths, 1).to(tl.float32)

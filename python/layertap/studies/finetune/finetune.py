@@ -105,7 +105,7 @@ def finetune(
     task = _task([train if inputs is None else inputs, dev, test], flags, loaded.tokenizer, options)
     source, sizes = locate(card.name, card.revision)[0], Sizes(*(split.examples for split in task.splits))
 
-    with _seeded(torch, seed, threads or usable_threads()), quietly(transformers.logging):
+    with _seeded(torch, seed, device, threads or usable_threads()), quietly(transformers.logging):
         module = load_with_head(source, card.name, task, positioned=not options.ablate)
         trainer = Trainer(module, task, epochs, batch_size, learning_rate, seed, device)
         done, best, weights = list[Epoch](), 0, {}
@@ -163,11 +163,13 @@ def _task(inputs: Sequence[Inputs | None], flags: FinetuneFlags, tokenizer: Toke
 
 
 @contextmanager
-def _seeded(torch: Any, seed: int, threads: int) -> Iterator[None]:
-    """The caller's random state and thread count come back afterwards."""
+def _seeded(torch: Any, seed: int, device: str, threads: int) -> Iterator[None]:
+    """The caller's random state and thread count come back afterwards. No other GPU's generator is touched."""
+    gpus = [torch.device(device).index or 0] if device != "cpu" else []
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad(), torch_threads(threads):
-            torch.manual_seed(seed)
+        with torch.random.fork_rng(gpus), torch.enable_grad(), torch_threads(threads):
+            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+                generator.manual_seed(seed)
             yield
     except torch.OutOfMemoryError:
         raise LayertapError("The GPU ran out of memory. Lower --batch-size or --max-length.") from None

@@ -1,0 +1,150 @@
+"""However a corpus is cut into stretches, and whoever reads them, the plan is that of reading it record by record."""
+
+import gzip
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given, settings, strategies as st
+
+import layertap
+from layertap_engine.corpus import block, stretches, tidy
+from layertap_engine.corpus.corpus import Tally, read_records
+from layertap_engine.corpus.inputs import FileInput
+from layertap_engine.corpus.readers.columns import Columns
+from layertap_engine.corpus.readers.source import Source
+from layertap_engine.pipeline import scan, scanner
+from reference import TREEBANK, assert_same_store, random_lines, random_treebank, snapshot
+
+EDITS = [
+    "\t",
+    "\n",
+    "\n\n",
+    "\r",
+    "\r\n",
+    " ",
+    "_",
+    "#",
+    "=",
+    "0",
+    "9",
+    "-",
+    "\u00a0",
+    "\ufeff",
+    "\0",
+    "\u00e9",
+    "\x1c",
+    "",
+]
+
+
+def both_ways(text, kind):
+    """None unless the fast way takes it."""
+    piece = FileInput(
+        Source(text.encode(errors="surrogateescape"), "a", first_line=7), kind, Columns(), "line", {}, True
+    )
+    with mock.patch.object(block, "BLOCK_CHARACTERS", 60), mock.patch.object(tidy, "BLOCK_CHARACTERS", 60):
+        if not (fast := tidy.read_tidy(piece, "punctuation")):
+            return None
+        blocks = list(block.blocks_of(read_records([piece], tally := Tally(), None), "punctuation"))
+        assert (fast.block_starts[: len(blocks)], fast.blank_lines) == (
+            [one["record"][0].as_py() for one in blocks],
+            tally.blank_lines,
+        )
+    ours, theirs = block.BlockSchema(), block.BlockSchema()
+    for schema, own in ((ours, [fast.records]), (theirs, blocks)):
+        for one in own:
+            schema.add(one)
+    assert [record for one in blocks for record in theirs.conform(one).to_pylist()] == fast.records.to_pylist()
+    assert not blocks or ours.conform(fast.records).schema == theirs.conform(blocks[0]).schema
+    return fast
+
+
+@settings(max_examples=600)
+@given(st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 2), st.sampled_from([*EDITS, "\udcff"])), max_size=3))
+def test_the_treebank_kernel_agrees_or_declines(edits):
+    text = TREEBANK + "\n" + random_treebank(3)
+    for place, length, new in edits:
+        text = text[: place % len(text)] + new + text[place % len(text) + length :]
+    assert both_ways(text, "conllu") or edits
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from([*EDITS, "the cat", "\u4e2d\u0301"]) | st.characters(codec="utf-8"), min_size=1)
+    .map("".join)
+    .filter(len)
+)
+def test_plain_text_agrees_or_declines(text):
+    assert both_ways(text, "text") or "\0" in text or "\ufeff" in text
+
+
+def test_every_space_makes_a_blank_line():
+    spaces = [chr(point) for point in range(1, 0x3100) if chr(point) not in "\r\n"]
+    assert both_ways("\n".join(spaces), "text").blank_lines == sum(map(str.isspace, spaces))
+
+
+@pytest.fixture
+def plan(bert, write, tmp_path, monkeypatch):
+    """Of several files, with some faults in them if they are `bad`. With no `threads` it is one stretch."""
+    monkeypatch.chdir(tmp_path)
+
+    def plan(output, threads, bad=False, inputs=("a.txt", "b.conllu.gz", "c.jsonl", "d", "e.conllu"), **options):
+        lines, trees = random_lines(600), random_treebank(120).split("\n\n")
+        trees[40:110] = [f"# key{number} = x\n{tree}" for number, tree in enumerate(trees[40:110])]
+        if bad:
+            lines[400], trees[70] = "a \0", trees[70].replace("\tPUNCT", "")
+        write("a.txt", "\ufeff" + "\r\n\r\n".join(lines[:300]) + "\r" + "\n".join(lines[300:]))
+        write("b.conllu.gz", gzip.compress("\n\n".join(trees).encode(), mtime=0))
+        write("c.jsonl", "\n".join(json.dumps({"text": line, "n": 1}) for line in random_lines(200, seed=1)))
+        write("e.conllu", random_treebank(30) + "# global.columns = ID FORM X\n1\tcat\ty\n\n" + "1\tfish\tz\n\n" * 400)
+        Path("d").mkdir(exist_ok=True)
+        for number in range(12):
+            write(f"d/{number}.txt", "\n".join(random_lines(number, seed=number)))
+        with monkeypatch.context() as patch:
+            patch.setattr(stretches, "PIECE_BYTES", {"text": 3000, "conllu": 5000})
+            patch.setattr(stretches, "SMALL_BYTES", 500)
+            patch.setattr(scan, "WORTH_PROCESSES", 0)
+            if not threads:
+                patch.setattr(scan, "stretches_of", lambda inputs, stack: [list(inputs)])
+            elif threads > 1 and sys.platform == "linux":  # the other processes must have done it
+                slowly = scanner.Scanner.slowly
+                patch.setattr(
+                    scanner.Scanner,
+                    "slowly",
+                    lambda self, own: slowly(self, own) if own[0].name == "e.conllu" else 1 / 0,
+                )
+            return layertap.extract(
+                list(map(Path, inputs)), output, model=bert, threads=threads or 1, part_rows=900, **options
+            )
+
+    return plan
+
+
+@pytest.mark.parametrize("options", [{}, {"unit": "token"}, {"words": "cat,zebra", "where": "upos"}], ids=str)
+def test_parts_numbers_and_skips_are_those_of_a_serial_plan(plan, caplog, options):
+    stores, warnings = {}, {}
+    for threads in (None, 1, 3):
+        caplog.clear()
+        stores[threads] = plan(str(threads), threads, bad=True, on_error="skip", **options)
+        warnings[threads] = {record.getMessage() for record in caplog.records if record.levelname == "WARNING"}
+    assert snapshot(Path("1")) == snapshot(Path("3"))
+    assert warnings[None] == warnings[1] == warnings[3]
+    assert_same_store(stores[3], stores[None], exact=False)
+    ours, theirs = (json.loads(Path(name, "manifest.json").read_text()) for name in ("3", "None"))
+    assert [ours[key] == theirs[key] for key in ("rows_hash", "blank_lines", "next_record")] == [True] * 3
+    np.testing.assert_array_equal(*([part["rows"] for part in one["parts"]] for one in (ours, theirs)))
+    assert len(stores[3].skipped) == 2
+
+
+@pytest.mark.parametrize("inputs", [("c.jsonl", "a.txt", "b.conllu.gz"), ("b.conllu.gz", "a.txt")])
+def test_the_first_error_is_the_same(plan, inputs):
+    errors = set()
+    for threads in (None, 1, 3):
+        with pytest.raises(layertap.InputError, match=r", line \d+ ") as caught:
+            plan("store", threads, bad=True, inputs=inputs)
+        errors.add(str(caught.value))
+    assert len(errors) == 1
