@@ -43,7 +43,7 @@ def steps(device, corpus):
         "-rfEs",
         "-p",
         "no:cacheprovider",
-        "tests/engine/test_gpu.py",
+        *(str(file) for file in sorted(ROOT.glob("tests/*/test_*.py")) if b"mark.gpu" in file.read_bytes()),
     ]
     return [
         (

@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -49,13 +48,20 @@ class Watch(TorchDispatchMode):
         return result
 
 
+class Idle:
+    """A stream or an event."""
+
+    def __init__(self, *given, **named):
+        self.wait_stream = self.record_event = lambda other: None
+
+
 @pytest.fixture
 def cuda(monkeypatch):
     """A card from Hopper, with no Triton. Its kernels are tested in their interpreter."""
     stubs = {
-        "Stream": mock.Mock(),
-        "Event": mock.Mock(),
-        "synchronize": mock.Mock(),
+        "Stream": Idle,
+        "Event": Idle,
+        "synchronize": Idle,
         "get_device_capability": lambda device: (9, 0),
     }
     for name, stub in (stubs | dict.fromkeys(["stream", "device"], lambda which: contextlib.nullcontext())).items():

@@ -94,7 +94,7 @@ def _has_flash_attention(device: Any) -> bool:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """torch has three interfaces to this setting, and refuses to read it if they disagree. Each comes back as it was."""
+    """torch has three ways to set this, and refuses to read it if they disagree. Each comes back as it was."""
     cuda, cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
     if cuda.fp32_precision != "tf32":
         yield
