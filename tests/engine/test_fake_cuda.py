@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layertap_engine.backends.torch import runner as torch_runner
 from layertap_engine.config.flags import ExtractFlags
@@ -46,6 +47,26 @@ class Watch(TorchDispatchMode):
         if any(part in PRODUCTS for part in name.split("_")):
             assert len({one.dtype for one in given if one.is_floating_point()}) == 1, name
         return result
+
+
+class Unguarded(TorchFunctionMode):
+    """Indexing and a few methods set the device first, which a CPU build of torch cannot. They get its rules here."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function is torch.Tensor.copy_:
+            return torch.ops.aten.copy_(*arguments, **(keywords or {}))
+        tensors = [one for one in tree_leaves(arguments) if isinstance(one, torch.Tensor)]
+        if function.__name__ not in ("__getitem__", "__setitem__", "contiguous") or not any(
+            one.is_cuda for one in tensors
+        ):
+            return function(*arguments, **(keywords or {}))
+        assert all(one.is_cuda for one in tensors), "an index on the host is copied, and waited for"
+        assert not any(one.dtype == torch.bool for one in tensors[1:]), "the host waits for what a mask picks"
+
+        def on(device):
+            return lambda one: torch.empty_strided(one.shape, one.stride(), dtype=one.dtype, device=device)
+
+        return tree_map_only(torch.Tensor, on("cuda:0"), function(*tree_map_only(torch.Tensor, on("cpu"), arguments)))
 
 
 class Idle:
@@ -95,7 +116,7 @@ def cuda(monkeypatch):
             starts + 1,
             starts if options.is_scoring else None,
         )
-        with FakeTensorMode(allow_non_fake_inputs=True):
+        with FakeTensorMode(allow_non_fake_inputs=True), Unguarded():
             runner = torch_runner.TorchRunner(network, options, 0, half=half)
             runner(batch, np.arange(10), np.arange(10, 12))  # sends the tables that depend on the length
             with Watch() as watch:

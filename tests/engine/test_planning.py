@@ -94,7 +94,8 @@ def plan(bert, write, tmp_path, monkeypatch):
 
     def plan(output, threads, bad=False, inputs=("a.txt", "b.conllu.gz", "c.jsonl", "d", "e.conllu"), **options):
         lines, trees = random_lines(600), random_treebank(120).split("\n\n")
-        trees[40:110] = [f"# key{number} = x\n{tree}" for number, tree in enumerate(trees[40:110])]
+        kinds = 10 if "words" in options else 70  # past 64, a filter has a say in which come first
+        trees[40:110] = [f"# key{number % kinds} = x\n{tree}" for number, tree in enumerate(trees[40:110])]
         if bad:
             lines[400], trees[70] = "a \0", trees[70].replace("\tPUNCT", "")
         write("a.txt", "\ufeff" + "\r\n\r\n".join(lines[:300]) + "\r" + "\n".join(lines[300:]))
