@@ -53,23 +53,20 @@ class Moments:
         """`total` is Σ(x - shift), and `squares` is Σ(x - shift)²."""
         if count == 0:
             return cls.empty(len(shift))
-        deviations = np.maximum(squares - total * total / count, 0)
-        return cls(count, norm_sum, shift + total / count, deviations, unit_sum, unit_squares)
+        mean, deviations = np.empty((2, len(shift)))
+        _centre(count, shift, total, squares, mean, deviations)
+        return cls(count, norm_sum, mean, deviations, unit_sum, unit_squares)
 
     def __add__(self, other: "Moments") -> "Moments":
         """The pairwise update of Chan, Golub and LeVeque."""
         if not (self.count and other.count):
             return self if self.count else other
-        count = self.count + other.count
-        step = other.mean - self.mean
-        return Moments(
-            count,
-            self.norm_sum + other.norm_sum,
-            self.mean + step * (other.count / count),
-            self.deviations + other.deviations + step * step * (self.count * other.count / count),
-            self.unit_sum + other.unit_sum,
-            self.unit_squares + other.unit_squares,
-        )
+        if self.mean.shape != other.mean.shape:
+            raise ValueError("the moments differ in width")
+        count, merged = self.count + other.count, np.empty((4, len(self.mean)))
+        ours, theirs = ((one.mean, one.deviations, one.unit_sum, one.unit_squares) for one in (self, other))
+        _merge(ours, theirs, other.count / count, self.count * other.count / count, merged)
+        return Moments(count, self.norm_sum + other.norm_sum, *merged)
 
     @property
     def std(self) -> Doubles:
@@ -91,6 +88,21 @@ class Moments:
         if self.count < 2:
             return np.full_like(self.mean, np.nan)
         return (self.unit_sum**2 - self.unit_squares) / float(self.count * (self.count - 1))
+
+
+@kernel
+def _centre(count: int, shift: Doubles, total: Doubles, squares: Doubles, mean: Doubles, deviations: Doubles) -> None:
+    """This and `_merge` are kernels because each of NumPy's small steps would hand the GIL to another thread."""
+    for j in range(len(mean)):
+        mean[j], deviations[j] = shift[j] + total[j] / count, np.maximum(squares[j] - total[j] * total[j] / count, 0)
+
+
+@kernel
+def _merge(ours: tuple[Doubles, ...], theirs: tuple[Doubles, ...], share: float, weight: float, out: Doubles) -> None:
+    for j in range(out.shape[1]):
+        step = theirs[0][j] - ours[0][j]
+        out[0, j], out[1, j] = ours[0][j] + step * share, ours[1][j] + theirs[1][j] + step * step * weight
+        out[2, j], out[3, j] = ours[2][j] + theirs[2][j], ours[3][j] + theirs[3][j]
 
 
 @reduction

@@ -24,9 +24,12 @@ def write_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBa
     first = next(batches)
     stream, schema = chain([first], batches), first.schema
     del first
-    with path.open("wb") as file, _writer(sink := SummingFile(file), file_format, schema) as writer:
-        for batch in stream:
-            writer.write_batch(batch)
+    with path.open("wb") as file:
+        # Arrow gathers its many small writes, since each call into Python waits for the GIL. Large ones pass by.
+        gathered = pa.BufferedOutputStream(pa.PythonFile(sink := SummingFile(file), "w"), 1 << 20)
+        with gathered, _writer(gathered, file_format, schema) as writer:
+            for batch in stream:
+                writer.write_batch(batch)
     return sink.checksum()
 
 
@@ -94,7 +97,7 @@ def widened(schemas: Iterable[pa.Schema]) -> pa.Schema:
     return pa.schema(fields.values())
 
 
-def _writer(file: SummingFile, file_format: Format, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:
+def _writer(file: pa.NativeFile, file_format: Format, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:
     if file_format == "arrow":
         return pa.ipc.new_file(file, schema)
     import pyarrow.parquet as pq

@@ -71,6 +71,12 @@ class SummingFile:
             os.posix_fadvise(self._file.fileno(), self._sent, end - self._sent, os.POSIX_FADV_DONTNEED)
             self._sent = end
 
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self) -> None:
+        """The file is its owner's to close."""
+
     def checksum(self) -> str:
         return self._digest.hexdigest()
 
