@@ -13,13 +13,18 @@ from .jit import kernel
 
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """y = (x - shift) * scale, in float64. Then y loses its `removed` directions, or is multiplied by `matrix`."""
+    """y = (x - shift) * scale, in float64. Then y loses its `removed` directions, or is multiplied by `matrix`.
+
+    Last, it gains its `offset`.
+    """
 
     shift: Doubles
     scale: Doubles
     removed: Floats | None = None
     """Orthonormal rows."""
     matrix: Floats | None = None
+    offset: Floats | None = None
+    """Only beside a matrix."""
 
     @property
     def mixes(self) -> bool:
@@ -32,6 +37,8 @@ class Affine:
             raise ValueError("the vectors, the statistics and the output differ in shape")
         _rescale(kernel_view(values), self.shift, self.scale, out)
         self._mix(out)
+        if self.offset is not None:
+            out += self.offset
 
     def carry(self, covariance: Doubles) -> Doubles:
         """The covariance of the outputs, given that of the inputs."""

@@ -51,6 +51,7 @@ from .studies.probe.results import (
     Probe as Probe,
     StructuralProbe as StructuralProbe,
 )
+from .studies.search.search import Hit as Hit, LayerSearch as LayerSearch, Search as Search, search as search
 from .studies.senses.results import (
     Change as Change,
     Group as Group,

@@ -61,8 +61,8 @@ class ExtractFlags(CorpusFlags, marked=True):
     sites: Sites = flag("layer", f"What to keep of each: all, or some of {SITE_NAMES}.", "SITES")
     ablate: Ablate = flag(
         (),
-        "Take something away, and keep the rows as they are: position, order, context, weights, head-uniform:L.H or "
-        "head-zero:L.H (blocks from 1, heads from 0).",
+        "Take something away, and keep the rows as they are: position, order, context, weights, head-uniform:L.H, "
+        "head-zero:L.H or neuron-zero:L.N (blocks from 1, heads and neurons from 0).",
         "NAME",
     )
     unit: Unit = flag("word", "What a row stands for. A sentence is one record.")

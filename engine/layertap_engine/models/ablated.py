@@ -1,6 +1,6 @@
 """A model with parts taken away.
 
-Positions and heads are switched off as it runs, so a sweep over all heads shares one cached copy of the weights.
+Positions, heads and neurons are switched off as it runs, so a sweep over them shares one cached copy of the weights.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from layertap_engine.config.ablations import OF_THE_INPUT, ablated_heads
+from layertap_engine.config.ablations import OF_THE_INPUT, ablated_heads, ablated_neurons
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
 from .model import Model
@@ -45,13 +45,20 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
             if kind == "uniform"
             else replace(block, zero_heads=(*block.zero_heads, number))
         )
+    for layer, number in ablated_neurons(applied):
+        if not (1 <= layer <= network.depth and number < network.width_at("neurons")):
+            raise InputError(
+                f"{card.name} has no neuron {layer}.{number}. Give --ablate a block from 1 to {network.depth}, "
+                f"and a neuron from 0 to {network.width_at('neurons') - 1}."
+            )
+        blocks[layer - 1] = replace(blocks[layer - 1], zero_neurons=(*blocks[layer - 1].zero_neurons, number))
     network = replace(network, blocks=tuple(blocks), positioned="position" not in ablations, ablations=applied)
     return replace(model, card=card, weights=network, head=head)
 
 
 def with_every_part(network: Network) -> Network:
-    """Switch its positions and its heads on again."""
-    blocks = tuple(_with_uniform_heads(replace(block, zero_heads=()), ()) for block in network.blocks)
+    """Switch its positions, heads and neurons on again."""
+    blocks = tuple(_with_uniform_heads(replace(block, zero_heads=(), zero_neurons=()), ()) for block in network.blocks)
     return replace(network, blocks=blocks, positioned=True)
 
 

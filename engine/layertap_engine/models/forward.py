@@ -102,16 +102,23 @@ class Forward(Generic[X]):
             return self.ops.rotate(x, attention.rotary, heads, attention.head_width) if attention.rotary else x
 
         query, key, value = self.ops.linears(x, block.products["attn_in"])
-        query = self._zero(block.uniform_heads, prepared(query, block.query_norm, attention.heads), attention)
+        query = self._zero(
+            block.uniform_heads,
+            prepared(query, block.query_norm, attention.heads),
+            attention.heads,
+            attention.head_width,
+        )
         key = prepared(key, block.key_norm, attention.key_heads)
         mixed = self.ops.attention(self._tap("query", layer, query), self._tap("key", layer, key), value, attention)
-        return self._zero(block.zero_heads, mixed, attention)
+        return self._zero(block.zero_heads, mixed, attention.heads, attention.head_width)
 
     def neurons(self, x: X, block: Block) -> X:
-        if not block.mlp_gate:
-            return self.ops.linear(x, block.mlp_in, self.network.activation)
-        gates, values = self.ops.linears(x, block.products["mlp_in"])
-        return self.ops.gate(gates, values, self.network.activation)
+        if block.mlp_gate:
+            gates, values = self.ops.linears(x, block.products["mlp_in"])
+            x = self.ops.gate(gates, values, self.network.activation)
+        else:
+            x = self.ops.linear(x, block.mlp_in, self.network.activation)
+        return self._zero(block.zero_neurons, x, block.mlp_in.outputs)
 
     def _norm(self, x: X, w: Norm | None) -> X:
         return self.ops.norm(x, w) if w else x
@@ -122,11 +129,11 @@ class Forward(Generic[X]):
             return self.ops.linear(x, w, residual=stream)
         return self.ops.add(self._tap(*tap, self.ops.linear(x, w)), stream)
 
-    def _zero(self, heads: Collection[int], x: X, attention: SelfAttention) -> X:
-        if not heads:
+    def _zero(self, chosen: Collection[int], x: X, count: int, width: int = 1) -> X:
+        """Of the `count` heads or neurons that lie side by side in `x`."""
+        if not chosen:
             return x
-        kept = ~np.isin(np.arange(attention.heads), list(heads))
-        return self.ops.scale(x, np.repeat(kept, attention.head_width).astype(np.float32))
+        return self.ops.scale(x, np.repeat(~np.isin(np.arange(count), list(chosen)), width).astype(np.float32))
 
     def _tap(self, site: str, layer: int, x: X) -> X:
         if (tap := Tap(site, layer)) in self.taps:

@@ -38,6 +38,7 @@ class Block:
     key_norm: Norm | None = None
     uniform_heads: tuple[int, ...] = ()
     zero_heads: tuple[int, ...] = ()
+    zero_neurons: tuple[int, ...] = ()
 
     @property
     def products(self) -> dict[str, tuple[Linear, ...]]:

@@ -10,8 +10,8 @@ from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
 
 TRANSFORMS = (
-    "none, zscore, center, abtt[:K] (removes K components, by default width/100), whiten[:K] (keeps K, by default all) "
-    "or drop-rogue[:K] (zeroes K dimensions, by default 3)."
+    "none, zscore, center, abtt[:K] (removes K components, by default width/100), whiten[:K] (keeps K, by default all),"
+    " drop-rogue[:K] (zeroes K dimensions, by default 3) or erase:COLUMN (LEACE)."
 )
 
 

@@ -12,10 +12,11 @@ from .label import label
 from .position import position
 from .probe import probe
 from .report import report
+from .search import search
 from .senses import senses
 from .stats import stats
 
-_STUDIES = stats, probe, geometry, senses, compare, position, attention, finetune
+_STUDIES = stats, probe, geometry, senses, search, compare, position, attention, finetune
 
 
 class _InOrderOfUse(click.Group):

@@ -59,7 +59,7 @@ def report(
     path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), flags.seed
     plotly_script()
     given = _load(results)
-    asked = [str(TransformSpec.parse(flags.transform))] if unless_none(flags.transform) else []
+    asked = [TransformSpec.parse(flags.transform).name] if unless_none(flags.transform) else []
     if store is None:
         if not given or words or word or by or where or fit_on is not None:
             raise InputError("Give a STORE, or else only --results.")

@@ -164,8 +164,8 @@ class Store:
     ) -> Floats:
         """One `layer`, as a new float32 array of shape (rows, width). -1 is the model's last layer.
 
-        `transform` is "zscore", "center", "abtt[:K]", "whiten[:K]" or "drop-rogue[:K]". It is fitted on `fit_on`,
-        by default the whole store, also for a view.
+        `transform` is "zscore", "center", "abtt[:K]", "whiten[:K]", "drop-rogue[:K]", "erase:COLUMN", or a square
+        matrix to multiply by. It is fitted on `fit_on`, by default the whole store, also for a view.
         """
         layers = self._view.resolve(layer)
         if len(layers) != 1:

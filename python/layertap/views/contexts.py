@@ -23,13 +23,14 @@ class Context(NamedTuple):
 
 
 def contexts_of(view: View, rows: Ints) -> dict[int, Context]:
-    """By row number. This streams the records, and keeps only what it returns."""
+    """By row number. This streams the records of their parts, and keeps only what it returns."""
     by_record: dict[int, list[tuple[int, dict[str, Any]]]] = {}
-    for numbers, batch in view.only(rows).walk(["record", "index", "segment", "start", "end", "text"], LABEL_ROWS):
+    view = view.only(rows)
+    for numbers, batch in view.walk(["record", "index", "segment", "start", "end", "text"], LABEL_ROWS):
         for number, row in zip(numbers.tolist(), batch.to_pylist(), strict=True):
             by_record.setdefault(row["record"], []).append((number, row))
     contexts, wanted = {}, pa.array(np.array(list(by_record), np.int64))
-    for block in view.contents.records():
+    for block in view.contents.records([part for part, count in enumerate(view.counts) if count] or [0]):
         names = [name for name in ("record", "text", "text_pair") if name in block.schema.names]
         for record in block.select(names).filter(pc.is_in(block["record"], wanted)).to_pylist():
             for number, row in by_record[record["record"]]:

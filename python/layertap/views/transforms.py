@@ -12,7 +12,9 @@ from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Doubles
 from layertap_kernels.covariance import Covariance
 from layertap_kernels.moments import Moments
+from .choices import Matrix, unless_none
 from .compatibility import random_seed, warn_of_ablations
+from .erasure import fit_erasure
 from .view import Scaling, View
 
 _ALIASES = {"centre": "center", "all-but-the-top": "abtt"}
@@ -26,20 +28,30 @@ class TransformSpec:
     kind: str
     count: int | None = None
     """The K of `abtt:K`, `whiten:K` or `drop-rogue:K`."""
+    argument: str | None = None
+    """The column to erase, or the matrix."""
 
     @classmethod
     def parse(cls, transform: object) -> Self:
+        if isinstance(transform := unless_none(transform), Matrix):
+            return cls("matrix", argument=transform)
+        if erased := isinstance(transform, str) and re.fullmatch(r"(?is)\s*erase:\s*(.*\S)\s*", transform):
+            return cls("erase", argument=erased[1])
         pattern = r"(zscore|center|centre)|(abtt|all-but-the-top|whiten|drop-rogue)(?::([1-9]\d{0,8}))?"
         if not (found := isinstance(transform, str) and re.fullmatch(pattern, transform.strip().lower())):
             raise InputError(
                 f"--transform cannot be {transform!r}. Choose from: none, zscore, center, abtt[:K], whiten[:K], "
-                "drop-rogue[:K], where K is 1 or more."
+                "drop-rogue[:K], where K is 1 or more, and erase:COLUMN."
             )
         kind = found[1] or found[2]
         return cls(_ALIASES.get(kind, kind), int(found[3]) if found[3] else None)
 
-    def __str__(self) -> str:
-        return self.kind + (f":{self.count}" if self.count else "")
+    @property
+    def name(self) -> str:
+        """From which `parse` gives it again."""
+        if isinstance(self.argument, Matrix):
+            return self.argument
+        return self.kind + (f":{detail}" if (detail := self.count or self.argument) else "")
 
     def check(self, view: View, source: View, layers: Sequence[int]) -> None:
         """Whether a fit on `source` would suit `view`. This reads no vector."""
@@ -54,8 +66,12 @@ class TransformSpec:
                 "Fit on a store with the same --pool."
             )
         source.resolve(layers)
+        if self.kind == "erase":
+            source.find_column(str(self.argument))
         if self.count and self.count > (most := view.width - (self.kind != "whiten")):
-            raise InputError(f"--transform {self} is too much for vectors of width {view.width}. Give at most {most}.")
+            raise InputError(
+                f"--transform {self.name} is too much for vectors of width {view.width}. Give at most {most}."
+            )
         for option in ("unit", "pool", "special", "recipe"):
             if (theirs := getattr(source.options, option)) != (ours := getattr(view.options, option)):
                 log.warning("The statistics come from --%s %s, and the vectors from %s.", option, theirs, ours)
@@ -63,7 +79,17 @@ class TransformSpec:
 
     def fit(self, source: View, layers: Sequence[int]) -> Scaling:
         """A view keeps its fits, so that asking again is free."""
-        if missing := [layer for layer in layers if (str(self), layer) not in source.fits]:
+        if isinstance(matrix := self.argument, Matrix):
+            if matrix.values.shape != (width := source.width, width):
+                raise InputError(
+                    f"The transform has the shape {matrix.values.shape}, and vectors keep their width. Give one of "
+                    f"({width}, {width}): to project onto the orthonormal columns of U, that is U @ U.T."
+                )
+            return dict.fromkeys(layers, Affine(np.zeros(width), np.ones(width), matrix=matrix.values))
+        missing = [layer for layer in layers if (self.name, layer) not in source.fits]
+        if self.kind == "erase":
+            source.fits |= {(self.name, layer): fit_erasure(source, layer, str(self.argument)) for layer in missing}
+        elif missing:
             moments = source.measure(missing, {})
             if (rows := moments[missing[0]].count) < (1 if self.kind in ("zscore", "center") else 2):
                 raise InputError(f"{source.name} has {rows} valid rows to take statistics from. Fit on another store.")
@@ -71,8 +97,8 @@ class TransformSpec:
                 remedy = "Keep fewer with whiten:K, or use --fit-on."
                 log.warning("Whitening %d dimensions on %d rows fits their noise. %s", kept, rows, remedy)
             for layer in missing:
-                source.fits[str(self), layer] = self._fit_layer(source, layer, moments[layer])
-        return {layer: source.fits[str(self), layer] for layer in layers}
+                source.fits[self.name, layer] = self._fit_layer(source, layer, moments[layer])
+        return {layer: source.fits[self.name, layer] for layer in layers}
 
     def _fit_layer(self, source: View, layer: int, moments: Moments) -> Affine:
         ones = np.ones(source.width)

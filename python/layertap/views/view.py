@@ -271,17 +271,17 @@ class View:
     def scan(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[pa.RecordBatch]:
         if self.chosen is None:
             return self.contents.rows(columns, mapped=mapped)
-        return (batch.filter(kept) for _, kept, batch in self._masked(columns, mapped))
+        return (batch.filter(kept) for _, kept, batch in self.masked(columns, mapped=mapped))
 
     def walk(self, columns: Sequence[str], size: int) -> Iterator[tuple[Ints, pa.RecordBatch]]:
         """The valid rows' numbers in the whole store, and their `columns`, at most `size` at a time."""
-        for start, chosen, batch in self._masked(list(dict.fromkeys(["n_tokens", *columns])), False):
+        for start, chosen, batch in self.masked(list(dict.fromkeys(["n_tokens", *columns]))):
             kept = chosen & (np.asarray(batch["n_tokens"]) > 0)
             rows, batch = start + np.flatnonzero(kept), batch if kept.all() else batch.filter(kept)
             for first in range(0, len(rows), size):
                 yield rows[first : first + size], batch[first : first + size]
 
-    def _masked(self, columns: Sequence[str], mapped: bool) -> Iterator[tuple[int, Bools, pa.RecordBatch]]:
+    def masked(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[tuple[int, Bools, pa.RecordBatch]]:
         """Each batch of the parts where it has rows, after its first row's number and which rows are chosen."""
         parts, starts = [part for part, count in enumerate(self.counts) if count] or [0], offsets_of(self.sizes)
         waiting, left, start = iter(parts), np.empty(0, bool), 0

@@ -53,8 +53,11 @@ def geometry(
         raise InputError("--min-count cannot be 1. A word needs two occurrences to be compared with itself.")
     seed, saver, view = flags.seed, Saver(flags), view_of(store, where)
     view.require_vectors()
-    spaces, asked = raw_spaces(view, flags), (name for name in as_list(transform) if unless_none(name) is not None)
-    names = list(dict.fromkeys(str(TransformSpec.parse(name)) for name in asked))
+    spaces, asked = (
+        raw_spaces(view, flags),
+        (name for name in as_list(unless_none(transform)) if unless_none(name) is not None),
+    )
+    names = list(dict.fromkeys(TransformSpec.parse(name).name for name in asked))
     if not names:
         settle_transform(view, (), None, fit_on)
     files = list(map(Ratings.read, dict.fromkeys(as_list(wordsim or ()))))

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from layertap.analysis.groups import Groups
+from layertap.analysis.query import encode_word
 from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
@@ -26,7 +27,6 @@ from .change import MOST_GROUPS
 from .disambiguation import Disambiguation
 from .flags import SensesFlags
 from .induction import Induction, WordStudy
-from .query import encode_word
 from .results import LayerSenses, Senses
 from .sheet import senses_sheet
 

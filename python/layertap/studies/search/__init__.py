@@ -1,0 +1,1 @@
+"""The rows that are nearest to one, or highest in a dimension."""
