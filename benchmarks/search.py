@@ -50,9 +50,8 @@ def main():
             rounds.append((seconds, time.perf_counter() - start))
             np.testing.assert_allclose(scores, expected, atol=1e-4)
     mine, theirs = np.median(rounds[1:], axis=0)
-    print(
-        f"{index.ntotal:,} rows. layertap: {mine:.3f} s, in {peak:,.0f} MB. FAISS: {theirs:.3f} s, with {index.ntotal * WIDTH * 4 / 1e6:,.0f} MB of index."
-    )
+    print(f"{index.ntotal:,} rows. layertap: {mine:.3f} s, in {peak:,.0f} MB.")
+    print(f"FAISS: {theirs:.3f} s, with {index.ntotal * WIDTH * 4 / 1e6:,.0f} MB of index.")
     print(f"Lead: {statistics.median(b / a for a, b in rounds[1:]):.2f}")
 
 

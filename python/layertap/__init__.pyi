@@ -47,11 +47,17 @@ from .studies.probe.results import (
     Conditional as Conditional,
     Control as Control,
     LayerProbe as LayerProbe,
+    LayerRegression as LayerRegression,
     LayerStructure as LayerStructure,
     Probe as Probe,
+    Probes as Probes,
+    Regression as Regression,
+    RegressionControl as RegressionControl,
+    Spread as Spread,
     StructuralProbe as StructuralProbe,
 )
-from .studies.search.search import Hit as Hit, LayerSearch as LayerSearch, Search as Search, search as search
+from .studies.search.results import Hit as Hit, LayerSearch as LayerSearch, Search as Search
+from .studies.search.search import search as search
 from .studies.senses.results import (
     Change as Change,
     Group as Group,

@@ -44,9 +44,9 @@ def browser():
 
 
 @contextmanager
-def opened(browser, path):
+def opened(browser, path, **options):
     """It also checks that the page made no request and logged no error."""
-    page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), []
+    page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True, **options), []
     page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
     page.on("pageerror", trouble.append)
     page.on("request", lambda one: one.url.startswith(("blob:", "data:", path.as_uri())) or trouble.append(one.url))
@@ -77,7 +77,7 @@ def dots(page):
 def test_hover_shows_the_sentence_as_typed(page, made):
     page.mouse.move(*dots(page)[1][0])
     expect(page.locator("#tip")).to_be_visible()
-    assert page.locator("#tip").text_content() == HOSTILE
+    assert page.locator("#tip p").all_text_contents() == [HOSTILE, LABEL]
     assert page.locator("#tip mark").text_content() == "mouse"
     assert page.locator("#map .legendtext").first.text_content() == LABEL
     assert page.locator("h1").text_content() == "<i>.store"
@@ -115,7 +115,7 @@ def test_the_slider_and_the_switches_show_the_stores_vectors(page, made):
 
 def test_results_are_drawn_and_figures_download(page):
     assert page.locator("h2").all_text_contents() == ["Word senses", "Geometry", "Probe for upos", "Comparison"]
-    assert page.locator("#section-2 .legendtext").all_text_contents()[:2] == ["probe", "task"]
+    assert page.locator("#section-2 .legendtext").all_text_contents()[:2] == ["probe", "control task"]
     saved = {}
     for kind in ("PNG", "SVG"):
         with page.expect_download() as download:
@@ -124,6 +124,87 @@ def test_results_are_drawn_and_figures_download(page):
     assert "mouse, Layer 3" in "".join(ElementTree.XML(saved["SVG"]).itertext())
     pixels = imread(io.BytesIO(saved["PNG"]))[:, :, :3]
     assert (np.abs(pixels - to_rgb(PALETTE[0])).max(axis=2) < 0.25).sum() > 100  # the first sense's dots
+
+
+def saved_svg(page, section):
+    with page.expect_download() as download:
+        page.locator(section).get_by_role("button", name="SVG").first.click()
+    return download.value.suggested_filename, " ".join(ElementTree.XML(download.value.path().read_bytes()).itertext())
+
+
+def test_a_saved_figure_stands_alone(page, bert):
+    name, text = saved_svg(page, "#section-0")
+    assert [part for part in (bert.name, "second principal component", "plain") if part not in text] == []
+    page.get_by_role("button", name="static").click()
+    expect(page.locator("#meters")).to_contain_text("any two contextual rows")
+    static_name, text = saved_svg(page, "#section-0")
+    assert ("static" in name, "static" in static_name, "as one static vector" in text) == (False, True, True)
+    text = saved_svg(page, "#section-2")[1]
+    assert (text.count("H(T|R) in bits"), "Probe for upos" in text, bert.name in text) == (2, True, True)
+
+
+def test_the_probe_table_marks_the_best_layer_and_explains_itself(page):
+    table = page.locator("#section-2 .scroll").first
+    assert table.locator("td", has_text="(best)").count() == 1
+    expect(table.locator(".note")).to_contain_text("a random label for each word type")
+
+
+def test_an_isolated_label_and_the_zoom_outlast_the_slider(page):
+    def view():
+        return page.evaluate("[...map.layout.xaxis.range, ...map.layout.yaxis.range]")
+
+    whole, box = view(), page.locator("#map").bounding_box()
+    page.locator("#map .legendtoggle").last.click()
+    expect(page.locator("#map .scatterlayer .point")).to_have_count(19)
+    page.mouse.move(box["x"] + 200, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 600, box["y"] + 380, steps=4)
+    page.mouse.up()
+    assert (zoomed := view()) != pytest.approx(whole)
+    page.locator("#layer").press("ArrowLeft")
+    page.get_by_role("button", name="z-scored").click()
+    assert view() == pytest.approx(zoomed, abs=0.02)
+    assert page.evaluate("map.data.map(({ visible }) => visible)") == ["legendonly", True]
+    assert page.locator("#layer").get_attribute("aria-valuetext") == "Layer 2"
+    page.mouse.dblclick(box["x"] + 150, box["y"] + 60)
+    page.wait_for_function("([low]) => Math.abs(map.layout.xaxis.range[0] - low) < 0.02", arg=whole)
+
+
+def test_the_keyboard_reaches_the_legend_and_the_dots(page, made):
+    page.locator("#map").press("ArrowRight")
+    expect(page.locator("#tip .sentence")).to_have_text(HOSTILE)
+    for count in (19, 20):
+        page.locator("#colours button").last.press("Enter")
+        expect(page.locator("#map .scatterlayer .point")).to_have_count(count)
+    page.locator("#colours button").first.press("Shift+Enter")
+    page.locator("#map").press("ArrowLeft")
+    expect(page.locator("#tip .sentence")).to_have_text(made.texts[-1])
+
+
+def test_a_tap_shows_the_sentence(browser, made):
+    with opened(browser, made.page, has_touch=True) as page:
+        page.touchscreen.tap(*dots(page)[1][0])
+        expect(page.locator("#tip .sentence")).to_be_visible()
+        expect(page.locator("#tip .sentence")).to_have_text(HOSTILE)
+
+
+def test_a_label_keeps_its_colour_from_word_to_word(page):
+    def colour():
+        return page.evaluate("map.data.find(({ name }) => name === 'plain').marker.color")
+
+    first = colour()
+    page.get_by_role("button", name="otter").click()  # there it is the only label
+    assert colour() == first == PALETTE[1]
+
+
+def test_a_neurons_highest_rows_are_shown(browser, cli, bert, write, tmp_path):
+    store = layertap.extract([HOSTILE], tmp_path / "s", model=bert, sites="neurons", quiet=True)
+    found = write("a.json", cli("search", store.path, "--sites", "neurons", "--layers", 2, "--dim", 5, "--json").out)
+    with opened(browser, layertap.report(None, tmp_path / "a.html", results=found)) as page:
+        assert page.locator("h2").text_content() == "Search for dimension 5"
+        _, row, context = page.locator("td").all_text_contents()[:3]
+    assert int(row) == store.at("neurons").vectors(2)[:, 5].argmax()
+    assert context.replace("[", "").replace("]", "") == HOSTILE
 
 
 def test_figures_are_saved_and_words_are_suggested(cli, made, drawn, tmp_path):
@@ -193,8 +274,8 @@ def test_the_studies_of_position_and_attention_are_drawn(browser, bert, made, tm
         ({"rows": "5"}, "not a whole Geometry: Expected `int`, got `str` - at `$.rows`"),
         ({"transformed": {"zscore": [{}]}}, "missing required field"),
         ({"result": "Probe"}, "not a whole Probe"),
-        ({"result": "Search"}, "not a whole result"),
-        ({"format": 2, "result": "Search"}, "format 2, and this release reads up to 1. Upgrade"),
+        ({"result": "Other"}, "not a whole result"),
+        ({"format": 2, "result": "Other"}, "format 2, and this release reads up to 1. Upgrade"),
     ],
 )
 def test_a_saved_result_is_checked_against_the_type_that_it_names(cli, made, write, tmp_path, edit, message):

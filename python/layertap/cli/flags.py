@@ -29,13 +29,15 @@ class _Once(click.Option):
 
 
 class _Several(_Once):
-    """Several files make one corpus, and several stores are read as one."""
+    """Several files make one corpus, several stores are read as one, and several columns each count."""
 
     def several(self, values: list[str], ctx: click.Context) -> list[str]:
         return values
 
     def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
-        return list(map(locate, value)) if isinstance(value, list) else super().type_cast_value(ctx, value)
+        if not isinstance(value, list):
+            return super().type_cast_value(ctx, value)
+        return value if self.metavar == "COLUMN" else list(map(locate, value))
 
 
 def command(flags: type[Flags], name: str | None = None) -> Callable[[Callable[..., Any]], click.Command]:

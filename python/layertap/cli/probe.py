@@ -8,7 +8,7 @@ import layertap
 from layertap.studies.probe.flags import ProbeFlags
 from layertap_engine.config.taps import place_name
 from .flags import command
-from .show import show_json, split_sizes, table, within
+from .show import decimal, printable, show_json, split_sizes, table, within
 
 
 @command(ProbeFlags)
@@ -27,15 +27,20 @@ def probe(as_json: bool, **options: Any) -> None:
         show_json(result)
     elif isinstance(result, layertap.Probe):
         _show_bits(result)
+    elif isinstance(result, layertap.Regression):
+        _show_regression(result)
+    elif isinstance(result, layertap.Probes):
+        _show_spread(result)
     else:
         _show_trees(result)
 
 
 def _show_bits(result: "layertap.Probe") -> None:
     lines = {
-        "probe": f"{result.probe}, for {result.target} ({result.classes} classes) from {result.kind} features",
+        "probe": f"{result.probe}, for {result.target} ({result.classes} classes) from {_features(result)}",
         "examples": split_sizes(result.examples),
         "H(T)": f"{result.h_t:.4f} bits; the majority label has accuracy {result.majority:.4f}",
+        "H(T), test": f"{result.h_t_test:.4f} bits",
         "H(T|word)": f"{result.h_t_given_word:.4f} bits",
     }
     table(lines.items(), "<<")
@@ -67,12 +72,60 @@ def _cells(layer: "layertap.LayerProbe") -> dict[str, str]:
         "accuracy [95%]": within(layer.accuracy, layer.accuracy_interval),
         "H(T|R) [95%]": within(layer.h_t_given_r, layer.h_t_given_r_interval),
         "MI": f"{layer.mi:z.4f}",
+        "MI, test": decimal(layer.mi_test, 4),
     }
     if layer.mdl:
         cells |= {"code kbits": f"{layer.mdl.bits / 1000:,.2f}", "compression": f"{layer.mdl.compression:.2f}"}
     if layer.conditional:
         cells["beyond layer 0 [95%]"] = within(layer.conditional.gain, layer.conditional.gain_interval)
     return cells
+
+
+def _features(result: "layertap.Probe | layertap.Regression") -> str:
+    return f"{result.unit if result.kind == 'word' else result.kind} features"
+
+
+def _show_regression(result: "layertap.Regression") -> None:
+    table(
+        [
+            ("probe", f"ridge regression, for {result.target} from {_features(result)}"),
+            ("examples", split_sizes(result.examples)),
+        ],
+        "<<",
+    )
+    click.echo()
+    rows = [("series", "layer", "R² [95%]", "Spearman", "gain")]
+    for one in result.layers:
+        beyond = "" if one.beyond_layer_0 is None else f"{one.beyond_layer_0:z.4f} beyond layer 0"
+        rows.append(("probe", place_name(one), within(one.r2, one.r2_interval), decimal(one.spearman, 4), beyond))
+    for controls in zip(*(one.controls for one in result.layers), strict=True):
+        for layer, own in zip(result.layers, controls, strict=True):
+            rows.append(
+                (
+                    own.name,
+                    place_name(layer),
+                    within(own.r2, own.r2_interval),
+                    decimal(own.spearman, 4),
+                    f"{own.gain:z.4f}",
+                )
+            )
+    table(rows, "<>>>>")
+
+
+def _show_spread(result: "layertap.Probes") -> None:
+    heads = {"accuracy": "accuracy", "h_t_given_r": "H(T|R)", "mi": "MI", "r2": "R²", "spearman": "Spearman"}
+    for target in dict.fromkeys(one.target for one in result.summary):
+        cells: dict[str, dict[str, dict[str, str]]] = {}
+        for one in (one for one in result.summary if one.target == target and one.measure in heads):
+            spread = "" if one.std is None else f" ± {one.std:.4f}"
+            cells.setdefault(one.series, {}).setdefault(place_name(one), {})[heads[one.measure]] = (
+                f"{one.mean:z.4f}{spread}"
+            )
+        rows = [(series, layer, own) for series, layers in cells.items() for layer, own in layers.items()]
+        names = list(dict.fromkeys(name for _, _, own in rows for name in own))
+        lines = ([series, layer, *(own.get(name, "") for name in names)] for series, layer, own in rows)
+        table([[printable(target), "layer", *names], *lines], "<>" + ">" * len(names))
+        click.echo()
 
 
 def _show_trees(result: "layertap.StructuralProbe") -> None:

@@ -28,7 +28,12 @@ class Lines:
     levels: Mapping[str, float] = field(default_factory=dict)
     """Horizontal lines to read the others against."""
     x_label: str = "layer"
+    y_label: str = ""
+    """By default the title, up to its first comma."""
     kind: Literal["lines"] = "lines"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "y_label", self.y_label or self.title.partition(",")[0])
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,12 @@ class Dots:
     groups: Sequence[int]
     names: Sequence[str]
     note: str = ""
+    ranges: Sequence[tuple[float, float]] | None = None
+    """Of x and of y, where several charts must share a scale."""
+    colours: Sequence[int] | None = None
+    """Each name's place in the palette. By default its own."""
+    x_label: str = "first principal component"
+    y_label: str = "second principal component"
     kind: Literal["dots"] = "dots"
 
 
@@ -63,6 +74,7 @@ class Table:
     title: str
     heads: Sequence[str]
     rows: Sequence[Sequence[str]]
+    note: str = ""
 
 
 @dataclass(frozen=True)

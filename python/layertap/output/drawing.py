@@ -1,6 +1,7 @@
 """Draw a sheet into a picture, with matplotlib."""
 
 import math
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -24,10 +25,10 @@ def figure_class() -> Any:
 def draw(sheet: Sheet, path: Location) -> None:
     count = len(sheet.charts)
     columns = 2 if count == 4 else min(3, count)
-    rows, settings = math.ceil(count / columns), {"text.parse_math": False, "text.usetex": False}
+    rows, settings = math.ceil(count / columns), {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}
     with require("matplotlib", "This draws a figure", "plot").rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = figure_class()(figsize=(max(6.5, 4.6 * columns), 0.6 + 3.6 * rows), layout="constrained")
+        figure = figure_class()(figsize=(max(6.5, 4.6 * columns), 0.6 + 4 * rows), layout="constrained")
         figure.suptitle(_printable(f"{sheet.title}\n{sheet.subtitle}"), wrap=True)
         for place, chart in enumerate(sheet.charts, 1):
             axes = figure.add_subplot(rows, columns, place)
@@ -60,6 +61,7 @@ def _draw_lines(axes: Any, chart: Lines) -> None:
             axes.vlines(0, *line.intervals[0], color=colour)
     handles += [axes.axhline(level, color="grey", linestyle=":") for level in chart.levels.values()]
     _mark(axes.xaxis, chart.x_label, chart.ticks)
+    axes.set_ylabel(textwrap.fill(_printable(chart.y_label), 36))
     axes.grid(axis="y", alpha=0.25)
     _legend(axes, handles, [*(line.name for line in chart.lines), *chart.levels])
 
@@ -76,10 +78,13 @@ def _draw_heatmap(axes: Any, chart: Heatmap) -> None:
 def _draw_dots(axes: Any, chart: Dots) -> None:
     points, groups = np.array(chart.points), np.array(chart.groups)
     handles = [
-        axes.scatter(*points[groups == group].T, s=22, color=PALETTE[group % len(PALETTE)], alpha=0.8, lw=0)
-        for group in range(len(chart.names))
+        axes.scatter(*points[groups == group].T, s=22, color=PALETTE[colour % len(PALETTE)], alpha=0.8, lw=0)
+        for group, colour in enumerate(chart.colours or range(len(chart.names)))
     ]
-    axes.set_aspect("equal", "datalim")
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    if chart.ranges:
+        axes.set(xlim=chart.ranges[0], ylim=chart.ranges[1])
+    axes.set_aspect("equal", "box" if chart.ranges else "datalim")
     _legend(axes, handles, chart.names)
 
 
@@ -92,8 +97,15 @@ def _mark(axis: Any, label: str, ticks: Sequence[str]) -> None:
 
 
 def _legend(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
+    """Under the chart, where it covers nothing."""
+    from matplotlib.transforms import offset_copy
+
     if handles:
-        axes.legend(handles, [_printable(name)[:60] for name in names], edgecolor="0.9", fontsize="small")
+        shown = [_printable(name)[:60] for name in names]
+        drop = 0.92 if axes.get_xticklabels()[0].get_rotation() else 0.42  # in inches, past the axis's labels
+        place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": offset_copy(axes.transAxes, axes.figure, y=-drop)}
+        columns = max(1, 52 // (max(map(len, shown)) + 7))
+        axes.legend(handles, shown, loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
 
 
 def _printable(text: str) -> str:

@@ -18,8 +18,10 @@ from layertap.studies.geometry.results import Comparison, Geometry
 from layertap.studies.geometry.sheet import comparison_sheet, geometry_sheet
 from layertap.studies.position.results import PositionEmbeddings, PositionProbe, Reordering
 from layertap.studies.position.sheet import embeddings_sheet, position_sheet, reordering_sheet
-from layertap.studies.probe.results import Probe, StructuralProbe
+from layertap.studies.probe.results import Probe, Probes, Regression, StructuralProbe
 from layertap.studies.probe.sheet import probe_sheet, structure_sheet
+from layertap.studies.search.results import Search
+from layertap.studies.search.sheet import search_sheet
 from layertap.studies.senses.results import Senses
 from layertap.studies.senses.sheet import senses_sheet
 from layertap_engine.storage.choose import storage_at
@@ -28,10 +30,13 @@ from layertap_engine.system.errors import InputError, first_line
 
 SHEETS: dict[type, Callable[[Any], Sheet]] = {
     Probe: probe_sheet,
+    Regression: probe_sheet,
+    Probes: probe_sheet,
     StructuralProbe: structure_sheet,
     Geometry: geometry_sheet,
     Comparison: comparison_sheet,
     Senses: senses_sheet,
+    Search: search_sheet,
     PositionProbe: position_sheet,
     PositionEmbeddings: embeddings_sheet,
     Reordering: reordering_sheet,
@@ -72,7 +77,8 @@ def load_result(name: str) -> object:
 def _kind_of(fields: Mapping[str, object]) -> Any:
     """The first release did not name the class, so there its fields tell."""
     for kind in SHEETS:
-        required = {field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING}
+        # A field has no default if both of those are MISSING.
+        required = {field.name for field in dataclasses.fields(kind) if field.default is field.default_factory}
         if fields["result"] == kind.__name__ if "result" in fields else required <= fields.keys():
             return kind
     return None

@@ -91,7 +91,7 @@ def report(
             [partial(sense_maps.sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]
         )
 
-    sheets = list(map(sheet_of, [measured, *given]))
+    maps, sheets = sense_maps.with_shared_colours(maps), list(map(sheet_of, [measured, *given]))
     ticks, variant_names = ticks_of(raw), ["raw", *map(transform_name, asked)]
     data = {
         "title": view.contents.path.name if view.contents.path else "A store in memory",

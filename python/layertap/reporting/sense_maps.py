@@ -1,7 +1,7 @@
 """The numbers behind the report's sense maps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,6 +40,8 @@ class Colour:
     count: int
     typical: list[int]
     """The dots that are nearest to the mean of those with this colour."""
+    place: int = 0
+    """In the palette."""
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,31 @@ def sense_map(
     return SenseMap(word, int(vocabulary.counts[number]), texts, groups.tolist(), colours, frames)
 
 
+def with_shared_colours(maps: Sequence[SenseMap]) -> list[SenseMap]:
+    """A label keeps its colour from word to word. Once the palette has run out, labels that never meet share one."""
+    places, coloured = dict[str, int](), []
+    for one in maps:
+        own: dict[str, int] = {}
+        for name in sorted((colour.name for colour in one.colours), key=lambda name: name not in places):
+            free = [place for place in range(len(PALETTE)) if place not in own.values()]
+            own[name] = places[name] if places.get(name) in free else min(free, key=list(places.values()).count)
+            places.setdefault(name, own[name])
+        coloured.append(replace(one, colours=[replace(colour, place=own[colour.name]) for colour in one.colours]))
+    return coloured
+
+
 def map_sheet(mapped: SenseMap, layers: Sequence[str], variants: Sequence[str], model: str) -> Sheet:
     """For a file, which has no slider: the first, the middle and the last layer."""
     names, places = [colour.name for colour in mapped.colours], sorted({0, len(layers) // 2, len(layers) - 1})
+    points = np.concatenate([frames[place].points for frames in mapped.frames for place in places])
+    reach, colours = 1.08 * float(np.abs(points).max()) or 0.1, [colour.place for colour in mapped.colours]
     charts = [
-        Dots(f"Layer {layers[place]}, {variant}", frames[place].points, mapped.groups, names)
+        Dots(
+            f"Layer {layers[place]}, {variant}",
+            *(frames[place].points, mapped.groups, names),
+            ranges=[(-reach, reach)] * 2,
+            colours=colours,
+        )
         for variant, frames in zip(variants, mapped.frames, strict=True)
         for place in places
     ]

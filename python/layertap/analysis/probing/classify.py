@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from layertap_kernels.arrays import Bools, Doubles, Ints
 from .architecture import Architecture, architectures
 from .descent import Trained, descend
 from .inputs import ProbeInputs, Vectors, Words
+from .journal import Journal
 from .linear import LinearProbe, Predictor, Schedule, WordLinear
 
 _FAIR_TRIAL = 40_000
@@ -54,14 +55,6 @@ class Classifier:
     """The class of each logit."""
     classes: int
     examples: int
-    dev_loss: float = math.nan
-    steps: int = 0
-    architecture: Architecture | None = None
-
-    @property
-    def settings(self) -> dict[str, float]:
-        shape = asdict(self.architecture) if self.architecture else {}
-        return {name: value for name, value in shape.items() if name != "embedding"} | {"steps": self.steps}
 
     def score(self, test: Labelled) -> Predictions:
         unseen = 1 / (self.examples + self.classes)
@@ -78,6 +71,23 @@ class Classifier:
         return Predictions(bits, predicted, predicted == test.labels)
 
 
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A classifier that has been trained and tested."""
+
+    scores: Predictions
+    curve: list[float]
+    """The best dev loss up to each look."""
+    steps: int
+    converged: bool
+    architecture: Architecture | None
+
+    @property
+    def settings(self) -> dict[str, float]:
+        shape = asdict(self.architecture) if self.architecture else {}
+        return {name: value for name, value in shape.items() if name != "embedding"} | {"steps": self.steps}
+
+
 @dataclass(frozen=True)
 class ProbeTrainer:
     classes: int
@@ -90,29 +100,32 @@ class ProbeTrainer:
     run: Callable[[Sequence[Callable[[], Any]]], list[Any]]
     """Runs some trials at once."""
 
-    def search(self, train: Labelled, dev: Labelled) -> Classifier:
+    def search(self, train: Labelled, dev: Labelled, test: Labelled, journal: Journal | None = None) -> Trial:
         """The best by dev loss.
 
         Trials run in waves of 2, 2, 4, 8 and so on. One is given up if, after as many steps, it trails two thirds of
         those in earlier waves. So nothing depends on which trial finishes first.
         """
         shapes = [None] if self.trials is None else list(islice(architectures(self.seed), self.trials))
-        size, curves, best = self._batch_size(len(train.labels)), list[list[float]](), list[Classifier]()
+        size, curves, best = self._batch_size(len(train.labels)), list[list[float]](), list[Trial]()
 
         def hopeless(steps: int, curve: list[float]) -> bool:
             rivals = [other[: len(curve)][-1] for other in curves]
             return bool(steps * size >= _FAIR_TRIAL and rivals and curve[-1] > np.quantile(rivals, 1 / 3))
 
-        def trial(shape: Architecture | None) -> tuple[Classifier, list[float]]:
+        def trial(shape: Architecture | None) -> Trial:
             trained = self._train(train, dev, shape, hopeless)
-            self.tick(1)
-            found = replace(trained.model, dev_loss=trained.dev_loss, steps=trained.steps, architecture=shape)
-            return found, trained.curve
+            return Trial(trained.model.score(test), trained.curve, trained.steps, trained.converged, shape)
 
-        while wave := shapes[len(curves) :][: min(max(2, len(curves)), _WIDEST_WAVE)]:
-            for classifier, curve in self.run([partial(trial, shape) for shape in wave]):
-                best = [min([*best, classifier], key=lambda one: one.dev_loss)]
-                curves.append(curve)
+        def recalled(number: int) -> Trial:
+            found = journal.recall(number, partial(trial, shapes[number])) if journal else trial(shapes[number])
+            self.tick(1)
+            return found
+
+        while wave := range(len(curves), len(shapes))[: min(max(2, len(curves)), _WIDEST_WAVE)]:
+            for found in self.run([partial(recalled, number) for number in wave]):
+                best = [min([*best, found], key=lambda one: one.curve[-1])]
+                curves.append(found.curve)
         return best[0]
 
     def fit(self, train: Labelled, dev: Labelled, shape: Architecture | None) -> Classifier:

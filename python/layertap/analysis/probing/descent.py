@@ -22,6 +22,8 @@ class Trained(Generic[Model]):
     """At which it was kept."""
     curve: list[float]
     """The best dev loss up to each look."""
+    converged: bool
+    """Whether it had stopped gaining."""
 
 
 def descend(
@@ -56,7 +58,7 @@ def descend(
         if (stalled := stalled and taken >= LEAST_STEPS) and relax():
             relaxed_at, most_steps = len(curve) - 1, taken + most_steps
         elif stalled or taken >= max(MOST_EPOCHS * epoch, most_steps) or hopeless(taken, curve):
-            return Trained(best, curve[-1], best_steps, curve)
+            return Trained(best, curve[-1], best_steps, curve, bool(stalled))
 
 
 def averaging(step: int) -> float:

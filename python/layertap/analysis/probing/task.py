@@ -1,11 +1,13 @@
-"""A classification task: the labels and the words of each split's examples, as numbers."""
+"""What a probe is to predict: the labels and the words of each split's examples, as numbers."""
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from layertap.analysis.results import Sizes
 from layertap.analysis.splits import MAX_CLASSES, Split
@@ -14,41 +16,35 @@ from layertap.views.compatibility import record_texts
 from layertap.views.view import View
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError, log
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Doubles, Ints
 from layertap_kernels.ragged import offsets_of
 from .bits import entropy
 from .inputs import UNKNOWN, Words
 
+Labels = NDArray[Any]
+"""Classes by their numbers, or measurements."""
+_MANY_NUMBERS = 20
 
-class ProbeTask:
+
+class Task:
+    labels: list[Labels]
+    """For each split."""
+
     def __init__(self, splits: Sequence[Split], target: str) -> None:
-        self.splits, self.target = splits, target
-        cuts = np.cumsum([len(split.examples) for split in splits])[:-1]
-        self.classes, labels = class_numbers(pa.chunked_array([_as_text(split, target) for split in splits]))
-        self.labels: list[Ints] = np.split(labels, cuts)
-        if len(np.unique(self.labels[0])) < 2:
-            raise InputError(
-                f'Every training example has the {target} "{self.classes[self.labels[0][0]]}", so there is nothing to '
-                "learn. Check --target, --where and --exclude."
-            )
-        if len(self.classes) > MAX_CLASSES:
-            raise InputError(
-                f"{target} has {len(self.classes):,} different values, and a probe takes {MAX_CLASSES:,}. "
-                "Choose another --target, or group its values."
-            )
+        self.splits, self.target, self.sizes = splits, target, Sizes(*(len(split.examples) for split in splits))
+        self._cuts = np.cumsum([len(split.examples) for split in splits])[:-1]
         columns = {split.origin: _row_texts(split.view.whole) for split in splits}
         texts = [columns[split.origin].take(split.examples.rows.ravel()) for split in splits]
         self.texts, numbers = class_numbers(pa.chunked_array([chunk for column in texts for chunk in column.chunks]))
-        self.text_numbers: list[Ints] = np.split(numbers.reshape(len(labels), -1), cuts)
+        self.text_numbers: list[Ints] = np.split(numbers.reshape(-1, splits[0].examples.rows.shape[1]), self._cuts)
         """For each split, (examples, sides): places in `texts`."""
-        self.h_t, self.sizes = entropy(labels), Sizes(*map(len, self.labels))
-        self.majority = float(np.mean(self.labels[2] == np.bincount(self.labels[0]).argmax()))
-        self._warn()
-
-    @property
-    def unseen(self) -> Ints:
-        """The labels of the test examples whose label training lacks."""
-        return self.labels[2][~np.isin(self.labels[2], self.labels[0])]
+        firsts = np.concatenate(self.text_numbers)[:, 0]
+        if (blanks := np.count_nonzero(firsts == pc.index(self.texts, "_").as_py())) > len(firsts) / 100:
+            log.warning(
+                "%d of %d examples have the form _, which a treebank writes for a word that it does not spell out. "
+                "They are probed as that one word.",
+                *(blanks, len(firsts)),
+            )
 
     @cached_property
     def bags(self) -> tuple[list[str], Ints, Ints]:
@@ -73,25 +69,70 @@ class ProbeTask:
         rare = np.append(False, counts[counts > 0] == 1)
         return [Words(texts, numbers[members], offsets, rare) for texts in self.text_numbers]
 
-    def control_labels(self, seed: int) -> list[Ints]:
+    def control_labels(self, seed: int) -> list[Labels]:
         """Hewitt and Liang's control task: each word type has one label, drawn from the training distribution."""
         by_text = np.random.default_rng(seed).choice(self.labels[0], len(self.texts))
         return [by_text[texts[:, 0]] for texts in self.text_numbers]
 
-    def _warn(self) -> None:
+    def _require_variety(self, first: object) -> None:
+        if len(np.unique(self.labels[0])) < 2:
+            raise InputError(
+                f'Every training example has the {self.target} "{first}", so there is nothing to learn. '
+                "Check --target, --where and --exclude."
+            )
+
+
+class ProbeTask(Task):
+    """Classification."""
+
+    def __init__(self, splits: Sequence[Split], target: str) -> None:
+        super().__init__(splits, target)
+        # Stores may type the same labels differently.
+        self.classes, labels = class_numbers(pa.chunked_array([_labels(one).cast(pa.large_string()) for one in splits]))
+        self.labels = np.split(labels, self._cuts)
+        self._require_variety(self.classes[self.labels[0][0]])
+        if len(self.classes) > MAX_CLASSES:
+            raise InputError(
+                f"{target} has {len(self.classes):,} different values, and a probe takes {MAX_CLASSES:,}. "
+                "Choose another --target, group its values, or give --task regress."
+            )
+        self.h_t, self.h_t_test = entropy(labels), entropy(self.labels[2])
+        self.majority = float(np.mean(self.labels[2] == np.bincount(self.labels[0]).argmax()))
         if len(unseen := self.unseen):
-            names = self.classes.take(np.unique(unseen)[:5]).to_pylist()
-            log.warning(
-                "%d test examples have a label that training lacks, such as: %s.", len(unseen), ", ".join(names)
-            )
-        firsts = np.concatenate(self.text_numbers)[:, 0]
-        if (blanks := np.count_nonzero(firsts == pc.index(self.texts, "_").as_py())) > len(firsts) / 100:
-            log.warning(
-                "%d of %d examples have the form _, which a treebank writes for a word that it does not spell out. "
-                "They are probed as that one word.",
-                blanks,
-                len(firsts),
-            )
+            names = ", ".join(self.classes.take(np.unique(unseen)[:5]).to_pylist())
+            log.warning("%d test examples have a label that training lacks, such as: %s.", len(unseen), names)
+
+    @property
+    def unseen(self) -> Ints:
+        """The labels of the test examples whose label training lacks."""
+        return self.labels[2][~np.isin(self.labels[2], self.labels[0])]
+
+
+class RegressionTask(Task):
+    def __init__(self, splits: Sequence[Split], target: str) -> None:
+        super().__init__(splits, target)
+        self.labels = list(map(_numbers, splits))
+        for split, values in zip(splits, self.labels, strict=True):
+            if not np.isfinite(values).all():
+                stray = _labels(split)[int(np.isfinite(values).argmin())].as_py()
+                raise InputError(
+                    f"In {split.view.name}, {target} holds {stray!r:.40}, which is no finite number. "
+                    "Leave it out with --exclude, or give --task classify."
+                )
+        self._require_variety(self.labels[0][0])
+
+
+def task_for(splits: Sequence[Split], target: str, asked: str) -> ProbeTask | RegressionTask:
+    """Numbers are measurements if some are not whole, even if a file has them as text, or beside a few such as NA."""
+    if asked == "auto":
+        values = np.concatenate(list(map(_numbers, splits)))
+        distinct = np.unique(values[np.isfinite(values)] if np.isfinite(values).mean() > 0.5 else [])
+        asked = "regress" if np.any(distinct % 1) else "classify"
+        if asked == "regress":
+            log.info("%s holds measurements, so this is a regression. For classes, give --task classify.", target)
+        elif len(distinct) > _MANY_NUMBERS:
+            log.warning("The %d whole numbers in %s are taken for classes. See --task regress.", len(distinct), target)
+    return (RegressionTask if asked == "regress" else ProbeTask)(splits, target)
 
 
 def _row_texts(view: View) -> pa.ChunkedArray:
@@ -101,12 +142,15 @@ def _row_texts(view: View) -> pa.ChunkedArray:
     return view.table(["text"])["text"].cast(pa.large_string())
 
 
-def _as_text(split: Split, target: str) -> pa.Array:
-    """Stores may type the same labels differently."""
-    labels: pa.Array = split.examples.labels
-    if pa.types.is_floating(labels.type) and np.any(np.asarray(labels) % 1):
-        raise InputError(
-            f"{target} holds measurements in {split.view.name}, and a probe predicts classes. "
-            "Group its values, or regress on store.features() in Python."
-        )
-    return labels.cast(pa.large_string())
+def _labels(split: Split) -> pa.Array:
+    return split.examples.labels
+
+
+def _numbers(split: Split) -> Doubles:
+    """NaN for what is none. A decimal comma counts."""
+    if pa.types.is_floating((labels := _labels(split)).type) or pa.types.is_integer(labels.type):
+        return np.asarray(labels, np.float64)
+    coded = pc.utf8_trim_whitespace(labels.cast(pa.large_string())).dictionary_encode()
+    texts = pc.replace_substring(coded.dictionary, ",", ".")
+    is_number = pc.match_substring_regex(texts, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+    return np.asarray(np.asarray(pc.if_else(is_number, texts, "nan").cast(pa.float64()))[np.asarray(coded.indices)])

@@ -1,4 +1,4 @@
-// Draw the charts of reporting/charts.py with Plotly.
+// Draw the charts of output/charts.py with Plotly.
 
 const GRID = "#edf0f5";
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
@@ -14,13 +14,14 @@ function layoutOf(own) {
   return { font, legend, margin: { l: 8, r: 8, t: 8, b: 8 }, ...own };
 }
 
+const titleOf = (label) => ({ text: plain(label), standoff: 6 });
+
 function axisOf(label, ticks) {
   const step = Math.ceil(ticks.length / 14);
   const tickvals = placesOf(ticks).filter((place) => place % step === 0);
   const ticktext = tickvals.map((place) => plain(ticks[place].slice(-30)));
-  const title = { text: plain(label), standoff: 6 };
   const look = { automargin: true, fixedrange: true, showgrid: false, zeroline: false, ticklabeloverflow: "allow" };
-  return { title, tickvals, ticktext, range: [-0.5, ticks.length - 0.5], ...look };
+  return { title: titleOf(label), tickvals, ticktext, range: [-0.5, ticks.length - 0.5], ...look };
 }
 
 function drawLines(chart) {
@@ -41,6 +42,7 @@ function drawLines(chart) {
     traces.push({ x: [-0.3, x.length - 0.7], y: [level, level], name: plain(name), mode: "lines", line, hoverinfo: "skip" });
   }
   const yaxis = { automargin: true, fixedrange: true, gridcolor: GRID, zerolinecolor: "#d5dae2", hoverformat: ".4f" };
+  yaxis.title = titleOf(chart.y_label);
   const values = traces.flatMap(({ y }) => y).filter((value) => value !== null);
   const [low, high] = [Math.min(...values), Math.max(...values)];
   if (high - low < 0.002) yaxis.range = [low - 0.01, high + 0.01]; // or rounding error would fill the chart
@@ -58,26 +60,34 @@ function drawHeatmap(chart) {
   return [[trace], { xaxis: axisOf(chart.x_label, chart.x_ticks), yaxis: axisOf(chart.y_label, chart.y_ticks) }];
 }
 
-function drawDots({ points, groups, names }) {
+function drawDots({ points, groups, names, colours, ranges, x_label, y_label }) {
   const size = points.length > 300 ? 7 : 12;
   const traces = names.map((name, group) => {
     const dots = placesOf(points).filter((dot) => groups[dot] === group);
     const [x, y] = [0, 1].map((side) => dots.map((dot) => points[dot][side]));
-    const marker = { color: colourOf(group), size, opacity: 0.85, line: { color: "#fff", width: 1 } };
+    const marker = { color: colourOf(colours?.[group] ?? group), size, opacity: 0.85, line: { color: "#fff", width: 1 } };
     return { x, y, customdata: dots, name: plain(name), mode: "markers", marker, hoverinfo: "none" };
   });
-  const axis = { gridcolor: GRID, zerolinecolor: GRID, showticklabels: false };
-  return [traces, { xaxis: axis, yaxis: { ...axis, scaleanchor: "x" }, showlegend: true, hovermode: "closest" }];
+  const [xaxis, yaxis] = [x_label, y_label].map((label, side) => {
+    return { title: titleOf(label), range: ranges?.[side], gridcolor: GRID, zerolinecolor: GRID, automargin: true };
+  });
+  return [traces, { xaxis, yaxis: { ...yaxis, scaleanchor: "x" }, showlegend: true, hovermode: "closest" }];
 }
 
-// Buttons that download a plot as it stands, under the title that `titleOf` gives.
-function saveButtons(plot, titleOf) {
+// Buttons that download a plot as it stands. `describe` gives its title, and what a reader needs to know besides.
+function saveButtons(plot, describe) {
   function save(format) {
-    const title = { text: plain(titleOf()), x: 0.02, y: 0.97, font: { color: "#1c2330", size: 16 } };
-    const layout = { ...structuredClone(plot.layout), title, margin: { l: 50, r: 20, t: 80, b: 40 } };
-    const filename = titleOf().toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-");
-    const size = { width: 760, height: 480, scale: format === "png" ? 2 : 1 };
-    return Plotly.downloadImage({ data: plot.data, layout }, { format, filename, ...size });
+    const [name, details] = describe();
+    const lines = details.match(/\S.{0,109}(?=\s|$)|\S{110}/gu) ?? [];
+    const text = [plain(name), ...lines.map((line) => `<span style="font-size:12px">${plain(line)}</span>`)].join("<br>");
+    const [top, font] = [56 + 21 * lines.length, { color: "#1c2330", size: 16 }];
+    const size = { width: 860, height: 440 + top, scale: format === "png" ? 2 : 1 };
+    const title = { text, font, x: 0.02, y: 1 - 28 / size.height, yanchor: "top" };
+    const legend = { orientation: "v", x: 1.02, y: 1, yanchor: "top" };
+    const layout = { ...structuredClone(plot.layout), title, legend, margin: { l: 70, r: 20, t: top, b: 55 } };
+    const data = plot.data.filter(({ visible }) => visible !== "legendonly");
+    const filename = name.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-");
+    return Plotly.downloadImage({ data, layout }, { format, filename, ...size });
   }
   const button = (format) =>
     element("button", { title: "Save this figure", onclick: () => save(format) }, format.toUpperCase());
@@ -85,9 +95,9 @@ function saveButtons(plot, titleOf) {
 }
 
 // Returns the chart's card, and what draws it once that is on the page.
-function cardOf(chart) {
+function cardOf(chart, sheet) {
   const plot = element("div", { className: "plot" });
-  const save = saveButtons(plot, () => chart.title);
+  const save = saveButtons(plot, () => [chart.title, `${sheet.title}. ${sheet.subtitle}`]);
   const heading = element("div", { className: "heading" }, element("h3", {}, chart.title), save);
   const card = element("div", { className: "card" }, heading, element("p", { className: "note" }, chart.note), plot);
   function draw() {

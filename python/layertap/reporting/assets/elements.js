@@ -20,10 +20,11 @@ function switchOf(id, label, names, pressed, choose) {
   return element("div", { id, className: "switch", role: "group", ariaLabel: label }, ...buttons);
 }
 
-function tableOf({ title, heads, rows }) {
+function tableOf({ title, heads, rows, note }) {
   const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
   const table = element("table", {}, row("th", heads), ...rows.map((cells) => row("td", cells)));
-  return element("div", { className: "card scroll" }, element("h3", {}, title), table);
+  const explained = element("p", { className: "note" }, note);
+  return element("div", { className: "card scroll" }, element("h3", {}, title), explained, table);
 }
 
 function sectionOf(title, subtitle, ...children) {

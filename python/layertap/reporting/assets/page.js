@@ -1,7 +1,7 @@
 // Lay out the sections, and then draw their charts.
 
 function sheetSection({ title, subtitle, charts, tables }) {
-  const cards = charts.map(cardOf);
+  const cards = charts.map((chart) => cardOf(chart, { title, subtitle }));
   const tall = charts.some(({ kind }) => kind !== "lines");
   const grid = element("div", { className: tall ? "grid tall" : "grid" }, ...cards.map(({ card }) => card));
   return {

@@ -17,12 +17,13 @@ function meterOf(label, cosine) {
   return element("div", { className: "meter" }, label, value, element("div", { className: "track" }, bar));
 }
 
-function legendOf(map) {
-  return map.colours.map(({ name, count, typical }, group) => {
-    const heading = element("p", {}, element("b", {}, name), element("span", { className: "soft" }, ` · ${count}`));
+function legendOf(map, choose) {
+  return map.colours.map(({ name, count, typical, place }, group) => {
+    const properties = { title: "Show these alone. With Shift, hide them", onclick: (event) => choose(group, event) };
+    const heading = element("button", properties, element("b", {}, name), element("span", { className: "soft" }, ` · ${count}`));
     const sentences = typical.map((dot) => sentenceOf(shortened(map.contexts[dot])));
     const entry = element("div", { className: "colour" }, heading, ...sentences);
-    entry.style.borderColor = colourOf(group);
+    entry.style.borderColor = colourOf(place);
     return entry;
   });
 }
@@ -37,10 +38,15 @@ function rangesOf(map) {
   });
 }
 
+const AXES = { x_label: "first principal component", y_label: "second principal component" };
+const ARROWS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 };
+
 function senseMapSection() {
   const state = { word: 0, layer: report.layers.length - 1, contextual: 1, variant: 0 };
-  const plot = element("div", { id: "map" });
+  const ariaLabel = "The map. The arrow keys read its sentences";
+  const plot = element("div", { id: "map", tabIndex: 0, role: "application", ariaLabel });
   const tip = element("div", { id: "tip", role: "tooltip", hidden: true });
+  const live = element("div", { ariaLive: "polite" }, tip);
   const [colours, meters] = ["colours", "meters"].map((id) => element("div", { id }));
   const caption = element("p", { className: "note" });
   const layerName = element("output");
@@ -49,55 +55,96 @@ function senseMapSection() {
     const map = report.maps[state.word];
     const frame = map.frames[state.variant][state.layer];
     const points = state.contextual ? frame.points : frame.points.map(() => [0, 0]);
-    const [traces, layout] = drawDots({ points, groups: map.groups, names: map.colours.map(({ name }) => name) });
-    [layout.xaxis.range, layout.yaxis.range] = rangesOf(map);
+    const [names, places] = ["name", "place"].map((key) => map.colours.map((colour) => colour[key]));
+    const ranges = structuredClone(state.zoom) ?? rangesOf(map);
+    const [traces, layout] = drawDots({ points, groups: map.groups, names, colours: places, ranges, ...AXES });
+    traces.forEach((trace, group) => (trace.visible = state.hidden.has(group) ? "legendonly" : true));
+    colours.querySelectorAll("button").forEach((button, group) => (button.ariaPressed = !state.hidden.has(group)));
 
     const sampled = map.count > points.length ? `A sample of ${points.length} from ${map.count} occurrences. ` : "";
     const shown = frame.shown === null ? "" : `The plane holds ${Math.round(100 * frame.shown)}% of the variance. `;
     const single = "A static vector, here the mean of all occurrences, is the same in every sentence. ";
     caption.textContent = sampled + (state.contextual ? shown : single) + report.coloured;
-    layerName.textContent = `Layer ${report.layers[state.layer]}`;
+    layerName.textContent = slider.ariaValueText = `Layer ${report.layers[state.layer]}`;
     tip.hidden = true;
-    colours.replaceChildren(...legendOf(map));
+    const rows = state.contextual ? "rows" : "contextual rows";
     meters.replaceChildren(
       meterOf(`Cosine between two of “${map.word}”`, state.contextual ? frame.cosine : 1),
-      meterOf("Cosine between any two rows", report.anisotropy[state.variant][state.layer]),
+      meterOf(`Cosine between any two ${rows}`, report.anisotropy[state.variant][state.layer]),
     );
-    return Plotly.react(plot, traces, layoutOf(layout), CONFIG);
+    return Plotly.react(plot, traces, layoutOf(layout), { ...CONFIG, doubleClick: false });
   }
 
-  function showTip({ points: [point] }) {
-    const { contexts } = report.maps[state.word];
-    const shared = element("p", { className: "note" }, `All ${contexts.length} occurrences share this point.`);
-    tip.replaceChildren(sentenceOf(contexts[point.customdata]), state.contextual ? "" : shared);
+  function showWord(word) {
+    colours.replaceChildren(...legendOf(report.maps[word], chooseColour));
+    return draw(Object.assign(state, { word, hidden: new Set(), dot: -1, zoom: null }));
+  }
+
+  // Shows one colour alone, or all again if it was alone. Shift hides or shows that one only.
+  function chooseColour(group, { shiftKey }) {
+    const others = placesOf(report.maps[state.word].colours).filter((other) => other !== group);
+    const isAlone = !state.hidden.has(group) && state.hidden.size === others.length;
+    if (!shiftKey) state.hidden = new Set(isAlone ? [] : others);
+    else if (!state.hidden.delete(group)) state.hidden.add(group);
+    draw();
+    return false; // or Plotly would act on a click in its legend too
+  }
+
+  function showTip(dot) {
+    const { contexts, groups, colours } = report.maps[state.word];
+    const shared = `All ${contexts.length} occurrences share this point.`;
+    const label = element("p", { className: "note" }, state.contextual ? colours[groups[dot]].name : shared);
+    tip.replaceChildren(sentenceOf(contexts[(state.dot = dot)]), label);
     Object.assign(tip, { hidden: false }).style.left = 0;
-    const [x, y] = [(point.bbox.x0 + point.bbox.x1) / 2, point.bbox.y0];
+    const drawn = [...plot.querySelectorAll(".scatterlayer .point")].find((point) => point.__data__.data === dot);
+    const [frame, box] = [plot, drawn ?? plot].map((node) => node.getBoundingClientRect()); // the zoom may leave it out
+    const [x, y] = [box.x + box.width / 2 - frame.x, box.y - frame.y];
     tip.style.left = `${Math.max(4, Math.min(x - tip.offsetWidth / 2, plot.offsetWidth - tip.offsetWidth))}px`;
     tip.style.top = `${y > tip.offsetHeight + 12 ? y - tip.offsetHeight - 6 : y + 26}px`;
+  }
+
+  plot.onblur = () => (tip.hidden = true);
+  plot.onkeydown = (event) => {
+    const { groups } = report.maps[state.word];
+    const [dots, step] = [placesOf(groups).filter((dot) => !state.hidden.has(groups[dot])), ARROWS[event.key]];
+    if (event.key === "Escape") tip.hidden = true;
+    if (!step || !dots.length) return;
+    event.preventDefault();
+    showTip(step > 0 ? (dots.find((dot) => dot > state.dot) ?? dots[0]) : (dots.findLast((dot) => dot < state.dot) ?? dots.at(-1)));
+  };
+
+  function describe() {
+    const kind = state.contextual ? [] : ["as one static vector"];
+    const name = [report.maps[state.word].word, layerName.textContent, report.variants[state.variant], ...kind];
+    return [name.join(", "), `${report.facts[0]}. ${caption.textContent}`];
   }
 
   const set = (key) => (value) => draw(Object.assign(state, { [key]: value }));
   const slider = element("input", { id: "layer", type: "range", min: 0, max: state.layer, ariaLabel: "Layer" });
   Object.assign(slider, { value: state.layer, oninput: () => set("layer")(slider.valueAsNumber) });
-  const title = () => [report.maps[state.word].word, layerName.textContent, report.variants[state.variant]].join(", ");
   const controls = element(
     "div",
     { className: "controls" },
-    switchOf("word", "Word", report.maps.map(({ word }) => word), state.word, set("word")),
+    switchOf("word", "Word", report.maps.map(({ word }) => word), state.word, showWord),
     element("label", { className: "slider" }, layerName, slider),
     switchOf("context", "Kind of vector", ["static", "contextual"], state.contextual, set("contextual")),
     switchOf("variant", "Transform", report.variants, state.variant, set("variant")),
-    saveButtons(plot, title),
+    saveButtons(plot, describe),
   );
-  const canvas = element("div", { className: "canvas" }, plot, tip);
+  const canvas = element("div", { className: "canvas" }, plot, live);
   const stage = element("div", { className: "stage" }, canvas, element("aside", {}, colours, meters, caption));
   const subtitle = "One dot for each occurrence, on the plane where they differ most. Point at one to read it.";
   return {
     section: sectionOf("Word senses", subtitle, element("div", { className: "card" }, controls, stage)),
     async draw() {
-      await draw();
-      plot.on("plotly_hover", showTip);
-      plot.on("plotly_unhover", () => (tip.hidden = true));
+      await showWord(0);
+      for (const event of ["plotly_hover", "plotly_click"]) plot.on(event, ({ points }) => showTip(points[0].customdata));
+      plot.on("plotly_unhover", () => (tip.hidden ||= matchMedia("(hover: hover)").matches)); // a finger cannot linger
+      plot.on("plotly_relayout", (change) => {
+        if (Object.keys(change).some((key) => key.includes("range"))) state.zoom = [plot.layout.xaxis.range, plot.layout.yaxis.range];
+      });
+      plot.on("plotly_doubleclick", () => set("zoom")(null));
+      plot.on("plotly_legendclick", ({ curveNumber, event }) => chooseColour(curveNumber, event));
     },
   };
 }

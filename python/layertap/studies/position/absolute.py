@@ -5,7 +5,7 @@ from functools import partial
 
 from layertap.analysis.probing.bits import interval
 from layertap.analysis.probing.featurizer import Featurizer
-from layertap.analysis.probing.fits import Fit, probe_device, train_fits
+from layertap.analysis.probing.fits import Fit, Run, probe_device, train_fits
 from layertap.analysis.probing.task import ProbeTask
 from layertap.analysis.splits import make_splits
 from layertap.features.examples import find_examples
@@ -33,7 +33,9 @@ def probe_positions(flags: AbsoluteFlags) -> PositionProbe:
         for space in spaces
     }
     layers = []
-    for space, outcome in zip(spaces, train_fits(fits, task, flags, device).values(), strict=True):
+    for space, outcome in zip(
+        spaces, train_fits([Run(fits, task, flags.seed)], flags, device)[0].values(), strict=True
+    ):
         correct, mi = outcome.scores.correct, task.h_t - float(outcome.scores.bits.mean())
         spread = interval(correct, task.splits[2].examples.records, flags.seed)
         layers.append(LayerPosition(space.layer, float(correct.mean()), spread, mi, space.site))

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from layertap.analysis.probing.inputs import StaticVectors, Vectors, standardised
-from layertap.analysis.probing.task import ProbeTask
+from layertap.analysis.probing.task import Task
 from layertap.analysis.spaces import Space
 from layertap.stores.store import view_of
 from layertap.views.choices import Join
@@ -75,7 +75,7 @@ def open_other_stores(name: str, views: Mapping[str, View]) -> OtherStores:
     return OtherStores(others, alone if layer is None else first.resolve(layer))
 
 
-def static_inputs(name: str, task: ProbeTask, join: Join) -> list[Vectors]:
+def static_inputs(name: str, task: Task, join: Join) -> list[Vectors]:
     """From `vectors:FILE`. A span or a sentence gets the mean of its words that have a vector."""
     vocabulary, members, offsets = task.bags
     vectors, found = static_vectors(file := name.removeprefix("vectors:"), vocabulary)

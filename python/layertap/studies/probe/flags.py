@@ -10,6 +10,7 @@ from layertap_engine.config.declare import flag, like
 from layertap_engine.config.flags import ExtractFlags
 
 ProbeName = Literal["linear", "mlp", "structural"]
+TaskName = Literal["auto", "classify", "regress"]
 TRIALS, RANK = 10, 128
 
 
@@ -17,7 +18,11 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     train: Any = flag(None, "In place of one STORE.", "STORE", several=True)
     dev: Any = flag(None, "Decides when to stop, and which trial wins. Else a tenth of --train.", "STORE", several=True)
     test: Any = flag(None, "Gives the figures. Else a tenth of --train.", "STORE", several=True)
-    target: str | None = flag(None, "upos, deprel, or any column of the rows, records or pairs.", "COLUMN")
+    split_by: str | None = flag(None, "Divide one store by a column that holds train, dev and test.", "COLUMN")
+    target: str | Iterable[str] | None = flag(
+        None, "upos, deprel, or any column of the rows, records or pairs.", "COLUMN", several=True
+    )
+    task: TaskName = flag("auto", "auto regresses on numbers that are not all whole, and otherwise classifies.")
     exclude: Exclude = flag((), "Leave out this label's examples.", "LABEL")
     kind: Kind | None = flag(None, "What an example is. By default a row, or for deprel a word and its head.")
     pairs: Any = flag((), "A table of record, first, second and labels, for each store.", "FILE")
@@ -32,4 +37,7 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     mdl: bool = flag(False, "Also measure the online code length.")
     predictions: PathLike | None = flag(None, "Save the test predictions, as Parquet, Arrow, CSV or JSONL.", "FILE")
     seed: int = like(WorkFlags, "For the split, the training and the intervals.")
+    seeds: int = flag(1, "Run with so many seeds, from --seed on, and give the mean and the spread.")
+    table: PathLike | None = flag(None, "Save every figure as a tidy table: CSV, Parquet, Arrow or JSONL.", "FILE")
+    name: str | Iterable[str] = flag((), "What figures call a target, a control or the probe.", "KEY=NAME")
     device: Device = like(ExtractFlags)

@@ -1,24 +1,31 @@
-"""Save what each layer's probe said of each test example."""
+"""Save tables: what each layer's probe said of each test example, and every figure of a run."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from layertap.analysis.probing.classify import Predictions
-from layertap.analysis.probing.task import ProbeTask
+from layertap.analysis.probing.fits import Outcome
+from layertap.analysis.probing.ridge import Regressed
+from layertap.analysis.probing.task import ProbeTask, Task
 from layertap.analysis.spaces import Space
 from layertap.output.files import writing
 from layertap_engine.storage.locations import Location
 from layertap_engine.store.tables import write_batches
+from .results import Probe, Regression, figures_of
 
 SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")
 
 
-def save_predictions(path: Location, task: ProbeTask, scores: Mapping[Space, Predictions]) -> None:
-    batches, suffix = _batches(task, scores), path.suffix.lower()
+def save_predictions(path: Location, task: Task, outcomes: Mapping[Space, Outcome | Regressed]) -> None:
+    save_table(path, _batches(task, outcomes))
+
+
+def save_table(path: Location, batches: Iterable[pa.RecordBatch]) -> None:
+    """In the format that its name ends with."""
+    suffix = path.suffix.lower()
     with writing(path) as draft:
         if suffix in (".parquet", ".arrow"):
             write_batches(draft, "parquet" if suffix == ".parquet" else "arrow", batches)
@@ -31,20 +38,30 @@ def save_predictions(path: Location, task: ProbeTask, scores: Mapping[Space, Pre
                     file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in batch.to_pylist())
 
 
-def _batches(task: ProbeTask, scores: Mapping[Space, Predictions]) -> Iterator[pa.RecordBatch]:
+def save_figures(path: Location, runs: Iterable[Probe | Regression]) -> None:
+    """A row for each figure, as `Probes.to_pandas` has them."""
+    rows = [one._asdict() for run in runs for one in figures_of(run)]
+    if any(isinstance(row["layer"], str) for row in rows):
+        rows = [row | {"layer": str(row["layer"])} for row in rows]
+    save_table(path, [pa.RecordBatch.from_pylist(rows)])
+
+
+def _batches(task: Task, scores: Mapping[Space, Outcome | Regressed]) -> Iterator[pa.RecordBatch]:
     test, columns = task.splits[2], dict[str, object]()
     records, indices = test.view.whole.places
     for prefix, rows, texts in zip(("", "second_"), test.examples.rows.T, task.text_numbers[2].T, strict=False):
         columns |= {f"{prefix}record": records[rows], f"{prefix}index": indices[rows]}
         columns[f"{prefix}text"] = task.texts.take(texts)
-    columns["label"] = task.classes.take(task.labels[2])
+    name_of = task.classes.take if isinstance(task, ProbeTask) else pa.array
+    columns["label"] = name_of(task.labels[2])
     named = any(isinstance(space.layer, str) for space in scores)
     sited = any(space.site != "layer" for space in scores)
     for space, tested in scores.items():
         place = {"layer": str(space.layer) if named else space.layer} | ({"site": space.site} if sited else {})
-        predicted = {"predicted": task.classes.take(tested.predicted), "bits": tested.bits}
+        predicted = {"predicted": name_of((tested if isinstance(tested, Regressed) else tested.scores).predicted)}
+        predicted |= {"bits": tested.scores.bits} if isinstance(tested, Outcome) else {}
         yield pa.RecordBatch.from_pydict(
-            {name: pa.repeat(one, len(tested.bits)) for name, one in place.items()} | columns | predicted
+            {name: pa.repeat(one, task.sizes.test) for name, one in place.items()} | columns | predicted
         )
 
 
@@ -52,7 +69,7 @@ def _inert(batch: pa.RecordBatch) -> pa.RecordBatch:
     """With an apostrophe before any text that a spreadsheet would run as a formula."""
     columns = [
         pc.replace_substring_regex(column, r"(?s)^(\s*[=+\-@].)", r"'\1")
-        if column.type == pa.large_string()
+        if column.type in (pa.string(), pa.large_string())
         else column
         for column in batch.columns
     ]

@@ -1,14 +1,12 @@
 """`layertap.search`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from layertap.analysis.query import encode_word
 from layertap.analysis.spaces import Space, raw_spaces, transformed
-from layertap.output.notebook import Shown
 from layertap.stores.store import Store, view_of
 from layertap.views.choices import Combine, Transform, unless_none
 from layertap.views.contexts import Context, contexts_of
@@ -16,8 +14,8 @@ from layertap.views.selection import parse_where
 from layertap.views.view import View
 from layertap_engine.config.choices import PathLike, Where
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layer, Layers
-from layertap_engine.config.taps import Site, Sites
+from layertap_engine.config.layers import Layers
+from layertap_engine.config.taps import Sites
 from layertap_engine.store.tables import to_matrix
 from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError
@@ -25,33 +23,7 @@ from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.nearest import Best, cosines_with
 from .flags import SearchFlags
-
-
-@dataclass(frozen=True)
-class Hit:
-    row: int
-    record: int
-    text: str
-    context: str
-    """Up to 200 characters on either side, with the row's own text in square brackets."""
-    score: float
-    """The cosine with the query, or the dimension's value."""
-
-
-@dataclass(frozen=True)
-class LayerSearch:
-    layer: Layer
-    site: Site
-    hits: tuple[Hit, ...]
-    """The best first. Of equal ones, the earlier row."""
-
-
-@dataclass(frozen=True)
-class Search(Shown):
-    query: str
-    """The row in its context, or the dimension."""
-    transform: str | None
-    layers: tuple[LayerSearch, ...]
+from .results import Hit, LayerSearch, Search
 
 
 @takes(SearchFlags)
@@ -100,6 +72,7 @@ def search(
         return tuple(Hit(number, one.record, one.text, _quoted(one), score) for number, one, score in described)
 
     return Search(
+        view.model.name,
         _quoted(contexts_of(query[0], np.array([query[1]]))[query[1]]) if query else f"dimension {flags.dim}",
         unless_none(transform),
         tuple(LayerSearch(space.layer, space.site, hits(*own)) for space, own in zip(spaces, found, strict=True)),
