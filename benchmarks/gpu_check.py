@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -77,6 +78,8 @@ def run(command, seconds):
 
 
 def main():
+    if not find_spec("layertap"):
+        sys.exit(f"{sys.executable} has no layertap. Name a Python that has: make gpu-check PYTHON=.venv/bin/python")
     from layertap_engine.corpus.sample import english_texts
     from layertap_engine.system.gpus import gpu_count
     from layertap_engine.system.hardware import processor_name, usable_threads

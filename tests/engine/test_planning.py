@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import queue
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +13,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import layertap
-from layertap_engine.corpus import block, stretches, tidy
+from layertap_engine.corpus import block, inputs as corpus_inputs, stretches, tidy
 from layertap_engine.corpus.corpus import Tally, read_records
 from layertap_engine.corpus.inputs import FileInput
 from layertap_engine.corpus.readers.columns import Columns
@@ -149,3 +151,23 @@ def test_the_first_error_is_the_same(plan, inputs):
             plan("store", threads, bad=True, inputs=inputs)
         errors.add(str(caught.value))
     assert len(errors) == 1
+
+
+def test_the_first_kinds_of_comment_keep_every_value_in_later_pieces(bert, write, tmp_path, monkeypatch):
+    monkeypatch.setattr(stretches, "PIECE_BYTES", {"conllu": 3500})
+    file = write("a.conllu", "".join(f"# k{n % 100} = x\n1\tcat" + "\t_" * 8 + "\n\n" for n in range(1000)))
+    rows = layertap.extract(file, tmp_path / "store", model=bert, layers=0).rows
+    kept = {name: len(rows) - rows[name].null_count for name in rows.column_names if name[1:].isdigit()}
+    assert kept == {f"k{n}": 10 for n in range(64)}
+
+
+def test_an_error_does_not_wait_for_the_hashes(bert, write, tmp_path, monkeypatch):
+    hashers, done = queue.SimpleQueue(), threading.Event()
+    monkeypatch.setattr(
+        corpus_inputs, "_sha256", lambda source: hashers.put(threading.current_thread()) or done.wait(60)
+    )
+    with pytest.raises(layertap.InputError, match="line 2"):
+        layertap.extract(write("a.txt", b"good\nbad \xff\n"), tmp_path / "store", model=bert, threads=2)
+    hasher = hashers.get(timeout=60)
+    assert (hasher.is_alive(), hasher.daemon) == (True, True)
+    done.set()

@@ -72,7 +72,7 @@ def test_a_block_of_tidy_sentences_equals_any_other(write):
     assert fast.equals(plain)
 
 
-TOKENIZERS = "google/bert_uncased_L-2_H-128_A-2", "distilbert/distilgpt2", "google-t5/t5-small"
+TOKENIZERS = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "google-t5/t5-small"
 WORDS = st.sampled_from(["the", "Caf\u00e9s", "[SEP]", "</s>", "\u03a3", "'s", "\u2581", "\u200b", "\u00a8", "12"])
 
 

@@ -29,7 +29,9 @@ def test_without_positions_a_shuffle_only_permutes_the_vectors(pretrained, preci
     )
     errors = {}
     for ablate in ("position", ()):
-        encoder = layertap.Encoder(pretrained("google/bert_uncased_L-2_H-128_A-2"), ablate=ablate, precision=precision)
+        encoder = layertap.Encoder(
+            pretrained("sentence-transformers/all-MiniLM-L6-v2"), ablate=ablate, precision=precision
+        )
         plain, shuffled = (all_layers(encoder.encode([own])) for own in (words, [words[at] for at in order]))
         errors[ablate] = worst_error(shuffled, plain[:, order])
     assert errors["position"] < limit < 0.1 < errors[()]

@@ -15,7 +15,7 @@ EXPECTED = {
     for listing in sorted(CASES.rglob("expected.json"))
     for name, expected in json.loads(listing.read_text()).items()
 }
-MODEL = "google/bert_uncased_L-2_H-128_A-2"  # it has bert-base-uncased's vocabulary and length
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"  # it has bert-base-uncased's vocabulary and length
 
 
 @pytest.mark.parametrize("name", EXPECTED)

@@ -1,6 +1,7 @@
 import errno
 import importlib
 import json
+import re
 import shutil
 import time
 
@@ -240,3 +241,4 @@ def test_the_summary_names_the_stage_that_was_waited_for(cli, bert, write, tmp_p
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
     result = cli("extract", write("a.txt", "the cat"), "-o", tmp_path / "s", "--model", bert, "--layers", 1)
     assert f"The limit was {stage} (100% of the time)" in result.err
+    assert bool(re.search(r"after 360\d\.\d s of planning", result.err)) == (stage == "planning")

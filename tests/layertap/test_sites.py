@@ -77,7 +77,7 @@ def test_what_needs_a_table_of_positions_is_refused(tiny, tmp_path):
 
 
 def test_a_pretrained_model_keeps_the_limit_at_every_site(pretrained):
-    model = pretrained("google/bert_uncased_L-2_H-128_A-2")
+    model = pretrained("sentence-transformers/all-MiniLM-L6-v2")
     store = layertap.Encoder(model, sites="all", unit="token", special="keep").encode(TEXTS)
     each = [hooked(model, load(model)[0](text).input_ids) for text in TEXTS]
     assert_matches(store, {site: np.hstack([one[site] for one in each]) for site in SITES}, 2e-3)

@@ -68,6 +68,10 @@ class FileInput:
         files = [(self.source, self.format), *((file, "labels") for file in self.labels.values())]
         return [InputFile(file.name, kind, file.encoding, _sha256(file), file.split) for file, kind in files]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, since another thread may add `files` while it is pickled."""
+        return vars(self).copy()
+
 
 @dataclass(frozen=True)
 class ObjectInput:

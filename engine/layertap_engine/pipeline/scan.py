@@ -1,9 +1,9 @@
 """The first pass over a corpus: scan its stretches side by side, and number, hash and report them in order."""
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -51,11 +51,24 @@ def local_readers(scanner: Scanner, corpus: Corpus, threads: int, folder: Path |
         def scan(stretch: Stretch) -> Iterable[Event]:
             if events := scanner.quickly(stretch):
                 return events
-            if hosts and (size_of_stretch(stretch) or size) < size:
+            if hosts and size_of_stretch(stretch) and stretch != corpus.members:  # the whole would gain nothing there
                 return hosts.call(Scanner.elsewhere, stretch, folder)
             return scanner.slowly(stretch)
 
         yield Readers(scan, count if size else 1)
+
+
+@contextmanager
+def _hashing(corpus: Corpus) -> Iterator[None]:
+    """Beside the scan. After an error nothing waits for it, not even the exit."""
+
+    def run() -> None:
+        with suppress(Exception):  # whoever asks for the hashes next meets it again
+            _ = corpus.inputs
+
+    (thread := threading.Thread(target=run, name="layertap-hash", daemon=True)).start()
+    yield
+    thread.join()
 
 
 class CorpusScan:
@@ -129,8 +142,7 @@ class CorpusScan:
         with ExitStack() as stack:
             scan, count = stack.enter_context(self._readers(self._scanner, corpus))
             if count > 1 and size_of_stretch(corpus.members):
-                (hasher := ThreadPoolExecutor(1, "layertap-hash")).submit(lambda: corpus.inputs)
-                stack.callback(hasher.shutdown, wait=False)
+                stack.enter_context(_hashing(corpus))
             scanned = ahead(lambda own: (own, scan(own)), stretches_of(corpus.members, stack), count + (count > 1))
             for stretch, events in scanned:
                 yield from ((stretch, event) for event in events)
@@ -155,7 +167,7 @@ class CorpusScan:
         return block
 
     def _with_first_comments(self, block: pa.RecordBatch, source: str) -> pa.RecordBatch:
-        """Each piece of a treebank keeps its own first kinds of comment, and the file may keep only so many in all."""
+        """A treebank keeps only so many kinds of comment, however many pieces it is read in."""
         known, names = (
             self._comments.setdefault(source, {}),
             [name for name in block.schema.names if name not in OWN_COLUMNS],

@@ -68,8 +68,10 @@ class Scanner:
         if not (tidy := read_tidy(piece, rule)):
             return None
         ended = Ended(Tally(Counter({piece.name: len(tidy.records)}), tidy.blank_lines))
-        scanned = map(self._scan, [tidy.records] * bool(len(tidy.records)), [tidy.block_starts])
-        return [*_until_an_error(scanned), ended]
+        try:
+            return [self._scan(tidy.records, tidy.block_starts), ended] if len(tidy.records) else [ended]
+        except LayertapError as error:
+            return [error]
 
     def slowly(self, stretch: Stretch) -> Iterator[Event]:
         return _until_an_error(self._by_record(stretch))

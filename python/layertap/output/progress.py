@@ -69,6 +69,8 @@ def extraction_progress(heading: str, rows: int, waits: Waits, *, quiet: bool) -
         yield advance
     stage, share = waits.limit
     took = f"{time.monotonic() - start:.1f} s, at {speed()}"
+    if (planning := waits.seconds.get("planning", 0)) >= 0.1:
+        took += f", after {planning:.1f} s of planning"
     _console(quiet).print(f"Finished in {took}. The limit was {stage} ({share:.0%} of the time).")
 
 

@@ -69,8 +69,9 @@ def looks_like_conllu(head: Head) -> bool:
 def read_conllu(source: Source, columns: Columns) -> Iterator[Item]:
     keys: set[str] = set()
     warned, parser = False, Parser(source.name, columns.names)
+    is_start = source.first_line == 1  # a later piece cannot know which kinds of comment came first, so it keeps all
     for item in read_tidy_sentences(source, parser.parse_tidy, parser.parse):
-        if isinstance(item, Record) and not keys.issuperset(item.columns):
+        if is_start and isinstance(item, Record) and not keys.issuperset(item.columns):
             keys.update([key for key in item.columns if key not in keys][: MAX_COMMENT_COLUMNS - len(keys)])
             if not warned and not keys.issuperset(item.columns):
                 log.warning(TOO_MANY_COMMENTS, source.name, MAX_COMMENT_COLUMNS)
