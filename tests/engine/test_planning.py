@@ -156,7 +156,7 @@ def test_the_first_error_is_the_same(plan, inputs):
 def test_the_first_kinds_of_comment_keep_every_value_in_later_pieces(bert, write, tmp_path, monkeypatch):
     monkeypatch.setattr(stretches, "PIECE_BYTES", {"conllu": 3500})
     file = write("a.conllu", "".join(f"# k{n % 100} = x\n1\tcat" + "\t_" * 8 + "\n\n" for n in range(1000)))
-    rows = layertap.extract(file, tmp_path / "store", model=bert, layers=0).rows
+    rows = layertap.extract(file, tmp_path / "store", model=bert, layers=0).records
     kept = {name: len(rows) - rows[name].null_count for name in rows.column_names if name[1:].isdigit()}
     assert kept == {f"k{n}": 10 for n in range(64)}
 
