@@ -23,7 +23,7 @@ format: .venv/test.stamp
 # OpenVINO's only other dependency reports usage.
 bench-setup: .venv/test.stamp
 	$(BIN)/pip install -q -c constraints.txt --no-deps openvino
-	$(BIN)/pip install -q -c constraints.txt minicons
+	$(BIN)/pip install -q -c constraints.txt faiss-cpu minicons
 
 # It installs nothing, since .venv has torch for the CPU. Run it in the environment that you use.
 gpu-check:
