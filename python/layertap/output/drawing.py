@@ -29,7 +29,12 @@ def draw(sheet: Sheet, path: Location) -> None:
     with require("matplotlib", "This draws a figure", "plot").rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = figure_class()(figsize=(max(6.5, 4.6 * columns), 0.6 + 4 * rows), layout="constrained")
-        figure.suptitle(_printable(f"{sheet.title}\n{sheet.subtitle}"), wrap=True)
+        heading = [
+            textwrap.fill(_printable(text), int(10 * figure.get_figwidth())) for text in (sheet.title, sheet.subtitle)
+        ]
+        figure.suptitle("\n".join(heading), fontsize=11)
+        maps = [chart for chart in sheet.charts if isinstance(chart, Dots)]
+        has_one_legend = count == len(maps) > 1 and all(chart.names == maps[0].names for chart in maps)
         for place, chart in enumerate(sheet.charts, 1):
             axes = figure.add_subplot(rows, columns, place)
             axes.set_title(_printable(chart.title), fontsize="medium", loc="left")
@@ -39,8 +44,12 @@ def draw(sheet: Sheet, path: Location) -> None:
                     _draw_lines(axes, chart)
                 case Heatmap():
                     _draw_heatmap(axes, chart)
+                case Dots() if not has_one_legend:
+                    _legend(axes, _draw_dots(axes, chart), chart.names)
                 case Dots():
-                    _draw_dots(axes, chart)
+                    handles = _draw_dots(axes, chart)
+        if has_one_legend:
+            figure.legend(handles, _shown(maps[0].names), loc="outside right center", frameon=False)
         with writing(path) as draft:
             figure.savefig(draft, format=path.suffix[1:].lower(), dpi=150)
 
@@ -75,7 +84,7 @@ def _draw_heatmap(axes: Any, chart: Heatmap) -> None:
     _mark(axes.yaxis, chart.y_label, chart.y_ticks)
 
 
-def _draw_dots(axes: Any, chart: Dots) -> None:
+def _draw_dots(axes: Any, chart: Dots) -> list[Any]:
     points, groups = np.array(chart.points), np.array(chart.groups)
     handles = [
         axes.scatter(*points[groups == group].T, s=22, color=PALETTE[colour % len(PALETTE)], alpha=0.8, lw=0)
@@ -85,7 +94,7 @@ def _draw_dots(axes: Any, chart: Dots) -> None:
     if chart.ranges:
         axes.set(xlim=chart.ranges[0], ylim=chart.ranges[1])
     axes.set_aspect("equal", "box" if chart.ranges else "datalim")
-    _legend(axes, handles, chart.names)
+    return handles
 
 
 def _mark(axis: Any, label: str, ticks: Sequence[str]) -> None:
@@ -101,11 +110,15 @@ def _legend(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
     from matplotlib.transforms import offset_copy
 
     if handles:
-        shown = [_printable(name)[:60] for name in names]
+        shown = _shown(names)
         drop = 0.92 if axes.get_xticklabels()[0].get_rotation() else 0.42  # in inches, past the axis's labels
         place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": offset_copy(axes.transAxes, axes.figure, y=-drop)}
         columns = max(1, 52 // (max(map(len, shown)) + 7))
         axes.legend(handles, shown, loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
+
+
+def _shown(names: Sequence[str]) -> list[str]:
+    return [_printable(name)[:60] for name in names]
 
 
 def _printable(text: str) -> str:

@@ -68,7 +68,7 @@ def train_fits(
         if trials:  # a search takes long
             log.info("%s: H(T|R) %.4f, accuracy %.4f", fit.title, best.scores.bits.mean(), best.scores.correct.mean())
         if not best.converged:
-            log.warning("The probe for %s was still gaining when it stopped, so its figures are too low.", fit.title)
+            log.warning("The probe for %s was still gaining when it stopped. A better one exists.", fit.title)
         mdl = code_length(trainer, train, dev, records, best.architecture) if fit.mdl else None
         return Outcome(best.scores, best.curve[-1], best.settings, mdl, best.converged)
 

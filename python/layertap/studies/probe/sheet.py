@@ -51,7 +51,7 @@ def probe_sheet(result: Probe | Regression | Probes) -> Sheet:
     subtitle = f"{first.model}, {first.probe if isinstance(first, Probe) else 'ridge'} probe"
     subtitle += f", {first.examples.train:,} training examples" * (len(by_target) == 1)
     subtitle += "".join(
-        f", {split} {PurePath(first.stores[split]).name}" for split in ("train", "test") if split in first.stores
+        f", {split}: {PurePath(first.stores[split]).name}" for split in ("train", "test") if split in first.stores
     )
     subtitle += f". Bands: {f'one standard deviation over {seeds} seeds' if seeds > 1 else '95% intervals'}"
     return Sheet(f"Probe for {' and '.join(by_target)}", subtitle, charts, tables)
