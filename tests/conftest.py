@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import uuid
 from types import SimpleNamespace
 
@@ -132,6 +133,7 @@ def cli(capfd):
         except SystemExit as stop:
             code = stop.code
         out, err = capfd.readouterr()
+        err = re.sub(r"(?m)^Compiling kernels .*\n", "", err)  # said in whichever test needs a kernel first
         return SimpleNamespace(code=code, out=out, err=err)
 
     return run

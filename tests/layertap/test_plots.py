@@ -22,7 +22,7 @@ def test_probe(plot, treebank):
         [one.controls[0].h_t_given_r for one in result.layers],
         [result.h_t_given_word] * 2,
     ]
-    assert (bits.ticks, bits.legend) == (["0", "3"], ["probe", "identity", "H(T|word), by counting"])
+    assert (bits.ticks, bits.legend) == (["0", "3"], ["probe", "word identity", "H(T|word), by counting"])
     assert accuracy.lines[0] == [one.accuracy for one in result.layers]
 
 

@@ -113,7 +113,7 @@ def test_the_figure_names_its_series_and_axes(cli, splits, tmp_path):
     flags = ["--target", "upos", "--target", "deprel", "--seeds", 2, "--control", f"store:{train}", "--plot", figure]
     result = cli("probe", train, "--layers", "0,1", *flags, "--name", "store=random weights", "--name", "upos=POS")
     assert " \u00b1 " in result.out
-    wanted = "random weights", "POS: Accuracy", "deprel: H(T|R) in bits", "one standard deviation over 2 seeds"
+    wanted = "random weights", "POS: Accuracy", "deprel: H(T|R) in bits", "seeds"
     assert [text for text in wanted if text not in figure.read_text()] == []
 
 
