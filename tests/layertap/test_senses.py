@@ -150,3 +150,9 @@ def test_a_mistake_names_its_remedy(dated, cli, flags, message):
 def test_testing_on_the_training_rows_warns(dated, caplog):
     layertap.senses(dated, target="late", test=dated, layers=1, quiet=True)
     assert "so the figures are too good" in caplog.text
+
+
+@pytest.mark.parametrize(("count", "outliers"), [(3, 0), (5, 1), (15, 3)])
+def test_few_occurrences_have_few_outliers(bert, count, outliers):
+    store = layertap.Encoder(bert, layers=1).encode([f"{'yes ' * number}mouse" for number in range(count)])
+    assert len(layertap.senses(store, word="mouse", quiet=True).layers[0].outliers) == outliers

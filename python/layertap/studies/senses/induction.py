@@ -61,7 +61,7 @@ class Induction:
 
         self._members = [np.flatnonzero(self.assigned == sense) for sense in range(len(self._clustering.centres))]
         self._typical = [members[self._highest(self._fit[members])] for members in self._members]
-        self._outliers = self._highest(-self._fit)
+        self._outliers = self._highest(-self._fit)[: len(rows) // 5]  # among few, none stands out
         self._nearest = self._highest(self._likeness) if study.query else np.empty(0, np.int64)
 
     @property
