@@ -28,6 +28,10 @@ class Covariance:
         self._products += sides[0].T @ sides[-1]  # for x alone, NumPy sees the symmetry and does half the work
         self.count += len(x)
 
+    def mean(self) -> Doubles:
+        """Of x."""
+        return np.asarray(self._shifts[0] + self._sums[0] / self.count)
+
     def matrix(self) -> Doubles:
         """The population covariance."""
         return (self._products - np.outer(self._sums[0], self._sums[-1] / self.count)) / self.count

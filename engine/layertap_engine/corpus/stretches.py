@@ -44,6 +44,11 @@ def size_of_stretch(stretch: Stretch) -> int | None:
     return sum(sizes) if len(sizes) == len(files) else None
 
 
+def known_size(inputs: Iterable[Input]) -> int:
+    """Of those that have one."""
+    return sum(size_of_stretch([one]) or 0 for one in inputs)
+
+
 def in_memory(stretch: Stretch) -> Stretch:
     """For a reader on another machine."""
 

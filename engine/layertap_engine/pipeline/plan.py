@@ -21,7 +21,7 @@ from layertap_engine.storage.protocol import Storage
 from layertap_engine.store.claim import abandon_append, clear
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.label_files import with_stored_labels
-from layertap_engine.store.labelled import unwrapped
+from layertap_engine.store.labelled import label_columns
 from layertap_engine.store.layout import FOLDERS, part_name, plan_name, skipped_name
 from layertap_engine.store.manifest import Part, Request, from_text, to_text
 from layertap_engine.store.tables import write_batches
@@ -110,7 +110,7 @@ def plan_store(
 
 def _check_label_names(store: StoreFolder, names: Iterable[str]) -> None:
     """Labels are columns of the rows, and would hide the records' of the same name."""
-    labels = [name for source in unwrapped(with_stored_labels(store))[1] for name in source.columns]
+    labels = label_columns(with_stored_labels(store))
     if clash := next((name for name in names if find_name(name, labels)), None):
         raise InputError(
             f'{store.path} has labels named "{clash}", and the input has that column too. '

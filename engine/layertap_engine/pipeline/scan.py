@@ -16,7 +16,7 @@ from layertap_engine.corpus.block import OWN_COLUMNS, BlockSchema, place_of, tex
 from layertap_engine.corpus.corpus import Corpus, Skipped, Tally
 from layertap_engine.corpus.filters import Filter
 from layertap_engine.corpus.readers.conllu import MAX_COMMENT_COLUMNS, TOO_MANY_COMMENTS
-from layertap_engine.corpus.stretches import Stretch, size_of_stretch, stretches_of
+from layertap_engine.corpus.stretches import Stretch, known_size, size_of_stretch, stretches_of
 from layertap_engine.store.manifest import Manifest, Part, Request
 from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError, log
@@ -42,7 +42,7 @@ OpenReaders = Callable[[Scanner, Corpus], AbstractContextManager[Readers]]
 @contextmanager
 def local_readers(scanner: Scanner, corpus: Corpus, threads: int, folder: Path | None) -> Iterator[Readers]:
     """Threads for the tidy pieces, and in a large corpus processes for the others. Those write to `folder`."""
-    size, count = sum(size_of_stretch([one]) or 0 for one in corpus.members), min(threads, _MOST_READERS)
+    size, count = known_size(corpus.members), min(threads, _MOST_READERS)
     with ExitStack() as stack:
         hosts = None
         if count > 1 and size >= WORTH_PROCESSES and may_have_hosts():

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -74,7 +74,10 @@ class Scanner:
             return [error]
 
     def slowly(self, stretch: Stretch) -> Iterator[Event]:
-        return _until_an_error(self._by_record(stretch))
+        try:
+            yield from self._by_record(stretch)
+        except LayertapError as error:
+            yield error
 
     def elsewhere(self, stretch: Stretch) -> Iterator[Event]:
         """In a process whose log nobody sees."""
@@ -136,10 +139,3 @@ class _Notices(logging.Handler):
 def _drained(items: list[Any]) -> list[Any]:
     taken, items[:] = items[:], []
     return taken
-
-
-def _until_an_error(events: Iterable[Event]) -> Iterator[Event]:
-    try:
-        yield from events
-    except LayertapError as error:
-        yield error

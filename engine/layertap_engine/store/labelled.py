@@ -96,3 +96,8 @@ def unwrapped(contents: Contents) -> tuple[Contents, list[LabelSource]]:
         return contents, []
     inner, sources = unwrapped(contents.inner)
     return inner, [*sources, contents.labels]
+
+
+def label_columns(contents: Contents) -> list[str]:
+    """Those that were added after extraction, and so may be replaced."""
+    return [name for source in unwrapped(contents)[1] for name in source.columns]

@@ -23,13 +23,12 @@ def fit_erasure(source: View, layer: int, column: str) -> Affine:
     """In one pass over the rows that have a value. Floating-point numbers are one quantity, and all else is classes."""
     source.require_vectors()
     values, classes = _values_of(source, column)
-    own, sums, mean = Covariance(), np.zeros((max(1, classes), source.width)), np.zeros(source.width)
+    own, sums = Covariance(), np.zeros((max(1, classes), source.width))
     counts, numbers = np.zeros(len(sums)), []
     for rows, batch in source.walk([name := source.column(layer)], max(1, _BLOCK_VALUES // source.width)):
         known = np.isfinite(values[rows])
         widen(to_matrix(batch[name])[known], block := np.empty((known.sum(), source.width), np.float32))
         own.add(block)
-        mean += block.sum(axis=0, dtype=np.float64)
         if classes:
             add_rows(block, labels := values[rows[known]].astype(np.int64), sums)
             counts += np.bincount(labels, minlength=classes)
@@ -41,7 +40,7 @@ def fit_erasure(source: View, layer: int, column: str) -> Affine:
         raise InputError(f"{column} has under two values in {source.name}, so there is nothing to erase. See --fit-on.")
     if np.count_nonzero(counts) > source.width:
         raise InputError(f"{column} has more values than the vectors have dimensions. Group them, or erase another.")
-    mean /= own.count
+    mean = own.mean()
     cross = sums - np.outer(counts if classes else quantity.sum(), mean)
     cross /= (own.count - 1) * (1 if classes else quantity.std())
     return _eraser(_shrunk(own.matrix(), own.count), cross.T, mean)

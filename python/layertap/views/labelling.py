@@ -10,7 +10,7 @@ from layertap_engine.config.choices import Inputs, Names
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.block import column_name
 from layertap_engine.corpus.side_table import SideTable
-from layertap_engine.store.labelled import LabelsInMemory, WithLabels, unwrapped
+from layertap_engine.store.labelled import LabelsInMemory, WithLabels, label_columns
 from layertap_engine.system.errors import InputError, first_line, log
 from .join import TableJoin, parse_on, row_numbers
 from .view import View
@@ -22,7 +22,7 @@ class TableLabels:
     def __init__(self, view: View, table: SideTable, on: Names | None, *, fold: bool, overwrite: bool) -> None:
         if not len(table.lines):
             raise InputError(f"{table.name} has no rows. Give a table with a header, a key and some labels.")
-        self._view, self._table, earlier = view, table, label_columns(view)
+        self._view, self._table, earlier = view, table, label_columns(view.contents)
         self._join = join = TableJoin(view, table, parse_on(on), earlier, fold, overwrite)
         names = [_checked(view, name, earlier) for name in join.added]
         self.columns = pa.RecordBatch.from_arrays([_typed(table.values(name)) for name in join.added], names)
@@ -70,7 +70,7 @@ def with_table(view: View, labels: TableLabels) -> View:
 
 def with_arrays(view: View, arrays: Mapping[str, Any]) -> View:
     """Each has a value for each of the view's rows."""
-    earlier = label_columns(view)
+    earlier = label_columns(view.contents)
     columns = {_checked(view, name, earlier): _array(name, values) for name, values in arrays.items()}
     for name, column in columns.items():
         if len(column) != len(view):
@@ -80,11 +80,6 @@ def with_arrays(view: View, arrays: Mapping[str, Any]) -> View:
     batch = pa.RecordBatch.from_pydict(columns)
     batches = [batch.take(pa.array(rows, mask=rows < 0)) for rows in row_numbers(view)]
     return view.over(WithLabels(view.contents, LabelsInMemory(batches)))
-
-
-def label_columns(view: View) -> list[str]:
-    """Those that were added after extraction, and so may be replaced."""
-    return [name for source in unwrapped(view.contents)[1] for name in source.columns]
 
 
 def _checked(view: View, name: str, earlier: Sequence[str]) -> str:

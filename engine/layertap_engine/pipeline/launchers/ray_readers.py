@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from layertap_engine.corpus.corpus import Corpus
-from layertap_engine.corpus.stretches import Stretch, in_memory, size_of_stretch
+from layertap_engine.corpus.stretches import Stretch, in_memory, known_size, size_of_stretch
 from layertap_engine.pipeline import scan
 from layertap_engine.pipeline.scanner import Event, Scanner
 from layertap_engine.system.errors import LayertapError, first_line
@@ -18,7 +18,7 @@ _scanners: dict[Any, Scanner] = {}
 
 @contextmanager
 def ray_readers(ray: Any, cores: int, scanner: Scanner, corpus: Corpus) -> Iterator[scan.Readers]:
-    is_large = sum(size_of_stretch([one]) or 0 for one in corpus.members) >= scan.WORTH_PROCESSES
+    is_large = known_size(corpus.members) >= scan.WORTH_PROCESSES
     task, shared = ray.remote(_scan), [ray.put(scanner)] if is_large else []
 
     def send(stretch: Stretch) -> Iterable[Event]:

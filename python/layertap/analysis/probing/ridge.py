@@ -42,13 +42,12 @@ Predict = Callable[[ProbeInputs, slice], Doubles]
 
 def _of_vectors(train: Vectors, values: Doubles, tick: Callable[[float], None]) -> tuple[Doubles, Predict]:
     """One pass gives the covariances, and one eigendecomposition then solves for every penalty."""
-    own, cross, mean, centred = Covariance(), np.zeros(train.width), np.zeros(train.width), values - values.mean()
+    own, cross, centred = Covariance(), np.zeros(train.width), values - values.mean()
     for block in blocks(len(train), train.width):
         own.add(features := train.read(block))
         cross += centred[block] @ features / len(train)
-        mean += features.sum(axis=0, dtype=np.float64) / len(train)
         tick(0)
-    variances, axes = np.linalg.eigh(own.matrix())
+    mean, (variances, axes) = own.mean(), np.linalg.eigh(own.matrix())
     weights = axes @ ((axes.T @ cross)[:, None] / (np.maximum(variances, 0)[:, None] + _PENALTIES))
 
     def predict(inputs: ProbeInputs, chosen: slice) -> Doubles:
