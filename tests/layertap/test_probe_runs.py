@@ -147,3 +147,16 @@ def test_a_search_goes_on_after_an_interruption(splits, monkeypatch, tmp_path):
         layertap.probe(**options)
     assert layertap.probe(**options) == whole
     assert (ran, list((tmp_path / "trials").iterdir())) == ([0, 1, 2, 2], [])
+
+
+def test_commas_between_thousands_are_not_taken_for_decimals(sentences):
+    options = {"target": "count", "layers": 1, "task": "regress", "quiet": True}
+    with pytest.raises(layertap.InputError, match="'1,234'.*without thousands separators"):
+        layertap.probe(sentences.with_labels(count=["1,234", "987", "12,000"] * 140), **options)
+    commas, points = (sentences.with_labels(count=[f"1{mark}234", "987", f"0{mark}5"] * 140) for mark in ",.")
+    assert layertap.probe(commas, **options).layers == layertap.probe(points, **options).layers
+
+
+def test_two_targets_of_one_name_are_not_averaged(splits, tmp_path):
+    layertap.probe(target=["upos", "deprel"], name=["upos=x", "deprel=x"], layers=1, plot=tmp_path / "a.svg", **splits)
+    assert (tmp_path / "a.svg").read_text().count("x: Accuracy") == 2

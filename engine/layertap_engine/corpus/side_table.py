@@ -72,10 +72,10 @@ class SideTable:
         if _all_match(cells, _WHOLE):
             return cells.cast(pa.int64())
         for mark in ".,":
-            grouped = rf"-?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
-            is_ambiguous = _all_match(cells, f"{grouped}|{_WHOLE}") and not (mark == "." and _all_match(cells, grouped))
+            is_grouped = _all_match(cells, _grouped(mark))
+            is_ambiguous = may_be_thousands(cells, mark) and not (mark == "." and is_grouped)
             if not is_ambiguous and _all_match(cells, _DECIMAL.replace(r"\.", f"[{mark}]")):
-                if _all_match(cells, grouped):
+                if is_grouped:
                     log.warning("%s: the points in %s are read as decimal points, not as thousands.", self.name, name)
                 return pc.replace_substring(cells, mark, ".").cast(pa.float64())
         numeric = pc.match_substring_regex(cells, r"^-?(0[.,]|[1-9]|0$)[\d.,\s\x{a0}\x{202f}']*$")
@@ -89,6 +89,15 @@ class SideTable:
                 *(self.place(odd), column[odd].as_py()[:40], name),
             )
         return column
+
+
+def may_be_thousands(cells: pa.Array, mark: str) -> bool:
+    """Whether all of these texts could be whole numbers, with `mark` between their thousands."""
+    return _all_match(cells, f"{_grouped(mark)}|{_WHOLE}")
+
+
+def _grouped(mark: str) -> str:
+    return rf"-?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
 
 
 def _all_match(cells: pa.Array, pattern: str) -> bool:

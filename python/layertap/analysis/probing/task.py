@@ -14,6 +14,7 @@ from layertap.analysis.splits import MAX_CLASSES, Split
 from layertap.features.features import class_numbers
 from layertap.views.compatibility import record_texts
 from layertap.views.view import View
+from layertap_engine.corpus.side_table import may_be_thousands
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Doubles, Ints
@@ -24,6 +25,7 @@ from .inputs import UNKNOWN, Words
 Labels = NDArray[Any]
 """Classes by their numbers, or measurements."""
 _MANY_NUMBERS = 20
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 
 
 class Task:
@@ -116,8 +118,8 @@ class RegressionTask(Task):
             if not np.isfinite(values).all():
                 stray = _labels(split)[int(np.isfinite(values).argmin())].as_py()
                 raise InputError(
-                    f"In {split.view.name}, {target} holds {stray!r:.40}, which is no finite number. "
-                    "Leave it out with --exclude, or give --task classify."
+                    f"In {split.view.name}, {target} holds {stray!r:.40}, which is not plainly a finite number. "
+                    "Write it without thousands separators, leave it out with --exclude, or give --task classify."
                 )
         self._require_variety(self.labels[0][0])
 
@@ -147,10 +149,12 @@ def _labels(split: Split) -> pa.Array:
 
 
 def _numbers(split: Split) -> Doubles:
-    """NaN for what is none. A decimal comma counts."""
+    """NaN for what is none. A decimal comma counts, unless all the commas may lie between thousands."""
     if pa.types.is_floating((labels := _labels(split)).type) or pa.types.is_integer(labels.type):
         return np.asarray(labels, np.float64)
     coded = pc.utf8_trim_whitespace(labels.cast(pa.large_string())).dictionary_encode()
     texts = pc.replace_substring(coded.dictionary, ",", ".")
-    is_number = pc.match_substring_regex(texts, r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$")
+    is_number = pc.match_substring_regex(texts, _NUMBER)
+    if may_be_thousands(coded.dictionary.filter(is_number), ","):
+        is_number = pc.match_substring_regex(coded.dictionary, _NUMBER)
     return np.asarray(np.asarray(pc.if_else(is_number, texts, "nan").cast(pa.float64()))[np.asarray(coded.indices)])

@@ -42,11 +42,12 @@ def probe_sheet(result: Probe | Regression | Probes) -> Sheet:
     runs: list[Probe | Regression] = [*result.probes, *result.regressions] if isinstance(result, Probes) else [result]
     first, by_target = runs[0], dict[str, list[Probe | Regression]]()
     for run in runs:
-        by_target.setdefault(run.names.get(run.target, run.target), []).append(run)
+        by_target.setdefault(run.target, []).append(run)
+    titles = [own[0].names.get(target, target) for target, own in by_target.items()]
     charts, tables, seeds = list[Lines](), list[Table](), len(runs) // len(by_target)
-    for target, own in by_target.items():
+    for title, own in zip(titles, by_target.values(), strict=True):
         for measure in ("h_t_given_r", "accuracy") if isinstance(own[0], Probe) else ("r2", "spearman"):
-            charts.append(chart := _chart(own, measure, f"{target}: " * (len(by_target) > 1)))
+            charts.append(chart := _chart(own, measure, f"{title}: " * (len(by_target) > 1)))
             tables.append(_table(chart, own[0], min if measure == "h_t_given_r" else max))
     subtitle = f"{first.model}, {first.probe if isinstance(first, Probe) else 'ridge'} probe"
     subtitle += f", {first.examples.train:,} training examples" * (len(by_target) == 1)
@@ -54,7 +55,7 @@ def probe_sheet(result: Probe | Regression | Probes) -> Sheet:
         f", {split}: {PurePath(first.stores[split]).name}" for split in ("train", "test") if split in first.stores
     )
     subtitle += f". Bands: {f'one standard deviation over {seeds} seeds' if seeds > 1 else '95% intervals'}"
-    return Sheet(f"Probe for {' and '.join(by_target)}", subtitle, charts, tables)
+    return Sheet(f"Probe for {' and '.join(titles)}", subtitle, charts, tables)
 
 
 def _chart(runs: Sequence[Probe | Regression], measure: str, prefix: str) -> Lines:
