@@ -1,11 +1,19 @@
 """Steps of gradient descent on a softmax classifier's cross-entropy."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
-from .arrays import Floats, Ints
+from .activations import LOG2_E, exp2
+from .arrays import Floats, Ints, Stored
+from .half import as_float32, kernel_view
 from .jit import kernel, reduction
+from .simd import LANES, at_least, load, splat, store
 
-MOMENTUM, EPSILON = 0.9, 1e-8
+_EPSILON = 1e-8
+_ROWS = 3 * LANES
+"""So many examples stay in the cache, from their logits to their slopes."""
 
 
 @kernel
@@ -20,58 +28,91 @@ def _softmax(row: Floats) -> None:
         row[k] /= total
 
 
+def softmax_gradient(weights: Floats, values: Stored, labels: Ints, grain: float = 0.02) -> tuple[Floats, Floats]:
+    """For `weights` of (classes, width + 1), with the bias last: their slopes, and each class's squared errors.
+
+    Both are sums over the examples, whose errors are softmax(logits) - onehot(labels). Most errors are tiny. Those
+    under `grain` are saved up by class, and paid out a grain at a time, which is right on average.
+    """
+    if values.shape != (len(labels), weights.shape[1] - 1) or not 0 <= labels.min() <= labels.max() < len(weights):
+        raise ValueError("the weights, the values and the labels do not fit together")
+    slopes, errors = np.zeros_like(weights), np.zeros((len(weights), _ROWS), np.float32)
+    squares, saved = np.zeros((2, len(weights)), np.float32)
+    spare = np.empty((_ROWS, values.shape[1]), np.float32)
+    _gradient(weights, kernel_view(values), labels, np.float32(grain), spare, errors, saved, slopes, squares)
+    return slopes, squares
+
+
 @kernel
-def residuals(logits: Floats, bias: Floats, labels: Ints, total: Floats) -> None:
-    """logits[:] = softmax(logits + bias) - onehot(labels), and total[:] = their sum over the rows."""
-    total[:] = 0
-    for i in range(len(logits)):
-        row = logits[i]
-        for k in range(len(row)):
-            row[k] += bias[k]
-        _softmax(row)
-        row[labels[i]] -= 1
-        for k in range(len(row)):
-            total[k] += row[k]
+def _gradient(
+    weights: Floats,
+    values: NDArray[Any],
+    labels: Ints,
+    grain: np.float32,
+    spare: Floats,
+    errors: Floats,
+    saved: Floats,
+    slopes: Floats,
+    squares: Floats,
+) -> None:
+    for start in range(0, len(values), _ROWS):
+        rows = spare[: len(values) - start]
+        for i in range(len(rows)):
+            source, row = values[start + i], rows[i]
+            for j in range(len(row)):
+                row[j] = as_float32(source[j])
+        _logits(weights, rows, errors)
+        _softmax_columns(errors)
+        for i in range(len(rows)):
+            errors[labels[start + i], i] -= 1
+        for k in range(len(weights)):
+            slope = slopes[k]
+            for i in range(len(rows)):
+                row, error = rows[i], errors[k, i]
+                squares[k] += error * error
+                slope[-1] += error
+                if abs(error) < grain:
+                    saved[k] += error
+                    error = np.copysign(grain, saved[k]) if 2 * abs(saved[k]) > grain else np.float32(0)
+                    saved[k] -= error
+                if error:
+                    for j in range(len(row)):
+                        slope[j] += error * row[j]
 
 
 @reduction
-def adam_step(
-    gradient: Floats,
-    bias_gradient: Floats,
-    weights: Floats,
-    average: Floats,
-    momentum: Floats,
-    power: Floats,
-    spare: Floats,
-    penalty: float,
-    rate: float,
-    forgetting: float,
-    averaging: float,
-) -> None:
-    """Adam, with one second moment for each class, and a running average of the weights.
+def _logits(weights: Floats, rows: Floats, out: Floats) -> None:
+    """out[k, i], for three classes and three rows at a time. At the edges, the last is taken again."""
+    for k in range(0, len(weights), 3):
+        ks = k, min(k + 1, len(weights) - 1), min(k + 2, len(weights) - 1)
+        u, v, w = weights[ks[0]], weights[ks[1]], weights[ks[2]]
+        for i in range(0, len(rows), 3):
+            at = i, min(i + 1, len(rows) - 1), min(i + 2, len(rows) - 1)
+            x, y, z = rows[at[0]], rows[at[1]], rows[at[2]]
+            ux = uy = uz = u[-1]
+            vx = vy = vz = v[-1]
+            wx = wy = wz = w[-1]
+            for j in range(len(x)):
+                ux, uy, uz = ux + u[j] * x[j], uy + u[j] * y[j], uz + u[j] * z[j]
+                vx, vy, vz = vx + v[j] * x[j], vy + v[j] * y[j], vz + v[j] * z[j]
+                wx, wy, wz = wx + w[j] * x[j], wy + w[j] * y[j], wz + w[j] * z[j]
+            out[ks[0], at[0]], out[ks[0], at[1]], out[ks[0], at[2]] = ux, uy, uz
+            out[ks[1], at[0]], out[ks[1], at[1]], out[ks[1], at[2]] = vx, vy, vz
+            out[ks[2], at[0]], out[ks[2], at[1]], out[ks[2], at[2]] = wx, wy, wz
 
-    The loss gains penalty / 2 times the squared weights.
-    `gradient` and `momentum` are (width, classes). `weights` and `average` have the bias as one more row.
-    """
-    width, classes = gradient.shape
-    spare[:] = 0
-    for j in range(width):
-        for k in range(classes):
-            gradient[j, k] += np.float32(penalty) * weights[j, k]
-            spare[k] += gradient[j, k] * gradient[j, k]
-    for k in range(classes):
-        power[k] += forgetting * (spare[k] / width - power[k])
-        spare[k] = rate / (np.sqrt(power[k]) + EPSILON)
-        weights[width, k] -= spare[k] * bias_gradient[k]
-    share = np.float32(averaging)
-    pushes, slopes, values, means = momentum.flat, gradient.flat, weights.flat, average.flat
-    for at in range(momentum.size):
-        pushes[at] += np.float32(1 - MOMENTUM) * (slopes[at] - pushes[at])
-    for j in range(width):
-        for k in range(classes):
-            weights[j, k] -= spare[k] * momentum[j, k]
-    for at in range(weights.size):
-        means[at] += share * (values[at] - means[at])
+
+@kernel
+def _softmax_columns(logits: Floats) -> None:
+    for i in range(0, _ROWS, LANES):
+        peaks, totals = load(logits, (0, i)), splat(0)
+        for k in range(len(logits)):
+            peaks = at_least(peaks, load(logits, (k, i)))
+        for k in range(len(logits)):
+            shares = exp2(at_least(load(logits, (k, i)) - peaks, -30) * LOG2_E)
+            store(logits, (k, i), shares)
+            totals = totals + shares
+        for k in range(len(logits)):
+            store(logits, (k, i), load(logits, (k, i)) / totals)
 
 
 @kernel
@@ -109,6 +150,6 @@ def bag_steps(
         for side in range(sides):
             for at in range(offsets[i * sides + side], offsets[i * sides + side + 1]):
                 power[side, words[at]] += squares
-                step = rate / (np.sqrt(power[side, words[at]]) + EPSILON)
+                step = rate / (np.sqrt(power[side, words[at]]) + _EPSILON)
                 for k in range(len(spare)):
                     table[side, words[at], k] -= step * spare[k]

@@ -67,7 +67,7 @@ def test_a_matrix(treebank, tmp_path):
     (name,) = json.loads(to_json(geometry))["transformed"]
     assert pickle.loads(pickle.dumps(stats)).transform == name
     assert stats.layers[0].anisotropy == pytest.approx(geometry.transformed[name][0].anisotropy, abs=1e-5)
-    assert layertap.probe(store, target="upos", layers=2, transform=0 * matrix).layers[0].settings["steps"] == 0
+    assert abs(layertap.probe(store, target="upos", layers=2, transform=0 * matrix).layers[0].mi_test) < 0.05
     with pytest.raises(layertap.InputError, match=r"U @ U\.T"):
         store.vectors(2, transform=matrix[:, :3])
 

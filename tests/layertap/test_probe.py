@@ -10,10 +10,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import layertap
+from layertap.analysis.probing import batches, inputs
 from layertap.analysis.probing.bits import interval
-from layertap.analysis.probing.linear import LinearProbe, Schedule
-from layertap.analysis.probing.networks import TorchLinear
+from layertap.analysis.probing.classify import Labelled, ProbeTrainer
+from layertap.analysis.probing.networks import torch_gradient
+from layertap.analysis.probing.spectrum import Spectrum
 from layertap.studies.probe.sentences import Trees
+from layertap_kernels.featurize import Recipe
+from layertap_kernels.softmax import softmax_gradient
 from reference import random_lines, random_treebank, save_tiny_bert
 
 
@@ -58,19 +62,60 @@ def test_the_linear_probe_is_as_good_as_a_tuned_logistic_regression(probe, split
     )
     models = (LogisticRegression(C=C, max_iter=1000).fit(X, y) for C in np.logspace(-4, 2, 7))
     best = min(log_loss(y_dev, model.predict_proba(X_dev)) for model in models) / math.log(2)
-    assert probe(target=target, layers=3).layers[0].dev_loss == pytest.approx(best, abs=0.03)
+    assert probe(target=target, layers=3).layers[0].dev_loss < best + 0.003
 
 
-def test_torch_takes_the_same_steps_as_the_kernels():
-    chance, prior = np.random.default_rng(0), np.log(np.float32([0.5, 0.3, 0.2]))
-    X = chance.standard_normal((20, 64, 10), np.float32)
-    learners = LinearProbe(10, prior, Schedule(10, 100)), TorchLinear(10, prior, Schedule(10, 100), "cpu")
-    for learner in learners:
-        for batch in X:
-            learner.step(batch, batch[:, :3].argmax(axis=1))
-    ours, theirs = (learner.snapshot()(X[0]) for learner in learners)
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    assert (ours.argmax(axis=1) == X[0, :, :3].argmax(axis=1)).mean() > 0.6
+def in_memory(X):
+    recipe = Recipe(np.zeros_like(X[:1]), np.ones_like(X[:1]))
+    return inputs.Vectors((inputs.StaticVectors(X, recipe),), np.arange(len(X))[:, None])
+
+
+@pytest.mark.parametrize("weakest", [0.1, 0.001])
+def test_a_label_is_found_where_the_features_barely_vary(weakest):
+    chance = np.random.default_rng(0)
+    causes = chance.normal(size=(7000, 60))
+    y = (3 * causes[:, -4:] + chance.gumbel(size=(7000, 4))).argmax(axis=1)
+    X = causes * np.geomspace(1, weakest, 60) @ np.linalg.qr(chance.normal(size=(60, 60)))[0]
+    X = ((X - X[:5000].mean(axis=0)) / X[:5000].std(axis=0)).astype(np.float32)
+    train, dev = Labelled(in_memory(X[:5000]), y[:5000]), Labelled(in_memory(X[5000:]), y[5000:])
+    trainer = ProbeTrainer(4, None, 0, "cpu", lambda done: None, lambda jobs: [job() for job in jobs])
+    optimum = LogisticRegression(C=1e6).fit(causes[:5000], y[:5000]).predict_proba(causes[5000:])
+    found = trainer.search(train, dev, dev)
+    assert found.converged
+    assert found.curve[-1] < log_loss(y[5000:], optimum) / math.log(2) + 0.002
+
+
+@pytest.mark.parametrize("rows", [12, 400])
+def test_the_spectrum_solves_with_the_covariance(rows):
+    """With few rows, the weaker half of their axes count as one level."""
+    chance = np.random.default_rng(0)
+    X, slopes = chance.standard_normal((rows, 30), np.float32), chance.standard_normal((1, 30), np.float32)
+    variances, axes = np.linalg.eigh(X.T @ X / rows)
+    covariance = axes * np.maximum(variances, variances[-rows // 2 :][0]) @ axes.T
+    solved = Spectrum.of(in_memory(X), chance).solve(slopes, np.float32([2]), np.float32([0.5]))
+    np.testing.assert_allclose(solved[0], np.linalg.solve(2 * covariance + 0.5 * np.eye(30), slopes[0]), atol=1e-4)
+
+
+def test_saving_up_small_errors_changes_the_gradient_little():
+    chance = np.random.default_rng(0)
+    weights, values = chance.standard_normal((40, 11), np.float32), 1 + chance.standard_normal((5000, 10), np.float32)
+    given = weights / 5, values, chance.integers(40, size=5000)
+    rough, exact = softmax_gradient(*given)[0], softmax_gradient(*given, grain=0)[0]
+    assert 0 < np.linalg.norm(rough - exact) < 0.01 * np.linalg.norm(exact)
+
+
+def test_torch_gives_the_same_gradient():
+    chance = np.random.default_rng(0)
+    given = *(chance.standard_normal(shape, np.float32) for shape in [(3, 11), (64, 10)]), chance.integers(3, size=64)
+    for ours, theirs in zip(softmax_gradient(*given, grain=0), torch_gradient("cpu", *given), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["upos", "deprel"])
+def test_layers_in_memory_give_as_good_a_probe_as_the_store(probe, monkeypatch, target):
+    held = probe(target=target).layers[0]
+    monkeypatch.setattr(batches, "_HELD_BYTES", 0)
+    assert probe(target=target).layers[0].dev_loss == pytest.approx(held.dev_loss, abs=0.005)
 
 
 @pytest.mark.parametrize("options", [{}, {"probe": "mlp", "trials": 3, "target": "xpos"}])

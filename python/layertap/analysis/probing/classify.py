@@ -5,21 +5,24 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
-from layertap.features.gather import blocks, shuffled_windows
+from layertap.features.gather import WINDOW_BYTES, blocks
 from layertap_kernels.arrays import Bools, Doubles, Ints
 from .architecture import Architecture, architectures
+from .batches import repeated, reshuffled
 from .descent import Trained, descend
 from .inputs import ProbeInputs, Vectors, Words
 from .journal import Journal
-from .linear import LinearProbe, Predictor, Schedule, WordLinear
+from .linear import LinearProbe, Predictor, WordLinear
+from .spectrum import Spectrum
 
 _FAIR_TRIAL = 40_000
 """A trial is not given up before it has seen this many examples."""
 _WIDEST_WAVE = 32
+_LINEAR_BATCH = 2048
 
 
 class Learner(Protocol):
@@ -107,7 +110,7 @@ class ProbeTrainer:
         those in earlier waves. So nothing depends on which trial finishes first.
         """
         shapes = [None] if self.trials is None else list(islice(architectures(self.seed), self.trials))
-        size, curves, best = self._batch_size(len(train.labels)), list[list[float]](), list[Trial]()
+        size, curves, best = self._batch_size(train.inputs), list[list[float]](), list[Trial]()
 
         def hopeless(steps: int, curve: list[float]) -> bool:
             rivals = [other[: len(curve)][-1] for other in curves]
@@ -131,51 +134,58 @@ class ProbeTrainer:
     def fit(self, train: Labelled, dev: Labelled, shape: Architecture | None) -> Classifier:
         return self._train(train, dev, shape, lambda steps, curve: False).model
 
-    def _batch_size(self, examples: int) -> int:
-        return 128 if examples < 50_000 else 256 if self.trials is None else 512
+    def _batch_size(self, inputs: ProbeInputs) -> int:
+        if self.trials is None and isinstance(inputs, Vectors):
+            most = min(_LINEAR_BATCH, WINDOW_BYTES // (4 * inputs.width))
+            return math.ceil(len(inputs) / math.ceil(len(inputs) / most))
+        return 128 if len(inputs) < 50_000 else 256 if self.trials is None else 512
 
     def _train(
         self, train: Labelled, dev: Labelled, shape: Architecture | None, hopeless: Callable[[int, list[float]], bool]
     ) -> Trained[Classifier]:
         seen, labels, counts = np.unique(train.labels, return_inverse=True, return_counts=True)
-        size, chance = self._batch_size(len(labels)), np.random.default_rng(self.seed)
-        epoch = math.ceil(len(labels) / size)
-        schedule = (
-            Schedule(train.inputs.width, len(labels)) if shape is None and isinstance(train.inputs, Vectors) else None
-        )
-        learner = self._learner(train.inputs, counts, shape, schedule, epoch)
+        size, chance = self._batch_size(train.inputs), np.random.default_rng(self.seed)
+        learner = self._learner(inputs := train.inputs, counts, shape, size, chance)
+        is_linear = shape is None and isinstance(inputs, Vectors)
+        batches = repeated(cast(Vectors, inputs), size, self.seed) if is_linear else reshuffled(inputs, size, chance)
 
         def steps() -> Iterator[None]:
-            while True:
-                for window in shuffled_windows(len(labels), train.inputs.width, size, chance):
-                    inputs, truth = train.inputs.read(window, chance), labels[window]
-                    for start in range(0, len(window), size):
-                        learner.step(inputs[start : start + size], truth[start : start + size])
-                        self.tick(0)
-                        yield
-                    del inputs
+            for batch, chosen in batches:
+                learner.step(batch, labels[chosen])
+                del batch  # or its window would outlive the reading of the next
+                self.tick(0)
+                yield
 
-        return descend(
+        def classifier(predict: Predictor) -> Classifier:
+            return Classifier(predict, seen, self.classes, len(labels))
+
+        run = partial(
+            descend,
             steps(),
-            lambda: Classifier(learner.snapshot(), seen, self.classes, len(labels)),
-            lambda classifier: float(classifier.score(dev).bits.mean()),
-            epoch=epoch,
+            learner.snapshot,
+            lambda predict: float(classifier(predict).score(dev).bits.mean()),
+            epoch=math.ceil(len(labels) / size),
             dev_batches=math.ceil(len(dev.labels) / size),
-            most_steps=10_000 if shape is None else 2000,  # a linear probe's steps cost little
             hopeless=hopeless,
-            relax=lambda: bool(schedule and schedule.relax()),
         )
+        if isinstance(learner, LinearProbe):
+            best = learner.in_stages(run)
+        else:
+            best = run(most_steps=10_000 if shape is None else 2000)  # a step on one-hot words costs little
+        return Trained(classifier(best.model), best.dev_loss, best.steps, best.curve, best.converged)
 
     def _learner(
-        self, inputs: ProbeInputs, counts: Ints, shape: Architecture | None, schedule: Schedule | None, epoch: int
+        self, inputs: ProbeInputs, counts: Ints, shape: Architecture | None, size: int, chance: np.random.Generator
     ) -> Learner:
         log_prior = np.log(counts / counts.sum()).astype(np.float32)
-        if shape is None and isinstance(inputs, Words):
-            return WordLinear(inputs, log_prior)
-        if schedule and self.device == "cpu":
-            return LinearProbe(inputs.width, log_prior, schedule)
-        from .networks import Mlp, TorchLinear
+        if shape:
+            from .networks import Mlp
 
-        if schedule:
-            return TorchLinear(inputs.width, log_prior, schedule, self.device)
-        return Mlp(inputs, log_prior, shape or Architecture(), epoch, self.seed, self.device)
+            return Mlp(inputs, log_prior, shape, math.ceil(len(inputs) / size), self.seed, self.device)
+        if isinstance(inputs, Words):
+            return WordLinear(inputs, log_prior)
+        if self.device == "cpu":
+            return LinearProbe(Spectrum.of(inputs, chance), counts, size)
+        from .networks import torch_gradient
+
+        return LinearProbe(Spectrum.of(inputs, chance), counts, size, partial(torch_gradient, self.device))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 GROWTH = 1.25
@@ -25,6 +25,10 @@ class Trained(Generic[Model]):
     converged: bool
     """Whether it had stopped gaining."""
 
+    def then(self, more: "Trained[Model]") -> "Trained[Model]":
+        """`more` went on from this model."""
+        return replace(more, steps=self.steps + more.steps, curve=self.curve + more.curve[1:])
+
 
 def descend(
     steps: Iterator[object],
@@ -35,29 +39,29 @@ def descend(
     dev_batches: int,
     most_steps: int = 2000,
     hopeless: Callable[[int, list[float]], bool] = lambda taken, curve: False,
-    relax: Callable[[], bool] = lambda: False,
+    stride: int = 1,
+    least_gain: Callable[[float], float] = lambda loss: LEAST_GAIN,
 ) -> Trained[Model]:
-    """Advancing `steps` takes one. Stops once `PATIENCE` looks together have gained less than `LEAST_GAIN` each.
+    """Advancing `steps` takes one. Stops once `PATIENCE` looks together have gained less than `least_gain` each.
 
     It also stops, gaining or not, once it has passed both `MOST_EPOCHS` and `most_steps`.
-    But first `relax` may loosen the training, and ask for more.
+    Looks are a multiple of `stride` steps apart.
     The untrained model counts too: where there is nothing to learn, it wins.
     """
     best = snapshot()
-    curve, best_steps, taken, relaxed_at = [dev_loss(best)], 0, 0, 0
+    curve, best_steps, taken = [dev_loss(best)], 0, 0
     spacing = min(epoch, 2 * dev_batches)  # so that looking costs less than learning
     while True:
-        for _ in range(more := max(spacing, math.ceil(taken * (GROWTH - 1)))):
+        for _ in range(more := stride * max(1, round(max(spacing, math.ceil(taken * (GROWTH - 1))) / stride))):
             next(steps)
         taken += more
         if (loss := dev_loss(model := snapshot())) < curve[-1]:
             best, best_steps = model, taken
         curve.append(min(curve[-1], loss))
-        looks = min(PATIENCE, len(curve) - 1 - relaxed_at)
-        stalled = (looks == PATIENCE or relaxed_at) and curve[-1 - looks] - curve[-1] < looks * LEAST_GAIN
-        if (stalled := stalled and taken >= LEAST_STEPS) and relax():
-            relaxed_at, most_steps = len(curve) - 1, taken + most_steps
-        elif stalled or taken >= max(MOST_EPOCHS * epoch, most_steps) or hopeless(taken, curve):
+        stalled = (
+            taken >= LEAST_STEPS and curve[PATIENCE:] and curve[-1 - PATIENCE] - curve[-1] < PATIENCE * least_gain(loss)
+        )
+        if stalled or taken >= max(MOST_EPOCHS * epoch, most_steps) or hopeless(taken, curve):
             return Trained(best, curve[-1], best_steps, curve, bool(stalled))
 
 

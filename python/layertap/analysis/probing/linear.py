@@ -2,61 +2,112 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.softmax import adam_step, bag_logits, bag_steps, residuals
-from .descent import averaging
+from layertap_kernels.arrays import Floats, Ints, Stored
+from layertap_kernels.softmax import bag_logits, bag_steps, softmax_gradient
+from .descent import Trained
 from .inputs import Bags, Words
+from .spectrum import Spectrum
 
 Predictor = Callable[[Any], Floats]
 """From a batch of inputs to its logits."""
+Gradient = Callable[[Floats, Stored, Ints], tuple[Floats, Floats]]
+"""As `softmax_gradient`."""
 
 _WORD_RATE = 1.5
 _FREEDOM = 8
 """scikit-learn's C, times the width."""
-_COOLING = 500
+_MOMENTUM = 0.8
+_LONGEST_STRIDE = 500
+_REACH, _COOLING = 0.6, 30
+"""How far a step may move the logits at first, and after how many steps that has halved."""
+_DAMPING, _DAMPED_EPOCHS = 4, 10
+"""The variance that is added to every axis at first, and after how many epochs that has halved."""
 
 
-class Schedule:
-    """First an L2 penalty that suits most of BERT's tasks, and once that gains no more, none."""
+class _Stage(NamedTuple):
+    penalised: bool
+    damped: bool
 
-    def __init__(self, width: int, examples: int) -> None:
-        self._rate, self._penalty, self._steps = 0.06 / math.sqrt(width), width / (_FREEDOM * examples), 0
 
-    def advance(self, batch: int) -> tuple[float, float, float, float]:
-        """A step's penalty, its learning rate, and its weights in the second moment and in the average."""
-        self._steps += 1
-        # The rate cools to settle on the penalised optimum. Without a penalty the weights have far to grow.
-        rate = self._rate * (_COOLING / (_COOLING + self._steps) if self._penalty else 2)
-        return self._penalty * batch, rate, max(0.01, 1 / self._steps), averaging(self._steps)
+_STAGES = _Stage(True, True), _Stage(False, True), _Stage(False, False)
+"""The penalty suits most of BERT's tasks. But some can be learnt by heart, and some lie where features barely vary."""
 
-    def relax(self) -> bool:
-        """Whether there was a penalty to drop."""
-        penalised, self._penalty = self._penalty > 0, 0.0
-        return penalised
+
+@dataclass(frozen=True, eq=False)
+class Logits:
+    weights: Floats
+    """(classes, width + 1), with the bias last."""
+
+    def __call__(self, values: Floats) -> Floats:
+        return np.asarray(values @ self.weights[:, :-1].T + self.weights[:, -1])
 
 
 class LinearProbe:
-    """Softmax regression, which starts from the labels' frequencies."""
+    """Softmax regression by natural gradient descent, which starts from the labels' frequencies.
 
-    def __init__(self, width: int, log_prior: Floats, schedule: Schedule) -> None:
-        self._weights = np.vstack([np.zeros((width, len(log_prior)), np.float32), log_prior])
-        self._average, self._momentum = self._weights.copy(), np.zeros_like(self._weights[:-1])
-        self._power, self._total, self._spare = np.zeros((3, len(log_prior)), np.float32)
-        self._schedule = schedule
+    A class's Hessian is taken to be the features' covariance, times the class's mean squared error.
+    """
 
-    def step(self, values: Floats, labels: Ints) -> None:
-        errors = values @ self._weights[:-1]
-        residuals(errors, self._weights[-1], labels, self._total)
-        state = self._weights, self._average, self._momentum, self._power, self._spare
-        adam_step(values.T @ errors, self._total, *state, *self._schedule.advance(len(values)))
+    def __init__(self, spectrum: Spectrum, counts: Ints, batch: int, gradient: Gradient = softmax_gradient) -> None:
+        self._spectrum, self._batch, self._gradient = spectrum, batch, gradient
+        self._examples, self._epochs, width = int(counts.sum()), 0.0, spectrum.axes.shape[1]
+        shares = (counts / self._examples).astype(np.float32)
+        self._penalty, self._errors = width / (_FREEDOM * self._examples), shares * (1 - shares)
+        self._begin(_STAGES[0], Logits(np.column_stack([np.zeros((len(counts), width), np.float32), np.log(shares)])))
 
-    def snapshot(self) -> Predictor:
-        weights = self._average.copy()
-        return lambda values: values @ weights[:-1] + weights[-1]
+    def in_stages(self, descend: Callable[..., Trained[Any]]) -> Trained[Any]:
+        """Each stage goes on from the best weights so far. `descend` takes steps until they gain no more.
+
+        The first looks at whole epochs, in one order, over which the noise of the batches cancels.
+        """
+        epoch, descend = math.ceil(self._examples / self._batch), partial(descend, least_gain=_least_gain)
+        trained = descend(stride=min(epoch, _LONGEST_STRIDE))
+        for stage in _STAGES[1:]:
+            self._begin(stage, trained.model)
+            trained = trained.then(descend())
+        return trained
+
+    def _begin(self, stage: _Stage, start: Logits) -> None:
+        self._stage, self._steps = stage, _COOLING if self._epochs else 0
+        self._weights, self._average, self._momentum = start.weights.copy(), start.weights.copy(), 0 * start.weights
+        self._averaged = 0
+
+    def step(self, values: Stored, labels: Ints) -> None:
+        self._steps += 1
+        self._epochs += len(values) / self._examples
+        slopes, errors = self._gradient(self._weights, values, labels)
+        slopes /= self._batch
+        slopes[:, :-1] += self._stage.penalised * self._penalty * self._weights[:, :-1]
+        self._errors += max(0.02, 2 / (self._steps + 3)) * (errors / len(values) - self._errors)
+        move = self._preconditioned(slopes)
+        length = math.sqrt(max(1e-12, float(np.vdot(move, slopes))))
+        rate = min(1, _REACH / (1 + self._steps / _COOLING) / length)
+        self._momentum += (1 - _MOMENTUM) * (rate * move - self._momentum)
+        self._weights -= self._momentum
+        self._averaged += 1
+        self._average += (self._weights - self._average) / self._averaged
+
+    def _preconditioned(self, slopes: Floats) -> Floats:
+        """Along weak axes a batch's slope is mostly noise, so at first they are damped."""
+        scales, damping = self._errors + 1 / self._examples, _DAMPING / (1 + (self._epochs / _DAMPED_EPOCHS) ** 2)
+        shifts = self._stage.damped * (damping * scales + self._penalty)
+        bias = slopes[:, -1] / (scales + 20 / self._examples)
+        return np.column_stack([self._spectrum.solve(slopes[:, :-1], scales, shifts), bias])
+
+    def snapshot(self) -> Logits:
+        """The mean of the weights since the last snapshot."""
+        self._averaged = 0
+        return Logits(self._average.copy())
+
+
+def _least_gain(loss: float) -> float:
+    return max(0.0007, 0.001 * loss)
 
 
 class WordLinear:

@@ -1,4 +1,4 @@
-"""Probes on torch: MLPs anywhere, and the linear probe on a GPU. Importing this needs torch."""
+"""Probes on torch: MLPs anywhere, and the linear probe's products on a GPU. Importing this needs torch."""
 
 import copy
 from itertools import pairwise
@@ -8,39 +8,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.softmax import EPSILON, MOMENTUM
+from layertap_kernels.arrays import Floats, Ints, Stored
 from .architecture import Architecture
 from .descent import averaging
 from .inputs import Bags, ProbeInputs, Words
-from .linear import Predictor, Schedule
+from .linear import Predictor
 
 _WORD_RATE_FACTOR = 10  # a word's embedding moves only in the steps that see it
 
 
-class TorchLinear:
-    """Takes the same steps as `LinearProbe`."""
-
-    def __init__(self, width: int, log_prior: Floats, schedule: Schedule, device: str) -> None:
-        self._weights = torch.zeros(width + 1, len(log_prior), device=device)
-        self._weights[-1] = torch.tensor(log_prior)
-        self._average, self._momentum = self._weights.clone(), torch.zeros_like(self._weights[:-1])
-        self._power, self._schedule, self._device = torch.zeros_like(self._weights[0]), schedule, device
-
-    def step(self, values: Floats, labels: Ints) -> None:
-        penalty, rate, forgetting, share = self._schedule.advance(len(values))
-        x, y = torch.from_numpy(values).to(self._device), torch.from_numpy(labels).to(self._device)
-        errors = torch.addmm(self._weights[-1], x, self._weights[:-1]).softmax(dim=1)
-        errors[torch.arange(len(y), device=self._device), y] -= 1
-        gradient = x.T @ errors + penalty * self._weights[:-1]
-        self._power.lerp_(gradient.square().mean(dim=0), forgetting)
-        self._momentum.lerp_(gradient, 1 - MOMENTUM)
-        self._weights -= rate / (self._power.sqrt() + EPSILON) * torch.vstack([self._momentum, errors.sum(dim=0)])
-        self._average.lerp_(self._weights, share)
-
-    def snapshot(self) -> Predictor:
-        weights = self._average.clone()
-        return lambda values: (torch.from_numpy(values).to(self._device) @ weights[:-1] + weights[-1]).cpu().numpy()
+def torch_gradient(device: str, weights: Floats, values: Stored, labels: Ints) -> tuple[Floats, Floats]:
+    """As `softmax_gradient`."""
+    w, x, y = (torch.from_numpy(array).to(device) for array in (weights, values, labels))
+    errors = torch.addmm(w[:, -1], x := x.float(), w[:, :-1].T).softmax(dim=1)
+    errors[torch.arange(len(y), device=device), y] -= 1
+    slopes = torch.column_stack([errors.T @ x, errors.sum(dim=0)])
+    return slopes.cpu().numpy(), errors.square().sum(dim=0).cpu().numpy()
 
 
 class Mlp:
