@@ -63,6 +63,7 @@ from .studies.senses.results import (
     Group as Group,
     LayerSenses as LayerSenses,
     Occurrence as Occurrence,
+    OneCluster as OneCluster,
     Sense as Sense,
     Senses as Senses,
 )

@@ -3,12 +3,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from scipy.spatial.distance import cdist, jensenshannon
 from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 import layertap
-from layertap.studies.senses.clusters import cluster, silhouette
+from layertap.studies.senses.agreement import agreement
+from layertap.studies.senses.clusters import by_kmeans, by_linkage
 from layertap.studies.senses.maps import plane_of
+from layertap.studies.senses.silhouette import silhouette
+from layertap.studies.senses.substitutes import Substitutes
+from layertap.views.contexts import Context
+from layertap_engine.models.loading.load import load_model
 from layertap_kernels.cosines import unit_rows
 from reference import random_lines, save_tiny_bert
 
@@ -35,9 +41,67 @@ def dated(bert, tmp_path_factory):
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_planted_clusters_are_counted_and_found(count):
     units, labels = blobs(count)
-    found = cluster(units, None, seed=0)
-    assert len(found.centres) == count
-    assert adjusted_rand_score(found.assign(units)[0], labels) == 1
+    for found in (by_kmeans(units, None, seed=0), by_linkage(units, None), by_linkage(units, count)):
+        assert len(found.centres) == count
+        assert adjusted_rand_score(found.labels, labels) == 1
+        assert (found.cosines(units).argmax(axis=1) == found.labels).all()
+
+
+def test_linkage_finds_a_rare_sense_beside_strays_and_a_rogue_dimension():
+    chance, labels = np.random.default_rng(0), np.repeat([0, 1], [285, 15])
+    vectors = chance.normal(size=(2, 200))[labels] + chance.normal(size=(300, 200))
+    vectors[:2] = chance.normal(size=(2, 200))
+    vectors[:, 0] = chance.choice([-30, 30], 300)
+    units = unit_rows(vectors)
+    assert adjusted_rand_score(by_linkage(units, None).labels[2:], labels[2:]) == 1
+    assert adjusted_rand_score(by_kmeans(units, None, 0).labels, labels) < 0.5
+
+
+def test_b_cubed_is_the_mean_over_occurrences():
+    clusters, truth = np.random.default_rng(0).integers(3, size=(2, 50))
+    together, alike = clusters[:, None] == clusters, truth[:, None] == truth
+    precision, recall = (((together & alike).sum(axis=1) / one.sum(axis=1)).mean() for one in (together, alike))
+    found = agreement(np.append(clusters, 0), np.append(truth, -1))
+    assert found == pytest.approx((adjusted_rand_score(clusters, truth), 2 / (1 / precision + 1 / recall)))
+
+
+@pytest.mark.parametrize("word", ["mouse", "otters"])
+def test_substitutes_are_the_logits_of_transformers(tmp_path, word):
+    """A word of two tokens has only its masked run."""
+    model = load_model(folder := save_tiny_bert(tmp_path, head=True))
+    found = Substitutes.of(model, model.head, [Context(0, 0, "the cat ", word, " ran")], 1)
+    module, tokenizer = (
+        one.from_pretrained(folder) for one in (transformers.BertForMaskedLM, transformers.AutoTokenizer)
+    )
+    texts = ["the cat [MASK] ran", f"the cat {'mouse' if word == 'mouse' else '[MASK]'} ran"]
+    logits = module(**tokenizer(texts, return_tensors="pt")).logits[:, 3] - module.cls.predictions.decoder.bias
+    logits = logits.sum(dim=0).detach().numpy()
+    floor = np.sort(logits)[-100:][0]
+    expected = np.minimum(logits[logits >= floor] - floor, 2)
+    np.testing.assert_allclose(found.weights[0], expected / np.linalg.norm(expected), atol=3e-3)
+
+
+def test_substitutes_part_and_name_the_senses(pretrained, cli, tmp_path):
+    rows = [{"text": line, "sense": number // 20} for number, line in enumerate(MICE)]
+    options = {"model": pretrained("distilbert/distilbert-base-uncased"), "words": "mouse", "layers": "3,6"}
+    store = layertap.extract(rows, tmp_path / "a", **options, quiet=True)
+    result = layertap.senses(store, word="mouse", target="sense", quiet=True)
+    assert [one.method for one in result.layers] == ["linkage", "substitutes"]
+    assert result.layers[1].adjusted_rand > 0.8
+    assert (result.one_cluster.adjusted_rand, result.one_cluster.b_cubed) == pytest.approx((0, 2 / 3))
+    names = {max(sense.labels, key=sense.labels.get): set(sense.substitutes) for sense in result.layers[1].senses}
+    assert names["0"] & {"rat", "rats", "squirrel", "rabbit"}
+    assert names["1"] & {"keyboard", "button", "pointer", "computer"}
+    assert ", like " in cli("senses", store.path, "--word", "mouse", "--layers", 3).out
+
+
+def test_without_its_model_a_store_is_clustered_by_linkage(tmp_path, caplog):
+    model = save_tiny_bert(tmp_path / "model", head=True)
+    store = layertap.extract(random_lines(30), tmp_path / "a", model=model, layers=-1, quiet=True)
+    before, moved = layertap.senses(store, word="mouse", quiet=True), model.rename(tmp_path / "moved")
+    assert layertap.senses(store, word="mouse", model=moved, quiet=True) == before
+    methods = [one.layers[0].method for one in (before, layertap.senses(store, word="mouse", quiet=True))]
+    assert (methods, "give its folder with --model" in caplog.text) == (["substitutes", "linkage"], True)
 
 
 def test_the_silhouette_equals_scikit_learns():
@@ -134,6 +198,7 @@ def test_corpus_text_cannot_drive_the_terminal_or_the_plot(bert, cli, tmp_path):
     [
         ([], "Name a word"),
         (["--word", "mousse"], "Did you mean Mouse"),
+        (["--word", "mouse", "--method", "substitutes"], "need a masked model with its head"),
         (["--word", "mouse", "--test", "."], "--target"),
         (["--word", "mouse", "--by", "decade"], "Choose a --by from"),
         (["--word", "mouse", "--by", "segment"], "1 value of segment"),

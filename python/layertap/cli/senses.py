@@ -25,7 +25,7 @@ def senses(as_json: bool, **options: Any) -> None:
     layertap senses corpus.store --word mouse --by year --sentence "Click the mouse."
     layertap senses train.store --target sense --test test.store --layers 9-12 --combine sum
 
-    Every layer gets its figures, and the highest of --layers its sentences. A silhouette under 0.2 means one sense.
+    Every layer gets its figures, and the highest of --layers its sentences.
     """
     (show_json if as_json else _show)(layertap.senses(**options))
 
@@ -35,6 +35,8 @@ def _show(result: "layertap.Senses") -> None:
     click.echo(f"{result.occurrences:,} occurrences of {what}, {transform_name(result.transform)}")
     if result.tested:
         click.echo(f"{result.tested:,} tested, where the commonest sense has accuracy {decimal(result.majority, 4)}")
+    if one := result.one_cluster:
+        click.echo(f"One cluster would have adjusted Rand {decimal(one.adjusted_rand)}, B-cubed {decimal(one.b_cubed)}")
     rows = list(map(_figures, result.layers))
     click.echo()
     table([list(rows[0]), *(list(row.values()) for row in rows)], ">" * len(rows[0]))
@@ -43,8 +45,9 @@ def _show(result: "layertap.Senses") -> None:
     last = result.layers[-1]
     for number, sense in enumerate(last.senses):
         labels = ", ".join(f"{printable(name)} {count:,}" for name, count in list(sense.labels.items())[:5])
+        like = f", like {printable(', '.join(sense.substitutes))}" * bool(sense.substitutes)
         _quote(
-            f"Layer {place_name(last)}, sense {number}: {sense.count:,} occurrences{labels and f' ({labels})'}",
+            f"Layer {place_name(last)}, sense {number}{like}: {sense.count:,} occurrences{labels and f' ({labels})'}",
             sense.typical,
         )
     _quote("Outliers", last.outliers)
@@ -56,9 +59,14 @@ def _show(result: "layertap.Senses") -> None:
 def _figures(layer: "layertap.LayerSenses") -> dict[str, str]:
     cells = {"layer": place_name(layer)}
     if layer.senses:
-        cells |= {"senses": str(len(layer.senses)), "silhouette": decimal(layer.silhouette)}
+        cells |= {
+            "method": str(layer.method),
+            "senses": str(len(layer.senses)),
+            "silhouette": decimal(layer.silhouette),
+        }
     if layer.adjusted_rand is not None:
         cells["adjusted Rand"] = decimal(layer.adjusted_rand)
+        cells["B-cubed"] = decimal(layer.b_cubed)
     if layer.accuracy is not None:
         cells["accuracy"] = decimal(layer.accuracy, 4)
     if layer.changes:

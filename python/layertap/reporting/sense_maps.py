@@ -9,7 +9,7 @@ from layertap.analysis.groups import Groups
 from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
 from layertap.output.charts import PALETTE, Dots, Sheet
-from layertap.studies.senses.clusters import cluster
+from layertap.studies.senses.clusters import by_linkage
 from layertap.studies.senses.maps import plane_of, turned_towards
 from layertap.views.contexts import contexts_of
 from layertap.views.sampling import sample_groups
@@ -64,7 +64,7 @@ def suggest_words(vocabulary: Vocabulary, space: Space, seed: int) -> list[str]:
     numbers = np.array(list(map(vocabulary.number, words)), np.int64)
     rows, owners = sample_groups(vocabulary.occurrences(numbers), _CANDIDATE_ROWS, seed)
     units = unit_rows(space.reader().vectors(rows))
-    scores = [cluster(units[owners == place], None, seed).silhouette or 0.0 for place in range(len(words))]
+    scores = [by_linkage(units[owners == place], None).silhouette or 0.0 for place in range(len(words))]
     return [words[place] for place in np.argsort(np.negative(scores), kind="stable")[:_SUGGESTED]]
 
 
@@ -80,7 +80,7 @@ def sense_map(
     view, number = vocabulary.view, vocabulary.number(word)
     rows = sample_groups(vocabulary.occurrences(np.array([number])), MOST_DOTS, seed)[0]
     last = unit_rows(variants[0][-1].reader().vectors(rows))
-    groups, names = _by_column(Groups.of(view, rows, by, "by"), by) if by else _by_sense(last, seed)
+    groups, names = _by_column(Groups.of(view, rows, by, "by"), by) if by else _by_sense(last)
     colours = []
     for group, name in enumerate(names):
         members = np.flatnonzero(groups == group)
@@ -139,9 +139,9 @@ def _frame(units: Floats, guide: Doubles) -> tuple[Doubles, Frame]:
     return points, Frame([(x, y) for x, y in points.round(4).tolist()], finite(sums.within()[0]), shown)
 
 
-def _by_sense(units: Floats, seed: int) -> tuple[Ints, list[str]]:
-    senses, groups = np.unique(cluster(units, None, seed).assign(units)[0], return_inverse=True)
-    return groups, [f"sense {sense}" for sense in senses]
+def _by_sense(units: Floats) -> tuple[Ints, list[str]]:
+    found = by_linkage(units, None)
+    return found.labels, [f"sense {sense}" for sense in range(len(found.centres))]
 
 
 def _by_column(labels: Groups, by: str) -> tuple[Ints, list[str]]:

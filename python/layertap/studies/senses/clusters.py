@@ -1,99 +1,87 @@
-"""Spherical k-means, which chooses its own k. All rows are unit vectors."""
+"""Cluster a sample of occurrences, and choose into how many. All rows are unit vectors."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
-from layertap_kernels.arrays import Doubles, Floats, Ints
+from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.cosines import unit_rows
+from .kmeans import kmeans_splits
+from .linkage import linkage_splits
+from .silhouette import silhouette, sums_by
 
 MOST_SENSES = 8
-LEAST_SILHOUETTE = 0.2
 _LEAST_SHARE, _LEAST_ROWS = 0.02, 3
-_STARTS, _STEPS = 10, 50
-_NOISE = 1e-5
-"""Cosine distances below this are rounding error."""
+_LEAST_SILHOUETTE, _LEAST_KMEANS_SILHOUETTE = 0.1, 0.2
+_CAUTION = 0.9
+"""Fewer clusters win, if their silhouette is this share of the best."""
+_ALIKE = 0.6
+"""Clusters whose substitutes all have such a cosine are one sense."""
 
 
 @dataclass(frozen=True, eq=False)
 class Clustering:
+    labels: Ints
+    """Of the sample. The largest cluster is 0."""
     centres: Floats
-    """Unit vectors, the largest cluster's first."""
+    scale: Floats
+    """For each dimension. The centres are of scaled vectors."""
     silhouette: float | None
-    """Of the best split, even if it was too weak to keep. None if there was none."""
+    """Of the chosen split, even if it was too weak to keep. None if there was none."""
 
-    def assign(self, units: Floats) -> tuple[Ints, Floats]:
-        """Each row's nearest centre, and its cosine to it."""
-        cosines = units @ self.centres.T
-        return cosines.argmax(axis=1), cosines.max(axis=1)
+    @classmethod
+    def of(cls, units: Floats, labels: Ints, score: float | None, scale: Floats) -> Self:
+        order = np.argsort(-np.bincount(labels), kind="stable")
+        centres = unit_rows(sums_by(unit_rows(units * scale), labels, len(order))[order])
+        return cls(np.argsort(order)[labels], centres, scale, score)
+
+    def cosines(self, units: Floats) -> Floats:
+        """(rows, centres)."""
+        return np.asarray(unit_rows(units * self.scale) @ self.centres.T)
 
 
-def cluster(units: Floats, count: int | None, seed: int) -> Clustering:
+def by_kmeans(units: Floats, count: int | None, seed: int) -> Clustering:
     """Without a `count`, the split with the best silhouette wins. If that is weak, there is one cluster."""
-    whole = unit_rows(units.sum(axis=0, keepdims=True))
-    smallest = 1 if count else max(_LEAST_ROWS, _LEAST_SHARE * len(units))
-    counts: Iterable[int] = [count] if count else range(2, MOST_SENSES + 1)
-    reduced, splits = _reduced(units), []
-    for k in counts:
-        if 1 < k <= len(units) / smallest and (labels := _best_start(reduced, k, smallest, seed)) is not None:
-            splits.append((silhouette(reduced, labels), labels))
+    counts, smallest = ([count], 1.0) if count else (list(range(2, MOST_SENSES + 1)), _smallest(units))
+    labels, score = _choose(units, list(kmeans_splits(units, counts, smallest, seed)), 1)
+    is_kept = bool(count or (score or 0) >= _LEAST_KMEANS_SILHOUETTE)
+    found = Clustering.of(units, labels * is_kept, score, np.ones(units.shape[1], np.float32))
+    return replace(found, labels=found.cosines(units).argmax(axis=1))
+
+
+def by_linkage(units: Floats, count: int | None) -> Clustering:
+    labels, score = _cut_tree(unit_rows(units * (scale := _inverse_deviations(units))), count)
+    return Clustering.of(units, labels * bool(count or (score or 0) >= _LEAST_SILHOUETTE), score, scale)
+
+
+def by_substitutes(units: Floats, substitutes: Floats, count: int | None) -> Clustering:
+    """The `substitutes` decide the labels. The `units` give centres, for the occurrences outside the sample."""
+    labels, score = _cut_tree(substitutes, count)
+    centres = unit_rows(sums_by(substitutes, labels, labels.max() + 1))
+    is_kept = bool(count or (centres @ centres.T).min() < _ALIKE)
+    return Clustering.of(units, labels * is_kept, score, _inverse_deviations(units))
+
+
+def _cut_tree(units: Floats, count: int | None) -> tuple[Ints, float | None]:
+    if not count:
+        return _choose(units, list(linkage_splits(units, MOST_SENSES, _smallest(units))), _CAUTION)
+    splits = (labels for smallest in (_smallest(units), 1) for labels in linkage_splits(units, count, smallest))
+    return _choose(units, next(([labels] for labels in splits if labels.max() + 1 == count), []), 1)
+
+
+def _choose(units: Floats, splits: list[Ints], caution: float) -> tuple[Ints, float | None]:
     if not splits:
-        return Clustering(whole, None)
-    score, labels = max(splits, key=lambda split: split[0])
-    if not count and score < LEAST_SILHOUETTE:
-        return Clustering(whole, score)
-    order = np.argsort(-np.bincount(labels), kind="stable")
-    return Clustering(unit_rows(_sums(units, labels, len(order))[order]), score)
+        return np.zeros(len(units), np.int64), None
+    scores = np.array([silhouette(units, labels) for labels in splits])
+    first = int(np.argmax(scores >= min(scores.max(), caution * scores.max())))
+    return splits[first], float(scores[first])
 
 
-def silhouette(units: Floats, labels: Ints) -> float:
-    """With cosine distance. A row's mean distance to a cluster needs only that cluster's sum, so no pair is visited."""
-    sizes, rows = np.bincount(labels), np.arange(len(units))
-    distances: Doubles = sizes - units @ _sums(units, labels, len(sizes)).T
-    inside = distances[rows, labels] / np.maximum(sizes[labels] - 1, 1)
-    distances[rows, labels] = np.inf
-    outside = (distances / sizes).min(axis=1)
-    scores = (outside - inside) / np.maximum(np.maximum(inside, outside), _NOISE)
-    return float(np.mean(scores * (sizes[labels] > 1)))
+def _smallest(units: Floats) -> float:
+    return max(_LEAST_ROWS, _LEAST_SHARE * len(units))
 
 
-def _reduced(units: Floats) -> Floats:
-    """The same lengths and angles, in no more dimensions than there are rows."""
-    if len(units) >= units.shape[1]:
-        return units
-    return np.array(np.linalg.qr(units.T, "r"), np.float32).T.copy()
-
-
-def _best_start(units: Floats, count: int, smallest: float, seed: int) -> Ints | None:
-    """The tightest of several runs, among those whose clusters are all large enough."""
-    chance, best, tightest = np.random.default_rng([seed, count]), None, -np.inf
-    for _ in range(_STARTS):
-        if (centres := _spread_out(units, count, chance)) is None:
-            return None
-        labels = np.full(len(units), -1)
-        for _ in range(_STEPS):
-            before, labels = labels, (units @ centres.T).argmax(axis=1)
-            centres = unit_rows(sums := _sums(units, labels, count))
-            if np.array_equal(before, labels):
-                break
-        tightness = np.linalg.norm(sums, axis=1).sum()
-        if tightness > tightest and np.bincount(labels, minlength=count).min() >= smallest:
-            best, tightest = labels, tightness
-    return best
-
-
-def _spread_out(units: Floats, count: int, chance: np.random.Generator) -> Floats | None:
-    """The starting centres of k-means++. None if there are not so many distinct rows."""
-    chosen, distances = [int(chance.integers(len(units)))], np.full(len(units), 2.0)
-    while len(chosen) < count:
-        distances = np.minimum(distances, 1 - units @ units[chosen[-1]])
-        distances[distances < _NOISE] = 0
-        if not distances.any():
-            return None
-        chosen.append(chance.choice(len(units), p=distances / distances.sum()))
-    return units[chosen]
-
-
-def _sums(units: Floats, labels: Ints, count: int) -> Floats:
-    return np.asarray((labels == np.arange(count)[:, None]).astype(np.float32) @ units)
+def _inverse_deviations(units: Floats) -> Floats:
+    """Half of a z-score. Taking the mean off too would leave a common sense with no direction, and so split it."""
+    return np.asarray(1 / (units.std(axis=0) + 1e-3 * units.shape[1] ** -0.5), np.float32)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.metrics import adjusted_rand_score
 
 from layertap.analysis.groups import Groups
 from layertap.analysis.spaces import Space
@@ -13,10 +12,12 @@ from layertap.views.contexts import Context
 from layertap.views.view import View
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.cosines import UnitSums, unit_rows
+from .agreement import agreement
 from .change import changes
-from .clusters import cluster
+from .clusters import by_kmeans, by_linkage, by_substitutes
 from .maps import plane_of
 from .results import LayerSenses, Occurrence, Sense
+from .substitutes import Substitutes
 
 FITTED_ROWS = 2000
 
@@ -32,27 +33,42 @@ class WordStudy:
     query: tuple[View, int] | None
     top: int
     seed: int
+    substitutes: Substitutes | None = None
+    """Of the `sample` of their number."""
+
+    def sample(self, size: int) -> Ints:
+        """Places in `rows`."""
+        return np.sort(np.random.default_rng(self.seed).permutation(len(self.rows))[:size])
 
 
 class Induction:
-    """Centres are fitted on a sample. Then every occurrence streams by, and joins the nearest."""
+    """A sample is clustered. Then every other occurrence streams by, and joins the nearest centre."""
 
-    def __init__(self, space: Space, study: WordStudy, tick: Callable[[float], None]) -> None:
-        self._space, self._study = space, study
+    def __init__(self, space: Space, study: WordStudy, method: str, tick: Callable[[float], None]) -> None:
+        self._space, self._study, self._method = space, study, method
         read, rows, by = space.reader().vectors, study.rows, study.by
-        fitted = np.sort(np.random.default_rng(study.seed).permutation(rows)[:FITTED_ROWS])
-        self._clustering = cluster(sample := unit_rows(read(fitted)), study.clusters, study.seed)
+        weights = study.substitutes.weights if study.substitutes and method == "substitutes" else None
+        sample = unit_rows(read(rows[fitted := study.sample(FITTED_ROWS if weights is None else len(weights))]))
+        if weights is not None:
+            self._clustering = by_substitutes(sample, weights, study.clusters)
+        elif method == "kmeans":
+            self._clustering = by_kmeans(sample, study.clusters, study.seed)
+        else:
+            self._clustering = by_linkage(sample, study.clusters)
         plane, asked = plane_of(sample), np.zeros(space.width, np.float32)
         if study.query:
             view, row = study.query
             asked = unit_rows(space.on(view).reader().vectors(np.array([row])))[0]
 
-        self.assigned, self.points = np.empty(len(rows), np.int64), np.empty((len(rows), 2))
+        self.assigned, self.points = np.full(len(rows), -1), np.empty((len(rows), 2))
+        self.assigned[fitted] = self._clustering.labels
         self._fit, self._likeness = np.empty(len(rows), np.float32), np.empty(len(rows), np.float32)
         self._sums = UnitSums(len(by.names) if by else 0, space.width)
         for block in blocks(len(rows), space.width):
             units = unit_rows(read(rows[block]))
-            self.assigned[block], self._fit[block] = self._clustering.assign(units)
+            cosines, known = self._clustering.cosines(units), self.assigned[block]
+            self.assigned[block] = np.where(known < 0, cosines.argmax(axis=1), known)
+            self._fit[block] = cosines[np.arange(len(units)), self.assigned[block]]
             self.points[block], self._likeness[block] = units @ plane, units @ asked
             if by:
                 self._sums.add(units, by.numbers[block])
@@ -75,26 +91,31 @@ class Induction:
         def quote(chosen: Ints, cosines: Floats) -> tuple[Occurrence, ...]:
             return tuple(Occurrence(*contexts[rows[at]], int(self.assigned[at]), float(cosines[at])) for at in chosen)
 
-        agreement = None
-        if target:
-            labelled = target.numbers >= 0
-            agreement = float(adjusted_rand_score(self.assigned[labelled], target.numbers[labelled]))
+        adjusted_rand, b_cubed = agreement(self.assigned, target.numbers) if target else (None, None)
         groups, changed = changes(by, self.assigned, len(self._members), self._sums) if by else ((), ())
         return LayerSenses(
             layer=self._space.layer,
             site=self._space.site,
             senses=tuple(
-                Sense(len(members), quote(typical, self._fit), target.tally(members) if target else {})
-                for members, typical in zip(self._members, self._typical, strict=True)
+                Sense(
+                    len(members), quote(typical, self._fit), target.tally(members) if target else {}, self._name(number)
+                )
+                for number, (members, typical) in enumerate(zip(self._members, self._typical, strict=True))
             ),
             silhouette=self._clustering.silhouette,
             outliers=quote(self._outliers, self._fit),
-            adjusted_rand=agreement,
+            adjusted_rand=adjusted_rand,
+            b_cubed=b_cubed,
+            method=self._method,
             accuracy=accuracy,
             groups=groups,
             changes=changed,
             nearest=quote(self._nearest, self._likeness),
         )
+
+    def _name(self, sense: int) -> tuple[str, ...]:
+        known = self._study.substitutes
+        return known.typical(self.assigned[self._study.sample(len(known.weights))] == sense) if known else ()
 
     def _highest(self, cosines: Floats) -> Ints:
         return np.argsort(-cosines, kind="stable")[: self._study.top]

@@ -27,6 +27,8 @@ class Sense:
     """The nearest to its centre."""
     labels: dict[str, int]
     """How many of its occurrences have each value of the target."""
+    substitutes: tuple[str, ...] = ()
+    """What a masked model would put in the word's place here, more than in the other senses."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class LayerSenses:
     senses: tuple[Sense, ...]
     """The commonest first. A sense's number is its place here. Empty without a word."""
     silhouette: float | None
-    """Of the best split, also if that was too weak to keep."""
+    """Of the chosen split, also if that was too weak to keep."""
     outliers: tuple[Occurrence, ...]
     """The farthest from any centre."""
     adjusted_rand: float | None
@@ -68,6 +70,18 @@ class LayerSenses:
     changes: tuple[Change, ...]
     nearest: tuple[Occurrence, ...]
     site: Site = "layer"
+    method: str | None = None
+    """How it was clustered: by substitutes, linkage or kmeans."""
+    b_cubed: float | None = None
+    """The same as `adjusted_rand`, as a B-cubed F score."""
+
+
+@dataclass(frozen=True)
+class OneCluster:
+    """What putting every occurrence together would score."""
+
+    adjusted_rand: float
+    b_cubed: float
 
 
 @dataclass(frozen=True)
@@ -91,3 +105,4 @@ class Senses(Saved):
     """Its sense, in the last of `layers`."""
     points: tuple[tuple[float, float], ...]
     """Its place on that layer's map."""
+    one_cluster: OneCluster | None = None

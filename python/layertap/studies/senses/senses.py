@@ -23,11 +23,13 @@ from layertap_engine.config.layers import Layers
 from layertap_engine.config.taps import Sites
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
+from .agreement import agreement
 from .change import MOST_GROUPS
 from .disambiguation import Disambiguation
-from .flags import SensesFlags
+from .flags import Method, SensesFlags
 from .induction import Induction, WordStudy
-from .results import LayerSenses, Senses
+from .methods import settle_methods
+from .results import LayerSenses, OneCluster, Senses
 from .sheet import senses_sheet
 
 
@@ -39,6 +41,7 @@ def senses(
     words: PathLike | Iterable[str] | None = SensesFlags.words,
     match: Match = SensesFlags.match,
     clusters: int | None = SensesFlags.clusters,
+    method: Method = SensesFlags.method,
     target: str | None = SensesFlags.target,
     test: Store | PathLike | None = SensesFlags.test,
     by: str | None = SensesFlags.by,
@@ -68,7 +71,7 @@ def senses(
     _check_together(flags := SensesFlags.of(locals()))
     saver, view = Saver(flags), view_of(store, where)
     spaces, vocabulary = raw_spaces(view, flags), _vocabulary(view, match, word)
-    study, task = None, None
+    study, task, methods = None, None, list[str]()
     if test is not None and target:
         check_alike([view, other := view_of(test, where)])
         for space in spaces:
@@ -79,12 +82,15 @@ def senses(
         labels = Groups.of(view, rows, target, "target") if target else None
         groups = _groups(view, rows, by) if by else None
         query = None if sentence is None else encode_word(view, sentence, _forms(view, rows, word), match, model)
-        study = WordStudy(rows, clusters, labels, groups, query, top, flags.seed)
+        study, methods = settle_methods(
+            WordStudy(rows, clusters, labels, groups, query, top, flags.seed), spaces, flags
+        )
     spaces = transformed(spaces, transform, fit_on)
 
     def job(space: Space) -> tuple[Induction | None, float | None]:
         tick = pool.ticker(f"layer {space.name}")
-        found = Induction(space, study, tick) if study else None, task.accuracy(space, tick) if task else None
+        induced = Induction(space, study, methods[spaces.index(space)], tick) if study else None
+        found = induced, task.accuracy(space, tick) if task else None
         tick(1)
         return found
 
@@ -100,7 +106,7 @@ def senses(
     )
     if clusters and len(described[-1].senses) != clusters:
         log.warning("The occurrences are too few, or too alike, for %d clusters. They form one.", clusters)
-    last = found[-1][0]
+    last, truth = found[-1][0], study.target if study else None
     result = Senses(
         store=view.name,
         model=view.model.name,
@@ -115,6 +121,7 @@ def senses(
         rows=tuple(study.rows.tolist()) if study else (),
         assigned=tuple(last.assigned.tolist()) if last else (),
         points=tuple((x, y) for x, y in last.points.round(4).tolist()) if last else (),
+        one_cluster=OneCluster(*agreement(0 * truth.numbers, truth.numbers)) if truth else None,
     )
     return saver.save(result, senses_sheet)
 
@@ -124,11 +131,11 @@ def _check_together(flags: SensesFlags) -> None:
         raise InputError(f"--word cannot be {flags.word!r:.60}. Give one word, as a string.")
     if flags.test is not None and not flags.target:
         raise InputError("--test scores the senses in a column. Name it with --target.")
-    if flags.model and flags.sentence is None:
-        raise InputError("--model is for running --sentence. Add that, or leave this out.")
+    if flags.model and flags.sentence is None and (flags.word is None or flags.method in ("linkage", "kmeans")):
+        raise InputError("--model is for substitutes, and for running --sentence. Add that, or leave this out.")
     if flags.word is None and flags.test is None:
         raise InputError("Name a word with --word, or give --target and --test to disambiguate every word.")
-    if flags.word is None and (given := flags.changed(["sentence", "by", "clusters", "plot"])):
+    if flags.word is None and (given := flags.changed(["sentence", "by", "clusters", "method", "plot"])):
         raise InputError(f"--{given[0]} is about one word. Name it with --word.")
 
 

@@ -8,7 +8,10 @@ from .results import Senses
 
 def senses_sheet(result: Senses) -> Sheet:
     layers, last = result.layers, result.layers[-1]
-    names = [f"sense {number} ({sense.count:,})" for number, sense in enumerate(last.senses)]
+    names = [
+        f"sense {number}{': ' * bool(sense.substitutes)}{', '.join(sense.substitutes[:2])} ({sense.count:,})"
+        for number, sense in enumerate(last.senses)
+    ]
     charts: list[Chart] = [Dots(f"Layer {place_name(last)}", result.points, result.assigned, names)] if names else []
     lines = [
         Line("silhouette", [one.silhouette for one in layers]),
@@ -17,7 +20,11 @@ def senses_sheet(result: Senses) -> Sheet:
     ]
     if (lines := with_values(lines)) and (len(layers) > 1 or not charts):
         levels = {} if result.majority is None else {"commonest sense": result.majority}
-        charts.append(Lines("By layer", ticks_of(layers), lines, levels=levels))
+        levels |= {"one cluster's adjusted Rand index": result.one_cluster.adjusted_rand} if result.one_cluster else {}
+        note = "".join(
+            f"Layer {place_name(one)} is clustered by substitutes. " for one in layers if one.method == "substitutes"
+        )
+        charts.append(Lines("By layer", ticks_of(layers), lines, note.strip(), levels))
     if last.groups:
         shares = [Line(name, [group.shares[at] for group in last.groups]) for at, name in enumerate(names)]
         charts.append(Lines("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
