@@ -35,12 +35,14 @@ def made(bert, treebank, tmp_path_factory):
     return SimpleNamespace(store=store, page=page, texts=texts)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
+    name = request.param
+    if not (path := next(filter(None, map(shutil.which, [name, f"{name}-browser", f"{name}-esr"])), None)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        channel = "moz-firefox" if name == "firefox" else None  # the stock browser, over WebDriver BiDi
+        yield getattr(playwright, name).launch(executable_path=path, channel=channel)
 
 
 @contextmanager
@@ -48,7 +50,7 @@ def opened(browser, path, **options):
     """It also checks that the page made no request and logged no error."""
     page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True, **options), []
     page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
-    page.on("pageerror", trouble.append)
+    page.on("pageerror", lambda error: trouble.append(error))
     page.on("request", lambda one: one.url.startswith(("blob:", "data:", path.as_uri())) or trouble.append(one.url))
     page.goto(path.as_uri())
     page.wait_for_selector("body[data-ready]")
@@ -72,6 +74,27 @@ def dots(page):
         })"""
     )
     return np.hsplit(np.array(sorted(found))[:, 1:], 2)
+
+
+def download(page, section, kind):
+    """A file's name and bytes. Playwright misses Firefox's downloads, so there they are taken from the link."""
+    button = page.locator(section).get_by_role("button", name=kind).first
+    if page.context.browser.browser_type.name == "chromium":
+        with page.expect_download() as saved:
+            button.click()
+        return saved.value.suggested_filename, saved.value.path().read_bytes()
+    page.evaluate(
+        """() => {
+            const create = (window.create ??= URL.createObjectURL);
+            URL.createObjectURL = (blob) => create((window.blob = blob));
+            window.saved = new Promise((done) => (HTMLAnchorElement.prototype.click = async function () {
+                done([this.download, [...(await window.blob.bytes())]]);
+            }));
+        }"""
+    )
+    button.click()
+    name, content = page.evaluate("window.saved")
+    return name, bytes(content)
 
 
 def test_hover_shows_the_sentence_as_typed(page, made):
@@ -116,20 +139,15 @@ def test_the_slider_and_the_switches_show_the_stores_vectors(page, made):
 def test_results_are_drawn_and_figures_download(page):
     assert page.locator("h2").all_text_contents() == ["Word senses", "Geometry", "Probe for upos", "Comparison"]
     assert page.locator("#section-2 .legendtext").all_text_contents()[:2] == ["probe", "control task"]
-    saved = {}
-    for kind in ("PNG", "SVG"):
-        with page.expect_download() as download:
-            page.get_by_role("button", name=kind).first.click()
-        saved[kind] = download.value.path().read_bytes()
+    saved = {kind: download(page, "#section-0", kind)[1] for kind in ("PNG", "SVG")}
     assert "mouse, Layer 3" in "".join(ElementTree.XML(saved["SVG"]).itertext())
     pixels = imread(io.BytesIO(saved["PNG"]))[:, :, :3]
     assert (np.abs(pixels - to_rgb(PALETTE[0])).max(axis=2) < 0.25).sum() > 100  # the first sense's dots
 
 
 def saved_svg(page, section):
-    with page.expect_download() as download:
-        page.locator(section).get_by_role("button", name="SVG").first.click()
-    return download.value.suggested_filename, " ".join(ElementTree.XML(download.value.path().read_bytes()).itertext())
+    name, content = download(page, section, "SVG")
+    return name, " ".join(ElementTree.XML(content).itertext())
 
 
 def test_a_saved_figure_stands_alone(page, bert):
@@ -182,6 +200,8 @@ def test_the_keyboard_reaches_the_legend_and_the_dots(page, made):
 
 
 def test_a_tap_shows_the_sentence(browser, made):
+    if browser.browser_type.name == "firefox":
+        pytest.skip("Playwright cannot tap in a stock Firefox")
     with opened(browser, made.page, has_touch=True) as page:
         page.touchscreen.tap(*dots(page)[1][0])
         expect(page.locator("#tip .sentence")).to_be_visible()

@@ -20,6 +20,7 @@ function meterOf(label, cosine) {
 function legendOf(map, choose) {
   return map.colours.map(({ name, count, typical, place }, group) => {
     const properties = { title: "Show these alone. With Shift, hide them", onclick: (event) => choose(group, event) };
+    properties.onkeydown = (event) => event.key !== "Enter" || choose(group, event); // Firefox's click would lose the Shift
     const heading = element("button", properties, element("b", {}, name), element("span", { className: "soft" }, ` · ${count}`));
     const sentences = typical.map((dot) => sentenceOf(shortened(map.contexts[dot])));
     const entry = element("div", { className: "colour" }, heading, ...sentences);
@@ -87,7 +88,7 @@ function senseMapSection() {
     if (!shiftKey) state.hidden = new Set(isAlone ? [] : others);
     else if (!state.hidden.delete(group)) state.hidden.add(group);
     draw();
-    return false; // or Plotly would act on a click in its legend too
+    return false; // or Plotly, or the button, would act on it too
   }
 
   function showTip(dot) {
@@ -103,6 +104,7 @@ function senseMapSection() {
     tip.style.top = `${y > tip.offsetHeight + 12 ? y - tip.offsetHeight - 6 : y + 26}px`;
   }
 
+  plot.onpointerover = ({ pointerType }) => (state.pointer = pointerType);
   plot.onblur = () => (tip.hidden = true);
   plot.onkeydown = (event) => {
     const { groups } = report.maps[state.word];
@@ -139,7 +141,7 @@ function senseMapSection() {
     async draw() {
       await showWord(0);
       for (const event of ["plotly_hover", "plotly_click"]) plot.on(event, ({ points }) => showTip(points[0].customdata));
-      plot.on("plotly_unhover", () => (tip.hidden ||= matchMedia("(hover: hover)").matches)); // a finger cannot linger
+      plot.on("plotly_unhover", () => (tip.hidden ||= state.pointer !== "touch")); // a finger cannot linger
       plot.on("plotly_relayout", (change) => {
         if (Object.keys(change).some((key) => key.includes("range"))) state.zoom = [plot.layout.xaxis.range, plot.layout.yaxis.range];
       });

@@ -13,8 +13,10 @@ from .silhouette import silhouette, sums_by
 
 MOST_SENSES = 8
 _LEAST_SHARE, _LEAST_ROWS = 0.02, 3
+_SURE_SHARE, _SURE_ROWS = 0.05, 15
+"""A branch of the tree must reach one of these too. Smaller ones are mostly set phrases."""
 _LEAST_SILHOUETTE, _LEAST_KMEANS_SILHOUETTE = 0.1, 0.2
-_CAUTION = 0.9
+_CAUTION = 0.85
 """Fewer clusters win, if their silhouette is this share of the best."""
 _ALIKE = 0.6
 """Clusters whose substitutes all have such a cosine are one sense."""
@@ -64,9 +66,10 @@ def by_substitutes(units: Floats, substitutes: Floats, count: int | None) -> Clu
 
 
 def _cut_tree(units: Floats, count: int | None) -> tuple[Ints, float | None]:
+    usual = max(_smallest(units), min(_SURE_SHARE * len(units), _SURE_ROWS))
     if not count:
-        return _choose(units, list(linkage_splits(units, MOST_SENSES, _smallest(units))), _CAUTION)
-    splits = (labels for smallest in (_smallest(units), 1) for labels in linkage_splits(units, count, smallest))
+        return _choose(units, list(linkage_splits(units, MOST_SENSES, usual)), _CAUTION)
+    splits = (labels for smallest in (usual, _LEAST_ROWS, 1) for labels in linkage_splits(units, count, smallest))
     return _choose(units, next(([labels] for labels in splits if labels.max() + 1 == count), []), 1)
 
 
