@@ -71,6 +71,9 @@ def _draw_lines(axes: Any, chart: Lines) -> None:
     handles += [axes.axhline(level, color="grey", linestyle=":") for level in chart.levels.values()]
     _mark(axes.xaxis, chart.x_label, chart.ticks)
     axes.set_ylabel(textwrap.fill(_printable(chart.y_label), 36))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    if np.ptp(limits := axes.get_ylim()) < 1e-3 * abs(limits[1]):  # or rounding error would fill the chart
+        axes.set_ylim(sorted(limits[1] * np.array([0.99, 1.01])))
     axes.grid(axis="y", alpha=0.25)
     _legend(axes, handles, [*(line.name for line in chart.lines), *chart.levels])
 

@@ -26,16 +26,17 @@ _MOMENTUM = 0.8
 _LONGEST_STRIDE = 500
 _REACH, _COOLING = 0.6, 30
 """How far a step may move the logits at first, and after how many steps that has halved."""
-_DAMPING, _DAMPED_EPOCHS = 4, 10
-"""The variance that is added to every axis at first, and after how many epochs that has halved."""
+_DAMPED_EPOCHS = 10
+"""Under the penalty, the damping has halved after so many."""
 
 
 class _Stage(NamedTuple):
     penalised: bool
-    damped: bool
+    damping: float
+    """The variance that is added to every axis. Along weak ones, a batch's slope is mostly noise."""
 
 
-_STAGES = _Stage(True, True), _Stage(False, True), _Stage(False, False)
+_STAGES = _Stage(True, 4), _Stage(False, 40), _Stage(False, 0)
 """The penalty suits most of BERT's tasks. But some can be learnt by heart, and some lie where features barely vary."""
 
 
@@ -94,9 +95,9 @@ class LinearProbe:
         self._average += (self._weights - self._average) / self._averaged
 
     def _preconditioned(self, slopes: Floats) -> Floats:
-        """Along weak axes a batch's slope is mostly noise, so at first they are damped."""
-        scales, damping = self._errors + 1 / self._examples, _DAMPING / (1 + (self._epochs / _DAMPED_EPOCHS) ** 2)
-        shifts = self._stage.damped * (damping * scales + self._penalty)
+        (penalised, damping), scales = self._stage, self._errors + 1 / self._examples
+        damping /= 1 + penalised * (self._epochs / _DAMPED_EPOCHS) ** 2
+        shifts = damping * scales + penalised * self._penalty
         bias = slopes[:, -1] / (scales + 20 / self._examples)
         return np.column_stack([self._spectrum.solve(slopes[:, :-1], scales, shifts), bias])
 

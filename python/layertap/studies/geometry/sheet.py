@@ -62,7 +62,7 @@ def comparison_sheet(result: Comparison) -> Sheet:
         Line("mean cosine by row", [one.cosine for one in layers]),
     ]
     charts: list[Chart] = [
-        Lines("By layer", ticks_of(layers), with_values(lines)),
+        Lines("By layer", ticks_of(layers), with_values(lines), y_label="Similarity"),
         Heatmap(
             "Linear CKA across layers",
             result.cka,

@@ -24,7 +24,7 @@ def senses_sheet(result: Senses) -> Sheet:
         note = "".join(
             f"Layer {place_name(one)} is clustered by substitutes. " for one in layers if one.method == "substitutes"
         )
-        charts.append(Lines("By layer", ticks_of(layers), lines, note.strip(), levels))
+        charts.append(Lines("By layer", ticks_of(layers), lines, note.strip(), levels, y_label="Score"))
     if last.groups:
         shares = [Line(name, [group.shares[at] for group in last.groups]) for at, name in enumerate(names)]
         charts.append(Lines("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
