@@ -153,7 +153,7 @@ def test_commas_between_thousands_are_not_taken_for_decimals(sentences):
     options = {"target": "count", "layers": 1, "task": "regress", "quiet": True}
     with pytest.raises(layertap.InputError, match=r"'1,234'.*without thousands separators"):
         layertap.probe(sentences.with_labels(count=["1,234", "987", "12,000"] * 140), **options)
-    commas, points = (sentences.with_labels(count=[f"1{mark}234", "987", f"0{mark}5"] * 140) for mark in ",.")
+    commas, points = (sentences.with_labels(count=[f"0{mark}875", *[f"1{mark}234", "987"] * 209, "3"]) for mark in ",.")
     assert layertap.probe(commas, **options).layers == layertap.probe(points, **options).layers
 
 

@@ -32,7 +32,7 @@ def senses(as_json: bool, **options: Any) -> None:
 
 def _show(result: "layertap.Senses") -> None:
     what = "labelled words" if result.word is None else printable(result.word)
-    click.echo(f"{result.occurrences:,} occurrences of {what}, {transform_name(result.transform)}")
+    click.echo(f"{_counted(result.occurrences)} of {what}, {transform_name(result.transform)}")
     if result.tested:
         click.echo(f"{result.tested:,} tested, where the commonest sense has accuracy {decimal(result.majority, 4)}")
     if one := result.one_cluster:
@@ -40,20 +40,27 @@ def _show(result: "layertap.Senses") -> None:
     rows = list(map(_figures, result.layers))
     click.echo()
     table([list(rows[0]), *(list(row.values()) for row in rows)], ">" * len(rows[0]))
-    if any((one.site, one.layer) == ("layer", 0) and len(one.senses) > 1 for one in result.layers):
+    if any(
+        (one.site, one.layer) == ("layer", 0) and one.senses[1:] and one.method != "substitutes"
+        for one in result.layers
+    ):
         click.echo("Layer 0 has seen no context. Its clusters are positions and spellings.")
     last = result.layers[-1]
     for number, sense in enumerate(last.senses):
         labels = ", ".join(f"{printable(name)} {count:,}" for name, count in list(sense.labels.items())[:5])
         like = f", like {printable(', '.join(sense.substitutes))}" * bool(sense.substitutes)
         _quote(
-            f"Layer {place_name(last)}, sense {number}{like}: {sense.count:,} occurrences{labels and f' ({labels})'}",
+            f"Layer {place_name(last)}, sense {number}{like}: {_counted(sense.count)}{labels and f' ({labels})'}",
             sense.typical,
         )
     _quote("Outliers", last.outliers)
     _quote("Nearest to the sentence", last.nearest)
     if last.groups:
         _show_change(last)
+
+
+def _counted(count: int) -> str:
+    return f"{count:,} occurrence{'s' * (count != 1)}"
 
 
 def _figures(layer: "layertap.LayerSenses") -> dict[str, str]:

@@ -141,7 +141,7 @@ def _frame(units: Floats, guide: Doubles) -> tuple[Doubles, Frame]:
 
 def _by_sense(units: Floats) -> tuple[Ints, list[str]]:
     found = by_linkage(units, None)
-    return found.labels, [f"sense {sense}" for sense in range(len(found.centres))]
+    return found.labels, [f"cluster {sense}" for sense in range(len(found.centres))]
 
 
 def _by_column(labels: Groups, by: str) -> tuple[Ints, list[str]]:

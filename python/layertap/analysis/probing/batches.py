@@ -1,7 +1,7 @@
 """A probe's training batches, without end. Each comes with the numbers of its examples."""
 
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import chain, count, cycle
 from typing import Any
 
 import numpy as np
@@ -23,13 +23,13 @@ def reshuffled(inputs: ProbeInputs, size: int, chance: np.random.Generator) -> B
 
 def repeated(inputs: Vectors, size: int, seed: int) -> Batches:
     """Every epoch has one order. Reading takes longer than a linear step, so features that fit are held, as float16."""
-    while 2 * len(inputs) * inputs.width > _HELD_BYTES:
-        yield from _epoch(inputs, size, np.random.default_rng(seed))
+    if 2 * len(inputs) * inputs.width > _HELD_BYTES:
+        return chain.from_iterable(_epoch(inputs, size, np.random.default_rng(seed)) for _ in count())
     places, held = np.random.default_rng(seed).permutation(len(inputs)), np.empty((len(inputs), inputs.width), "f2")
     for block in blocks(len(inputs), inputs.width):
         narrow(inputs.read(block), held, places[block])
     cuts = range(size, len(inputs), size)
-    yield from cycle(zip(np.split(held, cuts), np.split(np.argsort(places), cuts), strict=True))
+    return cycle(zip(np.split(held, cuts), np.split(np.argsort(places), cuts), strict=True))
 
 
 def _epoch(inputs: ProbeInputs, size: int, chance: np.random.Generator) -> Batches:

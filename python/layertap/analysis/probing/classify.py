@@ -145,9 +145,11 @@ class ProbeTrainer:
     ) -> Trained[Classifier]:
         seen, labels, counts = np.unique(train.labels, return_inverse=True, return_counts=True)
         size, chance = self._batch_size(train.inputs), np.random.default_rng(self.seed)
-        learner = self._learner(inputs := train.inputs, counts, shape, size, chance)
-        is_linear = shape is None and isinstance(inputs, Vectors)
-        batches = repeated(cast(Vectors, inputs), size, self.seed) if is_linear else reshuffled(inputs, size, chance)
+        learner = self._learner(train.inputs, counts, shape, size, chance)
+        if isinstance(learner, LinearProbe):
+            batches = repeated(cast(Vectors, train.inputs), size, self.seed)
+        else:
+            batches = reshuffled(train.inputs, size, chance)
 
         def steps() -> Iterator[None]:
             for batch, chosen in batches:

@@ -113,7 +113,7 @@ class ProbeTask(Task):
 class RegressionTask(Task):
     def __init__(self, splits: Sequence[Split], target: str) -> None:
         super().__init__(splits, target)
-        self.labels = list(map(_numbers, splits))
+        self.labels = np.split(_numbers(splits), self._cuts)
         for split, values in zip(splits, self.labels, strict=True):
             if not np.isfinite(values).all():
                 stray = _labels(split)[int(np.isfinite(values).argmin())].as_py()
@@ -127,7 +127,7 @@ class RegressionTask(Task):
 def task_for(splits: Sequence[Split], target: str, asked: str) -> ProbeTask | RegressionTask:
     """Numbers are measurements if some are not whole, even if a file has them as text, or beside a few such as NA."""
     if asked == "auto":
-        values = np.concatenate(list(map(_numbers, splits)))
+        values = _numbers(splits)
         distinct = np.unique(values[np.isfinite(values)] if np.isfinite(values).mean() > 0.5 else [])
         asked = "regress" if np.any(distinct % 1) else "classify"
         if asked == "regress":
@@ -148,11 +148,14 @@ def _labels(split: Split) -> pa.Array:
     return split.examples.labels
 
 
-def _numbers(split: Split) -> Doubles:
+def _numbers(splits: Sequence[Split]) -> Doubles:
     """NaN for what is none. A decimal comma counts, unless all the commas may lie between thousands."""
-    if pa.types.is_floating((labels := _labels(split)).type) or pa.types.is_integer(labels.type):
-        return np.asarray(labels, np.float64)
-    coded = pc.utf8_trim_whitespace(labels.cast(pa.large_string())).dictionary_encode()
+    labels = list(map(_labels, splits))
+    if all(pa.types.is_floating(one.type) or pa.types.is_integer(one.type) for one in labels):
+        return np.concatenate([np.asarray(one, np.float64) for one in labels])
+    coded = pc.utf8_trim_whitespace(
+        pa.concat_arrays([one.cast(pa.large_string()) for one in labels])
+    ).dictionary_encode()
     texts = pc.replace_substring(coded.dictionary, ",", ".")
     is_number = pc.match_substring_regex(texts, _NUMBER)
     if may_be_thousands(coded.dictionary.filter(is_number), ","):

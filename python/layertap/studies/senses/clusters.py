@@ -15,7 +15,8 @@ MOST_SENSES = 8
 _LEAST_SHARE, _LEAST_ROWS = 0.02, 3
 _SURE_SHARE, _SURE_ROWS = 0.05, 15
 """A branch of the tree must reach one of these too. Smaller ones are mostly set phrases."""
-_LEAST_SILHOUETTE, _LEAST_KMEANS_SILHOUETTE = 0.1, 0.2
+_CLEAR, _WEAK, _APART = 0.2, 0.1, 0.8
+"""A split needs a clear silhouette. In linkage a weak one will do, if two centres have a cosine under the last."""
 _CAUTION = 0.85
 """Fewer clusters win, if their silhouette is this share of the best."""
 _ALIKE = 0.6
@@ -38,6 +39,10 @@ class Clustering:
         centres = unit_rows(sums_by(unit_rows(units * scale), labels, len(order))[order])
         return cls(np.argsort(order)[labels], centres, scale, score)
 
+    def joined(self, units: Floats) -> Self:
+        """As one cluster."""
+        return self.of(units, np.zeros_like(self.labels), self.silhouette, self.scale)
+
     def cosines(self, units: Floats) -> Floats:
         """(rows, centres)."""
         return np.asarray(unit_rows(units * self.scale) @ self.centres.T)
@@ -47,22 +52,25 @@ def by_kmeans(units: Floats, count: int | None, seed: int) -> Clustering:
     """Without a `count`, the split with the best silhouette wins. If that is weak, there is one cluster."""
     counts, smallest = ([count], 1.0) if count else (list(range(2, MOST_SENSES + 1)), _smallest(units))
     labels, score = _choose(units, list(kmeans_splits(units, counts, smallest, seed)), 1)
-    is_kept = bool(count or (score or 0) >= _LEAST_KMEANS_SILHOUETTE)
-    found = Clustering.of(units, labels * is_kept, score, np.ones(units.shape[1], np.float32))
+    found = Clustering.of(units, labels, score, np.ones(units.shape[1], np.float32))
+    if not count and (score or 0) < _CLEAR:
+        return found.joined(units)
     return replace(found, labels=found.cosines(units).argmax(axis=1))
 
 
 def by_linkage(units: Floats, count: int | None) -> Clustering:
     labels, score = _cut_tree(unit_rows(units * (scale := _inverse_deviations(units))), count)
-    return Clustering.of(units, labels * bool(count or (score or 0) >= _LEAST_SILHOUETTE), score, scale)
+    found = Clustering.of(units, labels, score, scale)
+    least = _WEAK if (found.centres @ found.centres.T).min() < _APART else _CLEAR
+    return found if count or (score or 0) >= least else found.joined(units)
 
 
 def by_substitutes(units: Floats, substitutes: Floats, count: int | None) -> Clustering:
     """The `substitutes` decide the labels. The `units` give centres, for the occurrences outside the sample."""
     labels, score = _cut_tree(substitutes, count)
     centres = unit_rows(sums_by(substitutes, labels, labels.max() + 1))
-    is_kept = bool(count or (centres @ centres.T).min() < _ALIKE)
-    return Clustering.of(units, labels * is_kept, score, _inverse_deviations(units))
+    found = Clustering.of(units, labels, score, _inverse_deviations(units))
+    return found if count or (centres @ centres.T).min() < _ALIKE else found.joined(units)
 
 
 def _cut_tree(units: Floats, count: int | None) -> tuple[Ints, float | None]:

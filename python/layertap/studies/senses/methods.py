@@ -43,7 +43,7 @@ def settle_methods(study: WordStudy, spaces: Sequence[Space], flags: SensesFlags
 
     methods = ["substitutes" if flags.method == "substitutes" or is_last(space) else "linkage" for space in spaces]
     rows = study.rows[study.sample(_CLUSTERED if "substitutes" in methods else _NAMING)]
-    log.info("Finding the substitutes of %d occurrences. --method linkage does without.", len(rows))
+    log.info("Running the model for substitutes. --method linkage does without.")
     contexts = list(map(contexts_of(view, rows).__getitem__, rows.tolist()))
     return replace(study, substitutes=Substitutes.of(model, model.head, contexts, flags.threads)), methods
 

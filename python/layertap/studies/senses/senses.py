@@ -20,7 +20,7 @@ from layertap.views.vocabulary import Vocabulary
 from layertap_engine.config.choices import Match, PathLike, Where
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites
+from layertap_engine.config.taps import Sites, place_name
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from .agreement import agreement
@@ -104,8 +104,9 @@ def senses(
         else LayerSenses(space.layer, (), None, (), None, accuracy, (), (), (), space.site)
         for space, (one, accuracy) in zip(spaces, found, strict=True)
     )
-    if clusters and len(described[-1].senses) != clusters:
-        log.warning("The occurrences are too few, or too alike, for %d clusters. They form one.", clusters)
+    if clusters and (short := [place_name(one) for one in described if len(one.senses) != clusters]):
+        message = "In layer %s, the occurrences are too few, or too alike, for %d clusters. They form one."
+        log.warning(message, ", ".join(short), clusters)
     last, truth = found[-1][0], study.target if study else None
     result = Senses(
         store=view.name,
@@ -121,7 +122,7 @@ def senses(
         rows=tuple(study.rows.tolist()) if study else (),
         assigned=tuple(last.assigned.tolist()) if last else (),
         points=tuple((x, y) for x, y in last.points.round(4).tolist()) if last else (),
-        one_cluster=OneCluster(*agreement(0 * truth.numbers, truth.numbers)) if truth else None,
+        one_cluster=OneCluster(*agreement(np.zeros_like(truth.numbers), truth.numbers)) if truth else None,
     )
     return saver.save(result, senses_sheet)
 

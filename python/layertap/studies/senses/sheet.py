@@ -21,10 +21,10 @@ def senses_sheet(result: Senses) -> Sheet:
     if (lines := with_values(lines)) and (len(layers) > 1 or not charts):
         levels = {} if result.majority is None else {"commonest sense": result.majority}
         levels |= {"one cluster's adjusted Rand index": result.one_cluster.adjusted_rand} if result.one_cluster else {}
-        note = "".join(
-            f"Layer {place_name(one)} is clustered by substitutes. " for one in layers if one.method == "substitutes"
-        )
-        charts.append(Lines("By layer", ticks_of(layers), lines, note.strip(), levels, y_label="Score"))
+        marks = zip(ticks_of(layers), layers, strict=True)
+        ticks = [tick + "*" * (one.method == "substitutes") for tick, one in marks]
+        x_label = "layer (* clustered by substitutes)" if ticks != ticks_of(layers) else "layer"
+        charts.append(Lines("By layer", ticks, lines, levels=levels, x_label=x_label, y_label="Score"))
     if last.groups:
         shares = [Line(name, [group.shares[at] for group in last.groups]) for at, name in enumerate(names)]
         charts.append(Lines("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
