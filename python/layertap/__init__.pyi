@@ -20,7 +20,7 @@ from .studies.attention.results import (
     ModelAttention as ModelAttention,
 )
 from .studies.finetune.finetune import finetune as finetune
-from .studies.finetune.results import Epoch as Epoch, Finetuned as Finetuned
+from .studies.finetune.results import Epoch as Epoch, FileScores as FileScores, Finetuned as Finetuned
 from .studies.geometry.compare import compare as compare
 from .studies.geometry.geometry import geometry as geometry
 from .studies.geometry.results import (

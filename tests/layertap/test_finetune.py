@@ -11,9 +11,10 @@ import layertap
 from hooked import save_tiny_gpt2
 from layertap.reporting.registry import load_result
 from layertap.studies.finetune.answering import Answering
+from layertap.studies.finetune.examples import read_examples
 from layertap.studies.finetune.labelled import labelled_task
 from layertap.studies.finetune.scores import answer_scores, span_scores
-from layertap.studies.finetune.squad import read_questions
+from layertap.studies.finetune.squad import QUESTIONS
 from layertap.studies.finetune.task import complete_splits
 from layertap_engine.config.flags import CorpusFlags, ExtractFlags
 from layertap_engine.corpus.record import Record
@@ -28,6 +29,10 @@ QUICK = {"learning_rate": 5e-3, "batch_size": 16, "threads": 1, "quiet": True}
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     return save_tiny_bert(tmp_path_factory.mktemp("small"), num_hidden_layers=1)
+
+
+def read_questions(inputs, flags):
+    return read_examples(inputs, flags, QUESTIONS)
 
 
 def fillers(chance, count):

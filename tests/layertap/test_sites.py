@@ -72,7 +72,7 @@ def test_what_needs_a_table_of_positions_is_refused(tiny, tmp_path):
         layertap.position(model=tiny("llama"))
     with pytest.raises(layertap.InputError, match="positions inside its attention"):
         layertap.finetune(
-            [{"text": "a", "y": 1}], target="y", model=tiny("mpnet"), output=tmp_path / "a", ablate="position"
+            [{"text": "a", "y": 1}], target="y", model=tiny("modernbert"), output=tmp_path / "a", ablate="position"
         )
 
 

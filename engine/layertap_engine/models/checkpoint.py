@@ -24,6 +24,8 @@ class Checkpoint:
         read = _from_safetensors if files[0].suffix == ".safetensors" else _from_pickle
         self._tensors = {_modern_name(tensor.name): tensor for file in files for tensor in read(file)}
         prefixes = sorted(name.removesuffix(anchor) for name in self._tensors if f".{name}".endswith(f".{anchor}"))
+        if len(prefixes) == 2 and prefixes[0].startswith("decoder.") and prefixes[1] == "encoder.":
+            del prefixes[0]
         if len(prefixes) > 1:
             listed = " and ".join(repr(prefix) for prefix in prefixes[:3])
             raise InputError(f"{self.folder} holds several encoders, under {listed}. Save the one you want by itself.")

@@ -6,7 +6,7 @@ from typing import Any
 from .errors import InputError
 
 _PACKAGES = {
-    "torch": '"torch>=2.11" "transformers>=5"',
+    "torch": '"torch>=2.11" "transformers>=5" rouge-score',
     "plot": "matplotlib plotly",
     "hdf5": "h5py",
     "ray": "ray",

@@ -7,8 +7,9 @@ import click
 
 import layertap
 from layertap.studies.finetune.flags import FinetuneFlags
+from layertap.studies.finetune.sheet import model_name
 from .flags import command
-from .show import decimal, show_json, split_sizes, table
+from .show import decimal, printable, show_json, split_sizes, table
 
 
 @command(FinetuneFlags)
@@ -20,8 +21,10 @@ def finetune(as_json: bool, **options: Any) -> None:
     layertap finetune reviews.csv --target label -o tuned                          # classify
     layertap finetune --train a.conll --test b.conll --target tag -o tuned         # tag
     layertap finetune squad.json --ablate position -o tuned                        # extract answers
+    layertap finetune gap.tsv --task coreference -o tuned                          # and the other tasks
 
     INPUT is as for extract. The checkpoint works as a --model. Its finetune.json is for `report --results`.
+    After an interruption, the same command goes on where it stopped.
     """
     (show_json if as_json else _show)(layertap.finetune(**options))
 
@@ -29,17 +32,19 @@ def finetune(as_json: bool, **options: Any) -> None:
 def _show(result: "layertap.Finetuned") -> None:
     lines = {
         "task": result.task + (f" of {result.target}" if result.target else ""),
-        "model": result.model + ", without position embeddings" * bool(result.ablate),
+        "model": model_name(result) + ", without position embeddings" * bool(result.ablate),
         "examples": split_sizes(result.examples),
-        "majority": "" if result.majority is None else f"accuracy {result.majority:.4f}",
         "saved": f"epoch {result.best_epoch}, in {result.output}",
     }
     table((line for line in lines.items() if line[1]), "<<")
     click.echo()
     rows = [_row(f"dev, epoch {number}", f"{one.loss:.4f}", one.dev) for number, one in enumerate(result.epochs, 1)]
-    table(
-        [["", "training loss", *result.test], *rows, _row("test", "", result.test)], "<" + ">" * (1 + len(result.test))
-    )
+    rows += [_row("test", "", result.test), *(_row(f"  {printable(one.name)}", "", one.scores) for one in result.tests)]
+    if result.baseline:
+        rows.append(
+            [f"test, by {result.baseline}", "", *(decimal(result.baseline_test.get(one), 4) for one in result.test)]
+        )
+    table([["", "training loss", *result.test], *rows], "<" + ">" * (1 + len(result.test)))
 
 
 def _row(name: str, loss: str, scores: Mapping[str, float]) -> list[str]:

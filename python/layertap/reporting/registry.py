@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from layertap.output.serialise import RESULT_FORMAT, to_json
 from layertap.studies.attention.results import Attention
 from layertap.studies.attention.sheet import attention_sheet
 from layertap.studies.finetune.results import Finetuned
-from layertap.studies.finetune.sheet import finetune_sheet
+from layertap.studies.finetune.sheet import finetune_sheet, position_sheets
 from layertap.studies.geometry.results import Comparison, Geometry
 from layertap.studies.geometry.sheet import comparison_sheet, geometry_sheet
 from layertap.studies.position.results import PositionEmbeddings, PositionProbe, Reordering
@@ -47,6 +47,11 @@ SHEETS: dict[type, Callable[[Any], Sheet]] = {
 
 def sheet_of(result: object) -> Sheet:
     return SHEETS[type(result)](result)
+
+
+def sheets_of(results: Sequence[object]) -> list[Sheet]:
+    """Each one's own, and then those that compare them."""
+    return [*map(sheet_of, results), *position_sheets([one for one in results if isinstance(one, Finetuned)])]
 
 
 def load_result(name: str) -> object:

@@ -27,7 +27,7 @@ from layertap_engine.storage.locations import Location, locate_output
 from layertap_engine.system.errors import InputError
 from .flags import ReportFlags
 from .page import plotly_script, render_page
-from .registry import SHEETS, load_result, sheet_of
+from .registry import SHEETS, load_result, sheets_of
 
 _FIGURE_FORMATS = (".png", ".svg")
 
@@ -63,7 +63,7 @@ def report(
     if store is None:
         if not given or words or word or by or where or fit_on is not None:
             raise InputError("Give a STORE, or else only --results.")
-        sheets = list(map(sheet_of, given))
+        sheets = sheets_of(given)
         names = _figure_names(figures, [sheet.title for sheet in sheets], overwrite=overwrite)
         return _write(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets}, sheets, names)
     from . import sense_maps  # it imports scikit-learn, which a page of results does without
@@ -77,7 +77,7 @@ def report(
         Groups.of(view, view.numbers, by, "by")
     measured = _saved_geometry(given, fingerprint_of(view, fit_on), asked, raw)
     given = [one for one in given if one is not measured]
-    titles = [*(f"senses of {one}" for one in mapped), "geometry", *(sheet_of(one).title for one in given)]
+    titles = [*(f"senses of {one}" for one in mapped), "geometry", *(sheet.title for sheet in sheets_of(given))]
     names = _figure_names(figures, titles, overwrite=overwrite)
 
     variants = [raw, *(transformed(raw, name, fit_on) for name in asked)]
@@ -91,7 +91,7 @@ def report(
             [partial(sense_maps.sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]
         )
 
-    maps, sheets = sense_maps.with_shared_colours(maps), list(map(sheet_of, [measured, *given]))
+    maps, sheets = sense_maps.with_shared_colours(maps), sheets_of([measured, *given])
     ticks, variant_names = ticks_of(raw), ["raw", *map(transform_name, asked)]
     data = {
         "title": view.contents.path.name if view.contents.path else "A store in memory",

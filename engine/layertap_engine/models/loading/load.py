@@ -37,6 +37,8 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         )
         raise InputError(f"{name} has no config.json, which a model that transformers saved has. {remedy}.")
     config, weights = read_json(folder / "config.json"), weight_files(folder)
+    if config.get("model_type") == "encoder-decoder" and isinstance(config.get("encoder"), dict) and not as_module:
+        config = config["encoder"]
     family = str(config.get("model_type", "bert"))  # the oldest BERT checkpoints do not say
     if setting := ignored_setting(family, config):
         raise InputError(
@@ -67,9 +69,10 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
 
 def _remembered(name: str, config: dict[str, Any], network: Network | None) -> tuple[str, ...]:
     """The weights have the last word, since somebody may have trained the checkpoint further."""
-    if not (network and network.embeddings.positions) or config.get(ABLATED_KEY) != ["position"]:
+    if not network or config.get(ABLATED_KEY) != ["position"] or (attention := network.attention(1)).rotary:
         return ()
-    if network.embeddings.positions.load().any():
+    tables = network.embeddings.positions, attention.relative_bias and attention.relative_bias.weight
+    if any(table.load().any() for table in tables if table):
         log.warning(
             "%s was once trained without position embeddings, but has some now, so it is not taken for ablated.", name
         )

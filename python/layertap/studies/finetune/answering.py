@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.errors import log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import FIRST, SECOND, TRAIL, Tokens
 from layertap_kernels.arrays import Floats, Ints
 from .results import Scores, TaskName
 from .scores import answer_scores
 from .squad import Question
-from .task import Encoded, Window
+from .task import Encoded, Head, Window, require_room
 
 _QUESTION_TOKENS, _ANSWER_TOKENS = 64, 30
 
@@ -23,14 +23,12 @@ class Answering:
     """
 
     name: TaskName = "answering"
-    head, metric = "AutoModelForQuestionAnswering", "f1"
-    majority: float | None = None
+    head: Head = "QuestionAnswering"
+    metric = "f1"
+    baseline: str | None = None
 
     def __init__(self, splits: Sequence[list[Question]], tokenizer: Tokenizer, max_length: int) -> None:
-        if max_length < (least := tokenizer.special_count(paired=True) + 2):
-            raise InputError(
-                f"--max-length {max_length} leaves no room for a question and its context. Give {least} or more."
-            )
+        require_room(tokenizer, max_length, "a question and its context")
         self.classes = ["start", "end"]
         self._tokenizer, self._max_length = tokenizer, max_length
         self._may_abstain = not all(question.answers for question in splits[0])

@@ -1,7 +1,9 @@
-"""The folder that fine-tuning writes. It appears whole; until then the best epoch so far lies beside it."""
+"""The folder that fine-tuning writes. It appears whole; until then a draft lies beside it, with the best epoch."""
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,35 +27,46 @@ class CheckpointFolder:
         self.path = place.resolve() if isinstance(place := locate_output(output), Path) else place
         local = self.path if isinstance(self.path, Path) else storage_at(self.path).drafts
         self.draft = local.with_name(f"{local.name}.partial")
+        self.state = self.draft / "training.pt"
+        """What the run needs to go on. Whose it is can be told only once the data are read."""
         for folder, mark in ((self.path, RESULT), (self.draft, _UNFINISHED)):
             if not ((names := names_in(folder)) or (isinstance(folder, Path) and folder.is_file())):
                 continue
             if mark not in names:
                 raise InputError(f"{folder} exists, and finetune did not make it. Choose another -o.")
-            if not overwrite:
+            if not (overwrite or (folder == self.draft and self.state.exists())):
                 raise InputError(f"{folder} holds a checkpoint. Choose another -o, or replace it with --overwrite.")
         parent = next(parent for parent in self.draft.parents if parent.exists())
         if not (parent.is_dir() and os.access(parent, os.W_OK)):
             raise InputError(f"Cannot write into {parent}. Choose another -o.")
 
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Into the draft."""
+        try:
+            self.draft.mkdir(parents=True, exist_ok=True)
+            (self.draft / _UNFINISHED).touch()
+            yield
+        except Exception as error:  # safetensors and torch have errors of their own for a full disk
+            raise LayertapError(
+                f"Cannot write {self.draft}: {first_line(error)}. Make room, or choose another -o."
+            ) from error
+
     def keep(self, module: Any, source: Path) -> None:
         """Save the module in the draft, with the tokenizer of the folder `source`, which may be the draft itself."""
-        try:
+        with self.writing():
             shutil.rmtree(fresh := self.draft / "next", ignore_errors=True)
-            fresh.mkdir(parents=True)
-            (self.draft / _UNFINISHED).touch()
             module.save_pretrained(fresh)
             for name in _TOKENIZER:
                 if (source / name).is_file():
                     shutil.copyfile(source / name, fresh / name)
             _move_over(fresh, self.draft)
-        except Exception as error:  # safetensors has errors of its own for a full disk
-            raise LayertapError(
-                f"Cannot write {self.draft}: {first_line(error)}. Make room, or choose another -o."
-            ) from error
 
     def finish(self, result: Finetuned) -> None:
-        (self.draft / RESULT).write_text(to_json(result) + "\n")
+        with self.writing():
+            (self.draft / RESULT).write_text(to_json(result) + "\n")
+        for file in self.draft.glob(f"{self.state.stem}.*"):
+            file.unlink()
         if isinstance(self.path, Path):
             self.path.mkdir(exist_ok=True)
             _move_over(self.draft, self.path)
@@ -68,7 +81,13 @@ def _move_over(source: Path, target: Path) -> None:
 
     config.json goes first and comes last, so that nothing takes a mixture of the two for a model.
     """
-    for pattern in ("config.json", *_TOKENIZER, "model*.safetensors", "model.safetensors.index.json"):
+    for pattern in (
+        "config.json",
+        *_TOKENIZER,
+        "generation_config.json",
+        "model*.safetensors",
+        "model.safetensors.index.json",
+    ):
         for file in list(target.glob(pattern)):
             file.unlink()
     for file in sorted(source.iterdir(), key=lambda file: (file.name == "config.json", file.name != RESULT)):

@@ -2,19 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
-from layertap.analysis.corpora import open_records
 from layertap.analysis.results import Sizes
 from layertap.analysis.saving import Saver
 from layertap.analysis.training import torch_device
 from layertap.output.progress import progress
-from layertap.views.compatibility import warn_of_overlap
 from layertap_engine.config.ablations import Ablate, parse_ablations
 from layertap_engine.config.choices import (
     Device,
@@ -26,24 +21,19 @@ from layertap_engine.config.choices import (
 )
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
-from layertap_engine.config.options import Options
-from layertap_engine.corpus.record import Record
 from layertap_engine.models.loading.hub import locate
 from layertap_engine.models.loading.load import load_model
+from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import quietly
 from layertap_engine.pipeline.settle import settle_options
 from layertap_engine.system.errors import InputError, LayertapError, log
 from layertap_engine.system.extras import require
 from layertap_engine.system.hardware import torch_threads, usable_threads
-from layertap_engine.tokenize.tokenizer import Tokenizer
-from .answering import Answering
 from .checkpoint import CheckpointFolder
-from .flags import FinetuneFlags
-from .labelled import labelled_task
-from .results import Epoch, Finetuned
+from .flags import FinetuneFlags, TaskFlag
+from .results import FileScores, Finetuned
 from .sheet import finetune_sheet
-from .squad import read_questions
-from .task import Item, Task, complete_splits
+from .tasks import read_task, several_tests
 
 
 @takes(FinetuneFlags)
@@ -54,10 +44,13 @@ def finetune(
     train: Inputs | None = FinetuneFlags.train,
     dev: Inputs | None = FinetuneFlags.dev,
     test: Inputs | None = FinetuneFlags.test,
+    task: TaskFlag = FinetuneFlags.task,
     target: str | None = FinetuneFlags.target,
     model: PathLike = FinetuneFlags.model,
     revision: str | None = FinetuneFlags.revision,
     ablate: Ablate = FinetuneFlags.ablate,
+    depth: int | None = FinetuneFlags.depth,
+    heads: int | None = FinetuneFlags.heads,
     epochs: int = FinetuneFlags.epochs,
     batch_size: int = FinetuneFlags.batch_size,
     learning_rate: float = FinetuneFlags.learning_rate,
@@ -78,8 +71,8 @@ def finetune(
 ) -> Finetuned:
     """Train a whole model on a task, save it in the folder `output`, and test it.
 
-    A `target` with a value for each word is tagged, and one for each record is classified. Without a target, the corpus
-    holds questions in SQuAD's format.
+    A `target` with a value for each word is tagged, and one for each record is classified. Without a target or a
+    `task`, the corpus holds questions in SQuAD's format. After an interruption, the same call goes on where it stopped.
     """
     flags = FinetuneFlags.of(locals())
     if (inputs is None) == (train is None):
@@ -92,74 +85,80 @@ def finetune(
     if not isinstance(model, str | os.PathLike):
         raise InputError("Fine-tuning loads the model itself. Save the module, and give its folder.")
     torch, transformers = (require(name, "Fine-tuning trains a network") for name in ("torch", "transformers"))
-    from .trainer import Trainer, load_with_head
+    from .modules import make_module
+    from .resuming import Resumer, run_key
+    from .trainer import Trainer
 
-    seed, saver, device = flags.seed, Saver(flags.but(output=None)), torch_device(device)
+    saver, device = Saver(flags.but(output=None)), torch_device(device)
     folder, loaded = CheckpointFolder(output, overwrite=overwrite), load_model(model, revision)
-    if ablate and ((own := loaded.network_for("--ablate position").attention(1)).rotary or own.relative_bias):
-        raise InputError(
-            f"{loaded.card.name} has positions inside its attention, which no checkpoint can leave out. "
-            "Fine-tune it without --ablate, or use a model such as BERT."
-        )
+    _check_model(loaded, flags, ablated=bool(ablate))
     card, options = loaded.card, settle_options(loaded, ExtractFlags(ablate=ablate, max_length=max_length))
-    task = _task([train if inputs is None else inputs, dev, test], flags, loaded.tokenizer, options)
-    source, sizes = locate(card.name, card.revision)[0], Sizes(*(split.examples for split in task.splits))
+    source = locate(card.name, card.revision)[0]
+    with quietly(transformers.logging):
+        job = read_task(flags, loaded.tokenizer, options, source)
+    sizes = Sizes(*(split.examples for split in job.splits[:3]))
 
-    with _seeded(torch, seed, device, threads or usable_threads()), quietly(transformers.logging):
-        module = load_with_head(source, card.name, task, positioned=not options.ablate)
-        trainer = Trainer(module, task, epochs, batch_size, learning_rate, seed, device)
-        done, best, weights = list[Epoch](), 0, {}
-        heading = f"Training for {task.name} on {sizes.train:,} examples ({device})"
-        with progress(heading, trainer.steps, quiet=quiet) as step:
-            for number in range(1, epochs + 1):
-                loss = trainer.epoch(lambda loss: step(1, f"epoch {len(done) + 1}, loss {loss:.3f}"))
-                done.append(Epoch(loss, trainer.score(task.splits[1])))
-                if not best or done[-1].dev[task.metric] > done[best - 1].dev[task.metric]:
-                    best, weights = number, {name: one.cpu().clone() for name, one in module.state_dict().items()}
+    with _seeded(torch, flags.seed, device, threads or usable_threads()), quietly(transformers.logging):
+        module = make_module(source, job, loaded.tokenizer, flags, positioned=not options.ablate)
+        trainer = Trainer(module, job, flags, device)
+        resumer = Resumer(trainer, folder, run_key(job, flags, card.hash, options.ablate, device != "cpu"))
+        resumer.resume(overwrite=overwrite)
+        course, heading = trainer.course, f"Training for {job.name} on {sizes.train:,} examples ({device})"
+        with progress(heading, trainer.steps - trainer.taken, quiet=quiet) as step:
+
+            def tick(loss: float) -> None:
+                step(1, f"epoch {len(course.epochs) + 1}, loss {loss:.3f}")
+                resumer.save_if_due()
+
+            for number in range(len(course.epochs) + 1, flags.epochs + 1):
+                trainer.epoch(tick)
+                if (best := course.best_epoch) == number:
                     folder.keep(module, source)
-                score = done[-1].dev[task.metric]
-                log.info("Epoch %d: dev %s %.4f. Epoch %d is in %s.", number, task.metric, score, best, folder.draft)
-        module.load_state_dict(weights)
-        scores = trainer.score(task.splits[2])
+                resumer.save()
+                score = course.epochs[-1].dev[job.metric]
+                log.info("Epoch %d: dev %s %.4f. Epoch %d is in %s.", number, job.metric, score, best, folder.draft)
+        trainer.go_back_to_best()
+        folder.keep(module, source)  # an interrupted run may have left another epoch there
+        scores, *by_file = map(trainer.score, job.splits[2:])
+    files = zip(several_tests(flags), job.splits[3:], by_file, strict=True)
     result = Finetuned(
         model=card.name,
         output=os.fspath(output),
-        task=task.name,
+        task=job.name,
         target=target,
         ablate=options.ablate,
-        seed=seed,
+        seed=flags.seed,
         batch_size=batch_size,
         learning_rate=learning_rate,
         examples=sizes,
-        metric=task.metric,
-        epochs=tuple(done),
-        best_epoch=best,
+        metric=job.metric,
+        epochs=tuple(course.epochs),
+        best_epoch=course.best_epoch,
         test=scores,
-        majority=task.majority,
+        majority=job.splits[2].baseline["accuracy"] if job.name in ("classification", "tagging") else None,
+        baseline=job.baseline,
+        baseline_test=job.splits[2].baseline,
+        tests=tuple(FileScores(str(name), split.examples, own, split.baseline) for name, split, own in files),
+        depth=flags.depth,
+        heads=module.config.num_attention_heads if flags.depth else None,
     )
     folder.finish(result)
     return saver.save(result, finetune_sheet)
 
 
-def _task(inputs: Sequence[Inputs | None], flags: FinetuneFlags, tokenizer: Tokenizer, options: Options) -> Task:
-    def splits(read: Callable[[Inputs], list[Item]], text: Callable[[Item], str]) -> list[list[Item]]:
-        found = complete_splits([None if split is None else read(split) for split in inputs], text, flags.seed)
-        known, tuned, tested = (pa.chunked_array([list(map(text, split))], pa.large_string()) for split in found)
-        warn_of_overlap(tested, known, "train")
-        warn_of_overlap(tested, tuned, "dev")
-        warn_of_overlap(tuned, known, "train", "dev")
-        return found
-
-    def records(split: Inputs) -> list[Record]:
-        with open_records(split, flags) as read:
-            return list(read())
-
-    if flags.target is None:
-        questions = splits(partial(read_questions, flags=flags), lambda question: question.context)
-        return Answering(questions, tokenizer, options.max_length)
-    return labelled_task(
-        splits(records, lambda record: repr((record.content, record.pair))), flags.target, tokenizer, options
-    )
+def _check_model(model: Model, flags: FinetuneFlags, *, ablated: bool) -> None:
+    name = model.card.name
+    if ablated and model.network_for("--ablate position").attention(1).rotary:
+        raise InputError(
+            f"{name} has rotary positions inside its attention, which no checkpoint can leave out. "
+            "Fine-tune it without --ablate, or use a model such as BERT or T5."
+        )
+    if flags.heads and not flags.depth:
+        raise InputError("--heads is for a new encoder. Give its --depth too.")
+    if flags.depth and (flags.task == "summarise" or not model.network_for("--depth").embeddings.positions):
+        raise InputError("--depth needs a model with position embeddings, such as BERT, and a task with no decoder.")
+    if flags.heads and model.card.width % flags.heads:
+        raise InputError(f"--heads cannot be {flags.heads}. Give a number that divides the width, {model.card.width}.")
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The flags of `finetune`."""
 
-from typing import Any
+from typing import Any, Literal
 
 from layertap.analysis.flags import StudyFlags, WorkFlags
 from layertap_engine.config.ablations import Ablate
@@ -8,17 +8,22 @@ from layertap_engine.config.choices import Device, Inputs, PathLike
 from layertap_engine.config.declare import argument, flag, like
 from layertap_engine.config.flags import CorpusFlags, ExtractFlags
 
+TaskFlag = Literal["auto", "classify", "tag", "answer", "choose", "coreference", "select", "summarise"]
+
 
 class FinetuneFlags(CorpusFlags, StudyFlags):
     inputs: Inputs | None = argument("One corpus, as for `extract`, to be split by text.")
     output: Any = flag(None, "The checkpoint to write.", "FOLDER", required=True)
     train: Inputs | None = flag(None, "In place of one INPUT.", "INPUT")
     dev: Inputs | None = flag(None, "Decides which epoch is kept. Else a tenth of --train.", "INPUT")
-    test: Inputs | None = flag(None, "Gives the figures. Else a tenth of --train.", "INPUT")
-    target: str | None = flag(None, "A label of each record, or of each word. Leave it out for SQuAD.", "COLUMN")
+    test: Inputs | None = flag(None, "Gives the figures, for each file and for all. Else a tenth of --train.", "INPUT")
+    task: TaskFlag = flag("auto", "auto classifies or tags a --target, and without one answers questions.")
+    target: str | None = flag(None, "The column of the labels, or of the summaries.", "COLUMN")
     model: PathLike = like(ExtractFlags)
     revision: str | None = like(ExtractFlags)
-    ablate: Ablate = flag((), "Train, and save, without position embeddings.", "position")
+    ablate: Ablate = flag((), "Train, and save, without the encoder's positions.", "position")
+    depth: int | None = flag(None, "Train so many new blocks on the model's frozen word embeddings.")
+    heads: int | None = flag(None, "The attention heads in each of those. By default, as many as the model has.")
     epochs: int = flag(3, "Passes over the training split.")
     batch_size: int = flag(32, "Inputs in each step.")
     learning_rate: float = flag(5e-5, "At its peak, after a tenth of the steps.", "RATE")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 
 import msgspec
 import numpy as np
@@ -25,19 +25,25 @@ from layertap_engine.tokenize.windows import Stretches, Windows
 from layertap_kernels.arrays import Floats
 from .results import Scores, TaskName
 from .scores import span_scores
-from .task import IGNORED, Encoded, Task, Window
+from .task import IGNORED, Encoded, Head, Task, Window, warn_of_truncation
 
 Labels = list[str | None]
 
 _NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
 
 
-def labelled_task(splits: Sequence[list[Record]], target: str, tokenizer: Tokenizer, options: Options) -> Task:
+def labelled_task(
+    splits: Sequence[list[Record]], target: str, tokenizer: Tokenizer, options: Options, asked: str = "auto"
+) -> Task:
     """Tagging if the target has a value for each word, and otherwise classification."""
     tokens_for_planning(next(blocks_of(splits[0][:1], options.word_rule)), tokenizer, options)  # checks --max-length
     of_words = any(find_name(target, record.labels) for record in splits[0])
-    kept = []
-    for name, records in zip(SPLITS, splits, strict=True):
+    of_records = any(find_name(target, record.columns) for record in splits[0])
+    if (asked == "classify" and of_words and not of_records) or (asked == "tag" and of_records and not of_words):
+        unit, fitting = ("word", "tag") if of_words else ("record", "classify")
+        raise InputError(f"{target} has a value for each {unit}. Give --task {fitting}, or another --target.")
+    kept, of_words = [], of_words and asked != "classify"
+    for name, records in zip(chain(SPLITS, repeat("test")), splits, strict=False):
         labels = [_labels(record, target, of_words=of_words) for record in records]
         kept.append([(record, tags) for record, tags in zip(records, labels, strict=True) if any(tags)])
         if not kept[-1]:
@@ -50,13 +56,14 @@ def labelled_task(splits: Sequence[list[Record]], target: str, tokenizer: Tokeni
 
 class _Labelled(ABC):
     name: TaskName
-    head: str
+    head: Head
+    baseline: str | None = "the commonest label"
 
     def __init__(
         self, splits: Sequence[list[tuple[Record, Labels]]], target: str, tokenizer: Tokenizer, options: Options
     ) -> None:
         self._tokenizer, self._options = tokenizer, options
-        trained, _, tested = (Counter(label for _, tags in split for label in tags if label) for split in splits)
+        trained, _, tested = (Counter(label for _, tags in split for label in tags if label) for split in splits[:3])
         self.classes = sorted(trained)
         if all(_NUMBER.fullmatch(label) for label in trained) and any(float(label) % 1 for label in trained):
             raise InputError(f"{target} holds measurements, and fine-tuning predicts classes. Group its values.")
@@ -69,7 +76,6 @@ class _Labelled(ABC):
             log.warning("%d test labels do not occur in training, such as: %s.", count, ", ".join(unseen[:5]))
         self._numbers: dict[str | None, int] = {label: number for number, label in enumerate(self.classes)}
         self._commonest = max(self.classes, key=trained.__getitem__)
-        self.majority: float | None = tested[self._commonest] / tested.total()
         self.metric = self._choose_metric({label for split in splits for _, tags in split for label in tags if label})
         self.splits = [
             self._encode([_bare(record) for record, _ in split], [labels for _, labels in split]) for split in splits
@@ -79,6 +85,9 @@ class _Labelled(ABC):
         """Given those of all splits."""
         return "accuracy"
 
+    def _majority(self, labels: list[Labels]) -> Scores:
+        return {"accuracy": float(np.mean([label == self._commonest for tags in labels for label in tags if label]))}
+
     @abstractmethod
     def _encode(self, records: list[Record], labels: list[Labels]) -> Encoded: ...
 
@@ -87,7 +96,7 @@ class Classification(_Labelled):
     """A record that is too long is truncated."""
 
     name: TaskName = "classification"
-    head = "AutoModelForSequenceClassification"
+    head: Head = "SequenceClassification"
 
     def _encode(self, records: list[Record], labels: list[Labels]) -> Encoded:
         truth, cut = np.array([self._numbers.get(tags[0], IGNORED) for tags in labels]), 0
@@ -97,10 +106,12 @@ class Classification(_Labelled):
             cut += long
             for start, stop in pairwise(tokens.offsets):
                 windows.append(Window(tokens.ids[start:stop], tokens.types[start:stop], truth[len(windows)]))
-        if cut:
-            log.warning("%d records are truncated to %d tokens.", cut, self._options.max_length)
+        warn_of_truncation(cut, "records", self._options.max_length)
         return Encoded(
-            len(records), windows, lambda logits: {"accuracy": float(np.mean(np.argmax(logits, 1) == truth))}
+            len(records),
+            windows,
+            lambda logits: {"accuracy": float(np.mean(np.argmax(logits, 1) == truth))},
+            self._majority(labels),
         )
 
 
@@ -108,7 +119,7 @@ class Tagging(_Labelled):
     """A word's first token carries its tag. A record that is too long runs in windows, as it does in `extract`."""
 
     name: TaskName = "tagging"
-    head = "AutoModelForTokenClassification"
+    head: Head = "TokenClassification"
 
     def _choose_metric(self, labels: set[str]) -> str:
         of_spans = "O" in labels and all(label == "O" or TAG.fullmatch(label) for label in labels)
@@ -139,7 +150,7 @@ class Tagging(_Labelled):
             of_spans = span_scores(predicted, truth, list(map(len, labels))) if self.metric == "f1" else {}
             return of_spans | {"accuracy": accuracy}
 
-        return Encoded(len(records), windows, score)
+        return Encoded(len(records), windows, score, self._majority(labels))
 
 
 def _labels(record: Record, target: str, *, of_words: bool) -> Labels:

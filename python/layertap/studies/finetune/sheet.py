@@ -1,8 +1,12 @@
 """The charts of `finetune`."""
 
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from statistics import fmean
+
 from layertap.output.charts import Line, Lines, Sheet, Table, cell
 from layertap_engine.config.ablations import ablated_name
-from .results import Finetuned
+from .results import Finetuned, Scores
 
 
 def finetune_sheet(result: Finetuned) -> Sheet:
@@ -12,7 +16,43 @@ def finetune_sheet(result: Finetuned) -> Sheet:
         Lines("Dev scores", ticks, dev, x_label="epoch"),
         Lines("Training loss", ticks, [Line("loss", [one.loss for one in result.epochs])], x_label="epoch"),
     ]
-    scores = result.test | ({} if result.majority is None else {"accuracy of the majority": result.majority})
-    table = Table(f"Test scores, of epoch {result.best_epoch}", list(scores), [list(map(cell, scores.values()))])
-    subtitle = f"{ablated_name(result.model, result.ablate)}, {result.examples.train:,} training examples"
+    rows = [["the model", *map(cell, result.test.values())]]
+    rows += [[one.name, *map(cell, one.scores.values())] for one in result.tests]
+    if baseline := baseline_of(result):
+        rows.append([result.baseline or "the commonest label", *(cell(baseline.get(name)) for name in result.test)])
+    table = Table(f"Test scores, of epoch {result.best_epoch}", ["", *result.test], rows)
+    subtitle = f"{ablated_name(model_name(result), result.ablate)}, {result.examples.train:,} training examples"
     return Sheet(f"Fine-tuning for {result.target or result.task}", subtitle, charts, [table])
+
+
+def position_sheets(results: Sequence[Finetuned]) -> list[Sheet]:
+    """One table of the runs that were made both with and without position, if there are any."""
+    groups: dict[tuple[object, ...], list[Finetuned]] = {}
+    for one in results:
+        alike = one.task, one.target, model_name(one), one.examples, one.metric, *(test.name for test in one.tests)
+        groups.setdefault(alike, []).append(one)
+    rows = [row for runs in groups.values() if len({one.ablate for one in runs}) == 2 for row in _side_by_side(runs)]
+    heads = ["Task", "Model", "Score", "With position", "Without", "Change", "Baseline"]
+    table = Table("Test scores", heads, rows, "Where a side has several runs, this is their mean.")
+    return [Sheet("With and without position", "Fine-tuning", [], [table])] if rows else []
+
+
+def _side_by_side(runs: Sequence[Finetuned]) -> Iterator[list[str]]:
+    first, metric = runs[0], runs[0].metric
+    title = first.task + f" of {first.target}" * bool(first.target)
+    for place, test in enumerate(first.tests or [None]):
+        scores = [(bool(one.ablate), (one.tests[place].scores if test else one.test)[metric]) for one in runs]
+        whole, ablated = (fmean(score for side, score in scores if side == wanted) for wanted in (False, True))
+        baseline = (test.baseline if test else baseline_of(first)).get(metric)
+        name = f"{title}, on {PurePath(test.name).name}" if test else title
+        yield [name, model_name(first), metric, cell(whole), cell(ablated), cell(ablated - whole), cell(baseline)]
+
+
+def baseline_of(result: Finetuned) -> Scores:
+    """The first release saved only `majority`."""
+    return result.baseline_test or ({} if result.majority is None else {"accuracy": result.majority})
+
+
+def model_name(result: Finetuned) -> str:
+    shape = f"depth {result.depth} and {result.heads} head{'s' * (result.heads != 1)}"
+    return f"{shape} on the embeddings of {result.model}" if result.depth else result.model

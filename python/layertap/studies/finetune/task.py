@@ -1,30 +1,35 @@
 """What the training loop needs to know of a task."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
 from layertap.analysis.splits import HELD_OUT, SPLITS
-from layertap_engine.system.errors import InputError
-from layertap_kernels.arrays import Floats, Ints
+from layertap_engine.system.errors import InputError, log
+from layertap_engine.tokenize.tokenizer import Tokenizer
+from layertap_kernels.arrays import Ints
 from .results import Scores, TaskName
 
 IGNORED = -100
 """The label that torch leaves out of the loss."""
 
 Item = TypeVar("Item")
+Head = Literal["SequenceClassification", "TokenClassification", "QuestionAnswering", "MultipleChoice", "Seq2SeqLM"]
+"""As transformers names them."""
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """One input to the model."""
+    """One input to the model, or for multiple choice several, end to end."""
 
     ids: Ints
     types: Ints
     labels: Ints
-    """A class, a class for each token, or an answer's first and last token."""
+    """A class, a class for each token, an answer's first and last token, a choice, or a summary's tokens."""
+    cuts: Sequence[int] = ()
+    """Where each input after the first begins."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +38,30 @@ class Encoded:
 
     examples: int
     windows: list[Window]
-    score: Callable[[Sequence[Floats]], Scores]
-    """Given the model's logits for each window."""
+    score: Callable[[Sequence[Any]], Scores]
+    """Given the model's logits for each window, or the tokens that it writes."""
+    baseline: Scores = field(default_factory=dict)
 
 
 class Task(Protocol):
     name: TaskName
-    head: str
-    """The class in transformers that adds the task's head."""
+    head: Head
     classes: list[str]
     metric: str
-    majority: float | None
+    baseline: str | None
+    """What a split's `baseline` does, with no model."""
     splits: list[Encoded]
-    """Train, dev and test."""
+    """Train, dev and test, and then the parts of test if it has several."""
+
+
+def warn_of_truncation(count: int, what: str, max_length: int) -> None:
+    if count:
+        log.warning("%d %s are truncated to %d tokens.", count, what, max_length)
+
+
+def require_room(tokenizer: Tokenizer, max_length: int, what: str) -> None:
+    if max_length < (least := tokenizer.special_count(paired=True) + 2):
+        raise InputError(f"--max-length {max_length} leaves no room for {what}. Give {least} or more.")
 
 
 def complete_splits(given: Sequence[list[Item] | None], group: Callable[[Item], object], seed: int) -> list[list[Item]]:

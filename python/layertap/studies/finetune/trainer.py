@@ -1,129 +1,114 @@
-"""The training loop. Importing this needs torch and transformers."""
+"""The training loop. Importing this needs torch."""
 
 import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from layertap.analysis.training import length_batches
-from layertap_engine.models.loading.hub import read_json
-from layertap_engine.models.loading.load import ABLATED_KEY
-from layertap_engine.system.errors import InputError, LayertapError, first_line
-from layertap_kernels.arrays import Floats, Ints
-from .results import Scores
+from layertap_engine.system.errors import InputError, LayertapError
+from layertap_kernels.arrays import Ints
+from .flags import FinetuneFlags
+from .heads import Runner
+from .results import Epoch, Scores
 from .task import IGNORED, Encoded, Task, Window
 
 _WARM_UP, _DECAY, _CLIP = 0.1, 0.01, 1.0
 
 
-def load_with_head(folder: Path, name: str, task: Task, *, positioned: bool) -> Any:
-    """Without positions, their table is zero and frozen. So the checkpoint runs that way in any program."""
-    labels = dict(enumerate(task.classes))
-    try:
-        module = getattr(transformers, task.head).from_pretrained(
-            folder,
-            id2label=labels,
-            label2id={label: number for number, label in labels.items()},
-            ignore_mismatched_sizes=True,  # a head for another number of labels starts anew
-            dtype=torch.float32,
-            trust_remote_code=False,
-            weights_only=True,
-        )
-    except Exception as error:  # transformers raises many kinds
-        raise InputError(
-            f"Cannot load {name} for {task.name}: {first_line(error)[:200]}. Use another model."
-        ) from error
-    config, saved = module.config, read_json(folder / "config.json")
-    trained = any(name.endswith(task.head.removeprefix("AutoModel")) for name in saved.get("architectures") or ())
-    names = saved.get("id2label") or {}
-    if trained and task.name != "answering" and names != {str(number): label for number, label in labels.items()}:
-        for part in set(module.modules()) - set(module.base_model.modules()):
-            if isinstance(part, torch.nn.Linear) and part.out_features == len(labels):
-                part.reset_parameters()  # it has as many labels, but others
-    if getattr(config, "pad_token_id", None) is None:  # GPT-2 finds a text's last token by it
-        config.pad_token_id = config.eos_token_id
-    vars(config).pop(ABLATED_KEY, None)
-    if not positioned:
-        setattr(config, ABLATED_KEY, ["position"])
-        for path, part in module.named_modules():
-            if path.endswith((".position_embeddings", ".wpe")):
-                part.weight.requires_grad_(False).zero_()
-    return module
+@dataclass
+class Course:
+    """How far training has come."""
+
+    order: dict[str, Any]
+    """The state of the generator that shuffles, at the start of this epoch."""
+    losses: list[float] = field(default_factory=list)
+    """Of this epoch's steps."""
+    epochs: list[Epoch] = field(default_factory=list)
+    best_epoch: int = 0
 
 
 class Trainer:
-    """AdamW, with a linear warm-up and then a linear fall to zero."""
+    """AdamW, with a linear warm-up and then a linear fall to zero. Its `state` is all that a later step depends on."""
 
-    def __init__(self, module: Any, task: Task, epochs: int, size: int, rate: float, seed: int, device: str) -> None:
-        self._module, self._task, self._size, self._device = module.to(device), task, size, device
-        self._chance = np.random.default_rng(seed)
+    def __init__(self, module: Any, task: Task, flags: FinetuneFlags, device: str) -> None:
+        self._runner, self._task, self._size = Runner(module.to(device), task.head), task, flags.batch_size
         self._windows = [one for one in task.splits[0].windows if len(one.ids) and np.any(one.labels != IGNORED)]
-        self.steps = epochs * math.ceil(len(self._windows) / size)
-        weights = [weight for weight in module.parameters() if weight.requires_grad]
+        if not self._windows:
+            raise InputError("No training label falls on a token. Check the texts, and --max-length.")
+        self._epoch_steps, self._chance = math.ceil(len(self._windows) / self._size), np.random.default_rng(flags.seed)
+        self.steps, self.course = flags.epochs * self._epoch_steps, Course(dict(self._chance.bit_generator.state))
+        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self._best: list[Any] = []
         groups = [
-            {"params": [one for one in weights if (one.ndim > 1) == matrices], "weight_decay": _DECAY * matrices}
+            {"params": [one for one in self._weights if (one.ndim > 1) == matrices], "weight_decay": _DECAY * matrices}
             for matrices in (True, False)
         ]
-        self._optimiser = torch.optim.AdamW(groups, rate, fused=True)
-        warm = max(1.0, _WARM_UP * self.steps)
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimiser, lambda step: min((step + 1) / warm, (self.steps - step) / max(1.0, self.steps - warm), 1.0)
-        )
+        self._optimiser, self._rate = torch.optim.AdamW(groups, flags.learning_rate, fused=True), flags.learning_rate
+        self._dropout = torch.default_generator
+        if device != "cpu":
+            self._dropout = torch.cuda.default_generators[torch.device(device).index or 0]
 
-    def epoch(self, tick: Callable[[float], None]) -> float:
-        """Returns the mean loss. `tick` is called with each step's."""
-        self._module.train()
-        losses = []
-        for batch in length_batches(_lengths(self._windows), self._size, self._chance):
-            windows = [self._windows[at] for at in batch]
-            logits, labels = self._logits(windows), [window.labels for window in windows]
-            targets = _padded(labels, IGNORED) if self._task.name == "tagging" else np.array(labels)
-            scores = logits.transpose(1, 2) if self._task.name == "tagging" else logits  # classes come second
-            loss = torch.nn.functional.cross_entropy(scores, torch.from_numpy(targets).to(self._device))
-            losses.append(loss.item())
-            if not math.isfinite(losses[-1]):
-                raise LayertapError("The loss is no longer finite. Lower --learning-rate.")
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(self._module.parameters(), _CLIP)
-            self._optimiser.step()
-            self._schedule.step()
-            self._optimiser.zero_grad()
-            tick(losses[-1])
-        return float(np.mean(losses))
+    @property
+    def taken(self) -> int:
+        return len(self.course.epochs) * self._epoch_steps + len(self.course.losses)
+
+    def epoch(self, tick: Callable[[float], None]) -> None:
+        """Finish this one, and score it. `tick` is called with each step's loss."""
+        course, metric = self.course, self._task.metric
+        self._runner.module.train()
+        self._chance.bit_generator.state = course.order
+        for batch in length_batches(_lengths(self._windows), self._size, self._chance)[len(course.losses) :]:
+            course.losses.append(self._step([self._windows[at] for at in batch]))
+            tick(course.losses[-1])
+        course.epochs.append(Epoch(float(np.mean(course.losses)), dev := self.score(self._task.splits[1])))
+        course.losses, course.order = [], dict(self._chance.bit_generator.state)
+        if not course.best_epoch or dev[metric] > course.epochs[course.best_epoch - 1].dev[metric]:
+            course.best_epoch, self._best = len(course.epochs), [one.detach().cpu().clone() for one in self._weights]
+
+    def _step(self, windows: Sequence[Window]) -> float:
+        loss, warm = self._runner.loss(windows), max(1.0, _WARM_UP * self.steps)
+        if not math.isfinite(value := loss.item()):
+            raise LayertapError("The loss is no longer finite. Lower --learning-rate.")
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._weights, _CLIP)
+        share = min((self.taken + 1) / warm, (self.steps - self.taken) / max(1.0, self.steps - warm), 1.0)
+        for group in self._optimiser.param_groups:
+            group["lr"] = self._rate * share
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return float(value)
 
     def score(self, split: Encoded) -> Scores:
-        self._module.eval()
-        logits: dict[int, Floats] = {}
+        self._runner.module.eval()
+        outputs: dict[int, Any] = {}
         with torch.no_grad():
             for batch in length_batches(_lengths(split.windows), self._size):
-                logits.update(zip(batch, self._logits([split.windows[at] for at in batch]).cpu().numpy(), strict=True))
-        return split.score([logits[at] for at in range(len(split.windows))])
+                outputs.update(zip(batch, self._runner.outputs([split.windows[at] for at in batch]), strict=True))
+        return split.score([outputs[at] for at in range(len(split.windows))])
 
-    def _logits(self, windows: Sequence[Window]) -> Any:
-        """(windows, classes), (windows, tokens, classes), or for an answer's start and end (windows, tokens, 2)."""
-        config = self._module.config
-        given = {"input_ids": _padded([window.ids for window in windows], config.pad_token_id or 0)}
-        given["attention_mask"] = _padded([np.ones(max(1, len(window.ids)), np.int64) for window in windows], 0)
-        if getattr(config, "type_vocab_size", 0) > 1:
-            given["token_type_ids"] = _padded([window.types for window in windows], 0)
-        tensors = {name: torch.from_numpy(values).to(self._device) for name, values in given.items()}
-        output = self._module(**tensors)
-        if self._task.name != "answering":
-            return output.logits
-        logits = torch.stack([output.start_logits, output.end_logits], dim=2)
-        return logits.masked_fill(tensors["attention_mask"][:, :, None] == 0, -math.inf)
+    def go_back_to_best(self) -> None:
+        self._set(self._best)
+
+    def state(self) -> dict[str, Any]:
+        tensors = {"weights": [one.detach() for one in self._weights], "best": self._best}
+        tensors |= {"optimiser": self._optimiser.state_dict(), "dropout": self._dropout.get_state()}
+        return {"course": asdict(self.course), **tensors}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.course = Course(**state["course"] | {"epochs": [Epoch(**one) for one in state["course"]["epochs"]]})
+        self._best = state["best"]
+        self._set(state["weights"])
+        self._optimiser.load_state_dict(state["optimiser"])
+        self._dropout.set_state(state["dropout"])
+
+    def _set(self, values: Sequence[Any]) -> None:
+        for weight, value in zip(self._weights, values, strict=True):
+            weight.data.copy_(value)
 
 
 def _lengths(windows: Sequence[Window]) -> Ints:
-    return np.array([len(window.ids) for window in windows])
-
-
-def _padded(rows: Sequence[Ints], filler: int) -> Ints:
-    out = np.full((len(rows), max(1, *map(len, rows))), filler, np.int64)
-    for row, values in zip(out, rows, strict=True):
-        row[: len(values)] = values
-    return out
+    return np.array([len(window.ids) // (1 + len(window.cuts)) for window in windows])

@@ -1,0 +1,66 @@
+"""Save a trainer's state now and then, so that the same command goes on after a kill. Importing this needs torch."""
+
+import os
+import time
+
+import numpy as np
+import torch
+import xxhash
+
+from layertap_engine.system.errors import InputError, first_line, log
+from .checkpoint import CheckpointFolder
+from .flags import FinetuneFlags
+from .task import Task
+from .trainer import Trainer
+
+_SECONDS, _PATIENCE = 60, 20
+"""Saves are at least so many seconds apart, and so many times as long as one takes."""
+_DECISIVE = "epochs", "batch_size", "learning_rate", "seed", "depth", "heads"
+
+
+def run_key(task: Task, flags: FinetuneFlags, *others: object) -> str:
+    """Of all that decides the training. The test split does not."""
+    digest = xxhash.xxh3_128(
+        repr([task.name, task.classes, [getattr(flags, one) for one in _DECISIVE], others]).encode()
+    )
+    for split in task.splits[:2]:
+        for one in split.windows:
+            digest.update(np.concatenate([[len(one.ids)], one.ids, one.types, np.ravel(one.labels)]).tobytes())
+        digest.update(repr(split.baseline).encode())
+    return digest.hexdigest()
+
+
+class Resumer:
+    def __init__(self, trainer: Trainer, folder: CheckpointFolder, key: str) -> None:
+        self._trainer, self._folder, self._key, self._due = trainer, folder, key, time.monotonic() + _SECONDS
+
+    def resume(self, *, overwrite: bool) -> None:
+        """Another run's state is lost only under `overwrite`."""
+        if not self._folder.state.exists():
+            return
+        try:
+            state, fault = torch.load(self._folder.state, "cpu", weights_only=True), "has other flags, data or weights"
+        except Exception as error:  # torch raises many kinds
+            state, fault = {}, f"cannot be read ({first_line(error)[:80]})"
+        if state.get("key") == self._key:
+            self._trainer.restore(state)
+            log.info("Going on from step %d of %d.", self._trainer.taken, self._trainer.steps)
+        elif not overwrite:
+            raise InputError(
+                f"{self._folder.draft} holds an unfinished run that {fault}. "
+                "Repeat its command, choose another -o, or replace it with --overwrite."
+            )
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self) -> None:
+        start, fresh = time.monotonic(), self._folder.state.with_suffix(".new")
+        with self._folder.writing():
+            with fresh.open("wb") as file:
+                torch.save(self._trainer.state() | {"key": self._key}, file)
+                file.flush()
+                os.fsync(file.fileno())
+            fresh.replace(self._folder.state)
+        self._due = time.monotonic() + max(_SECONDS, _PATIENCE * (time.monotonic() - start))
