@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -83,6 +84,9 @@ def test_a_task_is_learnt_only_with_position(small, tmp_path, make):
     (table,) = sheets_of([load_result(tmp_path / name / "finetune.json") for name in ("ablated", "whole")])[-1].tables
     figures = [one[whole.metric] for one in (whole.test, ablated.test, whole.baseline_test)]
     assert [float(table.rows[0][at]) for at in (3, 4, 6)] == pytest.approx(figures, abs=1e-3)
+    untuned = replace(ablated, ablate=(), learning_rate=1)
+    assert sheets_of([untuned, whole, ablated])[-1].tables == [table]
+    assert len(sheets_of([whole, replace(ablated, data="other")])) == 2
 
 
 @pytest.mark.parametrize(("family", "make"), [("t5", summarise), ("mpnet", choose), ("distilbert", select)])
@@ -147,7 +151,9 @@ def test_rouge_equals_rouge_scores_own():
     references = [["A cat runs well fed", "the cats were"], ["x"], ["Otters swimming in 2 rivers."]]
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     each = list(map(scorer.score_multi, references, said))
-    assert Rouge().mean(said, references) == {kind: np.mean([one[kind].fmeasure for one in each]) for kind in each[0]}
+    assert Rouge().mean(said, references) == pytest.approx(
+        {kind: np.mean([one[kind].fmeasure for one in each]) for kind in each[0]}
+    )
 
 
 def test_candidates_keep_their_tokens_and_are_counted_as_gap_does(small):
@@ -189,11 +195,19 @@ CHOICE, MENTION = (
         (choices_in, "a.csv", SWAG, CHOICE),
         (choices_in, "a.csv", "Title\n\nContext;Ending1;Ending2;Label\nHe sat.;The cat ran.;The cat fed.;B\n", CHOICE),
         (choices_in, "a.tsv", "context\tendings\tlabel\nHe sat.\t['The cat ran.', 'The cat fed.']\t1.0\n", CHOICE),
+        (choices_in, "a.csv", "context,ending1,ending2,label\nHe sat.,The cat ran.,The cat fed.,2\n", CHOICE),
+        (
+            documents_in,
+            "a.csv",
+            "source,text,labels\nWire,It ran. We sat.,0 1\n",
+            Document(("It ran.", "We sat."), (False, True), ("We sat.",)),
+        ),
         (mentions_in, "a.tsv", GAP, MENTION),
+        (mentions_in, "a.tsv", GAP.replace("-o", " O").replace("-c", "_c"), MENTION),
         (
             mentions_in,
             "a.jsonl",
-            '{"text": "Al, Bo: he", "mention": [8, 10], "candidates": [[0, 2], [4, 6]], "label": [1]}',
+            '{"text": "Al, Bo: he", "mention": [8, 10], "candidates": [[0, 2], [4, 6]], "label": [0, 1]}',
             MENTION,
         ),
         (
@@ -232,6 +246,14 @@ def test_layouts(write, layout, name, content, expected):
 def test_a_mistake_names_its_remedy(cli, small, write, tmp_path, content, flags, message):
     result = cli("finetune", write("a.csv", content), "-o", tmp_path / "a", "--model", small, *flags.split())
     assert (result.code, message in result.err, list(tmp_path.glob("a.partial"))) == (2, True, []), result.err
+
+
+@pytest.mark.parametrize(
+    ("family", "make", "message"), [("gpt2", coreference, "is causal"), ("t5", choose, "such a head")]
+)
+def test_a_family_that_cannot_do_a_task_is_refused(tiny, tmp_path, family, make, message):
+    with pytest.raises(layertap.InputError, match=message):
+        layertap.finetune(rows(make, 30), task=make.__name__, model=tiny(family), output=tmp_path / "a")
 
 
 def test_reordering_runs_on_a_translation_models_encoder(tiny):

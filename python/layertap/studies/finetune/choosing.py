@@ -16,7 +16,7 @@ from .task import Encoded, Head, Window, require_room, warn_of_truncation
 _CONTEXTS = "context", "sent1", "ctx", "text"
 _SHAPE = (
     "Multiple choice needs SWAG's columns, or context, endings and label. The endings are a list, or the columns "
-    "ending0, ending1 and so on. The label counts from 0, or is a letter."
+    "ending0, ending1 and so on. The label counts from 0, or as those columns do, or is a letter."
 )
 
 
@@ -33,20 +33,22 @@ def choices_in(text: str | None, target: str | None) -> Layout[Choice]:
 
 
 def _choice(contexts: Sequence[str], target: str, fields: Fields) -> Choice:
-    first = 0 if find_name("ending0", fields.values) else 1
+    first = 1 if find_name("ending1", fields.values) and not find_name("ending0", fields.values) else 0
     columns = list(takewhile(lambda name: find_name(name, fields.values), (f"ending{at}" for at in count(first))))
     while columns[2:] and fields.find(columns[-1]) is None:  # this row has fewer
         columns.pop()
     given = list(map(fields.text, columns)) or fields.get("endings", "choices")
     if not isinstance(given, list) or len(given) < 2:
         raise BadExample(f"has the endings {given!r:.60}, and needs two or more. {_SHAPE}")
-    start = f"{fields.text('sent2').strip()} " if fields.find("sent2") else ""  # SWAG's endings share their subject
+    context, start = fields.text(*contexts), ""
+    if fields.find("sent2") and context == fields.find("sent1"):  # SWAG's endings share their subject
+        start = fields.text("sent2").strip() + " "
     endings, label = tuple(start + fields.as_text(one, "endings") for one in given), str(fields.get(target)).strip()
     is_letter = len(label) == 1 and label.isascii() and label.isalpha()
-    number = ord(label.upper()) - ord("A") if is_letter else fields.as_number(label, target)
+    number = ord(label.upper()) - ord("A") if is_letter else fields.as_number(label, target) - first
     if not 0 <= number < len(endings):
-        raise BadExample(f"has the {target} {label:.20}, and {len(endings)} endings. Count them from 0.")
-    return Choice(fields.text(*contexts), endings, number)
+        raise BadExample(f"has the {target} {label:.20}, and {len(endings)} endings. Count them from {first}.")
+    return Choice(context, endings, number)
 
 
 class Choosing:

@@ -24,7 +24,7 @@ _LIKELIEST = 1 / 3
 """The likeliest candidate is chosen from this probability on, and any other from a half."""
 _SHAPE = (
     "Coreference needs GAP's columns, or text, mention, candidates and label. A span is its start and end in "
-    "characters. The label counts the candidates from 0, lists several, or is -1 for none."
+    "characters. The label counts the candidates from 0, is -1 for none, or lists 0 or 1 for each."
 )
 
 
@@ -42,26 +42,27 @@ def mentions_in(text: str | None, target: str | None) -> Layout[Mention]:
 
 def _mention(text_name: str, target: str, fields: Fields) -> Mention:
     text = fields.text(text_name)
-    if fields.find("pronoun-offset", "pronoun_offset") is not None:
+    if fields.find("pronoun-offset") is not None:
         span, *spans = (_named_span(fields, text, name) for name in ("Pronoun", "A", "B"))
-        truth = [fields.as_truth(fields.get(f"{name}-coref", f"{name}_coref"), f"{name}-coref") for name in "AB"]
+        truth = [fields.as_truth(fields.get(f"{name}-coref"), f"{name}-coref") for name in "AB"]
         return Mention(text, span, tuple(spans), tuple(truth))
     span, given = _span(fields, text, fields.get("mention")), fields.get("candidates")
     if not isinstance(given, list) or not given:
         raise BadExample(f"has the candidates {given!r:.40}, which is no list of spans. {_SHAPE}")
     if all(isinstance(one, dict) and target in one for one in given):
         truth = [fields.as_truth(one[target], target) for one in given]
+    elif isinstance(label := fields.get(target), list):
+        if len(truth := [fields.as_truth(one, target) for one in label]) != len(given):
+            raise BadExample(f"has the {target} {label!r:.40}, and {len(given)} candidates. Give 0 or 1 for each.")
     else:
-        label = fields.get(target)
-        right = {fields.as_number(one, target) for one in (label if isinstance(label, list) else [label])} - {-1}
-        if not right <= set(range(len(given))):
-            raise BadExample(f"has the {target} {label!r:.40}, and {len(given)} candidates. Count them from 0.")
-        truth = [number in right for number in range(len(given))]
+        if not -1 <= (right := fields.as_number(label, target)) < len(given):
+            raise BadExample(f"has the {target} {right}, and {len(given)} candidates. Count them from 0.")
+        truth = [number == right for number in range(len(given))]
     return Mention(text, span, tuple(_span(fields, text, one) for one in given), tuple(truth))
 
 
 def _named_span(fields: Fields, text: str, name: str) -> Span:
-    word, start = fields.text(name), fields.as_number(fields.get(f"{name}-offset", f"{name}_offset"), f"{name}-offset")
+    word, start = fields.text(name), fields.as_number(fields.get(f"{name}-offset"), f"{name}-offset")
     if start < 0 or not text.startswith(word, start):
         found = text[max(0, start) :][: len(word)]
         raise BadExample(

@@ -31,14 +31,15 @@ class BadExample(Exception):
 
 @dataclass(frozen=True)
 class Fields:
-    """One row. Each method takes the names that a field may have, in any letter case."""
+    """One row. Each method takes the names that a field may have, in any letter case. A hyphen may be _ or a space."""
 
     values: dict[str, Any]
     shape: str
     """What a row should look like."""
 
     def find(self, *names: str) -> Any:
-        found = (self.values[own] for name in names if (own := find_name(name, self.values)))
+        spellings = (name.replace("-", joint) for name in names for joint in "-_ ")
+        found = (self.values[own] for name in spellings if (own := find_name(name, self.values)))
         return next((value for value in found if value is not None and value != ""), None)
 
     def get(self, *names: str) -> Any:
@@ -135,4 +136,6 @@ def _rows(source: Source, flags: CorpusFlags, layout: Layout[Example]) -> tuple[
         except InputError as error:
             if "has no column named" not in str(error):
                 raise
-    raise InputError(f"{source.name} has no header that fits. If it has none, give --columns. {layout.shape}")
+    raise InputError(
+        f'{source.name} has no column named "{layout.keys[0]}". {layout.shape} Without a header, give --columns.'
+    )

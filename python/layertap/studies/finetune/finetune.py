@@ -33,6 +33,7 @@ from .checkpoint import CheckpointFolder
 from .flags import FinetuneFlags, TaskFlag
 from .results import FileScores, Finetuned
 from .sheet import finetune_sheet
+from .task import digest_of
 from .tasks import read_task, several_tests
 
 
@@ -139,6 +140,7 @@ def finetune(
         baseline=job.baseline,
         baseline_test=job.splits[2].baseline,
         tests=tuple(FileScores(str(name), split.examples, own, split.baseline) for name, split, own in files),
+        data=digest_of([job.splits[0], job.splits[2]]),
         depth=flags.depth,
         heads=module.config.num_attention_heads if flags.depth else None,
     )
@@ -151,8 +153,10 @@ def _check_model(model: Model, flags: FinetuneFlags, *, ablated: bool) -> None:
     if ablated and model.network_for("--ablate position").attention(1).rotary:
         raise InputError(
             f"{name} has rotary positions inside its attention, which no checkpoint can leave out. "
-            "Fine-tune it without --ablate, or use a model such as BERT or T5."
+            "Fine-tune it without --ablate, or use a model such as BERT."
         )
+    if flags.task == "coreference" and model.weights and model.weights.causal:
+        raise InputError(f"{name} is causal, so a candidate cannot see a later mention. Use a model such as BERT.")
     if flags.heads and not flags.depth:
         raise InputError("--heads is for a new encoder. Give its --depth too.")
     if flags.depth and (flags.task == "summarise" or not model.network_for("--depth").embeddings.positions):

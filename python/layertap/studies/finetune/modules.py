@@ -18,16 +18,27 @@ _SAFELY = {"dtype": torch.float32, "trust_remote_code": False}
 
 
 def make_module(folder: Path, task: Task, tokenizer: Tokenizer, flags: FinetuneFlags, *, positioned: bool) -> Any:
+    writes, saved = task.head == "Seq2SeqLM", read_json(folder / "config.json")
+    if saved.get("model_type") == "encoder-decoder" and not writes:
+        raise InputError(
+            f"{flags.model} has a decoder joined to it, and can only go on to summarise. Use another model."
+        )
+    if saved.get("architectures") in (["T5ForTokenClassification"], ["T5EncoderModel"]) and "Token" not in task.head:
+        raise InputError(f"{flags.model} has lost T5's decoder, which {task.name} needs. Use another model.")
     try:
-        writes = task.head == "Seq2SeqLM"
-        module = _with_decoder(folder, task, tokenizer) if writes else _with_head(folder, task, flags)
+        module = _with_decoder(folder, tokenizer) if writes else _with_head(folder, task, flags)
     except Exception as error:  # transformers raises many kinds
         raise InputError(
-            f"Cannot load {flags.model} for {task.name}: {first_line(error)[:200]}. Use another model."
+            f"Cannot load {flags.model} for {task.name}. Use a family that transformers has such a head for, "
+            f"such as BERT. It said: {first_line(error)[:200]}"
         ) from error
     config = module.config
     if getattr(config, "pad_token_id", None) is None:  # GPT-2 finds a text's last token by it
         config.pad_token_id = config.eos_token_id
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:  # as in T5
+        config.decoder_start_token_id = config.pad_token_id
+    if writes:
+        module.generation_config = _greedy(config, task)
     config = config.encoder if config.model_type == "encoder-decoder" else config
     vars(config).pop(ABLATED_KEY, None)
     if not positioned:
@@ -69,7 +80,7 @@ def _small_copy(module: Any, kind: Any, depth: int, heads: int | None) -> Any:
     return small
 
 
-def _with_decoder(folder: Path, task: Task, tokenizer: Tokenizer) -> Any:
+def _with_decoder(folder: Path, tokenizer: Tokenizer) -> Any:
     """The model's own, or else a second copy of the encoder that gains cross-attention (Rothe et al. 2020)."""
     if transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).is_encoder_decoder:
         module = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, **_SAFELY, weights_only=True)
@@ -80,11 +91,12 @@ def _with_decoder(folder: Path, task: Task, tokenizer: Tokenizer) -> Any:
         config.decoder_start_token_id, config.eos_token_id = ends[0], ends[-1]
         config.pad_token_id = config.encoder.pad_token_id
         vars(config.decoder).pop(ABLATED_KEY, None)
-    if getattr(module.config, "decoder_start_token_id", None) is None:  # as in T5
-        module.config.decoder_start_token_id = module.config.pad_token_id
-    module.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
-        **{name: getattr(module.config, name) for name in ("decoder_start_token_id", "eos_token_id", "pad_token_id")},
+    return module
+
+
+def _greedy(config: Any, task: Task) -> Any:
+    return transformers.GenerationConfig(  # type: ignore[no-untyped-call]
+        **{name: getattr(config, name) for name in ("decoder_start_token_id", "eos_token_id", "pad_token_id")},
         max_new_tokens=max(len(window.labels) for window in task.splits[0].windows),
         no_repeat_ngram_size=3,
     )
-    return module

@@ -60,3 +60,5 @@ class Finetuned(Saved):
     depth: int | None = None
     """Of the new encoder that was trained on the model's word embeddings, if one was."""
     heads: int | None = None
+    data: str | None = None
+    """A hash of the training and the test split, as the model read them."""

@@ -3,14 +3,12 @@
 import os
 import time
 
-import numpy as np
 import torch
-import xxhash
 
 from layertap_engine.system.errors import InputError, first_line, log
 from .checkpoint import CheckpointFolder
 from .flags import FinetuneFlags
-from .task import Task
+from .task import Task, digest_of
 from .trainer import Trainer
 
 _SECONDS, _PATIENCE = 60, 20
@@ -20,14 +18,9 @@ _DECISIVE = "epochs", "batch_size", "learning_rate", "seed", "depth", "heads"
 
 def run_key(task: Task, flags: FinetuneFlags, *others: object) -> str:
     """Of all that decides the training. The test split does not."""
-    digest = xxhash.xxh3_128(
-        repr([task.name, task.classes, [getattr(flags, one) for one in _DECISIVE], others]).encode()
+    return repr(
+        [task.name, task.classes, [getattr(flags, one) for one in _DECISIVE], digest_of(task.splits[:2]), others]
     )
-    for split in task.splits[:2]:
-        for one in split.windows:
-            digest.update(np.concatenate([[len(one.ids)], one.ids, one.types, np.ravel(one.labels)]).tobytes())
-        digest.update(repr(split.baseline).encode())
-    return digest.hexdigest()
 
 
 class Resumer:

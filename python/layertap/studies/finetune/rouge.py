@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
 
-import numpy as np
-
 from layertap_engine.system.errors import log
 from layertap_engine.system.extras import require
 from .examples import Fields
 from .results import Scores
 
-TEXTS = "source", "text", "article", "document", "sentences"
+TEXTS = "sentences", "text", "article", "document", "source"  # elsewhere, the last is where a text came from
 SUMMARIES = "summary", "target", "highlights", "abstract"
 _KINDS = "rouge1", "rouge2", "rougeL"
 
@@ -30,9 +28,9 @@ class Rouge:
         return [stem for word in text.split() for stem in self._stem_word(word)]
 
     def mean(self, summaries: Sequence[str], references: Sequence[Sequence[str]]) -> Scores:
-        """F scores, with stemming. Of several references, each score takes the best."""
-        each = list(map(self._all.score_multi, references, summaries))
-        return {kind: float(np.mean([one[kind].fmeasure for one in each])) for kind in _KINDS}
+        """F scores, with stemming. Of several references, each score takes the best. An empty one does not count."""
+        each = [self._all.score_multi(own, said) for said, own in zip(summaries, references, strict=True) if any(own)]
+        return {kind: sum(one[kind].fmeasure for one in each) / max(1, len(each)) for kind in _KINDS}
 
     def overlap(self, summary: str, references: Sequence[str]) -> float:
         """ROUGE-1 plus ROUGE-2."""

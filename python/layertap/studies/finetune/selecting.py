@@ -1,5 +1,6 @@
 """Extractive summaries: select some of a document's sentences."""
 
+import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -33,27 +34,31 @@ class Document:
 
 
 def documents_in(text: str | None, target: str | None) -> Layout[Document]:
-    texts = [text] if text else ["sentences", *TEXTS]
+    texts = [text] if text else TEXTS
     return Layout("document", texts, _SHAPE, partial(_document, texts, target))
 
 
 def _document(texts: Sequence[str], target: str | None, fields: Fields) -> Document:
     """A `target` names the labels or the summary, whichever it holds."""
-    given, named = fields.get(*texts), fields.get(target) if target else None
-    sentences = tuple(fields.as_text(one, texts[0]).strip() if one else "" for one in _sentences(given))
-    names_labels = isinstance(named, list) and all(len(str(one).split()) == 1 for one in named)
-    marks = (
-        named if names_labels else fields.get(*_LABELS) if not target and fields.find(*_LABELS) is not None else None
-    )
-    labels = tuple(fields.as_truth(one, "labels") for one in marks) if isinstance(marks, list) else None
-    if labels is not None and len(labels) != len(sentences):
-        raise BadExample(f"has {len(sentences)} sentences and {len(labels)} labels. Give 0 or 1 for each sentence.")
+    sentences = tuple(fields.as_text(one, texts[0]).strip() if one else "" for one in _sentences(fields.get(*texts)))
     if not any(sentences):
         raise BadExample(f"has no sentence. {_SHAPE}")
-    summaries = [target] if target and not names_labels else SUMMARIES
-    if labels is not None and fields.find(*summaries) is None:
+    if target and not _marks(fields.get(target)):
+        return Document(sentences, None, references_in(fields, [target]))
+    if (given := fields.find(*[target] if target else _LABELS)) is None:
+        return Document(sentences, None, references_in(fields, SUMMARIES))
+    if len(marks := _marks(given)) != len(sentences):
+        raise BadExample(f"has {len(sentences)} sentences, and the labels {given!r:.40}. Give 0 or 1 for each.")
+    labels = tuple(fields.as_truth(mark, "labels") for mark in marks)
+    if fields.find(*SUMMARIES) is None:
         return Document(sentences, labels, (" ".join(compress(sentences, labels)),))
-    return Document(sentences, labels, references_in(fields, summaries))
+    return Document(sentences, labels, references_in(fields, SUMMARIES))
+
+
+def _marks(given: object) -> list[str]:
+    """The zeros and ones of a list, or of a cell such as 0 1 0. Empty if it holds anything else."""
+    items = re.findall(r"[^\s,;'\"\[\]()]+", str(given).lower())
+    return items if all(re.fullmatch(r"[01](\.0)?|true|false", item) for item in items) else []
 
 
 def _sentences(given: object) -> list[object]:

@@ -29,23 +29,35 @@ def position_sheets(results: Sequence[Finetuned]) -> list[Sheet]:
     """One table of the runs that were made both with and without position, if there are any."""
     groups: dict[tuple[object, ...], list[Finetuned]] = {}
     for one in results:
-        alike = one.task, one.target, model_name(one), one.examples, one.metric, *(test.name for test in one.tests)
+        alike = one.task, one.target, model_name(one), one.examples, one.data, *(test.name for test in one.tests)
         groups.setdefault(alike, []).append(one)
     rows = [row for runs in groups.values() if len({one.ablate for one in runs}) == 2 for row in _side_by_side(runs)]
     heads = ["Task", "Model", "Score", "With position", "Without", "Change", "Baseline"]
-    table = Table("Test scores", heads, rows, "Where a side has several runs, this is their mean.")
+    table = Table(
+        "Test scores", heads, rows, "Each side has its best settings by dev score, and the mean over their seeds."
+    )
     return [Sheet("With and without position", "Fine-tuning", [], [table])] if rows else []
 
 
 def _side_by_side(runs: Sequence[Finetuned]) -> Iterator[list[str]]:
     first, metric = runs[0], runs[0].metric
+    sides = [_best_settings([one for one in runs if bool(one.ablate) == ablated]) for ablated in (False, True)]
     title = first.task + f" of {first.target}" * bool(first.target)
     for place, test in enumerate(first.tests or [None]):
-        scores = [(bool(one.ablate), (one.tests[place].scores if test else one.test)[metric]) for one in runs]
-        whole, ablated = (fmean(score for side, score in scores if side == wanted) for wanted in (False, True))
+        whole, ablated = (
+            fmean((one.tests[place].scores if test else one.test)[metric] for one in own) for own in sides
+        )
         baseline = (test.baseline if test else baseline_of(first)).get(metric)
         name = f"{title}, on {PurePath(test.name).name}" if test else title
         yield [name, model_name(first), metric, cell(whole), cell(ablated), cell(ablated - whole), cell(baseline)]
+
+
+def _best_settings(runs: Sequence[Finetuned]) -> list[Finetuned]:
+    """Of runs that differ only in their seed, those with the best dev scores."""
+    groups: dict[tuple[float, ...], list[Finetuned]] = {}
+    for one in runs:
+        groups.setdefault((one.learning_rate, one.batch_size, len(one.epochs)), []).append(one)
+    return max(groups.values(), key=lambda own: fmean(one.epochs[one.best_epoch - 1].dev[one.metric] for one in own))
 
 
 def baseline_of(result: Finetuned) -> Scores:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
+import xxhash
 
 from layertap.analysis.splits import HELD_OUT, SPLITS
 from layertap_engine.system.errors import InputError, log
@@ -52,6 +53,15 @@ class Task(Protocol):
     """What a split's `baseline` does, with no model."""
     splits: list[Encoded]
     """Train, dev and test, and then the parts of test if it has several."""
+
+
+def digest_of(splits: Sequence[Encoded]) -> str:
+    digest = xxhash.xxh3_128()
+    for split in splits:
+        for one in split.windows:
+            digest.update(np.concatenate([[len(one.ids)], one.ids, one.types, np.ravel(one.labels)]).tobytes())
+        digest.update(repr(split.baseline).encode())  # it stands for the references
+    return digest.hexdigest()
 
 
 def warn_of_truncation(count: int, what: str, max_length: int) -> None:
