@@ -38,8 +38,9 @@ def small(tmp_path_factory):
 
 
 def choose(chance):
-    endings, label = ["mouse cat"] * 3, chance.randrange(3)
-    endings[label] = "cat mouse"
+    """Each ending has a word of its own. Or without position they would tie, and rounding error would choose."""
+    label, extras = chance.randrange(3), chance.sample(WORDS[8:], 3)
+    endings = [f"{'cat mouse' if at == label else 'mouse cat'} {extra}" for at, extra in enumerate(extras)]
     return {"context": " ".join(chance.sample(WORDS[2:7], 4)), "endings": endings, "label": label}
 
 
