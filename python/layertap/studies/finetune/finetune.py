@@ -104,6 +104,7 @@ def finetune(
         trainer = Trainer(module, job, flags, device)
         resumer = Resumer(trainer, folder, run_key(job, flags, card.hash, options.ablate, device != "cpu"))
         resumer.resume(overwrite=overwrite)
+        is_resumed = trainer.taken > 0
         course, heading = trainer.course, f"Training for {job.name} on {sizes.train:,} examples ({device})"
         with progress(heading, trainer.steps - trainer.taken, quiet=quiet) as step:
 
@@ -119,7 +120,8 @@ def finetune(
                 score = course.epochs[-1].dev[job.metric]
                 log.info("Epoch %d: dev %s %.4f. Epoch %d is in %s.", number, job.metric, score, best, folder.draft)
         trainer.go_back_to_best()
-        folder.keep(module, source)  # an interrupted run may have left another epoch there
+        if is_resumed:  # the interrupted run may have left another epoch there
+            folder.keep(module, source)
         scores, *by_file = map(trainer.score, job.splits[2:])
     files = zip(several_tests(flags), job.splits[3:], by_file, strict=True)
     result = Finetuned(

@@ -26,7 +26,7 @@ def make_module(folder: Path, task: Task, tokenizer: Tokenizer, flags: FinetuneF
     if saved.get("architectures") in (["T5ForTokenClassification"], ["T5EncoderModel"]) and "Token" not in task.head:
         raise InputError(f"{flags.model} has lost T5's decoder, which {task.name} needs. Use another model.")
     try:
-        module = _with_decoder(folder, tokenizer) if writes else _with_head(folder, task, flags)
+        module = _with_decoder(folder, tokenizer) if writes else _with_head(folder, saved, task, flags)
     except Exception as error:  # transformers raises many kinds
         raise InputError(
             f"Cannot load {flags.model} for {task.name}. Use a family that transformers has such a head for, "
@@ -54,14 +54,13 @@ def _take_positions(module: Any) -> None:
             part.weight.requires_grad_(False).zero_()
 
 
-def _with_head(folder: Path, task: Task, flags: FinetuneFlags) -> Any:
+def _with_head(folder: Path, saved: dict[str, Any], task: Task, flags: FinetuneFlags) -> Any:
     labels, kind = dict(enumerate(task.classes)), getattr(transformers, f"AutoModelFor{task.head}")
     naming = {"id2label": labels, "label2id": {label: number for number, label in labels.items()}}
     # A head for another number of labels starts anew.
     module = kind.from_pretrained(folder, **naming, **_SAFELY, ignore_mismatched_sizes=True, weights_only=True)
     if flags.depth:
         return _small_copy(module, kind, flags.depth, flags.heads)
-    saved = read_json(folder / "config.json")
     trained = any(name.endswith(f"For{task.head}") for name in saved.get("architectures") or ())
     is_labelled = task.head.endswith("Classification")
     if trained and is_labelled and saved.get("id2label") != {str(number): label for number, label in labels.items()}:

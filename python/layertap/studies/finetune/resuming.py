@@ -1,11 +1,11 @@
 """Save a trainer's state now and then, so that the same command goes on after a kill. Importing this needs torch."""
 
-import os
 import time
 
 import torch
 
 from layertap_engine.system.errors import InputError, first_line, log
+from layertap_engine.system.publish import publishing, remove_drafts
 from .checkpoint import CheckpointFolder
 from .flags import FinetuneFlags
 from .task import Task, digest_of
@@ -49,11 +49,9 @@ class Resumer:
             self.save()
 
     def save(self) -> None:
-        start, fresh = time.monotonic(), self._folder.state.with_suffix(".new")
+        start = time.monotonic()
         with self._folder.writing():
-            with fresh.open("wb") as file:
-                torch.save(self._trainer.state() | {"key": self._key}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            fresh.replace(self._folder.state)
+            remove_drafts(self._folder.draft)
+            with publishing(self._folder.state) as fresh:
+                torch.save(self._trainer.state() | {"key": self._key}, fresh)
         self._due = time.monotonic() + max(_SECONDS, _PATIENCE * (time.monotonic() - start))
