@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 import io
 import json
+import pickle
 import shlex
 import shutil
 import sys
@@ -19,7 +20,8 @@ import numpy as np
 import layertap
 from layertap.cli.commands import commands
 from layertap.cli.main import main
-from reference import random_treebank, save_tiny_bert
+from reference import TREEBANK, random_treebank, save_tiny_bert
+from tiny import save_tiny
 
 STORES = {
     "arrow": "treebank.conllu --part-rows 60",
@@ -28,9 +30,34 @@ STORES = {
     "span": "entities.jsonl --unit span --spans tag --pool endpoints --on-error skip",
     "pair": "pairs.csv --pair-column second --unit sentence --pool cls --no-vectors",
     "unfinished": "treebank.conllu --part-rows 60 --shard 0/2",
+    "grown": "treebank.conllu --layers 2",
+    "labelled": "treebank.conllu --layers 2",
+    "causal": "written.conllu --model causal",
+    "causal-scored": "written.conllu --model causal --score surprisal --boundary corrected",
+    "causal-windowed": "written.conllu --model causal --max-length 8 --layers 2",
+    "causal-pair": "pairs.csv --pair-column second --model causal --layers 2",
+    "causal-unfinished": "written.conllu --model causal --part-rows 8 --shard 0/2",
+    "pseudo": "written.conllu --model masked --score pll-l2r --layers 0",
+    "plural": "written.conllu --where feats=Number=Plur --layers 2",
+    "mean": "written.conllu --model encoder --unit sentence",
+    "recipe": "written.conllu --model encoder --recipe sentence-transformers",
 }
+"""Their model is `model`, unless they name another. An earlier recording has only some of them."""
+THEN = {
+    "grown": "extract written.conllu -o stores/grown --append",
+    "labelled": "label stores/labelled sizes.csv --on word",
+}
+VECTORIZERS = {
+    "plain": {"model": "model"},
+    "causal": {"model": "causal", "pool": "last"},
+    "mean": {"model": "encoder"},
+    "recipe": {"model": "encoder", "recipe": "sentence-transformers"},
+}
+VECTORIZED = ["The mouse ran.", "the [MASK] ran", "the cat ran and the otters eat fish and the mouse ran"]
 SAVED = {
     "probe": "probe stores/arrow --target upos --layers 2 --control identity --control task --conditional --mdl",
+    "regression": "probe stores/labelled --target size --layers 2 --control identity",
+    "seeds": "probe stores/arrow --target upos --layers 2 --seeds 2",
     "structural": "probe stores/arrow --probe structural --layers 2 --rank 4",
     "geometry": "geometry stores/arrow --layers 2 --top 2 --wordsim ratings.tsv",
     "compare": "compare stores/arrow stores/arrow --layers 1-2 --top 2",
@@ -100,6 +127,29 @@ def printed(command):
     return json.loads(out.getvalue().replace(f"{Path.cwd()}/", ""))
 
 
+def extraction(name):
+    """The command that makes one of the `STORES`."""
+    return f"extract {STORES[name]} -o stores/{name}" + " --model model" * ("--model" not in STORES[name])
+
+
+def results_in_python():
+    """What a program may have pickled."""
+    return {
+        "probe": layertap.probe("stores/arrow", target="upos", layers=2, control="identity", mdl=True),
+        "regression": layertap.probe("stores/labelled", target="size", layers=2),
+        "seeds": layertap.probe("stores/arrow", target="upos", layers=2, seeds=2),
+        "structural": layertap.probe("stores/arrow", probe="structural", layers=2, rank=4),
+        "stats": layertap.stats("stores/arrow", layers=2, top=2),
+        "geometry": layertap.geometry("stores/arrow", layers=2, top=2),
+        "compare": layertap.compare("stores/arrow", "stores/arrow", layers=2, top=2),
+        "senses": layertap.senses("stores/arrow", word="fish", layers=2, clusters=2, top=1),
+        "search": layertap.search("stores/causal", word="eat", sentence="Cats eat.", layers=2, top=3),
+        "position": layertap.position("stores/arrow", layers=0),
+        "attention": layertap.attention("pairs.csv", model="model", layers=1),
+        "info": dataclasses.replace(layertap.info("stores/causal-scored"), path=None),
+    }
+
+
 def key_paths(value, path="$"):
     """Every place in some JSON that holds a value, and its type."""
     if isinstance(value, dict):
@@ -125,15 +175,23 @@ def record(folder):
     folder.mkdir(parents=True)
     with contextlib.chdir(folder):
         _write_inputs()
-        for name in ("stores", "contents", "results"):
+        for name in ("stores", "contents", "results", "pickles"):
             Path(name).mkdir()
-        for name, flags in STORES.items():
-            printed(f"extract {flags} -o stores/{name} --model model --backend onnx")
+        for name in STORES:
+            printed(f"{extraction(name)} --backend onnx")
+            if name in THEN:
+                printed(THEN[name])
             shutil.rmtree(f"stores/{name}/tmp")
-            if name != "unfinished":
+            if not name.endswith("unfinished"):
                 np.savez_compressed(f"contents/{name}.npz", **contents(layertap.open(f"stores/{name}")))
+        vectorizers = {name: layertap.Vectorizer(**own, precision="exact") for name, own in VECTORIZERS.items()}
+        vectorized = {name: (one, one.transform(VECTORIZED).tolist()) for name, one in vectorizers.items()}
+        Path("pickles/vectorizers.pickle").write_bytes(pickle.dumps(vectorized))
     with tempfile.TemporaryDirectory() as copy, contextlib.chdir(shutil.copytree(folder, f"{copy}/release")):
         results = {name: printed(command) for name, command in (SAVED | PRINTED).items()}
+        pickled = {name: (one, dataclasses.asdict(one)) for name, one in results_in_python().items()}
+        as_text = pickle.dumps(pickled, protocol=0).replace(f"{Path.cwd()}/".encode(), b"")
+        (folder / "pickles/results.pickle").write_bytes(as_text)
     for name in SAVED:
         (folder / f"results/{name}.json").write_text(json.dumps(results[name]) + "\n")
     keys = {name: sorted(key_paths(result)) for name, result in results.items()}
@@ -141,7 +199,17 @@ def record(folder):
 
 
 def _write_inputs():
-    save_tiny_bert(Path("model"), hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=24)
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+    save_tiny_bert(Path("model"), **sizes)
+    save_tiny_bert(Path("masked"), head=True, **sizes | {"num_hidden_layers": 1})
+    save_tiny(Path("causal"), "gpt2", n_embd=16, n_inner=24)
+    steps = [modules.Transformer("model", max_seq_length=10), modules.Pooling(16, "cls"), modules.Normalize()]
+    SentenceTransformer(modules=steps, device="cpu").save("encoder", create_model_card=False)
+    Path("written.conllu").write_text(TREEBANK + "\n" + random_treebank(2))
+    Path("sizes.csv").write_text("word,size\nthe,0.5\ncat,4.5\nmouse,0.25\notters,9.5\nfish,1.5\nrose,0.75\n")
     Path("treebank.conllu").write_text(random_treebank(24))
     Path("pairs.csv").write_text('text,second,label\nthe cat ran,"yes, it ran",1\nOtters eat,fish,0\n')
     Path("ratings.tsv").write_text("cat\tmouse\t7\ncat\tfish\t4\nran\teat\t2\nthe\trose\t0\n")

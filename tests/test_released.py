@@ -1,6 +1,8 @@
 """The two promises: programs written against a release keep working, and what it wrote can still be read."""
 
+import dataclasses
 import json
+import pickle
 import re
 import shutil
 import subprocess
@@ -9,27 +11,40 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.base import clone
 
 import layertap
 import release
 from reference import all_layers, snapshot
 
-RELEASES = sorted(Path(__file__).with_name("released").iterdir())
+RELEASED = Path(__file__).with_name("released")
+RELEASES = sorted(RELEASED.iterdir())
+COMMANDS = [(folder, name) for folder in RELEASES for name in json.loads((folder / "surface.json").read_text())["json"]]
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+each_release = pytest.mark.parametrize("promised", RELEASES, indirect=True, ids=lambda folder: folder.name)
+
+
+@pytest.fixture
 def promised(request, tmp_path, monkeypatch):
     """A release's surface. The working folder is a copy of its recording."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
     return json.loads(Path("surface.json").read_text())
 
 
+def recorded(pattern):
+    """Runs a test for each file or folder that matches in any release, with its stem as `name`."""
+    found = [(folder, path.stem) for folder in RELEASES for path in sorted(folder.glob(pattern))]
+    ids = [f"{folder.name}-{name}" for folder, name in found]
+    return pytest.mark.parametrize(("promised", "name"), found, indirect=["promised"], ids=ids)
+
+
 def broken_calls(before, now):
     """Parameters may be added, if they have defaults and no earlier one loses its place."""
-    places = [one for one in before if not one.startswith("*")]
+    places, places_now = ([one for one in parameters if not one.startswith("*")] for parameters in (before, now))
     lost = [one for one in before if one not in now and one.removeprefix("*") not in now]
     required = [one for one in now if "=" not in one and one not in before and f"*{one}" not in before]
-    return lost + required + ["the order"] * (now[: len(places)] != places)
+    return lost + required + ["the order"] * (places_now[: len(places)] != places)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +62,7 @@ def test_the_net_knows_a_break_from_an_addition(now, faults):
     assert broken_calls(["a", "b=1", "*c=3"], now) == faults
 
 
+@each_release
 def test_functions_and_classes_take_what_they_took(promised):
     now = release.surface()["python"]
     assert promised["python"].keys() - {"Vectorizer"} <= set(layertap.__all__)
@@ -57,6 +73,7 @@ def test_functions_and_classes_take_what_they_took(promised):
             assert broken_calls(parameters, now[name]["members"][member]) == [], f"{name}.{member}"
 
 
+@each_release
 def test_commands_take_what_they_took(promised):
     for command, flags in promised["commands"].items():
         now = release.surface()["commands"][command]
@@ -66,13 +83,13 @@ def test_commands_take_what_they_took(promised):
         assert not [flag for flag in now.keys() - flags.keys() if now[flag]["required"]]
 
 
-@pytest.mark.parametrize("name", release.SAVED | release.PRINTED)
+@pytest.mark.parametrize(("promised", "name"), COMMANDS, indirect=["promised"])
 def test_json_keeps_its_keys(promised, name):
     result = release.printed((release.SAVED | release.PRINTED)[name])
     assert set(promised["json"][name]) - release.key_paths(result) == set()
 
 
-@pytest.mark.parametrize("name", sorted(release.STORES.keys() - {"unfinished"}))
+@recorded("contents/*.npz")
 def test_a_store_opens_whole(promised, name):
     assert layertap.info(f"stores/{name}", verify=True).damaged_parts == ()
     found = release.contents(layertap.open(f"stores/{name}"))
@@ -83,14 +100,15 @@ def test_a_store_opens_whole(promised, name):
             check(found[key], values, err_msg=key)
 
 
-@pytest.mark.parametrize("name", sorted(release.STORES.keys() - {"unfinished"}))
+@recorded("contents/*.npz")
 def test_the_command_that_made_a_store_finds_it_complete(promised, cli, name):
     before = snapshot(Path("stores"))
-    result = cli("extract", *release.STORES[name].split(), "-o", f"stores/{name}", "--model", "model")
+    result = cli(*release.extraction(name).split())
     assert (result.code, "already complete" in result.err) == (0, True)
     assert snapshot(Path("stores")) == before
 
 
+@each_release
 def test_an_unfinished_store_is_finished(promised):
     assert layertap.info("stores/unfinished").missing_parts == (1,)
     with pytest.raises(layertap.InputError, match="unfinished"):
@@ -103,14 +121,40 @@ def test_an_unfinished_store_is_finished(promised):
     np.testing.assert_allclose(all_layers(store), all_layers(whole), atol=5e-3)
 
 
+@each_release
 def test_saved_results_are_drawn(promised):
-    results = [f"results/{name}.json" for name in release.SAVED]
+    results = sorted(Path("results").iterdir())
     page = layertap.report("stores/arrow", "report.html", words="fish", layers=2, results=results).read_text()
-    titles = "Probe for upos", "Structural probe", "Geometry", "Comparison", "Senses of \\u201cfish\\u201d"
+    titles = "Structural probe", "Geometry", "Comparison", "Senses of \\u201cfish\\u201d"
     titles += "Absolute position", "Position embeddings", "Word reordering", "Attention", "Fine-tuning for upos"
-    assert [page.count(f'"title": "{title}"') for title in titles] == [1] * len(results)  # its geometry is reused
+    assert [page.count(f'"title": "{title}"') for title in titles] == [1] * len(titles)  # its geometry is reused
+    assert page.count('"title": "Probe for ') == len(results) - len(titles)
 
 
+def has_all_of(now, before):
+    """Whether every field that a result had is still there, with its value."""
+    if isinstance(before, dict):
+        return all(has_all_of(now[name], value) for name, value in before.items())
+    if isinstance(before, list | tuple):
+        return len(now) == len(before) and all(map(has_all_of, now, before))
+    return now == before
+
+
+@recorded("pickles/results.pickle")
+def test_pickled_results_load_whole(promised, name):
+    for kind, (result, fields) in pickle.loads(Path(f"pickles/{name}.pickle").read_bytes()).items():
+        assert has_all_of(dataclasses.asdict(result), fields), kind
+        assert "<table" in result._repr_mimebundle_()["text/html"], kind
+
+
+@recorded("pickles/vectorizers.pickle")
+def test_a_pickled_vectorizer_gives_the_vectors_that_it_gave(promised, name):
+    for kind, (vectorizer, vectors) in pickle.loads(Path(f"pickles/{name}.pickle").read_bytes()).items():
+        for one in (vectorizer, clone(vectorizer), pickle.loads(pickle.dumps(vectorizer))):
+            np.testing.assert_allclose(one.transform(release.VECTORIZED), vectors, atol=1e-5, err_msg=kind)
+
+
+@pytest.mark.parametrize("promised", [RELEASED / "d54b843"], indirect=True)
 def test_false_values_that_the_first_release_recorded_mean_none(promised):
     manifest = Path("stores/arrow/manifest.json")
     manifest.write_text(re.sub(r'("spans"|"text_column"|"encoding"): null', r"\1: false", manifest.read_text()))
