@@ -3,9 +3,10 @@
 import random
 from pathlib import Path
 
-from layertap_engine.config.flags import CorpusFlags
+from layertap_engine.config.flags import CorpusFlags, ExtractFlags
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.models.loading.load import load_model
+from layertap_engine.pipeline.extractor import Extractor
 
 
 def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
@@ -18,7 +19,11 @@ def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
     lines = [" ".join(content.split() if isinstance(content, str) else content) for content in contents]
     lines = [line for line in lines if not (line.startswith("= ") and line.endswith(" ="))]
     loaded = load_model(model)
-    lengths = loaded.tokenizer.variant(feed=True, lowercase=False)(lines, special=True).lengths
+    lengths = (
+        Extractor.of(ExtractFlags(control_tokens="feed", start_token="template"), loaded)
+        .tokenizer(lines, special=True)
+        .lengths
+    )
     chosen, total = [], 0
     for number in random.Random(0).sample(range(len(lines)), len(lines)):
         if total < tokens and lengths[number] <= loaded.max_length:

@@ -21,9 +21,9 @@ import pyarrow.feather
 import pyarrow.parquet
 
 from layertap_engine.config.flags import ExtractFlags
-from layertap_engine.corpus.block import BlockSchema, blocks_of
+from layertap_engine.corpus.block import BlockSchema, block_of, groups_of
 from layertap_engine.corpus.corpus import open_corpus
-from layertap_engine.corpus.words import keeping_whole
+from layertap_engine.corpus.spacing import as_written, multiwords_of
 from layertap_engine.system.errors import InputError
 
 PIECES = [*(bytes([mark]) for mark in b"\"'\t\n\r,;|#[]{}\\/_ 01-.:\0\xff"), b"\n\n", b'""', b"text", b"words", b"null"]
@@ -32,6 +32,7 @@ FLAGS = [{}] * 8 + [{"input_format": name} for name in ExtractFlags.declared["in
 FLAGS += [{"records": name} for name in ("sentence", "paragraph", "file")]
 FLAGS += [{"columns": names} for names in ("text", "label,text", "_,word,tag", "a,b,text", "id,form")]
 FLAGS += [{"text_column": "2"}, {"text_column": "text", "pair_column": "label"}, {"encoding": "utf-16"}]
+FLAGS += [{"group_by": names} for names in ("item", "label", "none")]
 OURS = Path(sys.modules["layertap_engine"].__file__).parent
 
 
@@ -77,7 +78,9 @@ def is_read(path, flags):
     try:
         with open_corpus(path, ExtractFlags(**flags)) as corpus:
             schema = BlockSchema()
-            for block in blocks_of(corpus.records(lambda skipped: None), keeping_whole("punctuation", ())):
+            for group in groups_of(corpus.records(lambda skipped: None)):
+                block = block_of(group, "punctuation")
+                block = as_written(block, multiwords_of(group, block))
                 schema.add(block)
                 schema.conform(block).validate(full=True)
     except InputError as error:

@@ -20,8 +20,25 @@ from reference import all_layers, snapshot
 RELEASED = Path(__file__).with_name("released")
 RELEASES = sorted(RELEASED.iterdir())
 COMMANDS = [(folder, name) for folder in RELEASES for name in json.loads((folder / "surface.json").read_text())["json"]]
+NEW_DEFAULTS = {
+    "pool='mean'": "pool=None",
+    "recipe=None": "recipe='auto'",
+    "control_tokens='text'": "control_tokens='auto'",
+}
+"""The defaults that were changed on purpose. CHANGELOG.md has their upgrade steps."""
+NEW_IN_VECTORIZER = {"special='drop'": "special=None", "long='window'": "long=None"}
+OUTDATED = {
+    "causal": "--start-token",
+    "causal-pair": "the joining of pairs",
+    "causal-scored": "the rules for --score",
+    "causal-windowed": "the window that",
+    "mean": "--recipe",
+    "plural": "the matching of features",
+    "pseudo": "the rules for --score",
+}
+"""The stores of cb9e66e that the same command would now make otherwise, and in what."""
 
-
+before_start_tokens = pytest.mark.parametrize("promised", [RELEASED / "cb9e66e"], indirect=True, ids=["cb9e66e"])
 each_release = pytest.mark.parametrize("promised", RELEASES, indirect=True, ids=lambda folder: folder.name)
 
 
@@ -67,7 +84,9 @@ def test_functions_and_classes_take_what_they_took(promised):
     now = release.surface()["python"]
     assert promised["python"].keys() - {"Vectorizer"} <= set(layertap.__all__)
     for name, before in promised["python"].items():
-        assert broken_calls(before.get("parameters", []), now[name].get("parameters", [])) == [], name
+        changed = NEW_DEFAULTS | NEW_IN_VECTORIZER if name == "Vectorizer" else NEW_DEFAULTS
+        expected = [f"*{changed[one[1:]]}" if one[1:] in changed else one for one in before.get("parameters", [])]
+        assert broken_calls(expected, now[name].get("parameters", [])) == [], name
         assert set(before.get("bases", [])) <= set(now[name].get("bases", [])), name
         for member, parameters in before.get("members", {}).items():
             assert broken_calls(parameters, now[name]["members"][member]) == [], f"{name}.{member}"
@@ -79,6 +98,8 @@ def test_commands_take_what_they_took(promised):
         now = release.surface()["commands"][command]
         for flag, before in flags.items():
             assert set(before.pop("choices", [])) <= set(now[flag].pop("choices", [])), (command, flag)
+            if changed := NEW_DEFAULTS.get(f"{flag[2:].replace('-', '_')}={before.get('default')}"):
+                before["default"] = changed.partition("=")[2]
             assert now[flag] == before, (command, flag)
         assert not [flag for flag in now.keys() - flags.keys() if now[flag]["required"]]
 
@@ -101,11 +122,59 @@ def test_a_store_opens_whole(promised, name):
 
 
 @recorded("contents/*.npz")
-def test_the_command_that_made_a_store_finds_it_complete(promised, cli, name):
+def test_the_command_that_made_a_store_finds_it_complete_or_says_how_it_differs(promised, cli, name):
     before = snapshot(Path("stores"))
     result = cli(*release.extraction(name).split())
-    assert (result.code, "already complete" in result.err) == (0, True)
+    assert (result.code, OUTDATED.get(name, "already complete") in result.err) == (2 * (name in OUTDATED), True)
     assert snapshot(Path("stores")) == before
+
+
+@before_start_tokens
+@pytest.mark.parametrize("name", ["causal", "causal-scored", "causal-windowed", "causal-pair", "mean", "recipe"])
+def test_an_audit_feeds_text_as_the_store_was_made(promised, name):
+    assert layertap.info(f"stores/{name}", audit=True).audit.error < 5e-4
+
+
+@before_start_tokens
+def test_a_store_without_a_start_token_is_searched_and_grown_without_one(promised):
+    found = layertap.search("stores/causal", sentence="Otters do n't eat .", word="Otters", layers=2, top=1)
+    assert found.layers[0].hits[0].score == pytest.approx(1, abs=1e-4)
+    before = layertap.open("stores/causal").vectors(2)
+    Path("again.conllu").write_text(Path("written.conllu").read_text() + "\n")
+    after = layertap.extract("again.conllu", "stores/causal", append=True).vectors(2)
+    np.testing.assert_allclose(after, np.vstack([before, before]), atol=5e-3)
+
+
+@before_start_tokens
+def test_a_store_without_a_start_token_is_finished_without_one(promised, caplog):
+    store = layertap.extract("written.conllu", "stores/causal-unfinished", model="causal")
+    np.testing.assert_allclose(all_layers(store), all_layers(layertap.open("stores/causal")), atol=5e-3)
+    assert "goes on as an earlier release began it" in caplog.text
+
+
+@before_start_tokens
+@pytest.mark.parametrize("name", ["causal-scored", "pseudo", "plural"])
+def test_rows_that_cannot_be_made_alike_are_not_appended(promised, name):
+    with pytest.raises(layertap.InputError, match=OUTDATED[name]):
+        layertap.extract("treebank.conllu", f"stores/{name}", append=True)
+
+
+@before_start_tokens
+def test_stores_of_two_conventions_are_never_mixed(promised):
+    old, new = layertap.open("stores/causal"), layertap.extract("written.conllu", "new", model="causal")
+    for mix in (
+        lambda: layertap.open([old, new]),
+        lambda: layertap.probe(train=old, test=new, target="upos"),
+        lambda: layertap.compare(old, new),
+        lambda: new.vectors(2, transform="zscore", fit_on=old),
+    ):
+        with pytest.raises(layertap.InputError, match="--start-token"):
+            mix()
+    same = layertap.extract("written.conllu", "same", model="causal", start_token="template", spacing="spaces")
+    assert len(layertap.open([old, same])) == 2 * len(old)
+    np.testing.assert_allclose(all_layers(same), all_layers(old), atol=2e-2)
+    masked = layertap.extract("treebank.conllu", "bert", model="model")
+    assert len(layertap.open(["stores/arrow", masked])) == 2 * len(masked)
 
 
 @each_release

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from reference import TEXTS, random_lines, randomise
 
 CONTROL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+CHAT_TEMPLATE = "{% for one in messages %}<s>{{ one.role }}\n{{ one.content }}</s>\n{% endfor %}"
 MASKED, CAUSAL, BARE = transformers.AutoModelForMaskedLM, transformers.AutoModelForCausalLM, transformers.AutoModel
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 COMMON = {"vocab_size": 300, "max_position_embeddings": 50, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
@@ -65,3 +66,9 @@ def save_tiny(folder, family, gain=1, **settings):
 
 def ids_of(folder, text):
     return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+
+
+def fed_ids(folder, text):
+    """With the start token, which is the end-of-text token, where the tokenizer adds none."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return [COMMON["eos_token_id"]] * (not tokenizer.encode("").ids) + tokenizer.encode(text).ids

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 import layertap
 from layertap_engine.backends.onnx.backend import import_runtime
 from reference import TEXTS, all_layers, hidden_states, load, random_lines, words_of, worst_error
-from tiny import CONTROL, FAMILIES, FAST, NEWER, ids_of
+from tiny import CONTROL, FAMILIES, FAST, NEWER, fed_ids, ids_of
 
 
 def encode(model, texts=TEXTS, **options):
@@ -25,8 +25,7 @@ def encode(model, texts=TEXTS, **options):
 
 
 def expected_states(folder, texts=TEXTS):
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    return np.concatenate([hidden_states(folder, tokenizer.encode(text).ids) for text in texts], axis=1)
+    return np.concatenate([hidden_states(folder, fed_ids(folder, text)) for text in texts], axis=1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -186,7 +185,7 @@ def test_windows_use_every_position_and_no_more(tiny, family, length):
     assert max(store.rows["position"].to_pylist()) == length - 1
 
 
-@pytest.mark.parametrize("family", ["roberta", "gpt2", "distilbert"])
+@pytest.mark.parametrize("family", ["roberta", "distilbert"])
 def test_pairs_for_models_without_segments(tiny, family):
     folder = tiny(family)
     store = layertap.Encoder(folder, unit="token", special="keep").encode(
@@ -312,3 +311,17 @@ def test_a_live_module_runs_with_its_hooks_and_is_left_as_found(bert, tmp_path):
         layertap.extract(TEXTS, tmp_path / "store", model=module, tokenizer=tokenizer, precision="exact")
     with pytest.raises(layertap.InputError, match="tokenizer="):
         layertap.Encoder(module)
+
+
+def test_an_adapter_is_never_ignored(tiny, tmp_path):
+    (rewritten(tiny("gpt2"), tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(layertap.InputError, match="has an adapter"):
+        layertap.Encoder(tmp_path)
+
+
+def test_a_model_with_its_own_code_runs_as_a_standard_one_only_when_asked(tiny, tmp_path):
+    folder = rewritten(tiny("qwen2"), tmp_path, auto_map={"AutoModel": "own.BidirectionalModel"})
+    with pytest.raises(layertap.InputError, match=r"its own code.*--backend transformers"):
+        layertap.Encoder(folder)
+    found = all_layers(encode(folder, backend="transformers", precision="exact"))
+    assert worst_error(found, expected_states(tiny("qwen2"))) < 1e-5

@@ -18,6 +18,7 @@ from layertap_engine.corpus.corpus import Tally, read_records
 from layertap_engine.corpus.inputs import FileInput
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.readers.source import Source
+from layertap_engine.corpus.spacing import multiwords_of
 from layertap_engine.pipeline import scan, scanner
 from reference import TREEBANK, assert_same_store, random_lines, random_treebank, snapshot
 
@@ -62,6 +63,8 @@ def both_ways(text, kind):
             schema.add(one)
     assert [record for one in blocks for record in theirs.conform(one).to_pylist()] == fast.records.to_pylist()
     assert not blocks or ours.conform(fast.records).schema == theirs.conform(blocks[0]).schema
+    records = list(read_records([piece], Tally(), None))
+    assert list(fast.multiwords) == list(multiwords_of(records, fast.records))
     return fast
 
 

@@ -52,7 +52,7 @@ def test_byte_pairs_without_a_tokenizer_json(tiny, tmp_path, files):
         str(without_tokenizer(source, tmp_path, **files))
     )
     ours, theirs = assert_tokenizes_as_transformers(tmp_path)
-    assert (ours.start_id, ours.id_of("eos")) == (theirs.bos_token_id, theirs.eos_token_id)
+    assert (ours.lead, ours.id_of("eos")) == ([theirs.bos_token] * theirs.add_bos_token, theirs.eos_token_id)
 
 
 def test_word_pieces_with_their_own_special_tokens(bert, tmp_path):
@@ -75,16 +75,26 @@ def test_the_class_that_config_json_names_is_followed(bert, tmp_path, stale):
         load_model(tmp_path)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
-def test_an_older_llama_file(tiny, tmp_path, settings):
+def test_an_older_llama_file(tiny, tmp_path, settings, family):
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=100, special_tokens=CONTROL, show_progress=False)
     inner.train_from_iterator([*TEXTS, *random_lines(20)], trainer)
     inner.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 0)])
     config = {"tokenizer_class": "LlamaTokenizer", **settings}
-    inner.save(str(without_tokenizer(tiny("llama"), tmp_path, tokenizer_config=config) / "tokenizer.json"))
+    inner.save(str(without_tokenizer(tiny(family), tmp_path, tokenizer_config=config) / "tokenizer.json"))
     assert_tokenizes_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["XLMRobertaTokenizer", "CamembertTokenizer"])
+def test_a_file_that_has_only_metaspace(tiny, tmp_path, name):
+    path = shutil.copytree(tiny("xlm-roberta", vocab_size=310), tmp_path / "model") / "tokenizer_config.json"
+    path.write_text(json.dumps({"tokenizer_class": name}))
+    ours, theirs = load_model(path.parent).tokenizer, transformers.AutoTokenizer.from_pretrained(path.parent)
+    for text in ("the cat ", " the  cat", "the\ncat"):
+        assert ours([text], special=True).ids.tolist() == theirs(text).input_ids, text
 
 
 def test_a_prefix_space_is_left_to_a_tokenizer_json_without_a_class(tiny, tmp_path):

@@ -10,7 +10,7 @@ from layertap.studies.attention.profile import InputProfiler
 from layertap.studies.attention.results import PATTERNS
 from layertap_engine.models.attention import SelfAttention
 from reference import TEXTS, load, save_tiny_bert
-from tiny import NEWER, ids_of
+from tiny import NEWER, fed_ids, ids_of
 
 PAIRS = [
     {"text": first, "other": second}
@@ -20,6 +20,10 @@ PAIRS = [
 
 def maps_of(model, ablate=()):
     encodings = [load(model)[0](pair["text"], pair["other"]) for pair in PAIRS]
+    if "gpt2" in str(model):  # it reads a pair as one text, with no separator between the two
+        pairs, encodings = encodings, [load(model)[0](f"{pair['text']} {pair['other']}") for pair in PAIRS]
+        for one, pair in zip(encodings, pairs, strict=True):
+            one["token_type_ids"] = pair.token_type_ids[1:]
     types = [one.token_type_ids if "gpt2" not in str(model) else None for one in encodings]
     return encodings, [
         hooked(model, one.input_ids, ablate, own)["attention"] for one, own in zip(encodings, types, strict=True)
@@ -62,7 +66,7 @@ def test_maps_follow_windows_rotations_and_biases(tiny, tmp_path, family, ablate
     layertap.attention(TEXTS, model=tiny(family), records=[1], maps=tmp_path / "a.npz", ablate=ablate, quiet=True)
     found, expected = (
         np.load(tmp_path / "a.npz")["attention_1"],
-        hooked(tiny(family), ids_of(tiny(family), TEXTS[1]), ablate)["attention"],
+        hooked(tiny(family), fed_ids(tiny(family), TEXTS[1]), ablate)["attention"],
     )
     np.testing.assert_allclose(found, expected, atol=1e-5)
 

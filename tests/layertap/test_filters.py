@@ -111,3 +111,28 @@ def test_a_bad_row_of_several_lines_is_skipped_whole(extract, write):
 def test_where_sees_the_inputs_own_source_and_looks_inside_lists(extract):
     rows = [{"text": "a", "source": "wiki", "tags": ["x"]}, {"text": "b c", "source": "wiki", "tags": ["x", "y"]}]
     assert identities(extract(rows, where=["source=wiki", "tags=y", "Text=c"])) == [(1, 1, "c")]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("feats", "Number=Plur", ["a", "b"]),
+        ("feats.Number", "Plur", ["a", "b"]),
+        ("FEATS.number", "Plur", ["a", "b"]),
+        ("feats", "Number=Plur|Case=Nom", ["b"]),
+        ("feats.PronType", "Rel", ["c"]),
+        ("feats.Number", ..., ["a", "b", "c"]),
+    ],
+)
+def test_a_feature_is_matched_whatever_else_its_cell_holds(bert, write, tmp_path, name, value, expected):
+    cells = {"a": "Number=Plur", "b": "Case=Nom|Number=Plur", "c": "Number=Sing|PronType=Int,Rel"}
+    cells |= {"d": "Number[psor]=Plur", "e": "_"}
+    lines = [f"{at}\t{word}\t_\tX\t_\t{cells[word]}\t0\troot\t_\t_\n" for at, word in enumerate(cells, 1)]
+    file = write("a.conllu", "".join(lines))
+    whole, kept = (
+        layertap.extract(file, tmp_path / str(len(where)), model=bert, where=where) for where in ({}, {name: value})
+    )
+    assert kept.rows["text"].to_pylist() == whole.select(**{name: value}).rows["text"].to_pylist() == expected
+    assert whole.features(0, target="feats.Number").y.tolist() == ["Plur", "Plur", "Sing"]
+    with pytest.raises(layertap.InputError, match=r'has the feature "Tense".*Case, Number'):
+        whole.select(**{"feats.Tense": "Past"})

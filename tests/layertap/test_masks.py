@@ -59,10 +59,8 @@ def test_only_the_rows_that_are_kept_cost_anything(bert, tmp_path, monkeypatch):
     assert layertap.info(store, audit=True).audit.error < 1e-5
 
 
-def test_a_typed_mask_is_one_word_when_it_is_fed(bert, tmp_path, caplog):
-    store = layertap.extract(
-        ["the [MASK], it ran", "[MASK]."], tmp_path / "a", model=bert, control_tokens="feed", words="[MASK]", **EXACT
-    )
+def test_a_typed_mask_is_the_real_token_and_one_word(bert, tmp_path):
+    store = layertap.extract(["the [MASK], it ran", "[MASK]."], tmp_path / "a", model=bert, words="[MASK]", **EXACT)
     assert store.rows.select(["text", "index", "n_tokens"]).to_pydict() == {
         "text": ["[MASK]"] * 2,
         "index": [1, 0],
@@ -70,14 +68,6 @@ def test_a_typed_mask_is_one_word_when_it_is_fed(bert, tmp_path, caplog):
     }
     expected = hidden_states(bert, load(bert)[0]("the [MASK], it ran").input_ids)[:, 2:3]
     assert worst_error(all_layers(store)[:, :1], expected) < 1e-5
-    assert "read as text" not in caplog.text
-
-
-def test_a_typed_mask_that_is_text_gets_one_warning(bert, caplog):
-    encoder = layertap.Encoder(bert)
-    for texts in (["yes", "the [MASK] ran", "[MASK]"], ["[MASK]"]):
-        encoder.encode(texts)
-    assert caplog.text.count("--control-tokens feed") == caplog.text.count("Item 1 holds [MASK]") == 1
 
 
 def test_what_cannot_be_masked_is_refused(bert):

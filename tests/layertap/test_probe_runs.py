@@ -146,7 +146,7 @@ def test_a_search_goes_on_after_an_interruption(splits, monkeypatch, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         layertap.probe(**options)
     assert layertap.probe(**options) == whole
-    assert (ran, list((tmp_path / "trials").iterdir())) == ([0, 1, 2, 2], [])
+    assert (sorted(ran), list((tmp_path / "trials").iterdir())) == ([0, 1, 2, 2], [])
 
 
 def test_commas_between_thousands_are_not_taken_for_decimals(sentences):

@@ -66,7 +66,7 @@ def test_surprisal_equals_transformers(models, family, options, limit):
     folder, expected = models(family), []
     texts = [*TEXTS, "The mouse ran in the north.", "The mouse"]  # these share their beginnings
     for ids in (ids_of(folder, text) for text in texts):
-        ids = ids[:-1] if family == "llama" else [0, *ids]
+        ids = ids[:-1] if family == "llama" else [2, *ids]
         expected += bits(folder, ids)[np.arange(len(ids) - 1), ids[1:]].tolist()
     assert_close(scores(folder, texts, score="surprisal", unit="token", **options), expected, limit)
 
@@ -118,8 +118,26 @@ def test_every_unit_sums_its_tokens_and_keeps_its_vectors(models, family, score)
             all_layers(store), all_layers(layertap.Encoder(models(family), **options).encode(rows))
         )
         for row in store.rows.to_pylist():
-            own = tokens[(tokens.record == row["record"]) & (tokens.end > row["start"]) & (tokens.start < row["end"])]
+            own = tokens[(tokens.record == row["record"]) & (tokens.end >= row["start"]) & (tokens.start < row["end"])]
             assert row["surprisal"] == pytest.approx(own.surprisal.sum(), rel=1e-6)
+
+
+@pytest.mark.parametrize("boundary", ["none", "corrected"])
+@pytest.mark.parametrize("text", ["the  cat ran ", " \n the\tcat", "the cat's well-fed...", "a 水獭 ran", "otter"])
+def test_the_words_add_up_to_their_record(models, text, boundary):
+    options = {"score": "surprisal", "boundary": boundary, **EXACT}
+    (whole,) = scores(models("gpt2"), [text], unit="sentence", **options)
+    assert scores(models("gpt2"), [text], **options).sum() == pytest.approx(whole, rel=1e-5)
+    if boundary == "none":
+        ids = ids_of(models("gpt2"), text)
+        assert whole == pytest.approx(bits(models("gpt2"), [2, *ids])[range(len(ids)), ids].sum(), rel=1e-5)
+
+
+def test_a_token_that_two_words_share_counts_for_the_first(models):
+    treebank = [{"words": ["the", "ca", "t"], "misc": [None, "SpaceAfter=No", None]}]
+    apart, whole = (scores(models("gpt2"), one, score="surprisal", **EXACT) for one in (treebank, ["the cat"]))
+    assert len(ids_of(models("gpt2"), " cat")) == 1
+    assert apart.tolist() == [*whole, 0]
 
 
 def test_rows_without_a_score_have_none(models):
@@ -133,7 +151,7 @@ def test_a_long_record_gives_each_token_all_the_context_that_a_window_has(models
     ids, expected = ids_of(folder, text), []
     for at in range(len(ids)):  # windows of 10 tokens after the start token, 5 apart
         first = min(max(0, -(-(at - 10) // 5)) * 5, len(ids) - 10)
-        expected.append(bits(folder, [0, *ids[first:at]])[-1, ids[at]])
+        expected.append(bits(folder, [2, *ids[first:at]])[-1, ids[at]])
     assert len(ids) > 30
     assert_close(
         scores(folder, ["yes", text], score="surprisal", unit="token", max_length=11, **EXACT)[-len(ids) :], expected
@@ -147,7 +165,7 @@ def test_the_boundary_is_corrected_as_pimentel_and_meister_do(models):
         ids_of(folder, text),
         np.array([token[0] == "Ġ" for token in tokenizer.convert_ids_to_tokens(range(300))]),
     )
-    table, end = bits(folder, [0, *ids]), np.arange(300) == 2
+    table, end = bits(folder, [2, *ids]), np.arange(300) == 2
     space, no_space = (-np.log2((2**-table)[:, own | end].sum(axis=1)) for own in (spaced, ~spaced))
     bounds = [0, *np.flatnonzero(spaced[ids]), len(ids)]
     expected = [

@@ -8,7 +8,7 @@ import layertap
 from hooked import SITES, hooked, save_tiny_gpt2
 from layertap_kernels.assembler import usable_tiles
 from reference import TEXTS, load, worst_error
-from tiny import NEWER, ids_of
+from tiny import NEWER, fed_ids
 
 BACKENDS = [("onnx", "exact", 1e-5), ("torch", "exact", 1e-5), ("native", "fast", 2e-3)]
 
@@ -53,7 +53,7 @@ def test_so_do_those_of_the_newer_families(tiny, family, backend, precision, lim
         pytest.skip("needs AVX2")
     options = {"backend": backend, "precision": precision, "unit": "token", "special": "keep"}
     store = layertap.Encoder(tiny(family), sites="all", ablate=ablate, **options).encode(TEXTS)
-    each = [hooked(tiny(family), ids_of(tiny(family), text), ablate) for text in TEXTS]
+    each = [hooked(tiny(family), fed_ids(tiny(family), text), ablate) for text in TEXTS]
     assert_matches(store, {site: np.hstack([one[site] for one in each]) for site in SITES}, limit)
 
 

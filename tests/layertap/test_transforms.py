@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import layertap
+from reference import save_tiny_bert
 
 TRANSFORMS = ["center", "abtt:2", "whiten:9", "drop-rogue:2"]
 
@@ -62,3 +63,32 @@ def test_a_probe_fits_its_transform_on_the_training_split(treebank):
 def test_a_bad_transform_is_refused(cli, treebank, transform, message):
     result = cli("stats", treebank().path, "--transform", transform)
     assert (result.code, message in result.err) == (2, True)
+
+
+@pytest.fixture(scope="module")
+def faint(tmp_path_factory):
+    """Its last layer has a dimension of about 1e-7, and one that barely varies around 100."""
+
+    def edit(model):
+        norm = model.encoder.layer[-1].output.LayerNorm
+        norm.weight[0], norm.bias[0], norm.weight[1], norm.bias[1] = 1e-8, 9e-8, 0.02, 100
+
+    return save_tiny_bert(tmp_path_factory.mktemp("faint"), edit=edit)
+
+
+def test_transforms_are_right_for_the_values_as_stored(treebank, faint):
+    store = treebank(model=faint)
+    scores, centred = (store.vectors(3, transform=name).astype(float) for name in ("zscore", "center"))
+    np.testing.assert_allclose([scores.mean(axis=0), scores.std(axis=0) - 1], 0, atol=1e-4)
+    np.testing.assert_allclose(centred.mean(axis=0) / centred.std(axis=0), 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"no_vectors": True}, {"dtype": "float32"}])
+def test_statistics_of_unrounded_values_leave_out_what_is_mostly_rounding(treebank, faint, options):
+    scores = treebank(model=faint).vectors(3, transform="zscore", fit_on=treebank(model=faint, **options))
+    np.testing.assert_allclose(scores.std(axis=0), [0, 0, *[1] * 30], atol=1e-2)
+
+
+def test_statistics_of_another_unit_are_refused(treebank):
+    with pytest.raises(layertap.InputError, match=r"--unit \(sentence and word\)"):
+        treebank().vectors(2, transform="zscore", fit_on=treebank(unit="sentence"))

@@ -152,7 +152,9 @@ def test_rouge_equals_rouge_scores_own():
     references = [["A cat runs well fed", "the cats were"], ["x"], ["Otters swimming in 2 rivers."]]
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
     each = list(map(scorer.score_multi, references, said))
-    assert Rouge().mean(said, references) == pytest.approx(
+    foreign = ["Выдра ест рыбу.", "水獭吃鱼"]
+    assert Rouge(foreign).mean(["выдра ест", "水獭"], [[one] for one in foreign])["rouge1"] == pytest.approx(11 / 15)
+    assert Rouge(said).mean(said, references) == pytest.approx(
         {kind: np.mean([one[kind].fmeasure for one in each]) for kind in each[0]}
     )
 

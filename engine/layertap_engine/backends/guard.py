@@ -41,6 +41,7 @@ class Sample:
         long = "window" if options.long == "error" else options.long
         same: dict[str, Any] = {"precision": "fast", "dtype": "float16", "no_vectors": False, "spans": None}
         same |= {"score": options.score if options.is_scoring else None, "boundary": "none", "control_tokens": "text"}
+        same |= {"spacing": "spaces", "prompt": None, "frame": None, "truncation_side": "right", "conventions": 1}
         self._options = msgspec.structs.replace(options, layers=layers, unit=unit, long=long, **same)
         self._model, self.taps, self.maximum = model, self._options.taps, options.pool == "max"
         self.key = key_of(self._options)
@@ -50,11 +51,11 @@ class Sample:
     @cached_property
     def batches(self) -> list[PackedBatch]:
         """Two, which can run side by side."""
-        batches = []
+        batches, tokenizer = [], self._model.tokenizer.following(self._options)
         for half in (0, 1):
             records = (Record(text, number=number) for number, text in enumerate(checking_texts()[half::2]))
             for block in blocks_of(records, self._options.word_rule):
-                rows = lay_out_rows(block, self._model.tokenizer, self._options)
+                rows = lay_out_rows(block, tokenizer, self._options)
                 batches += [job.batch for job in pack_jobs(rows, slice(0, len(rows.table)), 1 << 30)]
         return list(map(self._guessing, batches)) if self._options.mask or self._options.is_scoring else batches
 

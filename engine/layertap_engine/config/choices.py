@@ -9,6 +9,8 @@ from layertap_engine.system.errors import InputError
 from .names import find_name
 
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
+TEMPLATE = "template"
+"""As --start-token, this asks for no token beyond those that the tokenizer's template adds."""
 
 PathLike = str | os.PathLike[str]
 Inputs = PathLike | Iterable[Any]
@@ -21,8 +23,9 @@ WordRule = Literal["punctuation", "whitespace"]
 Long = Literal["window", "truncate", "error"]
 Score = Literal["surprisal", "pll", "pll-l2r"]
 Boundary = Literal["none", "corrected"]
-ControlTokens = Literal["text", "feed"]
-RecipeName = Literal["sentence-transformers"]
+ControlTokens = Literal["auto", "text", "feed"]
+Spacing = Literal["auto", "written", "spaces"]
+RecipeName = Literal["auto", "none", "sentence-transformers"]
 Precision = Literal["fast", "exact"]
 DType = Literal["float16", "float32"]
 Format = Literal["arrow", "parquet"]

@@ -41,6 +41,8 @@ class Flag(NamedTuple):
     """Taken, for programs written against an earlier release, but left out of --help."""
     several: bool = False
     """Whether repeating it gives a list."""
+    may_be_empty: bool = False
+    """Whether an empty text is a value of its own, and not the default."""
     types: tuple[Any, ...] = ()
     """The alternatives in its annotation."""
 
@@ -59,7 +61,7 @@ class Flag(NamedTuple):
 
     def checked(self, name: str, value: Any) -> Any:
         """None stands for the default. So does a false value for an optional name or choice."""
-        if NoneType in self.types:
+        if NoneType in self.types and not (self.may_be_empty and value == ""):
             if value is None or (
                 isinstance(value, str | int) and not value and (self.choices or self.types == (str, NoneType))
             ):
@@ -132,7 +134,7 @@ class Flags:
     def __init__(self, **values: Any) -> None:
         plain = {name: str(value) if isinstance(value, _Default) else value for name, value in values.items()}
         vars(self).update({name: self.declared[name].checked(name, value) for name, value in plain.items()})
-        self._spelt = {name for name, value in values.items() if type(value) is str and value}
+        self._spelt = {name for name, value in values.items() if type(value) is str}
 
     def is_given(self, name: str) -> bool:
         return name in self._spelt or bool(self.changed([name]))
@@ -143,7 +145,10 @@ class Flags:
         return cls(**{name: value for name, value in values.items() if name in cls.declared} | changes)
 
     def but(self, **changes: Any) -> Self:
-        return self.of(vars(self), **changes)
+        """A copy with some values changed. It knows which of the others were given."""
+        copy = self.of(vars(self), **changes)
+        copy._spelt &= {*self._spelt, *changes}
+        return copy
 
     def changed(self, names: Iterable[str]) -> list[str]:
         """Those of the flags that have been given a value other than their default."""

@@ -25,6 +25,7 @@ from .choices import (
     RecipeName,
     Records,
     Score,
+    Spacing,
     Special,
     Unit,
     Where,
@@ -42,6 +43,12 @@ class CorpusFlags(Flags):
         None, "The text's column. By default, one called words, text, tokens or sentence.", "NAME"
     )
     pair_column: str | None = flag(None, "The second text of a sentence pair.", "NAME")
+    group_by: Names | None = flag(
+        None,
+        "For a table with one word on each row: runs of rows that agree in these columns are one record. With none, "
+        "each row is a record.",
+        "COLUMNS|none",
+    )
     columns: Names | None = flag(None, "Name the columns of a file that has no header. _ skips one.", "A,B")
     sheet: str | None = flag(None, "Which sheet of a workbook, if it has several.", "NAME")
     input_format: InputFormat = flag("auto", "auto goes by the file's name and first lines.")
@@ -67,9 +74,29 @@ class ExtractFlags(CorpusFlags, marked=True):
     )
     unit: Unit = flag("word", "What a row stands for. A sentence is one record.")
     spans: str | None = flag(None, "For --unit span: BIO tags, or {start, end, label} objects.", "COLUMN")
-    pool: Pool = flag("mean", "How a row's tokens become one vector. cls is for sentences. endpoints is [first; last].")
-    special: Special = flag("drop", "[CLS] and [SEP]. drop: fed, but given no row. none: not fed.")
-    recipe: RecipeName | None = flag(None, "A row for each record, made as the model's own library makes it.")
+    pool: Pool | None = flag(
+        None,
+        "How a row's tokens become one vector: by default their mean, or as the recipe says. cls is for sentences. "
+        "endpoints is [first; last].",
+    )
+    special: Special = flag("drop", "[CLS], [SEP] and the start token. drop: fed, but given no row. none: not fed.")
+    start_token: str | None = flag(
+        None,
+        "What a causal model reads before each record. By default the token that its tokenizer adds, or else its "
+        "end-of-text token. template feeds only what the tokenizer adds.",
+        "TOKEN|template",
+    )
+    recipe: RecipeName = flag(
+        "auto",
+        "Make each record's vector as sentence-transformers does. auto does so for --unit sentence, if the model has "
+        "a recipe and no --pool is given.",
+    )
+    prompt: str | None = flag(
+        None,
+        "One of the recipe's prompts, or a text, to feed before each record. It gets no rows.",
+        "NAME|TEXT",
+        may_be_empty=True,
+    )
     mask: bool = flag(False, "Take each row's vector with its own tokens replaced by the mask token.")
     score: Score | None = flag(
         None,
@@ -77,7 +104,16 @@ class ExtractFlags(CorpusFlags, marked=True):
         "also the rest of its word.",
     )
     boundary: Boundary = flag("none", "corrected counts a space with the word before it, for --score surprisal.")
-    control_tokens: ControlTokens = flag("text", "feed makes a typed [MASK] or [SEP] the real token.")
+    control_tokens: ControlTokens = flag(
+        "auto",
+        "Whether a typed [MASK] or [SEP] is the real token. auto feeds the mask token, and every control token of a "
+        "text that the model's chat template made.",
+    )
+    spacing: Spacing = flag(
+        "auto",
+        "How given words are joined. written follows SpaceAfter=No and multiword tokens. auto is written for causal "
+        "models and for scores, and otherwise spaces.",
+    )
     records: Records = flag("line", "What a record is, in plain text. A blank line ends a paragraph.")
     labels: LabelFiles = flag(
         (), "A file beside plain text, with a label for each word or one for each line.", "NAME=FILE"

@@ -7,6 +7,7 @@ import msgspec
 from layertap_engine.system.errors import InputError
 from .ablations import OF_THE_INPUT
 from .choices import (
+    TEMPLATE,
     Boundary,
     ControlTokens,
     DType,
@@ -15,7 +16,6 @@ from .choices import (
     OnError,
     Pool,
     Precision,
-    RecipeName,
     Records,
     Score,
     Special,
@@ -27,7 +27,11 @@ from .taps import SCORE, Site, Tap, taps_of
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 NOT_EMPTY = msgspec.Meta(min_length=1)
-_ADDED = {"recipe": None, "mask": False, "score": None, "boundary": "none", "control_tokens": "text"}
+CONVENTIONS = 2
+"""The rules by which this release feeds text and sums scores. `store/conventions.py` says how those of 1 differ."""
+_DERIVED: dict[str, Any] = {"causal": False, "frame": None, "truncation_side": "right", "conventions": 1}
+_ADDED: dict[str, Any] = {"recipe": None, "mask": False, "score": None, "boundary": "none", "control_tokens": "text"}
+_ADDED |= {"start_token": None, "spacing": "spaces", "prompt": None, **_DERIVED}
 
 
 def without_unused(fields: dict[str, Any]) -> dict[str, Any]:
@@ -51,6 +55,19 @@ class Recorded(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """
 
 
+class Frame(Recorded, frozen=True):
+    """The text that is fed around each record: a prompt, or a chat template's."""
+
+    before: str = ""
+    after: str = ""
+    trims: bool = False
+    """Whether the record loses the white space at its ends."""
+    bare: bool = False
+    """Whether the tokenizer's own special tokens are left out."""
+    unpooled: Count = 0
+    """How many of the input's first tokens a sentence's vector leaves out."""
+
+
 class Options(Recorded, frozen=True):
     """How records become rows."""
 
@@ -69,11 +86,21 @@ class Options(Recorded, frozen=True):
     ablate: tuple[str, ...] = ()
     seed: int = 0
     """For the ablations that draw lots. Otherwise 0."""
-    recipe: RecipeName | None = None
+    recipe: Literal["sentence-transformers"] | None = None
     mask: bool = False
     score: Score | None = None
     boundary: Boundary = "none"
     control_tokens: ControlTokens = "text"
+    start_token: str | None = None
+    """Fed before each record, in place of what the tokenizer's template puts there. None leaves that as it is."""
+    spacing: Literal["written", "spaces"] = "spaces"
+    prompt: str | None = None
+    # No flag sets the rest. They follow from the model and its recipe.
+    causal: bool = False
+    """Whether a pair is one running text, and a long record's tokens come from the first window that has them."""
+    frame: Frame | None = None
+    truncation_side: Literal["right", "left"] = "right"
+    conventions: Count = 1
 
     def __post_init__(self) -> None:
         if self.unit == "span" and not self.spans:
@@ -99,6 +126,8 @@ class Options(Recorded, frozen=True):
             raise InputError(
                 f"{flag} needs the words in their context, and --ablate {moved[0]} moves them. Drop one of the two."
             )
+        if self.frame and "context" in self.ablate:
+            raise InputError("--ablate context runs each word alone, and a prompt is context. Drop one of the two.")
         if not self.taps:
             raise InputError(f"--sites {self.sites[0]} is inside a block, and layer 0 has none. Choose other --layers.")
 
@@ -106,6 +135,22 @@ class Options(Recorded, frozen=True):
     def taps(self) -> tuple[Tap, ...]:
         """One for each vector column, in their order."""
         return taps_of(self.layers, self.sites)
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        """Those of its fields that are keywords of `extract`."""
+        return {name: value for name, value in msgspec.structs.asdict(self).items() if name not in _DERIVED}
+
+    @property
+    def derived(self) -> dict[str, Any]:
+        """The other fields."""
+        return {name: getattr(self, name) for name in _DERIVED}
+
+    @property
+    def spelt_out(self) -> dict[str, Any]:
+        """Its `flags`, with a value in place of each None that `extract` would replace by a default."""
+        absent = {"start_token": TEMPLATE, "recipe": "none", "prompt": ""}
+        return self.flags | {name: getattr(self, name) or value for name, value in absent.items()}
 
     @property
     def is_scoring(self) -> bool:
@@ -139,6 +184,7 @@ class Reading(Recorded, frozen=True):
     records: Records = "line"
     labels: tuple[str, ...] = ()
     """The names of the parallel files' columns."""
+    group_by: tuple[str, ...] = ()
 
 
 Rung = Literal["fine", "float32"]

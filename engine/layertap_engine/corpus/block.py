@@ -2,7 +2,8 @@
 
 Its columns are `record`, `text`, `source`, `line`, the input's own columns, and `words`: for each record a list of
 structs that hold a word's `start`, `end` and labels. Pairs add `text_pair` and each word's `segment`, and a filter
-adds whether each word is `kept`. Under `--unit span`, `span_rows` lists each record's spans in the same way.
+adds whether each word is `kept`. A word that its place in the text does not spell has its `own_form`. Under
+`--unit span`, `span_rows` lists each record's spans in the same way.
 """
 
 import functools
@@ -29,7 +30,8 @@ RECORD_CHARACTERS = 16
 
 OWN_COLUMNS = ("record", "text", "source", "line", "words", "span_rows")
 LISTS = ("words", "span_rows")
-OWN_WORD_FIELDS = ("start", "end", "segment", "kept")
+OWN_FORM = "own_form"
+OWN_WORD_FIELDS = ("start", "end", "segment", "kept", OWN_FORM)
 _RESERVED = re.compile(
     "(input_)*("
     + "|".join(OWN_COLUMNS + OWN_WORD_FIELDS)
@@ -38,7 +40,12 @@ _RESERVED = re.compile(
 
 
 def blocks_of(records: Iterable[Record], rule: Rule) -> Iterator[pa.RecordBatch]:
-    """Find the records' words, and group them."""
+    """Group the records, and find their words."""
+    return (block_of(group, rule) for group in groups_of(records))
+
+
+def groups_of(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """The records of each block."""
     group: list[Record] = []
     size = 0
     for record in records:
@@ -49,10 +56,10 @@ def blocks_of(records: Iterable[Record], rule: Rule) -> Iterator[pa.RecordBatch]
         if record.columns:
             size += sum(len(value) for value in record.columns.values() if isinstance(value, str | bytes | list)) // 64
         if size >= BLOCK_CHARACTERS:
-            yield _block(group, rule)
+            yield group
             group, size = [], 0
     if group:
-        yield _block(group, rule)
+        yield group
 
 
 def joined(blocks: Iterable[pa.RecordBatch], characters: int) -> Iterator[pa.RecordBatch]:
@@ -101,6 +108,18 @@ def word_spans(block: pa.RecordBatch, column: str = "words") -> tuple[Ints, Ints
     starts, ends = np.asarray(words.field("start"), np.int64), np.asarray(words.field("end"), np.int64)
     paired = words.type.get_field_index("segment") >= 0
     return starts, ends, np.asarray(words.field("segment"), np.int64) if paired else np.zeros_like(starts)
+
+
+def text_bounds(block: pa.RecordBatch) -> Ints:
+    """Where each text starts when all are laid end to end, a character apart. One search then serves every record."""
+    return offsets_of(text_lengths(block).ravel() + 1)
+
+
+def laid_out(block: pa.RecordBatch, column: str, bounds: Ints) -> tuple[Ints, Ints, Ints]:
+    """The start and the end of every word among those texts, and the number of its text."""
+    starts, ends, segments = word_spans(block, column)
+    texts = owners(word_counts(block, column)) * len(text_columns(block)) + segments
+    return starts + bounds[texts], ends + bounds[texts], texts
 
 
 def kept_words(block: pa.RecordBatch, column: str = "words") -> Bools | None:
@@ -179,7 +198,7 @@ def _check_width(columns: int, block: pa.RecordBatch) -> None:
         )
 
 
-def _block(records: list[Record], rule: Rule) -> pa.RecordBatch:
+def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
     paired = records[0].pair is not None
     contents = chain.from_iterable((record.content, record.pair or "")[: 1 + paired] for record in records)
     texts, lengths, spans = locate_all_words(list(contents), rule)

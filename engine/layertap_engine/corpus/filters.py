@@ -1,9 +1,9 @@
 """Keep only the words and records that a study needs, before any is tokenized."""
 
-import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, compress
 
 import pyarrow as pa
@@ -15,7 +15,9 @@ from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Reading
 from layertap_engine.system.errors import InputError
 from .block import column_name
+from .features import FEATURE_COLUMNS, has_features, has_value, split_feature, value_of
 from .record import Content, Record
+from .typed import literal
 from .words import Rule, locate_words
 
 _GROUP_CHARACTERS = 1 << 18
@@ -65,7 +67,7 @@ class Filter:
     def check(self) -> None:
         """After the last record."""
         for name in (*self._where, *["lemma"] * (self._reading.match == "lemma" and not self.is_idle)):
-            if not find_name(name, self._columns):
+            if not (find_name(name, self._columns) or split_feature(name, self._columns)):
                 known, flag = ", ".join(self._columns), "--where" if name in self._where else "--match"
                 raise InputError(f'The input has no column named "{name}". It has: {known}. Check {flag}.')
 
@@ -79,7 +81,7 @@ class Filter:
 
     def _screen(self, records: Iterator[Record]) -> Iterator[Record]:
         """Drop the records that cannot hold a wanted word. One search over many texts is far faster than splitting."""
-        pattern = "|".join(re.sub(r"\W", lambda other: f"\\x{{{ord(other[0]):x}}}", key) for key in self._wanted)
+        pattern = "|".join(map(literal, self._wanted))
         if not 0 < len(pattern) < _MAX_PATTERN or self._reading.match == "lemma":
             yield from records
             return
@@ -94,23 +96,31 @@ class Filter:
                 return
             yield from compress(group, pc.match_substring_regex(pa.array(texts), pattern).to_pylist())
 
+    def _test_for(self, wanted: str, values: Sequence[str]) -> tuple[str | None, Callable[[object], bool]]:
+        """The column that a clause of `--where` reads, and whether one of its cells passes."""
+        if feature := split_feature(wanted, self._columns):
+            return feature[0], partial(_accepts_feature, feature=feature[1], wanted=values)
+        if values and find_name(wanted, FEATURE_COLUMNS):
+            return find_name(wanted, self._columns), partial(_accepts_features, wanted=values)
+        return find_name(wanted, self._columns), partial(_accepts, wanted=values)
+
     def _mark(self, record: Record) -> tuple[Record, list[str]] | None:
         """The record, with its words marked, and what each is matched by. None if it has nothing to keep."""
-        by_word: list[tuple[Sequence[object] | None, Sequence[str]]] = []
+        by_word: list[tuple[Sequence[object] | None, Callable[[object], bool]]] = []
         for wanted, values in self._where.items():
-            asked = find_name(wanted, self._columns)
+            asked, accepts = self._test_for(wanted, values)
             if asked == "source" and "input_source" in self._columns:
                 asked = "input_source"
             name = self._columns.get(asked or "", "")
             if record.spans and (asked == "text" or any(name in span.labels for span in record.spans)):
                 for span in record.spans:
                     covered_text = _joined((record.content, record.pair or "")[span.segment])[span.start : span.end]
-                    span.kept &= _accepts(covered_text if asked == "text" else span.labels.get(name), values)
+                    span.kept &= accepts(covered_text if asked == "text" else span.labels.get(name))
                 if not any(span.kept for span in record.spans):
                     return None
             elif asked == "text" or name in record.labels:
-                by_word.append((None if asked == "text" else record.labels[name], values))
-            elif not _accepts(record.source if asked == "source" else record.columns.get(name), values):
+                by_word.append((None if asked == "text" else record.labels[name], accepts))
+            elif not accepts(record.source if asked == "source" else record.columns.get(name)):
                 return None
         if not (by_word or self._wanted or self._reading.max_per_word):
             return record, []
@@ -123,8 +133,8 @@ class Filter:
             self._key("" if one is None else str(one)) for one in (lemmas if self._reading.match == "lemma" else words)
         ]
         kept = [key in self._wanted for key in keys] if self._wanted else [True] * len(keys)
-        for labels, allowed in by_word:
-            kept = [keep and _accepts(label, allowed) for keep, label in zip(kept, labels or words, strict=True)]
+        for labels, accepts in by_word:
+            kept = [keep and accepts(label) for keep, label in zip(kept, labels or words, strict=True)]
         if self._wanted:
             self._hits.update(compress(keys, kept))
         record.kept = kept
@@ -149,6 +159,15 @@ def _accepts(value: object, wanted: Sequence[str]) -> bool:
     if isinstance(value, bool):
         return str(value).lower() in map(str.lower, wanted)
     return str(value) in wanted or (isinstance(value, float) and str(value).removesuffix(".0") in wanted)
+
+
+def _accepts_features(cell: object, wanted: Sequence[str]) -> bool:
+    return _accepts(cell, wanted) or any(has_features(cell, one) for one in wanted)
+
+
+def _accepts_feature(cell: object, feature: str, wanted: Sequence[str]) -> bool:
+    value = value_of(cell, feature)
+    return any(has_value(value, one) for one in wanted) if wanted else value is not None
 
 
 def _sample(hits: Iterable[tuple[Record, list[str]]], size: int, seed: int) -> Iterator[Record]:

@@ -20,7 +20,7 @@ from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError
 from .paths import STANDARD_INPUT, Found, expand, names_files
 from .readers.class_labels import with_class_names
-from .readers.columns import Columns
+from .readers.columns import Columns, grouping
 from .readers.detect import detect_format, format_by_name
 from .readers.fields import read_fields
 from .readers.formats import applies, check_flags, read_file
@@ -123,7 +123,9 @@ class _Layout(NamedTuple):
         flags = flags.but(
             **{name: None for name in optional if file_format and not applies(f"--{dashed(name)}", file_format)}
         )
-        columns = Columns(flags.text_column, flags.pair_column, names=column_names(flags.columns))
+        columns = Columns(
+            flags.text_column, flags.pair_column, names=column_names(flags.columns), group_by=grouping(flags.group_by)
+        )
         return cls(columns, flags.sheet, flags.records if isinstance(flags, ExtractFlags) else "line")
 
     @property
@@ -131,6 +133,7 @@ class _Layout(NamedTuple):
         named = {
             "--text-column": self.columns.text,
             "--pair-column": self.columns.pair,
+            "--group-by": self.columns.group_by,
             "--columns": self.columns.names,
         }
         return {**named, "--sheet": self.sheet, "--records": self.records != "line"}

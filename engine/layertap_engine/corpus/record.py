@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 MAX_RECORD_BYTES = 10_000_000
 """Tokenizing takes about 170 bytes of memory for a byte of text."""
@@ -24,6 +25,16 @@ class Span:
     kept: bool = True
 
 
+class Multiword(NamedTuple):
+    """A token that a treebank splits into several words, as French "du" into "de" and "le"."""
+
+    first: int
+    """The place of its first word, from 0."""
+    words: int
+    form: str
+    misc: str
+
+
 @dataclass(slots=True)
 class Record:
     """One input to the model, and where it came from."""
@@ -40,6 +51,7 @@ class Record:
     kept: Sequence[bool] | None = None
     """If words are being filtered: whether each one gets its rows."""
     spans: Sequence[Span] | None = None
+    multiwords: Sequence[Multiword] = ()
 
 
 class Fault(Exception):

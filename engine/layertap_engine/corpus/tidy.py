@@ -3,6 +3,8 @@
 They are those that the readers and `blocks_of` would give. Wherever that is in doubt, the piece is left to them.
 """
 
+import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +17,8 @@ from layertap_kernels.ragged import offsets_of, owners
 from layertap_kernels.utf8 import SPACE, STARTS, Kinds, contains, gather
 from .block import BLOCK_CHARACTERS, RECORD_CHARACTERS, column_name, nested
 from .inputs import FileInput
-from .readers.conllu import LABELS, MAX_COMMENT_COLUMNS, note_comment
-from .record import MAX_RECORD_BYTES
+from .readers.conllu import LABELS, MAX_COMMENT_COLUMNS, MULTIWORD_LINE, apart, multiword, note_comment
+from .record import MAX_RECORD_BYTES, Multiword
 from .strings import strings_of
 from .words import Rule, split_texts
 
@@ -29,6 +31,8 @@ class Tidy(NamedTuple):
     sizes: Ints
     """As `blocks_of` counts them."""
     blank_lines: int = 0
+    multiwords: Iterable[Multiword] = ()
+    """With their words numbered through the piece. They are looked for only if this is iterated."""
 
     @property
     def block_starts(self) -> list[int]:
@@ -86,7 +90,18 @@ def _treebank(piece: FileInput, data: Bytes, fields: Fields) -> Tidy | None:
     for name, column in columns.items():
         records = records.append_column(column_name(name), column)
         described += np.asarray(pc.utf8_length(column).fill_null(0))
-    return Tidy(records, RECORD_CHARACTERS + np.diff(ends[firsts]) + described // 64)
+    return Tidy(records, RECORD_CHARACTERS + np.diff(ends[firsts]) + described // 64, 0, _multiwords(data, fields))
+
+
+def _multiwords(data: Bytes, fields: Fields) -> Iterator[Multiword]:
+    lines, found = list(re.finditer(MULTIWORD_LINE.encode(), b"\n" + data.tobytes())), []
+    firsts = np.append(fields.sentences[:, 0], len(fields.heads))
+    next_words = np.searchsorted(fields.tabs[0], [line.start() - 1 for line in lines]).clip(max=firsts[-1] - 1)
+    for line, sentence in zip(lines, np.searchsorted(firsts, next_words, "right").tolist(), strict=True):
+        first, last, form, misc = (group.decode() for group in line.groups())
+        if token := multiword(first, last, form, misc, firsts[sentence] - firsts[sentence - 1]):
+            found.append(token._replace(first=token.first + int(firsts[sentence - 1])))
+    yield from apart(found)
 
 
 def _comments(data: Bytes, fields: Fields) -> dict[str, pa.Array] | None:

@@ -1,7 +1,9 @@
 """Where a record's words lie in its text. The rules are the same for every model, so stores line up row for row."""
 
+import functools
 from collections.abc import Sequence
 from itertools import chain, compress
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +14,7 @@ from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners
 from layertap_kernels.utf8 import AWKWARD, SPACE, STARTS, Kinds, find_words
 from .strings import utf8_of
+from .typed import TypedTokens
 
 _NOT_HAN = r"--[\p{Han}&&\p{Ideographic}]"
 _LETTER = r"[[\p{L}\p{N}]" + _NOT_HAN + "]"
@@ -36,14 +39,20 @@ _KINDS = {
     "whitespace": Kinds(lambda character: STARTS if _RULES["whitespace"].match(character) else SPACE),
 }
 
-Rule = WordRule | regex.Pattern[str]
+
+class KeepingWhole(NamedTuple):
+    """The rule `punctuation`, except that a control token which is fed is one word."""
+
+    typed: TypedTokens
 
 
-def keeping_whole(rule: WordRule, tokens: Sequence[str]) -> Rule:
-    """Such that none of the `tokens` is split at its punctuation."""
-    if rule == "whitespace" or not tokens:
-        return rule
-    return regex.compile(rf"\L<tokens>|{_RULES[rule].pattern}", regex.VERSION1, tokens=tokens)
+Rule = WordRule | KeepingWhole
+
+
+@functools.cache
+def _keeping_whole(tokens: tuple[str, ...]) -> regex.Pattern[str]:
+    plain = _RULES["punctuation"]
+    return regex.compile(rf"\L<tokens>|{plain.pattern}", regex.VERSION1, tokens=tokens) if tokens else plain
 
 
 def locate_all_words(contents: Sequence[str | Sequence[str]], rule: Rule) -> tuple[list[str], Ints, Ints]:
@@ -63,9 +72,10 @@ def locate_all_words(contents: Sequence[str | Sequence[str]], rule: Rule) -> tup
 def split_texts(texts: pa.Array, rule: Rule) -> tuple[Ints, Ints]:
     """How many words each has, and all their spans."""
     data, offsets = utf8_of(texts)
-    kinds = _KINDS[rule if isinstance(rule, str) else "whitespace"]
+    kinds = _KINDS[rule if isinstance(rule, str) else "punctuation"]
     counts, spans, undecided = find_words(data, offsets, kinds.table_for(data))
-    undecided |= not isinstance(rule, str)  # another pattern must see every text
+    if isinstance(rule, KeepingWhole):
+        undecided |= rule.typed.found_in(texts)
     if not undecided.any():
         return counts, spans
     again = [locate_words(text, rule)[1] for text in texts.filter(undecided).to_pylist()]
@@ -88,7 +98,8 @@ def _measure(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]:
 def locate_words(content: str | Sequence[str], rule: Rule) -> tuple[str, list[tuple[int, int]]]:
     """The text that the model sees, and each word's span in it, in code points."""
     if isinstance(content, str):
-        return content, [match.span() for match in (_RULES[rule] if isinstance(rule, str) else rule).finditer(content)]
+        pattern = _RULES[rule] if isinstance(rule, str) else _keeping_whole(rule.typed.fed_in(content))
+        return content, [match.span() for match in pattern.finditer(content)]
     spans, start = [], 0
     for word in content:
         spans.append((start, start + len(word)))

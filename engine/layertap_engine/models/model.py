@@ -21,7 +21,7 @@ class ModelCard(Recorded, frozen=True):
     name: str
     revision: str | None
     hash: str
-    """Of the config, the weights and the tokenizer."""
+    """Of the config, the weights and the tokenizer, and of the recipe's files if the store follows one."""
     family: str
     depth: Count
     width: Count
@@ -29,6 +29,14 @@ class ModelCard(Recorded, frozen=True):
     """Of one block's MLP, if that can be tapped."""
     recipe_width: Count | None = None
     """Of the last layer's column, if the store's recipe ends in a dense layer."""
+    hash_without_recipe: str | None = None
+    """None if `hash` covers no recipe."""
+    respaced: bool = False
+    """Whether its tokenizer is of a kind that conventions 1 gave other ids than transformers, around spaces."""
+
+    def matches(self, other: "ModelCard") -> bool:
+        """Whether they are of one model. Their recipes count only if both cards cover one."""
+        return self.hash in (other.hash, other.hash_without_recipe) or self.hash_without_recipe == other.hash
 
     def widths(self, options: Options) -> dict[str, int]:
         """Of each vector column. `endpoints` lays a row's first and last token side by side."""
@@ -54,6 +62,8 @@ class Model:
     unsupported: str | None = None
     """The setting that leaves it to transformers."""
     folder: Path | None = None
+    causal: bool = False
+    """Whether each token sees only those before it."""
 
     @property
     def form(self) -> Form:

@@ -84,6 +84,17 @@ class TorchModule:
             raise InputError(f"{self.name} does not give one vector of one width for each token. Use another model.")
         return np.stack([layer[0].float().cpu().numpy() for layer in states])
 
+    def is_causal(self, ids: Ints, states: Floats) -> bool:
+        """Whether the `states` of an input's first half stay as they are when its second half gets other tokens."""
+        import torch
+
+        half = len(ids) // 2
+        changed = self.probe(np.concatenate([ids[:half], ids[half:] // 2]))[:, :half]
+        rounding = max(
+            1e-5, *(torch.finfo(one.dtype).eps for one in self._whole.parameters() if one.is_floating_point())
+        )
+        return bool(np.linalg.norm(changed[-1] - states[-1, :half]) <= rounding * np.linalg.norm(states[-1, :half]))
+
     def weights_hash(self) -> str:
         import torch
 

@@ -16,7 +16,7 @@ from layertap_engine.store.manifest import Manifest, Request
 from layertap_engine.system.errors import InputError, log
 from .resume import Target, differences
 
-_LAYOUT = ("text_column", "pair_column", "columns", "sheet", "records")
+_LAYOUT = ("text_column", "pair_column", "group_by", "columns", "sheet", "records")
 """These say how a file is read, so each append may have its own."""
 
 
@@ -31,7 +31,7 @@ def as_in_store(flags: ExtractFlags, reading: Reading, store: StoreFolder) -> tu
     manifest = (store.pending if store.pending and not flags.overwrite else store.plans[-1]).manifest
     if not flags.is_given("model") and manifest.model.name.startswith("<"):
         raise InputError(f"{store.path} was made with a live module. Give it again, as model and tokenizer.")
-    own = manifest.flags | {"model": manifest.model.name, "part_rows": manifest.part_rows}
+    own = manifest.flags | manifest.options.spelt_out | {"model": manifest.model.name, "part_rows": manifest.part_rows}
     given = {*filter(flags.is_given, own), "labels", *["words"] * flags.is_given("word")}
     taken = {name: value for name, value in own.items() if name not in given}
     reading = msgspec.structs.replace(

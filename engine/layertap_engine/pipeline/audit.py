@@ -22,7 +22,7 @@ from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Doubles
 from .compute import compute
 from .extractor import Extractor
-from .reload import reload_model
+from .reload import reload_extractor
 
 RECORDS, _PARTS, _CHARACTERS = 200, 8, 100_000
 _SPOT_CHARACTERS, _SPOT_LIMIT = 200, 0.2
@@ -58,7 +58,7 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
     options = msgspec.structs.replace(options, score=None, boundary="none")
     backend: BackendName = "transformers" if manifest.backend == "transformers" else "onnx"
     placement = Placement(backend, threads=usable_threads())
-    extractor = Extractor(reload_model(manifest, folder, "--audit"), options, placement)
+    extractor = reload_extractor(manifest, options, placement, folder, "--audit")
     if not (compared := _compare(extractor, contents, parts, blocks)):
         raise LayertapError("The store's rows are not those of its records. Check it with --verify.")
     wrong, size, expected = compared

@@ -99,12 +99,12 @@ class Chunk:
         return table, summary
 
     def _with_surprisals(self, scoring: Scoring, results: list[Floats]) -> pa.RecordBatch:
-        bits, scored = scoring.surprisals(results, len(self))
+        bits = scoring.surprisals(results)
         if not np.isfinite(bits).all():
             record = self._record(np.arange(len(self)), ~np.isfinite(bits)[:, None])
             raise InputError(f"The model gives NaN or infinity as a score in record {record}. Try --precision exact.")
         names = beside_scores(self._table.schema.names)
-        column = pa.array(bits.astype(np.float32), mask=~scored)
+        column = pa.array(bits.astype(np.float32), mask=~scoring.has_score)
         return self._table.rename_columns(names).add_column(names.index("n_tokens") + 1, "surprisal", column)
 
     def _keep(self, rows: Ints, layers: list[Floats]) -> Summary:
@@ -112,9 +112,9 @@ class Chunk:
         if not len(rows):
             return Summary({})
         moments = {}
-        if recipe := self._extractor.recipe:
-            last = list(self._extractor.columns).index(f"layer_{self._extractor.model.card.depth}")
-            layers[last] = recipe.apply(layers[last])
+        names, last = list(self._extractor.columns), f"layer_{self._extractor.model.card.depth}"
+        if (recipe := self._extractor.recipe) and last in names:
+            layers[names.index(last)] = recipe.apply(layers[names.index(last)])
         for name, values in zip(self._extractor.columns, layers, strict=True):
             moments[name] = Moments.of(values)
             if not np.isfinite(moments[name].norm_sum):

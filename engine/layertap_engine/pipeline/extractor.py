@@ -1,5 +1,6 @@
 """A model with its options settled, and the back end that runs it."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -19,14 +20,14 @@ from layertap_engine.models.loading.load import check_vocabulary, load_model
 from layertap_engine.models.loading.recipe import SentenceRecipe, read_recipe
 from layertap_engine.models.model import Model, ModelCard
 from layertap_engine.models.network import Head
-from layertap_engine.store.manifest import Request
+from layertap_engine.store.manifest import Manifest, Request
 from layertap_engine.system.errors import log
 from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
 from layertap_engine.system.hardware import processor_name, usable_threads
 from layertap_engine.tokenize.scoring import token_classes
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .layout import Cutter, CutterPool
-from .settle import settle_options
+from .settle import recipe_asked, settle_options, tokenizer_for
 
 MOST_LANES = 8
 CHUNK_BYTES, GPU_CHUNK_BYTES = 48 << 20, 384 << 20
@@ -45,12 +46,20 @@ class Extractor:
             parse_device(self.placement.device)
 
     @classmethod
-    def of(cls, flags: ExtractFlags, model: Model | None = None, *, remote: bool = False) -> Self:
+    def of(
+        cls, flags: ExtractFlags, model: Model | None = None, *, planned: Manifest | None = None, remote: bool = False
+    ) -> Self:
+        """What no flag sets is as in the store that is `planned`, so that its new rows are made like its old ones."""
         model = model or load_model(
             flags.model, flags.revision, flags.tokenizer, as_module=flags.backend == "transformers"
         )
         threads = 1 if model.live_device else flags.threads or usable_threads()
-        return cls(model, settle_options(model, flags), Placement(flags.backend, flags.device, threads, remote))
+        options = settle_options(model, flags, recipe := recipe_asked(model, flags))
+        if planned and planned.model.matches(model.card) and planned.options.flags == options.flags:
+            options = msgspec.structs.replace(options, **planned.options.derived)
+        extractor = cls(model, options, Placement(flags.backend, flags.device, threads, remote))
+        vars(extractor)["recipe"] = recipe  # reading it again would ask the hub again
+        return extractor
 
     @cached_property
     def running(self) -> Model:
@@ -81,15 +90,24 @@ class Extractor:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The model's, as the options have it."""
-        feed, lowercase = self.options.control_tokens == "feed", bool(self.recipe and self.recipe.lowercase)
-        tokenizer = self.model.tokenizer.variant(feed=feed, lowercase=lowercase)
-        if feed:
+        tokenizer = tokenizer_for(self.model, self.options, self.recipe)
+        if self.options.control_tokens == "feed":
             check_vocabulary(self.model.card.name, tokenizer, self.model.vocabulary)
         return tokenizer
 
     @cached_property
     def card(self) -> ModelCard:
-        return msgspec.structs.replace(self.model.card, recipe_width=self.recipe and self.recipe.width)
+        card = self.model.card
+        if not self.recipe:
+            return card
+        digest = hashlib.sha256(f"{card.hash} {self.recipe.hash}".encode()).hexdigest()
+        return msgspec.structs.replace(card, hash=digest, hash_without_recipe=card.hash, recipe_width=self.recipe.width)
+
+    @property
+    def start_token(self) -> str | None:
+        """What a causal model reads before each record, by the tokenizer's template or by the options."""
+        is_fed = self.options.causal and self.options.special != "none"
+        return "".join(self.tokenizer.lead) or None if is_fed else None
 
     def warn_once(self, message: str, *values: object) -> None:
         """An `Encoder` reads many corpora."""

@@ -26,7 +26,7 @@ from .extractor import Extractor
 from .launchers.launcher import Launcher
 from .launchers.local import LocalLauncher
 from .plan import plan_store, restore_records, restore_skips
-from .resume import Target, as_planned, inherited, resumed_target
+from .resume import Target, as_planned, check_repeatable, inherited, outdated, resumed_target
 from .waits import Waits
 
 _FIXED_ROW_BYTES = 33  # record, index, start, end, segment, position, n_tokens and the text's offset
@@ -46,7 +46,7 @@ def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) ->
         raise InputError("--plan computes nothing. Run it first by itself, and then --shard or --ray.")
     if flags.ray and not isinstance(flags.model, str | os.PathLike):
         raise InputError("Ray's workers load the model themselves. Save the module, and give its folder.")
-    optional, typed = set[str](), reading
+    optional, typed, as_given = set[str](), reading, flags
     if flags.append:
         previous: StoreFolder | None = (extended := store_to_extend(storage))
         flags, reading, optional = as_in_store(flags, reading, extended)
@@ -57,7 +57,7 @@ def fill_store(flags: ExtractFlags, reading: Reading, progress: ShowProgress) ->
     with open_corpus(flags.inputs, flags, optional) as corpus, _launcher(flags) as launcher:
         extractor = launcher.extractor(flags, planned)
         request = extractor.request(reading, flags.format)
-        _Extraction(storage, flags, corpus, request, typed, launcher, progress).run(extractor)
+        _Extraction(storage, flags, corpus, request, typed, launcher, progress).run(extractor, as_given)
     return StoreFolder.open(storage)
 
 
@@ -96,7 +96,8 @@ class _Extraction:
         self._path, self._shard = storage.path, _parse_shard(flags.shard)
         self._waits = Waits()
 
-    def run(self, extractor: Extractor) -> None:
+    def run(self, extractor: Extractor, as_given: ExtractFlags) -> None:
+        """`as_given` are the flags before they took anything over from the store."""
         store, parts, _ = self._find(extractor, overwrite=self._flags.overwrite)
         damaged: list[int] = []
         if store and parts:
@@ -106,8 +107,19 @@ class _Extraction:
             if self._storage.is_local or not missing:  # a remote store is not downloaded each time it is resumed
                 damaged = store.damaged_parts(share)
             if not (damaged or missing or store.damaged_skips() or store.plans[-1].is_pending):
+                if not self._flags.append and (found := outdated(store, extractor, as_given)):
+                    raise InputError(
+                        f"{self._path} is complete, but an earlier release made it. It and today's store would differ "
+                        f"in {found}. It still opens. For today's, add --overwrite."
+                    )
                 self._report(store, parts)
                 return
+        if store:
+            check_repeatable(store, extractor)
+            if not self._flags.append and (found := outdated(store, extractor, as_given)):
+                log.warning(
+                    "%s goes on as an earlier release began it. It and a new store differ in %s.", self._path, found
+                )
         try:
             with ExitStack() as presence, ExitStack() as claimed:
                 claimed.enter_context(claim(self._storage, shared=self._shard is not None))

@@ -1,10 +1,13 @@
 """Load the model that made a store."""
 
+from layertap_engine.backends.choose import Placement
 from layertap_engine.config.choices import PathLike
+from layertap_engine.config.options import Options
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.model import Model
 from layertap_engine.store.manifest import Manifest
 from layertap_engine.system.errors import InputError
+from .extractor import Extractor
 
 
 def reload_model(manifest: Manifest, folder: PathLike | None, flag: str) -> Model:
@@ -18,6 +21,18 @@ def reload_model(manifest: Manifest, folder: PathLike | None, flag: str) -> Mode
         raise InputError(
             f"{flag} needs the store's model. If it has moved, give its folder with --model. {error}"
         ) from error
-    if model.card.hash != card.hash:
+    if not model.card.matches(card):
         raise InputError(f"{model.card.name} is not the model that made the store. Give that one with --model.")
     return model
+
+
+def reload_extractor(
+    manifest: Manifest, options: Options, placement: Placement, folder: PathLike | None, flag: str
+) -> Extractor:
+    """The store's model, to run with some `options` that were made from the store's own."""
+    extractor = Extractor(reload_model(manifest, folder, flag), options, placement)
+    if not extractor.card.matches(manifest.model):
+        raise InputError(
+            f"The recipe of {extractor.card.name} has changed since it made the store. Give the old one with --model."
+        )
+    return extractor

@@ -9,10 +9,11 @@ import numpy as np
 from layertap_engine.backends.choose import Placement
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
-from layertap_engine.config.options import shown
+from layertap_engine.config.options import CONVENTIONS, shown
 from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.storage.protocol import Storage
 from layertap_engine.store.claim import existing_store
+from layertap_engine.store.conventions import Conventions, unrepeatable
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest, Request
 from layertap_engine.system.errors import InputError, log
@@ -20,9 +21,16 @@ from layertap_engine.system.gpus import device_kind, gpu_count
 from .extractor import Extractor
 from .settle import LARGE
 
+_NEW_DEFAULTS = ("start_token", "spacing", "control_tokens", "recipe", "prompt")
+"""A store of conventions 1 was made before these flags had today's defaults."""
+
 
 def inherited(flags: ExtractFlags, manifest: Manifest) -> ExtractFlags:
     """The hub may have moved on since the store was begun, and the model must be loaded as it was then."""
+    if manifest.options.conventions < CONVENTIONS:
+        flags = flags.but(
+            **{name: manifest.options.spelt_out[name] for name in _NEW_DEFAULTS if not flags.changed([name])}
+        )
     if manifest.model.name != str(flags.model):
         return flags
     backend = "transformers" if (flags.backend, manifest.backend) == ("auto", "transformers") else flags.backend
@@ -68,6 +76,26 @@ def as_planned(extractor: Extractor, store: StoreFolder) -> Extractor:
     return replace(extractor, placement=replace(asked, backend=manifest.backend, device=device, mix=manifest.mix))
 
 
+def outdated(store: StoreFolder, extractor: Extractor, flags: ExtractFlags) -> str:
+    """How a store that an earlier release made differs from the one that the same `flags` would make today."""
+    if store.manifest.options.conventions == CONVENTIONS:
+        return ""
+    today = Extractor.of(flags, extractor.model, remote=True)
+    if today.options.recipe != store.manifest.options.recipe:
+        return "--recipe (none and sentence-transformers)"
+    typed = any(today.tokenizer.typed.found_in(block["text"]).any() for block in store.records())
+    return "; ".join(Conventions.of(store).conflicts(Conventions.of(store, today.options, typed=typed)))
+
+
+def check_repeatable(store: StoreFolder, extractor: Extractor) -> None:
+    """Before rows are added to a store, or made again."""
+    if rule := unrepeatable(store.manifest, respaced=extractor.card.respaced):
+        raise InputError(
+            f"{store.path} was made by an earlier release, and {rule} changed since. New rows would not be like its "
+            "own. It still opens. To extract anew, choose another -o, or give --overwrite without --append."
+        )
+
+
 def check_arithmetic(extractor: Extractor, store: StoreFolder) -> None:
     """Loads the back end. The native one's errors follow from its arithmetic, so they show whether that has changed."""
     choice, planned = extractor.choice, store.manifest
@@ -82,9 +110,9 @@ def check_arithmetic(extractor: Extractor, store: StoreFolder) -> None:
 
 def differences(planned: Manifest, asked: Request, placement: Placement) -> Iterator[str]:
     """In the user's terms, but for the inputs."""
-    if planned.model.hash != asked.model.hash:
+    if not planned.model.matches(asked.model):
         same_name = planned.model.name == asked.model.name
-        yield "other weights, settings or hooks in the model" if same_name else f"--model {planned.model.name}"
+        yield "other weights, settings, hooks or recipe in the model" if same_name else f"--model {planned.model.name}"
     else:
         for (name, was), now in zip(planned.flags.items(), asked.flags.values(), strict=True):
             if was != now:

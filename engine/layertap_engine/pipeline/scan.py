@@ -126,6 +126,7 @@ class CorpusScan:
             skipped=self._skipped,
             unmatched_words=self._filter.unmatched,
             first_record=corpus.first_record,
+            start_token=self._extractor.start_token,
             next_record=corpus.first_record + self._tally.records.total(),
         )
 
@@ -157,11 +158,6 @@ class CorpusScan:
         if len(stretch) == 1 and stretch[0].format == "conllu":
             block = self._with_first_comments(block, stretch[0].name)
         self.schema.add(block)
-        if scanned.masked is not None:
-            self._extractor.warn_once(
-                "%s holds %s, which is read as text. To make it the mask token, give --control-tokens feed.",
-                *(place_of(scanned.records, scanned.masked), self._extractor.tokenizer.roles["mask"]),
-            )
         for name, values in (scanned.identity | {"record": numbers.astype("<i8")}).items():
             self._digests.setdefault(name, hashlib.sha256()).update(values)
         return block

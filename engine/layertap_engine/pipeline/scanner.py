@@ -2,30 +2,31 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from layertap_engine.config.options import Options, Reading
-from layertap_engine.corpus.block import blocks_of, kept_words, text_columns, word_counts, word_spans
+from layertap_engine.corpus.block import block_of, groups_of, kept_words, text_columns, word_counts, word_spans
 from layertap_engine.corpus.corpus import Skipped, Tally, read_records
 from layertap_engine.corpus.filters import Filter
 from layertap_engine.corpus.inputs import FileInput
+from layertap_engine.corpus.record import Multiword
+from layertap_engine.corpus.spacing import as_written, multiwords_of
 from layertap_engine.corpus.spans import SpanFinder
 from layertap_engine.corpus.stretches import Stretch
 from layertap_engine.corpus.strings import utf8_of
 from layertap_engine.corpus.tidy import read_tidy
-from layertap_engine.corpus.words import Rule, keeping_whole
+from layertap_engine.corpus.words import KeepingWhole, Rule
 from layertap_engine.system.errors import LayertapError, log
 from layertap_engine.tokenize.rows import count_rows, tokens_for_planning
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
+from layertap_engine.tokenize.units import tokens_with_rows
 from layertap_kernels.arrays import Ints
-from layertap_kernels.utf8 import contains
 
 
 class Scanned(NamedTuple):
@@ -36,8 +37,6 @@ class Scanned(NamedTuple):
     """Of each record."""
     identity: dict[str, Any]
     """What those rows stand for, as arrays to hash."""
-    masked: int | None
-    """The first record in which the mask token is typed, if that is read as text."""
 
 
 class Ended(NamedTuple):
@@ -58,7 +57,8 @@ class Scanner:
 
     @property
     def rule(self) -> Rule:
-        return keeping_whole(self.options.word_rule, self.tokenizer.fed_tokens)
+        rule = self.options.word_rule
+        return KeepingWhole(self.tokenizer.typed) if rule == "punctuation" else rule
 
     def quickly(self, stretch: Stretch) -> list[Event] | None:
         """Mostly without the GIL, or not at all."""
@@ -69,7 +69,9 @@ class Scanner:
             return None
         ended = Ended(Tally(Counter({piece.name: len(tidy.records)}), tidy.blank_lines))
         try:
-            return [self._scan(tidy.records, tidy.block_starts), ended] if len(tidy.records) else [ended]
+            return (
+                [self._scan(tidy.records, tidy.block_starts, tidy.multiwords), ended] if len(tidy.records) else [ended]
+            )
         except LayertapError as error:
             return [error]
 
@@ -94,20 +96,18 @@ class Scanner:
         rule, tally, skipped = self.rule, Tally(), list[Skipped]()
         spans, keep = SpanFinder(self.options.spans, rule) if self.options.spans else None, Filter(self.reading, rule)
         records = read_records(stretch, tally, skipped.append if self.reading.on_error == "skip" else None, spans)
-        for block in blocks_of(keep.apply(records), rule):
+        for group in groups_of(keep.apply(records)):
             yield _drained(skipped)
-            yield self._scan(block, [0])
+            yield self._scan(block := block_of(group, rule), [0], multiwords_of(group, block))
         yield skipped
         yield Ended(tally, keep.findings)
 
-    def _scan(self, block: pa.RecordBatch, block_starts: list[int]) -> Scanned:
-        tokens = tokens_for_planning(block, self.tokenizer, self.options)
-        rows, masked = count_rows(block, tokens, self.tokenizer, self.options), None
-        if self.options.control_tokens != "feed" and (mask := self.tokenizer.roles.get("mask")):
-            suspects = [texts for texts in text_columns(block) if contains(utf8_of(texts)[0], mask)]
-            if (typed := np.any([np.asarray(pc.match_substring(texts, mask)) for texts in suspects], axis=0)).any():
-                masked = int(typed.argmax())
-        return Scanned(block, block_starts, rows, self._identity(block, tokens, rows), masked)
+    def _scan(self, block: pa.RecordBatch, block_starts: list[int], multiwords: Iterable[Multiword]) -> Scanned:
+        """Words, spans and sentences stand for the same things however they are spaced, so spacing is not hashed."""
+        fed = as_written(block, multiwords) if self.options.spacing == "written" else block
+        tokens = tokens_for_planning(fed, self.tokenizer, self.options)
+        rows = count_rows(fed, tokens, self.tokenizer, self.options)
+        return Scanned(fed, block_starts, rows, self._identity(block, tokens, rows))
 
     def _identity(self, block: pa.RecordBatch, tokens: Tokens | None, rows: Ints) -> dict[str, Any]:
         options, numbers, texts = self.options, {"rows": rows}, {}
@@ -122,7 +122,7 @@ class Scanner:
             numbers["start"], numbers["end"], segments = word_spans(block, name)
             numbers |= {"segment": segments} if options.unit == "span" else {}
         elif tokens is not None:
-            chosen = ~tokens.special | (options.special == "keep")
+            chosen = tokens_with_rows(tokens, options)
             numbers |= {"id": tokens.ids[chosen], "start": tokens.starts[chosen], "end": tokens.ends[chosen]}
         return texts | {name: np.ascontiguousarray(values, "<i8") for name, values in numbers.items()}
 

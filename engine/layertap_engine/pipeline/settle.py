@@ -1,33 +1,55 @@
 """Settle the flags against the model."""
 
+import re
 from typing import Any
 
+import msgspec
+
 from layertap_engine.config.ablations import SEEDED, parse_ablations
-from layertap_engine.config.declare import dashed
+from layertap_engine.config.choices import TEMPLATE
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import parse_layers
-from layertap_engine.config.options import Options
+from layertap_engine.config.options import CONVENTIONS, Frame, Options
 from layertap_engine.config.taps import parse_sites
-from layertap_engine.models.loading.recipe import has_recipe, read_recipe
+from layertap_engine.models.loading.recipe import SentenceRecipe, has_recipe, named_prompts, read_recipe
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
+from layertap_engine.tokenize.tokenizer import Tokenizer
 
 LARGE = ("t5",)
 """The families whose states outgrow float16. Those of flan-t5-small reach 200,000."""
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+"""These come before a tokenizer's `eos_token`, which in a chat model only ends a turn."""
 
 
-def settle_options(model: Model, flags: ExtractFlags) -> Options:
-    flags = _with_recipe(model, flags)
+def recipe_asked(model: Model, flags: ExtractFlags) -> SentenceRecipe | None:
+    """The model's recipe, if the flags say to follow it."""
+    if flags.recipe == "auto":
+        return read_recipe(model) if flags.unit == "sentence" and not flags.pool and has_recipe(model) else None
+    return None if flags.recipe == "none" else read_recipe(model)
+
+
+def tokenizer_for(model: Model, options: Options, recipe: SentenceRecipe | None) -> Tokenizer:
+    tokenizer = model.tokenizer.following(options, model.vocabulary)
+    return tokenizer.lowercasing() if recipe and recipe.inputs.lowercase else tokenizer
+
+
+def settle_options(model: Model, flags: ExtractFlags, recipe: SentenceRecipe | None = None) -> Options:
+    flags = _with_recipe(model, flags, recipe) if recipe else flags
     _check_predictions(model, flags)
-    shortest = 1 + (0 if flags.special == "none" else model.tokenizer.special_count(paired=False))
-    shortest += flags.score == "surprisal" and not (flags.special != "none" and model.tokenizer.lead)
+    start_token, prompt = _start_token(model, flags), _prompt(model, flags, recipe)
+    special = model.tokenizer.special_count(paired=False)
+    special += 1 - len(model.tokenizer.lead) if start_token else 0
+    shortest = max(1 + special * (flags.special != "none"), 2 * (flags.score == "surprisal"))
     if flags.max_length and not shortest <= flags.max_length <= model.max_length:
         raise InputError(
             f"--max-length cannot be {flags.max_length}. It counts special tokens: for {model.card.name}, "
             f"choose from {shortest} to {model.max_length}."
         )
-    if flags.pool == "cls" and not model.tokenizer.lead:
-        raise InputError(f"{model.card.name} puts no special token before the text. Choose a --pool other than cls.")
+    if flags.pool == "cls" and (model.causal or not model.tokenizer.lead):
+        raise InputError(
+            f"{model.card.name} has no special token at the start that sees the whole text. Choose another --pool."
+        )
     layers, sites = parse_layers(flags.layers, model.card.depth), parse_sites(flags.sites)
     if layers == (0,) and sites[0] == "layer" and sites[1:]:
         log.warning("Layer 0 has no block, so --sites %s adds nothing.", ",".join(sites[1:]))
@@ -42,37 +64,99 @@ def settle_options(model: Model, flags: ExtractFlags) -> Options:
         "dtype": flags.dtype or ("float32" if flags.precision == "exact" or model.card.family in LARGE else "float16"),
         "no_vectors": bool(flags.no_vectors),
         "mask": bool(flags.mask),
+        "pool": flags.pool or "mean",
+        "recipe": "sentence-transformers" if recipe else None,
+        "start_token": start_token,
+        "spacing": flags.spacing if flags.spacing != "auto" else "written" if model.causal or flags.score else "spaces",
+        "prompt": prompt,
+        "causal": model.causal,
+        "frame": recipe.frame(model, prompt) if recipe else Frame(prompt) if prompt else None,
+        "truncation_side": recipe.inputs.truncation_side if recipe else "right",
+        "conventions": CONVENTIONS,
     }
-    as_asked = {name: getattr(flags, name) for name in Options.__struct_fields__}
-    return Options(**as_asked | settled)
+    options = Options(**{name: getattr(flags, name) for name in {*Options.__struct_fields__} - {*settled}}, **settled)
+    if recipe and prompt and not recipe.pools_prompt and recipe.inputs.chat is None:
+        return _leaving_out_the_prompt(model, options, recipe, prompt)
+    return options
 
 
-def _with_recipe(model: Model, flags: ExtractFlags) -> ExtractFlags:
+def _with_recipe(model: Model, flags: ExtractFlags, recipe: SentenceRecipe) -> ExtractFlags:
+    """A flag that is given takes the place of the recipe's setting, where the recipe can do without that."""
     name, depth = model.card.name, model.card.depth
-    if not flags.recipe:
-        if flags.unit == "sentence" and has_recipe(model):
-            log.warning(
-                "%s has a recipe for sentence vectors, and these differ from its results. "
-                "For those of sentence-transformers, give --recipe sentence-transformers.",
-                name,
-            )
-        return flags
-    recipe = read_recipe(model)
-    own = {"unit": "sentence", "pool": recipe.pool, "special": "keep", "long": "truncate", "control_tokens": "feed"}
-    if clashing := [flag for flag in own if flags.changed([flag]) and getattr(flags, flag) != own[flag]]:
-        raise InputError(
-            f"The recipe of {name} sets --{dashed(clashing[0])} {own[clashing[0]]}. Leave that flag out, or --recipe."
-        )
+    fixed = {"unit": "sentence", "pool": recipe.pool} | (
+        {} if recipe.inputs.chat is None else {"control_tokens": "feed"}
+    )
+    if clashing := [flag for flag in fixed if flags.changed([flag]) and getattr(flags, flag) != fixed[flag]]:
+        flag = clashing[0].replace("_", "-")
+        raise InputError(f"The recipe of {name} sets --{flag} {fixed[clashing[0]]}. Leave that flag out, or --recipe.")
+    if flags.score and flags.recipe == "auto":
+        raise InputError(f"The recipe of {name} would change the text that is scored. Give --recipe none.")
+    usual = {"special": "keep", "long": recipe.inputs.long, "control_tokens": "feed", "start_token": TEMPLATE}
+    own = {flag: value for flag, value in usual.items() if not flags.is_given(flag) or getattr(flags, flag) == "auto"}
     layers = parse_layers(flags.layers, depth)
-    if recipe.width not in (None, model.card.width):  # a store's layers are equally wide
+    if recipe.width not in (None, model.card.width) and depth in layers:  # a store's layers are equally wide
         if layers != (depth,) and flags.changed(["layers"]):
             raise InputError(
-                f"The recipe of {name} changes the last layer's width, so it keeps no other. Leave out --layers."
+                f"The recipe of {name} changes the last layer's width, so it keeps no other. "
+                "Leave out --layers, or give --recipe none."
             )
         layers = (depth,)
-    if depth not in layers or "layer" not in parse_sites(flags.sites):
-        raise InputError(f"--recipe gives its result as layer {depth}. Keep that in --layers, and layer in --sites.")
-    return flags.but(**own, layers=layers, max_length=flags.max_length or min(recipe.max_length, model.max_length))
+    return flags.but(**own | fixed, layers=layers, max_length=flags.max_length or recipe.inputs.max_length)
+
+
+def _start_token(model: Model, flags: ExtractFlags) -> str | None:
+    """The token to feed before each record, unless it is the one that the tokenizer's template adds."""
+    name, tokenizer, given = model.card.name, model.tokenizer, flags.start_token
+
+    def is_embedded(token: str) -> bool:
+        return (number := tokenizer.token_id(token)) is not None and number < (model.vocabulary or number + 1)
+
+    if given == TEMPLATE:
+        return None
+    if given and not model.causal:
+        raise InputError(f"--start-token is for causal models, and {name} reads in both directions. Leave it out.")
+    if given and flags.special == "none":
+        raise InputError("--special none feeds no start token. Leave it out, or --start-token.")
+    if given and not is_embedded(given):
+        raise InputError(
+            f"--start-token cannot be {given!r}: {name} embeds no such token. Spell it as its vocabulary does."
+        )
+    if given:
+        return None if [given] == tokenizer.lead else given
+    if not model.causal or flags.special == "none" or tokenizer.lead:
+        return None
+    usual = [*filter(tokenizer.is_control, _ENDS_OF_TEXT), *filter(None, map(tokenizer.roles.get, ("eos", "bos")))]
+    if not (found := next(filter(is_embedded, usual), None)):
+        fault = f"has no embedding for {usual[0]}" if usual else "has no end-of-text token"
+        raise InputError(
+            f"A causal model reads a start token before each record, and {name} {fault}. "
+            "Name another with --start-token, or feed none with --special none."
+        )
+    return found
+
+
+def _prompt(model: Model, flags: ExtractFlags, recipe: SentenceRecipe | None) -> str | None:
+    """The prompt's text. A single word would run into the record's first, so it must be a prompt's name."""
+    if not flags.prompt:
+        return (recipe.default_prompt or None) if recipe and flags.prompt is None else None
+    if flags.prompt in (named := named_prompts(model)):
+        return named[flags.prompt] or None
+    if re.fullmatch(r"[\w-]+", flags.prompt, re.ASCII):
+        known = f"It has: {', '.join(named)}." if named else "It has none."
+        raise InputError(
+            f"{model.card.name} has no prompt named {flags.prompt!r}. {known} "
+            f"Give a text with its closing space or colon, as in --prompt '{flags.prompt}: '."
+        )
+    return flags.prompt
+
+
+def _leaving_out_the_prompt(model: Model, options: Options, recipe: SentenceRecipe, prompt: str) -> Options:
+    """sentence-transformers leaves out of the pool as many tokens as the prompt has alone, but for a closing one."""
+    frame = options.frame or Frame()
+    alone = msgspec.structs.replace(options, frame=Frame(bare=frame.bare))
+    tokens = tokenizer_for(model, alone, recipe)([prompt], special=options.special != "none")
+    unpooled = len(tokens.ids) - bool(tokens.trails[0])
+    return msgspec.structs.replace(options, frame=msgspec.structs.replace(frame, unpooled=unpooled))
 
 
 def _check_predictions(model: Model, flags: ExtractFlags) -> None:
@@ -88,10 +172,6 @@ def _check_predictions(model: Model, flags: ExtractFlags) -> None:
     if (flags.mask or (flags.score and not causal)) and tokenizer.id_of("mask") is None:
         flag = "--mask" if flags.mask else f"--score {flags.score}"
         raise InputError(f"{flag} needs a mask token, and {name} has none. Use a masked model, such as BERT.")
-    if flags.score == "surprisal" and tokenizer.start_id is None and flags.special != "none" and not tokenizer.lead:
-        raise InputError(
-            f"--score surprisal needs a start token, and {name} has none. Set bos_token in its tokenizer_config.json."
-        )
     if flags.boundary == "corrected" and flags.score == "surprisal" and not len(tokenizer.spaced_ids):
         raise InputError(
             f"No token of {name} begins with a space, so there is nothing to correct. Leave out --boundary."

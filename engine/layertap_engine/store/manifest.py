@@ -40,9 +40,7 @@ class Request(Recorded, frozen=True, kw_only=True):
     @property
     def flags(self) -> dict[str, Any]:
         """The keywords of `extract` that it records."""
-        return (
-            msgspec.structs.asdict(self.options) | msgspec.structs.asdict(self.reading) | {"format": self.file_format}
-        )
+        return self.options.flags | msgspec.structs.asdict(self.reading) | {"format": self.file_format}
 
 
 class Part(Recorded, frozen=True):
@@ -79,6 +77,8 @@ class Manifest(Request, frozen=True, kw_only=True):
     """The number after its input's last record, whether that was kept or not. Format 1 has none."""
     follows: str | None = None
     """For an append, the checksum of the plan before it."""
+    start_token: str | None = None
+    """What a causal model read before each record. Conventions 1 did not record it."""
 
     @property
     def rows(self) -> int:

@@ -79,8 +79,9 @@ class Copies:
 
 def hiding(spans: Spans, firsts: Ints, stops: Ints, tokens: Tokens, windows: Windows) -> Spans:
     """With these positions masked, as far as they lie within the window's text or the span."""
-    lowest = np.minimum(spans.starts, tokens.lead)
-    highest = np.maximum(spans.stops, windows.lengths[spans.windows] - tokens.trail)
+    records = windows.records[spans.windows]
+    lowest = np.minimum(spans.starts, tokens.leads[records])
+    highest = np.maximum(spans.stops, windows.lengths[spans.windows] - tokens.trails[records])
     return replace(spans, hidden=(np.maximum(firsts, lowest), np.minimum(stops, highest)))
 
 
@@ -140,8 +141,8 @@ def inputs_of(tokens: Tokens, windows: Windows, members: Ints, lengths: Ints | N
     lengths = windows.lengths[members] if lengths is None else lengths
     offsets, records = offsets_of(lengths), windows.records[members]
     sources = ranges(windows.origins[members], lengths)
-    leading = np.minimum(lengths, tokens.lead)
+    leading, trails = np.minimum(lengths, tokens.leads[records]), tokens.trails[records]
     sources[ranges(offsets[:-1], leading)] = ranges(tokens.offsets[records], leading)
-    trailing = np.maximum(lengths - windows.lengths[members] + tokens.trail, 0)
-    sources[ranges(offsets[1:] - trailing, trailing)] = ranges(tokens.offsets[records + 1] - tokens.trail, trailing)
+    trailing = np.maximum(lengths - windows.lengths[members] + trails, 0)
+    sources[ranges(offsets[1:] - trailing, trailing)] = ranges(tokens.offsets[records + 1] - trails, trailing)
     return sources, places(lengths), offsets

@@ -35,11 +35,11 @@ def alone(tokens: Tokens, alignment: Alignment, empty: Tokens) -> tuple[Tokens, 
     runs[:, FIRST] = lengths
     offsets, ids = offsets_of(runs.sum(axis=1)), np.empty(runs.sum(), np.int64)
     moved = np.where(tokens.kinds == LEAD, offsets[-2] + places(tokens.runs.ravel()), offsets[-1] - 1)
-    moved[ordinary] = ranges(offsets[:-1] + empty.lead, lengths)
+    moved[ordinary] = ranges(offsets[:-1] + empty.leads, lengths)
     ids[owners(runs.ravel()) % 5 != FIRST] = np.tile(empty.ids, len(runs))
     ids[moved[ordinary]] = tokens.ids[ordinary]
     zeros = np.zeros_like(ids)
-    return Tokens(ids, zeros, zeros, zeros, zeros, runs, empty.lead, empty.trail), moved
+    return Tokens(ids, zeros, zeros, zeros, zeros, runs), moved
 
 
 def _word_starts(tokens: Tokens, alignment: Alignment) -> Bools:

@@ -15,7 +15,7 @@ from .align import Alignment
 from .rearrange import alone, shuffled
 from .tokenizer import Tokenizer
 from .tokens import Tokens
-from .units import sentence_units, span_units, text_runs, token_units, word_units
+from .units import sentence_units, span_units, text_runs, token_units, tokens_with_rows, word_units
 from .windows import Stretches, Windows
 
 
@@ -30,6 +30,8 @@ class Rows:
     stops: Ints
     extents: tuple[Ints, Ints]
     """Like those two, of all the tokens that a row stands for, whichever it pools."""
+    scored: tuple[Ints, Ints]
+    """Like those two, of the tokens that count towards a row's score. No token counts for two words."""
     apart: bool
     """Whether a row's two spans are laid side by side, and not pooled together."""
     stretches: Stretches
@@ -50,7 +52,15 @@ def fit_tokens(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) ->
             f"{place_of(block, long[0])} has {tokens.lengths[long[0]]} tokens, and the limit is {options.max_length}. "
             "Split it, or use --long window or --long truncate."
         )
-    return (tokens.truncated(options.max_length) if options.long == "truncate" else tokens), len(long)
+    if len(long) and (added := int(tokens.runs[long, ::2].sum(axis=1).max())) >= options.max_length:
+        raise InputError(
+            f"The prompt and the special tokens take {added} tokens, and the limit is {options.max_length}. "
+            "Shorten --prompt, or raise --max-length."
+        )
+    if options.long == "truncate":
+        from_left = options.truncation_side == "left"
+        tokens = tokens.truncated(options.max_length, from_left=from_left, running=options.causal)
+    return tokens, len(long)
 
 
 def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Tokens | None:
@@ -58,7 +68,7 @@ def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Op
     special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
     if options.special != "none" and options.max_length <= special:
         raise InputError(f"--max-length {options.max_length} leaves no room beside {special} special tokens. Raise it.")
-    if options.unit != "token" and options.long != "error":
+    if options.unit != "token" and options.long != "error" and not options.frame:
         return None
     tokens, _ = fit_tokens(block, tokenizer, options)
     return tokens if options.unit == "token" else None
@@ -68,7 +78,7 @@ def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenize
     """How many rows each record will have. `tokens` comes from `tokens_for_planning`."""
     kept = kept_words(block)
     if tokens is not None:
-        chosen = ~tokens.special | (options.special == "keep")
+        chosen = tokens_with_rows(tokens, options)
         chosen &= kept is None or Alignment.of(block, tokens).tokens_of(kept)
         return np.bincount(owners(tokens.lengths)[chosen], minlength=len(block))
     if options.unit == "sentence":
@@ -79,7 +89,7 @@ def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenize
     if kept is not None:
         return np.bincount(owners(word_counts(block))[kept], minlength=len(block))
     special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
-    return word_counts(block) + (special if options.special == "keep" else 0)
+    return word_counts(block) + (special * tokenizer.wraps(block["text"]) if options.special == "keep" else 0)
 
 
 def rearranged(
@@ -100,7 +110,7 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     tokens, long = fit_tokens(block, tokenizer, options)
     alignment = Alignment.of(block, tokens)
     fed, moved = rearranged(block, tokens, alignment, tokenizer, options)
-    windows = Windows.cut(fed, options.max_length)
+    windows = Windows.cut(fed, options.max_length, earliest=options.causal)
     stretches = Stretches.of(windows, moved)
     if options.unit == "sentence":
         units = sentence_units(block, tokens, options)
@@ -133,19 +143,24 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
         firsts = np.hstack({"first": [first], "last": [last], "endpoints": [first, last]}[options.pool])
         stops = firsts + valid[:, None]
     extents = text_runs(tokens) if options.unit == "sentence" else (units.firsts, units.stops)
+    scored = extents
+    if options.score and options.unit == "word":
+        words = word_units(block, tokens, alignment.shared_out(tokens), tokenizer, options)
+        scored = words.firsts, words.stops
+    elif options.score and options.unit == "span":
+        spans = alignment.shared_out(tokens).of_spans(block, tokens)
+        scored = spans.firsts[:, None], spans.stops[:, None]
     if (kept := units.kept) is not None:
-        table, firsts, stops, extents = (
-            table.filter(kept),
-            firsts[kept],
-            stops[kept],
-            (extents[0][kept], extents[1][kept]),
-        )
+        table, firsts, stops = table.filter(kept), firsts[kept], stops[kept]
+        extents, scored = ((bounds[0][kept], bounds[1][kept]) for bounds in (extents, scored))
 
     counts = {"records": len(block), "rows": len(table), "tokens": len(tokens.ids), "windowed": 0, "truncated": 0}
     counts["truncated" if options.long == "truncate" else "windowed"] = long
     counts["windowed"] *= "context" not in options.ablate
     counts |= _word_counts(block, tokens, alignment, tokenizer)
-    return Rows(table, firsts, stops, extents, options.pool == "endpoints", stretches, fed, windows, alignment, counts)
+    counts["typed"] = int(np.count_nonzero(np.isin(tokens.ids, tokenizer.typed_ids) & ~tokens.special))
+    apart = options.pool == "endpoints"
+    return Rows(table, firsts, stops, extents, scored, apart, stretches, fed, windows, alignment, counts)
 
 
 def _word_counts(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:

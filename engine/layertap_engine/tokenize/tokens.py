@@ -1,6 +1,6 @@
 """The tokens of many records, as flat arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -24,8 +24,10 @@ class Tokens:
     segments: Ints
     runs: Ints
     """(records, 5): the length of each run."""
-    lead: int
-    trail: int
+    framing: Bools | None = None
+    """Whether each token is a prompt's or a chat template's. Those are in the runs of special ones, and get no row."""
+    words: Ints | None = None
+    """If asked for: the number of each token's word in its text, as the tokenizer divides that."""
 
     @cached_property
     def lengths(self) -> Ints:
@@ -45,21 +47,39 @@ class Tokens:
     def special(self) -> Bools:
         return np.asarray(self.kinds % 2 == 0)
 
-    def started(self, start_id: int) -> "Tokens":
-        """With a special token before each record, where there was none."""
-        firsts, runs = self.offsets[:-1], self.runs.copy()
-        runs[:, LEAD] = 1
-        others = (np.insert(values, firsts, 0) for values in (self.types, self.starts, self.ends, self.segments))
-        types, starts, ends, segments = others
-        return Tokens(np.insert(self.ids, firsts, start_id), types, starts, ends, segments, runs, 1, self.trail)
+    @property
+    def leads(self) -> Ints:
+        """How many tokens come before each record's text. Every window of the record repeats them."""
+        return self.runs[:, LEAD]
 
-    def truncated(self, max_length: int) -> "Tokens":
-        """A pair loses tokens from its longer text first, as in transformers."""
+    @property
+    def trails(self) -> Ints:
+        return self.runs[:, TRAIL]
+
+    @property
+    def wrapping(self) -> Bools:
+        """The special tokens that `--special keep` gives a row."""
+        return self.special if self.framing is None else self.special & ~self.framing
+
+    def truncated(self, max_length: int, *, from_left: bool = False, running: bool = False) -> "Tokens":
+        """A pair loses tokens from its longer text first, as in transformers, unless it is one `running` text."""
         runs, first, second = self.runs.copy(), self.runs[:, FIRST], self.runs[:, SECOND]
         room = max_length - (self.lengths - first - second)
-        shorter = np.minimum(np.minimum(first, second), room // 2)
-        runs[:, FIRST] = np.where(first > second, np.minimum(first, room - shorter), shorter)
+        if running:
+            runs[:, FIRST] = np.minimum(first, np.maximum(room - second, 0) if from_left else room)
+        else:
+            shorter = np.minimum(np.minimum(first, second), room // 2)
+            runs[:, FIRST] = np.where(first > second, np.minimum(first, room - shorter), shorter)
         runs[:, SECOND] = np.minimum(second, room - runs[:, FIRST])
-        keep = places(self.runs.ravel()) < np.repeat(runs.ravel(), self.runs.ravel())
-        ids, types, starts, ends = self.ids[keep], self.types[keep], self.starts[keep], self.ends[keep]
-        return Tokens(ids, types, starts, ends, self.segments[keep], runs, self.lead, self.trail)
+        skipped = np.zeros_like(runs)
+        if from_left and self.framing is not None:  # sentence-transformers cuts the prompt off before the text
+            prompts = np.bincount(owners(self.lengths)[self.framing & (self.kinds == LEAD)], minlength=len(runs))
+            skipped[:, LEAD] = self.leads - prompts
+            lost = np.minimum(prompts, first - runs[:, FIRST])
+            runs[:, LEAD], runs[:, FIRST] = runs[:, LEAD] - lost, runs[:, FIRST] + lost
+        cuts, sizes = (skipped if from_left else runs).ravel(), self.runs.ravel()
+        after_cut = places(sizes) - np.repeat(cuts, sizes)
+        keep = (after_cut < 0) | (after_cut >= np.repeat(sizes - runs.ravel(), sizes))
+        by_token = ("ids", "types", "starts", "ends", "segments", "framing", "words")
+        kept = {name: values[keep] for name in by_token if (values := getattr(self, name)) is not None}
+        return replace(self, runs=runs, **kept)

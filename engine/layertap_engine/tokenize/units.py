@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import (
     OWN_COLUMNS,
+    OWN_FORM,
     OWN_WORD_FIELDS,
     kept_words,
     text_columns,
@@ -44,14 +46,16 @@ def word_units(
     block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
 ) -> Units:
     records, (starts, ends, segments) = owners(word_counts(block)), word_spans(block)
-    texts = _texts(block, records, starts, ends, segments)
+    texts, words = _texts(block, records, starts, ends, segments), block["words"].flatten()
+    if OWN_FORM in words.type.names:
+        texts = pc.coalesce(words.field(OWN_FORM), texts)
 
     if options.special != "keep":
         spans = alignment.firsts[:, None], alignment.stops[:, None]
         return Units(records, texts, starts, ends, segments, *spans, _labels(block), kept_words(block))
 
     # The special tokens have rows too, around their record's words.
-    special = np.flatnonzero(tokens.special)
+    special = np.flatnonzero(tokens.wrapping)
     special_records = owners(tokens.lengths)[special]
     runs = [5 * records + np.where(segments, SECOND, FIRST), 5 * special_records + tokens.kinds[special]]
     order = np.argsort(np.concatenate(runs), kind="stable")
@@ -73,10 +77,14 @@ def word_units(
     )
 
 
+def tokens_with_rows(tokens: Tokens, options: Options) -> Bools:
+    return ~tokens.special | tokens.wrapping if options.special == "keep" else ~tokens.special
+
+
 def token_units(
     block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
 ) -> Units:
-    chosen = np.flatnonzero(~tokens.special | (options.special == "keep"))
+    chosen = np.flatnonzero(tokens_with_rows(tokens, options))
     records, words, kept = owners(tokens.lengths)[chosen], alignment.words[chosen], kept_words(block)
     columns = {
         "token_id": pa.array(tokens.ids[chosen], pa.int32()),
@@ -104,9 +112,11 @@ def text_runs(tokens: Tokens) -> tuple[Ints, Ints]:
 
 def sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> Units:
     firsts, stops = tokens.offsets[:-1, None], tokens.offsets[1:, None]
+    if options.frame:
+        firsts = np.minimum(firsts + options.frame.unpooled, stops)
     if options.pool == "cls":
-        stops = firsts + 1
-    elif options.special == "drop":
+        stops = np.minimum(firsts + 1, stops)
+    elif options.special == "drop" or (options.special == "none" and options.frame):
         firsts, stops = text_runs(tokens)
     ends = text_lengths(block)[:, 0]
     columns = {name: block[name] for name in block.schema.names if name not in OWN_COLUMNS}

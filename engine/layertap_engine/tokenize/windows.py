@@ -2,8 +2,8 @@
 
 A record that fits is one window. A longer one gets full windows that overlap by half, the last ending with the
 record. Every window has its own special tokens. Each token is owned by the window in which it is most central,
-the earlier one on a tie, and takes its vector from there. The first window owns the record's leading special
-tokens, and the last its trailing ones.
+the earlier one on a tie, and takes its vector from there. For a causal model, the first window that has a token owns
+it. The first window owns the record's leading special tokens, and the last its trailing ones.
 """
 
 from dataclasses import dataclass
@@ -32,16 +32,17 @@ class Windows:
     @classmethod
     def cut(cls, tokens: Tokens, max_length: int, *, earliest: bool = False) -> Self:
         """With `earliest`, a token is owned by the first window that has it, where it has the most before it."""
-        room = max_length - tokens.lead - tokens.trail
-        stride = max(1, room // 2)
+        rooms = max_length - tokens.leads - tokens.trails
+        strides = np.maximum(1, rooms // 2)
         excess = np.maximum(tokens.lengths - max_length, 0)
-        counts = 1 + -(-excess // stride)
+        counts = 1 + -(-excess // strides)
         records, nth = owners(counts), places(counts)
-        shifts = np.minimum(nth * stride, excess[records])
-        halfway = tokens.lead + ((nth - 1) * stride + shifts + room + 1) // 2  # between this centre and the last
-        halfway = tokens.lead + (nth - 1) * stride + room if earliest else halfway
+        room, stride = rooms[records], strides[records]
+        previous, shifts = (nth - 1) * stride, np.minimum(nth * stride, excess[records])
+        # A window takes over where the one before it ends, or else halfway between their centres.
+        takeover = tokens.leads[records] + (previous + room if earliest else (previous + shifts + room + 1) // 2)
         firsts = tokens.offsets[records]
-        owned = np.append(firsts + np.where(nth == 0, 0, halfway), len(tokens.ids))
+        owned = np.append(firsts + np.where(nth == 0, 0, takeover), len(tokens.ids))
         return cls(records, firsts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)
 
     def owner(self, token: Ints) -> Ints:

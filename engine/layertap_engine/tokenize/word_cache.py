@@ -35,6 +35,14 @@ _JOINS = regex.compile(r"[\p{GCB=Prepend}\p{GCB=Extend}\p{GCB=SpacingMark}]")
 """These make one grapheme with a space beside them."""
 
 
+def interleaved(parts: Sequence[tuple[Ints, Encoded]]) -> Encoded:
+    """Put texts that were encoded apart back in order. Each part comes with the places of its texts."""
+    lengths, ids, spans = map(np.concatenate, zip(*(encoded for _, encoded in parts), strict=True))
+    order = np.argsort(np.concatenate([places for places, _ in parts]))
+    tokens = ranges(offsets_of(lengths)[order], lengths[order])
+    return lengths[order], ids[tokens], spans[tokens]
+
+
 def parts_at_spaces(inner: tokenizers.Tokenizer) -> bool:
     """Only the parts that are known to keep to their own side of a space count as doing so."""
     normalisers, splitters = _steps(inner.normalizer, "normalizers"), _steps(inner.pre_tokenizer, "pretokenizers")
@@ -82,11 +90,11 @@ class WordCache:
         return np.diff(firsts[offsets_of(counts)]), ids, spans
 
     def _encode_new(self, words: pa.Array, is_first: Bools) -> Encoded:
-        both = self._encode(words.filter(is_first).to_pylist()), self._encode_later(words.filter(~is_first).to_pylist())
-        lengths, ids, spans = map(np.concatenate, zip(*both, strict=True))
-        order = np.argsort(np.argsort(~is_first, kind="stable"))
-        tokens = ranges(offsets_of(lengths)[order], lengths[order])
-        return lengths[order], ids[tokens], spans[tokens]
+        firsts, later = (
+            self._encode(words.filter(is_first).to_pylist()),
+            self._encode_later(words.filter(~is_first).to_pylist()),
+        )
+        return interleaved([(np.flatnonzero(is_first), firsts), (np.flatnonzero(~is_first), later)])
 
     def _encode_later(self, words: list[str]) -> Encoded:
         """As they come out after another word. Many go into one text, unless one ends where no cut could be."""

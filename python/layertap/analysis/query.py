@@ -11,8 +11,7 @@ from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import corpus_in_memory
 from layertap_engine.corpus.filters import word_key
 from layertap_engine.corpus.readers.columns import Columns
-from layertap_engine.pipeline.extractor import Extractor
-from layertap_engine.pipeline.reload import reload_model
+from layertap_engine.pipeline.reload import reload_extractor
 from layertap_engine.pipeline.run import run_in_memory
 from layertap_engine.system.errors import InputError, log
 
@@ -21,10 +20,10 @@ def encode_word(
     view: View, sentence: str, forms: Sequence[str], match: Match, model: PathLike | None
 ) -> tuple[View, int]:
     """A store of the sentence, and its first row that is one of the word's `forms`."""
-    loaded, options = reload_model(view.contents.manifest, model, "--sentence"), view.options
+    options = view.options
     options = msgspec.structs.replace(options, unit="word", spans=None) if options.spans else options
     options = msgspec.structs.replace(options, score=None, boundary="none")
-    extractor = Extractor(loaded, options, Placement())
+    extractor = reload_extractor(view.contents.manifest, options, Placement(), model, "--sentence")
     query = View(run_in_memory(extractor, corpus_in_memory([sentence], Columns()), Reading()))
     keys, texts = {word_key(form, match) for form in forms}, query.table(["text"])["text"].to_pylist()
     rows = [row for row, text in enumerate(texts) if word_key(text, match) in keys and query.valid[row]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import SupportsFloat
 
 Interval = tuple[float, float]
-"""95%, from resampling the test split's records. It does not cover the luck of training."""
+"""95%, from resampling the tested records. It does not cover the luck of training."""
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ def _measure(extractor: Extractor, network: Network, name: str, startup: float, 
         for _ in range(_ROUNDS):
             laps.append(_time(extractor, texts))
             gemm_rates.append(gemm.rate(each / 8))
-        rounds[workload] = extractor.model.tokenizer(texts, special=True).lengths, *statistics.median_low(laps)
+        rounds[workload] = extractor.tokenizer(texts, special=True).lengths, *statistics.median_low(laps)
 
     peak, workloads = statistics.median(gemm_rates), []
     disk, copy = disk_rate(extractor.lanes, each / 4), gemm.copy_rate(each / 8) if isinstance(gemm, GpuRates) else None

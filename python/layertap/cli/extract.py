@@ -73,9 +73,8 @@ def _show(info: "layertap.Info") -> None:
     vectors = "statistics only" if options["no_vectors"] else options["dtype"]
     unmeasured = "checked by each worker" if (info.device, options["precision"]) == ("cuda", "fast") else "float32"
     settings: tuple[str, ...] = ("pool", "special", "word_rule", "long", "max_length", "precision")
-    settings += tuple(
-        name for name in ("recipe", "score", "boundary", "control_tokens") if name in without_unused(options)
-    )
+    later = "recipe", "score", "boundary", "spacing", "control_tokens"
+    settings += tuple(name for name in later if name in without_unused(options) and options[name] != "auto")
     lines = {
         "store": f"{info.path} ({state})",
         "files": f"{filesize.decimal(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",
@@ -88,6 +87,8 @@ def _show(info: "layertap.Info") -> None:
         "products": ", ".join(f"{n} on the {rung} rung" for rung, n in Counter((info.mix or {}).values()).items()),
         "options": " ".join(f"--{name.replace('_', '-')} {options[name]}" for name in settings)
         + " --mask" * options["mask"],
+        "start token": info.start_token,
+        "prompt": options["prompt"] and repr(options["prompt"]),
         "ablated": _few(options["ablate"])
         + f" (seed {options['seed']})" * any(one in SEEDED for one in options["ablate"]),
         "filters": " ".join(filters),
@@ -99,7 +100,7 @@ def _show(info: "layertap.Info") -> None:
         "records": f"{counts.records:,} ({counts.windowed:,} windowed, {counts.truncated:,} truncated; "
         f"{counts.blank_lines:,} blank lines and {counts.skipped:,} bad records skipped)",
         "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
-        "tokens": f"{counts.tokens:,}",
+        "tokens": f"{counts.tokens:,}" + f" ({counts.typed:,} typed control tokens)" * bool(counts.typed),
     }
     if audit := info.audit:
         lines["audit"] = (

@@ -36,7 +36,7 @@ def position(as_json: bool, **options: Any) -> None:
 def _show_probe(result: "layertap.PositionProbe") -> None:
     lines = {
         "model": ablated_name(result.model, result.ablate),
-        "examples": split_sizes(result.examples),
+        "examples": split_sizes(result.examples, result.folds),
         "positions": f"{result.positions}: chance is {result.chance:.4f}, and the majority {result.majority:.4f}",
     }
     table(lines.items(), "<<")

@@ -38,9 +38,9 @@ def probe(as_json: bool, **options: Any) -> None:
 def _show_bits(result: "layertap.Probe") -> None:
     lines = {
         "probe": f"{result.probe}, for {result.target} ({result.classes} classes) from {_features(result)}",
-        "examples": split_sizes(result.examples),
-        "H(T)": f"{result.h_t:.4f} bits; the majority label has accuracy {result.majority:.4f}",
-        "H(T), test": f"{result.h_t_test:.4f} bits",
+        "examples": split_sizes(result.examples, result.folds),
+        "H(T)": f"{result.h_t_test:.4f} bits; the majority label has accuracy {result.majority:.4f}",
+        "H(T), pooled": f"{result.h_t:.4f} bits",
         "H(T|word)": f"{result.h_t_given_word:.4f} bits",
     }
     table(lines.items(), "<<")
@@ -72,7 +72,6 @@ def _cells(layer: "layertap.LayerProbe") -> dict[str, str]:
         "accuracy [95%]": within(layer.accuracy, layer.accuracy_interval),
         "H(T|R) [95%]": within(layer.h_t_given_r, layer.h_t_given_r_interval),
         "MI": f"{layer.mi:z.4f}",
-        "MI, test": decimal(layer.mi_test, 4),
     }
     if layer.mdl:
         cells |= {"code kbits": f"{layer.mdl.bits / 1000:,.2f}", "compression": f"{layer.mdl.compression:.2f}"}
@@ -89,7 +88,7 @@ def _show_regression(result: "layertap.Regression") -> None:
     table(
         [
             ("probe", f"ridge regression, for {result.target} from {_features(result)}"),
-            ("examples", split_sizes(result.examples)),
+            ("examples", split_sizes(result.examples, result.folds)),
         ],
         "<<",
     )
@@ -131,7 +130,7 @@ def _show_spread(result: "layertap.Probes") -> None:
 def _show_trees(result: "layertap.StructuralProbe") -> None:
     lines = {
         "probe": f"structural, of rank {result.rank}",
-        "sentences": split_sizes(result.sentences),
+        "sentences": split_sizes(result.sentences, result.folds),
         "baseline": f"joining each word to the next has UUAS {result.chain_uuas:.4f}",
     }
     table(lines.items(), "<<")

@@ -1,5 +1,6 @@
 """What the commands share to print their results."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -25,12 +26,16 @@ def decimal(value: float | None, places: int = 3) -> str:
     return "-" if value is None else f"{value:z.{places}f}"
 
 
-def split_sizes(sizes: "layertap.Sizes") -> str:
+def split_sizes(sizes: "layertap.Sizes", folds: int = 1) -> str:
+    if folds > 1:
+        return f"{sizes.test:,} tested in {folds} folds, each with about {sizes.train:,} train and {sizes.dev:,} dev"
     return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
 
 
 def within(value: float, interval: tuple[float, float]) -> str:
-    return f"{value:z.4f} [{interval[0]:z.3f}, {interval[1]:z.3f}]"
+    """The bounds are rounded outwards, so that they never meet."""
+    low, high = math.floor(1000 * interval[0]) / 1000, math.ceil(1000 * interval[1]) / 1000
+    return f"{value:z.4f} [{low:z.3f}, {high:z.3f}]"
 
 
 def printable(text: str) -> str:

@@ -50,8 +50,6 @@ def write_npz(selected: Selected, path: Path) -> None:
                 log.warning("Leaving out the column %s, since an npz file cannot hold %s.", name, column.type)
             else:
                 dtype, plain = _plain(column)
-                if column.null_count and dtype.kind == "i" and pc.any(pc.equal(column, -1)).as_py():
-                    log.warning("In the column %s, -1 stands both for itself and for a missing value.", name)
                 size = max(1, BLOCK_VALUES // dtype.itemsize)
                 blocks = (np.asarray(plain[start : start + size]).astype(dtype) for start in range(0, len(rows), size))
                 _write_array(archive, name, dtype, (len(rows),), blocks)
@@ -59,6 +57,9 @@ def write_npz(selected: Selected, path: Path) -> None:
 
 def _plain(column: pa.ChunkedArray) -> tuple[np.dtype[Any], pa.ChunkedArray]:
     """A null becomes -1 among integers, NaN among floats, and otherwise an empty string."""
+    if pa.types.is_integer(column.type) and column.null_count and pc.any(pc.equal(column, -1)).as_py():
+        is_exact = pc.max(pc.abs(column)).as_py() <= 2**53  # -1 is taken, so the column becomes floats, or else text
+        column = column.cast(pa.float64() if is_exact else pa.string())
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         plain = column.fill_null(-1 if pa.types.is_integer(column.type) else np.nan)
         return np.asarray(plain[:1]).dtype, plain

@@ -8,12 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from layertap.views.choices import Exclude, Kind
+from layertap.views.selection import feature_values
 from layertap.views.view import View
 from layertap_engine.config.choices import as_list, check_choice
 from layertap_engine.config.names import find_name
+from layertap_engine.corpus.features import split_feature
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Ints
 from .pairs import Pairs
+
+OWN = "layertap."
+"""Before a column's name, it asks for the store's own, and not for the input's of that name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,12 +138,20 @@ def _word_number(view: View, record: int, start: int) -> int:
 
 def column_of(view: View, target: str, flag: str, others: Iterable[str] = ()) -> pa.Array:
     """For every row of a whole store: its own label, or its record's."""
-    if shadowed := find_name(f"input_{target}", [*view.row_columns, *view.records.column_names]):
-        log.warning('"%s" is a column of layertap\'s own. That of the input is called "%s".', target, shadowed)
+    shadowed = find_name(f"input_{target}", [*view.row_columns, *view.records.column_names])
+    if shadowed:
+        raise InputError(
+            f'{view.name} has two columns that "{target}" could mean. Give --{flag} {shadowed} for that of the input, '
+            f"or --{flag} {OWN}{target} for layertap's own."
+        )
+    target = target.removeprefix(OWN)
     if name := find_name(target, view.row_columns):
         return view.table([name])[name].combine_chunks()
     if name := find_name(target, view.records.column_names):
         return view.records[name].combine_chunks().take(np.searchsorted(view.records["record"], view.places[0]))
+    if feature := split_feature(target, view.row_columns):
+        view.find_column(target)  # it refuses a feature that no row has
+        return feature_values(view.table(feature[:1])[0].combine_chunks(), feature[1])
     known = ", ".join(dict.fromkeys([*others, *view.row_columns, *view.records.column_names]))
     raise InputError(f'{view.name} has no column named "{target}". Choose a --{flag} from: {known}.')
 

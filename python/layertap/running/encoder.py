@@ -13,11 +13,13 @@ from layertap_engine.config.choices import (
     Device,
     DType,
     Long,
+    Names,
     PathLike,
     Pool,
     Precision,
     RecipeName,
     Score,
+    Spacing,
     Special,
     Unit,
     WordRule,
@@ -28,7 +30,7 @@ from layertap_engine.config.layers import Layers
 from layertap_engine.config.options import Reading
 from layertap_engine.config.taps import Sites
 from layertap_engine.corpus.corpus import corpus_in_memory
-from layertap_engine.corpus.readers.columns import Columns
+from layertap_engine.corpus.readers.columns import Columns, grouping
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
 
@@ -49,13 +51,16 @@ class Encoder:
         seed: int = ExtractFlags.seed,
         unit: Unit = ExtractFlags.unit,
         spans: str | None = ExtractFlags.spans,
-        pool: Pool = ExtractFlags.pool,
+        pool: Pool | None = ExtractFlags.pool,
         special: Special = ExtractFlags.special,
-        recipe: RecipeName | None = ExtractFlags.recipe,
+        start_token: str | None = ExtractFlags.start_token,
+        recipe: RecipeName = ExtractFlags.recipe,
+        prompt: str | None = ExtractFlags.prompt,
         mask: bool = ExtractFlags.mask,
         score: Score | None = ExtractFlags.score,
         boundary: Boundary = ExtractFlags.boundary,
         control_tokens: ControlTokens = ExtractFlags.control_tokens,
+        spacing: Spacing = ExtractFlags.spacing,
         word_rule: WordRule = ExtractFlags.word_rule,
         long: Long = ExtractFlags.long,
         max_length: int | None = ExtractFlags.max_length,
@@ -70,12 +75,18 @@ class Encoder:
         self._extractor.load()
 
     def encode(
-        self, texts: str | Iterable[Any], *, text_column: str | None = None, pair_column: str | None = None
+        self,
+        texts: str | Iterable[Any],
+        *,
+        text_column: str | None = None,
+        pair_column: str | None = None,
+        group_by: Names | None = None,
     ) -> Store:
         """A store in memory, with a record for each of the `texts`: a string, a list of words, or a row of a table.
 
-        `text_column` and `pair_column` choose among a row's fields, as they do for `extract`.
+        `text_column`, `pair_column` and `group_by` say how a table's rows are read, as they do for `extract`.
         """
-        reading = Reading(text_column, pair_column, seed=self._extractor.options.seed)
-        corpus = corpus_in_memory([texts] if isinstance(texts, str) else texts, Columns(text_column, pair_column))
+        columns = Columns(text_column, pair_column, group_by=grouping(group_by))
+        reading = Reading(text_column, pair_column, seed=self._extractor.options.seed, group_by=columns.group_by or ())
+        corpus = corpus_in_memory([texts] if isinstance(texts, str) else texts, columns)
         return Store(View(run_in_memory(self._extractor, corpus, reading)))

@@ -29,6 +29,7 @@ from layertap_engine.config.choices import (
     RecipeName,
     Records,
     Score,
+    Spacing,
     Special,
     Unit,
     Where,
@@ -41,6 +42,7 @@ from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers
 from layertap_engine.config.options import Reading
 from layertap_engine.config.taps import Sites
+from layertap_engine.corpus.readers.columns import grouping
 from layertap_engine.pipeline.fill import fill_store
 from layertap_engine.store.label_files import with_stored_labels
 
@@ -58,13 +60,16 @@ def extract(
     ablate: Ablate = ExtractFlags.ablate,
     unit: Unit = ExtractFlags.unit,
     spans: str | None = ExtractFlags.spans,
-    pool: Pool = ExtractFlags.pool,
+    pool: Pool | None = ExtractFlags.pool,
     special: Special = ExtractFlags.special,
-    recipe: RecipeName | None = ExtractFlags.recipe,
+    start_token: str | None = ExtractFlags.start_token,
+    recipe: RecipeName = ExtractFlags.recipe,
+    prompt: str | None = ExtractFlags.prompt,
     mask: bool = ExtractFlags.mask,
     score: Score | None = ExtractFlags.score,
     boundary: Boundary = ExtractFlags.boundary,
     control_tokens: ControlTokens = ExtractFlags.control_tokens,
+    spacing: Spacing = ExtractFlags.spacing,
     word_rule: WordRule = ExtractFlags.word_rule,
     words: PathLike | Iterable[str] | None = ExtractFlags.words,
     word: str | Sequence[str] = ExtractFlags.word,
@@ -89,6 +94,7 @@ def extract(
     ray: str | None = ExtractFlags.ray,
     text_column: str | None = ExtractFlags.text_column,
     pair_column: str | None = ExtractFlags.pair_column,
+    group_by: Names | None = ExtractFlags.group_by,
     columns: Names | None = ExtractFlags.columns,
     sheet: str | None = ExtractFlags.sheet,
     records: Records = ExtractFlags.records,
@@ -112,5 +118,13 @@ def extract(
         where_clauses(flags.where),
     )
     layout = column_names(flags.columns), flags.sheet, flags.records, tuple(label_files(flags.labels))
-    reading = Reading(flags.text_column, flags.pair_column, flags.on_error, *filters, flags.seed, *layout)
+    reading = Reading(
+        flags.text_column,
+        flags.pair_column,
+        flags.on_error,
+        *filters,
+        flags.seed,
+        *layout,
+        grouping(flags.group_by) or (),
+    )
     return Store(View(with_stored_labels(fill_store(flags, reading, partial(extraction_progress, quiet=quiet)))))

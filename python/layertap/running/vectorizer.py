@@ -10,7 +10,17 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.stores.store import view_of
 from layertap.views.choices import Combine
-from layertap_engine.config.choices import Device, Long, PathLike, Pool, Precision, RecipeName, Special
+from layertap_engine.config.choices import (
+    TEMPLATE,
+    ControlTokens,
+    Device,
+    Long,
+    PathLike,
+    Pool,
+    Precision,
+    RecipeName,
+    Special,
+)
 from layertap_engine.config.declare import flag, like, takes
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers
@@ -21,6 +31,9 @@ from .encoder import Encoder
 
 class VectorizerFlags(ExtractFlags):
     layers: Layers = like(ExtractFlags, default=-1)
+    # scikit-learn copies an estimator's arguments, so only None can say that one was left to the recipe.
+    special: Special | None = like(ExtractFlags, default=None)  # type: ignore[assignment]
+    long: Long | None = like(ExtractFlags, default=None)  # type: ignore[assignment]
     combine: Combine = flag("concat", "How several layers become one vector: concat, sum or mean.")
 
 
@@ -30,8 +43,6 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     It learns nothing. The model is loaded on first use, and is not pickled.
     """
 
-    recipe: RecipeName | None = None  # for those that the first release pickled
-
     @takes(VectorizerFlags)
     def __init__(
         self,
@@ -40,10 +51,13 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         revision: str | None = VectorizerFlags.revision,
         layers: Layers = VectorizerFlags.layers,
         combine: Combine = VectorizerFlags.combine,
-        pool: Pool = VectorizerFlags.pool,
-        special: Special = VectorizerFlags.special,
-        recipe: RecipeName | None = VectorizerFlags.recipe,
-        long: Long = VectorizerFlags.long,
+        pool: Pool | None = VectorizerFlags.pool,
+        special: Special | None = VectorizerFlags.special,
+        start_token: str | None = VectorizerFlags.start_token,
+        recipe: RecipeName = VectorizerFlags.recipe,
+        prompt: str | None = VectorizerFlags.prompt,
+        control_tokens: ControlTokens = VectorizerFlags.control_tokens,
+        long: Long | None = VectorizerFlags.long,
         max_length: int | None = VectorizerFlags.max_length,
         precision: Precision = VectorizerFlags.precision,
         device: Device = VectorizerFlags.device,
@@ -53,6 +67,7 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         self.model, self.revision, self.layers, self.combine = model, revision, layers, combine
         self.pool, self.special, self.long, self.max_length = pool, special, long, max_length
         self.recipe, self.precision, self.device, self.threads = recipe, precision, device, threads
+        self.start_token, self.prompt, self.control_tokens = start_token, prompt, control_tokens
 
     def fit(self, X: object = None, y: object = None) -> Self:
         """Ignores `X` and `y`."""
@@ -78,6 +93,15 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_loaded"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A classifier may have been fitted on a pickle's vectors, so one of conventions 1 keeps what it had."""
+        if "start_token" not in state:
+            state = state | {"start_token": TEMPLATE, "prompt": "", "control_tokens": "text"}
+            if state.get("recipe"):  # it took the place of these
+                state |= {"pool": None, "special": None, "long": None, "control_tokens": "feed"}
+            state["recipe"] = state.get("recipe") or "none"
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -38,6 +38,8 @@ class Counts:
     """Blank lines and empty rows that were passed over."""
     skipped: int
     """Bad records that were passed over."""
+    typed: int = 0
+    """Control tokens that were typed in the text, and fed as the real ones."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Info(Shown):
     """With `verify`: those that belong to no part, which are lists of skipped records, and labels."""
     unfinished_append: tuple[str, ...] = ()
     """Its inputs. All else describes the store without it."""
+    start_token: str | None = None
+    """What a causal model read before each record."""
 
 
 @takes(InfoFlags)
@@ -137,4 +141,5 @@ def info(
         audit=audit_store(contents, sorted(set(range(len(manifest.parts))) - set(missing)), model) if audit else None,
         damaged_files=tuple(files),
         unfinished_append=appending,
+        start_token=manifest.start_token,
     )

@@ -357,7 +357,7 @@ def scaling_for(
     if fit_on is None and (reading.words or reading.where or reading.max_per_word):
         done = "z-scored" if spec.kind == "zscore" else "transformed"
         log.warning("%s is filtered, so it is %s on the kept rows alone. See --fit-on.", view.name, done)
-    return spec.fit(source, layers)
+    return spec.fit(source, layers, view)
 
 
 def describe(moments: Moments) -> Statistics:

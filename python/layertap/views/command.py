@@ -21,6 +21,9 @@ def extract_command(request: Request, changes: dict[str, object]) -> str:
         "layers": "all" if len(options.layers) > request.model.depth else format_layers(options.layers),
         "sites": ",".join(options.sites),
         "words": "@FILE" if any("," in word or word[0] == "@" for word in words) else ",".join(words) or None,
+        "group_by": ",".join(request.reading.group_by) or None,
+        "pool": None if options.pool == "mean" and (options.recipe or options.unit != "sentence") else options.pool,
+        "spacing": None if (options.spacing == "written") == bool(options.causal or options.score) else options.spacing,
         "columns": ",".join(request.reading.columns) or None,
         "labels": tuple(f"{name}={path}" for name, path in beside),
         "input_format": formats.pop() if len(formats) == 1 else None,
@@ -28,9 +31,8 @@ def extract_command(request: Request, changes: dict[str, object]) -> str:
         "dtype": None if (options.dtype == "float32") == (options.precision == "exact") else options.dtype,
     }
     if "unit" in changes:  # whatever asks for a unit reads vectors too
-        keywords |= dict.fromkeys(["no_vectors", "spans", "recipe", "boundary"]) | (
-            {"pool": None} if options.pool in ("cls", "endpoints") else {}
-        )
+        keywords |= dict.fromkeys(["no_vectors", "spans", "recipe", "boundary"])
+        keywords |= {"pool": None} if options.pool in ("cls", "endpoints", "mean") else {}
         keywords |= {"where": None} if options.spans else {}  # it may name a span's field
     # A saved DatasetDict is given by its folder.
     named = list(dict.fromkeys(str(PurePath(file.path).parents[1]) if file.split else file.path for file in files))

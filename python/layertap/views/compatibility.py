@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.options import shown
+from layertap_engine.store.conventions import OPTIONS
 from layertap_engine.store.joined import Joined
 from layertap_engine.store.manifest import JOINER
 from layertap_engine.system.errors import InputError, log
@@ -25,9 +26,11 @@ def check_alike(views: Sequence[View]) -> None:
     for view in views:
         view.require_vectors()
         found = []
-        if view.model.hash != first.model.hash:
+        if not view.model.matches(first.model):
             same_name = view.model.name == first.model.name
-            found.append("the model's weights" if same_name else f"model ({first.model.name} and {view.model.name})")
+            found.append(
+                "the model's weights or recipe" if same_name else f"model ({first.model.name} and {view.model.name})"
+            )
         if view.model.width != first.model.width:
             found.append(f"width ({first.model.width} and {view.model.width})")
         if random_seed(view) != random_seed(first):
@@ -35,9 +38,26 @@ def check_alike(views: Sequence[View]) -> None:
         for option in ("unit", "pool", "special", "recipe"):
             if (ours := getattr(first.options, option)) != (theirs := getattr(view.options, option)):
                 found.append(f"--{option} ({ours} and {theirs})")
-        if found:
+        if found := found or conflicts(first, view):
             raise InputError(f"{first.name} and {view.name} differ in {', and in '.join(found)}. Extract them alike.")
         warn_of_ablations(first, view)
+
+
+def conflicts(first: View, second: View) -> list[str]:
+    """How two stores' texts were fed differently."""
+    if first.contents is second.contents:
+        return []
+    return list(first.whole.conventions.conflicts(second.whole.conventions))
+
+
+def check_same_release(first: View, second: View) -> None:
+    """Two stores may be compared for their conventions, but an upgrade must not change those unnoticed."""
+    is_upgrade = first.options.conventions != second.options.conventions and first.model.family == second.model.family
+    if is_upgrade and (found := conflicts(first, second)):
+        raise InputError(
+            f"An earlier release made one of {first.name} and {second.name}, and they differ in "
+            f"{', and in '.join(found)}. Extract them alike."
+        )
 
 
 def warn_of_ablations(first: View, second: View) -> None:
@@ -56,6 +76,7 @@ def random_seed(view: View) -> int | None:
 
 def row_difference(view: View, other: View) -> str | None:
     """How the rows of the `other` whole store differ, in the user's terms. None if they line up."""
+    check_same_release(view, other)
     hashes = view.contents.manifest.rows_hash, other.contents.manifest.rows_hash
     if hashes[0] == hashes[1]:
         return None
@@ -94,13 +115,14 @@ def joined(views: Sequence[View]) -> View:
 
 
 def _differences(first: View, second: View) -> Iterator[str]:
-    if first.model.hash != second.model.hash:
+    if not first.model.matches(second.model):
         names = first.model.name, second.model.name
-        yield "the model's weights" if names[0] == names[1] else f"--model ({names[0]} and {names[1]})"
+        yield "the model's weights or recipe" if names[0] == names[1] else f"--model ({names[0]} and {names[1]})"
         return
     for name, ours in msgspec.structs.asdict(first.options).items():
-        if ours != (theirs := getattr(second.options, name)):
+        if name not in OPTIONS and ours != (theirs := getattr(second.options, name)):
             yield f"--{dashed(name)} ({shown(name, ours)} and {shown(name, theirs)})"
+    yield from conflicts(first, second)
     if first.site != second.site:
         yield f"the site in view ({first.site} and {second.site})"
     if ("text_pair" in first.record_columns) != ("text_pair" in second.record_columns):

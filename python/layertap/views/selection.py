@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from layertap_engine.config.choices import PathLike, Where, as_list, split_where
+from layertap_engine.config.names import find_name
+from layertap_engine.corpus.features import FEATURE_COLUMNS, has_features, has_value, value_of
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
 from layertap_engine.system.errors import InputError
@@ -24,7 +26,17 @@ def matches(column: pa.Array | pa.ChunkedArray, name: str, wanted: object) -> Bo
         raise InputError(
             f"The column {name} holds {column.type}, and {wanted!r} is not one. Check the value."
         ) from error
+    if pa.types.is_string(column.type) and find_name(name.partition(".")[0], FEATURE_COLUMNS):
+        has, values = has_value if "." in name else has_features, choices.drop_null().to_pylist()
+        cells = [cell for cell in column.unique().to_pylist() if any(has(cell, value) for value in values)]
+        choices = pa.concat_arrays([choices, pa.array(cells, pa.string())])
     return np.asarray(pc.is_in(column, choices))
+
+
+def feature_values(cells: pa.Array, feature: str) -> pa.Array:
+    """One feature's value in each cell, or null."""
+    coded = cells.dictionary_encode()
+    return pa.array([value_of(cell, feature) for cell in coded.dictionary.to_pylist()], pa.string()).take(coded.indices)
 
 
 def parse_where(where: Where) -> dict[str, object]:

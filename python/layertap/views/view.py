@@ -13,7 +13,9 @@ from layertap_engine.config.layers import Layers, format_layers, parse_layers
 from layertap_engine.config.names import find_name
 from layertap_engine.config.taps import Site, Sites, Tap, parse_sites, taps_of
 from layertap_engine.corpus.block import LISTS, beside_scores
+from layertap_engine.corpus.features import features_of, split_feature
 from layertap_engine.store.contents import Contents, Piece
+from layertap_engine.store.conventions import Conventions
 from layertap_engine.store.tables import Rows, to_matrix
 from layertap_engine.system.errors import InputError
 from layertap_kernels.affine import Affine
@@ -23,7 +25,7 @@ from layertap_kernels.moments import Moments
 from layertap_kernels.ragged import offsets_of
 from .command import extract_command
 from .row_mask import RowMask
-from .selection import matches
+from .selection import feature_values, matches
 
 _BATCH_VALUES = 1 << 23
 
@@ -127,6 +129,10 @@ class View:
         gathered = self.contents.moments()
         return {layer: gathered[self.column(layer)] for layer in self.layers}
 
+    @cached_property
+    def conventions(self) -> Conventions:
+        return Conventions.of(self.contents)
+
     @property
     def numbers(self) -> Ints:
         """Each row's number in the whole store."""
@@ -180,18 +186,36 @@ class View:
         return View(self.contents, RowMask(masks), self.whole)
 
     def find_column(self, asked: str) -> tuple[str, bool]:
-        """Its name, and whether it is the records' and not the rows'."""
+        """Its name, and whether it is the records' and not the rows'. A feature, as in `feats.Number`, is a column."""
         if name := find_name(asked, self.row_columns):
             return name, False
         if name := find_name(asked, self.record_columns):
             return name, True
+        if feature := split_feature(asked, self.row_columns):
+            self._require_feature(*feature)
+            return ".".join(feature), False
         known = ", ".join(dict.fromkeys([*self.row_columns, *self.record_columns]))
         raise InputError(f'{self.name} has no column named "{asked}". Choose from: {known}.')
+
+    def _require_feature(self, column: str, feature: str) -> None:
+        """Reads only up to the first row that has it."""
+        known: set[str] = set()
+        for batch in self.contents.rows([column], mapped=True):
+            known.update(*map(features_of, batch[column].unique().to_pylist()))
+            if find_name(feature, known):
+                return
+        listed = f"Choose from: {', '.join(sorted(known)):.400}." if known else "It has none."
+        raise InputError(f'No row of {self.name} has the feature "{feature}" in {column}. {listed}')
 
     def for_each_row(
         self, name: str, function: Callable[[pa.Array], NDArray[Any]], *, of_records: bool
     ) -> Iterator[NDArray[Any]]:
         """A `function` of a column's values, for each part of the whole store. Rows share their record's."""
+        if not of_records and (feature := split_feature(name, self.row_columns)):
+            yield from self.for_each_row(
+                feature[0], lambda cells: function(feature_values(cells, feature[1])), of_records=False
+            )
+            return
         rows = Rows(self.contents.rows(["record" if of_records else name], mapped=True))
         if not of_records:
             yield from (function(rows.take(size)[name]) for size in self.sizes)
@@ -261,6 +285,9 @@ class View:
         """The moments of the valid rows. Those gathered during extraction serve where they can."""
         if self.chosen is None and not scaling:
             return {layer: self.moments[layer] for layer in layers}
+        return self.measure_stored(layers, scaling)
+
+    def measure_stored(self, layers: Sequence[int], scaling: Scaling) -> dict[int, Moments]:
         self.require_vectors()
         moments = dict.fromkeys(layers, Moments.empty(self.width))
         for vectors, valid in self.read(layers, max(1, _BATCH_VALUES // (self.width * len(layers))), scaling):

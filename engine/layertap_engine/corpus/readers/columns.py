@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from layertap_engine.config.choices import Names, column_names
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import MAX_COLUMNS
 from layertap_engine.system.errors import InputError
@@ -21,10 +22,16 @@ class Columns:
     """What chose `text`. None if the table must have a column of that name."""
     names: tuple[str, ...] = ()
     """From --columns: all of them, for a file that has no header."""
+    group_by: tuple[str, ...] | None = None
+    """The columns that the words of one record share. Empty for --group-by none, and None if it is not given."""
 
     def __post_init__(self) -> None:
         if self.text is not None and self.text == self.pair:
             raise InputError("--text-column and --pair-column name the same column. Give the pair's second text.")
+        if self.group_by and self.pair:
+            raise InputError(
+                "--group-by makes one text of a table's rows, so it has no pairs. Leave out --pair-column."
+            )
         if len(self.names) > MAX_COLUMNS:
             raise InputError(f"--columns names over {MAX_COLUMNS:,} columns. Keep those that you need.")
         if "" in self.names or set(self.names) == {SKIP}:
@@ -32,11 +39,22 @@ class Columns:
         if twice := repeated([name for name in self.names if name != SKIP]):
             raise InputError(f'--columns has "{twice}" twice. Give each column its own name, or _ to skip it.')
 
+    @property
+    def text_names(self) -> tuple[str, ...]:
+        """What the text's column may be called."""
+        return (self.text,) if self.text else TEXT_NAMES if self.group_by is None else WORD_NAMES
+
     def are_named_in(self, cells: Iterable[str]) -> bool:
         """Whether a line is a header that says what `names` says."""
         cells = [cell.strip().casefold() for cell in cells]
         pairs = zip(self.names, cells, strict=False)
         return len(cells) == len(self.names) and all(name.casefold() in (cell, SKIP) for name, cell in pairs)
+
+
+def grouping(group_by: Names | None) -> tuple[str, ...] | None:
+    """From the flag, as `Columns.group_by` has it."""
+    names = column_names(group_by)
+    return () if [name.lower() for name in names] == ["none"] else names or None
 
 
 def repeated(names: list[str]) -> str | None:

@@ -1,13 +1,13 @@
 """Read CoNLL-U, CoNLL-U Plus and CoNLL-X: one record for each sentence, and one word for each syntactic word."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.corpus.record import MAX_COLUMNS, Fault, Item, Record
+from layertap_engine.corpus.record import MAX_COLUMNS, Fault, Item, Multiword, Record
 from layertap_engine.system.errors import InputError, log
 from .columns import SKIP, WORD_NAMES, Columns, repeated
 from .sentences import Sentence, read_tidy_sentences
@@ -23,6 +23,8 @@ _NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 _COMMENT = re.compile(r"#\s*(\w[\w.:\- ]{0,63}?)\s*=(.*)")
 _NO_WORD_LINE = re.compile(r"\n\d+[-.]\d+(\t\S+){9}(?=\n)")
 _WORD_LINE = re.compile(r"\n(\d++)\t(\S++)\t\S++\t\S++\t\S++\t\S++\t(\S++)\t\S++\t\S++\t\S++(?=\n)")
+MULTIWORD_LINE = r"\n(\d{1,9})-(\d{1,9})\t([^\t\n]*)(?:\t[^\t\n]*){7}\t([^\t\n]*)(?=\n)"
+"""Its groups are the arguments of `multiword`."""
 _NUMBERS = tuple(map(str, range(1000)))
 
 
@@ -83,9 +85,11 @@ def read_conllu(source: Source, columns: Columns) -> Iterator[Item]:
 def _parse_tidy(sentence: str, line: int) -> Record | None:
     """With no step in Python for each word. None unless `Parser` would find nothing to trim, skip or refuse."""
     comments, found, rest = f"\n{sentence}\n".partition("\n1\t")
-    body = found + rest
+    body, multiwords = found + rest, list[Multiword]()
     if len(words := _WORD_LINE.findall(body)) != body.count("\n") - 1:
-        body = _NO_WORD_LINE.sub("", body)
+        lines: list[tuple[str, str, str, str]] = re.findall(MULTIWORD_LINE, body)
+        tokens = (multiword(*fields, len(words)) for fields in lines)
+        multiwords, body = list(filter(None, tokens)), _NO_WORD_LINE.sub("", body)
     if not words or len(words) != body.count("\n") - 1 or comments.count("\n") != comments.count("\n#"):
         return None
     ids, forms, heads = zip(*words, strict=True)
@@ -94,7 +98,22 @@ def _parse_tidy(sentence: str, line: int) -> Record | None:
     described: dict[str, object] = {}
     for comment in comments.split("\n")[1:]:
         note_comment(comment, described)
-    return Record(forms, line + comments.count("\n"), described, TidyLabels(body[1:-1]))
+    return Record(forms, line + comments.count("\n"), described, TidyLabels(body[1:-1]), multiwords=apart(multiwords))
+
+
+def multiword(first: str, last: str, form: str, misc: str, length: int) -> Multiword | None:
+    """From the fields of its line, in a sentence of `length` words. None if it has no form, or no such words."""
+    is_whole = 1 <= int(first) <= int(last) <= length and form.strip() not in ("", "_")
+    return Multiword(int(first) - 1, int(last) - int(first) + 1, form.strip(), misc) if is_whole else None
+
+
+def apart(multiwords: Iterable[Multiword]) -> list[Multiword]:
+    """In order, and without those that overlap an earlier one."""
+    kept: list[Multiword] = []
+    for one in sorted(multiwords):
+        if not kept or one.first >= kept[-1].first + kept[-1].words:
+            kept.append(one)
+    return kept
 
 
 def note_comment(line: str, columns: dict[str, object]) -> None:
@@ -124,6 +143,7 @@ class Parser:
     def parse(self, sentence: Sentence) -> Record | None:
         columns: dict[str, object] = {}
         words: list[tuple[int, list[str]]] = []
+        ranges: list[tuple[str, str, str, str]] = []
         for number, line in sentence:
             if self._is_comment(line, bool(words)):
                 note_comment(line, columns)
@@ -133,6 +153,9 @@ class Parser:
             fields = self._fields(line, number)
             if self._id is None or (word_id := fields[self._id].strip()) == str(len(words) + 1):
                 words.append((number, fields))
+            elif found := re.fullmatch(r"(\d{1,9})-(\d{1,9})", word_id):
+                misc = fields[self._names.index("misc")] if "misc" in self._names else ""
+                ranges.append((found[1], found[2], fields[self._form], misc))
             elif not _NOT_A_WORD.fullmatch(word_id):
                 raise Fault(
                     number,
@@ -146,7 +169,9 @@ class Parser:
             for place, name in enumerate(self._names)
             if place not in (self._id, self._form) and name != SKIP
         }
-        return Record(tuple(fields[self._form] for _, fields in words), words[0][0], columns, labels)
+        forms = tuple(fields[self._form] for _, fields in words)
+        multiwords = (multiword(*one, len(words)) for one in ranges)
+        return Record(forms, words[0][0], columns, labels, multiwords=apart(filter(None, multiwords)))
 
     def _is_comment(self, line: str, has_begun: bool) -> bool:
         """Where the form comes first, a word's line may begin with # too."""

@@ -48,6 +48,8 @@ def detect_format(source: Source, columns: Columns, *, prose: bool = False) -> s
         return "text"
     if kind := _kind_of_json(source, head, named):
         return kind
+    if columns.group_by and named != "conll":  # only a table's rows are grouped
+        return "tsv" if named == "tsv" or columns.names else "csv"
     if looks_like_conllu(head):
         return "conllu"
     if named != "csv" and (looks_like_conll(head) or _names_a_word_column(head, columns)):
@@ -58,7 +60,7 @@ def detect_format(source: Source, columns: Columns, *, prose: bool = False) -> s
         return "csv" if named == "xlsx" else named
     if columns.names:
         return "tsv"
-    if columns.text or columns.pair or _has_header(head):
+    if columns.text or columns.pair or columns.group_by is not None or _has_header(head):
         return "csv"
     warn_of_look_alikes(head, source.name)
     return "text"

@@ -12,6 +12,7 @@ from layertap_engine.system.errors import InputError, log
 from .columns import TEXT_NAMES, Columns, no_such_column
 from .rows import Row, check_value
 from .word_labels import Sample, is_for_each_word
+from .word_rows import read_word_rows, refuse_running_text
 
 _LOOK_AHEAD_ROWS, _LOOK_AHEAD_CHARACTERS = 200, 1 << 22
 _NOT_A_TEXT = re.compile(r"(?i)(.*[ _-])?(labels?|tags?|class|category|target|gold|score|id|split|y)")
@@ -30,8 +31,11 @@ def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[
             size += len(repr(row))
         if len(head) >= _LOOK_AHEAD_ROWS or size >= _LOOK_AHEAD_CHARACTERS:
             break
-    layout = None
-    if samples := [row[1] for row in head if isinstance(row, tuple) and isinstance(row[1], dict)]:
+    layout, samples = None, [row[1] for row in head if isinstance(row, tuple) and isinstance(row[1], dict)]
+    if columns.group_by and any(isinstance(row, tuple) for row in head):
+        yield from read_word_rows(chain(head, rows), samples, source, columns)
+        return
+    if samples:
         layout = _Layout(samples, source, columns)
     elif _are_sentences(next((row[1] for row in head if isinstance(row, tuple)), None)):
         log.warning("%s: each item of a list is read as one word. Give one string for each text.", source)
@@ -63,6 +67,12 @@ class _Layout:
         """The texts that are lists of words, written into cells."""
         if self._written_out:
             samples = [self._parsed(sample) for sample in samples]
+        if (
+            columns.group_by is None
+            and not self._pair
+            and all(isinstance(one.get(self._text), str | None) for one in samples)
+        ):
+            refuse_running_text(samples, self._text, source)
         self._per_word: dict[str, bool] = {}
         self._settle(samples)
         if not columns.text:
@@ -75,7 +85,7 @@ class _Layout:
         else:
             rest = (sample[name] for sample in samples for name in names if name in sample and name not in textual)
             alone = len(textual) == 1 and all(isinstance(value, int | float) for value in rest)
-            found = [find_name(name, textual or names) for name in TEXT_NAMES]
+            found = [find_name(name, textual or names) for name in columns.text_names]
             if self._pair and not any(found):
                 is_the_text = any(find_name(name, [self._pair]) for name in TEXT_NAMES)
                 if is_the_text or (alone and _NOT_A_TEXT.fullmatch(textual[0])):

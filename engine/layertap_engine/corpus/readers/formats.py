@@ -26,6 +26,7 @@ _TABLES = ("csv", "tsv", "xlsx")
 _WITH_FIELDS = (*_TABLES, "jsonl", "json", "parquet", "arrow", "python")
 _APPLIES_TO = {
     "--pair-column": (_WITH_FIELDS, "which has no column names"),
+    "--group-by": (_WITH_FIELDS, "which has no column names"),
     "--text-column": ((*_WITH_FIELDS, "conll"), "which has no column names"),
     "--columns": ((*_TABLES, "conll", "conllu"), "which has no unnamed columns"),
     "--sheet": (("xlsx",), "which has no sheets"),

@@ -5,23 +5,29 @@ import re
 import shlex
 from itertools import pairwise
 
+from layertap_engine.config.names import find_name
 from layertap_engine.system.errors import log
+from .columns import WORD_NAMES
 from .conll import Shape
 from .sentences import is_in_sentences
 from .source import Head
 from .tables import example_names, example_text_column
 from .tagged import looks_tagged
+from .word_rows import refuse_running_text
 
 _LINES = 200
 
 
 def warn_of_look_alikes(head: Head, source: str, *, by_line: bool = True) -> None:
     head = [(number, line[:5000]) for number, line in head if not line.startswith("#") or "\t" in line][:_LINES]
+    rows = _as_table([line for _, line in head if not line.startswith("#")])
+    if rows and not is_in_sentences(head):
+        _refuse_word_rows(rows, source)
     if looks_tagged(head):
         like, flags = "word/TAG", "--input-format tagged"
     elif _looks_like_columns(head):
         like, flags = "a word on each line", "--input-format conll"
-    elif rows := _as_table([line for _, line in head if not line.startswith("#")]):
+    elif rows:
         named = example_text_column(rows)
         like, flags = "a table", f"--text-column {shlex.quote(named)}" if named else f"--columns {example_names(rows)}"
     elif by_line and _looks_wrapped(head):
@@ -29,6 +35,14 @@ def warn_of_look_alikes(head: Head, source: str, *, by_line: bool = True) -> Non
     else:
         return
     log.warning("%s is read as plain text, but looks like %s. If it is, give %s", source, like, flags)
+
+
+def _refuse_word_rows(rows: list[list[str]], source: str) -> None:
+    """A table of running words is never prose, and naming its column alone would not read it rightly either."""
+    usual = next(filter(None, (find_name(name, rows[0]) for name in WORD_NAMES)), None)
+    if word := usual or example_text_column(rows):
+        named = [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
+        refuse_running_text(named, word, source, "" if usual else f"--text-column {shlex.quote(word)} ")
 
 
 def _looks_like_columns(head: Head) -> bool:

@@ -37,7 +37,7 @@ Splits = Sequence[Sequence[Split]]
 
 def find_header(head: Splits, source: str, columns: Columns) -> Split:
     """The first line that names the text's column, split by the separator that gives it the most cells."""
-    wanted = [columns.text] if columns.text else TEXT_NAMES
+    wanted = columns.text_names
     above, lone, previous = 0, None, 0
     for splits, below in zip(head, [*head[1:], None], strict=True):
         naming = [
@@ -48,7 +48,7 @@ def find_header(head: Splits, source: str, columns: Columns) -> Split:
         if naming:
             header = max(naming, key=lambda split: split.filled)
             is_set_apart = below is not None and previous + 1 < header.line == below[0].line - 1
-            if header.filled > 1 and (columns.text or above < header.filled or is_set_apart):
+            if header.filled > 1 and (columns.text or columns.group_by or above < header.filled or is_set_apart):
                 return header
             if header.filled > 1:  # under a line as full as itself, this is more likely a row that mentions "text"
                 break

@@ -19,6 +19,7 @@ TOKENIZER_FILES = (
     "vocab.txt",
 )
 SENTENCEPIECE_FILES = ("sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model")
+CHAT_TEMPLATE, ADAPTER = "chat_template.jinja", "adapter_config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """In order of preference. Either may be split into shards, which an index lists."""
 
@@ -42,7 +43,7 @@ def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
     if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
         fetch(name, revision, SENTENCEPIECE_FILES)
     with suppress(InputError):  # without a connection, a model that is cached without them must still run
-        fetch(name, revision, ["special_tokens_map.json", "modules.json"])
+        fetch(name, revision, ["special_tokens_map.json", "modules.json", CHAT_TEMPLATE, ADAPTER])
     return folder, revision
 
 

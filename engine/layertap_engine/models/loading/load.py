@@ -15,7 +15,7 @@ from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_kernels.arrays import Floats
 from .fingerprint import fingerprint
-from .hub import SENTENCEPIECE_FILES, TOKENIZER_FILES, locate, read_json, weight_files
+from .hub import ADAPTER, SENTENCEPIECE_FILES, TOKENIZER_FILES, locate, read_json, weight_files
 from .vocabulary import copy_tokenizer, load_tokenizer
 
 ABLATED_KEY = "layertap_ablate"
@@ -31,12 +31,19 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         raise InputError("tokenizer= goes with a live torch module. Leave it out, or save it in the model's folder.")
     name = os.fspath(model)
     folder, commit = locate(name, revision)
-    if not (folder / "config.json").is_file():
-        remedy = (
-            "Merge the adapter, or give the module in Python" if any(folder.glob("adapter_*")) else "Check the path"
+    if (folder / ADAPTER).is_file():
+        raise InputError(
+            f"{name} has an adapter, which transformers would apply, and layertap cannot load. "
+            "Merge the adapter into a folder of its own, or give the module in Python."
         )
-        raise InputError(f"{name} has no config.json, which a model that transformers saved has. {remedy}.")
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{name} has no config.json, which a model that transformers saved has. Check the path.")
     config, weights = read_json(folder / "config.json"), weight_files(folder)
+    if "AutoModel" in (config.get("auto_map") or ()) and not as_module:
+        raise InputError(
+            f"{name} comes with its own code, which may compute other vectors than its standard family, and is never "
+            "run. Load it yourself and give the live module, or run it as the standard one with --backend transformers."
+        )
     if config.get("model_type") == "encoder-decoder" and isinstance(config.get("encoder"), dict) and not as_module:
         config = config["encoder"]
     family = str(config.get("model_type", "bert"))  # the oldest BERT checkpoints do not say
@@ -50,19 +57,19 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
     except Unsupported as error:
         network, unsupported = None, str(error)
     module = load_module(folder, name, unsupported or "--backend transformers") if as_module or not network else None
-    tokenizer = load_tokenizer(folder, name, family if network else None, config)
+    tokenizer, respaced = load_tokenizer(folder, name, family if network else None, config)
     if module:
-        states = _probe(module, tokenizer)
+        states, causal = _probe(module, tokenizer)
         depth, width = len(states) - 1, states.shape[2]
     elif network:
-        depth, width = network.depth, network.width
-    if "AutoModel" in (config.get("auto_map") or ()):
-        log.warning("%s comes with its own code, which is never run. It runs as a standard %s model.", name, family)
+        depth, width, causal = network.depth, network.width, network.causal
     others = (folder / file for file in ("config.json", *TOKENIZER_FILES, *SENTENCEPIECE_FILES))
     digest = fingerprint([*weights, *(file for file in others if file.is_file())])
-    card = ModelCard(name, commit, digest, family, depth, width, network.neurons if network else None)
+    card = ModelCard(
+        name, commit, digest, family, depth, width, network.neurons if network else None, respaced=respaced
+    )
     body, head = (None, None) if module or not network else (replace(network, head=None), network.head)
-    loaded = Model(card, tokenizer, body, module, _remembered(name, config, network), head, unsupported, folder)
+    loaded = Model(card, tokenizer, body, module, _remembered(name, config, network), head, unsupported, folder, causal)
     check_vocabulary(name, tokenizer, loaded.vocabulary)
     return loaded
 
@@ -102,14 +109,17 @@ def _borrow(module: Any, revision: str | None, tokenizer: Any) -> Model:
         raise InputError(f"{body.name} has {setting}, which transformers no longer computes. Use a module that does.")
     tokenizer = copy_tokenizer(tokenizer)
     check_vocabulary(body.name, tokenizer, getattr(body.config, "vocab_size", None))
-    states = _probe(body, tokenizer)
+    states, causal = _probe(body, tokenizer)
     # Hooks leave no trace in the weights, so the hash also covers what the module does to one sentence.
     digest = hashlib.sha256((body.weights_hash() + tokenizer.to_json()).encode() + states.tobytes()).hexdigest()
-    return Model(ModelCard(body.name, None, digest, family, len(states) - 1, states.shape[2]), tokenizer, None, body)
+    card = ModelCard(body.name, None, digest, family, len(states) - 1, states.shape[2])
+    return Model(card, tokenizer, None, body, causal=causal)
 
 
-def _probe(body: TorchModule, tokenizer: Tokenizer) -> Floats:
-    return body.probe(tokenizer(english_texts()[-1:], special=True).truncated(min(_PROBE_TOKENS, body.max_length)).ids)
+def _probe(body: TorchModule, tokenizer: Tokenizer) -> tuple[Floats, bool]:
+    """The module's states for one sentence, and whether it is causal."""
+    ids = tokenizer(english_texts()[-1:], special=True).truncated(min(_PROBE_TOKENS, body.max_length)).ids
+    return (states := body.probe(ids)), body.is_causal(ids, states)
 
 
 def check_vocabulary(name: str, tokenizer: Tokenizer, embedded: int | None) -> None:

@@ -8,8 +8,9 @@ from tokenizers import normalizers, pre_tokenizers, processors
 
 from layertap_engine.system.errors import InputError, first_line, log
 from layertap_engine.system.extras import require
+from layertap_engine.tokenize.chat import ChatTemplate
 from layertap_engine.tokenize.tokenizer import Tokenizer
-from .hub import SENTENCEPIECE_FILES, read_optional
+from .hub import CHAT_TEMPLATE, SENTENCEPIECE_FILES, read_optional
 
 _NORMALIZER_SETTINGS = {
     "do_lower_case": "lowercase",
@@ -31,8 +32,11 @@ _WITH_OWN_CODE = {"bartpho", "bertjapanese", "bertweet", "byt5", "flaubert", "ph
 _TOKEN_SETTINGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def load_tokenizer(folder: Path, name: str, family: str | None, model_config: dict[str, Any]) -> Tokenizer:
-    """For a `family` that runs without torch, so does its tokenizer, unless it has only a SentencePiece file."""
+def load_tokenizer(folder: Path, name: str, family: str | None, model_config: dict[str, Any]) -> tuple[Tokenizer, bool]:
+    """For a `family` that runs without torch, so does its tokenizer, unless it has only a SentencePiece file.
+
+    Also returns `ModelCard.respaced`.
+    """
     config = read_optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
         config |= read_optional(folder / "special_tokens_map.json")
@@ -40,25 +44,28 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
     if not present & {"tokenizer.json", "vocab.txt", "vocab.json", *SENTENCEPIECE_FILES}:
         raise InputError(f"{name} has no tokenizer.json or vocabulary. Save the tokenizer in the model's folder.")
     named = str(config.get("tokenizer_class") or model_config.get("tokenizer_class") or family)
-    kind = named.lower().removesuffix("fast").removesuffix("tokenizer")
+    kind = named.lower().removesuffix("fast").removesuffix("tokenizer").replace("-", "")
+    respaced = False
     try:
         if family and "tokenizer.json" in present and kind not in _WITH_OWN_CODE:
             inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            _modernise(inner, kind, config)
+            respaced = _modernise(inner, family, kind, config)
         elif family and "vocab.txt" in present and kind in ("bert", "distilbert", "electra"):
             inner = _word_pieces(folder, name, config)
         elif family and {"vocab.json", "merges.txt"} <= present and kind in ("gpt2", "roberta"):
             inner = _byte_pairs(folder)
         else:
             transformers = require("transformers", f"{name} has a tokenizer that layertap cannot build itself")
-            return copy_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            return copy_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)), False
         if kind in ("pretrained", "tokenizersbackend"):  # with no class of its own, its tokenizer.json decides this
             config.pop("add_prefix_space", None)
         _configure(inner, folder, config)
         roles = {role: _token(inner, config, role) for role in _ROLES}
         if "tokenizer.json" not in present:
             inner.post_processor = _wrapping(inner, kind, roles, config)
-        return Tokenizer(inner, roles)
+        file = folder / CHAT_TEMPLATE
+        template = file.read_text("utf-8") if file.is_file() else config.get("chat_template")
+        return Tokenizer(inner, roles, _chat_template(template, config)), respaced
     except InputError:
         raise
     except Exception as error:  # tokenizers raises nothing more specific
@@ -79,16 +86,40 @@ def copy_tokenizer(tokenizer: Any) -> Tokenizer:
             "Use a model whose tokenizer is one of the tokenizers library."
         )
     inner, given = tokenizers.Tokenizer.from_str(inner.to_str()), getattr(tokenizer, "special_tokens_map", {})
-    return Tokenizer(inner, {role: _token(inner, given, role) for role in _ROLES})
+    chat = _chat_template(getattr(tokenizer, "chat_template", None), given)
+    return Tokenizer(inner, {role: _token(inner, given, role) for role in _ROLES}, chat)
 
 
-def _modernise(inner: tokenizers.Tokenizer, kind: str, config: dict[str, Any]) -> None:
-    """transformers replaces how older files of two families treat spaces."""
+def _chat_template(given: Any, config: dict[str, Any]) -> ChatTemplate | None:
+    """Of several named templates, the default."""
+    named = {one["name"]: one["template"] for one in given} if isinstance(given, list) else given
+    tokens = {f"{role}_token": _content(entry) for role in _ROLES if (entry := config.get(f"{role}_token"))}
+    source = named.get("default") if isinstance(named, dict) else named
+    return ChatTemplate(source, tokens) if source and isinstance(source, str) else None
+
+
+def _modernise(inner: tokenizers.Tokenizer, family: str, kind: str, config: dict[str, Any]) -> bool:
+    """transformers replaces how the older files of some families treat spaces. Returns `ModelCard.respaced`."""
+    prefixed, splitter = config.get("add_prefix_space") is not False, inner.pre_tokenizer
     if kind == "t5":
         inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    elif kind in ("xlmroberta", "camembert"):
+        marker = pre_tokenizers.Metaspace(prepend_scheme="always" if prefixed else "never")
+        inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), marker])
+        inner.normalizer = _character_map(inner.normalizer)
+        return isinstance(splitter, pre_tokenizers.Metaspace)
     elif kind == "llama" and getattr(inner.model, "byte_fallback", False):
-        scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+        if family == "mistral":  # transformers passes over the class that such a model names, and reads the file
+            return not isinstance(splitter, pre_tokenizers.Metaspace)
+        scheme = "never" if not prefixed else "always" if config.get("legacy") else "first"
         inner.normalizer, inner.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    return False
+
+
+def _character_map(normalizer: Any) -> Any:
+    """SentencePiece's own table of characters, which is the only step that transformers keeps."""
+    steps = list(normalizer) if isinstance(normalizer, normalizers.Sequence) else [normalizer]
+    return next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
 
 
 def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]) -> None:

@@ -19,7 +19,8 @@ class LocalLauncher:
 
     def extractor(self, flags: ExtractFlags, planned: Manifest | None) -> Extractor:
         """A login node may plan for GPUs that it lacks."""
-        return Extractor.of(flags, remote=flags.plan and device_kind(flags.device) == "cuda" and not gpu_count())
+        remote = flags.plan and device_kind(flags.device) == "cuda" and not gpu_count()
+        return Extractor.of(flags, planned=planned, remote=remote)
 
     def describe(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int]) -> tuple[str, int]:
         check_finished_rows(extractor, store)

@@ -99,7 +99,7 @@ class RayLauncher:
             kind = planned.device if planned else "cuda" if usable else "cpu"
         if kind == "cuda" and not has_gpus:
             raise InputError("The store needs a GPU, and the Ray cluster has none. Add one, or use --device cpu.")
-        return Extractor.of(flags.but(device=kind), remote=True)
+        return Extractor.of(flags.but(device=kind), planned=planned, remote=True)
 
     def describe(self, extractor: Extractor, store: StoreFolder, parts: Sequence[int]) -> tuple[str, int]:
         count, threads = self._workers(store)

@@ -47,11 +47,13 @@ class Worker:
         planned, backend = manifest.model, manifest.backend
         revision = None if Path(assignment.model).is_absolute() else planned.revision
         model = load_model(assignment.model, revision, as_module=backend == "transformers")
-        if model.card.hash != planned.hash:
+        placement = Placement(backend, assignment.device, assignment.threads, mix=manifest.mix)
+        if not (
+            model.card.matches(planned)
+            and (extractor := Extractor(model, manifest.options, placement)).card.matches(planned)
+        ):
             raise InputError(f"A worker finds other weights in {assignment.model}. Give every machine the same model.")
-        self._extractor = Extractor(
-            model, manifest.options, Placement(backend, assignment.device, assignment.threads, mix=manifest.mix)
-        )
+        self._extractor = extractor
         check_arithmetic(self._extractor, self._store)
 
     def run(self, parts: Sequence[int], advance: Advance, waits: Waits) -> list[int]:

@@ -1,5 +1,6 @@
 """Entropies by counting, and intervals by resampling records."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,9 @@ from layertap.analysis.results import Interval
 from layertap_kernels.arrays import Doubles, Ints
 
 RESAMPLES = 1000
+SHARE, BITS, ANY = (0.0, 1.0), (0.0, math.inf), (-math.inf, math.inf)
+"""The values that a figure can take."""
+_Z = 1.96
 
 
 def entropy(values: Ints) -> float:
@@ -16,15 +20,26 @@ def entropy(values: Ints) -> float:
     return float(abs(shares @ np.log2(shares)))
 
 
+def self_information(values: Ints) -> Doubles:
+    """Of each value, in bits, by counting. Their mean is the entropy."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray(np.log2(len(values) / counts)[places])
+
+
 def conditional_entropy(values: Ints, given: Ints) -> float:
     return max(0.0, entropy(given * (int(values.max()) + 1) + values) - entropy(given))
 
 
-def interval(values: ArrayLike, records: Ints, seed: int, weights: ArrayLike | None = None) -> Interval:
+def interval(
+    values: ArrayLike, records: Ints, seed: int, limits: Interval = ANY, weights: ArrayLike | None = None
+) -> Interval:
     """For Σvalues / Σweights, by default the mean. Examples of one record are not independent, so they go together."""
-    totals = _resampled([values, weights], records, seed)
-    low, high = np.quantile(totals[:, 0] / np.maximum(totals[:, 1], 1), [0.025, 0.975])
-    return float(low), float(high)
+    totals, examples = (
+        _resampled([values, weights], records, seed),
+        len(records) if weights is None else np.sum(weights),
+    )
+    figure = np.sum(values) / max(examples, 1)
+    return _bounds(figure, totals[:, 0] / np.maximum(totals[:, 1], 1), len(np.unique(records)), examples, limits)
 
 
 def r2_interval(true: Doubles, predicted: Doubles, records: Ints, seed: int) -> tuple[float, Interval]:
@@ -33,8 +48,22 @@ def r2_interval(true: Doubles, predicted: Doubles, records: Ints, seed: int) -> 
     errors, sums, squares, counts = np.vstack([np.sum(terms, axis=1), _resampled(terms, records, seed)]).T
     varied = (spreads := squares - sums**2 / counts) > 1e-12 * (squares + np.square(true).mean())
     r2 = np.where(varied, 1 - errors / np.where(varied, spreads, 1), 0)
-    low, high = np.quantile(r2[1:], [0.025, 0.975])
-    return float(r2[0]), (float(low), float(high))
+    return float(r2[0]), _bounds(r2[0], r2[1:], len(np.unique(records)), len(records), (-math.inf, 1))
+
+
+def _bounds(figure: float, resampled: Doubles, records: int, examples: int, limits: Interval) -> Interval:
+    """The middle 95% of the resamples, widened where a small test makes them too much alike.
+
+    With few records, they are stretched as Student's t stretches the normal interval. And a test cannot show the kinds
+    of example that it lacks, so each side reaches at least as far as Wilson's interval does when nothing is wrong.
+    """
+    from scipy.special import stdtrit
+
+    low, high = np.quantile(resampled, [0.025, 0.975])
+    stretch = stdtrit(records - 1, 0.975) / _Z * math.sqrt(records / (records - 1)) if records > 1 else 1
+    least = _Z**2 / (_Z**2 + (records if math.isclose(low, high, abs_tol=1e-6) else examples))
+    below, above = max(stretch * (figure - low), least), max(stretch * (high - figure), least)
+    return float(max(figure - below, limits[0])), float(min(figure + above, limits[1]))
 
 
 def _resampled(terms: Sequence[ArrayLike | None], records: Ints, seed: int) -> Doubles:

@@ -10,7 +10,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from layertap.features.gather import WINDOW_BYTES, blocks
-from layertap_kernels.arrays import Bools, Doubles, Ints
+from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from .architecture import Architecture, architectures
 from .batches import repeated, reshuffled
 from .descent import Trained, descend
@@ -47,6 +47,23 @@ class Predictions:
     bits: Doubles
     predicted: Ints
     correct: Bools
+    logs: Floats | None = None
+    """If they were asked for: (examples, classes), the logarithm of each probability."""
+
+    @classmethod
+    def averaged(cls, members: Sequence["Predictions"], labels: Ints) -> "Predictions":
+        """Of the classifier whose logits are the mean of theirs. The mean of linear probes is a linear probe."""
+        from scipy.special import log_softmax
+
+        logs = log_softmax(np.mean([cast(Floats, one.logs) for one in members], axis=0, dtype=np.float64), axis=1)
+        predicted = logs.argmax(axis=1)
+        return cls(-logs[np.arange(len(labels)), labels] / math.log(2), predicted, predicted == labels)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
+        return cls(
+            *(np.concatenate([getattr(one, name) for one in parts]) for name in ("bits", "predicted", "correct"))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,19 +76,22 @@ class Classifier:
     classes: int
     examples: int
 
-    def score(self, test: Labelled) -> Predictions:
+    def score(self, test: Labelled, *, with_logs: bool = False) -> Predictions:
         unseen = 1 / (self.examples + self.classes)
         seen_bits = -math.log2(1 - unseen * (self.classes - len(self.seen)))
         places = np.minimum(np.searchsorted(self.seen, test.labels), len(self.seen) - 1)
         nats, predicted = np.empty(len(places)), np.empty(len(places), np.int64)
+        logs = np.full((len(places), self.classes), math.log(unseen), np.float32) if with_logs else None
         for block in blocks(len(places), max(test.inputs.width, len(self.seen))):
             logits = self.predict(test.inputs.read(block))
             best, each = logits.argmax(axis=1), np.arange(len(logits))
             logits -= logits[each, best][:, None]
-            nats[block] = np.log(np.exp(np.maximum(logits, -60)).sum(axis=1)) - logits[each, places[block]]
-            predicted[block] = self.seen[best]
+            totals = np.log(np.exp(np.maximum(logits, -60)).sum(axis=1))
+            nats[block], predicted[block] = totals - logits[each, places[block]], self.seen[best]
+            if logs is not None:
+                logs[block, self.seen] = logits - totals[:, None] - seen_bits * math.log(2)
         bits = np.where(self.seen[places] == test.labels, nats / math.log(2) + seen_bits, -math.log2(unseen))
-        return Predictions(bits, predicted, predicted == test.labels)
+        return Predictions(bits, predicted, predicted == test.labels, logs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +122,8 @@ class ProbeTrainer:
     """Called with the trials done, and with 0 between steps. It raises to stop the work."""
     run: Callable[[Sequence[Callable[[], Any]]], list[Any]]
     """Runs some trials at once."""
+    with_logs: bool = False
+    """Whether its predictions are to be averaged with others."""
 
     def search(self, train: Labelled, dev: Labelled, test: Labelled, journal: Journal | None = None) -> Trial:
         """The best by dev loss.
@@ -118,7 +140,8 @@ class ProbeTrainer:
 
         def trial(shape: Architecture | None) -> Trial:
             trained = self._train(train, dev, shape, hopeless)
-            return Trial(trained.model.score(test), trained.curve, trained.steps, trained.converged, shape)
+            scores = trained.model.score(test, with_logs=self.with_logs)
+            return Trial(scores, trained.curve, trained.steps, trained.converged, shape)
 
         def recalled(number: int) -> Trial:
             found = journal.recall(number, partial(trial, shapes[number])) if journal else trial(shapes[number])

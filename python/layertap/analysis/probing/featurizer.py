@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import xxhash
 
 from layertap.analysis.flags import SpaceFlags
+from layertap.analysis.folds import Round
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces
-from layertap.analysis.splits import Split
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.stores.store import settle_transform, view_of
 from layertap.views.choices import Join, unless_none
@@ -36,7 +36,7 @@ class Featurizer:
             settle_transform(view, layers_of(of_site), self.flags.transform, self.flags.fit_on)
         return spaces
 
-    def vectors(self, splits: Sequence[Split], site: Site, layers: Sequence[int]) -> list[Vectors]:
+    def vectors(self, site: Site, layers: Sequence[int], splits: Round) -> list[Vectors]:
         """For train, dev and test."""
         views, rows = [split.view.at(site) for split in splits], [split.examples.rows for split in splits]
         train, scaling = views[0].whole, {}
@@ -44,7 +44,7 @@ class Featurizer:
         if key not in self._recipes:
             if unless_none(self.flags.transform):
                 source = train.only(rows[0]) if self.flags.fit_on is None else view_of(self.flags.fit_on).at(site)
-                scaling = dict(TransformSpec.parse(self.flags.transform).fit(source, layers))
+                scaling = dict(TransformSpec.parse(self.flags.transform).fit(source, layers, train))
             recipe = recipe_for(train, layers, scaling, self.flags.combine or "concat", self.join)
             self._recipes[key] = standardised([Gatherer(train, layers, recipe)], rows[:1])[0].readers[0].recipe
         return [

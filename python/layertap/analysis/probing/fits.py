@@ -1,11 +1,15 @@
 """Train and test some probes, one on each core."""
 
+import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from layertap.analysis.flags import WorkFlags
+from layertap.analysis.folds import Round
 from layertap.analysis.results import CodeLength
 from layertap.analysis.training import torch_device
 from layertap.analysis.workers import workers
@@ -20,16 +24,18 @@ from .task import Labels, ProbeTask, Task
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """A search for one classifier."""
+    """A probe that is to be trained in each round of a task's design."""
 
     title: str
-    inputs: Callable[[], Sequence[ProbeInputs]]
-    labels: Sequence[Labels]
+    inputs: Callable[[Round], Sequence[ProbeInputs]]
+    labels: Labels
     mdl: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
+    """The settings and the code length are those of the first round."""
+
     scores: Predictions
     dev_loss: float
     settings: dict[str, float]
@@ -55,29 +61,56 @@ def train_fits(
 ) -> list[dict[Hashable, Any]]:
     """Linear probes, or for each the best of some `trials` of MLPs. Each gives an `Outcome`, or is `Regressed`."""
 
-    def job(fit: Fit, task: Task, seed: int) -> Outcome | Regressed:
-        tick, splits = pool.ticker(fit.title), list(zip(fit.inputs(), fit.labels, strict=True))
+    def in_round(fit: Fit, task: Task, seed: int, splits: Round, *, is_averaged: bool) -> Outcome | Regressed:
+        tick, inputs, labels = pool.ticker(fit.title), fit.inputs(splits), [fit.labels[one.places] for one in splits]
         if not isinstance(task, ProbeTask):
-            regressed = regress([inputs for inputs, _ in splits], fit.labels, tick)
+            regressed = regress(inputs, labels, tick)
             tick(1)
             return regressed
-        trainer = ProbeTrainer(len(task.classes), trials, seed, device, tick, pool.run)
-        train, dev, test = (Labelled(*split) for split in splits)
-        journals.append(journal := Journal(splits, (len(task.classes), seed, device)) if trials else None)
-        best, records = trainer.search(train, dev, test, journal), task.splits[0].examples.records
-        if trials:  # a search takes long
-            log.info("%s: H(T|R) %.4f, accuracy %.4f", fit.title, best.scores.bits.mean(), best.scores.correct.mean())
-        if not best.converged:
-            log.warning("The probe for %s was still gaining when it stopped. A better one exists.", fit.title)
-        mdl = code_length(trainer, train, dev, records, best.architecture) if fit.mdl else None
+        trainer = ProbeTrainer(len(task.classes), trials, seed, device, tick, pool.run, is_averaged)
+        train, dev, test = map(Labelled, inputs, labels)
+        settings = len(task.classes), seed, device, is_averaged
+        journals.append(journal := Journal(zip(inputs, labels, strict=True), settings) if trials else None)
+        best, mdl = trainer.search(train, dev, test, journal), None
+        if fit.mdl and splits is task.design.first:
+            mdl = code_length(trainer, train, dev, splits[0].examples.records, best.architecture)
         return Outcome(best.scores, best.curve[-1], best.settings, mdl, best.converged)
+
+    def in_fold(fit: Fit, task: Task, seed: int, rounds: Sequence[Round]) -> Outcome | Regressed:
+        members = [in_round(fit, task, seed, splits, is_averaged=len(rounds) > 1) for splits in rounds]
+        return _combined(members, fit.labels[rounds[0][2].places]) if members[1:] else members[0]
+
+    def job(fit: Fit, task: Task, seed: int) -> Outcome | Regressed:
+        outcome = _combined(pool.run([partial(in_fold, fit, task, seed, rounds) for rounds in task.design.folds]))
+        if isinstance(outcome, Outcome) and trials:  # a search takes long
+            scores = outcome.scores
+            log.info("%s: H(T|R) %.4f, accuracy %.4f", fit.title, scores.bits.mean(), scores.correct.mean())
+        if isinstance(outcome, Outcome) and not outcome.converged:
+            log.warning("The probe for %s was still gaining when it stopped. A better one exists.", fit.title)
+        return outcome
 
     fits, journals = [(fit, run.task, run.seed) for run in runs for fit in run.fits.values()], list[Journal | None]()
     probes = f"{len(fits) * trials} MLPs" if trials else f"{len(fits)} linear probe{'s' * (len(fits) > 1)}"
-    heading = f"Training {probes} on {max(run.task.sizes.train for run in runs):,} examples ({device})"
-    total = sum((trials or 1) + fit.mdl for fit, _, _ in fits)
-    with workers(heading, total, flags, torch=bool(trials) or device != "cpu") as pool:
+    designs = [run.task.design for run in runs]
+    heading = f"Training {probes} on {max(design.sizes.train for design in designs):,} examples"
+    if (folds := max(len(design.folds) for design in designs)) > 1:
+        heading += f" in each of {folds} folds"
+    total = sum((trials or 1) * sum(map(len, task.design.folds)) + fit.mdl for fit, task, _ in fits)
+    with workers(f"{heading} ({device})", total, flags, torch=bool(trials) or device != "cpu") as pool:
         outcomes = iter(pool.run([partial(job, *own) for own in fits]))
     for journal in filter(None, journals):
         journal.discard()
     return [{key: next(outcomes) for key in run.fits} for run in runs]
+
+
+def _combined(parts: Sequence[Any], labels: Labels | None = None) -> Outcome | Regressed:
+    """The outcomes of several folds, end to end. Or the mean of one fold's rounds, given the `labels` of its test."""
+    dev_loss = statistics.fmean(one.dev_loss for one in parts)
+    if isinstance(parts[0], Regressed):
+        values = [one.predicted for one in parts]
+        predicted = np.concatenate(values) if labels is None else np.mean(values, axis=0)
+        return Regressed(predicted, dev_loss, statistics.median_low(one.alpha for one in parts))
+    first: Outcome = parts[0]
+    each = [one.scores for one in parts]
+    scores = Predictions.joined(each) if labels is None else Predictions.averaged(each, labels)
+    return replace(first, scores=scores, dev_loss=dev_loss, converged=all(one.converged for one in parts))

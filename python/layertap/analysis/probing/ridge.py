@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from layertap.features.gather import blocks
+from layertap.features.gather import BLOCK_VALUES, blocks
 from layertap_kernels.arrays import Doubles
 from layertap_kernels.covariance import Covariance
 from layertap_kernels.ragged import owners
@@ -43,12 +43,16 @@ Predict = Callable[[ProbeInputs, slice], Doubles]
 def _of_vectors(train: Vectors, values: Doubles, tick: Callable[[float], None]) -> tuple[Doubles, Predict]:
     """One pass gives the covariances, and one eigendecomposition then solves for every penalty."""
     own, cross, centred = Covariance(), np.zeros(train.width), values - values.mean()
-    for block in blocks(len(train), train.width):
-        own.add(features := train.read(block))
-        cross += centred[block] @ features / len(train)
-        tick(0)
-    mean, (variances, axes) = own.mean(), np.linalg.eigh(own.matrix())
-    weights = axes @ ((axes.T @ cross)[:, None] / (np.maximum(variances, 0)[:, None] + _PENALTIES))
+    if len(train) < train.width and len(train) * train.width <= BLOCK_VALUES:  # the examples span a smaller space
+        mean = (few := train.read(slice(None)).astype(np.float64)).mean(axis=0)
+        variances, axes = np.linalg.eigh((few := few - mean) @ few.T / len(train))
+        weights = few.T @ _solved(variances, axes, centred / len(train))
+    else:
+        for block in blocks(len(train), train.width):
+            own.add(features := train.read(block))
+            cross += centred[block] @ features / len(train)
+            tick(0)
+        mean, weights = own.mean(), _solved(*np.linalg.eigh(own.matrix()), cross)
 
     def predict(inputs: ProbeInputs, chosen: slice) -> Doubles:
         read = cast(Vectors, inputs).read
@@ -56,6 +60,11 @@ def _of_vectors(train: Vectors, values: Doubles, tick: Callable[[float], None]) 
         return np.asarray(np.concatenate(by_block) + values.mean())
 
     return _PENALTIES * len(train), predict
+
+
+def _solved(variances: Doubles, axes: Doubles, right: Doubles) -> Doubles:
+    """(matrix + penalty)⁻¹ right, with a column for each penalty, from the matrix's eigendecomposition."""
+    return np.asarray(axes @ ((axes.T @ right)[:, None] / (np.maximum(variances, 0)[:, None] + _PENALTIES)))
 
 
 def _of_words(train: Words, values: Doubles) -> tuple[Doubles, Predict]:

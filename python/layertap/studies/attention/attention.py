@@ -15,18 +15,23 @@ from layertap.analysis.workers import workers
 from layertap.output.files import check_output
 from layertap_engine.config.ablations import Ablate, parse_ablations
 from layertap_engine.config.choices import (
+    ControlTokens,
     InputFormat,
     Inputs,
     Names,
     OnError,
     PathLike,
+    Spacing,
     as_list,
     listed,
 )
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import Layers
-from layertap_engine.corpus.block import blocks_of, text_columns
+from layertap_engine.corpus.block import block_of, groups_of, text_columns
+from layertap_engine.corpus.record import Record
+from layertap_engine.corpus.spacing import as_written, multiwords_of
+from layertap_engine.corpus.words import KeepingWhole
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.system.errors import InputError, log
@@ -52,10 +57,14 @@ def attention(
     layers: Layers = AttentionFlags.layers,
     ablate: Ablate = AttentionFlags.ablate,
     max_length: int | None = AttentionFlags.max_length,
+    start_token: str | None = AttentionFlags.start_token,
+    control_tokens: ControlTokens = AttentionFlags.control_tokens,
+    spacing: Spacing = AttentionFlags.spacing,
     records: str | int | Iterable[int] | None = AttentionFlags.records,
     maps: PathLike | None = AttentionFlags.maps,
     text_column: str | None = AttentionFlags.text_column,
     pair_column: str | None = AttentionFlags.pair_column,
+    group_by: Names | None = AttentionFlags.group_by,
     columns: Names | None = AttentionFlags.columns,
     sheet: str | None = AttentionFlags.sheet,
     input_format: InputFormat = AttentionFlags.input_format,
@@ -80,12 +89,12 @@ def attention(
         raise InputError("Layer 0 is the embeddings, which have no heads. Choose --layers from 1 up.")
     with ExitStack() as stack:
         read = stack.enter_context(open_records(inputs, flags))
-        count, tokens, truncated, paired = _count_tokens(blocks_of(read(), "punctuation"), extractors, kept)
+        count, tokens, truncated, paired = _count_tokens(_blocks(read(), extractors[0]), extractors, kept)
         profiler = BatchProfiler(extractors, chosen)
         file = stack.enter_context(maps_file(path, chosen)) if path else None
         pool = stack.enter_context(workers(f"Measuring attention on {tokens:,} tokens", tokens, flags))
         totals, tick = profiler.empty(), pool.ticker("attention")
-        for block in blocks_of(read(), "punctuation"):
+        for block in _blocks(read(), extractors[0]):
             fed, numbers = tokens_of(block, extractors)[0], np.asarray(block["record"])
             jobs = [partial(profiler.profile, fed, batch, numbers, kept, file, tick) for batch in profiler.batches(fed)]
             totals = sum(pool.run(jobs), totals)
@@ -128,6 +137,12 @@ def _extractors(flags: AttentionFlags) -> list[Extractor]:
     return [Extractor.of(running, one) for one in models]
 
 
+def _blocks(records: Iterator[Record], extractor: Extractor) -> Iterator[pa.RecordBatch]:
+    for group in groups_of(records):
+        block = block_of(group, KeepingWhole(extractor.tokenizer.typed))
+        yield as_written(block, multiwords_of(group, block)) if extractor.options.spacing == "written" else block
+
+
 def _count_tokens(
     blocks: Iterator[pa.RecordBatch], extractors: Sequence[Extractor], kept: frozenset[int]
 ) -> tuple[int, int, int, bool]:
@@ -135,7 +150,7 @@ def _count_tokens(
     truncated, and whether they are pairs."""
     records, tokens, truncated, paired, missing = 0, 0, 0, False, set(kept)
     for block in blocks:
-        tokens_for_planning(block, extractors[0].model.tokenizer, extractors[0].options)
+        tokens_for_planning(block, extractors[0].tokenizer, extractors[0].options)
         fed, long = tokens_of(block, extractors)
         missing.difference_update(np.asarray(block["record"])[fed.lengths > 0].tolist())
         records, tokens = records + int(np.count_nonzero(fed.lengths)), tokens + len(fed.ids)

@@ -39,9 +39,9 @@ class Totals:
 def tokens_of(block: pa.RecordBatch, extractors: Sequence[Extractor]) -> tuple[Tokens, int]:
     """What the models are given, which must be the same for both, and how many records are truncated."""
     first = extractors[0]
-    tokens, long = fit_tokens(block, first.model.tokenizer, first.options)
+    tokens, long = fit_tokens(block, first.tokenizer, first.options)
     for other in extractors[1:]:
-        theirs = fit_tokens(block, other.model.tokenizer, other.options)[0]
+        theirs = fit_tokens(block, other.tokenizer, other.options)[0]
         unequal = np.flatnonzero(theirs.lengths != tokens.lengths)
         if not len(unequal):
             unequal = owners(tokens.lengths)[theirs.ids != tokens.ids]
@@ -51,7 +51,7 @@ def tokens_of(block: pa.RecordBatch, extractors: Sequence[Extractor]) -> tuple[T
                 f"{first.model.card.name}, so their maps cannot be compared. Run each --model by itself."
             )
     if "order" in first.options.ablate:
-        tokens, _ = rearranged(block, tokens, Alignment.of(block, tokens), first.model.tokenizer, first.options)
+        tokens, _ = rearranged(block, tokens, Alignment.of(block, tokens), first.tokenizer, first.options)
     return tokens, long
 
 
@@ -60,7 +60,7 @@ class BatchProfiler:
 
     def __init__(self, extractors: Sequence[Extractor], layers: Sequence[int]) -> None:
         self._layers, self._networks = layers, [one.running.network for one in extractors]
-        self._tokenizer, taps = extractors[0].model.tokenizer, taps_of(layers, ("query", "key"))
+        self._tokenizer, taps = extractors[0].tokenizer, taps_of(layers, ("query", "key"))
         self._backends = [OnnxBackend(one.running, taps, maximum=False) for one in extractors]
 
     def empty(self) -> Totals:

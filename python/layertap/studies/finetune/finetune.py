@@ -12,6 +12,7 @@ from layertap.analysis.training import torch_device
 from layertap.output.progress import progress
 from layertap_engine.config.ablations import Ablate, parse_ablations
 from layertap_engine.config.choices import (
+    TEMPLATE,
     Device,
     InputFormat,
     Inputs,
@@ -61,6 +62,7 @@ def finetune(
     threads: int | None = FinetuneFlags.threads,
     text_column: str | None = FinetuneFlags.text_column,
     pair_column: str | None = FinetuneFlags.pair_column,
+    group_by: Names | None = FinetuneFlags.group_by,
     columns: Names | None = FinetuneFlags.columns,
     sheet: str | None = FinetuneFlags.sheet,
     input_format: InputFormat = FinetuneFlags.input_format,
@@ -93,7 +95,9 @@ def finetune(
     saver, device = Saver(flags.but(output=None)), torch_device(device)
     folder, loaded = CheckpointFolder(output, overwrite=overwrite), load_model(model, revision)
     _check_model(loaded, flags, ablated=bool(ablate))
-    card, options = loaded.card, settle_options(loaded, ExtractFlags(ablate=ablate, max_length=max_length))
+    # The checkpoint is for transformers, so it learns from the tokens that its tokenizer gives there.
+    running = ExtractFlags(ablate=ablate, max_length=max_length, start_token=TEMPLATE)
+    card, options = loaded.card, settle_options(loaded, running)
     source = locate(card.name, card.revision)[0]
     with quietly(transformers.logging):
         job = read_task(flags, loaded.tokenizer, options, source)

@@ -102,7 +102,9 @@ class Classification(_Labelled):
         truth, cut = np.array([self._numbers.get(tags[0], IGNORED) for tags in labels]), 0
         windows: list[Window] = []
         for block in blocks_of(records, self._options.word_rule):
-            tokens, long = fit_tokens(block, self._tokenizer, msgspec.structs.replace(self._options, long="truncate"))
+            tokens, long = fit_tokens(
+                block, self._tokenizer, msgspec.structs.replace(self._options, long="truncate", causal=False)
+            )
             cut += long
             for start, stop in pairwise(tokens.offsets):
                 windows.append(Window(tokens.ids[start:stop], tokens.types[start:stop], truth[len(windows)]))
@@ -131,7 +133,8 @@ class Tagging(_Labelled):
         places: list[tuple[int, int] | None] = []  # each word's window and position, if it has a token
         for block in blocks_of(records, self._options.word_rule):
             tokens, _ = fit_tokens(block, self._tokenizer, self._options)
-            words, cut, first = Alignment.of(block, tokens), Windows.cut(tokens, self._options.max_length), len(windows)
+            words, first = Alignment.of(block, tokens), len(windows)
+            cut = Windows.cut(tokens, self._options.max_length, earliest=self._options.causal)
             sources, _, offsets = inputs_of(tokens, cut, np.arange(len(cut.lengths)))
             for chosen in np.split(sources, offsets[1:-1]):
                 windows.append(Window(tokens.ids[chosen], tokens.types[chosen], np.full(len(chosen), IGNORED)))

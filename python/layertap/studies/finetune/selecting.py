@@ -80,9 +80,8 @@ class Selecting:
     metric = "rouge1"
 
     def __init__(self, splits: Sequence[list[Document]], tokenizer: Tokenizer, max_length: int) -> None:
-        self.classes, self._rouge = ["left", "selected"], Rouge()
+        self.classes, self._rouge = ["left", "selected"], Rouge([one.references[0] for one in splits[0]])
         self._tokenizer, self._max_length = tokenizer, max_length
-        self._rouge.warn_of_other_scripts([one.references[0] for one in splits[0]])
         labels = [one.labels or self._oracle(one) for one in splits[0]]
         if not any(map(any, labels)):
             raise InputError("No training sentence is selected, or shares a word with its summary. Check --target.")

@@ -47,11 +47,11 @@ class Summarising:
     def __init__(
         self, splits: Sequence[list[Article]], tokenizer: Tokenizer, max_length: int, decode: Callable[[Ints], str]
     ) -> None:
-        self.classes, self._rouge = list[str](), Rouge()
+        summaries = [one.references[0] for one in splits[0]]
+        self.classes, self._rouge = list[str](), Rouge(summaries)
         self._tokenizer, self._max_length, self._decode = tokenizer, max_length, decode
-        if not (bare := tokenizer([""], special=True)).trail or len(bare.ids) >= max_length:
+        if not (bare := tokenizer([""], special=True)).trails[0] or len(bare.ids) >= max_length:
             raise InputError("Summarising needs a model that ends its texts with a special token, such as T5 or BERT.")
-        self._rouge.warn_of_other_scripts(summaries := [one.references[0] for one in splits[0]])
         self._words = round(float(np.median([len(summary.split()) for summary in summaries])))
         self.splits = [self._encode(split, scored=bool(at)) for at, split in enumerate(splits)]
 
@@ -63,7 +63,7 @@ class Summarising:
             read, written = (self._tokenizer([one], special=True) for one in (text, summary))
             cut += len(read.ids) > self._max_length, len(written.ids) > room
             read = read.truncated(self._max_length)
-            windows.append(Window(read.ids, read.types, written.truncated(room).ids[written.lead :]))
+            windows.append(Window(read.ids, read.types, written.truncated(room).ids[written.leads[0] :]))
         warn_of_truncation(cut[0], "documents", self._max_length)
         warn_of_truncation(0 if scored else cut[1], "training summaries", room)
         references, leads = (

@@ -45,7 +45,7 @@ def read_task(flags: FinetuneFlags, tokenizer: Tokenizer, options: Options, sour
             raise InputError(f"--task {asked} needs labels. Name their column with --target.")
         records = _splits(flags, partial(_records, flags), lambda record: repr((record.content, record.pair)))
         return labelled_task(records, flags.target, tokenizer, options, asked)
-    if unfit := flags.changed(["pair_column", *(["text_column", "target"] if asked == "answer" else [])]):
+    if unfit := flags.changed(["pair_column", "group_by", *(["text_column", "target"] if asked == "answer" else [])]):
         raise InputError(f"--{unfit[0]} does not apply to --task {asked}. {QUESTIONS.shape * (flags.task == 'auto')}")
     match asked:
         case "choose":

@@ -3,12 +3,12 @@
 from collections.abc import Hashable
 from functools import partial
 
-from layertap.analysis.probing.bits import interval
+from layertap.analysis.folds import make_design
+from layertap.analysis.probing.bits import SHARE, interval
 from layertap.analysis.probing.featurizer import Featurizer
 from layertap.analysis.probing.fits import Fit, Run, probe_device, train_fits
 from layertap.analysis.probing.task import ProbeTask
-from layertap.analysis.splits import make_splits
-from layertap.features.examples import find_examples
+from layertap.features.examples import OWN, find_examples
 from layertap.stores.store import view_of
 from layertap_engine.system.errors import InputError
 from .flags import AbsoluteFlags
@@ -24,29 +24,28 @@ def probe_positions(flags: AbsoluteFlags) -> PositionProbe:
         )
     view.require_vectors()
     featurizer, device = Featurizer(flags.but(sites=flags.sites or "all")), probe_device(flags.device, linear=True)
-    spaces, examples = featurizer.spaces([view]), find_examples(view, "word", "position", None, ())
-    task = ProbeTask(make_splits({"train": view}, {"train": examples}, flags.seed), "position")
+    spaces, examples = featurizer.spaces([view]), find_examples(view, "word", f"{OWN}position", None, ())
+    task = ProbeTask(design := make_design({"train": view}, {"train": examples}, flags.seed, flags.folds), "position")
     fits: dict[Hashable, Fit] = {
-        space: Fit(
-            f"layer {space.name}", partial(featurizer.vectors, task.splits, space.site, space.layers), task.labels
-        )
+        space: Fit(f"layer {space.name}", partial(featurizer.vectors, space.site, space.layers), task.labels)
         for space in spaces
     }
     layers = []
     for space, outcome in zip(
         spaces, train_fits([Run(fits, task, flags.seed)], flags, device)[0].values(), strict=True
     ):
-        correct, mi = outcome.scores.correct, task.h_t - float(outcome.scores.bits.mean())
-        spread = interval(correct, task.splits[2].examples.records, flags.seed)
+        correct, mi = outcome.scores.correct, task.h_t_test - float(outcome.scores.bits.mean())
+        spread = interval(correct, design.tested_records, flags.seed, SHARE)
         layers.append(LayerPosition(space.layer, float(correct.mean()), spread, mi, space.site))
     return PositionProbe(
         store=view.name,
         model=view.model.name,
         ablate=view.options.ablate,
         seed=flags.seed,
-        examples=task.sizes,
+        examples=design.sizes,
         positions=len(task.classes),
         chance=1 / len(task.classes),
         majority=task.majority,
         layers=tuple(layers),
+        folds=len(design.folds),
     )

@@ -21,6 +21,7 @@ class _SharedFlags(StudyFlags):
 
 class AbsoluteFlags(SpaceFlags, _SharedFlags):
     sites: Sites | None = like(SpaceFlags, f"all, or some of {SITE_NAMES}. By default all that a STORE has.")
+    folds: int | None = flag(None, "For a STORE: cross-validate in so many folds, as probe does.")
 
 
 class EmbeddingFlags(_SharedFlags):

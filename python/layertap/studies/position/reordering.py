@@ -89,7 +89,7 @@ class ReorderingTask:
         """The vectors are z-scored on the training split."""
         view, lengths = space.view, np.array([len(move.words) for split in self._splits for move in split])
         starts, firsts = offsets_of(lengths), offsets_of(list(map(len, self._splits)))
-        scaling = TransformSpec("zscore").fit(view.only(np.arange(starts[firsts[1]])), space.layers)
+        scaling = TransformSpec("zscore").fit(view.only(np.arange(starts[firsts[1]])), space.layers, view)
         gather = Gatherer(view, space.layers, recipe_for(view, space.layers, scaling, space.combine), scattered=True)
 
         def read(first: int, batch: Ints) -> Floats:

@@ -31,6 +31,7 @@ class PositionProbe(Saved):
     majority: float
     """The accuracy of always giving the commonest training position."""
     layers: tuple[LayerPosition, ...]
+    folds: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,18 @@
 """Read `--control`: what else might have predicted the labels."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from layertap.analysis.folds import Round
+from layertap.analysis.probing.featurizer import Featurizer
 from layertap.analysis.probing.inputs import StaticVectors, Vectors, standardised
 from layertap.analysis.probing.task import Task
 from layertap.analysis.spaces import Space
+from layertap.analysis.splits import SPLITS
 from layertap.stores.store import view_of
 from layertap.views.choices import Join
 from layertap.views.compatibility import check_alike, row_difference
@@ -44,6 +47,9 @@ class OtherStores:
                 )
         return site, chosen
 
+    def vectors(self, featurizer: Featurizer, site: Site, layers: Sequence[int], splits: Round) -> list[Vectors]:
+        return featurizer.vectors(site, layers, [replace(split, view=self.views[split.origin]) for split in splits])
+
 
 def parse_controls(control: str | Iterable[str]) -> list[str]:
     names = list(dict.fromkeys(as_list(control)))
@@ -75,7 +81,7 @@ def open_other_stores(name: str, views: Mapping[str, View]) -> OtherStores:
     return OtherStores(others, alone if layer is None else first.resolve(layer))
 
 
-def static_inputs(name: str, task: Task, join: Join) -> list[Vectors]:
+def static_inputs(name: str, task: Task, join: Join) -> Callable[[Round], list[Vectors]]:
     """From `vectors:FILE`. A span or a sentence gets the mean of its words that have a vector."""
     vocabulary, members, offsets = task.bags
     vectors, found = static_vectors(file := name.removeprefix("vectors:"), vocabulary)
@@ -85,7 +91,8 @@ def static_inputs(name: str, task: Task, join: Join) -> list[Vectors]:
         np.add.at(table, texts[start : start + step], vectors[members[start : start + step]])
     hits = np.bincount(texts, found[members], len(table))
     table /= np.maximum(hits, 1)[:, None]
-    used = np.concatenate(task.text_numbers)
+    used = task.text_numbers
     log.info("%s covers %.1f%% of the words.", file, 100 * hits[used].sum() / np.diff(offsets)[used].sum())
     recipe = Recipe(np.zeros_like(table[:1]), np.ones_like(table[:1]), join=join)
-    return standardised([StaticVectors(table, recipe)] * len(task.splits), task.text_numbers)
+    readers = [StaticVectors(table, recipe)] * len(SPLITS)
+    return lambda splits: standardised(readers, [used[split.places] for split in splits])

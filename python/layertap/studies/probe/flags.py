@@ -19,10 +19,13 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     dev: Any = flag(None, "Decides when to stop, and which trial wins. Else a tenth of --train.", "STORE", several=True)
     test: Any = flag(None, "Gives the figures. Else a tenth of --train.", "STORE", several=True)
     split_by: str | None = flag(None, "Divide one store by a column that holds train, dev and test.", "COLUMN")
+    folds: int | None = flag(
+        None, "Test on each of so many parts in turn. By default 5 if a tenth would be a small test, and otherwise 1."
+    )
     target: str | Iterable[str] | None = flag(
         None, "upos, deprel, or any column of the rows, records or pairs.", "COLUMN", several=True
     )
-    task: TaskName = flag("auto", "auto regresses on numbers that are not all whole, and otherwise classifies.")
+    task: TaskName = flag("auto", "auto regresses on measurements, and otherwise classifies.")
     exclude: Exclude = flag((), "Leave out this label's examples.", "LABEL")
     kind: Kind | None = flag(None, "What an example is. By default a row, or for deprel a word and its head.")
     pairs: Any = flag((), "A table of record, first, second and labels, for each store.", "FILE")

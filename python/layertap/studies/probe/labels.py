@@ -1,23 +1,22 @@
 """Probe for one target under one seed: its examples, and which probes to train."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from layertap.analysis.folds import Round, make_design
 from layertap.analysis.probing.featurizer import Featurizer
 from layertap.analysis.probing.fits import Fit
 from layertap.analysis.probing.inputs import ProbeInputs, Vectors
 from layertap.analysis.probing.task import RegressionTask, task_for
 from layertap.analysis.spaces import Space
-from layertap.analysis.splits import SPLITS, make_splits
+from layertap.analysis.splits import SPLITS
 from layertap.features.examples import Examples, excluded_labels, find_examples, settle_kind
 from layertap.features.pairs import Pairs
 from layertap.views.choices import Exclude
 from layertap.views.view import View
-from layertap_engine.config.taps import Site
 from layertap_engine.system.errors import InputError, log
 from .controls import OtherStores, open_other_stores, static_inputs
 from .flags import TRIALS, ProbeFlags
@@ -38,7 +37,7 @@ class LabelStudy:
             valid = np.all([view.whole.valid, *(other.views[split].valid for other in stores.values())], axis=0)
             examples[split] = find_examples(view, self.kind, target, pairs.get(split), flags.exclude, valid)
         _warn_of_idle_exclusions(examples, flags.exclude, target)
-        self.task = task = task_for(make_splits(self.views, examples, flags.seed), target, flags.task)
+        self.task = task = task_for(make_design(self.views, examples, flags.seed, flags.folds), target, flags.task)
 
         if isinstance(task, RegressionTask) and (unfit := flags.changed(["probe", "mdl"])):
             raise InputError(
@@ -49,7 +48,7 @@ class LabelStudy:
         """By key. A control that does not depend on the layer is trained once."""
         self.controls: dict[str, dict[str, Hashable]] = {space.name: {} for space in self.spaces}
         for space in self.spaces:
-            inputs = partial(self._vectors, space.site, space.layers)
+            inputs = partial(featurizer.vectors, space.site, space.layers)
             self.fits[space.name] = Fit(f"layer {space.name}", inputs, task.labels, flags.mdl)
         if flags.conditional:
             self._add_conditional()
@@ -61,30 +60,29 @@ class LabelStudy:
         static = static_inputs(control, task, flags.join) if control.startswith("vectors:") else None
         labels = task.control_labels(flags.seed) if control == "task" else task.labels
         for space in self.spaces:
-            inputs: Callable[[], Sequence[ProbeInputs]] = partial(list, static) if static else task.words
+            inputs: Callable[[Round], Sequence[ProbeInputs]] = static or task.words
             same, place = (space.site, space.layers), None
             if stores:
-                splits = [replace(split, view=stores.views[split.origin]) for split in task.splits]
                 place = stores.place_for(space)
-                inputs = partial(Featurizer(flags.but(fit_on=None), flags.join).vectors, splits, *place)
+                inputs = partial(stores.vectors, Featurizer(flags.but(fit_on=None), flags.join), *place)
             elif control == "task":
-                inputs, place = partial(self._vectors, *same), same
+                inputs, place = partial(self._featurizer.vectors, *same), same
             self.controls[space.name][control] = control, place
             self.fits[control, place] = Fit(control + f", layer {space.name}" * (place == same), inputs, labels)
 
     def _add_conditional(self) -> None:
         for view in self.views.values():
             view.at("layer").resolve(0)
-        self.fits.setdefault(BASELINE, Fit("layer 0", partial(self._vectors, "layer", (0,)), self.task.labels))
+        self.fits.setdefault(
+            BASELINE, Fit("layer 0", partial(self._featurizer.vectors, "layer", (0,)), self.task.labels)
+        )
         for space in self.spaces:
             if (name := space.name) != BASELINE:
                 self.fits["both", name] = Fit(f"layers {name} and 0", partial(self._both, space), self.task.labels)
 
-    def _vectors(self, site: Site, layers: Sequence[int]) -> list[Vectors]:
-        return self._featurizer.vectors(self.task.splits, site, layers)
-
-    def _both(self, space: Space) -> list[Vectors]:
-        pairs = zip(self._vectors(space.site, space.layers), self._vectors("layer", (0,)), strict=True)
+    def _both(self, space: Space, splits: Round) -> list[Vectors]:
+        vectors = self._featurizer.vectors
+        pairs = zip(vectors(space.site, space.layers, splits), vectors("layer", (0,), splits), strict=True)
         return [Vectors(layer.readers + baseline.readers, layer.rows) for layer, baseline in pairs]
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -14,6 +15,7 @@ from layertap.analysis.spaces import Space
 from layertap.output.files import writing
 from layertap_engine.storage.locations import Location
 from layertap_engine.store.tables import write_batches
+from layertap_kernels.ragged import owners
 from .results import Probe, Regression, figures_of
 
 SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")
@@ -47,13 +49,15 @@ def save_figures(path: Location, runs: Iterable[Probe | Regression]) -> None:
 
 
 def _batches(task: Task, scores: Mapping[Space, Outcome | Regressed]) -> Iterator[pa.RecordBatch]:
-    test, columns = task.splits[2], dict[str, object]()
-    records, indices = test.view.whole.places
-    for prefix, rows, texts in zip(("", "second_"), test.examples.rows.T, task.text_numbers[2].T, strict=False):
+    tests, tested_places, columns = task.design.tests, task.design.tested, dict[str, object]()
+    (records, indices), sides = tests[0].view.whole.places, np.concatenate([test.examples.rows for test in tests]).T
+    for prefix, rows, texts in zip(("", "second_"), sides, task.text_numbers[tested_places].T, strict=False):
         columns |= {f"{prefix}record": records[rows], f"{prefix}index": indices[rows]}
         columns[f"{prefix}text"] = task.texts.take(texts)
+    if tests[1:]:
+        columns["fold"] = owners(np.array([len(test.places) for test in tests]))
     name_of = task.classes.take if isinstance(task, ProbeTask) else pa.array
-    columns["label"] = name_of(task.labels[2])
+    columns["label"] = name_of(task.labels[tested_places])
     named = any(isinstance(space.layer, str) for space in scores)
     sited = any(space.site != "layer" for space in scores)
     for space, tested in scores.items():
@@ -61,7 +65,7 @@ def _batches(task: Task, scores: Mapping[Space, Outcome | Regressed]) -> Iterato
         predicted = {"predicted": name_of((tested if isinstance(tested, Regressed) else tested.scores).predicted)}
         predicted |= {"bits": tested.scores.bits} if isinstance(tested, Outcome) else {}
         yield pa.RecordBatch.from_pydict(
-            {name: pa.repeat(one, task.sizes.test) for name, one in place.items()} | columns | predicted
+            {name: pa.repeat(one, len(tested_places)) for name, one in place.items()} | columns | predicted
         )
 
 

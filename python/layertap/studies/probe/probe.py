@@ -45,6 +45,7 @@ def probe(
     dev: Store | PathLike | None = ProbeFlags.dev,
     test: Store | PathLike | None = ProbeFlags.test,
     split_by: str | None = ProbeFlags.split_by,
+    folds: int | None = ProbeFlags.folds,
     target: str | Iterable[str] | None = ProbeFlags.target,
     task: TaskName = ProbeFlags.task,
     exclude: Exclude = ProbeFlags.exclude,

@@ -46,7 +46,7 @@ class LayerProbe:
     """The probe's cross-entropy, which bounds H(T|R) from above."""
     h_t_given_r_interval: Interval
     mi: float
-    """H(T) minus that."""
+    """The test split's H(T) minus that. Where `mi_pooled` is None, this is the pooled figure: see `mi_test`."""
     mi_interval: Interval
     dev_loss: float
     settings: dict[str, float]
@@ -56,9 +56,11 @@ class LayerProbe:
     mdl: CodeLength | None
     site: Site = "layer"
     mi_test: float | None = None
-    """The test split's own H(T), minus `h_t_given_r`. Read this one if the test split is of another kind."""
+    """The test split's H(T) minus `h_t_given_r`, also in the saved results whose `mi` is pooled."""
     converged: bool = True
     """False if its dev loss was still falling when training stopped."""
+    mi_pooled: float | None = None
+    """`h_t`, which is counted over all splits, minus `h_t_given_r`."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class Probe(Saved):
     """What the store's rows stand for."""
     names: dict[str, str] = field(default_factory=dict)
     """What the figures call the target and the controls."""
+    folds: int = 1
+    """With several, the figures are over all held-out examples, and `examples` has one fold's train and dev."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class Regression(Saved):
     layers: tuple[LayerRegression, ...]
     unit: str
     names: dict[str, str]
+    folds: int = 1
 
 
 @dataclass(frozen=True)
@@ -176,7 +181,7 @@ class Figure(NamedTuple):
 
 
 def figures_of(run: Probe | Regression) -> Iterator[Figure]:
-    measures = ("accuracy", "h_t_given_r", "mi", "mi_test", "r2", "spearman", "gain")
+    measures = ("accuracy", "h_t_given_r", "mi", "mi_test", "mi_pooled", "r2", "spearman", "gain")
     for layer in run.layers:
         for series, holder in (("probe", layer), *((control.name, control) for control in layer.controls)):
             values = ((measure, getattr(holder, measure, None)) for measure in measures)
@@ -205,3 +210,4 @@ class StructuralProbe(Saved):
     chain_uuas: float
     """Of joining each word to the next."""
     layers: tuple[LayerStructure, ...]
+    folds: int = 1

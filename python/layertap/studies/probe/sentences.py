@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 from scipy.stats import rankdata
 
-from layertap.analysis.splits import Split
+from layertap.analysis.folds import Split
 from layertap.features.examples import Examples, find_heads
 from layertap.views.selection import matches
 from layertap.views.view import View
@@ -47,6 +47,31 @@ def _local(heads: Ints, rows: Ints) -> Ints:
     return np.where(heads[rows] < 0, -1, heads[rows] - rows[0])
 
 
+class Recovery(NamedTuple):
+    """How well each tested sentence's tree was recovered."""
+
+    recovered: Ints
+    arcs: Ints
+    lengths: Ints
+    correlations: Doubles
+    """Spearman's rho, averaged over its words."""
+
+    @classmethod
+    def joined(cls, parts: Iterable[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @property
+    def uuas(self) -> float:
+        return float(self.recovered.sum() / max(1, self.arcs.sum()))
+
+    @property
+    def spearman(self) -> float | None:
+        """Averaged over the sentences of each length, and then over the lengths."""
+        lengths = np.intersect1d(self.lengths, SPEARMAN_LENGTHS)
+        by_length = [self.correlations[self.lengths == length].mean() for length in lengths]
+        return float(np.mean(by_length)) if by_length else None
+
+
 @dataclass(frozen=True, eq=False)
 class Trees:
     """One split's sentences. Words are numbered as its examples are."""
@@ -77,10 +102,9 @@ class Trees:
     def distances(self, sentence: int) -> Floats:
         return cast(Floats, tree_distances(self.heads[self.words(sentence)]))
 
-    def score(self, predicted: Iterable[Floats]) -> tuple[Ints, Ints, float | None]:
-        """Each sentence's recovered arcs and true arcs; and Spearman's rho, averaged by word, sentence and length."""
-        recovered, arcs = np.zeros((2, len(self)), np.int64)
-        by_length: dict[int, list[float]] = {}
+    def score(self, predicted: Iterable[Floats]) -> Recovery:
+        """Given the distances within each sentence."""
+        (recovered, arcs), correlations = np.zeros((2, len(self)), np.int64), np.zeros(len(self))
         for sentence, distances in enumerate(predicted):
             heads, scored = self.heads[self.words(sentence)], self.scored[self.words(sentence)]
             arcs[sentence] = np.count_nonzero(scored & (heads >= 0) & scored[heads])
@@ -88,9 +112,9 @@ class Trees:
                 ones, others = words[1:], words[spanning_tree(distances[np.ix_(words, words)])[1:]]
                 recovered[sentence] = np.count_nonzero((heads[ones] == others) | (heads[others] == ones))
             if len(heads) in SPEARMAN_LENGTHS:
-                correlations = (_unit_ranks(distances) * _unit_ranks(self.distances(sentence))).sum(axis=1)
-                by_length.setdefault(len(heads), []).append(correlations.mean())
-        return recovered, arcs, float(np.mean(list(map(np.mean, by_length.values())))) if by_length else None
+                by_word = (_unit_ranks(distances) * _unit_ranks(self.distances(sentence))).sum(axis=1)
+                correlations[sentence] = by_word.mean()
+        return Recovery(recovered, arcs, np.diff(self.offsets), correlations)
 
     def chain(self) -> Iterable[Floats]:
         """The distances of a tree that joins each word to the next."""

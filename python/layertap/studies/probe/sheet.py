@@ -51,6 +51,7 @@ def probe_sheet(result: Probe | Regression | Probes) -> Sheet:
             tables.append(_table(chart, own[0], min if measure == "h_t_given_r" else max))
     subtitle = f"{first.model}, {first.probe if isinstance(first, Probe) else 'ridge'} probe"
     subtitle += f", {first.examples.train:,} training examples" * (len(by_target) == 1)
+    subtitle += f" in each of {first.folds} folds" * (len(by_target) == 1 and first.folds > 1)
     subtitle += "".join(
         f", {split}: {PurePath(first.stores[split]).name}" for split in ("train", "test") if split in first.stores
     )
@@ -72,8 +73,9 @@ def _chart(runs: Sequence[Probe | Regression], measure: str, prefix: str) -> Lin
         lines.append(Line(name, means, [band for band in bands if band] if all(bands) else (), dashed=bool(place)))
     title, levels = label, {}
     if probes := [run for run in runs if isinstance(run, Probe)]:
-        h_t, majority, given_word = (
-            statistics.fmean(getattr(run, name) for run in probes) for name in ("h_t", "majority", "h_t_given_word")
+        h_t = statistics.fmean(run.h_t if run.h_t_test is None else run.h_t_test for run in probes)
+        majority, given_word = (
+            statistics.fmean(getattr(run, name) for run in probes) for name in ("majority", "h_t_given_word")
         )
         title += f", where the majority gets {majority:.2f}" if measure == "accuracy" else f", where H(T) = {h_t:.2f}"
         levels = {} if measure == "accuracy" else {"H(T|word), by counting": given_word}

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from layertap.analysis.probing.bits import interval
+from layertap.analysis.folds import make_design
+from layertap.analysis.probing.bits import SHARE, interval
 from layertap.analysis.probing.descent import averaging, descend
 from layertap.analysis.probing.featurizer import Featurizer
 from layertap.analysis.probing.inputs import Vectors
 from layertap.analysis.results import Sizes
 from layertap.analysis.spaces import Space
-from layertap.analysis.splits import make_splits
 from layertap.analysis.workers import workers
 from layertap.features.gather import shuffled_windows
 from layertap.views.view import View
@@ -22,7 +22,7 @@ from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.ragged import offsets_of, ranges
 from .flags import RANK, ProbeFlags
 from .results import LayerStructure, StructuralProbe
-from .sentences import Trees, whole_sentences
+from .sentences import Recovery, Trees, whole_sentences
 
 BATCH = 20
 
@@ -33,31 +33,39 @@ SentenceBatch = tuple[Ints, Floats]
 def probe_trees(views: dict[str, View], flags: ProbeFlags) -> StructuralProbe:
     featurizer, rank, seed = Featurizer(flags), flags.rank or RANK, flags.seed
     spaces = featurizer.spaces(list(views.values()))
-    splits = make_splits(views, {name: whole_sentences(view) for name, view in views.items()}, seed)
-    trees = [Trees.of(split) for split in splits]
+    design = make_design(views, {name: whole_sentences(view) for name, view in views.items()}, seed, flags.folds)
+    # One sentence has many pairs of words, so even a small dev split serves, and a fold needs only its first round.
+    folds = [rounds[0] for rounds in design.folds]
+    trees = [[Trees.of(split) for split in splits] for splits in folds]
+
+    def in_fold(space: Space, fold: int) -> tuple[Recovery, float]:
+        vectors = featurizer.vectors(space.site, space.layers, folds[fold])
+        return _fit(vectors, trees[fold], rank, seed, flags.device, pool.ticker(f"layer {space.name}"))
 
     def job(space: Space) -> LayerStructure:
-        vectors = featurizer.vectors(splits, space.site, space.layers)
-        return _fit(space, vectors, trees, rank, seed, flags.device, pool.ticker(f"layer {space.name}"))
+        recoveries, losses = zip(*pool.run([partial(in_fold, space, fold) for fold in range(len(folds))]), strict=True)
+        found = Recovery.joined(recoveries)
+        spread = interval(found.recovered, np.arange(len(found.arcs)), seed, SHARE, found.arcs)
+        return LayerStructure(space.layer, found.uuas, spread, found.spearman, float(np.mean(losses)), space.site)
 
-    heading = f"Training structural probes on {len(trees[0]):,} sentences ({flags.device})"
-    with workers(heading, len(spaces), flags, torch=True) as pool:
+    train, dev, _ = np.mean([list(map(len, own)) for own in trees], axis=0)
+    heading = f"Training structural probes on {round(train):,} sentences ({flags.device})"
+    with workers(heading, len(spaces) * len(folds), flags, torch=True) as pool:
         layers = pool.run([partial(job, space) for space in spaces])
-    recovered, arcs, _ = trees[2].score(trees[2].chain())
-    chain = float(recovered.sum() / max(1, arcs.sum()))
-    return StructuralProbe(views["train"].model.name, rank, seed, Sizes(*map(len, trees)), chain, tuple(layers))
+    chain = Recovery.joined(test.score(test.chain()) for _, _, test in trees)
+    sizes = Sizes(round(train), round(dev), len(chain.arcs))
+    return StructuralProbe(views["train"].model.name, rank, seed, sizes, chain.uuas, tuple(layers), len(folds))
 
 
 def _fit(
-    space: Space,
     vectors: Sequence[Vectors],
     trees: Sequence[Trees],
     rank: int,
     seed: int,
     device: str,
     tick: Callable[[float], None],
-) -> LayerStructure:
-    """`vectors` and `trees` are those of train, dev and test."""
+) -> tuple[Recovery, float]:
+    """`vectors` and `trees` are those of train, dev and test. Also returns the dev loss."""
     width, chance = vectors[0].width, np.random.default_rng(seed)
     start = chance.standard_normal((width, rank), np.float32) / math.sqrt(width * rank)
     projection, average = torch.tensor(start, device=device, requires_grad=True), torch.tensor(start, device=device)
@@ -92,10 +100,8 @@ def _fit(
 
     epoch, dev_batches = (math.ceil(len(split) / BATCH) for split in trees[:2])
     trained = descend(steps(), average.clone, dev_loss, epoch=epoch, dev_batches=dev_batches)
-    recovered, arcs, spearman = trees[2].score(predictions(trained.model))
     tick(1)
-    uuas, spread = float(recovered.sum() / max(1, arcs.sum())), interval(recovered, np.arange(len(arcs)), seed, arcs)
-    return LayerStructure(space.layer, uuas, spread, spearman, trained.dev_loss, space.site)
+    return trees[2].score(predictions(trained.model)), trained.dev_loss
 
 
 def _batches(vectors: Vectors, trees: Trees, sentences: Ints) -> Iterator[SentenceBatch]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from layertap.analysis.probing.bits import conditional_entropy, interval, r2_interval
+from layertap.analysis.probing.bits import BITS, SHARE, conditional_entropy, interval, r2_interval, self_information
 from layertap.analysis.probing.fits import Outcome
 from layertap.analysis.probing.ridge import Regressed
 from layertap.analysis.probing.task import ProbeTask
@@ -32,9 +32,9 @@ from .results import (
 def summarise(study: LabelStudy, outcomes: Mapping[Hashable, Any], names: dict[str, str]) -> Probe | Regression:
     task, flags, train = study.task, study.flags, study.views["train"]
     shared: dict[str, Any] = {"model": train.model.name, "unit": train.options.unit, "names": names}
-    shared |= {"stores": {split: view.name for split, view in study.views.items()}, "examples": task.sizes}
+    shared |= {"stores": {split: view.name for split, view in study.views.items()}, "examples": task.design.sizes}
     shared |= {"target": task.target, "exclude": tuple(excluded_labels(flags.exclude)), "seed": flags.seed}
-    shared |= {"kind": study.kind, "join": flags.join}
+    shared |= {"kind": study.kind, "join": flags.join, "folds": len(task.design.folds)}
     if not isinstance(task, ProbeTask):
         return Regression(**shared, layers=tuple(_regressed(study, space, outcomes) for space in study.spaces))
     return Probe(
@@ -46,7 +46,7 @@ def summarise(study: LabelStudy, outcomes: Mapping[Hashable, Any], names: dict[s
         majority=task.majority,
         h_t=task.h_t,
         h_t_test=task.h_t_test,
-        h_t_given_word=conditional_entropy(np.concatenate(task.labels), np.concatenate(task.text_numbers)[:, 0]),
+        h_t_given_word=conditional_entropy(task.labels, task.text_numbers[:, 0]),
         layers=tuple(_classified(study, task, space, outcomes) for space in study.spaces),
     )
 
@@ -67,7 +67,7 @@ def over_seeds(runs: Sequence[Probe | Regression]) -> Probes:
 
 
 def _classified(study: LabelStudy, task: ProbeTask, space: Space, outcomes: Mapping[Hashable, Outcome]) -> LayerProbe:
-    spread = partial(interval, records=task.splits[2].examples.records, seed=study.flags.seed)
+    spread = partial(interval, records=task.design.tested_records, seed=study.flags.seed)
     probe = outcomes[space.name]
     bits, accuracy = float(probe.scores.bits.mean()), float(probe.scores.correct.mean())
     controls = []
@@ -75,23 +75,23 @@ def _classified(study: LabelStudy, task: ProbeTask, space: Space, outcomes: Mapp
         scores = outcomes[key].scores
         control_bits, right = float(scores.bits.mean()), float(scores.correct.mean())
         selectivity, gains = accuracy - right if name == "task" else None, scores.bits - probe.scores.bits
-        bands = spread(scores.correct), spread(scores.bits)
+        bands = spread(scores.correct, limits=SHARE), spread(scores.bits, limits=BITS)
         controls.append(Control(name, right, control_bits, control_bits - bits, spread(gains), selectivity, *bands))
     conditional = None
     if both := outcomes.get(("both", space.name)):
         before, after = outcomes[BASELINE].scores.bits, both.scores.bits
         gains = before - after
         conditional = Conditional(float(before.mean()), float(after.mean()), float(gains.mean()), spread(gains))
-    low, high = spread(probe.scores.bits)
     return LayerProbe(
         layer=space.layer,
         site=space.site,
         accuracy=accuracy,
-        accuracy_interval=spread(probe.scores.correct),
+        accuracy_interval=spread(probe.scores.correct, limits=SHARE),
         h_t_given_r=bits,
-        h_t_given_r_interval=(low, high),
-        mi=task.h_t - bits,
-        mi_interval=(task.h_t - high, task.h_t - low),
+        h_t_given_r_interval=spread(probe.scores.bits, limits=BITS),
+        mi=task.h_t_test - bits,
+        mi_interval=spread(self_information(task.labels[task.design.tested]) - probe.scores.bits),
+        mi_pooled=task.h_t - bits,
         mi_test=task.h_t_test - bits,
         dev_loss=probe.dev_loss,
         converged=probe.converged,
@@ -104,8 +104,8 @@ def _classified(study: LabelStudy, task: ProbeTask, space: Space, outcomes: Mapp
 
 def _regressed(study: LabelStudy, space: Space, outcomes: Mapping[Hashable, Regressed]) -> LayerRegression:
     def scores(key: Hashable) -> tuple[float, tuple[float, float], float | None]:
-        true, predicted = study.fits[key].labels[2], outcomes[key].predicted
-        r2, bounds = r2_interval(true, predicted, study.task.splits[2].examples.records, study.flags.seed)
+        true, predicted = study.fits[key].labels[study.task.design.tested], outcomes[key].predicted
+        r2, bounds = r2_interval(true, predicted, study.task.design.tested_records, study.flags.seed)
         return r2, bounds, _spearman(true, predicted)
 
     own, both, probe = scores(space.name), ("both", space.name), outcomes[space.name]
