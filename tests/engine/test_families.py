@@ -24,8 +24,8 @@ def encode(model, texts=TEXTS, **options):
     return layertap.Encoder(model, unit="token", special="keep", **options).encode(texts)
 
 
-def expected_states(folder, texts=TEXTS):
-    return np.concatenate([hidden_states(folder, fed_ids(folder, text)) for text in texts], axis=1)
+def expected_states(folder, texts=TEXTS, ids=fed_ids):
+    return np.concatenate([hidden_states(folder, ids(folder, text)) for text in texts], axis=1)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -86,7 +86,8 @@ def test_long_and_short_inputs_together(tiny, family, backend, limit):
 )
 def test_settings_that_change_the_arithmetic_are_followed(tiny, tmp_path, family, changes):
     folder = rewritten(tiny(family), tmp_path, **changes)
-    exact, expected = encode(folder, precision="exact"), expected_states(folder)
+    exact = encode(folder, precision="exact")
+    expected = expected_states(folder, ids=fed_ids if changes.get("is_causal", True) else ids_of)
     assert layertap.info(exact).backend == "onnx"
     assert worst_error(all_layers(exact), expected) < 1e-5
     assert worst_error(all_layers(encode(folder)), expected) < 2e-3
@@ -176,7 +177,7 @@ def test_the_export_runs_by_itself(tiny, tmp_path, family):
     ids = np.array(ids_of(tiny(family), TEXTS[1]))
     inputs = {"input_ids": ids, "position_ids": np.arange(len(ids)), "token_type_ids": 0 * ids}
     found = session.run(None, inputs | {"offsets": np.array([0, len(ids)])})
-    assert worst_error(np.stack(found), expected_states(tiny(family), TEXTS[1:2])) < 1e-5
+    assert worst_error(np.stack(found), expected_states(tiny(family), TEXTS[1:2], ids_of)) < 1e-5
 
 
 @pytest.mark.parametrize(("family", "length"), [("roberta", 48), ("mpnet", 48), ("gpt2", 50), ("llama", 50)])

@@ -51,7 +51,7 @@ def test_entropies_and_predictions_equal_counts(probe, splits, tmp_path):
         assert said[["record", "index", "label"]].values.tolist() == test[["record", "index", "upos"]].values.tolist()
         assert layer.accuracy == pytest.approx((said.label == said.predicted).mean())
         assert layer.h_t_given_r == pytest.approx(said.bits.mean())
-        assert layer.mi == pytest.approx(result.h_t - layer.h_t_given_r)
+        assert layer.mi == pytest.approx(result.h_t_test - layer.h_t_given_r)
         assert layer.mi_interval[0] < layer.mi < layer.mi_interval[1]
 
 
@@ -148,19 +148,19 @@ def test_no_test_row_changes_the_probe(probe, splits, tmp_path):
 
 def test_one_store_is_split_by_record(treebank, tmp_path):
     store = treebank()
-    result = layertap.probe(store, target="upos", layers=0, predictions=tmp_path / "said.arrow")
+    result = layertap.probe(store, target="upos", layers=0, folds=1, predictions=tmp_path / "said.arrow")
     tested, lengths = (
         Counter(pd.read_feather(tmp_path / "said.arrow").record),
         Counter(store.rows["record"].to_pylist()),
     )
-    assert len(tested) == 15
+    assert len({store.records["text"][record] for record in tested}) == round(len(store.records["text"].unique()) / 10)
     assert all(count == lengths[record] for record, count in tested.items())
     assert sum(vars(result.examples).values()) == len(store)
 
 
 def test_sentence_stores_probe_record_labels(treebank):
     result = layertap.probe(treebank(400, unit="sentence"), target="transitive", layers=0, control="identity")
-    assert (result.examples.test, result.classes) == (40, 2)
+    assert (result.examples.test, result.classes) == (400, 2)
     assert result.layers[0].accuracy > 0.9 > result.majority
 
 
@@ -198,7 +198,7 @@ def test_controls(probe, splits, treebank, other_bert, write):
 def test_only_rows_valid_in_every_store_are_probed(treebank):
     cut = treebank(long="truncate", max_length=6)
     result = layertap.probe(treebank(), target="upos", layers=0, control=f"store:{cut.path}")
-    assert sum(vars(result.examples).values()) == cut.valid.sum() < len(cut)
+    assert result.examples.test == cut.valid.sum() < len(cut)
 
 
 def test_conditional_probing_gives_the_probe_both_layers(probe):
@@ -253,10 +253,10 @@ def test_the_structural_probe_beats_a_chain(probe, device):
 
 def test_tree_scores_equal_scipy():
     trees = Trees(np.array([0, 6]), np.array([2, 2, 3, -1, 3, 3]), np.array([True] * 5 + [False]))
-    assert [np.sum(one) for one in trees.score([trees.distances(0)])] == pytest.approx([4, 4, 1])
+    assert [np.sum(one) for one in trees.score([trees.distances(0)])] == pytest.approx([4, 4, 6, 1])
     (chain,) = trees.chain()
     rho = np.mean([stats.spearmanr(*rows).statistic for rows in zip(chain, trees.distances(0), strict=True)])
-    assert [np.sum(one) for one in trees.score([chain])] == pytest.approx([3, 4, rho])
+    assert [np.sum(one) for one in trees.score([chain])] == pytest.approx([3, 4, 6, rho])
 
 
 def test_stores_that_do_not_match_are_refused(probe, treebank, other_bert, bert, tmp_path, write):
@@ -328,9 +328,9 @@ def test_a_table_json_and_a_plot(cli, treebank, tmp_path):
 
 
 def test_a_spreadsheet_runs_none_of_the_predictions(bert, tmp_path):
-    corpus = [{"words": ["=1+1", "-"], "tag": ["@a", "b"]}] * 10
+    corpus = [{"words": ["=1+1", "-", str(number)], "tag": ["@a", "b", None]} for number in range(10)]
     store = layertap.extract(corpus, tmp_path / "store", model=bert, backend="onnx")
-    layertap.probe(store, target="tag", layers=0, predictions=tmp_path / "said.csv")
+    layertap.probe(store, target="tag", layers=0, folds=1, predictions=tmp_path / "said.csv")
     assert pd.read_csv(tmp_path / "said.csv")[["text", "label"]].values.tolist() == [["'=1+1", "'@a"], ["-", "b"]]
 
 
@@ -350,16 +350,19 @@ def test_the_identity_control_reads_both_texts_of_a_pair(bert, tmp_path):
     assert layertap.probe(store, target="label", layers=0, control="identity").layers[0].controls[0].accuracy == 1
 
 
-def test_no_pair_has_a_record_in_another_split(treebank, caplog):
+def test_no_pair_has_a_record_in_another_split(bert, caplog):
     pairs = [
         {"record": a, "first": 0, "second_record": b, "second": 0, "odd": a % 2} for a in range(50) for b in range(50)
     ]
-    result = layertap.probe(treebank(), target="odd", pairs=pairs, layers=0)
+    store = layertap.Encoder(bert).encode([f"{number} cat" for number in range(50)])
+    assert layertap.probe(store, target="odd", pairs=pairs, layers=0).examples.test == 5 * 10**2
+    assert "2000 pairs whose records fall in two splits" in caplog.text
+    result = layertap.probe(store, target="odd", pairs=pairs, layers=0, folds=1)
     assert vars(result.examples) == {"train": 40**2, "dev": 5**2, "test": 5**2}
     assert "850 pairs whose records fall in two splits" in caplog.text
 
     named = [pair | {"split": ["train", "dev", "test", "train"][n % 4]} for n, pair in enumerate(pairs[:200])]
-    result = layertap.probe(treebank(), target="odd", pairs=named, layers=0)
+    result = layertap.probe(store, target="odd", pairs=named, layers=0)
     assert vars(result.examples) == {"train": 100, "dev": 50, "test": 50}
     assert "4 of 4 test records also occur in train" in caplog.text
 

@@ -94,8 +94,8 @@ def test_a_key_that_is_not_known_is_refused(bert, tmp_path, file):
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "lasttoken"])
 @pytest.mark.parametrize("include_prompt", [True, False])
-def test_prompts(tiny, tmp_path, pooling, include_prompt):
-    model = save(tmp_path, tiny("roberta"), pooling, max_seq_length=24)
+def test_prompts(bert, tmp_path, pooling, include_prompt):
+    model = save(tmp_path, bert, pooling, max_seq_length=24)
     change(model / "1_Pooling/config.json", include_prompt=include_prompt)
     prompts = {"query": "the cat: ", "document": "fish "}
     change(model / "config_sentence_transformers.json", prompts=prompts, default_prompt_name="query")
@@ -103,7 +103,7 @@ def test_prompts(tiny, tmp_path, pooling, include_prompt):
     assert_matches(model, ours={"prompt": "document"}, prompt_name="document")
     assert_matches(model, ours={"prompt": "ran, "}, prompt="ran, ")
     assert_matches(model, ours={"prompt": ""}, prompt="")
-    with pytest.raises(layertap.InputError, match="no prompt named 'qeury'. It has: query, document"):
+    with pytest.raises(layertap.InputError, match=r"no prompt named 'qeury'\. It has: query, document"):
         layertap.Encoder(model, unit="sentence", prompt="qeury")
 
 

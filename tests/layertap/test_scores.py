@@ -51,6 +51,11 @@ def pseudo(folder, ids, words=None):
     return found
 
 
+def spaced_tokens(folder):
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).convert_ids_to_tokens(range(300))
+    return np.array([token[0] == "Ġ" for token in tokens])
+
+
 def scores(model, texts=TEXTS, **options):
     return np.array(layertap.Encoder(model, **options).encode(texts).rows["surprisal"].to_pylist(), float)
 
@@ -122,21 +127,26 @@ def test_every_unit_sums_its_tokens_and_keeps_its_vectors(models, family, score)
             assert row["surprisal"] == pytest.approx(own.surprisal.sum(), rel=1e-6)
 
 
-@pytest.mark.parametrize("boundary", ["none", "corrected"])
 @pytest.mark.parametrize("text", ["the  cat ran ", " \n the\tcat", "the cat's well-fed...", "a 水獭 ran", "otter"])
-def test_the_words_add_up_to_their_record(models, text, boundary):
-    options = {"score": "surprisal", "boundary": boundary, **EXACT}
-    (whole,) = scores(models("gpt2"), [text], unit="sentence", **options)
-    assert scores(models("gpt2"), [text], **options).sum() == pytest.approx(whole, rel=1e-5)
-    if boundary == "none":
-        ids = ids_of(models("gpt2"), text)
-        assert whole == pytest.approx(bits(models("gpt2"), [2, *ids])[range(len(ids)), ids].sum(), rel=1e-5)
+def test_the_words_add_up_to_their_record(models, text):
+    folder, options = models("gpt2"), {"score": "surprisal", **EXACT}
+    ids, spaced = ids_of(folder, text), spaced_tokens(folder)
+    whole = (table := bits(folder, [2, *ids]))[range(len(ids)), ids].sum()
+    assert scores(folder, [text], unit="sentence", **options) == pytest.approx([whole], rel=1e-5)
+    assert scores(folder, [text], **options).sum() == pytest.approx(whole, rel=1e-5)
+    # The corrections between words cancel, and only those at the text's two ends are left.
+    first, last = (
+        -np.log2((2 ** -table[at])[own | (np.arange(300) == 2)].sum())
+        for at, own in ((0, spaced == spaced[ids[0]]), (-1, spaced))
+    )
+    corrected = whole - first + last * (not text.endswith(" "))
+    assert scores(folder, [text], boundary="corrected", **options).sum() == pytest.approx(corrected, rel=1e-5)
 
 
 def test_a_token_that_two_words_share_counts_for_the_first(models):
-    treebank = [{"words": ["the", "ca", "t"], "misc": [None, "SpaceAfter=No", None]}]
-    apart, whole = (scores(models("gpt2"), one, score="surprisal", **EXACT) for one in (treebank, ["the cat"]))
-    assert len(ids_of(models("gpt2"), " cat")) == 1
+    treebank = [{"words": ["ca", "t"], "misc": ["SpaceAfter=No", None]}]
+    apart, whole = (scores(models("gpt2"), one, score="surprisal", **EXACT) for one in (treebank, ["cat"]))
+    assert len(ids_of(models("gpt2"), "cat")) == 1
     assert apart.tolist() == [*whole, 0]
 
 
@@ -160,11 +170,7 @@ def test_a_long_record_gives_each_token_all_the_context_that_a_window_has(models
 
 def test_the_boundary_is_corrected_as_pimentel_and_meister_do(models):
     folder, text = models("gpt2"), "Otters ran, and 12 xyz."
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    ids, spaced = (
-        ids_of(folder, text),
-        np.array([token[0] == "Ġ" for token in tokenizer.convert_ids_to_tokens(range(300))]),
-    )
+    ids, spaced = ids_of(folder, text), spaced_tokens(folder)
     table, end = bits(folder, [2, *ids]), np.arange(300) == 2
     space, no_space = (-np.log2((2**-table)[:, own | end].sum(axis=1)) for own in (spaced, ~spaced))
     bounds = [0, *np.flatnonzero(spaced[ids]), len(ids)]

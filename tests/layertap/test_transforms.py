@@ -71,7 +71,7 @@ def faint(tmp_path_factory):
 
     def edit(model):
         norm = model.encoder.layer[-1].output.LayerNorm
-        norm.weight[0], norm.bias[0], norm.weight[1], norm.bias[1] = 1e-8, 9e-8, 0.02, 100
+        norm.weight[0], norm.bias[0], norm.weight[1], norm.bias[1] = 1e-8, 9e-8, 0.2, 100
 
     return save_tiny_bert(tmp_path_factory.mktemp("faint"), edit=edit)
 

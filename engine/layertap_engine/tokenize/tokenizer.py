@@ -89,7 +89,8 @@ class Tokenizer:
         if options.control_tokens == "text":
             return TypedTokens(), ()
         is_auto = options.control_tokens == "auto"
-        tokens = tuple(token for id_, token in self._control.items() if not (is_auto and embedded and id_ >= embedded))
+        limit = embedded if is_auto or options.recipe else None  # nobody asked for a token that the model lacks
+        tokens = tuple(token for id_, token in self._control.items() if not limit or id_ < limit)
         anywhere = tuple(token for token in tokens if token == self.roles.get("mask")) if is_auto else tokens
         if not (self.chat and (is_auto or (options.causal and not options.recipe))):
             return TypedTokens(anywhere), ()

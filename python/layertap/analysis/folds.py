@@ -18,7 +18,7 @@ from .results import Sizes
 from .splits import HELD_OUT, SPLITS
 
 FOLDS = 5
-FEW_TESTED, FEW_RECORDS = 200, 10
+FEW_TESTED, FEW_RECORDS = 200, 5
 """A test split with fewer examples, or fewer records, is small."""
 _FEW_TUNING = 100
 """A dev split with fewer examples is small."""
