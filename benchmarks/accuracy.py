@@ -10,12 +10,13 @@ from transformers import AutoModel, AutoTokenizer
 import layertap
 
 
-def reference(model, tokenizer, text, spans):
+def reference(model, tokenizer, start_token, text, spans):
     """(layers, words, width)."""
-    encoding = tokenizer(text, return_offsets_mapping=True, return_tensors="pt", split_special_tokens=True)
-    starts, ends = encoding.pop("offset_mapping")[0].T
+    encoding = tokenizer(text, return_offsets_mapping=True, split_special_tokens=True)
+    lead = [tokenizer.convert_tokens_to_ids(start_token)] if start_token else []
+    ids, (starts, ends) = lead + encoding.input_ids, torch.tensor([(0, 0)] * len(lead) + encoding.offset_mapping).T
     weights = ((starts < spans[:, 1:]) & (ends > spans[:, :1])).to(model.dtype)
-    states = torch.cat(model(**encoding, output_hidden_states=True).hidden_states)
+    states = torch.cat(model(torch.tensor([ids]), output_hidden_states=True).hidden_states)
     return (weights / weights.sum(dim=1, keepdim=True).clamp(min=1) @ states).numpy()
 
 
@@ -26,8 +27,8 @@ def references(store, dtype=torch.float32):
     model = AutoModel.from_pretrained(info.model, revision=info.revision, dtype=dtype).eval()
     model = model.get_encoder() if model.config.is_encoder_decoder else model
     spans = torch.tensor(np.stack([rows["start"], rows["end"]], axis=1)).split(np.bincount(rows["record"]).tolist())
-    texts = store.records["text"].to_pylist()
-    return np.concatenate([reference(model, tokenizer, *pair) for pair in zip(texts, spans, strict=True)], axis=1)
+    pairs, start = zip(store.records["text"].to_pylist(), spans, strict=True), info.options["start_token"]
+    return np.concatenate([reference(model, tokenizer, start, *pair) for pair in pairs], axis=1)
 
 
 def main():

@@ -33,6 +33,7 @@ class Layertap:
         import layertap
 
         options |= {"word_rule": "whitespace", "control_tokens": "feed"}  # as the peers read WikiText's <unk>
+        options |= {"start_token": "template"}  # and they feed none of their own
         encoder = layertap.Encoder(setup.model, threads=setup.threads, **options)
         self.extractor = encoder._extractor
 

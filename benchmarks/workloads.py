@@ -19,11 +19,8 @@ def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
     lines = [" ".join(content.split() if isinstance(content, str) else content) for content in contents]
     lines = [line for line in lines if not (line.startswith("= ") and line.endswith(" ="))]
     loaded = load_model(model)
-    lengths = (
-        Extractor.of(ExtractFlags(control_tokens="feed", start_token="template"), loaded)
-        .tokenizer(lines, special=True)
-        .lengths
-    )
+    as_the_peers = Extractor.of(ExtractFlags(control_tokens="feed", start_token="template"), loaded)
+    lengths = as_the_peers.tokenizer(lines, special=True).lengths
     chosen, total = [], 0
     for number in random.Random(0).sample(range(len(lines)), len(lines)):
         if total < tokens and lengths[number] <= loaded.max_length:
