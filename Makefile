@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# The packages are installed without byte code. Unless Python may save it, each process that a test starts compiles them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test format bench-setup gpu-check
 
 demo: .venv/demo.stamp

@@ -65,7 +65,7 @@ def stand_in(model):
         load_model(model), Options(tuple(range(LAYERS)), *settings), Placement("torch", threads=usable_threads())
     )
     vars(extractor)["choice"] = Choice(
-        DeviceBackend(device := NoModel(extractor.card.width), PACKED_TOKENS), None, (0,)
+        DeviceBackend(device := NoModel(extractor.card.width), PACKED_TOKENS, extractor.model.network), None, (0,)
     )
     return extractor, device
 

@@ -65,7 +65,7 @@ def _announce(folder: Path) -> None:
 @functools.cache
 def _build_key() -> str:
     versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__, target())
-    return hashlib.sha256(repr((versions, source_key(layertap_kernels))).encode()).hexdigest()[:24]
+    return f"{source_key(layertap_kernels)}-{hashlib.sha256(repr(versions).encode()).hexdigest()[:12]}"
 
 
 class _CompiledCode:

@@ -8,9 +8,8 @@ import layertap_engine
 import layertap_kernels
 
 KEY = """
-from types import SimpleNamespace
-from layertap_engine.backends.cache import model_key
-print(model_key(SimpleNamespace(card=SimpleNamespace(hash="model"))))
+from layertap_engine.backends.cache_entries import release_key
+print(release_key())
 """
 
 

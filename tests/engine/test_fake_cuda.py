@@ -90,6 +90,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, stream: None)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     monkeypatch.setattr(torch_runner.TorchRunner, "fuse", lambda self, packed: None)
+    monkeypatch.setattr(torch_runner.TorchRunner, "check_long_inputs", lambda self: None)  # fake tensors hold no values
     monkeypatch.setattr(torch_runner.Streams, "wait_for", lambda self, copies: copies[0])
 
     def run(model, *, half=True, flash=True, **flags):

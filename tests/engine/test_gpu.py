@@ -125,6 +125,7 @@ def emulated(fake_gpus, monkeypatch):
         def __init__(self, network, options, gpu, *, half):
             super().__init__(network, options, None, half=half)
             self.packed = half and not network.attention(1).relative_bias
+            self.check_long_inputs()
 
     monkeypatch.setattr(torch_runner, "TorchRunner", OnTheCpu)
     monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
@@ -339,6 +340,48 @@ def test_out_of_memory_halves_the_batch(emulated, models, monkeypatch, caplog):
         layertap.Encoder(models["bert"], device="cuda", backend="torch")
 
 
+@pytest.mark.parametrize(("name", "most"), [("MOST_INPUTS", 7), ("MOST_ELEMENTS", 96 * 100)])
+def test_no_batch_is_larger_than_the_kernels_can_index(emulated, models, monkeypatch, name, most):
+    run, sizes = torch_runner.TorchRunner._run, []
+
+    def noted(self, batch, *others):
+        sizes.append(len(batch.offsets) - 1 if name == "MOST_INPUTS" else 96 * len(batch.ids))  # queries, keys, values
+        return run(self, batch, *others)
+
+    monkeypatch.setattr(torch_runner.TorchRunner, "_run", noted)
+    monkeypatch.setattr(f"layertap_engine.backends.device.{name}", most)
+    assert_matches_the_cpu(models["bert"], "torch", "exact", {})
+    assert most / 2 < max(sizes) <= most
+
+
+@pytest.mark.parametrize("fault", ["raises", "ignores the window"])
+def test_padding_takes_over_if_the_kernel_for_long_inputs_fails(emulated, tiny, monkeypatch, caplog, fault):
+    def faulty(*arguments, window_size, **keywords):
+        if fault == "raises" and window_size[0] >= 0:
+            raise RuntimeError("cuDNN does not support a window")
+        return plain_varlen(*arguments, window_size=(-1, 0), **keywords)
+
+    monkeypatch.setattr(varlen, "varlen_attn", faulty)
+    model = tiny("mistral", gain=0.4, sliding_window=150, max_position_embeddings=1000)
+    found, expected = (
+        layertap.Encoder(model, **options).encode(" ".join(random_lines(40)))
+        for options in ({"device": "cuda", "backend": "torch"}, {"device": "cpu", "precision": "exact"})
+    )
+    assert "Attention without padding cannot be used" in caplog.text
+    assert worst_error(all_layers(found), all_layers(expected)) < 2e-3
+
+
+def test_the_guard_has_long_inputs(emulated, tiny, monkeypatch):
+    attend = torch_ops.TorchOps.attention
+
+    def wrong_when_long(self, *arguments):
+        return torch_ops.Matrix(attend(self, *arguments).values * (1 + (self._batch.longest > 600)))
+
+    monkeypatch.setattr(torch_ops.TorchOps, "attention", wrong_when_long)
+    with pytest.raises(layertap.LayertapError, match="differs from the CPU"):
+        layertap.Encoder(tiny("qwen3", gain=0.4, max_position_embeddings=1000), device="cuda", backend="torch")
+
+
 @pytest.mark.parametrize("backend", ["torch", "onnx"])
 def test_the_guard_gives_up_float16_that_overflows(emulated, tmp_path, backend, caplog):
     def amplify(model):
@@ -363,8 +406,8 @@ def test_a_maximum_hides_no_overflow(emulated, tiny, tmp_path, kind, place, valu
         runner.ops = interpreted_kernels().FusedOps
     ids, one = np.where(np.arange(3) == place, 7, 9), np.zeros(1, int)
     batch = PackedBatch(ids, np.arange(3), 0 * ids, np.array([0, 3]), one, one + 3)
-    assert DeviceBackend(runner, 100).finish(batch, one) is None
-    assert not np.isfinite(DeviceBackend(runner, 100).run(batch)[0][0, 3])
+    assert DeviceBackend(runner, 100, model.network).finish(batch, one) is None
+    assert not np.isfinite(DeviceBackend(runner, 100, model.network).run(batch)[0][0, 3])
 
 
 def test_a_value_too_large_to_store_is_named(emulated, tmp_path):

@@ -25,7 +25,7 @@ def flat(records, name):
 
 def advised(message):
     """The keywords that a message's first flags stand for."""
-    flags = re.findall(r"--(input-format|columns|records|sheet|text-column) ([\w,]+)", message)
+    flags = re.findall(r"--(input-format|columns|records|sheet|text-column) ([\w,]+)", message.partition("as prose")[0])
     return {name.replace("-", "_"): value.rstrip(",") for name, value in flags}
 
 
@@ -81,14 +81,10 @@ class TestTablesWithoutAHeader:
         ],
         ids=["SentEval", "CoLA", "STS-B"],
     )
-    def test_the_advice_works(self, write, caplog, name, text, texts):
-        try:
+    def test_the_advice_works(self, write, name, text, texts):
+        with pytest.raises(InputError) as refusal:
             read_corpus(path := write(name, text))
-        except InputError as error:
-            message = str(error)
-        else:
-            message = caplog.text
-        assert contents(read_corpus(path, **advised(message))) == texts
+        assert contents(read_corpus(path, **advised(str(refusal.value)))) == texts
 
     def test_a_table_is_not_read_as_conll(self, write):
         path = write("a.txt", "tr\tPAST\tThe elks ran .\ntr\tPAST\tThe fox hid .\nte\tPRES\tOtters swim .\n")
@@ -123,16 +119,17 @@ class TestLookAlikes:
         ],
         ids=range(5),
     )
-    def test_the_warning_names_the_flag(self, write, caplog, comments, text, first):
-        read_corpus(write("a.txt", comments + text))
-        assert contents(read_corpus(write("b.txt", text), **advised(caplog.text)))[0] == first
+    def test_the_refusal_names_the_flag(self, write, comments, text, first):
+        with pytest.raises(InputError, match="--input-format text") as refusal:
+            read_corpus(write("a.txt", comments + text))
+        assert contents(read_corpus(write("b.txt", text), **advised(str(refusal.value))))[0] == first
 
-    def test_a_table_with_a_header_keeps_it(self, write, caplog):
-        path = write("a.txt", "id\tclaim\n1\tThe elk ran\n2\tIt hid\n")
-        read_corpus(path)
-        assert contents(read_corpus(path, **advised(caplog.text))) == ["The elk ran", "It hid"]
-        read_corpus(path, columns="number,text")
-        assert "line 1 looks like a header" in caplog.text
+    def test_a_table_with_a_header_keeps_it(self, write):
+        with pytest.raises(InputError) as refusal:
+            read_corpus(path := write("a.txt", "id\tclaim\n1\tThe elk ran\n2\tIt hid\n"))
+        assert contents(read_corpus(path, **advised(str(refusal.value)))) == ["The elk ran", "It hid"]
+        with pytest.raises(InputError, match="line 1 looks like a header"):
+            read_corpus(path, columns="number,text")
 
     @pytest.mark.parametrize(
         "text",
@@ -367,9 +364,9 @@ class TestNearLayouts:
         read_corpus(tmp_path / "a.xlsx")
         assert '"text" has formulas with no values' in caplog.text
 
-    def test_more_metadata(self, write, tmp_path, caplog):
+    def test_more_metadata(self, write, tmp_path):
         for name in ("a.txt", "README_en.txt", "LICENSE-CC.txt", "config.json"):
             write(name, '{"name": "mine"}' if name == "config.json" else name)
         assert contents(read_corpus(tmp_path)) == ["a.txt"]
-        read_corpus(tmp_path / "*.txt")
-        assert "matches LICENSE-CC.txt" in caplog.text
+        with pytest.raises(InputError, match=r"matches LICENSE-CC\.txt"):
+            read_corpus(tmp_path / "*.txt")

@@ -96,6 +96,8 @@ def test_lists_of_words_and_tags(name, sentences):
 @settings(max_examples=40)
 @given(rows=ROWS)
 def test_tables_without_a_header(name, rows):
+    rows = [{"text": "The first row is plainly no header.", "label": "1"}, *rows]
+
     def save(path):
         pd.DataFrame(rows).to_csv(path, sep="\t" if name == "a.tsv" else ",", header=False, index=False)
 
@@ -139,7 +141,7 @@ def test_parallel_labels(sentences):
         words, tags = paths = Path(folder, "a.word"), Path(folder, "a.label")
         for place, path in enumerate(paths):
             path.write_text("\n".join(" ".join(pair[place] for pair in one) for one in sentences), "utf-8")
-        assert tagged_words(read_corpus(words, labels={"tag": tags}), "tag") == sentences
+        assert tagged_words(read_corpus(words, labels={"tag": tags}, input_format="text"), "tag") == sentences
 
 
 @pytest.mark.parametrize("records", ["line", "sentence", "paragraph", "file"])

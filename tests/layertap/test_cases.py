@@ -29,7 +29,6 @@ def test_case(cli, pretrained, tmp_path, name):
         return
     store = layertap.open(path)
     words = words_of(store)
-    assert all(name in result.err for name in expected.get("warning_names", []))
     for name, labels in expected.get("labels", {}).items():
         assert store.rows[name].to_pylist() == [label for sentence in labels for label in sentence]
     found = {
@@ -39,6 +38,6 @@ def test_case(cli, pretrained, tmp_path, name):
             one.tolist() for one in np.split(store.rows["n_tokens"].to_numpy(), np.cumsum(list(map(len, words)))[:-1])
         ],
     }
-    checked = expected.keys() - {"why", "args", "labels", "warning_names"}
+    checked = expected.keys() - {"why", "args", "labels"}
     assert {key: found[key] for key in checked} == {key: expected[key] for key in checked}
     assert store.vectors(2).any(axis=1).tolist() == store.valid.tolist()

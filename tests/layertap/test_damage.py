@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import layertap
-from reference import random_lines
+from reference import random_lines, save_tiny_bert
 
 LINES = [json.dumps(line) for line in random_lines(40)]
 STORES = Path(__file__).parents[1] / "stores"
@@ -105,5 +105,61 @@ def test_zeroed_bytes_are_not_exported(cli, extract, store, tmp_path, to):
         file.seek(-3000, 2)
         file.write(bytes(500))
     command = "convert", store, "--to", to, "-o", (output := tmp_path / f"out.{to}"), "--layers", 3
-    assert ("part 1 fails its checksum" in cli(*command).err, output.exists()) == (True, False)
+    assert ("part-00000001.arrow: it is damaged" in cli(*command).err, output.exists()) == (True, False)
     assert (extract().code, cli(*command).code) == (0, 0)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A store of one part, in each format, whose layers each take several blocks."""
+    folder, lines = tmp_path_factory.mktemp("wide"), random_lines(150)
+    model = save_tiny_bert(folder / "model", hidden_size=128)
+    return {name: layertap.extract(lines, folder / name, model=model, format=name) for name in ("arrow", "parquet")}
+
+
+def with_a_layer_zeroed(store, path):
+    """Some of the middle of layer 2."""
+    (file,), middle = shutil.copytree(store.path, path).glob("rows/*"), store.vectors(2)[len(store) // 2]
+    content = file.read_bytes()
+    at = content.index(middle.astype(np.float16).tobytes())
+    file.write_bytes(content[:at] + bytes(100) + content[at + 100 :])
+    return layertap.open(path)
+
+
+READERS = {
+    "vectors": lambda store, layer: store.vectors(layer),
+    "shuffled": lambda store, layer: list(store.batches(layer, shuffle=True)),
+    "one example": lambda store, layer: store.features(layer, target="n_tokens").dataset()[len(store) // 2],
+    "probe": lambda store, layer: layertap.probe(store, target="n_tokens", layers=layer, folds=1),
+    "search": lambda store, layer: layertap.search(store, row=0, layers=layer),
+    "stats": lambda store, layer: layertap.stats(store, layers=layer, transform="center"),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+def test_every_reader_notices_damage_in_its_own_layers_alone(wide, tmp_path, format, reader):
+    store = with_a_layer_zeroed(wide[format], tmp_path / "store")
+    READERS[reader](store, 0)
+    with pytest.raises(layertap.InputError, match=r"fails its checksum.*to repair it"):
+        READERS[reader](store, 2)
+
+
+def test_a_part_of_an_earlier_release_is_checked_whole(tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "released/cb9e66e/stores/grown", tmp_path / "store")
+    store = layertap.open(path)
+    file, first = path / "rows/part-00000000.arrow", store.vectors(2)[0].astype(np.float16).tobytes()
+    file.write_bytes(file.read_bytes().replace(first, bytes(len(first))))
+    with pytest.raises(layertap.InputError, match="fails its checksum"):
+        layertap.open(path).vectors(2)
+
+
+@pytest.mark.parametrize(("folder", "read"), [("stats", "stats"), ("records", "records"), ("checks", "rows")])
+def test_the_smaller_files_are_checked_too(wide, tmp_path, folder, read):
+    (file,) = (path := shutil.copytree(wide["arrow"].path, tmp_path / "store")).glob(f"{folder}/*")
+    content = bytearray(file.read_bytes())
+    content[0 if folder == "checks" else len(content) // 2] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(layertap.InputError, match="fails its checksum"):
+        getattr(layertap.open(path), read)
+    assert layertap.info(path, verify=True).damaged_parts == (0,)

@@ -112,7 +112,7 @@ def test_markers_hold_counts_and_checksums(extract):
     marker = json.loads((store.path / "done/part-00000000.json").read_text())
     assert marker["counts"]["rows"] == len(store)
     for folder, file in marker["files"].items():
-        assert xxhash.xxh3_128_hexdigest((store.path / folder / "part-00000000.arrow").read_bytes()) == file["xxh3_128"]
+        assert xxhash.xxh3_128_hexdigest(next(store.path.glob(f"{folder}/part-*")).read_bytes()) == file["xxh3_128"]
 
 
 def test_a_full_disk_loses_only_the_part_in_hand(extract, monkeypatch, tmp_path):

@@ -85,6 +85,9 @@ def test_each_token_of_a_long_record_has_the_most_left_context_of_its_windows(ti
         ("the cat ", "ran", "the cat ran"),
         ("the cat", " ran", "the cat ran"),
         ("the cat", ", yes", "the cat, yes"),
+        ("the cat", "'s fish", "the cat's fish"),
+        ("a well-", "fed cat", "a well-fed cat"),
+        ("rose $", "5", "rose $5"),
         ("水獭", "游泳", "水獭游泳"),
         ("", "ran", "ran"),
     ],
@@ -113,7 +116,7 @@ def test_a_causal_model_reads_a_treebank_as_it_was_written(tiny, bert, write, tm
 
 @pytest.mark.parametrize("family", ["gpt2", "roberta"])
 def test_a_prompt_is_fed_and_has_no_rows(tiny, family):
-    store = layertap.Encoder(tiny(family), prompt="the cat: ", precision="exact").encode("fish ran")
+    store = layertap.Encoder(tiny(family), prompt="the cat:", precision="exact").encode("fish ran")
     whole = layertap.Encoder(tiny(family), precision="exact").encode("the cat: fish ran")
     assert (store.records["text"].to_pylist(), store.rows["start"].to_pylist()) == (["fish ran"], [0, 5])
     assert worst_error(all_layers(store), all_layers(whole)[:, -2:]) < 1e-6
@@ -137,6 +140,12 @@ def test_only_a_chat_has_its_control_tokens_fed(chat):
     for text, options in (("a </s> ends it", {}), (templated, {"control_tokens": "text"})):
         assert not {0, 2} & {*fed(chat, text, **options)[1:]}
     assert fed(chat, ["yes", templated, "yes"]) == [*fed(chat, "yes"), *fed(chat, templated), *fed(chat, "yes")]
+
+
+def test_a_reply_that_is_a_pairs_second_text_has_its_control_tokens(chat):
+    rows = [{"text": "<s>user\nyes</s>\n<s>assistant\n", "reply": "the cat</s>"}]
+    assert fed(chat, rows, "reply") == ids_of(chat, "".join(rows[0].values()))
+    assert layertap.Encoder(chat).encode(rows, pair_column="reply").rows["text"][-1].as_py() == "</s>"
 
 
 def test_a_typed_mask_is_fed_and_a_typed_separator_is_not(bert):

@@ -70,7 +70,10 @@ def test_ridge_on_fewer_examples_than_dimensions(few, tmp_path):
 
 
 def test_trees_and_positions_are_cross_validated_too(treebank):
-    trees, places = layertap.probe(treebank(40), probe="structural", layers=1, rank=4), layertap.position(treebank(40))
+    trees, places = (
+        layertap.probe(treebank(40), probe="structural", layers=1, rank=4),
+        layertap.position(treebank(40), layers=0),
+    )
     assert (trees.folds, trees.sentences.test, places.folds, places.examples.test) == (5, 40, 5, len(treebank(40)))
 
 
@@ -97,6 +100,8 @@ TIMES, CODES = list(range(200, 900, 7)), list(range(77))
     [
         ("meanItemRT", TIMES, True),
         ("gaze", TIMES, True),
+        ("rt_item", TIMES, True),
+        ("meaning", ["1.1", "1.10", "2.1"], False),
         ("gaze", [*map(str, TIMES), "NA"], True),
         ("sentence_length", CODES, True),
         ("stars", [1, 2, 3, 4, 5], False),

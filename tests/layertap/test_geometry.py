@@ -99,6 +99,7 @@ def test_word_similarity_and_its_coverage(treebank, write, cli):
     [
         "word1\tword2\tPOS\tSimLex999\tconc\nold\tnew\tA\t1.5\t2\ncat\tdog\tN\t7\t3\n",
         '# a comment\n"old",new,1.5\n\ncat, dog, 7\n',
+        "Ratings, by our own lab\n\nw1,w2,score\nold,new,1.5\ncat,dog,7\nTotal,,8.5\n",
         "old new  1.5\ncat dog 7",
         "old;new;1,5\ncat;dog;7\n",
         ",w1,w2,y\n0,old,new,1.5\n1,cat,dog,7\n",
@@ -113,9 +114,9 @@ def test_ratings_are_read_in_their_usual_layouts(write, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("old\tnew\t1\ncat\tdog\nup\tdown\t2\n", "line 2 has 2 fields"),
+        ("old\tnew\t1\ncat\tdog\nup\tdown\t2\n", "line 2 has the rating ''"),
         ("old,new,NA,4\ncat,dog,7,5\n", "line 1 has the rating 'NA'"),
-        ("old,new,1\ncat,dog,7\nTotal,,8\n", "line 3 lacks one"),
+        ("old,new,1\ncat,dog,7\nup,,8\n", "line 3 lacks one"),
         ("a,b,x,y\nold,new,1,2\n", "several columns of numbers"),
     ],
 )

@@ -305,6 +305,17 @@ def test_a_hub_data_set(extract, monkeypatch):
     assert layertap.info(extract("hf://datasets/some/one@v1/*.txt", "s")).inputs == (
         "hf://datasets/some/one@v1/train.txt",
     )
+    with pytest.raises(layertap.InputError, match="has no conditional writes"):
+        extract(output="hf://datasets/some/one@v1/store")
+    assert len(Hub.store) == 1
+
+
+def test_a_conflict_is_retried_though_the_upload_cannot_be_aborted(relay, bucket, url, write, monkeypatch):
+    monkeypatch.setattr("s3fs.core.calculate_chunksize", lambda size, chunksize: 5 << 20)
+    faults = {"POST": (409, "ConditionalRequestConflict"), "DELETE": (404, "NoSuchUpload")}
+    relay.spoil = lambda request: faults.pop(request.method, None) if "uploadId" in request.path else None
+    storage_at(url).create("large", write("large", bytes(11 << 20)))
+    assert (faults, bucket.client.size(f"{url}/large")) == ({}, 11 << 20)
 
 
 def test_results(extract, bucket, url, cli, bert):

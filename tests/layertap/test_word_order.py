@@ -154,7 +154,7 @@ def test_rouge_equals_rouge_scores_own():
     each = list(map(scorer.score_multi, references, said))
     foreign = ["Выдра ест рыбу.", "水獭吃鱼"]
     assert Rouge(foreign).mean(["выдра ест", "水獭"], [[one] for one in foreign])["rouge1"] == pytest.approx(11 / 15)
-    assert Rouge(said).mean(said, references) == pytest.approx(
+    assert Rouge(references[0]).mean(said, references) == pytest.approx(
         {kind: np.mean([one[kind].fmeasure for one in each]) for kind in each[0]}
     )
 

@@ -1,9 +1,10 @@
-"""Folders for what back ends derive from a model."""
+"""Keep in the cache what back ends derive from a model."""
 
 import atexit
 import functools
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -12,21 +13,26 @@ from typing import Any
 
 from filelock import FileLock
 
-import layertap_engine
-import layertap_kernels
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import log
-from layertap_engine.system.publish import checksum, publish_text, remove_drafts
-from layertap_kernels.cache import cache_root, source_key
+from layertap_engine.system.publish import checksum, publish_text
+from layertap_kernels.cache import cache_root
+from .cache_entries import hold, release_key, tidy
 
 
-def model_key(model: Model) -> str:
-    """Changes with the model and with layertap's own files, so that no upgrade meets a stale entry."""
-    return f"{model.card.hash[:24]}-{source_key(layertap_engine, layertap_kernels)}"
+def entry_for(model: Model, kind: str) -> str:
+    """The folder for one `kind` of a model's files. It is not removed while the `model` is in use.
+
+    Its name changes with the model and with layertap's own files, so that no upgrade meets a stale entry.
+    """
+    name = re.sub(r"[^A-Za-z0-9._-]+", "_", Path(model.card.name).name)[-60:].strip("._") or "model"
+    entry = f"{kind}/{name}-{model.card.hash[:24]}-{release_key()}"
+    hold(entry, model, model.card.name)
+    return entry
 
 
 def key_of(*choices: object) -> str:
-    """Tells apart the entries for one model."""
+    """Tells apart the files for one model."""
     return hashlib.sha256(repr(choices).encode()).hexdigest()[:16]
 
 
@@ -40,19 +46,20 @@ def cached_file(name: str, write: Callable[[Path], None]) -> Path:
     `write` must publish its file by rename. Where several processes ask at once, one writes and the others wait.
     """
     root = cache_root()
-    if _is_intact(root / name):
-        return root / name
+    if _is_intact(path := root / name):
+        return path
     try:
-        return _fill(root / name, write)
+        _fill(path, write)
     except OSError as error:
         return _fill(_scratch(root, error.strerror) / name, write)
+    tidy(path.stat().st_size)
+    return path
 
 
 def _fill(path: Path, write: Callable[[Path], None]) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         if not _is_intact(path):
-            remove_drafts(path.parent, f"{path.name}.")
             write(path)
             publish_text(Path(f"{path}.xxh3"), checksum(path))
     return path

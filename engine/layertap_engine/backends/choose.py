@@ -115,7 +115,7 @@ def _on_cpu(model: Model, options: Options, name: BackendName, placement: Placem
         return Choice(TransformersBackend(model, options))
     if name == "torch":
         runner = open_torch_runner(model, options, None, half=False)
-        return Choice(DeviceBackend(runner, batch_tokens_for(model.network)))
+        return Choice(DeviceBackend(runner, batch_tokens_for(model.network), model.network))
     if name == "native":
         backend, mix, errors = Ladder(model, options, placement.threads).open(placement.mix)
         return Choice(backend, errors, mix=mix)

@@ -9,6 +9,7 @@ import numpy as np
 
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
+from layertap_engine.models.network import Network
 from layertap_engine.system.errors import LayertapError, log
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
@@ -17,6 +18,8 @@ from .protocol import Finished
 
 GRID_TOKENS, PACKED_TOKENS = 1 << 17, 1 << 19
 """In a batch on a GPU, counted with every input as long as the longest. Only attention on a grid pays for that."""
+MOST_INPUTS, MOST_ELEMENTS = 65_535, 2**31 - 1
+"""FlashAttention gives each input one of a CUDA grid's rows, and ONNX Runtime's kernels index a tensor in 32 bits."""
 NO_MEMORY = re.compile("failed to allocate|out of memory|ALLOC_FAILED|smaller than requested bytes", re.IGNORECASE)
 """How CUDA, cuBLAS and ONNX Runtime say it."""
 
@@ -55,7 +58,9 @@ class Runner(Protocol):
 class DeviceBackend:
     """A `Backend` and a `Finisher`. When memory runs out it halves the batch, and keeps to that size."""
 
-    def __init__(self, runner: Runner, batch_tokens: int) -> None:
+    def __init__(self, runner: Runner, batch_tokens: int, network: Network) -> None:
+        widest = max(sum(w.outputs for w in product) for product in network.products.values())
+        self._heads, batch_tokens = network.attention(1).heads, min(batch_tokens, MOST_ELEMENTS // widest)
         self.name, self.batch_tokens, self.least_tokens = runner.name, batch_tokens, batch_tokens
         self._runner, self._limit = runner, batch_tokens
 
@@ -80,7 +85,8 @@ class DeviceBackend:
         """For each stretch of the batch that fits: its results, which of `whole` it has, and how many pieces."""
         lengths = np.diff(batch.offsets)
         size = int(len(lengths) * lengths.max())
-        if size <= self._limit or len(lengths) == 1:
+        scores = 0 if self._runner.packed else size * self._heads * int(lengths.max())
+        if (size <= self._limit and len(lengths) <= MOST_INPUTS and scores <= MOST_ELEMENTS) or len(lengths) == 1:
             pieces = np.delete(np.arange(len(batch.starts)), whole)
             try:
                 # Kernels dislike empty arrays, so the first span stands in where there is none. Callers cut it off.

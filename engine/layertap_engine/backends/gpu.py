@@ -28,7 +28,7 @@ def open_on_gpu(
         return TransformersBackend(model, options, gpu), None
     for half in (True, False) if options.precision == "fast" else (False,):
         runner = _runner(model, options, name, gpu, half)
-        backend = DeviceBackend(runner, PACKED_TOKENS if runner.packed else GRID_TOKENS)
+        backend = DeviceBackend(runner, PACKED_TOKENS if runner.packed else GRID_TOKENS, model.network)
         errors = device_errors(model, options, backend)
         worst = max(errors)
         if worst <= (HALF_LIMIT if options.precision == "fast" else EXACT_LIMIT):

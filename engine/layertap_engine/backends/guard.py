@@ -21,21 +21,26 @@ from layertap_engine.tokenize.jobs import pack_jobs
 from layertap_engine.tokenize.rows import lay_out_rows
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.moments import Moments
-from layertap_kernels.ragged import ranges
-from .cache import cached_file, key_of, model_key
+from layertap_kernels.ragged import offsets_of, places, ranges
+from .cache import cached_file, entry_for, key_of
 from .device import DeviceBackend
 from .onnx.backend import OnnxBackend
 
 FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
 FLOAT16_ERROR = 2.1e-4  # what rounding to 11 bits adds, in the root mean square
+_LONG_TOKENS = 640
 
 Vectors = list[list[Floats]]
 """By batch, and then by tap."""
 
 
 class Sample:
-    def __init__(self, model: Model, options: Options) -> None:
-        """It is measured in every layer, so that one cached measurement serves every choice of layers."""
+    def __init__(self, model: Model, options: Options, *, with_long: bool = False) -> None:
+        """It is measured in every layer, so that one cached measurement serves every choice of layers.
+
+        A GPU has other kernels for long inputs, so its sample is `with_long` ones.
+        """
+        self._with_long = with_long
         layers = options.layers if options.is_scoring else tuple(range(model.network.depth + 1))
         unit = "word" if options.spans else options.unit
         long = "window" if options.long == "error" else options.long
@@ -44,20 +49,29 @@ class Sample:
         same |= {"spacing": "spaces", "prompt": None, "frame": None, "truncation_side": "right", "conventions": 1}
         self._options = msgspec.structs.replace(options, layers=layers, unit=unit, long=long, **same)
         self._model, self.taps, self.maximum = model, self._options.taps, options.pool == "max"
-        self.key = key_of(self._options)
+        self.key = key_of(self._options, with_long)
         self.chosen = [self.taps.index(tap) for tap in options.taps]
         """Those of its `taps` that the run stores."""
 
     @cached_property
     def batches(self) -> list[PackedBatch]:
-        """Two, which can run side by side."""
+        """Two, which can run side by side, and perhaps one of long inputs."""
         batches, tokenizer = [], self._model.tokenizer.following(self._options)
         for half in (0, 1):
             records = (Record(text, number=number) for number, text in enumerate(checking_texts()[half::2]))
             for block in blocks_of(records, self._options.word_rule):
                 rows = lay_out_rows(block, tokenizer, self._options)
                 batches += [job.batch for job in pack_jobs(rows, slice(0, len(rows.table)), 1 << 30)]
+        if self._with_long:
+            batches.append(self._long_batch(batches[0]))
         return list(map(self._guessing, batches)) if self._options.mask or self._options.is_scoring else batches
+
+    def _long_batch(self, short: PackedBatch) -> PackedBatch:
+        """Two inputs, made of the tokens of the `short` ones. Every fourth token is a row."""
+        longest = min(self._options.max_length, _LONG_TOKENS)
+        lengths = np.array([longest, max(1, longest // 3)])
+        ids, rows = np.resize(short.ids, lengths.sum()), np.arange(1, lengths.sum() - 1, 4)
+        return PackedBatch(ids, places(lengths), 0 * ids, offsets_of(lengths), rows, rows + 1)
 
     def _guessing(self, batch: PackedBatch) -> PackedBatch:
         """A copy for each masked row would take too long, so every fifth is masked in one."""
@@ -94,9 +108,10 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
 
     It is measured on every start, since a driver or a library may have changed.
     """
-    sample = Sample(model, options)
-    found = list(map(backend.run, sample.batches))
-    errors = errors_of(found, _reference(model, sample), sample.batches)
+    sample = Sample(model, options, with_long=True)
+    found, expected = list(map(backend.run, sample.batches)), _reference(model, sample)
+    short, long = (errors_of(found[own], expected[own], sample.batches[own]) for own in (slice(-1), slice(-1, None)))
+    errors = np.maximum(short, long)
     batch = sample.batches[0]
     if not options.is_scoring and (finished := backend.finish(batch, np.arange(len(batch.starts)))):
         for tap, (values, moments) in enumerate(zip(found[0], finished.moments, strict=True)):
@@ -118,6 +133,6 @@ def _reference(model: Model, sample: Sample) -> Vectors:
         with publishing(path) as draft, draft.open("wb") as file:
             np.savez(file, *(vectors for batch in sample.batches for vectors in backend.run(batch)))
 
-    with np.load(cached_file(f"reference/{model_key(model)}/{sample.key}.npz", write)) as saved:
+    with np.load(cached_file(f"{entry_for(model, 'reference')}/{sample.key}.npz", write)) as saved:
         firsts = range(0, len(saved), len(sample.taps))
         return [[saved[f"arr_{first + tap}"] for tap in sample.chosen] for first in firsts]

@@ -20,7 +20,7 @@ from layertap_engine.system.errors import log
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.product import Variant
-from .cache import cached_json, key_of, model_key
+from .cache import cached_json, entry_for, key_of
 from .guard import FAST_LIMIT, FLOAT16_ERROR, Sample, Vectors, by_layer, errors_of
 from .native.backend import NativeBackend, NativeModel
 from .native.ops import NativeOps
@@ -57,7 +57,7 @@ class Ladder:
         self._model, self._options, self._threads = model, options, threads
         self._native, self._sample = NativeModel(model, threads), Sample(model, options)
         self._limit = SPECIAL_LIMIT if options.special == "keep" else SAMPLE_LIMIT
-        self._folder = f"native/{model_key(model)}"
+        self._folder = entry_for(model, "native")
 
     def open(self, planned: Mix | None) -> tuple[NativeBackend, Mix | None, tuple[float, ...] | None]:
         """The back end, its mix, and each layer's error. A store's `planned` mix is kept if it still holds."""

@@ -30,7 +30,20 @@ Precision = Literal["fast", "exact"]
 DType = Literal["float16", "float32"]
 Format = Literal["arrow", "parquet"]
 InputFormat = Literal[
-    "auto", "text", "conllu", "conll", "tagged", "csv", "tsv", "xlsx", "jsonl", "json", "parquet", "arrow"
+    "auto",
+    "text",
+    "conllu",
+    "conll",
+    "vrt",
+    "trees",
+    "tagged",
+    "csv",
+    "tsv",
+    "xlsx",
+    "jsonl",
+    "json",
+    "parquet",
+    "arrow",
 ]
 Records = Literal["line", "paragraph", "sentence", "file"]
 Names = str | Sequence[str]

@@ -73,7 +73,11 @@ class ExtractFlags(CorpusFlags, marked=True):
         "NAME",
     )
     unit: Unit = flag("word", "What a row stands for. A sentence is one record.")
-    spans: str | None = flag(None, "For --unit span: BIO tags, or {start, end, label} objects.", "COLUMN")
+    spans: str | None = flag(
+        None,
+        "For --unit span: BIO tags, {start, end, label} objects, offsets such as 19:23, or two columns of offsets.",
+        "COLUMN|START,END",
+    )
     pool: Pool | None = flag(
         None,
         "How a row's tokens become one vector: by default their mean, or as the recipe says. cls is for sentences. "

@@ -8,7 +8,7 @@ adds whether each word is `kept`. A word that its place in the text does not spe
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
 import numpy as np
@@ -20,7 +20,7 @@ from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners
 from .readers.conllu import TidyLabels
 from .record import MAX_COLUMNS, Record
-from .values import common_type, convert, to_array
+from .values import common_type, convert, fits, may_round, to_array
 from .words import Rule, locate_all_words
 
 BLOCK_CHARACTERS = 1 << 16
@@ -144,20 +144,46 @@ class BlockSchema:
         self._last: pa.Schema | None = None
         self._whole: pa.Schema | None = None
         """That of a block that has been conformed since the last change."""
+        self._delicate: dict[tuple[str, str], pa.DataType] = {}
+        """The types of the columns that hold a number which a float would round, by their list and their name."""
 
     @property
     def names(self) -> list[str]:
         return list(self._columns)
 
     def add(self, block: pa.RecordBatch) -> None:
-        if self._last is not None and block.schema.equals(self._last):
-            return
-        self._last, self._whole = block.schema, None
-        for column in block.schema:
-            _widen(self._columns, column.name, pa.null() if column.name in LISTS else column.type)
-            for field in column.type.value_type if column.name in LISTS else ():
-                _widen(self._fields.setdefault(column.name, {}), field.name, field.type)
-        _check_width(len(self._columns) + sum(map(len, self._fields.values())), block)
+        """A column becomes text where a wider type would round its numbers."""
+        if self._last is None or not block.schema.equals(self._last):
+            self._last, self._whole = block.schema, None
+            for column in block.schema:
+                _widen(self._columns, column.name, pa.null() if column.name in LISTS else column.type)
+                for field in column.type.value_type if column.name in LISTS else ():
+                    _widen(self._fields.setdefault(column.name, {}), field.name, field.type)
+            own = [name for name in self._columns if name not in (*OWN_COLUMNS, "text_pair")]
+            own += [name for fields in self._fields.values() for name in fields if name not in OWN_WORD_FIELDS]
+            _check_width(len(own), block)
+        for place, array in _wide_numbers(block):
+            if place not in self._delicate and not fits(array, _as_floats(array.type)):
+                self._delicate[place] = array.type
+        for (holder, name), kind in self._delicate.items():
+            types = self._fields[holder] if holder else self._columns
+            if may_round(kind, types[name]):
+                types[name], self._whole = pa.string(), None
+
+    def add_source(self, first: pa.RecordBatch, blocks: Callable[[], Iterable[pa.RecordBatch]]) -> None:
+        """Add some `blocks` that all have the types of the `first`. Call it after adding those of wider types.
+
+        They are read only if their numbers are in danger.
+        """
+        self.add(first)
+        for block in blocks() if self._may_round(first) else ():
+            self.add(block)
+
+    def _may_round(self, block: pa.RecordBatch) -> bool:
+        return any(
+            may_round(array.type, (self._fields[holder] if holder else self._columns)[name])
+            for (holder, name), array in _wide_numbers(block)
+        )
 
     def conform(self, block: pa.RecordBatch) -> pa.RecordBatch:
         """With nulls for the columns and labels that it lacks."""
@@ -171,6 +197,21 @@ class BlockSchema:
             columns[name] = nested(fields, word_counts(block, name))
         self._whole = (block := pa.RecordBatch.from_pydict(columns)).schema
         return block
+
+
+def _wide_numbers(block: pa.RecordBatch) -> Iterator[tuple[tuple[str, str], pa.Array]]:
+    """The input's own columns of 64-bit integers or decimals, each after the list that it is in and its name."""
+    for column in block.schema:
+        if column.name in LISTS:
+            for field in column.type.value_type:
+                if may_round(field.type, pa.float64()):
+                    yield (column.name, field.name), block[column.name].flatten().field(field.name)
+        elif column.name not in OWN_COLUMNS and may_round(column.type, pa.float64()):
+            yield ("", column.name), block[column.name]
+
+
+def _as_floats(kind: pa.DataType) -> pa.DataType:
+    return pa.list_(pa.float64()) if pa.types.is_nested(kind) else pa.float64()
 
 
 def _widen(types: dict[str, pa.DataType], name: str, kind: pa.DataType) -> None:

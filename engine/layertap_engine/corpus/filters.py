@@ -115,7 +115,10 @@ class Filter:
             if record.spans and (asked == "text" or any(name in span.labels for span in record.spans)):
                 for span in record.spans:
                     covered_text = _joined((record.content, record.pair or "")[span.segment])[span.start : span.end]
-                    span.kept &= accepts(covered_text if asked == "text" else span.labels.get(name))
+                    if asked == "text":  # how its words are spaced is settled later
+                        span.kept &= not values or _unspaced(covered_text) in map(_unspaced, values)
+                    else:
+                        span.kept &= accepts(span.labels.get(name))
                 if not any(span.kept for span in record.spans):
                     return None
             elif asked == "text" or name in record.labels:
@@ -159,6 +162,10 @@ def _accepts(value: object, wanted: Sequence[str]) -> bool:
     if isinstance(value, bool):
         return str(value).lower() in map(str.lower, wanted)
     return str(value) in wanted or (isinstance(value, float) and str(value).removesuffix(".0") in wanted)
+
+
+def _unspaced(text: str) -> str:
+    return "".join(text.split())
 
 
 def _accepts_features(cell: object, wanted: Sequence[str]) -> bool:

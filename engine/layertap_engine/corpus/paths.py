@@ -63,7 +63,9 @@ def expand(paths: Iterable[PathLike], stack: ExitStack) -> Iterator[Found]:
             raise InputError(f"{shown} describes a saved dataset, and holds no text. Give its folder, {shown.parent}.")
         strays = (one for one in matches if str(urls.get(one, one)) != str(path) and _METADATA.fullmatch(one.name))
         if stray := next(strays, None):
-            log.warning("%s matches %s, which is read as text. Give the folder, or a closer pattern.", path, stray.name)
+            raise InputError(
+                f"{path} matches {stray.name}, which is no part of a corpus. Give the folder, or a closer pattern."
+            )
         files = (file for match in matches for file in _files_of(match, urls.get(match)))
         yield from dict.fromkeys(files)  # `**` matches a folder and its files too
 

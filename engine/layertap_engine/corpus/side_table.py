@@ -2,8 +2,8 @@
 
 import functools
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self
 
@@ -12,22 +12,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from layertap_engine.config.choices import Inputs
+from layertap_engine.config.names import find_name
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
-from .readers.columns import Columns
+from .numerals import DECIMAL, WHOLE, all_match, grouped, may_be_thousands, spoilt_as_float
+from .readers.columns import Columns, no_such_column
 from .readers.detect import detect_format
-from .readers.formats import COUNTED_IN_ROWS, read_rows
+from .readers.formats import COUNTED_IN_ROWS, WITH_FIELDS, read_rows
 from .readers.objects import read_objects
 from .readers.rows import Row
 from .readers.source import Source
+from .readers.tables import MISSING
 from .record import Fault
-from .values import common_type, convert, to_array
+from .values import common_type, convert, fits, to_array
 
 _ROWS = 1 << 16
-_TEXTUAL = ("csv", "tsv", "text", "xlsx")
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
-_WHOLE = r"[-+]?(0|[1-9]\d{0,17})"
-_DECIMAL = rf"({_WHOLE}\.\d*|{_WHOLE}|[-+]?\.\d+)([eE][-+]?\d+)?|[-+]?[iI]nf"
+_TEXTUAL = ("csv", "tsv", "xlsx")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,49 +39,68 @@ class SideTable:
     columns: pa.Table
     is_typed: bool
     """If not, every cell is text, whatever it stands for."""
+    as_text: tuple[str, ...] = ()
+    """The columns that are never read as numbers."""
 
     @classmethod
     def read(
         cls,
         given: Inputs,
         name: str,
-        key: str,
+        key: str | None,
         flag: str | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
     ) -> Self:
-        """`name` is for one that is no file. A file's header is the line that names the `key`, which `flag` chooses."""
+        """`name` is for one that is no file. A file's header is the line that names the `key`, which `flag` chooses.
+
+        Without a key, the header is found by the table's shape, and may be missing.
+        """
         if not isinstance(given, str | os.PathLike):
             return cls(name, "item", *_gather(read_objects(given), f"{name}, item"), is_typed=True)
-        source, columns = Source.named(given, encoding, sheet), Columns(key, flag=flag)
+        source, columns = Source.named(given, encoding, sheet), Columns(key, flag=flag, by_shape=key is None)
         file_format = detect_format(source, columns)
         word = "row" if file_format in COUNTED_IN_ROWS else "line"
-        rows = read_rows(source, file_format := "tsv" if "conll" in file_format else file_format, columns)
+        rows = read_rows(source, file_format := file_format if file_format in WITH_FIELDS else "tsv", columns)
         return cls(source.name, word, *_gather(rows, f"{source.name}, {word}"), file_format not in _TEXTUAL)
 
     def place(self, row: int) -> str:
         return f"{self.name}, {self.row_word} {self.lines[row]}"
 
+    def with_text(self, names: Sequence[str]) -> Self:
+        known = self.columns.column_names
+        if missing := [name for name in names if not find_name(name, known)]:
+            raise no_such_column(self.name, missing[0], known, "--as-text")
+        return replace(self, as_text=tuple(find_name(name, known) or name for name in names))
+
     def values(self, name: str) -> pa.Array:
-        """A column, as numbers if that is what its text is. Codes such as 007 stay text."""
+        """A column, as numbers if that is what its text is, and if that loses nothing. Codes such as 007 stay text."""
         column = self.columns[name].combine_chunks()
+        if name in self.as_text:
+            return convert(column, pa.string())
         if self.is_typed or column.type != pa.string():
             return column
-        cells = pc.utf8_ltrim(pc.utf8_trim_whitespace(column), "+")
-        cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(_MISSING)), None, cells)
-        if _all_match(cells, _WHOLE):
-            return cells.cast(pa.int64())
+        signed = pc.utf8_trim_whitespace(column)
+        cells = pc.utf8_ltrim(signed, "+")
+        cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING)), None, cells)
+        if all_match(cells, WHOLE):
+            is_dialled = pc.any(pc.match_substring_regex(signed, r"^\+\d{7}")).as_py()  # as a telephone number is
+            return column if is_dialled else cells.cast(pa.int64())
         for mark in ".,":
-            is_grouped = _all_match(cells, _grouped(mark))
+            is_grouped = all_match(cells, grouped(mark))
             is_ambiguous = may_be_thousands(cells, mark) and not (mark == "." and is_grouped)
-            if not is_ambiguous and _all_match(cells, _DECIMAL.replace(r"\.", f"[{mark}]")):
+            if not is_ambiguous and all_match(cells, DECIMAL.replace(r"\.", f"[{mark}]")):
+                if spoilt := spoilt_as_float(decimals := pc.replace_substring(cells, mark, "."), name):
+                    place = self.place(pc.index(decimals, spoilt).as_py())
+                    log.warning('%s has %s, which a number would not keep. So "%s" stays text.', place, spoilt, name)
+                    return column
                 if is_grouped:
                     log.warning("%s: the points in %s are read as decimal points, not as thousands.", self.name, name)
-                return pc.replace_substring(cells, mark, ".").cast(pa.float64())
+                return decimals.cast(pa.float64())
         numeric = pc.match_substring_regex(cells, r"^-?(0[.,]|[1-9]|0$)[\d.,\s\x{a0}\x{202f}']*$")
         if (pc.mean(numeric.cast(pa.int8())).as_py() or 0) > 0.5:
             odd = pc.index(
-                pc.match_substring_regex(cells, f"^({_WHOLE})$" if pc.all(numeric).as_py() else f"^({_DECIMAL})$"),
+                pc.match_substring_regex(cells, f"^({WHOLE})$" if pc.all(numeric).as_py() else f"^({DECIMAL})$"),
                 False,
             ).as_py()
             log.warning(
@@ -89,19 +108,6 @@ class SideTable:
                 *(self.place(odd), column[odd].as_py()[:40], name),
             )
         return column
-
-
-def may_be_thousands(cells: pa.Array, mark: str) -> bool:
-    """Whether all of these texts could be whole numbers, with `mark` between their thousands."""
-    return _all_match(cells, f"{_grouped(mark)}|{_WHOLE}")
-
-
-def _grouped(mark: str) -> str:
-    return rf"-?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
-
-
-def _all_match(cells: pa.Array, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(cells, f"^({pattern})$")).as_py())
 
 
 def _gather(rows: Iterator[Row], place: str) -> tuple[Ints, pa.Table]:
@@ -119,6 +125,7 @@ def _gather(rows: Iterator[Row], place: str) -> tuple[Ints, pa.Table]:
     for name in dict.fromkeys(name for chunk in chunks for name in chunk):
         arrays = [chunk.get(name, pa.nulls(len(own))) for chunk, own in zip(chunks, lines[1:], strict=True)]
         kind = functools.reduce(common_type, (array.type for array in arrays))
+        kind = kind if all(fits(array, kind) for array in arrays) else pa.string()
         columns[name] = pa.chunked_array([convert(array, kind) for array in arrays], kind)
     return np.concatenate(lines), pa.table(columns)
 

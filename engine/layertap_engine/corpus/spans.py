@@ -1,19 +1,21 @@
-"""Find the spans that `--spans COLUMN` names: BIO tags, or objects with a start and an end."""
+"""Find the spans that `--spans COLUMN` names: BIO tags, objects with a start and an end, or offsets."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 from layertap_engine.config.names import find_name
 from layertap_engine.system.errors import InputError
+from .features import split_feature, value_of
 from .lists import parse_list
 from .record import Fault, Record, Span
 from .words import Rule, locate_words
 
 TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
-_SHAPE = 'Give BIO tags, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
+_OFFSETS = re.compile(r"\s*\d{1,9}\s*:\s*\d{1,9}([\s,;]+\d{1,9}\s*:\s*\d{1,9})*+\s*")
+_SHAPE = 'Give BIO tags, offsets such as 19:23, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
 
 Word = tuple[int, int, int]
 """Its segment, start and end."""
@@ -29,9 +31,8 @@ class SpanFinder:
         """A record without the column has no spans. Where its tags are numbered classes, their names are read."""
         fields = {**record.columns, **record.labels}
         self._names.update(dict.fromkeys(fields))
-        value = fields.get(find_name(f"{self._column}_name", fields) or find_name(self._column, fields) or "")
         try:
-            record.spans = list(self._read(value, record))
+            record.spans = list(self._read(self._value_in(fields), record))
         except ValueError as error:
             return Fault(record.line or 0, f'has, in "{self._column}", {error}')
         self._found |= bool(record.spans)
@@ -39,14 +40,30 @@ class SpanFinder:
 
     def check(self) -> None:
         """After the last record."""
-        if self._names and not find_name(self._column, self._names):
-            known = ", ".join(list(self._names)[:20])
-            raise InputError(f'The input has no column named "{self._column}". It has: {known}. Check --spans.')
+        names = self._names
+        wanted = [] if find_name(self._column, names) or split_feature(self._column, names) else self._column.split(",")
+        if names and (missing := [name.strip() for name in wanted if not find_name(name.strip(), names)]):
+            known = ", ".join(list(names)[:20])
+            raise InputError(f'The input has no column named "{missing[0]}". It has: {known}. Check --spans.')
         if not self._found:
             raise InputError(f'No record has a span in "{self._column}" that can be read. {_SHAPE}')
 
+    def _value_in(self, fields: Mapping[str, Any]) -> Any:
+        if name := find_name(f"{self._column}_name", fields) or find_name(self._column, fields):
+            return fields[name]
+        if (feature := split_feature(self._column, fields)) and isinstance(cells := fields[feature[0]], Sequence):
+            return [value_of(cell, feature[1]) for cell in cells]
+        offsets = [fields.get(find_name(name.strip(), fields) or "") for name in self._column.split(",")]
+        if len(offsets) != 2 or offsets == [None, None]:
+            return None
+        if not all(re.fullmatch(r"\s*\d{1,9}(\.0)?\s*", str(one)) for one in offsets):
+            raise ValueError(f"the offsets {offsets[0]!r:.30} and {offsets[1]!r:.30}. Give two whole numbers.")
+        return [[int(float(str(one))) for one in offsets]]
+
     def _read(self, value: Any, record: Record) -> Iterator[Span]:
-        if isinstance(value, str) and (listed := parse_list(value)) is not None:  # a table's cell
+        if isinstance(value, str) and _OFFSETS.fullmatch(value):
+            value = [list(map(int, pair)) for pair in re.findall(r"(\d+)\s*:\s*(\d+)", value)]
+        elif isinstance(value, str) and (listed := parse_list(value)) is not None:  # a table's cell
             value = listed
         elif isinstance(value, str):
             try:
@@ -54,6 +71,8 @@ class SpanFinder:
             except (ValueError, RecursionError):
                 raise ValueError(f"{value!r:.60}, which is not JSON. {_SHAPE}") from None
         items = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+        if isinstance(record.content, str) and list(map(type, items)) == [int, int]:  # as in [19, 23]
+            items = [items]
         contents = [record.content] if record.pair is None else [record.content, record.pair]
         texts, bounds = zip(*(locate_words(content, self._rule) for content in contents), strict=True)
         if not any(isinstance(item, dict | list) for item in items):

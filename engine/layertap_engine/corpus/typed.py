@@ -18,6 +18,10 @@ class TypedTokens:
     chat_openings: tuple[str, ...] = ()
     """A text that begins with one of these was made by the model's chat template."""
 
+    @property
+    def all(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.anywhere, *self.in_chats]))
+
     def fed_in(self, text: str) -> tuple[str, ...]:
         return self.in_chats if text.lstrip().startswith(self.chat_openings) else self.anywhere
 

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+EXACT_IN_FLOAT = 2**53
+"""float64 holds every whole number up to this."""
+
 
 def to_array(values: Sequence[object]) -> pa.Array:
     """Plain values and lists of them keep their type. Anything more deeply nested is written as JSON."""
@@ -31,8 +34,21 @@ def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
         return pa.string()
 
 
+def may_round(own: pa.DataType, kind: pa.DataType) -> bool:
+    """Whether some values of the type `own` do not fit `kind`, which `common_type` gave."""
+    return own != kind and kind != pa.string() and any(wide in str(own) for wide in ("int64", "decimal"))
+
+
+def fits(array: pa.Array, kind: pa.DataType) -> bool:
+    """Whether every value stays what it is."""
+    try:
+        return not may_round(array.type, kind) or bool(array.cast(kind).cast(array.type).equals(array))
+    except pa.ArrowException:
+        return False
+
+
 def convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """To a type that `common_type` gave."""
+    """To a type that `common_type` gave, and that the array `fits`."""
     if array.type == kind:
         return array
     return _as_text(array.to_pylist()) if kind == pa.string() else array.cast(kind, safe=False)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import regex
 
 from layertap_engine.config.choices import WordRule
@@ -14,7 +15,7 @@ from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners
 from layertap_kernels.utf8 import AWKWARD, SPACE, STARTS, Kinds, find_words
 from .strings import utf8_of
-from .typed import TypedTokens
+from .typed import literal
 
 _NOT_HAN = r"--[\p{Han}&&\p{Ideographic}]"
 _LETTER = r"[[\p{L}\p{N}]" + _NOT_HAN + "]"
@@ -41,9 +42,9 @@ _KINDS = {
 
 
 class KeepingWhole(NamedTuple):
-    """The rule `punctuation`, except that a control token which is fed is one word."""
+    """The rule `punctuation`, except that a control token which may be fed is one word."""
 
-    typed: TypedTokens
+    tokens: tuple[str, ...]
 
 
 Rule = WordRule | KeepingWhole
@@ -74,8 +75,8 @@ def split_texts(texts: pa.Array, rule: Rule) -> tuple[Ints, Ints]:
     data, offsets = utf8_of(texts)
     kinds = _KINDS[rule if isinstance(rule, str) else "punctuation"]
     counts, spans, undecided = find_words(data, offsets, kinds.table_for(data))
-    if isinstance(rule, KeepingWhole):
-        undecided |= rule.typed.found_in(texts)
+    if isinstance(rule, KeepingWhole) and rule.tokens:
+        undecided |= np.asarray(pc.match_substring_regex(texts, "|".join(map(literal, rule.tokens))))
     if not undecided.any():
         return counts, spans
     again = [locate_words(text, rule)[1] for text in texts.filter(undecided).to_pylist()]
@@ -98,7 +99,7 @@ def _measure(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]:
 def locate_words(content: str | Sequence[str], rule: Rule) -> tuple[str, list[tuple[int, int]]]:
     """The text that the model sees, and each word's span in it, in code points."""
     if isinstance(content, str):
-        pattern = _RULES[rule] if isinstance(rule, str) else _keeping_whole(rule.typed.fed_in(content))
+        pattern = _RULES[rule] if isinstance(rule, str) else _keeping_whole(rule.tokens)
         return content, [match.span() for match in pattern.finditer(content)]
     spans, start = [], 0
     for word in content:

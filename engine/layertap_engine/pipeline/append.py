@@ -3,6 +3,7 @@
 import msgspec
 
 from layertap_engine.backends.choose import Placement
+from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Reading
@@ -53,6 +54,10 @@ def append_target(
     def holders(file: InputFile) -> list[int]:
         return [number for number, plan in enumerate(store.plans) if _holds(plan.manifest, file, typed)]
 
+    for member in corpus.members:
+        _refuse_other_reading(
+            store, [store.plans[number].manifest for number in holders(member.files[0])], member.files, typed
+        )
     new = corpus.only(lambda file: not holders(file), store.next_record)
     if not new.inputs and not (overwrite and store.pending):
         plans = sorted({number for file in corpus.inputs for number in holders(file)})
@@ -92,6 +97,28 @@ def _holds(manifest: Manifest, file: InputFile, reading: Reading) -> bool:
         and (reading.sheet in (None, was.sheet) or not was.sheet)
     )
     return is_alike and any(file.sha256 == own.sha256 and own.format != "labels" for own in manifest.inputs)
+
+
+def _refuse_other_reading(store: StoreFolder, holders: list[Manifest], files: list[InputFile], typed: Reading) -> None:
+    """A text that the store has would be passed over, and with it whatever is new in its labels or its flags."""
+    text, *labels = files
+
+    def difference(manifest: Manifest) -> str | None:
+        after = manifest.inputs[[file.sha256 for file in manifest.inputs].index(text.sha256) + 1 :]
+        own = {*zip(manifest.reading.labels, (file.sha256 for file in after), strict=False)}
+        if not own.issuperset(zip(typed.labels, (file.sha256 for file in labels), strict=False)):
+            return "labels"
+        given = (
+            name for name in ("group_by", "columns", "records") if getattr(typed, name) != getattr(Reading(), name)
+        )
+        return next((name for name in given if getattr(typed, name) != getattr(manifest.reading, name)), None)
+
+    if holders and all(found := list(map(difference, holders))):
+        remedy = "Add them with `layertap label`, or extract" if found[0] == "labels" else "Extract"
+        raise InputError(
+            f"{text.path} is already in {store.path}, but was read with other --{dashed(str(found[0]))}. "
+            f"{remedy} a new store."
+        )
 
 
 def _identities(inputs: tuple[InputFile, ...]) -> list[InputFile]:

@@ -38,6 +38,8 @@ class Extractor:
     model: Model
     options: Options
     placement: Placement
+    _recipe: SentenceRecipe | None = field(default=None, compare=False)
+    """If it has been read already. Reading it again would ask the hub again."""
     _warned: set[str] = field(default_factory=set, compare=False)
 
     def __post_init__(self) -> None:
@@ -57,9 +59,7 @@ class Extractor:
         options = settle_options(model, flags, recipe := recipe_asked(model, flags))
         if planned and planned.model.matches(model.card) and planned.options.flags == options.flags:
             options = msgspec.structs.replace(options, **planned.options.derived)
-        extractor = cls(model, options, Placement(flags.backend, flags.device, threads, remote))
-        vars(extractor)["recipe"] = recipe  # reading it again would ask the hub again
-        return extractor
+        return cls(model, options, Placement(flags.backend, flags.device, threads, remote), recipe)
 
     @cached_property
     def running(self) -> Model:
@@ -85,7 +85,7 @@ class Extractor:
 
     @cached_property
     def recipe(self) -> SentenceRecipe | None:
-        return read_recipe(self.model) if self.options.recipe else None
+        return (self._recipe or read_recipe(self.model)) if self.options.recipe else None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -78,7 +78,7 @@ def plan_store(
         drafts, started = dict[str, Path](), time.perf_counter()
         with (skips := stack.enter_context(storage.draft(skipped_name(0)))).open("wb") as skipped:
             readers = readers or _readers(storage, extractor)
-            scan = CorpusScan(extractor, request, partial(_note, skipped), readers, _last_block(after, first_part))
+            scan = CorpusScan(extractor, request, partial(_note, skipped), readers, *_earlier(after, first_part))
             with cut_into_parts(storage.drafts, corpus, scan, loads_of) as blocks_by_part:
                 started -= time.perf_counter()  # loading the model is no part of planning
                 extractor.load()
@@ -139,9 +139,11 @@ def _note(file: IO[bytes], skipped: Skipped) -> None:
     file.write(json.dumps(msgspec.to_builtins(skipped)).encode() + b"\n")
 
 
-def _last_block(store: StoreFolder | None, part: int) -> pa.RecordBatch | None:
-    """Before this part."""
-    return store.blocks(part - 1)[-1] if store and part else None
+def _earlier(
+    store: StoreFolder | None, part: int
+) -> tuple[pa.RecordBatch | None, Callable[[], Iterable[pa.RecordBatch]]]:
+    """The last block before this part, and a way to read all those before it."""
+    return (store.blocks(part - 1)[-1], partial(store.blocks_of, range(part))) if store and part else (None, list)
 
 
 def _corpus_of(store: StoreFolder, number: int, corpus: Corpus) -> Corpus:
@@ -170,7 +172,7 @@ def restore_records(
     """Write some parts of a claimed store's records/ again, from the corpus that their plan was made from."""
     storage, manifest, first_part = store.storage, store.plans[number].manifest, store.parts_by_plan[number].start
     scan = CorpusScan(
-        extractor, manifest, lambda skipped: None, _readers(storage, extractor), _last_block(store, first_part)
+        extractor, manifest, lambda skipped: None, _readers(storage, extractor), *_earlier(store, first_part)
     )
     sizes = np.array([part.records for part in manifest.parts])
     ends, seen = np.cumsum(sizes[:-1]), 0

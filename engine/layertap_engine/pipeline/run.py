@@ -16,9 +16,10 @@ from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.store.commit import commit_part
 from layertap_engine.store.contents import MemoryContents
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.locks import discard, lock_part
+from layertap_engine.store.locks import lock_part
 from layertap_engine.store.manifest import Part
 from layertap_engine.store.summary import Summary
+from layertap_engine.system.locks import discard
 from .compute import Advance, ChunkResult, compute
 from .extractor import Extractor
 from .hosts import may_have_hosts

@@ -79,8 +79,9 @@ class CorpusScan:
         on_skip: Callable[[Skipped], object],
         readers: OpenReaders,
         after: pa.RecordBatch | None = None,
+        earlier: Callable[[], Iterable[pa.RecordBatch]] = list,
     ) -> None:
-        """If it goes on `after` a store's last block, it keeps that one's columns."""
+        """If it goes on `after` a store's last block, it keeps those columns, in types that fit all `earlier` ones."""
         self._extractor, self._request, self._on_skip, self._readers = extractor, request, on_skip, readers
         self._scanner = Scanner(extractor.tokenizer, request.options, request.reading)
         self._filter, self._tally = Filter(request.reading, self._scanner.rule), Tally()
@@ -88,7 +89,7 @@ class CorpusScan:
         # One digest for each quantity, so that the hash does not depend on where blocks are cut.
         self._digests: dict[str, hashlib._Hash] = {}
         self._comments: dict[str, dict[str, None]] = {}
-        self.schema, self._after = BlockSchema(), after
+        self.schema, self._after, self._earlier = BlockSchema(), after, earlier
         if after is not None:
             self.schema.add(after)
 
@@ -109,6 +110,8 @@ class CorpusScan:
                 log.warning("%s", event)
             else:
                 raise event
+        if self._after is not None:
+            self.schema.add_source(self._after, self._earlier)
         corpus.check(self._tally)
         self._filter.check()
         self._report()

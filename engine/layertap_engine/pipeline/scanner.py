@@ -58,7 +58,7 @@ class Scanner:
     @property
     def rule(self) -> Rule:
         rule = self.options.word_rule
-        return KeepingWhole(self.tokenizer.typed) if rule == "punctuation" else rule
+        return KeepingWhole(self.tokenizer.typed.all) if rule == "punctuation" else rule
 
     def quickly(self, stretch: Stretch) -> list[Event] | None:
         """Mostly without the GIL, or not at all."""

@@ -136,7 +136,7 @@ def _start_token(model: Model, flags: ExtractFlags) -> str | None:
 
 
 def _prompt(model: Model, flags: ExtractFlags, recipe: SentenceRecipe | None) -> str | None:
-    """The prompt's text. A single word would run into the record's first, so it must be a prompt's name."""
+    """The prompt's text, which must not run into the record's first word. A single word is a prompt's name."""
     if not flags.prompt:
         return (recipe.default_prompt or None) if recipe and flags.prompt is None else None
     if flags.prompt in (named := named_prompts(model)):
@@ -146,6 +146,12 @@ def _prompt(model: Model, flags: ExtractFlags, recipe: SentenceRecipe | None) ->
         raise InputError(
             f"{model.card.name} has no prompt named {flags.prompt!r}. {known} "
             f"Give a text with its closing space or colon, as in --prompt '{flags.prompt}: '."
+        )
+    if not recipe:
+        return flags.prompt + " " * bool(re.search(r"[\w.,;:!?]\Z", flags.prompt, re.ASCII))
+    if recipe.inputs.chat is None and re.search(r"\w\Z", flags.prompt, re.ASCII):
+        raise InputError(
+            "The recipe joins --prompt to each text as it is. End it with a space, or a colon and a space."
         )
     return flags.prompt
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote, urlsplit, urlunsplit
 
 from layertap_engine.system.errors import InputError, LayertapError
 from .locations import Url, without_secrets
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http", "gs": "gcs", "gcs": "gcs", "az": "abfs"}
 """Those of fsspec."""
+_SILENT_SECONDS = 300
 
 
 def connect(url: Url) -> tuple[Any, str]:
@@ -26,8 +28,24 @@ def connect(url: Url) -> tuple[Any, str]:
     except ValueError as error:
         raise InputError(f"{scheme}:// is no kind of URL that fsspec knows. Check it: Amazon's is s3://.") from error
     with asking(url, "reach"):
-        client, path = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False)
-    return client, path
+        settings = _for_the_web() if scheme in ("http", "https") else {}
+        client, path = fsspec.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False, **settings)
+    return client, _quoted(path) if settings else path
+
+
+def _for_the_web() -> dict[str, Any]:
+    """aiohttp's defaults end a download after five minutes, ignore proxies, and break signatures by quoting anew."""
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+    return {"encoded": True, "client_kwargs": {"timeout": timeout, "trust_env": True, "requote_redirect_url": False}}
+
+
+def _quoted(url: str) -> str:
+    """Only what no URL may hold is quoted, such as a space. What is quoted already stays as it is."""
+    parts, kept = urlsplit(url), "%/:?[]@!$&'()*+,;="
+    host = parts.netloc if parts.netloc.isascii() else parts.netloc.encode("idna").decode()
+    return urlunsplit((parts.scheme, host, quote(parts.path, kept), quote(parts.query, kept), ""))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from layertap_engine.system.errors import InputError
 
@@ -51,10 +51,19 @@ def locate(given: str | os.PathLike[str]) -> Location:
             )
         return Path(text).expanduser()
     if (scheme := found[0].lower()) == "file":
-        return Path(unquote(urlsplit(text).path))
+        return _file_path(text)
     if scheme not in _WITH_LOGINS:
         _refuse_secrets(text)
     return Url(scheme + text[len(scheme) :])
+
+
+def _file_path(url: str) -> Path:
+    path = re.sub(r"(?i)^localhost(?=/)", "", unquote(url.partition("://")[2]))
+    if drive := re.match(r"/?([A-Za-z]:([/\\].*)?)$", path):
+        return Path(drive[1])
+    if not path.startswith("/") and os.name != "nt":
+        raise InputError(f"{url} names the host {path.partition('/')[0]}. For a file here, write file:///path.")
+    return Path(path if path.startswith("/") else f"//{path}")
 
 
 def locate_output(given: str | os.PathLike[str]) -> Location:

@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
+from layertap_engine.config.choices import as_list
 from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError
 from layertap_engine.system.publish import drafting
@@ -25,6 +26,8 @@ from .protocol import DRAFTS, Storage
 
 _STRETCH, _CONFLICTS = 16 << 20, 8
 _VERSIONS = "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created", "size"
+_CONDITIONAL = {"s3", "gs", "abfs", "memory"}
+"""The clients that leave "create if absent" to the server. Others look first, and then overwrite."""
 
 
 class RemoteStorage(Storage):
@@ -105,9 +108,9 @@ class RemoteStorage(Storage):
                 try:
                     self._client.put_file(str(draft), self._key(name), mode="create")
                 except OSError as error:
-                    if (status := _status_of(error)) == 412:
+                    if 412 in (statuses := _statuses_of(error)):
                         raise FileExistsError(name) from None
-                    if status != 409 or attempt == _CONFLICTS:
+                    if 409 not in statuses or attempt == _CONFLICTS:
                         raise
                     time.sleep(0.05 * 2**attempt)
                 else:
@@ -121,6 +124,11 @@ class RemoteStorage(Storage):
         list(ahead(delete_one, names, self.requests))
 
     def check_writable(self) -> None:
+        if not _CONDITIONAL.intersection(as_list(self._client.protocol)):
+            raise InputError(
+                f"The client for {self.path} has no conditional writes, so two writers could mix their work. "
+                "Write the store to a disk and copy it there, or use s3://, gs:// or az://."
+            )
         name = f"{DRAFTS}/layertap.probe-{uuid.uuid4().hex[:12]}"
         self.create_text(name, "first")
         try:
@@ -172,5 +180,10 @@ class _Ranges(io.RawIOBase):
         return data
 
 
-def _status_of(error: OSError) -> object:
-    return getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode")
+def _statuses_of(error: BaseException | None) -> list[object]:
+    """Also of the errors before it. After a failed upload in parts, s3fs aborts it, and that may fail in turn."""
+    if error is None:
+        return []
+    responses = (getattr(one, "response", None) for one in (error, error.__cause__))
+    own = [one.get("ResponseMetadata", {}).get("HTTPStatusCode") for one in responses if isinstance(one, dict)]
+    return own + _statuses_of(error.__context__)

@@ -9,14 +9,15 @@ from filelock import FileLock, Timeout
 
 from layertap_engine.storage.protocol import DRAFTS, Storage
 from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.locks import discard
 from layertap_engine.system.publish import remove_drafts
 from .folder import StoreFolder
 from .layout import (
     APPENDS,
-    FOLDERS,
     GIVEN_UP,
     LABELS,
     MANIFEST,
+    PART_FOLDERS,
     PLANNING,
     commit_name,
     entries,
@@ -25,7 +26,7 @@ from .layout import (
     plan_name,
     skipped_name,
 )
-from .locks import discard, has_workers
+from .locks import has_workers
 from .plans import DamagedManifest
 
 _LOCK = "layertap.lock"
@@ -89,7 +90,7 @@ def claim(storage: Storage, *, shared: bool = False) -> Iterator[None]:
             storage.delete([PLANNING])
         if unused:
             discard(lock)
-            for folder in (*(drafts.parent / name for name in FOLDERS), drafts, *created):
+            for folder in (*(drafts.parent / name for name in PART_FOLDERS), drafts, *created):
                 with suppress(OSError):
                     folder.rmdir()
         else:
@@ -126,7 +127,7 @@ def abandon_append(store: StoreFolder) -> bool:
 
 
 def _delete_parts(storage: Storage, first: int) -> None:
-    for folder in FOLDERS:
+    for folder in PART_FOLDERS:
         storage.delete(part_files(storage, folder, first))
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import xxhash
 
 from layertap_engine.system.errors import LayertapError
-from .layout import GIVEN_UP, commit_name
+from .checks import BlockSums
+from .layout import CHECKS, GIVEN_UP, commit_name
 from .manifest import Marker, Written, to_text
 from .planned import PlannedStore
 from .plans import read_commit
@@ -35,10 +37,15 @@ def commit_part(
                 "The tokenizer library may have changed: extract again with --overwrite."
             )
 
-    names = {folder: store.file(folder, part) for folder in ("rows", "stats", "records")}
-    with storage.draft(names["rows"]) as vectors, storage.draft(names["stats"]) as stats:
-        checksum = write_batches(vectors, manifest.file_format, rows())
+    names = {folder: store.file(folder, part) for folder in ("rows", "stats", "records", CHECKS)}
+    with (
+        storage.draft(names["rows"]) as vectors,
+        storage.draft(names["stats"]) as stats,
+        storage.draft(names[CHECKS]) as checks,
+    ):
+        checksum = write_batches(vectors, manifest.file_format, rows(), sums := BlockSums())
         files: dict[Any, Written] = {"rows": Written(vectors.stat().st_size, checksum)}
+        files[CHECKS] = Written(checks.write_bytes(digest := sums.digest()), xxhash.xxh3_128_hexdigest(digest))
         checksum = write_batches(stats, "arrow", [moments_to_arrow(summary.moments)])
         files["stats"] = Written(stats.stat().st_size, checksum)
         if store.damaged_records([part]):
@@ -46,7 +53,7 @@ def commit_part(
             raise LayertapError(f"{store.path / names['records']} has changed. Run the command again, to repair it.")
         files["records"] = Written(storage.size(names["records"]) or 0, planned.records_xxh3_128)
         marker = to_text(Marker(dict(summary.counts), files, hardware))
-        _publish(store, part, {names["rows"]: vectors, names["stats"]: stats}, marker)
+        _publish(store, part, {names["rows"]: vectors, names["stats"]: stats, names[CHECKS]: checks}, marker)
 
 
 def _publish(store: PlannedStore, part: int, drafts: dict[str, Path], marker: str) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from layertap_engine.corpus.corpus import Skipped
 from layertap_engine.storage.locations import Location
+from layertap_kernels.arrays import Ints
 from layertap_kernels.moments import Moments
 from .manifest import Manifest
 from .summary import Summary
@@ -58,8 +59,13 @@ class Contents(Protocol):
     def pieces(self, parts: Parts = None) -> Iterator[Piece]:
         """In corpus order. Each part has at least one, though it may be empty."""
 
-    def arrays(self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
-        """Some of the vector columns and `n_tokens`, read-only, and mapped where they can be."""
+    def arrays(
+        self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
+    ) -> list[NDArray[Any]]:
+        """Some of the vector columns and `n_tokens`, read-only, and mapped where they can be.
+
+        A caller that will look at only a few of these rows names them as `used`. The others may then go unchecked.
+        """
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]: ...
 
@@ -68,9 +74,6 @@ class Contents(Protocol):
     def counts(self) -> Counter[str]: ...
 
     def skipped(self) -> list[Skipped]: ...
-
-    def require_intact(self) -> None:
-        """Checks every file's checksum."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,9 @@ class MemoryContents:
     def pieces(self, parts: Parts = None) -> Iterator[Piece]:
         return (Piece(0, number, len(batch)) for number, batch in enumerate(self.batches))
 
-    def arrays(self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
+    def arrays(
+        self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
+    ) -> list[NDArray[Any]]:
         return [to_numbers(self.batches[piece.number][name])[rows] for name in columns]
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
@@ -111,6 +116,3 @@ class MemoryContents:
 
     def skipped(self) -> list[Skipped]:
         return []
-
-    def require_intact(self) -> None:
-        """It has no files."""

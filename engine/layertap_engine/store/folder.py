@@ -4,27 +4,32 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from itertools import chain
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 import pyarrow as pa
+import xxhash
 from numpy.typing import NDArray
 
 from layertap_engine.corpus.block import BlockSchema
 from layertap_engine.corpus.corpus import Skipped
 from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError, first_line
+from layertap_kernels.arrays import Ints
 from layertap_kernels.moments import Moments
+from .checks import Checks
 from .contents import ALL_ROWS, Parts, Piece
-from .layout import skipped_name
+from .layout import CHECKS, skipped_name
 from .planned import PlannedStore
 from .summary import Summary, moments_from_arrow
 from .table_file import TableFile, open_table
-from .tables import conformed, read_batches
+from .tables import conformed, holding, read_batches
 
 _AHEAD_BYTES, _PIECE_BYTES = 256 << 20, 48 << 20
+_FEW_ROWS = 2000
 
 
 class StoreFolder(PlannedStore):
@@ -44,7 +49,20 @@ class StoreFolder(PlannedStore):
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return self._rows_file(self.widest_part).schema
+        widest = self._rows_file(self.widest_part).schema
+        may_be_rounded = any("double" in str(field.type) for field in widest)
+        earlier = [parts for parts in self.parts_by_plan if may_be_rounded and parts[0] < self.widest_part]
+        return holding(
+            widest, [(self._rows_file(own[0]).schema, partial(self._as_written, parts=own)) for own in earlier]
+        )
+
+    @cached_property
+    def _block_schema(self) -> BlockSchema:
+        (schema := BlockSchema()).add(widest := self.blocks(self.widest_part)[0])
+        if "double" in str(widest.schema.types):
+            for parts in (parts for parts in self.parts_by_plan if parts[0] < self.widest_part):
+                schema.add_source(self.blocks(parts[0])[0], partial(self.blocks_of, parts))
+        return schema
 
     @cached_property
     def next_record(self) -> int:
@@ -54,45 +72,63 @@ class StoreFolder(PlannedStore):
         return 1 + max([last, *(one.record for one in self.skipped())])
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
-        schema = pa.schema(map(self.schema.field, columns)) if len(self.plans) > 1 else None
+        if len(self.plans) == 1:
+            return self._as_written(columns, mapped=mapped, parts=parts)
+        schema = pa.schema(map(self.schema.field, columns))
+        batches = self._as_written(list(dict.fromkeys(["record", *columns])), mapped=mapped, parts=parts)
+        return (conformed(batch, schema) for batch in batches)
+
+    def _as_written(
+        self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None
+    ) -> Iterator[pa.RecordBatch]:
+        """Without the columns that were added after a part was written."""
 
         def read(piece: Piece) -> pa.RecordBatch:
             file = self._rows_file(piece.part)
-            own = ["record", *(name for name in columns if name in file.schema.names and name != "record")]
-            with self.reading(self.file("rows", piece.part)):
-                batch = file.batch(piece.number, own if schema else columns)
-            batch = conformed(batch, schema) if schema else batch
+            own = [name for name in columns if name in file.schema.names or len(self.plans) == 1]
+            with self._reading_rows(piece.part, own):
+                batch = file.batch(piece.number, own)
             return batch if mapped else pa.concat_batches([batch])  # a copy
 
         widths = self.manifest.columns
         piece_bytes = _PIECE_BYTES * sum(widths.get(name, 0) for name in columns) // sum(widths.values())
-        return ahead(read, self.pieces(parts), min(self.requests, _AHEAD_BYTES // (1 + piece_bytes)))
+        # On a disk, a thread that checks the next piece while this one is in use pays only for large pieces.
+        at_once = max(self.requests, 2 if piece_bytes > _PIECE_BYTES // 4 and self.manifest.rows > _FEW_ROWS else 1)
+        return ahead(read, self.pieces(parts), min(at_once, _AHEAD_BYTES // (1 + piece_bytes)))
 
     def pieces(self, parts: Parts = None) -> Iterator[Piece]:
         parts = parts or self.parts
         for part, file in zip(parts, ahead(self._rows_file, parts, min(len(parts), self.requests)), strict=True):
             yield from (Piece(part, number, length) for number, length in enumerate(file.lengths))
 
-    def arrays(self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
+    def arrays(
+        self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
+    ) -> list[NDArray[Any]]:
         file = self._rows_file(piece.part)
-        with self.reading(self.file("rows", piece.part)):
-            return file.arrays(piece.number, columns, rows)
+        with self._reading_rows(piece.part, columns):
+            return file.arrays(piece.number, columns, rows, used)
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
-        parts, schema = parts or self.parts, BlockSchema()
-        if len(self.plans) > 1:
-            schema.add(self.blocks(self.widest_part)[0])
-        for blocks in ahead(self.blocks, parts, min(len(parts), self.requests)):
-            yield from map(schema.conform, blocks) if len(self.plans) > 1 else blocks
+        blocks = self.blocks_of(parts or self.parts)
+        yield from map(self._block_schema.conform, blocks) if len(self.plans) > 1 else blocks
+
+    def blocks_of(self, parts: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        return chain.from_iterable(ahead(self.blocks, parts, min(len(parts), self.requests)))
 
     def blocks(self, part: int) -> list[pa.RecordBatch]:
         """A part's records, as they were written."""
-        return self._whole(self.file("records", part), self.manifest.parts[part].records)
+        planned = self.manifest.parts[part]
+        with self.reading(name := self.file("records", part)):
+            return self._whole(name, planned.records, planned.records_xxh3_128)
 
     def moments(self) -> dict[str, Moments]:
         total = Summary.empty(self.manifest.columns)
-        names = (self.file("stats", part) for part in self.parts)
-        for batches in ahead(lambda name: self._whole(name, len(total.moments)), names, self.requests):
+
+        def read(part: int) -> list[pa.RecordBatch]:
+            with self.reading(name := self.file("stats", part)):
+                return self._whole(name, len(total.moments), self._checksum_of("stats", part))
+
+        for batches in ahead(read, self.parts, self.requests):
             total.add(Summary(moments_from_arrow(pa.concat_batches(batches))))
         return total.moments
 
@@ -131,18 +167,47 @@ class StoreFolder(PlannedStore):
         """Finding a file's columns costs more than reading a few hundred rows."""
         return {}
 
+    @cached_property
+    def _checks(self) -> dict[int, Checks]:
+        return {}
+
+    @cached_property
+    def _passed_whole(self) -> set[int]:
+        return set()
+
     def _rows_file(self, part: int) -> TableFile:
         if part not in self._rows_files:
+            checks = self._checks.setdefault(part, Checks(self.storage, self.file(CHECKS, part)))
             with self.reading(name := self.file("rows", part)):
-                _check_length(sum((file := open_table(self.storage, name)).lengths), self.manifest.parts[part].rows)
+                file = open_table(self.storage, name, checks)
+                _check_length(sum(file.lengths), self.manifest.parts[part].rows)
             self._rows_files[part] = file
         return self._rows_files[part]
 
-    def _whole(self, name: str, length: int) -> list[pa.RecordBatch]:
-        with self.reading(name):
-            batches = read_batches(self.storage.read(name))
-            _check_length(sum(map(len, batches)), length)
+    @contextmanager
+    def _reading_rows(self, part: int, columns: Sequence[str]) -> Iterator[None]:
+        """A part without checksums of its blocks is checked whole, before its vectors are first read."""
+        with self.reading(name := self.file("rows", part)):
+            is_unchecked = not (part in self._passed_whole or self._checks[part].exist)
+            if is_unchecked and self.manifest.columns.keys() & columns:
+                _check_sum(self.storage.checksum(name), self._checksum_of("rows", part))
+                self._passed_whole.add(part)
+            yield
+
+    def _checksum_of(self, folder: Literal["rows", "stats"], part: int) -> str:
+        if not (marker := self.read_marker(part)):
+            raise OSError("its marker is damaged")
+        return marker.files[folder].xxh3_128
+
+    def _whole(self, name: str, length: int, checksum: str) -> list[pa.RecordBatch]:
+        _check_sum(xxhash.xxh3_128_hexdigest(content := self.storage.read(name)), checksum)
+        _check_length(sum(map(len, batches := read_batches(content))), length)
         return batches
+
+
+def _check_sum(found: str, recorded: str) -> None:
+    if found != recorded:
+        raise OSError("it is damaged, and fails its checksum")
 
 
 def _check_length(found: int, planned: int) -> None:

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from layertap_engine.corpus.block import BlockSchema
 from layertap_engine.corpus.corpus import Skipped
+from layertap_kernels.arrays import Ints
 from layertap_kernels.moments import Moments
 from .contents import ALL_ROWS, Contents, Parts, Piece
 from .manifest import merged
 from .summary import Summary
-from .tables import conformed, widened
+from .tables import conformed, holding, widened
 
 
 class Joined:
@@ -42,7 +43,16 @@ class Joined:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return widened(one.schema for one in self._stores)
+        return holding(widened(one.schema for one in self._stores), [(one.schema, one.rows) for one in self._stores])
+
+    @cached_property
+    def _block_schema(self) -> BlockSchema:
+        schema, firsts = BlockSchema(), [next(store.records([0])) for store in self._stores]
+        for first in firsts:
+            schema.add(first)
+        for first, store in zip(firsts, self._stores, strict=True):
+            schema.add_source(first, store.records)
+        return schema
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         schema = pa.schema(map(self.schema.field, columns))
@@ -55,14 +65,15 @@ class Joined:
         for number, store, own in self._shares(parts):
             yield from (replace(piece, part=piece.part + self._first_parts[number]) for piece in store.pieces(own))
 
-    def arrays(self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
+    def arrays(
+        self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
+    ) -> list[NDArray[Any]]:
         number = int(np.searchsorted(self._first_parts, piece.part, "right")) - 1
-        return self._stores[number].arrays(replace(piece, part=piece.part - self._first_parts[number]), columns, rows)
+        own = replace(piece, part=piece.part - self._first_parts[number])
+        return self._stores[number].arrays(own, columns, rows, used)
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
-        schema = BlockSchema()
-        for store in self._stores:
-            schema.add(next(store.records([0])))
+        schema = self._block_schema
         for number, store, own in self._shares(parts):
             yield from (self._renumbered(schema.conform(block), number) for block in store.records(own))
 
@@ -80,10 +91,6 @@ class Joined:
         return [
             msgspec.structs.replace(one, record=one.record + first) for store, first in pairs for one in store.skipped()
         ]
-
-    def require_intact(self) -> None:
-        for store in self._stores:
-            store.require_intact()
 
     def _shares(self, parts: Parts) -> Iterator[tuple[int, Contents, list[int]]]:
         """Each store that holds some of the parts, with its place, and its own numbers for them."""

@@ -7,6 +7,9 @@ from layertap_engine.storage.protocol import DRAFTS, Storage
 MANIFEST, APPENDS, LABELS = "manifest.json", "appends", "labels"
 FOLDERS = ("done", "rows", "stats", "records")
 """Each has a file for each part."""
+CHECKS = "checks"
+"""So has this, except for the parts that were written before it was introduced."""
+PART_FOLDERS = (*FOLDERS, CHECKS)
 PLANNING = f"{DRAFTS}/layertap.planning"
 """Vouches for a folder while it has no manifest."""
 GIVEN_UP = "given up"
@@ -17,7 +20,7 @@ _ENTRY = re.compile(r"\w+/(\d{8}|[0-9a-f]{32})\.(json|done|skipped\.jsonl|parque
 
 
 def part_name(folder: str, part: int, file_format: str) -> str:
-    suffix = {"done": "json", "stats": "arrow"}.get(folder, file_format)
+    suffix = {"done": "json", "stats": "arrow", CHECKS: "sums"}.get(folder, file_format)
     return f"{folder}/part-{part:08d}.{suffix}"
 
 

@@ -7,11 +7,12 @@ store's `drafts`, so those of a remote store bind one machine's processes only.
 
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock, FileLock
 
+from layertap_engine.system.locks import discard, is_any_held, try_lock
 from layertap_engine.system.publish import remove_drafts
 
 
@@ -29,32 +30,11 @@ def working(drafts: Path) -> Iterator[None]:
 
 def has_workers(drafts: Path) -> bool:
     """Under the claim. Clears away the locks of the dead."""
-    alive = False
-    for file in (*drafts.glob("worker-*.lock"), *drafts.glob("part-*.lock")):
-        if lock := _try(file):
-            discard(lock)
-        else:
-            alive = True
-    return alive
+    return is_any_held([*drafts.glob("worker-*.lock"), *drafts.glob("part-*.lock")])
 
 
 def lock_part(drafts: Path, part: int) -> BaseFileLock | None:
     """None if another worker has the part. Any thread may `discard` the lock."""
-    if lock := _try(drafts / f"part-{part:08d}.lock"):
+    if lock := try_lock(drafts / f"part-{part:08d}.lock"):
         remove_drafts(drafts, f"part-{part:08d}.")
-    return lock
-
-
-def discard(lock: BaseFileLock) -> None:
-    with suppress(OSError):  # Windows cannot delete an open file, and filelock deletes it there
-        Path(lock.lock_file).unlink()
-    lock.release()
-
-
-def _try(file: Path) -> BaseFileLock | None:
-    lock = FileLock(file, timeout=0, thread_local=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        return None
     return lock

@@ -115,7 +115,7 @@ class Marker(Recorded, frozen=True):
     """Commits a part."""
 
     counts: dict[str, Count]
-    files: Annotated[dict[Literal["rows", "stats", "records"], Written], msgspec.Meta(min_length=3)]
+    files: Annotated[dict[Literal["rows", "stats", "records", "checks"], Written], msgspec.Meta(min_length=3)]
     hardware: dict[str, Any]
 
 

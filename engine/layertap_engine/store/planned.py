@@ -104,13 +104,6 @@ class PlannedStore:
 
         return [number for number, plan in enumerate(self.plans) if plan.manifest.skipped and not is_intact(number)]
 
-    def require_intact(self) -> None:
-        if damaged := self.damaged_parts():
-            raise InputError(
-                f"{self.path} is damaged: part {damaged[0]} fails its checksum, and {len(damaged)} in all do. "
-                "Run the same `layertap extract` to repair it."
-            )
-
     def require_complete(self) -> None:
         if missing := self.missing_parts():
             raise InputError(

@@ -1,9 +1,9 @@
-"""Read some columns of one batch of an Arrow or Parquet file, and no bytes of the others."""
+"""Read some columns of one batch of an Arrow or Parquet file, and no bytes of the others. Those read are checked."""
 
 import functools
 import math
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -12,6 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from layertap_engine.storage.protocol import Storage
+from layertap_kernels.arrays import Ints
+from .checks import Checks, Ranges
 from .tables import to_numbers
 
 _MAGIC, _PREFIX = 8, 8
@@ -30,12 +32,12 @@ class TableFile(Protocol):
     def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
         """It may keep the file mapped while it is in use."""
 
-    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
-        """Some rows of columns of numbers or vectors that have no nulls, read-only."""
+    def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
+        """Some rows of columns of numbers or vectors that have no nulls, read-only. See `Contents.arrays`."""
 
 
-def open_table(storage: Storage, name: str) -> TableFile:
-    return _ParquetFile(storage, name) if name.endswith(".parquet") else _ArrowFile(storage, name)
+def open_table(storage: Storage, name: str, checks: Checks | None = None) -> TableFile:
+    return (_ParquetFile if name.endswith(".parquet") else _ArrowFile)(storage, name, checks)
 
 
 class _Image:
@@ -46,7 +48,14 @@ class _Image:
         self._sparse = None if isinstance(file, pa.MemoryMappedFile) else mmap.mmap(-1, size or file.size() or 1)
         self.buffer = file.read_buffer() if self._sparse is None else pa.py_buffer(self._sparse)
 
-    def fetch(self, ranges: Iterable[Sequence[int]]) -> None:
+    def fetch_checked(self, ranges: Ranges, checks: Checks | None, parsed: Ranges) -> None:
+        """`parsed` are bytes that were read earlier, and have only to be checked."""
+        pending = checks.pending([*ranges, *parsed]) if checks else []
+        self.fetch([*ranges, *pending])
+        if checks:
+            checks.verify(self.buffer, pending)
+
+    def fetch(self, ranges: Ranges) -> None:
         if self._sparse is None:
             return
         joined: list[list[int]] = []
@@ -75,13 +84,13 @@ class _Image:
 class _ArrowFile:
     """Arrow reads a batch without a look at its values, so the headers alone show where each column lies."""
 
-    def __init__(self, storage: Storage, name: str) -> None:
-        self._storage, self._name, self._size = storage, name, None
+    def __init__(self, storage: Storage, name: str, checks: Checks | None) -> None:
+        self._storage, self._name, self._checks, self._size = storage, name, checks, None
         self.lengths, ranges = list[int](), []
         with self._image() as image:
             self._size, source = len(image.buffer), pa.BufferReader(image.buffer)
             self.schema = _schema_in(image.buffer[_MAGIC : (start := image.fetch_header(_MAGIC))].to_pybytes())
-            source.seek(start)
+            self._start = source.seek(start)
             while (body := image.fetch_header(start)) > start + _PREFIX:  # an empty header ends the stream
                 batch = pa.ipc.read_record_batch(pa.ipc.read_message(source), self.schema)
                 self.lengths.append(len(batch))
@@ -93,13 +102,13 @@ class _ArrowFile:
     def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
         ranges = self._ranges[number, [*map(self._place, columns), -1]].tolist()
         with self._image() as image:
-            image.fetch(ranges)
+            image.fetch_checked(ranges, self._checks, [(0, self._start)])
             message = pa.ipc.read_message(image.buffer[ranges[-1][0] :])
             return pa.ipc.read_record_batch(message, self.schema).select(columns)
 
-    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
+    def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
         first, stop, _ = rows.indices(self.lengths[number])
-        arrays = []
+        arrays, headers = [], [(0, self._start), self._ranges[number, -1].tolist()]
         with self._image() as image:
             for place in map(self._place, columns):
                 dtype, shape = _element(self.schema.field(place).type)
@@ -107,7 +116,10 @@ class _ArrowFile:
                 start, stop_byte = start + first * row_bytes, start + stop * row_bytes
                 if stop_byte > len(image.buffer):
                     raise OSError("it is cut short")
-                image.fetch([(start, stop_byte)])
+                wanted = [(start, stop_byte)]
+                if used is not None and self._storage.is_local:
+                    wanted = [(at, at + row_bytes) for at in (start + row_bytes * used).tolist()]
+                image.fetch_checked(wanted, self._checks, headers)
                 arrays.append(np.frombuffer(image.buffer[start:stop_byte], dtype).reshape(-1, *shape))
         return arrays
 
@@ -123,12 +135,12 @@ class _ArrowFile:
 
 
 class _ParquetFile:
-    def __init__(self, storage: Storage, name: str) -> None:
+    def __init__(self, storage: Storage, name: str, checks: Checks | None) -> None:
         import pyarrow.parquet as pq
 
-        self._storage, self._name = storage, name
+        self._storage, self._name, self._checks = storage, name, checks
         with storage.open(name) as file:
-            parquet = pq.ParquetFile(file)
+            parquet, self._size = pq.ParquetFile(file), file.size()
             self.schema = _schema_in(parquet.schema_arrow.serialize().to_pybytes())
             self.lengths = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
         is_cheap = storage.is_local and len(self.lengths) < 64
@@ -138,13 +150,22 @@ class _ParquetFile:
         import pyarrow.parquet as pq
 
         with self._storage.open(self._name) as file:
-            # Arrow's own threads must not call back into Python, or they may hang when it exits.
-            parquet = pq.ParquetFile(file, metadata=self._footer, pre_buffer=False)
+            image = _Image(file, self._size)
+            parquet = pq.ParquetFile(pa.BufferReader(image.buffer), metadata=self._footer, pre_buffer=False)
+            group, footer = parquet.metadata.row_group(number), self._size - parquet.metadata.serialized_size - _MAGIC
+            chunks, prefixes = map(group.column, range(group.num_columns)), tuple(f"{name}." for name in columns)
+            ranges = [
+                (start := chunk.dictionary_page_offset or chunk.data_page_offset, start + chunk.total_compressed_size)
+                for chunk in chunks
+                if f"{chunk.path_in_schema}.".startswith(prefixes)
+            ]
+            image.fetch_checked(ranges, self._checks, [(footer, self._size)])
+            # Arrow's own threads must not let go of Python's memory, or they may hang when it exits.
             table = parquet.read_row_group(number, list(dict.fromkeys(columns)), use_threads=self._storage.is_local)
         table = table.select(columns).combine_chunks()
         return (table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)])[0]
 
-    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
+    def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
         return [to_numbers(column)[rows] for column in self.batch(number, columns).columns]
 
 

@@ -1,6 +1,6 @@
 """Write record batches to Arrow and Parquet files, and turn their columns into arrays and back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from layertap_engine.config.choices import Format
-from layertap_engine.corpus.values import common_type, convert
+from layertap_engine.corpus.values import common_type, convert, fits, may_round
 from layertap_engine.system.publish import SummingFile
 from layertap_kernels.arrays import Stored
+from .checks import BlockSums
 
 
-def write_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBatch]) -> str:
+def write_batches(
+    path: Path, file_format: Format, batches: Iterable[pa.RecordBatch], sums: BlockSums | None = None
+) -> str:
     """Each batch stays a batch, or becomes a row group. There must be at least one, though it may be empty.
 
-    Returns the file's checksum.
+    Returns the file's checksum. Those of its blocks go to `sums`.
     """
     batches = iter(batches)
     first = next(batches)
@@ -26,7 +29,8 @@ def write_batches(path: Path, file_format: Format, batches: Iterable[pa.RecordBa
     del first
     with path.open("wb") as file:
         # Arrow gathers its many small writes, since each call into Python waits for the GIL. Large ones pass by.
-        gathered = pa.BufferedOutputStream(pa.PythonFile(sink := SummingFile(file), "w"), 1 << 20)
+        sink = SummingFile(file, sums.update if sums else None)
+        gathered = pa.BufferedOutputStream(pa.PythonFile(sink, "w"), 1 << 20)
         with gathered, _writer(gathered, file_format, schema) as writer:
             for batch in stream:
                 writer.write_batch(batch)
@@ -89,12 +93,28 @@ class Rows:
 
 
 def widened(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """With every column that any has, in a type that holds all their values."""
+    """With every column that any has, in a type for all their values. See also `holding`."""
     fields: dict[str, pa.Field] = {}
     for field in chain.from_iterable(schemas):
         first = fields.setdefault(field.name, field)
         fields[field.name] = first.with_type(common_type(first.type, field.type))
     return pa.schema(fields.values())
+
+
+def holding(
+    schema: pa.Schema, sources: Sequence[tuple[pa.Schema, Callable[[list[str]], Iterable[pa.RecordBatch]]]]
+) -> pa.Schema:
+    """The widened `schema`, with text for each column whose type would round a number, such as an id of 19 digits.
+
+    A source is a schema, and a function that reads some of its columns. Only those in doubt are read.
+    """
+    for own, read in sources:
+        shared = (field for field in own if field.name in schema.names)
+        if names := [field.name for field in shared if may_round(field.type, schema.field(field.name).type)]:
+            for batch in read(names):
+                for name in (name for name in names if not fits(batch[name], schema.field(name).type)):
+                    schema = schema.set(schema.get_field_index(name), pa.field(name, pa.string()))
+    return schema
 
 
 def _writer(file: pa.NativeFile, file_format: Format, schema: pa.Schema) -> pa.ipc.RecordBatchFileWriter:

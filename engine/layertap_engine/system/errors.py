@@ -2,12 +2,30 @@
 
 import logging
 import os
+import re
 
 log = logging.getLogger("layertap")
+_OBEYED = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """A user's text, without the characters that a terminal would obey."""
+    return _OBEYED.sub(" ", text)
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_made_printable)
 
 
 class LayertapError(Exception):
     """Work could not be finished. The command line exits with 1."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(LayertapError, ValueError):

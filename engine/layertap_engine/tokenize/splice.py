@@ -17,7 +17,9 @@ from .tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\x{3000}-\x{30ff}\x{ff00}-\x{ff65}]"
 """The scripts that put no space between words, and their punctuation."""
-_CLOSING = r"[.,;:!?)\]}]+(\s|$)"
+_CLOSING = r"""[.,;:!?%)\]}"\x{201d}\x{2019}]+(\s|$)|(?i:['\x{2019}](s|d|m|ll|re|ve)|n['\x{2019}]t)\b"""
+_OPENING = r"""[(\[{\p{Sc}\x{201c}\x{2018}]|\pL-|(^|\s)["']"""
+"""No space goes before the one, or after the other."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Splice:
             kinds[own & (tokens.ends > first_ends)] = SECOND
         kinds[own & (tokens.starts >= stops[records])] = TRAIL
         kinds[own & (tokens.ends <= start) & (start > 0)] = LEAD
-        # Normalising can reorder offsets a little, and the runs must stay in order.
+        # Normalising can reorder offsets a little. So count the tokens of each kind, and deal them out in order.
         runs = np.bincount(5 * records + kinds, minlength=tokens.runs.size).reshape(-1, 5)
         kinds = owners(runs.ravel()) % 5
         segments = (kinds >= SECOND).astype(np.int64) if is_joined else tokens.segments
@@ -79,7 +81,8 @@ def _gaps(first: pa.Array, second: pa.Array) -> pa.Array:
         pc.match_substring_regex(first, f"{_UNSPACED}$"), pc.match_substring_regex(second, f"^{_UNSPACED}")
     )
     spaced = pc.or_(
-        pc.match_substring_regex(first, r"^$|\s$"), pc.match_substring_regex(second, rf"^($|\s|{_CLOSING})")
+        pc.match_substring_regex(first, rf"(^|\s|{_OPENING})$"),
+        pc.match_substring_regex(second, rf"^($|\s|{_CLOSING})"),
     )
     return pc.if_else(pc.or_(unspaced, spaced), "", " ")
 

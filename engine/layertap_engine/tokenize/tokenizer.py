@@ -115,7 +115,7 @@ class Tokenizer:
     @cached_property
     def typed_ids(self) -> Ints:
         """Of the control tokens that a text can hold only by having them typed."""
-        typed = {*self.typed.anywhere, *self.typed.in_chats}
+        typed = set(self.typed.all)
         return np.array([id_ for id_, token in self._control.items() if token in typed and id_ != self.unknown_id], int)
 
     @cached_property

@@ -116,9 +116,12 @@ class _Divider:
             rests = [dealt[~np.isin(dealt, test)] for test in tests]
             folds = [self._rounds(rest, 0, self._of(test)) for rest, test in zip(rests, tests, strict=True)]
         if not all(len(split.places) for rounds in folds for own in rounds for split in own):
+            has_pairs = self._groups.shape[1] > 1
             raise InputError(
-                f"{self._train.view.name} has examples in {size} records with different texts, which is too few to "
-                "split. Extract more, give --dev and --test, or give the pairs a column named split."
+                f"{self._train.view.name} has examples in only {size} different text{'s' * (size > 1)}, which is "
+                "too few to split. Extract more, make each sentence a record, or give --dev and --test."
+                + " Pairs can also have a column named split."
+                * has_pairs
             )
         used = [rounds[0][2] for rounds in folds] if len(folds) > 1 else [one for own in folds[0] for one in own]
         if crossing := np.count_nonzero(~np.isin(self._train.places, np.concatenate([one.places for one in used]))):

@@ -9,7 +9,7 @@ from layertap.studies.attention.flags import AttentionFlags
 from layertap_engine.config.ablations import ablated_name
 from layertap_engine.storage.locations import locate
 from .flags import command
-from .show import decimal, show_json, table
+from .show import decimal, say, show_json, table
 
 
 @command(AttentionFlags)
@@ -27,15 +27,15 @@ def attention(as_json: bool, **options: Any) -> None:
 
 
 def _show(result: "layertap.Attention") -> None:
-    click.echo(f"{result.records:,} records, {result.tokens:,} tokens")
+    say(f"{result.records:,} records, {result.tokens:,} tokens")
     masses = ["special", "first", "itself", "previous", "following", *["segment"] * result.paired]
     for model in result.models:
         shares = ", ".join(f"{name} {share:.0%}" for name, share in model.patterns.items())
-        click.echo(f"\n{ablated_name(model.model, model.ablate)}: {shares}\n")
+        say(f"\n{ablated_name(model.model, model.ablate)}: {shares}\n")
         heads = ["head", *masses, "entropy", "distance", "commonest pattern"]
         table([heads, *(_row(one, masses) for one in model.heads)], ">" * (len(heads) - 1) + "<")
     if result.similarity:
-        click.echo("\nCosine between the two models' maps: layers down, heads across")
+        say("\nCosine between the two models' maps: layers down, heads across")
         rows: dict[int, list[str]] = {}
         for one in result.similarity:
             rows.setdefault(one.layer, [str(one.layer)]).append(decimal(one.cosine))

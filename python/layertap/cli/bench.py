@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import click
-
 import layertap
 from layertap.benchmark.flags import BenchFlags
 from .flags import command
-from .show import show_json, table
+from .show import say, show_json, table
 
 
 @command(BenchFlags)
@@ -32,7 +30,7 @@ def _show(bench: "layertap.Bench") -> None:
         "disk": f"{bench.disk_gb_per_second:.2f} GB/s",
     }
     table((line for line in lines.items() if line[1]), "<<")
-    click.echo()
+    say()
     rows = [("workload", "tokens/s", "GFLOP/s", "of GEMM", "GB/s", "of copy or disk", "limit")]
     for one in bench.workloads:
         output = f"{one.gb_per_second:.3f}", "" if one.of_output is None else f"{one.of_output:.0%}", one.limit or ""

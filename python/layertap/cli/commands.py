@@ -4,6 +4,7 @@ import click
 
 from .attention import attention
 from .bench import bench
+from .cache import cache
 from .exports import convert, export_onnx
 from .extract import extract, info
 from .finetune import finetune
@@ -26,7 +27,7 @@ class _InOrderOfUse(click.Group):
 
 @click.group(
     cls=_InOrderOfUse,
-    commands=[extract, info, label, *_STUDIES, report, convert, export_onnx, bench],
+    commands=[extract, info, label, *_STUDIES, report, convert, export_onnx, bench, cache],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(package_name="layertap")

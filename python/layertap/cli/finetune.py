@@ -9,7 +9,7 @@ import layertap
 from layertap.studies.finetune.flags import FinetuneFlags
 from layertap.studies.finetune.sheet import model_name
 from .flags import command
-from .show import decimal, printable, show_json, split_sizes, table
+from .show import decimal, say, show_json, split_sizes, table
 
 
 @command(FinetuneFlags)
@@ -37,9 +37,9 @@ def _show(result: "layertap.Finetuned") -> None:
         "saved": f"epoch {result.best_epoch}, in {result.output}",
     }
     table((line for line in lines.items() if line[1]), "<<")
-    click.echo()
+    say()
     rows = [_row(f"dev, epoch {number}", f"{one.loss:.4f}", one.dev) for number, one in enumerate(result.epochs, 1)]
-    rows += [_row("test", "", result.test), *(_row(f"  {printable(one.name)}", "", one.scores) for one in result.tests)]
+    rows += [_row("test", "", result.test), *(_row(f"  {one.name}", "", one.scores) for one in result.tests)]
     if result.baseline:
         rows.append(
             [f"test, by {result.baseline}", "", *(decimal(result.baseline_test.get(one), 4) for one in result.test)]

@@ -10,7 +10,7 @@ from layertap.studies.geometry.flags import CompareFlags, GeometryFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
 from .flags import command
-from .show import ISOTROPIC, decimal, printable, show_json, table
+from .show import ISOTROPIC, decimal, say, show_json, table
 
 
 @command(GeometryFlags)
@@ -45,16 +45,16 @@ def compare(as_json: bool, **options: Any) -> None:
 def _show_geometry(result: "layertap.Geometry") -> None:
     from layertap.studies.geometry.results import variants_of
 
-    click.echo(f"{result.rows:,} rows. Words seen {result.min_count} times or more: {result.words:,}")
+    say(f"{result.rows:,} rows. Words seen {result.min_count} times or more: {result.words:,}")
     variants = variants_of(result)
     for name, layers in variants.items():
         _show_measures(name, layers)
     if result.words:
-        click.echo()
+        say()
         rows = [(place_name(one), _words(one.most_contextual), _words(one.least_contextual)) for one in result.layers]
         table([("layer", "most context-dependent (raw self-similarity)", "least"), *rows], "><<")
     for file in result.wordsim:
-        click.echo(f"\nSpearman's rho on {file.file}, of whose {file.pairs:,} pairs {file.covered:,} occur")
+        say(f"\nSpearman's rho on {file.file}, of whose {file.pairs:,} pairs {file.covered:,} occur")
         rows_by_layer = [
             [place_name(layers[0]), *(decimal(one.wordsim[file.file]) for one in layers)]
             for layers in zip(*variants.values(), strict=True)
@@ -80,7 +80,7 @@ def _show_measures(name: str, layers: Sequence["layertap.LayerGeometry"]) -> Non
         )
         for one in layers
     ]
-    click.echo(f"\n{name}")
+    say(f"\n{name}")
     table(rows, ">" * 9)
 
 
@@ -97,9 +97,9 @@ def _show_comparison(result: "layertap.Comparison") -> None:
         )
         for one in result.layers
     ]
-    click.echo()
+    say()
     table([("layer", "CKA", "cosine", "changed most (cosine)"), *rows], ">>><")
-    click.echo(f"\nCKA on {result.cka_rows:,} rows: the first's layers down, the second's across")
+    say(f"\nCKA on {result.cka_rows:,} rows: the first's layers down, the second's across")
     across = [
         [layer, *(decimal(one, 2) for one in row)] for layer, row in zip(result.first_layers, result.cka, strict=True)
     ]
@@ -111,4 +111,4 @@ def _adjusted(value: float | None, adjusted: float | None) -> str:
 
 
 def _words(words: Iterable["layertap.WordCosine"]) -> str:
-    return "  ".join(f"{printable(word.word)[:24]} {word.cosine:z.2f}" for word in words)
+    return "  ".join(f"{word.word[:24]} {word.cosine:z.2f}" for word in words)

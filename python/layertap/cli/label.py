@@ -7,7 +7,7 @@ import click
 import layertap
 from layertap.stores.flags import LabelFlags
 from .flags import command
-from .show import printable, show_json, table
+from .show import show_json, table
 
 
 @command(LabelFlags)
@@ -27,7 +27,7 @@ def label(as_json: bool, file: str, **options: Any) -> None:
         show_json(result)
         return
     lines = {
-        "added": ", ".join(f"{printable(name)} ({kind})" for name, kind in result.columns.items()) or "nothing",
+        "added": ", ".join(f"{name} ({kind})" for name, kind in result.columns.items()) or "nothing",
         "on": ", ".join(result.on),
         "rows": f"{result.rows:,} matched, {result.unmatched_rows:,} did not",
         "unused": f"{result.unmatched_keys:,} of the table's rows",

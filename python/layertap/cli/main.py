@@ -1,13 +1,15 @@
 """The entry point: notices to standard error, and every expected failure as one line and an exit code."""
 
+import io
 import logging
 import sys
 from typing import NoReturn
 
 import click
 
-from layertap_engine.system.errors import InputError, LayertapError, log
+from layertap_engine.system.errors import InputError, LayertapError, log, printable
 from .commands import commands
+from .stopping import Terminated, stop_on_signals
 
 
 class _Notices(logging.Handler):
@@ -17,6 +19,11 @@ class _Notices(logging.Handler):
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Without `arguments`, it takes the process to be its own."""
+    if arguments is None:
+        stop_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file may be in an encoding that lacks some letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.addHandler(notices := _Notices())
     log.setLevel(logging.INFO)
     try:
@@ -31,13 +38,13 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(str(error), 2)
     except (LayertapError, OSError) as error:
         _fail(str(error), 1)
-    except (click.Abort, KeyboardInterrupt):
+    except (click.Abort, KeyboardInterrupt) as stop:
         click.echo("Interrupted.", err=True)
-        sys.exit(130)
+        sys.exit(143 if isinstance(stop.__cause__ or stop, Terminated) else 130)
     finally:
         log.removeHandler(notices)
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    click.echo(f"Error: {' '.join(message.splitlines())}", err=True)
+    click.echo(f"Error: {printable(message)}", err=True)
     sys.exit(code)

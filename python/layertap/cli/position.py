@@ -9,7 +9,7 @@ from layertap.studies.position.flags import PositionFlags
 from layertap_engine.config.ablations import ablated_name
 from layertap_engine.config.taps import place_name
 from .flags import command
-from .show import decimal, show_json, split_sizes, table, within
+from .show import decimal, say, show_json, split_sizes, table, within
 
 
 @command(PositionFlags)
@@ -40,13 +40,13 @@ def _show_probe(result: "layertap.PositionProbe") -> None:
         "positions": f"{result.positions}: chance is {result.chance:.4f}, and the majority {result.majority:.4f}",
     }
     table(lines.items(), "<<")
-    click.echo()
+    say()
     rows = [(place_name(one), within(one.accuracy, one.accuracy_interval), decimal(one.mi)) for one in result.layers]
     table([("layer", "accuracy [95%]", "MI"), *rows], ">>>")
 
 
 def _show_tables(result: "layertap.PositionEmbeddings") -> None:
-    click.echo(f"The first {result.positions} positions. Guessing the middle one is off by {result.guess_mae:.1f}.\n")
+    say(f"The first {result.positions} positions. Guessing the middle one is off by {result.guess_mae:.1f}.\n")
     rows = [
         (
             ablated_name(one.model, one.ablate),
@@ -60,7 +60,7 @@ def _show_tables(result: "layertap.PositionEmbeddings") -> None:
         [("model", "mae of the index", "pair order", "tightness", "adjacent cosine", "neighbour gap"), *rows], "<>>>>>"
     )
     if overlaps := [(one.first, one.second, decimal(one.overlap)) for one in result.overlaps]:
-        click.echo()
+        say()
         table([("first", "second", "neighbours in common"), *overlaps], "<<>")
 
 
@@ -69,5 +69,5 @@ def _show_reordering(result: "layertap.Reordering") -> None:
     scores = {f"{one.site} {one.layer}": one.scores for one in result.layers}
     scores |= {f"{name}, from scratch": score for name, score in result.scratch.items()} | {"chance": result.chance}
     rows = [(name, *map(decimal, (score.insert, score.original, score.both))) for name, score in scores.items()]
-    click.echo()
+    say()
     table([("", "Insert", "Original", "Both"), *rows], "<>>>")

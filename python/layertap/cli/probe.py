@@ -8,7 +8,7 @@ import layertap
 from layertap.studies.probe.flags import ProbeFlags
 from layertap_engine.config.taps import place_name
 from .flags import command
-from .show import decimal, printable, show_json, split_sizes, table, within
+from .show import decimal, say, show_json, split_sizes, table, within
 
 
 @command(ProbeFlags)
@@ -44,12 +44,12 @@ def _show_bits(result: "layertap.Probe") -> None:
         "H(T|word)": f"{result.h_t_given_word:.4f} bits",
     }
     table(lines.items(), "<<")
-    click.echo()
+    say()
     rows = [_cells(layer) for layer in result.layers]
     heads = max(rows, key=len)
     table([list(heads), *([row.get(head, "") for head in heads] for row in rows)], ">" * len(heads))
     if controls := [(place_name(one), control) for one in result.layers for control in one.controls]:
-        click.echo()
+        say()
         controls.sort(key=lambda pair: [control.name for control in result.layers[0].controls].index(pair[1].name))
         cells = [
             (
@@ -92,7 +92,7 @@ def _show_regression(result: "layertap.Regression") -> None:
         ],
         "<<",
     )
-    click.echo()
+    say()
     rows = [("series", "layer", "R² [95%]", "Spearman", "gain")]
     for one in result.layers:
         beyond = "" if one.beyond_layer_0 is None else f"{one.beyond_layer_0:z.4f} beyond layer 0"
@@ -123,8 +123,8 @@ def _show_spread(result: "layertap.Probes") -> None:
         rows = [(series, layer, own) for series, layers in cells.items() for layer, own in layers.items()]
         names = list(dict.fromkeys(name for _, _, own in rows for name in own))
         lines = ([series, layer, *(own.get(name, "") for name in names)] for series, layer, own in rows)
-        table([[printable(target), "layer", *names], *lines], "<>" + ">" * len(names))
-        click.echo()
+        table([[target, "layer", *names], *lines], "<>" + ">" * len(names))
+        say()
 
 
 def _show_trees(result: "layertap.StructuralProbe") -> None:
@@ -134,7 +134,7 @@ def _show_trees(result: "layertap.StructuralProbe") -> None:
         "baseline": f"joining each word to the next has UUAS {result.chain_uuas:.4f}",
     }
     table(lines.items(), "<<")
-    click.echo()
+    say()
     rows = [
         (place_name(one), within(one.uuas, one.uuas_interval), "" if one.spearman is None else f"{one.spearman:.4f}")
         for one in result.layers

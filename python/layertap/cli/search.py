@@ -9,7 +9,7 @@ from layertap.studies.search.flags import SearchFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
 from .flags import command
-from .show import printable, show_json, table
+from .show import say, show_json, table
 
 _REACH = 55
 
@@ -28,13 +28,13 @@ def search(as_json: bool, **options: Any) -> None:
     if as_json:
         show_json(result)
         return
-    click.echo(f"{printable(result.query)} ({transform_name(result.transform)})")
+    say(f"{result.query} ({transform_name(result.transform)})")
     for layer in result.layers:
-        click.echo(f"\nLayer {place_name(layer)}{'' if layer.hits else ': no row. Check --where.'}")
+        say(f"\nLayer {place_name(layer)}{'' if layer.hits else ': no row. Check --where.'}")
         table([(f"  {hit.score:z.3f}", f"row {hit.row}", _line(hit)) for hit in layer.hits], "><<")
 
 
 def _line(hit: "layertap.Hit") -> str:
     start = hit.context.find(f"[{hit.text}]")
     first, last = max(0, start - _REACH), start + len(hit.text) + 2 + _REACH
-    return printable("…" * bool(first) + hit.context[first:last] + "…" * (last < len(hit.context)))
+    return "…" * bool(first) + hit.context[first:last] + "…" * (last < len(hit.context))

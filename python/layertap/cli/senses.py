@@ -10,7 +10,7 @@ from layertap.studies.senses.flags import SensesFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
 from .flags import command
-from .show import decimal, printable, show_json, table
+from .show import decimal, say, show_json, table
 
 _REACH = 55
 
@@ -31,24 +31,24 @@ def senses(as_json: bool, **options: Any) -> None:
 
 
 def _show(result: "layertap.Senses") -> None:
-    what = "labelled words" if result.word is None else printable(result.word)
-    click.echo(f"{_counted(result.occurrences)} of {what}, {transform_name(result.transform)}")
+    what = "labelled words" if result.word is None else result.word
+    say(f"{_counted(result.occurrences)} of {what}, {transform_name(result.transform)}")
     if result.tested:
-        click.echo(f"{result.tested:,} tested, where the commonest sense has accuracy {decimal(result.majority, 4)}")
+        say(f"{result.tested:,} tested, where the commonest sense has accuracy {decimal(result.majority, 4)}")
     if one := result.one_cluster:
-        click.echo(f"One cluster would have adjusted Rand {decimal(one.adjusted_rand)}, B-cubed {decimal(one.b_cubed)}")
+        say(f"One cluster would have adjusted Rand {decimal(one.adjusted_rand)}, B-cubed {decimal(one.b_cubed)}")
     rows = list(map(_figures, result.layers))
-    click.echo()
+    say()
     table([list(rows[0]), *(list(row.values()) for row in rows)], ">" * len(rows[0]))
     if any(
         (one.site, one.layer) == ("layer", 0) and one.senses[1:] and one.method != "substitutes"
         for one in result.layers
     ):
-        click.echo("Layer 0 has seen no context. Its clusters are positions and spellings.")
+        say("Layer 0 has seen no context. Its clusters are positions and spellings.")
     last = result.layers[-1]
     for number, sense in enumerate(last.senses):
-        labels = ", ".join(f"{printable(name)} {count:,}" for name, count in list(sense.labels.items())[:5])
-        like = f", like {printable(', '.join(sense.substitutes))}" * bool(sense.substitutes)
+        labels = ", ".join(f"{name} {count:,}" for name, count in list(sense.labels.items())[:5])
+        like = f", like {', '.join(sense.substitutes)}" * bool(sense.substitutes)
         _quote(
             f"Layer {place_name(last)}, sense {number}{like}: {_counted(sense.count)}{labels and f' ({labels})'}",
             sense.typical,
@@ -83,7 +83,7 @@ def _figures(layer: "layertap.LayerSenses") -> dict[str, str]:
 
 def _quote(heading: str, occurrences: Sequence["layertap.Occurrence"]) -> None:
     if occurrences:
-        click.echo(f"\n{heading}")
+        say(f"\n{heading}")
         rows = [
             (f"  {one.cosine:z.2f}", f"sense {one.sense}", f"record {one.record}", _line(one)) for one in occurrences
         ]
@@ -92,19 +92,16 @@ def _quote(heading: str, occurrences: Sequence["layertap.Occurrence"]) -> None:
 
 def _line(one: "layertap.Occurrence") -> str:
     before, after = "…" * (len(one.before) > _REACH) + one.before[-_REACH:], one.after[:_REACH]
-    return printable(f"{before}[{one.text}]{after}{'…' * (len(one.after) > _REACH)}")
+    return f"{before}[{one.text}]{after}{'…' * (len(one.after) > _REACH)}"
 
 
 def _show_change(layer: "layertap.LayerSenses") -> None:
     heads = ["group", "count", "distance within", *(f"sense {number}" for number in range(len(layer.senses)))]
     rows = [
-        [printable(group.name), f"{group.count:,}", decimal(group.distance), *map(decimal, group.shares)]
-        for group in layer.groups
+        [group.name, f"{group.count:,}", decimal(group.distance), *map(decimal, group.shares)] for group in layer.groups
     ]
-    click.echo()
+    say()
     table([heads, *rows], "<" + ">" * (len(heads) - 1))
-    rows = [
-        [*map(printable, (one.first, one.second)), decimal(one.jsd), decimal(one.distance)] for one in layer.changes
-    ]
-    click.echo()
+    rows = [[one.first, one.second, decimal(one.jsd), decimal(one.distance)] for one in layer.changes]
+    say()
     table([["from", "to", "JSD", "mean pairwise distance"], *rows], "<<>>")

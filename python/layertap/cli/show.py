@@ -1,13 +1,13 @@
 """What the commands share to print their results."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
 import layertap
+from layertap_engine.system.errors import printable
 
 ISOTROPIC = 0.005
 
@@ -19,7 +19,7 @@ def show_json(result: Any) -> None:
 
 
 def show_path(path: object, as_json: bool) -> None:
-    show_json({"path": str(path)}) if as_json else click.echo(path)
+    show_json({"path": str(path)}) if as_json else say(str(path))
 
 
 def decimal(value: float | None, places: int = 3) -> str:
@@ -38,14 +38,15 @@ def within(value: float, interval: tuple[float, float]) -> str:
     return f"{value:z.4f} [{low:z.3f}, {high:z.3f}]"
 
 
-def printable(text: str) -> str:
-    """Corpus text, without the characters that a terminal would obey."""
-    return re.sub("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]", " ", text)
+def say(text: str = "") -> None:
+    """Print a line. A user's text may be in it, so only the line breaks at its ends are kept."""
+    line = text.strip("\n")
+    click.echo(text.replace(line, printable(line)))
 
 
 def table(rows: Iterable[Sequence[str]], alignments: str) -> None:
     """Cells are never wrapped or cut, so that a table survives a narrow terminal and a pipe."""
-    rows = list(rows)
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{cell:{align}{width}}" for cell, align, width in zip(row, alignments, widths, strict=True))

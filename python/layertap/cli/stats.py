@@ -9,7 +9,7 @@ from layertap.studies.stats.flags import StatsFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
 from .flags import command
-from .show import ISOTROPIC, show_json, table
+from .show import ISOTROPIC, say, show_json, table
 
 
 @command(StatsFlags)
@@ -23,7 +23,7 @@ def stats(as_json: bool, **options: Any) -> None:
 
 
 def _show(stats: "layertap.Stats") -> None:
-    click.echo(f"{stats.rows:,} rows, {transform_name(stats.transform)}\n")
+    say(f"{stats.rows:,} rows, {transform_name(stats.transform)}\n")
     rows = [("layer", "anisotropy", "mean norm", "top dimensions (share of the anisotropy)")]
     for layer in stats.layers:
         top = "  ".join(f"{dimension.dim:>4} ({dimension.share:.3f})" for dimension in layer.top_dims)

@@ -71,7 +71,6 @@ def convert(
         check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
     if not len(view):
         raise InputError(f"{view.name} has no rows to export. Check --where.")
-    view.contents.require_intact()
 
     columns = {}
     for site, chosen in by_site.items():

@@ -1,8 +1,10 @@
 """Read any rows of a store, in any order, as features."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +21,7 @@ from layertap_kernels.ragged import offsets_of, ranges
 
 BLOCK_VALUES = 1 << 20
 WINDOW_BYTES = 64 << 20
-_RUNS = 64
+_RUNS, _FEW_ROWS = 64, 16
 _KEPT_BYTES, _SCATTERED_BYTES = 64 << 20, 1 << 30
 _MOST_MAPS = 16_384  # Linux allows a process 65,530 maps
 
@@ -61,8 +63,10 @@ class Gatherer:
         self._pieces = view.whole.pieces
         self._starts = offsets_of([piece.rows for piece in self._pieces])
         self._open: dict[int, list[Stored]] = {}
+        self._reads: Counter[int] = Counter()
+        """How many rows of each piece have been asked for."""
         # What is decoded or fetched takes memory.
-        mapped = view.contents.manifest.file_format == "arrow" and view.contents.requests == 1
+        self._mapped = mapped = view.contents.manifest.file_format == "arrow" and view.contents.requests == 1
         columns = sum(view.contents.manifest.columns.values()) if mapped else view.width * len(layers)
         budget = _SCATTERED_BYTES if scattered else _KEPT_BYTES
         fitting = budget // (4 * columns * max(1, *(piece.rows for piece in self._pieces)))
@@ -105,9 +109,9 @@ class Gatherer:
         bounds = np.flatnonzero(np.diff(keys[order], prepend=-1, append=-1)) if len(rows) else ()
 
         def fill(places: Ints) -> None:
-            sides = pieces[places[0]]
-            sources = [self._layers_of(piece)[layers] for piece in sides]
-            featurize(sources, rows[places] - self._starts[sides], recipe, out, places)
+            own = rows[places] - self._starts[sides := pieces[places[0]]]
+            sources = [self._layers_of(piece, used)[layers] for piece, used in zip(sides, own.T, strict=True)]
+            featurize(sources, own, recipe, out, places)
 
         groups = [order[start:stop] for start, stop in pairwise(bounds)]
         if threads > 1 and len(groups) > 1:
@@ -116,9 +120,14 @@ class Gatherer:
         else:
             list(map(fill, groups))
 
-    def _layers_of(self, piece: int) -> list[Stored]:
+    def _layers_of(self, piece: int, used: Ints) -> list[Stored]:
+        """Checking a whole piece would read it all from the disk, so its first few rows are checked one by one."""
         if (layers := self._open.pop(piece, None)) is None:
-            layers = self.view.contents.arrays(self._pieces[piece], list(map(self.view.column, self.layers)))
+            read = partial(self.view.contents.arrays, self._pieces[piece], list(map(self.view.column, self.layers)))
+            self._reads[piece] += len(used)
+            if self._mapped and self._reads[piece] <= _FEW_ROWS:
+                return read(used=used)
+            layers = read()
         self._open[piece] = layers
         for stale in list(self._open)[: -self._keep] if len(self._open) > self._keep else ():
             self._open.pop(stale, None)

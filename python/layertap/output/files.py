@@ -10,9 +10,9 @@ from pathlib import Path
 from layertap_engine.config.choices import PathLike
 from layertap_engine.storage.choose import storage_at
 from layertap_engine.storage.locations import Location, Url, locate_output
-from layertap_engine.store.layout import APPENDS, FOLDERS, LABELS, MANIFEST
+from layertap_engine.store.layout import APPENDS, LABELS, MANIFEST, PART_FOLDERS
 from layertap_engine.system.errors import InputError, LayertapError, first_line
-from layertap_engine.system.publish import publishing
+from layertap_engine.system.publish import guarded_draft, publishing
 
 
 def check_output(output: PathLike, flag: str, suffixes: Sequence[str] = (), *, overwrite: bool) -> Location:
@@ -22,7 +22,7 @@ def check_output(output: PathLike, flag: str, suffixes: Sequence[str] = (), *, o
     if path.is_dir() if isinstance(path, Path) else path.count("/") < 3 or storage_at(path).sizes():
         raise InputError(f"{path} is a folder, and {flag} writes a file. Give the file's name.")
     real = path.resolve() if isinstance(path, Path) else path
-    inside = real.parent.name in (*FOLDERS, APPENDS, LABELS) and MANIFEST in names_in(real.parent.parent)
+    inside = real.parent.name in (*PART_FOLDERS, APPENDS, LABELS) and MANIFEST in names_in(real.parent.parent)
     if inside or (real.name == MANIFEST and "rows" in names_in(real.parent)):
         raise InputError(f"{path} lies among a store's own files. Choose another {flag}.")
     exists = path.exists() if isinstance(path, Path) else storage_at(path.parent).exists(path.name)
@@ -57,22 +57,20 @@ def local_folder(folder: Location, last: str = "") -> Iterator[Path]:
     if isinstance(folder, Path):
         yield folder
         return
-    stand_in = Path(tempfile.mkdtemp(prefix="layertap-"))
-    try:
+    (drafts := storage_at(folder).drafts).mkdir(exist_ok=True)
+    with guarded_draft(drafts / "result") as stand_in:
+        stand_in.mkdir()
         yield stand_in
-    except BaseException:
-        shutil.rmtree(stand_in)
-        raise
-    upload(stand_in, folder, last)
+        upload(stand_in, folder, last)
 
 
 def upload(folder: Path, url: Url, last: str = "") -> None:
-    """Move a folder's files. The one named `last` goes first and comes last, so that no mixture passes for whole."""
+    """Copy a folder's files. The one named `last` goes first and comes last, so that no mixture passes for whole."""
     storage = storage_at(url)
     try:
         storage.delete([last] if last else [])
         for file in sorted(folder.iterdir(), key=lambda file: file.name == last):
             storage.put(file.name, file)
     except LayertapError as error:
-        raise LayertapError(f"{error} Meanwhile, the result lies in {folder}.") from None
-    shutil.rmtree(folder)
+        kept = shutil.move(folder, Path(tempfile.mkdtemp(prefix="layertap-"), "result"))
+        raise LayertapError(f"{error} Meanwhile, the result lies in {kept}.") from None

@@ -11,6 +11,7 @@ from rich.console import Console
 
 from layertap_engine.pipeline.compute import Advance
 from layertap_engine.pipeline.waits import Waits
+from layertap_engine.system.errors import printable
 
 _LOG_SECONDS = 30
 
@@ -22,14 +23,14 @@ Step = Callable[[float, str], None]
 def progress(heading: str, total: float, *, quiet: bool) -> Iterator[Step]:
     """A live bar in a terminal or notebook, and a line now and then in a log."""
     console, lock = _console(quiet), threading.Lock()
-    console.print(heading)
+    console.print(printable(heading))
     start = logged = time.monotonic()
     done = 0.0
 
     def step(amount: float, status: str) -> None:
         nonlocal done, logged
         with lock:
-            done, now = done + amount, time.monotonic()
+            done, now, status = done + amount, time.monotonic(), printable(status)
             if done:
                 status += f", {timedelta(seconds=round((now - start) * max(total - done, 0) / done))} left"
             if bar:

@@ -125,6 +125,6 @@ def extract(
         *filters,
         flags.seed,
         *layout,
-        grouping(flags.group_by) or (),
+        grouping(flags.group_by) or column_names(flags.group_by),
     )
     return Store(View(with_stored_labels(fill_store(flags, reading, partial(extraction_progress, quiet=quiet)))))

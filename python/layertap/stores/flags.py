@@ -26,6 +26,7 @@ class LabelFlags(Flags):
         "COLUMNS",
     )
     match: KeyMatch = flag("exact", "When two texts are one key.")
+    as_text: Names = flag((), "Keep this column as it is written, even if it looks like numbers.", "COLUMN")
     sheet: str | None = like(CorpusFlags)
     encoding: str | None = like(CorpusFlags)
     overwrite: bool = flag(False, "Replace earlier labels of the same name, on every row.")

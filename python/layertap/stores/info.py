@@ -12,7 +12,7 @@ from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.joined import Joined
 from layertap_engine.store.label_files import LabelFile, with_stored_labels
 from layertap_engine.store.labelled import unwrapped
-from layertap_engine.store.layout import FOLDERS, part_files, skipped_name
+from layertap_engine.store.layout import PART_FOLDERS, part_files, skipped_name
 from layertap_engine.system.errors import InputError
 from .flags import InfoFlags
 from .store import Store, view_of
@@ -110,9 +110,9 @@ def info(
         if verify:
             damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
             files = list(map(skipped_name, contents.damaged_skips()))
-            files += [one.name for one in labels if isinstance(one, LabelFile) and not one.is_intact()]
+            files += [one.name for one in labels if isinstance(one, LabelFile) and not one.is_intact]
         appending = tuple(file.path for file in contents.pending.manifest.inputs) if contents.pending else ()
-        size = sum(sum(part_files(contents.storage, folder).values()) for folder in FOLDERS)
+        size = sum(sum(part_files(contents.storage, folder).values()) for folder in PART_FOLDERS)
     counts, vectors = contents.counts(), manifest.columns
     counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
     return Info(

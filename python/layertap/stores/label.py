@@ -8,7 +8,7 @@ from layertap_engine.config.choices import Inputs, Names, PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.corpus.readers.source import check_encoding
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.label_files import with_stored_labels, write_labels
+from layertap_engine.store.label_files import label_entries, with_stored_labels, without_damaged_labels, write_labels
 from layertap_engine.store.labelled import unwrapped
 from layertap_engine.system.errors import InputError, log
 from .flags import KeyMatch, LabelFlags
@@ -35,6 +35,7 @@ def label(
     *,
     on: Names | None = LabelFlags.on,
     match: KeyMatch = LabelFlags.match,
+    as_text: Names = LabelFlags.as_text,
     sheet: str | None = LabelFlags.sheet,
     encoding: str | None = LabelFlags.encoding,
     overwrite: bool = LabelFlags.overwrite,
@@ -48,11 +49,12 @@ def label(
     view = view_of(store)
     if not isinstance(folder := unwrapped(view.contents)[0], StoreFolder):
         raise InputError("Labels are written into one store's folder. Label each by itself, or use with_labels.")
-    view = view.over(with_stored_labels(folder, intact_only=overwrite))  # as it is on disk now
-    given = read_labels(table, on, flags.encoding, flags.sheet)
+    given, seen = read_labels(table, on, flags.encoding, flags.sheet, flags.as_text), label_entries(folder)
+    contents = with_stored_labels(folder, seen)  # as it is on disk now
+    view = view.over(without_damaged_labels(contents, given.columns.column_names) if overwrite else contents)
     labels = TableLabels(view, given, on, fold=flags.match == "casefold", overwrite=overwrite)
     if names := labels.columns.schema.names:
-        write_labels(folder, labels, names)
+        write_labels(folder, labels, names, seen, overwrite=overwrite)
     else:
         list(labels)  # it must still agree
         log.warning("%s has no column that %s lacks, so nothing changes.", given.name, view.name)

@@ -144,9 +144,16 @@ class Store:
         return Store(self._view.select(columns))
 
     def with_labels(
-        self, table: Inputs | None = None, /, *, on: Names | None = None, match: KeyMatch = "exact", **arrays: Any
+        self,
+        table: Inputs | None = None,
+        /,
+        *,
+        on: Names | None = None,
+        match: KeyMatch = "exact",
+        as_text: Names = (),
+        **arrays: Any,
     ) -> "Store":
-        """A view with more columns. Nothing is written: `label` is the lasting form, and describes `on` and `match`.
+        """A view with more columns. Nothing is written: `label` does that, and describes `on`, `match` and `as_text`.
 
         Give a `table` to join, or `arrays` that have a value for each row. They replace earlier labels of their names.
         """
@@ -155,7 +162,9 @@ class Store:
             raise InputError("Give with_labels a table and its keys, or arrays by name, as in frequency=values.")
         if table is not None:
             check_choice("match", match, KeyMatch)
-            labels = TableLabels(view, read_labels(table, on), on, fold=match == "casefold", overwrite=True)
+            labels = TableLabels(
+                view, read_labels(table, on, as_text=as_text), on, fold=match == "casefold", overwrite=True
+            )
             view = with_table(view, labels)
         return Store(with_arrays(view, arrays) if arrays else view)
 

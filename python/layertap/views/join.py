@@ -1,7 +1,8 @@
 """Find each row of a view in a table of labels, part by part."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -42,8 +43,9 @@ class _Codes:
     Arrow's own lookup would hash the whole column again for each part.
     """
 
-    def __init__(self, column: pa.Array, fold: bool) -> None:
-        self._fold, self._whole = fold and column.type == pa.string(), pa.types.is_integer(column.type)
+    def __init__(self, column: pa.Array, fold: Callable[[str], str] | None) -> None:
+        """Texts that `fold` makes equal are one value."""
+        self._fold, self._whole = fold if column.type == pa.string() else None, pa.types.is_integer(column.type)
         distinct = column.drop_null().unique()
         self._sorted = np.sort(np.asarray(distinct)) if self._whole else np.empty(0, np.int64)
         self._known = {} if self._whole else {one: code for code, one in enumerate(self._plain(distinct))}
@@ -58,7 +60,7 @@ class _Codes:
         return np.asarray(codes[np.asarray(encoded.indices.fill_null(-1))])
 
     def _plain(self, values: pa.Array) -> list[Any]:
-        return [one.casefold() for one in values.to_pylist()] if self._fold else list(values.to_pylist())
+        return list(map(self._fold, values.to_pylist()) if self._fold else values.to_pylist())
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,13 @@ class TableJoin:
         self._checks, self.added = list[_Pairing](), list[str]()
         for theirs in (name for name in names if name not in [*counters, *(key.theirs for key in self._keys)]):
             in_rows, in_records = (find_name(theirs, own) for own in (view.row_columns, view.record_columns))
-            if {"index", ROW} & {*self.keys} and find_name(theirs, _WORD):
-                in_rows = in_rows or "text"
+            is_word = bool({"index", ROW} & {*self.keys} and not in_rows and find_name(theirs, _WORD))
+            if is_word and find_name(theirs, ["token"]):  # it may hold a word's pieces, as in "ot.ter"
+                if not any(find_name(other, names) for other in ("text", "word", "form")):
+                    cells = table.columns[theirs].combine_chunks().cast(pa.string())
+                    self._checks.append(_Pairing("text", False, theirs, _Codes(cells, _letters)))
+            elif is_word:
+                in_rows = "text"
             of_records = bool(in_records) and (not in_rows or self.keys == ("record",) or self._keys[0].of_records)
             if (name := in_records if of_records else in_rows) and not (overwrite and name in earlier):
                 self._checks.append(self._pair(name, of_records, theirs))
@@ -124,8 +131,8 @@ class TableJoin:
             places = self._rows[codes]
             for check, own in zip(self._checks, map(next, checks), strict=True):
                 given = check.codes.own[places]
-                if len(wrong := places[(places >= 0) & (given >= 0) & (given != own)]):
-                    raise self._clash(check.name, check.theirs, wrong[0])
+                if len(wrong := np.flatnonzero((places >= 0) & (given >= 0) & (given != own))):
+                    raise self._clash(check, places[wrong[0]], part, wrong[0])
             yield places
 
     def _codes_of(self, pairing: _Pairing) -> Iterator[Ints]:
@@ -154,21 +161,29 @@ class TableJoin:
         column = table.columns[theirs].combine_chunks() if kind == pa.string() else table.values(theirs)
         try:
             column = column.cast(pa.int64() if pa.types.is_integer(kind) else kind)
-            return _Pairing(name, of_records, theirs, _Codes(column, self._fold))
+            return _Pairing(name, of_records, theirs, _Codes(column, str.casefold if self._fold else None))
         except pa.ArrowException as error:
             raise InputError(
                 f'In {view.name}, "{name}" holds {kind}, and in {table.name} it does not ({first_line(error)}). '
                 "Mend that column, or give it another name."
             ) from error
 
-    def _clash(self, name: str, theirs: str, row: int) -> InputError:
+    def _clash(self, check: _Pairing, place: int, part: int, row: int) -> InputError:
+        """The table's row at `place` disagrees with a `row` of one of the store's parts."""
+        view, name = self._view, check.name
         if name in self._earlier:
-            return InputError(f'{self._view.name} has other labels named "{name}". --overwrite replaces them all.')
-        value = self._table.columns[theirs][row].as_py()
+            return InputError(f'{view.name} has other labels named "{name}". --overwrite replaces them all.')
+        by_part = view.for_each_row(
+            name, lambda values: np.array(values.to_pylist(), object), of_records=check.of_records
+        )
+        ours, theirs = next(islice(by_part, part, None))[row], self._table.columns[check.theirs][place].as_py()
+        remedy = "To add the column, give it another name."
+        if name == "text" and not check.of_records:
+            other_rule = "whitespace" if view.options.word_rule == "punctuation" else "punctuation"
+            remedy = f"If the table divides the words otherwise, extract with --word-rule {other_rule}, or --group-by."
         return InputError(
-            f'{self._table.place(row)} has {value!r:.40} for "{theirs}", and the matching row of {self._view.name} has '
-            f"another {name}. Check that the table is for this store, and that keys count from 0. "
-            "To add the column, give it another name."
+            f'{self._table.place(place)} has {theirs!r:.40} for "{check.theirs}", and the matching row of {view.name} '
+            f"has {ours!r:.40}. Check that the table is for this store, and that keys count from 0. {remedy}"
         )
 
     def check_origin(self, unused: int) -> None:
@@ -193,6 +208,11 @@ def _counts_rows(table: SideTable, name: str) -> bool:
     record = find_name("record", table.columns.column_names)
     one_record = record and len(table.columns[record].unique()) == 1
     return len(values) > 2 and not one_record and np.array_equal(values, np.arange(len(values)))
+
+
+def _letters(word: str) -> str:
+    """Without letter case, punctuation, and the marks that tokenizers put on pieces."""
+    return "".join(filter(str.isalnum, word.replace("Ġ", "").replace("</w>", ""))).casefold()
 
 
 def _find(ordered: Ints, values: Ints) -> Ints:

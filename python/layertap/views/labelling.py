@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.config.choices import Inputs, Names
+from layertap_engine.config.choices import Inputs, Names, as_list, column_names
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.block import column_name
 from layertap_engine.corpus.side_table import SideTable
@@ -51,7 +51,9 @@ class TableLabels:
         return int(np.count_nonzero(~self._used))
 
 
-def read_labels(given: Inputs, on: Names | None, encoding: str | None = None, sheet: str | None = None) -> SideTable:
+def read_labels(
+    given: Inputs, on: Names | None, encoding: str | None = None, sheet: str | None = None, as_text: Names = ()
+) -> SideTable:
     if isinstance(given, Mapping):
         columns = {str(name): _array(name, values) for name, values in given.items()}
         if len({*map(len, columns.values())}) > 1:
@@ -60,7 +62,8 @@ def read_labels(given: Inputs, on: Names | None, encoding: str | None = None, sh
     elif any(getattr(getattr(given, "index", None), "names", ())):  # in pandas, a named index holds keys
         given = given.reset_index()  # type: ignore[union-attr]
     key = next(iter(parse_on(on).values()), "record")
-    return SideTable.read(given, "The table of labels", key, "--on", encoding, sheet)
+    texts = [name for names in as_list(as_text) for name in column_names(names)]
+    return SideTable.read(given, "The table of labels", key, "--on", encoding, sheet).with_text(texts)
 
 
 def with_table(view: View, labels: TableLabels) -> View:

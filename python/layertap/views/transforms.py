@@ -114,9 +114,10 @@ class TransformSpec:
     def _fit_layer(self, source: View, layer: int, moments: Moments, dtype: DType) -> Affine:
         ones = np.ones(source.width)
         if self.kind == "zscore":
-            # Statistics of values that were rounded otherwise say nothing about a dimension that is mostly rounding.
-            is_alike = _stored_as(source) == dtype or (dtype == "float32" and source.chosen is None)
-            return Affine(moments.mean, moments.inverse_std * (is_alike or _step(moments, "float16") < moments.std / 4))
+            if _stored_as(source) == dtype or (dtype == "float32" and source.chosen is None):
+                return Affine(moments.mean, moments.inverse_std)
+            # Only one side has been rounded to float16, so a dimension that is mostly rounding cannot be scaled.
+            return Affine(moments.mean, np.where(_step(moments, "float16") < moments.std / 4, moments.inverse_std, 0))
         if self.kind == "center":
             return Affine(moments.mean, ones)
         if self.kind == "drop-rogue":

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_engine.backends.cache import cached_file, model_key
+from layertap_engine.backends.cache import cached_file, entry_for
 from layertap_engine.config.options import Rung
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Network
@@ -93,7 +93,8 @@ def packed_products(
 
 
 def cached_arrays(model: Model, name: str, arrays: Callable[[], Named]) -> dict[str, NDArray[Any]]:
-    return map_arrays(cached_file(f"native/{model_key(model)}/{name}.bin", lambda path: write_arrays(path, arrays())))
+    file = cached_file(f"{entry_for(model, 'native')}/{name}.bin", lambda path: write_arrays(path, arrays()))
+    return map_arrays(file)
 
 
 def _pack(linears: Sequence[Linear], block: int | None, statistics: Floats | None = None) -> Packed:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from layertap_engine.backends.cache import cached_file, key_of, model_key
+from layertap_engine.backends.cache import cached_file, entry_for, key_of
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.taps import SCORE, Tap
@@ -79,6 +79,7 @@ def _cached_graph(model: Model, taps: Sequence[Tap]) -> tuple[Path, Path]:
         trace(model.network, taps, WEIGHTS).write_graph(path)
 
     last = Tap(SCORE if model.network.head else "layer", model.network.depth)
-    key, graph = f"onnx/{model_key(model)}-{last.site}", f"graph-{key_of(model.network.ablations, list(taps))}.onnx"
+    key = entry_for(model, "onnx-score" if model.network.head else "onnx")
+    graph = f"graph-{key_of(model.network.ablations, list(taps))}.onnx"
     weights = cached_file(f"{key}/{WEIGHTS}", write_weights)
     return weights.parent, cached_file(f"{key}/{graph}", write_graph)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_engine.backends.cache import cached_file, model_key
+from layertap_engine.backends.cache import cached_file, entry_for
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of, results_of
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
@@ -43,7 +43,9 @@ class OnnxRunner:
             what = "--score" if network.head else f"the window or the relative bias of {model.card.name}"
             raise InputError(f"On a GPU, --backend onnx cannot compute {what}. Use --backend torch, or --device cpu.")
         check_runtime()
-        folder = cached_file(f"onnx/{model_key(model)}-cuda{16 if half else 32}/{WEIGHTS}", write_weights).parent
+        folder = cached_file(
+            f"{entry_for(model, 'onnx-cuda16' if half else 'onnx-cuda32')}/{WEIGHTS}", write_weights
+        ).parent
         graph = trace_for_cuda(model.network, options.taps, options, WEIGHTS, half=half).serialise()
         self._session, self._device = open_cuda_session(graph, folder, gpu)
         self._options, self._lock = options, threading.Lock()

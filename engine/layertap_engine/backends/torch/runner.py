@@ -20,6 +20,8 @@ from layertap_kernels.ragged import offsets_of, places
 from .ops import DeviceBatch, TorchOps, indices_of
 from .weights import TorchWeights
 
+_LONG, _WIDEST_WINDOW = 600, 8192
+
 
 class TorchRunner:
     """One thread at a time queues a batch's kernels. Meanwhile others copy, on streams of their own."""
@@ -38,14 +40,12 @@ class TorchRunner:
         self.ops, self.packed = TorchOps, packable and not attention.relative_bias  # as FlashAttention needs
         if gpu is not None:
             self.fuse(packed=packable)
+            self.check_long_inputs()
 
     def fuse(self, *, packed: bool) -> None:
         """Go over to the Triton kernels, if they compile here and agree with torch's own on a small batch."""
-        lengths = np.array([min(40, self._options.max_length), 1])
-        each, plain = np.arange(lengths.sum()), (self.ops, self.packed)
-        ids = each % self._weights.network.embeddings.words.shape[0]
-        targets = each if self._options.is_scoring else None
-        batch = PackedBatch(ids, places(lengths), 0 * each, offsets_of(lengths), each, each + 1, targets)
+        batch, plain = self._made_up([40, 1]), (self.ops, self.packed)
+        each = np.arange(len(batch.starts))
         try:
             from .fused import FusedOps
 
@@ -57,10 +57,39 @@ class TorchRunner:
             log.warning("Triton cannot be used, so the GPU will be slower: %s.", first_line(error.__cause__ or error))
             self.ops, self.packed = plain
 
+    def check_long_inputs(self) -> None:
+        """Pad from now on, unless torch's variable-length kernel agrees with that on inputs longer than any window."""
+        if not self.packed:
+            return
+        windows = (block.attention.window or 0 for block in self._weights.network.blocks)
+        batch = self._made_up([_LONG + max(window for window in (0, *windows) if window <= _WIDEST_WINDOW), _LONG // 2])
+        each = np.arange(len(batch.starts))
+        try:
+            found = self._attempt(batch, each, each, packed=True)
+            if not all(map(_agree, found, self._attempt(batch, each, each, packed=False))):
+                raise ArithmeticError("its results differ from those with padding")
+        except OutOfMemory:  # such inputs will not run either way
+            return
+        except Exception as error:
+            cause = first_line(error.__cause__ or error)
+            log.warning("Attention without padding cannot be used, so the GPU will be slower: %s.", cause)
+            self.packed = False
+
+    def _made_up(self, lengths: list[int]) -> PackedBatch:
+        """Inputs of up to these lengths, in which the last 64 tokens are rows."""
+        sizes = np.minimum(lengths, self._options.max_length)
+        ids = np.arange(sizes.sum()) % self._weights.network.embeddings.words.shape[0]
+        rows = np.flatnonzero(np.repeat(sizes, sizes) - places(sizes) <= 64)
+        targets = ids[rows] if self._options.is_scoring else None
+        return PackedBatch(ids, places(sizes), 0 * ids, offsets_of(sizes), rows, rows + 1, targets)
+
     def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:
+        return self._attempt(batch, whole, pieces, packed=self.packed)
+
+    def _attempt(self, batch: PackedBatch, whole: Ints, pieces: Ints, *, packed: bool) -> list[Results]:
         try:
             with self._current(), torch.inference_mode():
-                return self._run(batch, indices_of(batch, whole, pieces, packed=self.packed), len(whole))
+                return self._run(batch, indices_of(batch, whole, pieces, packed=packed), len(whole))
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or NO_MEMORY.search(str(error))):
                 raise LayertapError(

@@ -24,6 +24,8 @@ class Columns:
     """From --columns: all of them, for a file that has no header."""
     group_by: tuple[str, ...] | None = None
     """The columns that the words of one record share. Empty for --group-by none, and None if it is not given."""
+    by_shape: bool = False
+    """Whether no name is looked for. A header is then told by the numbers under it, and may be missing."""
 
     def __post_init__(self) -> None:
         if self.text is not None and self.text == self.pair:

@@ -8,15 +8,19 @@ from layertap_engine.system.errors import InputError
 from .columns import Columns
 from .conll import has_tagged_sentences, looks_like_conll
 from .conllu import looks_like_conllu
-from .look_alikes import warn_of_look_alikes
+from .look_alikes import refuse_look_alikes, refuse_markup
 from .sentences import is_in_sentences
 from .source import Head, Source
+from .trees import looks_like_trees
+from .vertical import looks_vertical
 from .workbook import is_workbook
 
 _SUFFIXES = {
     "text": r"txt|text",
     "conllu": r"conllup?|cupt",
     "conll": r"(\w+_)?conll(x|\d+)?|bio|iob2?",
+    "vrt": r"vrt|vert",
+    "trees": r"mrg|ptb|penn|trees?",
     "csv": r"csv",
     "tsv": r"tsv|tab",
     "xlsx": r"xls[xm]",
@@ -40,14 +44,20 @@ def detect_format(source: Source, columns: Columns, *, prose: bool = False) -> s
     named = format_by_name(source.name)
     if binary := _by_first_bytes(source, named):
         return binary
-    if named in ("conllu", "parquet", "arrow"):
+    if named in ("conllu", "vrt", "trees", "parquet", "arrow"):
         return named
     head = source.head()
+    if named in (None, "text"):
+        if kind := "vrt" if looks_vertical(head) else "trees" if looks_like_trees(head) else None:
+            return kind
+        refuse_markup(head, source.name)
     if prose and named in (None, "text") and not columns.names:
-        warn_of_look_alikes(head, source.name, by_line=False)
+        refuse_look_alikes(head, source.name, by_line=False)
         return "text"
     if kind := _kind_of_json(source, head, named):
         return kind
+    if columns.by_shape:
+        return "csv" if named == "csv" else "tsv"
     if columns.group_by and named != "conll":  # only a table's rows are grouped
         return "tsv" if named == "tsv" or columns.names else "csv"
     if looks_like_conllu(head):
@@ -62,7 +72,7 @@ def detect_format(source: Source, columns: Columns, *, prose: bool = False) -> s
         return "tsv"
     if columns.text or columns.pair or columns.group_by is not None or _has_header(head):
         return "csv"
-    warn_of_look_alikes(head, source.name)
+    refuse_look_alikes(head, source.name)
     return "text"
 
 
@@ -93,8 +103,10 @@ def _kind_of_json(source: Source, head: Head, named: str | None) -> str | None:
         return "jsonl" if len(head) > 1 and _is_json(first) else "json"
     if named in (None, "text") and first.startswith("{") and _is_json(first):
         return "jsonl"
-    is_an_array = re.match(r'\[\s*\{\s*"', start) or (len(head) == 1 and _lists_sentences(start) and _is_json(first))
-    return "json" if named in (None, "text") and is_an_array else None
+    is_json = re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:|\[\s*\[\s*"', start) or (
+        len(head) == 1 and _lists_sentences(start) and _is_json(first)
+    )
+    return "json" if named in (None, "text") and is_json else None
 
 
 def _lists_sentences(start: str) -> bool:

@@ -38,7 +38,9 @@ def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[
     if samples:
         layout = _Layout(samples, source, columns)
     elif _are_sentences(next((row[1] for row in head if isinstance(row, tuple)), None)):
-        log.warning("%s: each item of a list is read as one word. Give one string for each text.", source)
+        raise InputError(
+            f"{source} has lists of sentences, and each item of a list is one word. Give one string for each text."
+        )
     for row in chain(head, rows):
         if not isinstance(row, tuple):
             yield row
@@ -76,7 +78,7 @@ class _Layout:
         self._per_word: dict[str, bool] = {}
         self._settle(samples)
         if not columns.text:
-            self._warn_of_other_readings(samples[0], source)
+            self._check_other_readings(samples[0], source)
 
     def _find_text(self, samples: list[dict[str, Any]], names: list[str], columns: Columns) -> str:
         textual = [name for name in names if any(_is_content(one.get(name)) and one[name] != [] for one in samples)]
@@ -97,7 +99,15 @@ class _Layout:
             listed = found[0] and any(isinstance(sample.get(found[0]), list) for sample in samples)
             if found[0] and not (listed or _holds_written_words(samples, found[0])):
                 found.append(found.pop(0))  # `words` comes first only as a list: in a table it may be a count
-        if not (text := next(filter(None, found), None)):
+        text = next(filter(None, found), None)
+        nested = [name for name in names if _is_nested(next(filter(None, (one.get(name) for one in samples)), None))]
+        if text in nested or (nested and not (text or textual or columns.text)):
+            raise InputError(
+                f'{self._source} is nested: "{text or nested[-1]}" holds objects or lists of lists, and no text. '
+                "Flatten it into one object for each text, as pandas.json_normalize does. To read a file as prose, "
+                "give --input-format text."
+            )
+        if not text:
             raise no_such_column(self._source, columns.text, names, columns.flag)
         return text
 
@@ -115,13 +125,16 @@ class _Layout:
                     *(self._source, name),
                 )
 
-    def _warn_of_other_readings(self, sample: dict[str, Any], source: str) -> None:
+    def _check_other_readings(self, sample: dict[str, Any], source: str) -> None:
         content = sample.get(self._text)
         listed = isinstance(sample.get("tokens"), list) or _holds_written_words([sample], "tokens")
         if isinstance(content, str) and listed and self._text != "tokens":
             log.warning('%s: reading "%s". For its own words and labels, add --text-column tokens.', source, self._text)
         elif _are_sentences(content):
-            log.warning('%s: each item of "%s" is read as one word. Give one row for each text.', source, self._text)
+            raise InputError(
+                f'In {source}, "{self._text}" is a list of sentences, and each item of a list is one word. Give one '
+                "row for each text. If they are words, name the field with --text-column."
+            )
 
     def record(self, row: dict[str, Any], line: int) -> Record:
         for name in filter(None, (self._text, self._pair)):
@@ -187,7 +200,11 @@ def _holds_written_words(samples: list[dict[str, Any]], name: str) -> bool:
 
 
 def _are_sentences(value: object) -> bool:
-    return isinstance(value, list) and bool(value) and all(" " in str(word) for word in value)
+    return isinstance(value, list) and bool(value) and all(isinstance(word, str) and " " in word for word in value)
+
+
+def _is_nested(value: object) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(one, dict | list) for one in value))
 
 
 def _is_content(value: object) -> bool:

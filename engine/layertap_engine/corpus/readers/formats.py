@@ -17,18 +17,20 @@ from .prose import read_prose
 from .rows import Row
 from .source import Source
 from .tagged import read_tagged
+from .trees import read_trees
+from .vertical import read_vertical
 from .workbook import read_workbook
 
 COUNTED_IN_ROWS = ("parquet", "arrow", "xlsx")
 """The others have lines."""
 
 _TABLES = ("csv", "tsv", "xlsx")
-_WITH_FIELDS = (*_TABLES, "jsonl", "json", "parquet", "arrow", "python")
+WITH_FIELDS = (*_TABLES, "jsonl", "json", "parquet", "arrow", "python")
 _APPLIES_TO = {
-    "--pair-column": (_WITH_FIELDS, "which has no column names"),
-    "--group-by": (_WITH_FIELDS, "which has no column names"),
-    "--text-column": ((*_WITH_FIELDS, "conll"), "which has no column names"),
-    "--columns": ((*_TABLES, "conll", "conllu"), "which has no unnamed columns"),
+    "--pair-column": (WITH_FIELDS, "which has no column names"),
+    "--group-by": (WITH_FIELDS, "which has no column names"),
+    "--text-column": ((*WITH_FIELDS, "conll", "vrt"), "which has no column names"),
+    "--columns": ((*_TABLES, "conll", "conllu", "vrt"), "which has no unnamed columns"),
     "--sheet": (("xlsx",), "which has no sheets"),
     "--records": (("text",), "whose records are set"),
     "--labels": (("text",), "and only plain text takes parallel labels"),
@@ -54,6 +56,10 @@ def read_file(
             return read_parallel(source, labels) if labels else read_prose(source, records)
         case "tagged":
             return read_tagged(source)
+        case "vrt":
+            return read_vertical(source, columns)
+        case "trees":
+            return read_trees(source)
         case "conllu":
             return read_conllu(source, columns)
         case "conll":

@@ -1,4 +1,4 @@
-"""Warn of a file that is about to be read as lines of prose, and looks like something else."""
+"""Refuse a file that is about to be read as lines of prose, and looks like something else."""
 
 import csv
 import re
@@ -6,7 +6,7 @@ import shlex
 from itertools import pairwise
 
 from layertap_engine.config.names import find_name
-from layertap_engine.system.errors import log
+from layertap_engine.system.errors import InputError
 from .columns import WORD_NAMES
 from .conll import Shape
 from .sentences import is_in_sentences
@@ -16,9 +16,33 @@ from .tagged import looks_tagged
 from .word_rows import refuse_running_text
 
 _LINES = 200
+_AS_PROSE = "To read it as prose all the same, give --input-format text."
+_MARKUP = {
+    "HTML": r"(?i)<!DOCTYPE html|<html\b",
+    "XML": r"<\?xml\b|<!DOCTYPE\b|<[A-Za-z][\w.:-]*(\s+[\w.:-]+=[\"'][^<]*>|>\s*<[A-Za-z][\w.:-]*+(?=[^<]*>[^\0]*</))",
+    "a Praat TextGrid": r'File type = "ooTextFile',
+    "FASTA": r">.*\n([A-Z*-]{10,}|[acgtun]{10,}|[A-Z*-]+(?=\n>|\Z))(\n|\Z)",
+    "FASTQ": r"@.*\n[A-Z]+\n\+",
+    "RTF": r"\{\\rtf",
+    "LaTeX": r"(%.*\n)*+\\documentclass\b",
+    "subtitles": r"WEBVTT\b|\d+\n[\d:,.]+ --> ",
+    "a CHAT transcript": r"@UTF8\n|@Begin\n",
+    "ARFF": r"(?i)(%.*\n)*+@relation\b",
+    "AMR": r"(#.*\n)*+\(\w+ / \w",
+}
+"""How files of each kind begin."""
 
 
-def warn_of_look_alikes(head: Head, source: str, *, by_line: bool = True) -> None:
+def refuse_markup(head: Head, source: str) -> None:
+    start = "\n".join(line[:2000].strip() for _, line in head[:_LINES])
+    if kind := next((kind for kind, pattern in _MARKUP.items() if re.match(pattern, start)), None):
+        raise InputError(
+            f"{source} is {kind}, which layertap does not read. Save its texts as plain text, JSON Lines or a table. "
+            + _AS_PROSE
+        )
+
+
+def refuse_look_alikes(head: Head, source: str, *, by_line: bool = True) -> None:
     head = [(number, line[:5000]) for number, line in head if not line.startswith("#") or "\t" in line][:_LINES]
     rows = _as_table([line for _, line in head if not line.startswith("#")])
     if rows and not is_in_sentences(head):
@@ -34,7 +58,7 @@ def warn_of_look_alikes(head: Head, source: str, *, by_line: bool = True) -> Non
         like, flags = "wrapped paragraphs", "--records sentence"
     else:
         return
-    log.warning("%s is read as plain text, but looks like %s. If it is, give %s", source, like, flags)
+    raise InputError(f"{source} looks like {like}. If it is, give {flags}. {_AS_PROSE}")
 
 
 def _refuse_word_rows(rows: list[list[str]], source: str) -> None:

@@ -89,6 +89,10 @@ def raw_cells(source: Source, first: int, width: int) -> Iterator[Cells]:
         yield number, cells
 
 
+def spaced_cells(source: Source, first: int) -> Iterator[Cells]:
+    return ((number, line.split()) if isinstance(line, str) else line for number, line in source.lines(first))
+
+
 def _unquote(line: str, *, tabs: bool) -> Iterator[str]:
     at = 0
     while at <= len(line):

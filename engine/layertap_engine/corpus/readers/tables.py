@@ -8,9 +8,12 @@ from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import MAX_COLUMNS, Blank, Fault
 from layertap_engine.system.errors import InputError, log
 from .columns import SKIP, TEXT_NAMES, Columns, no_such_column, repeated
+from .margins import without_margins
 from .rows import Row
 
 HEADER_LINES = 50
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+"""What a cell may hold in place of a number."""
 _NOT_A_NAME = re.compile(r"[-+]?\d+([.,]\d+)?|.*\s.*\s.*[.!]|.{80,}", re.DOTALL)
 
 Cells = tuple[int, list[str]] | Fault | Blank
@@ -37,6 +40,8 @@ Splits = Sequence[Sequence[Split]]
 
 def find_header(head: Splits, source: str, columns: Columns) -> Split:
     """The first line that names the text's column, split by the separator that gives it the most cells."""
+    if columns.by_shape:
+        return _header_by_shape(head)
     wanted = columns.text_names
     above, lone, previous = 0, None, 0
     for splits, below in zip(head, [*head[1:], None], strict=True):
@@ -59,6 +64,29 @@ def find_header(head: Splits, source: str, columns: Columns) -> Split:
     if not lone:
         raise _no_header(head, source, columns)
     return lone
+
+
+def _header_by_shape(head: Splits) -> Split:
+    """The first of the widest lines, if it has a name above a number. Otherwise one is made up, for the line before."""
+
+    def table_in(rows: Sequence[Split]) -> list[Split]:
+        filled = [row for row in rows if row.filled > 1 and not row.raw.startswith(("#", "sep="))]
+        widths = [len(row.cells) for row in filled]
+        width = max(reversed(widths), key=widths.count, default=0)
+        return [row for row in filled if len(row.cells) == width]
+
+    tables = [table_in(rows) for rows in zip(*head, strict=True)]
+    spaced = [table for table in tables if table and table[0].separator == " "]
+    best = max((table for table in tables if table not in spaced), key=len)
+    first, *below = (best if 2 * len(best) > len(head) or not spaced else max(best, *spaced, key=len)) or head[0][:1]
+    for name, *cells in zip(first.cells, *(row.cells for row in below), strict=True):
+        if 2 * sum(map(_is_number, cells)) > len(cells) and not _is_number(name) and name.lower() not in MISSING:
+            return first
+    return Split(first.line - 1, [f"column_{place + 1}" for place in range(len(first.cells))], first.separator)
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell))
 
 
 def _may_head(split: Split, usual: Split, below: Sequence[Split] | None, lone: Split | None) -> bool:
@@ -129,9 +157,11 @@ def given_header(head: Splits, source: str, columns: Columns) -> Split:
     if columns.are_named_in(first.cells):
         return first
     has_names = any(find_name(name, first.cells) for name in {*columns.names, *TEXT_NAMES} - {SKIP})
+    has_names &= not any(map(_NOT_A_NAME.fullmatch, first.cells))
     if has_names or first.filled == 1 < rows[-1].filled or example_text_column([row.cells for row in rows]):
-        log.warning(
-            "%s, line %d looks like a header or a title, but under --columns it is a record.", source, first.line
+        raise InputError(
+            f"{source}, line {first.line} looks like a header or a title, and under --columns it would be a record. "
+            "Leave out --columns, and name the text with --text-column. Or delete that line, or put a header above it."
         )
     return Split(first.line - 1 if first is not rows[0] else 0, list(columns.names), first.separator)
 
@@ -152,6 +182,10 @@ def warn_of_titles(head: Splits, header: Split, source: str) -> None:
 
 
 def name_cells(rows: Iterator[Cells], header: Split, source: str, columns: Columns) -> Iterator[Row]:
+    return without_margins(_named(rows, header, source, columns), source)
+
+
+def _named(rows: Iterator[Cells], header: Split, source: str, columns: Columns) -> Iterator[Row]:
     names = list(columns.names) or _names(header, source)
     texts = {find_name(name, names) for name in (columns.text or "", columns.pair or "", *TEXT_NAMES) if name}
     kept = [(place, name) for place, name in enumerate(names) if name != SKIP or not columns.names]
@@ -162,7 +196,10 @@ def name_cells(rows: Iterator[Cells], header: Split, source: str, columns: Colum
             continue
         number, cells = row
         trimmed = [cell.strip() for cell in cells]
-        if not any(trimmed) or (header.filled > 1 and trimmed in (header.cells, ["```"])):  # joined or pasted files
+        is_comment = columns.by_shape and cells[0].startswith("#")
+        if (
+            not any(trimmed) or is_comment or (header.filled > 1 and trimmed in (header.cells, ["```"]))
+        ):  # joined or pasted files
             yield Blank()
         elif (
             any(trimmed[len(names) :])

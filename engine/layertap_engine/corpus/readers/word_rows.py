@@ -16,8 +16,10 @@ Fields = Mapping[str, Any]
 
 _POSITION = re.compile(r"(?i)zone|position|(word|wd|token|tok|w|ia)[ _.-]?(id|num|number|nr|no|pos|position|index|idx)")
 """What such corpora call a word's place in its text."""
+_TEXT_KEY = re.compile(r"(?i)(item|story|text|doc|document|passage|paragraph|sent|sentence|trial)([ _.-]?(id|num|nr))?")
 _SENTENCE_END = re.compile(r"(?!.*\w\.\w).*[.!?。]['\"”’)]*")  # noqa: RUF001
 _LEAST_FOR_REPEATS = 20
+_BESIDE_A_FAULT = "begins a text that may have lost a word to a bad row. Mend that row."
 
 
 def refuse_running_text(rows: Sequence[Fields], word: str, source: str, also: str = "") -> None:
@@ -33,13 +35,28 @@ def refuse_running_text(rows: Sequence[Fields], word: str, source: str, also: st
         or any(_POSITION.fullmatch(name) or len(set(numbers)) < len(numbers) for name, numbers in counters.items())
         or (len(words) >= _LEAST_FOR_REPEATS and 0.1 * len(words) <= recurring <= 0.7 * len(words))
     ):
-        runs = {name: sum(a.get(name) != b.get(name) for a, b in pairwise(rows)) for name in rows[0] if name != word}
-        example = min(runs, key=runs.__getitem__, default="COLUMNS")
+        example = ",".join(_likely_keys(rows, word, counters)) or "COLUMNS"
         raise InputError(
             f'{source} has one word on each row of "{word}", and they look like running text. Read alone, each would '
             "lose its context. Name the columns that the words of one text share, as in "
-            f"{also}--group-by {example!s:.40}. If each word does stand alone, give --group-by none."
+            f"{also}--group-by {example:.60}. If each word does stand alone, give --group-by none."
         )
+
+
+def _likely_keys(rows: Sequence[Fields], word: str, counters: Mapping[str, list[int]]) -> list[str]:
+    """The columns that change only where a count starts again, or else those that are called like a text's."""
+    restarts = {at for counts in counters.values() for at, (a, b) in enumerate(pairwise(counts)) if b < a}
+    changes = {name: _changes(rows, [name]) for name in rows[0] if name != word}
+    steady = [name for name, places in changes.items() if 2 * len(places) < len(rows)]
+    fitting = [name for name in steady if changes[name] and changes[name] <= restarts]
+    return fitting or list(filter(_TEXT_KEY.fullmatch, steady))
+
+
+def _changes(rows: Sequence[Fields], names: Sequence[str]) -> set[int]:
+    """The rows after which any of these columns gets another value."""
+    return {
+        at for at, (a, b) in enumerate(pairwise(rows)) if any(b.get(name) not in (a.get(name), None) for name in names)
+    }
 
 
 def _counter(rows: Sequence[Fields], name: str) -> list[int] | None:
@@ -56,29 +73,30 @@ def _whole(value: object) -> int | None:
 
 
 def read_word_rows(rows: Iterator[Row], samples: Sequence[Fields], source: str, columns: Columns) -> Iterator[Item]:
-    """Runs of rows that agree in the columns of `--group-by` are one record. A bad row spoils its whole record.
+    """Runs of rows that agree in the columns of `--group-by` are one record. A bad row spoils those that it touches.
 
     Where those cells are empty, the row goes with the one above it, as in a sheet that names each text only once.
     """
     layout, run, key, size = _Layout(samples, source, columns), list[tuple[int, Fields]](), dict[str, Any](), 0
-    fault: Fault | None = None
+    is_spoilt = follows_fault = False
     for row in rows:
         if isinstance(row, Blank):
             yield row
         elif isinstance(row, Fault) or not isinstance(row[1], dict):
             yield row if isinstance(row, Fault) else Fault(row[0], "has no named fields, and --group-by needs them.")
-            fault = Fault(run[0][0], "begins a text that lost a word to a bad row. Mend that row.") if run else None
+            is_spoilt = follows_fault = True
         else:
             own = {name: key.get(name) if row[1].get(name) in (None, "") else row[1][name] for name in layout.keys}
             if run and own != key:
-                yield fault or layout.record(run, key)
-                run, size, fault = [], 0, None
+                yield Fault(run[0][0], _BESIDE_A_FAULT) if is_spoilt else layout.record(run, key)
+                run, size, is_spoilt = [], 0, follows_fault
+            follows_fault = False
             key, size = own, size + size_of(str(row[1].get(layout.word))) + 1
             if size > MAX_RECORD_BYTES:
                 raise Fault(row[0], TOO_LARGE)
             run.append(row)
     if run:
-        yield fault or layout.record(run, key)
+        yield Fault(run[0][0], _BESIDE_A_FAULT) if is_spoilt else layout.record(run, key)
 
 
 class _Layout:
@@ -95,6 +113,13 @@ class _Layout:
                 f'"{word}" holds the words of {source}. Give --group-by the columns that a text\'s words share.'
             )
         self._positions = [name for name in names if _POSITION.fullmatch(name) and name not in self.keys]
+        self._last_places: dict[tuple[str, str], int] = {}
+        """Of the texts so far, by their key and a column of positions."""
+        if len(samples) > 3 and len(_changes(samples, self.keys)) > 0.7 * len(samples):
+            raise InputError(
+                f"In {source}, nearly every row differs from the last in {', '.join(self.keys)}, so each word would "
+                "stand alone. Sort the table by text, or give --group-by other columns, or none."
+            )
 
     def record(self, run: Sequence[tuple[int, Fields]], key: dict[str, Any]) -> Record | Fault:
         words = []
@@ -105,14 +130,29 @@ class _Layout:
                 return Fault(line, f'has {shown} in "{self.word}". Give one word. pandas blanks "NA" and "null".')
             words.append(str(value).strip())
         for name in self._positions:
-            for (_, above), (line, row) in pairwise(run):
-                earlier, later = _whole(above.get(name)), _whole(row.get(name))
-                # A count that starts again is one of sentences within the text.
-                if earlier is not None and later is not None and (later == earlier or 1 < later < earlier):
-                    return Fault(
-                        line,
-                        f'has the "{name}" {later} after {earlier}, so its text is not in order. Sort the table, and '
-                        "keep one row for each word. `layertap label` can add other rows' values afterwards.",
-                    )
+            if fault := self._disorder(run, words, name, repr(key)):
+                return fault
         names = dict.fromkeys(name for _, row in run for name in row if name != self.word and name not in key)
         return Record(words, run[0][0], key, {name: [row.get(name) for _, row in run] for name in names})
+
+    def _disorder(self, run: Sequence[tuple[int, Fields]], words: list[str], name: str, key: str) -> Fault | None:
+        """What the column `name` shows to be wrong with a text. A count may start again at each sentence."""
+        places = [place for _, row in run if (place := _whole(row.get(name))) is not None]
+        if len(places) < len(run):
+            return None
+        before, self._last_places[key, name] = self._last_places.get((key, name)), places[-1]
+        if before is not None and places[0] == before + 1 > 1:
+            return Fault(run[0][0], f'goes on with an earlier text, at the "{name}" {places[0]}. Sort the table.')
+        counts_words = 2 * sum(b == a + 1 for a, b in pairwise(places)) >= len(places) - 1
+        for at, (earlier, later) in enumerate(pairwise(places), 1):
+            if later == earlier or 1 < later < earlier:
+                problem = "is not in order. Sort the table, and keep one row for each word."
+            elif later < earlier and at > 1 and words[at : 2 * at] == words[:at]:
+                problem = "comes twice. Keep one row for each word, or add the reader's column to --group-by."
+            elif later > earlier + 1 and counts_words:
+                problem = f'lacks a word. Put the row back, or if none is missing, rename "{name}".'
+            else:
+                continue
+            more = "`layertap label` can add values to the words afterwards."
+            return Fault(run[at][0], f'has the "{name}" {later} after {earlier}, so its text {problem} {more}')
+        return None

@@ -1,5 +1,6 @@
 """Find a model's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import glob
 import json
 import os
@@ -83,18 +84,10 @@ def read_optional(path: Path) -> dict[str, Any]:
 def fetch(name: str, revision: str | None, files: Sequence[str]) -> Path:
     """Asks the hub which commit is current, and falls back on the cached one when the hub cannot be reached."""
     from huggingface_hub import errors, snapshot_download
-    from tqdm.auto import tqdm
-
-    class LateBar(tqdm):  # type: ignore[misc]
-        """Appears only when there is something to wait for."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
 
     patterns = list(map(glob.escape, ["config.json", *files]))  # one must exist, or the client complains
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=LateBar))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_late_bar()))
     except errors.GatedRepoError as error:
         raise InputError(
             f"The model {name} is gated. Accept its licence at https://huggingface.co/{name}, and run `hf auth login`."
@@ -107,3 +100,19 @@ def fetch(name: str, revision: str | None, files: Sequence[str]) -> Path:
             f"Cannot find the model {name}{at} in a folder, in the cache or on the Hugging Face hub. "
             "Check the name and the connection; for a private model, run `hf auth login`."
         ) from error
+
+
+@functools.cache
+def _late_bar() -> type:
+    from tqdm.auto import tqdm
+
+    class LateBar(tqdm):  # type: ignore[misc]
+        """Appears only when there is something to wait for."""
+
+        monitor_interval = 0  # otherwise tqdm starts a thread that never ends
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
+
+    return LateBar

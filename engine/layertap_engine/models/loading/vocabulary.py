@@ -136,10 +136,12 @@ def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]
     for _, token in sorted(added.items()):
         if token["content"] not in known:
             inner.add_tokens([tokenizers.AddedToken(**{key: token[key] for key in _TOKEN_SETTINGS if key in token})])
-    named = [_token(inner, config, role) for role in _ROLES] + ["<s>", "</s>", "<pad>", "<mask>", "<|endoftext|>"]
+    marked = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
+    named: list[str | None] = [_content(entry) for role in _ROLES if (entry := config.get(f"{role}_token"))]
+    if not marked:  # a bare vocabulary does not say which they are
+        named += [*(_token(inner, config, role) for role in _ROLES), "<s>", "</s>", "<pad>", "<mask>"]
     for extra in (config.get(key) or () for key in ("additional_special_tokens", "extra_special_tokens")):
         named += map(_content, extra.values() if isinstance(extra, dict) else extra)
-    marked = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
     inner.add_special_tokens([one for one in named if one and one not in marked and inner.token_to_id(one) is not None])
 
 

@@ -13,13 +13,14 @@ from layertap.analysis.splits import MAX_CLASSES
 from layertap.features.features import class_numbers
 from layertap.views.compatibility import record_texts
 from layertap.views.view import View
+from layertap_engine.corpus.numerals import numbers_in
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of
 from .bits import entropy
 from .inputs import UNKNOWN, Words
-from .measurements import are_measurements, numbers_in
+from .measurements import are_measurements
 
 Labels = NDArray[Any]
 """Classes by their numbers, or measurements."""

@@ -139,7 +139,7 @@ def _extractors(flags: AttentionFlags) -> list[Extractor]:
 
 def _blocks(records: Iterator[Record], extractor: Extractor) -> Iterator[pa.RecordBatch]:
     for group in groups_of(records):
-        block = block_of(group, KeepingWhole(extractor.tokenizer.typed))
+        block = block_of(group, KeepingWhole(extractor.tokenizer.typed.all))
         yield as_written(block, multiwords_of(group, block)) if extractor.options.spacing == "written" else block
 
 

@@ -1,6 +1,7 @@
 """`layertap.probe`."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -100,6 +101,8 @@ def probe(
     saver, names = Saver(flags), parse_names(flags.name, [*targets, *flags.control])
     path = check_output(predictions, "--predictions", SUFFIXES, overwrite=overwrite) if predictions else None
     table_path = check_output(table, "--table", SUFFIXES, overwrite=overwrite) if table else None
+    if path and table_path and os.path.realpath(path) == os.path.realpath(table_path):
+        raise InputError(f"--predictions and --table both name {path}. Give each a file of its own.")
     views = open_stores([train if store is None else store, dev, test], where)
     views = split_by_column(views, flags.split_by) if flags.split_by else views
     if probe != "linear":

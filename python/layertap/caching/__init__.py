@@ -1,0 +1,1 @@
+"""Show and prune what layertap keeps between runs."""

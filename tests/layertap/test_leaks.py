@@ -1,0 +1,182 @@
+"""What a run must not leave behind, wait for, or send to a terminal."""
+
+import io
+import multiprocessing
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+import layertap
+from layertap.cli.main import main
+from layertap_engine.models.loading.hub import locate as locate_model
+from layertap_engine.storage.locations import locate
+from layertap_engine.system.locks import discard, try_lock
+from layertap_engine.system.publish import publishing
+from reference import read_corpus
+
+STALLING = """
+import sys, time
+from concurrent.futures import ThreadPoolExecutor
+from layertap.cli.main import main
+from layertap.exports import convert
+
+def stall(selected, draft, to):
+    draft.write_text("half")
+    with ThreadPoolExecutor(1) as pool:  # as when a thread waits for a server
+        waiting = pool.submit(time.sleep, {seconds})
+        print("stalled", flush=True)
+        waiting.result()
+        time.sleep(300)
+
+convert.write_table = stall
+main()
+"""
+
+
+def stalled_convert(store, output, seconds):
+    command = [
+        sys.executable,
+        "-c",
+        STALLING.format(seconds=seconds),
+        "convert",
+        store.path,
+        "--to",
+        "arrow",
+        "-o",
+        output,
+    ]
+    child = subprocess.Popen(
+        command, stdout=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    assert child.stdout.readline() == b"stalled\n"
+    return child
+
+
+@pytest.mark.parametrize(("number", "seconds"), [(signal.SIGTERM, 0), (signal.SIGINT, 300)])
+def test_a_signal_leaves_no_draft_and_waits_for_no_thread(treebank, tmp_path, number, seconds):
+    with stalled_convert(treebank(), tmp_path / "a.arrow", seconds) as child:
+        child.send_signal(number)
+        assert child.wait(100) == 128 + number
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_rerun_removes_the_drafts_of_the_dead_alone(treebank, tmp_path):
+    with stalled_convert(treebank(), output := tmp_path / "a[1].arrow", 0) as child:
+        with publishing(output) as draft:
+            draft.touch()
+        assert len(list(tmp_path.glob("*.tmp"))) == 1
+        child.kill()
+    layertap.convert(treebank(), output, to="arrow", overwrite=True)
+    assert list(tmp_path.iterdir()) == [output]
+
+
+def test_labelling_removes_the_draft_of_a_killed_run(treebank, tmp_path):
+    path = shutil.copytree(treebank().path, tmp_path / "store")
+    (draft := path / f"tmp/labels.parquet.{'0' * 12}.tmp").touch()
+    layertap.label(path, {"row": [0], "mark": [1]}, on="row")
+    assert not draft.exists()
+
+
+def test_loading_a_hub_model_leaves_no_thread(pretrained):
+    name, before = pretrained("sentence-transformers/all-MiniLM-L6-v2"), set(threading.enumerate())
+    locate_model(name, None)
+    assert [one for one in set(threading.enumerate()) - before if "Monitor" in type(one).__name__] == []
+
+
+def contend(folder, overlaps):
+    for _ in range(1500):
+        if lock := try_lock(folder / "a.lock"):
+            try:
+                (folder / "inside").mkdir()
+                (folder / "inside").rmdir()
+            except OSError:
+                overlaps.value += 1
+            discard(lock)
+
+
+def test_no_two_processes_hold_a_lock_that_is_being_discarded(tmp_path):
+    overlaps = (context := multiprocessing.get_context("fork")).Value("i", 0)
+    children = [context.Process(target=contend, args=(tmp_path, overlaps)) for _ in range(5)]
+    for step in ("start", "join"):
+        for child in children:
+            getattr(child, step)()
+    assert (overlaps.value, [child.exitcode for child in children]) == (0, [0] * 5)
+
+
+def test_escape_codes_never_reach_the_terminal(bert, cli, write, tmp_path):
+    name = "a\x1b]0;title\x07\x1b[2J"
+    file = write("a.csv", f"text,{name}\nthe cat,1\n")
+    said = [cli("extract", file, "-o", tmp_path / "a", "--model", bert, "--unit", "sentence")]
+    said += [cli("extract", file, "-o", tmp_path / "b", "--model", bert, "--text-column", "other")]
+    said += [cli("label", tmp_path / "a", write("b.csv", f'record,b{name}\n0,"1,500"'))]
+    assert all("title" in one.out + one.err and "\x1b" not in one.out + one.err for one in said)
+
+
+def test_a_word_that_the_output_cannot_encode_is_escaped(bert, tmp_path, monkeypatch):
+    layertap.extract(["the выдра", "a cat"], tmp_path / "a", model=bert)
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "cp1252"))
+    main(["search", str(tmp_path / "a"), "--row", "1", "--layers", "1"])
+    assert "выдра".encode("ascii", "backslashreplace") in out.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("url", "path"),
+    [
+        ("file:///C:/a%20b/c", "C:/a b/c"),
+        ("file://C:/a", "C:/a"),
+        ("file://localhost/a#1", "/a#1"),
+        ("file:///a", "/a"),
+    ],
+)
+def test_a_file_url_keeps_its_whole_path(url, path):
+    assert locate(url) == Path(path)
+
+
+@pytest.fixture
+def web(monkeypatch):
+    """A server that sends "the cat" slowly, and notes what it was asked for."""
+
+    class Slow(BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.asked.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            for letter in b"the cat":
+                self.wfile.write(bytes([letter]))
+                time.sleep(0.03)
+
+        def log_message(self, *arguments):
+            pass
+
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as server:
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_download_may_take_any_time_and_keeps_its_signature(web, monkeypatch):
+    import aiohttp
+
+    monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=0.1))
+    (record,) = read_corpus(f"{web.url}/a b.txt?key=a%2Fb%3A~&time=1%2C2")
+    assert (record.content, web.asked) == ("the cat", ["/a%20b.txt?key=a%2Fb%3A~&time=1%2C2"])
+
+
+def test_a_proxy_is_used(web, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}/a.txt"
+        monkeypatch.setenv("http_proxy", web.url)
+        assert (read_corpus(url)[0].content, web.asked) == ("the cat", [url])
