@@ -54,6 +54,14 @@ def test_trees_give_back_what_was_written(read, sentences, name, gap, root):
     assert tagged(read(name, "".join(trees)), "tag") == sentences
 
 
+def test_other_treebanks_and_corpora(read):
+    historical = "( (CODE <P_1>))\n( (IP (NP *con*) (VBD ran) (C 0) (NP *T*-1) (. .))\n  (ID A,26.4))"
+    unindented = "<S ID=1>\n(ROOT\n(S\n(VBD ran) (. .)))\n</S>"
+    paragraph = '<text id="b"\ttitle="x">\n<p>\nran\n<name>\n<unk>\n</name>\n</p>\n</text>'
+    found = [read(name, text) for name, text in (("a.psd", historical), ("a.txt", unindented), ("a.vrt", paragraph))]
+    assert [one.content for (one,) in found] == [["ran", "."], ["ran", "."], ["ran", "<unk>"]]
+
+
 def test_markup_inside_a_sentence_labels_its_words(read):
     text = '<doc id="d">\n<s>\n<ne type="PER">\nAl\tNP\n</ne>\n<\tSYM\n<g/>\n.\tSENT\n</s>\n<p>\nBy\tIN\n</p>\n</doc>'
     first, second = read("a.vert", text, columns="word,tag")
@@ -95,10 +103,29 @@ def test_what_is_not_prose_stops_the_run_unless_it_is_asked_for(read, text, kind
 
 @pytest.mark.parametrize(
     "text",
-    ["> I think so.\nNO WAY, he said.", "<unk> swam home.\nElks ran.", "(An otter (or two) swam.)", "{sic} it swam"],
+    [
+        "> I think so.\nNO WAY, he said.",
+        "<unk> swam home.\nElks ran.",
+        "(An otter (or two) swam.)",
+        "{sic} it swam",
+        "<unk>\nthe\nof\nand",
+        "<poem>\n床前明月光\n疑是地上霜\n</poem>",
+        "((Laughs quietly))\n((Door opens))",
+        "水獭游泳。\n麋鹿跑了。\n\n水獭吃鱼。\n麋鹿回家。",
+        "水獭游泳,麋鹿跑了。\n水獭吃鱼,麋鹿回家。",
+        "I love NYC\nHe joined IBM\nShe visited UCLA",
+        "It cost 20,000 dollars.\nAbout 1,500 people came.",
+        "<s> <unk> cat sat </s>\n<s> it ran </s>\n<s> yes </s>",
+        "<br><br>It was great. <i>Really</i>.",
+        '<a href="x">Ann</a> said hello',
+        ">be me\nHAHAHAHAHAHA",
+        "@john\nLOL\n+1 to that",
+        "(he / she) went home.",
+        '{"a": 1} is how JSON looks.',
+    ],
 )
 def test_prose_with_odd_beginnings_is_prose(read, text):
-    assert [one.content for one in read("a.txt", text)] == text.splitlines()
+    assert [one.content for one in read("a.txt", text)] == list(filter(None, text.splitlines()))
 
 
 def test_nested_json_is_named_under_any_name(read):
@@ -115,9 +142,13 @@ def test_units_and_totals_are_no_records(read, units, totals):
     assert [one.content for one in records] == ["An otter", "An elk"]
 
 
-@pytest.mark.parametrize("last", ["total,7,3", ",250,3", "An ant,500,3"])
+@pytest.mark.parametrize("last", ["total,7,3", ",250,3", "An ant,500,3", "average,250,", "mean,,7", "total,,"])
 def test_a_last_row_of_data_stays(read, last):
     assert len(read("a.csv", f"text,rt,n\nAn otter,200,4\nAn elk,300,2\n{last}\n")) == 3
+
+
+def test_a_first_row_of_data_stays(read):
+    assert len(read("a.csv", "text,label\n[deleted],-\nA nice post,1")) == len(read("a.csv", "text\nyear\n1984")) == 2
 
 
 def test_a_table_may_have_a_thousand_columns(bert, write, tmp_path):

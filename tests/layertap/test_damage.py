@@ -163,3 +163,13 @@ def test_the_smaller_files_are_checked_too(wide, tmp_path, folder, read):
     with pytest.raises(layertap.InputError, match="fails its checksum"):
         getattr(layertap.open(path), read)
     assert layertap.info(path, verify=True).damaged_parts == (0,)
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+def test_no_damage_to_a_files_description_gets_past(wide, tmp_path, format):
+    (file,) = (path := shutil.copytree(wide[format].path, tmp_path / "store")).glob("rows/*")
+    content = file.read_bytes()
+    for at in range(8, 1200, 23) if format == "arrow" else range(len(content) - 4000, len(content), 53):
+        file.write_bytes(content[:at] + bytes([content[at] ^ 0xD5]) + content[at + 1 :])
+        with pytest.raises(layertap.InputError, match="to repair it"):
+            layertap.open(path).vectors(2)

@@ -25,6 +25,9 @@ def path(treebank, tmp_path):
     [
         ("new", ["1.1", "1.10", "2.1"], None),
         ("new", ["1.2", "1.10", "2.1"], None),
+        ("new", ["1.1", "1.10", "-1"], None),
+        ("new", ["2.5", "4.75", "3.20"], [2.5, 4.75, 3.2]),
+        ("p_class", ["0.1234", "0.870", "0.5"], [0.1234, 0.87, 0.5]),
         ("sense", ["1.10", "1.11", "1.12"], None),
         ("new", ["123456789012345678", "123456789012345679", "1.23457E+17"], None),
         ("new", ["+4420794600", "+4420794601", "+4420794602"], None),
@@ -105,6 +108,8 @@ def test_subword_pieces_do_not_block_a_join(bert, write, tmp_path):
     store = layertap.extract(CASES / "stories.csv", tmp_path / "a", model=bert, word_rule="whitespace")
     alone = write("a.csv", "story,index,token,rt\n1,1,well ##- ##fed,340\n1,2,ot ##ter,290")
     assert store.with_labels(alone, on="story,index").rows["rt"].to_pylist() == [None, 340, 290, None, None]
+    lists = [{"story": 1, "index": at, "token": one} for at, one in enumerate([["th", "##e"], ["[UNK]"], ["ĠÃ©"]])]
+    assert store.with_labels(lists, on="story,index").rows["token"][0].as_py() == ["th", "##e"]
     with pytest.raises(layertap.InputError, match="has 'swam'"):
         store.with_labels(write("b.csv", "story,index,token,rt\n1,3,ot.ter,290"), on="story,index")
     layertap.label(store, CASES / "pieces.csv", on="story,index")

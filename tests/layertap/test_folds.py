@@ -101,6 +101,8 @@ TIMES, CODES = list(range(200, 900, 7)), list(range(77))
         ("meanItemRT", TIMES, True),
         ("gaze", TIMES, True),
         ("rt_item", TIMES, True),
+        ("valence", ["2.5", "4.75", "3.20"], True),
+        ("p_class", ["0.1234", "0.87"], True),
         ("meaning", ["1.1", "1.10", "2.1"], False),
         ("gaze", [*map(str, TIMES), "NA"], True),
         ("sentence_length", CODES, True),

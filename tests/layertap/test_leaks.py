@@ -17,7 +17,6 @@ import pytest
 
 import layertap
 from layertap.cli.main import main
-from layertap_engine.models.loading.hub import locate as locate_model
 from layertap_engine.storage.locations import locate
 from layertap_engine.system.locks import discard, try_lock
 from layertap_engine.system.publish import publishing
@@ -87,9 +86,10 @@ def test_labelling_removes_the_draft_of_a_killed_run(treebank, tmp_path):
 
 
 def test_loading_a_hub_model_leaves_no_thread(pretrained):
-    name, before = pretrained("sentence-transformers/all-MiniLM-L6-v2"), set(threading.enumerate())
-    locate_model(name, None)
-    assert [one for one in set(threading.enumerate()) - before if "Monitor" in type(one).__name__] == []
+    """In a process of its own, since tqdm starts no thread once any bar has started one."""
+    load = f"locate({pretrained('sentence-transformers/all-MiniLM-L6-v2')!r}, None)"
+    program = f"from layertap_engine.models.loading.hub import locate; import threading; {load}; {load}"
+    assert b"Monitor" not in subprocess.check_output([sys.executable, "-c", f"{program}; print(threading.enumerate())"])
 
 
 def contend(folder, overlaps):

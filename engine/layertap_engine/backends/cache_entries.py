@@ -63,7 +63,7 @@ def limit_bytes() -> int:
 
 def hold(name: str, user: object, model: str) -> None:
     """Mark an entry as used, and keep it for as long as the `user` lives. A read-only cache needs neither."""
-    root, process = cache_root(), os.getpid()
+    root, process, _ = cache_root(), os.getpid(), limit_bytes()  # a bad limit is refused before any work
     if (key := (folder := root / name, id(user))) in _held:
         return
 
@@ -95,7 +95,7 @@ def _entries(root: Path) -> Iterator[Entry]:
                 model = None
                 with suppress(OSError):
                     model = (folder / _MODEL).read_text(encoding="utf-8", errors="replace")
-                yield Entry(folder, kind, model, *_measure([folder, *folder.iterdir()]), found[1] == current)
+                yield Entry(folder, kind, model, *_measure([folder, *folder.glob("*")]), found[1] == current)
     for kind in _LOOSE:
         if files := _loose_files(root / kind):
             yield Entry(root / kind, kind, None, *_measure(files), is_current=True)

@@ -21,8 +21,8 @@ _QUANTITY_NAME = re.compile(
     r"(length|len|count|depth|height|size|distance|position|index|time|rt|ms|duration|age|year|score|rating|rank"
     r"|freq|frequency|price)s?|tokens|words|chars|characters|letters|syllables"
 )
-_ONLY_IN_MEASUREMENTS = r"^-|^\+?0?\.|\.0|\.\d{3}|[eE]-"
-"""A sign, a value under 1, a zero after the point, or many decimals. No numbering has those."""
+_ONLY_IN_MEASUREMENTS = r"\.(0\d|[4-9]\d|\d{3})|[eE]-"
+"""A numbering such as 1.9, 1.10, 1.11 has no zero after the point, and seldom goes as far as 1.40."""
 
 
 def words_of_name(name: str) -> list[str]:
@@ -40,20 +40,22 @@ def names_a_quantity(name: str) -> bool:
     return bool(_QUANTITY_NAME.fullmatch(words_of_name(name)[-1]))
 
 
+def may_be_a_numbering(cells: pa.Array, name: str) -> bool:
+    """Of a column of numbers with decimal points: whether it is not plainly a measurement."""
+    return not (names_a_quantity(name) or pc.any(pc.match_substring_regex(cells, _ONLY_IN_MEASUREMENTS)).as_py())
+
+
 def spoilt_as_float(cells: pa.Array, name: str) -> str | None:
     """A cell that would lose digits, or become equal to another, if these were floats. They have decimal points."""
     cells = cells.unique().drop_null()
-    numbers = cells.cast(pa.float64())
 
     def matching(pattern: str) -> pa.Array:
         return pc.match_substring_regex(cells, pattern)
 
-    spoilt = pc.and_(matching(r"^-?\d+$"), pc.greater_equal(pc.abs(numbers), float(EXACT_IN_FLOAT)))
-    if not (names_a_quantity(name) or (pc.any(matching(_ONLY_IN_MEASUREMENTS)).as_py() and not names_a_code(name))):
-        is_repeat = pc.not_equal(pc.index_in(numbers, numbers), pa.array(range(len(numbers))))
-        # A program writes a measurement with a fixed number of decimals, or else without zeros at its end.
-        is_ragged = names_a_code(name) or pc.any(matching(r"\.\d$")).as_py()
-        spoilt = pc.or_(pc.or_(spoilt, is_repeat), pc.and_(matching(r"\.\d+0$"), bool(is_ragged)))
+    spoilt = pc.and_(matching(r"^-?\d+$"), pc.greater_equal(pc.abs(cells.cast(pa.float64())), float(EXACT_IN_FLOAT)))
+    # A program writes a measurement with a fixed number of decimals, or else without zeros at its end.
+    if may_be_a_numbering(cells, name) and (names_a_code(name) or pc.any(matching(r"\.\d$")).as_py()):
+        spoilt = pc.or_(spoilt, matching(r"\.\d+0$"))
     return next(iter(cells.filter(spoilt)[:1].to_pylist()), None)
 
 

@@ -96,7 +96,14 @@ class SideTable:
                     return column
                 if is_grouped:
                     log.warning("%s: the points in %s are read as decimal points, not as thousands.", self.name, name)
-                return decimals.cast(pa.float64())
+                if pc.count_distinct(numbers := decimals.cast(pa.float64())) != pc.count_distinct(decimals):
+                    log.warning(
+                        '%s spells some numbers in "%s" in two ways. If those are different codes, give --as-text.',
+                        *(self.name, name),
+                    )
+                return numbers
+        if all_match(cells, r"\d+"):  # codes, or ids that are too long for int64
+            return column
         numeric = pc.match_substring_regex(cells, r"^-?(0[.,]|[1-9]|0$)[\d.,\s\x{a0}\x{202f}']*$")
         if (pc.mean(numeric.cast(pa.int8())).as_py() or 0) > 0.5:
             odd = pc.index(

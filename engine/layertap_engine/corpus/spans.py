@@ -89,7 +89,9 @@ class SpanFinder:
 def spans_from_tags(tags: Sequence[object], words: Sequence[Word]) -> Iterator[Span]:
     """Reads BIO, BIOES and BILOU. As in conlleval, an I tag that continues nothing begins a span."""
     if len(tags) != len(words):
-        raise ValueError(f"{len(tags)} tags for {len(words)} words. Give the words as a list, and one tag for each.")
+        raise ValueError(
+            f"{len(tags)} tags for {len(words)} words. Give one tag for each word, or offsets as in 19:23."
+        )
     span = None
     for tag, (segment, start, end) in chain(zip(tags, words, strict=True), [("O", (0, 0, 0))]):
         match = TAG.fullmatch(tag) if isinstance(tag, str) else None

@@ -49,7 +49,9 @@ class StoreFolder(PlannedStore):
 
     @cached_property
     def schema(self) -> pa.Schema:
-        widest = self._rows_file(self.widest_part).schema
+        widest = (file := self._rows_file(self.widest_part)).schema
+        with self.reading(self.file("rows", self.widest_part)):
+            file.batch(0, [])  # that checks the bytes of its schema
         may_be_rounded = any("double" in str(field.type) for field in widest)
         earlier = [parts for parts in self.parts_by_plan if may_be_rounded and parts[0] < self.widest_part]
         return holding(
@@ -154,7 +156,7 @@ class StoreFolder(PlannedStore):
         """What is read counts only if the store is still the same afterwards."""
         try:
             yield
-        except (OSError, EOFError, pa.ArrowException, json.JSONDecodeError, msgspec.DecodeError) as error:
+        except (OSError, EOFError, UnicodeError, pa.ArrowException, json.JSONDecodeError, msgspec.DecodeError) as error:
             self.require_current()
             folder, _, file = name.partition("/")
             if folder in ("rows", "stats") and not self.storage.exists(f"done/{file.partition('.')[0]}.json"):

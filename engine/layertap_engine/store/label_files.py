@@ -140,6 +140,7 @@ def write_labels(
                     return
                 rival = _read_entry(store, name)
                 if not overwrite and (shared := [one for one in columns if find_name(one, rival.columns)]):
+                    storage.delete([f"{LABELS}/{checksum}.parquet"] * (rival.xxh3_128 != checksum))
                     raise InputError(
                         f'Another run has meanwhile labelled {store.path} with "{shared[0]}". Give this column another '
                         "name, or replace that one with --overwrite."

@@ -143,6 +143,7 @@ class _ParquetFile:
             parquet, self._size = pq.ParquetFile(file), file.size()
             self.schema = _schema_in(parquet.schema_arrow.serialize().to_pybytes())
             self.lengths = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
+        self._footer_range = self._size - parquet.metadata.serialized_size - _MAGIC, self._size
         is_cheap = storage.is_local and len(self.lengths) < 64
         self._footer = None if is_cheap else parquet.metadata
 
@@ -151,15 +152,16 @@ class _ParquetFile:
 
         with self._storage.open(self._name) as file:
             image = _Image(file, self._size)
+            image.fetch_checked([], self._checks, [self._footer_range])  # Arrow may abort on a garbled one
             parquet = pq.ParquetFile(pa.BufferReader(image.buffer), metadata=self._footer, pre_buffer=False)
-            group, footer = parquet.metadata.row_group(number), self._size - parquet.metadata.serialized_size - _MAGIC
+            group = parquet.metadata.row_group(number)
             chunks, prefixes = map(group.column, range(group.num_columns)), tuple(f"{name}." for name in columns)
             ranges = [
                 (start := chunk.dictionary_page_offset or chunk.data_page_offset, start + chunk.total_compressed_size)
                 for chunk in chunks
                 if f"{chunk.path_in_schema}.".startswith(prefixes)
             ]
-            image.fetch_checked(ranges, self._checks, [(footer, self._size)])
+            image.fetch_checked(ranges, self._checks, [])
             # Arrow's own threads must not let go of Python's memory, or they may hang when it exits.
             table = parquet.read_row_group(number, list(dict.fromkeys(columns)), use_threads=self._storage.is_local)
         table = table.select(columns).combine_chunks()
@@ -172,7 +174,9 @@ class _ParquetFile:
 @functools.lru_cache(maxsize=64)
 def _schema_in(message: bytes) -> pa.Schema:
     """Thousands of parts share one."""
-    return pa.ipc.read_schema(pa.py_buffer(message))
+    schema = pa.ipc.read_schema(pa.py_buffer(message))
+    _ = schema.names  # garbled ones must fail now
+    return schema
 
 
 @functools.cache

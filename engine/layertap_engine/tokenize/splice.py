@@ -11,15 +11,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from layertap_engine.config.options import Frame
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import owners
 from .tokens import FIRST, LEAD, SECOND, TRAIL, Tokens
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\x{3000}-\x{30ff}\x{ff00}-\x{ff65}]"
 """The scripts that put no space between words, and their punctuation."""
-_CLOSING = r"""[.,;:!?%)\]}"\x{201d}\x{2019}]+(\s|$)|(?i:['\x{2019}](s|d|m|ll|re|ve)|n['\x{2019}]t)\b"""
-_OPENING = r"""[(\[{\p{Sc}\x{201c}\x{2018}]|\pL-|(^|\s)["']"""
-"""No space goes before the one, or after the other."""
+_NO_SPACE_BETWEEN = (
+    (r"(^|\s)$", ""),
+    ("", r"^($|\s)"),
+    (f"{_UNSPACED}$", f"^{_UNSPACED}"),
+    ("", r"^[.,;:!?%)\]}\x{201d}]+(\s|$)"),
+    ("", r"(?i)^(['\x{2019}](s|d|m|ll|re|ve)|n['\x{2019}]t)\b"),
+    (r"([(\[{]|(^|\s)[\x{201c}\x{2018}])$", ""),
+    (r"\p{Sc}$", r"^\d"),
+    (r"\pL-$", ""),
+)
+"""How the first text ends and the second begins, where a space is there already or a writer would put none."""
 
 
 @dataclass(frozen=True)
@@ -76,15 +84,12 @@ class Splice:
 
 
 def _gaps(first: pa.Array, second: pa.Array) -> pa.Array:
-    """A space, unless there is one already or a writer would put none."""
-    unspaced = pc.and_(
-        pc.match_substring_regex(first, f"{_UNSPACED}$"), pc.match_substring_regex(second, f"^{_UNSPACED}")
-    )
-    spaced = pc.or_(
-        pc.match_substring_regex(first, rf"(^|\s|{_OPENING})$"),
-        pc.match_substring_regex(second, rf"^($|\s|{_CLOSING})"),
-    )
-    return pc.if_else(pc.or_(unspaced, spaced), "", " ")
+    def matching(texts: pa.Array, pattern: str) -> Bools:
+        return np.asarray(pc.match_substring_regex(texts, pattern))
+
+    is_joined = np.any([matching(first, end) & matching(second, start) for end, start in _NO_SPACE_BETWEEN], axis=0)
+    is_suspended = matching(first, "-$") & matching(second, r"^(and|or|to)\s")  # as in "pre- and post-war"
+    return pc.if_else(is_joined & ~is_suspended, "", " ")
 
 
 def _lengths(texts: pa.Array) -> Ints:

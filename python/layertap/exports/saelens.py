@@ -62,7 +62,6 @@ def write_saelens(selected: Selected, place: Location, context_size: int) -> Non
     }
     try:
         with local_folder(place, last=_STATE) as folder:
-            folder.mkdir(parents=True, exist_ok=True)
             with publishing(folder / _DATA) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
                 for start in range(0, len(rows), step):
                     blocks = (selected.read_stored(name, rows[start : start + step]) for name in shapes)

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from layertap_engine.config.choices import PathLike
@@ -43,19 +43,28 @@ def names_in(folder: Location) -> list[str]:
 def writing(path: Location) -> Iterator[Path]:
     """Yield a draft, which becomes `path` if all goes well."""
     try:
-        with local_folder(path.parent) as folder:
-            folder.mkdir(parents=True, exist_ok=True)
-            with publishing(folder / path.name) as draft:
-                yield draft
+        with local_folder(path.parent) as folder, publishing(folder / path.name) as draft:
+            yield draft
     except OSError as error:
         raise LayertapError(f"Cannot write {path}: {first_line(error)}. Make room, or choose another path.") from error
 
 
 @contextmanager
 def local_folder(folder: Location, last: str = "") -> Iterator[Path]:
-    """The folder itself. For a URL, a stand-in whose files are uploaded afterwards: see `upload`."""
+    """Yield a folder to write into. If it is new and the writing fails, it is removed again.
+
+    For a URL, yield a temporary folder, and upload its files afterwards.
+    """
     if isinstance(folder, Path):
-        yield folder
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield folder
+        except BaseException:
+            if is_new:
+                with suppress(OSError):  # it is not empty
+                    folder.rmdir()
+            raise
         return
     (drafts := storage_at(folder).drafts).mkdir(exist_ok=True)
     with guarded_draft(drafts / "result") as stand_in:

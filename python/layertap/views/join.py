@@ -1,5 +1,7 @@
 """Find each row of a view in a table of labels, part by part."""
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -97,7 +99,7 @@ class TableJoin:
             is_word = bool({"index", ROW} & {*self.keys} and not in_rows and find_name(theirs, _WORD))
             if is_word and find_name(theirs, ["token"]):  # it may hold a word's pieces, as in "ot.ter"
                 if not any(find_name(other, names) for other in ("text", "word", "form")):
-                    cells = table.columns[theirs].combine_chunks().cast(pa.string())
+                    cells = pa.array(map(_spelling, table.columns[theirs].to_pylist()), pa.string())
                     self._checks.append(_Pairing("text", False, theirs, _Codes(cells, _letters)))
             elif is_word:
                 in_rows = "text"
@@ -210,9 +212,16 @@ def _counts_rows(table: SideTable, name: str) -> bool:
     return len(values) > 2 and not one_record and np.array_equal(values, np.arange(len(values)))
 
 
+def _spelling(pieces: object) -> str | None:
+    """A word's pieces as one text. None where they cannot be read back: bytes of other letters, or an unknown token."""
+    text = "".join(map(str, pieces)) if isinstance(pieces, list) else "" if pieces is None else str(pieces)
+    text = re.sub("[Ġ▁]|</w>", "", text)
+    return text if text and text.isascii() and not re.search(r"(?i)\[UNK\]|<unk>|<0x", text) else None
+
+
 def _letters(word: str) -> str:
-    """Without letter case, punctuation, and the marks that tokenizers put on pieces."""
-    return "".join(filter(str.isalnum, word.replace("Ġ", "").replace("</w>", ""))).casefold()
+    """Without letter case, accents, punctuation, and the marks that tokenizers put on pieces."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", word))).casefold()
 
 
 def _find(ordered: Ints, values: Ints) -> Ints:

@@ -39,8 +39,8 @@ class TorchRunner:
         packable = packable and attention.head_width % 8 == 0 and attention.head_width <= 256
         self.ops, self.packed = TorchOps, packable and not attention.relative_bias  # as FlashAttention needs
         if gpu is not None:
-            self.fuse(packed=packable)
             self.check_long_inputs()
+            self.fuse(packed=self.packed or (packable and bool(attention.relative_bias)))  # Triton takes a bias
 
     def fuse(self, *, packed: bool) -> None:
         """Go over to the Triton kernels, if they compile here and agree with torch's own on a small batch."""
@@ -68,7 +68,7 @@ class TorchRunner:
             found = self._attempt(batch, each, each, packed=True)
             if not all(map(_agree, found, self._attempt(batch, each, each, packed=False))):
                 raise ArithmeticError("its results differ from those with padding")
-        except OutOfMemory:  # such inputs will not run either way
+        except OutOfMemory:  # there is nothing to compare with, and the guard still has its own long input
             return
         except Exception as error:
             cause = first_line(error.__cause__ or error)

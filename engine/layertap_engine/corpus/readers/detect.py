@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import PurePath
 
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from .columns import Columns
 from .conll import has_tagged_sentences, looks_like_conll
 from .conllu import looks_like_conllu
@@ -20,7 +20,7 @@ _SUFFIXES = {
     "conllu": r"conllup?|cupt",
     "conll": r"(\w+_)?conll(x|\d+)?|bio|iob2?",
     "vrt": r"vrt|vert",
-    "trees": r"mrg|ptb|penn|trees?",
+    "trees": r"mrg|ptb|penn|psd|trees?",
     "csv": r"csv",
     "tsv": r"tsv|tab",
     "xlsx": r"xls[xm]",
@@ -49,6 +49,7 @@ def detect_format(source: Source, columns: Columns, *, prose: bool = False) -> s
     head = source.head()
     if named in (None, "text"):
         if kind := "vrt" if looks_vertical(head) else "trees" if looks_like_trees(head) else None:
+            log.info("%s is read as --input-format %s.", source.name, kind)
             return kind
         refuse_markup(head, source.name)
     if prose and named in (None, "text") and not columns.names:
@@ -103,7 +104,7 @@ def _kind_of_json(source: Source, head: Head, named: str | None) -> str | None:
         return "jsonl" if len(head) > 1 and _is_json(first) else "json"
     if named in (None, "text") and first.startswith("{") and _is_json(first):
         return "jsonl"
-    is_json = re.match(r'[\s\[]*\{\s*"[^"\n]*"\s*:|\[\s*\[\s*"', start) or (
+    is_json = re.match(r'(\[\s*\{|\{[ \t]*\n)\s*"|\[\s*\[\s*"', start) or (
         len(head) == 1 and _lists_sentences(start) and _is_json(first)
     )
     return "json" if named in (None, "text") and is_json else None

@@ -19,16 +19,17 @@ _LINES = 200
 _AS_PROSE = "To read it as prose all the same, give --input-format text."
 _MARKUP = {
     "HTML": r"(?i)<!DOCTYPE html|<html\b",
-    "XML": r"<\?xml\b|<!DOCTYPE\b|<[A-Za-z][\w.:-]*(\s+[\w.:-]+=[\"'][^<]*>|>\s*<[A-Za-z][\w.:-]*+(?=[^<]*>[^\0]*</))",
+    "XML": r"<\?xml\b|<!DOCTYPE\b|<(?!s>)([A-Za-z][\w.:-]*+)"
+    r"((\s[^<>]*)?>\n(<.*>(\n|\Z)){2}|\s+\w+=[\"'][^<>]*>(\n|<[^\0]*</\1>\Z))",
     "a Praat TextGrid": r'File type = "ooTextFile',
-    "FASTA": r">.*\n([A-Z*-]{10,}|[acgtun]{10,}|[A-Z*-]+(?=\n>|\Z))(\n|\Z)",
-    "FASTQ": r"@.*\n[A-Z]+\n\+",
+    "FASTA": r">.*\n(?:[A-Z*\n-]+\n>.*\n[A-Z*-]+|(?!(?:(..)\1))[A-Z*-]{10,}|[ACGTUNacgtun]{10,})(\n|\Z)",
+    "FASTQ": r"@.*\n[ACGTUN]{8,}\n\+",
     "RTF": r"\{\\rtf",
     "LaTeX": r"(%.*\n)*+\\documentclass\b",
     "subtitles": r"WEBVTT\b|\d+\n[\d:,.]+ --> ",
     "a CHAT transcript": r"@UTF8\n|@Begin\n",
     "ARFF": r"(?i)(%.*\n)*+@relation\b",
-    "AMR": r"(#.*\n)*+\(\w+ / \w",
+    "AMR": r"(#.*\n)*+\(\w+ / [\w-]+\s+:\w",
 }
 """How files of each kind begin."""
 
@@ -74,18 +75,25 @@ def _looks_like_columns(head: Head) -> bool:
     rows = [row for row in shape.rows if len(row) == shape.width and " " not in row[0] + row[-1]]
     if len(rows) < max(2, 0.8 * len(shape.rows)) or 2 * sum(" " in "".join(row) for row in rows) > len(rows):
         return False
-    has_tags = shape.width > 1 and 2 * sum(row[-1].isupper() for row in rows) > len(rows)
-    return has_tags or (is_in_sentences(head) and (shape.has_tabs or shape.is_numbered or shape.width <= 2))
+    in_sentences, tags = is_in_sentences(head), [row[-1] for row in rows]
+    if shape.width > 1 and 2 * sum(map(str.isupper, tags)) > len(rows):
+        return shape.has_tabs or in_sentences or len(set(tags)) < 0.7 * len(tags)
+    if not in_sentences or shape.has_tabs or shape.is_numbered:
+        return in_sentences
+    # Lists and verses come in groups too, but theirs do not end in a line that is just a full stop.
+    last_words = [line.split()[0] for (number, line), (following, _) in pairwise(head) if following > number + 1]
+    return shape.width <= 2 and 2 * sum(not any(map(str.isalnum, word)) for word in last_words) >= len(last_words)
 
 
 def _as_table(lines: list[str]) -> list[list[str]]:
-    """Prose has commas too, but a space follows them."""
+    """Prose has commas too, but a space follows them. And a table has some column of codes or numbers."""
     if len(lines) > 1 and sum("\t" in line.strip() for line in lines) >= 0.8 * len(lines):
         return [line.split("\t") for line in lines]
     for separator in ",;|":
         rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
         tight = (len(row) == len(rows[0]) > 1 and not any(cell[:1] == " " for cell in row) for row in rows)
-        if len(rows) > 1 and sum(tight) >= 0.8 * len(rows):
+        codes = (all(cell.isascii() and " " not in cell for cell in cells[1:]) for cells in zip(*rows, strict=False))
+        if len(rows) > 1 and sum(tight) >= 0.8 * len(rows) and any(codes):
             return rows
     return []
 
@@ -94,6 +102,8 @@ def _looks_wrapped(head: Head) -> bool:
     """Most lines that another follows run nearly to one margin, and stop within a sentence."""
     inner = [line.rstrip() for (number, line), (following, _) in pairwise(head) if following == number + 1]
     if len(inner) < 5 or (margin := max(map(len, inner))) > 120:
+        return False
+    if 2 * sum(line[:1].islower() for line in inner) < len(inner) - 2:  # a line of verse begins with a capital
         return False
     broken = sum(len(line) > 0.75 * margin and (line[-1].isalpha() or line[-1] == ",") for line in inner)
     return (

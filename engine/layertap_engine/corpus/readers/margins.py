@@ -13,7 +13,8 @@ Cells = Mapping[str, str | None]
 _UNIT = re.compile(
     r"(?i)[(\[].{1,20}[)\]]|[-\u2013%#]|[mµn]?s|m?sec|min|h|k?hz|db|bits?|nats?|[cmk]?m|k?g|px|years?|count|n"
 )
-_TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|mean|average|summe|gesamt|totale|totaal):?")
+_UNIT_OF_TEXT = re.compile(r"(?i)[-\u2013]|text|string|units?")
+_TOTAL = re.compile(r"(?i)((grand|sub) ?)?(totals?|sum|summe|gesamt|totale|totaal):?")
 _MEAN = re.compile(r"(?i)(mean|average):?")
 _BATCH = 1024
 
@@ -43,17 +44,19 @@ def without_margins(rows: Iterator[Row], source: str) -> Iterator[Row]:
 
 
 def _are_units(cells: Cells, below: Cells) -> bool:
-    filled = _filled(cells)
-    over_numbers = any(_number(below.get(name)) is not None for name in filled)
-    return over_numbers and all(map(_UNIT.fullmatch, filled.values()))
+    """Units stand above numbers. Above a text there is nothing, or a word for it."""
+    filled, numeric = _filled(cells), {name for name, cell in below.items() if _number(cell) is not None}
+    fitting = ((_UNIT if name in numeric else _UNIT_OF_TEXT).fullmatch(cell) for name, cell in filled.items())
+    return bool(numeric & filled.keys()) and len(numeric) < len(below) and all(fitting)
 
 
 class _Sums:
     """Of the columns that begin with a number."""
 
     def __init__(self, first: Cells) -> None:
-        self._totals = {name: 0.0 for name, cell in first.items() if _number(cell) is not None}
-        self._texts = _filled(first).keys() - self._totals.keys()
+        self._figures = {name: (0.0, math.inf, -math.inf) for name, cell in first.items() if _number(cell) is not None}
+        """The sum, the least value and the greatest."""
+        self._texts = _filled(first).keys() - self._figures.keys()
         self._waiting, self._count = list[Cells](), 0
 
     def add(self, cells: Cells) -> None:
@@ -62,30 +65,29 @@ class _Sums:
             self._add_waiting()
 
     def _add_waiting(self) -> None:
-        for name in self._totals:
-            column = [cells[name] for cells in self._waiting]
+        for name, (total, least, most) in self._figures.items():
+            column = [cells[name] or "" for cells in self._waiting]
             try:
-                self._totals[name] += sum(map(float, column))  # type: ignore[arg-type]
-            except (TypeError, ValueError):
-                self._totals[name] += sum(filter(None, map(_number, column)))
+                values = list(map(float, column))
+            except ValueError:
+                values = [value for cell in column if (value := _number(cell)) is not None]
+            self._figures[name] = total + sum(values), min([least, *values]), max([most, *values])
         self._count, self._waiting = self._count + len(self._waiting), []
 
     def are_totalled_in(self, cells: Cells) -> bool:
-        """It takes two of three signs: a word such as "Total", a column's sum or mean, and a text that is missing."""
+        """Its numbers must bear that out, since "total" and "mean" are ordinary words too."""
         self._add_waiting()
         filled = _filled(cells)
         numbers = {name: value for name, cell in filled.items() if (value := _number(cell)) is not None}
-        words = [cell for name, cell in filled.items() if name not in numbers]
-        if len(words) > 1 or not all(map(_TOTAL.fullmatch, words)):
-            return False
-        share = self._count if words and _MEAN.fullmatch(words[0]) else 1
-        agreeing = [
-            math.isclose(value, total / share, rel_tol=1e-3)
-            for name, value in numbers.items()
-            if (total := self._totals.get(name))
-        ]
-        adds_up = self._count > 1 and (any(agreeing) if words else bool(agreeing) and all(agreeing))
-        return bool(words) + adds_up + bool(self._texts - filled.keys()) >= 2
+        word, lacks_text = " ".join(filled[name] for name in filled if name not in numbers), self._texts - {*filled}
+        sums, means = [], []
+        for name, value in numbers.items():
+            total, least, most = self._figures.get(name, (math.nan,) * 3)
+            sums.append(math.isclose(value, total, rel_tol=1e-3) and not least <= total <= most)
+            means.append(math.isclose(value, total / self._count, rel_tol=1e-3) and least < most)
+        if _MEAN.fullmatch(word):
+            return sum(means) + bool(lacks_text) > 1 and all(means)
+        return any(sums) if _TOTAL.fullmatch(word) else bool(not word and lacks_text and sums and all(sums))
 
 
 def _filled(cells: Cells) -> dict[str, str]:

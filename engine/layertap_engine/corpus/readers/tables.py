@@ -14,6 +14,7 @@ from .rows import Row
 HEADER_LINES = 50
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 """What a cell may hold in place of a number."""
+_USUAL_NAME = re.compile(r"(?i)#? ?(w(ord)? ?_?[12]|score|sim|rating)")
 _NOT_A_NAME = re.compile(r"[-+]?\d+([.,]\d+)?|.*\s.*\s.*[.!]|.{80,}", re.DOTALL)
 
 Cells = tuple[int, list[str]] | Fault | Blank
@@ -67,21 +68,26 @@ def find_header(head: Splits, source: str, columns: Columns) -> Split:
 
 
 def _header_by_shape(head: Splits) -> Split:
-    """The first of the widest lines, if it has a name above a number. Otherwise one is made up, for the line before."""
+    """Of the widest lines, one near the top that has a name above numbers. Otherwise one is made up."""
 
     def table_in(rows: Sequence[Split]) -> list[Split]:
-        filled = [row for row in rows if row.filled > 1 and not row.raw.startswith(("#", "sep="))]
+        filled = [row for row in rows if row.filled > 1 and not row.raw.startswith("sep=")]
+        filled = [row for row in filled if not row.raw.startswith("#") or "\t" in row.raw]
         widths = [len(row.cells) for row in filled]
         width = max(reversed(widths), key=widths.count, default=0)
         return [row for row in filled if len(row.cells) == width]
 
-    tables = [table_in(rows) for rows in zip(*head, strict=True)]
-    spaced = [table for table in tables if table and table[0].separator == " "]
-    best = max((table for table in tables if table not in spaced), key=len)
-    first, *below = (best if 2 * len(best) > len(head) or not spaced else max(best, *spaced, key=len)) or head[0][:1]
-    for name, *cells in zip(first.cells, *(row.cells for row in below), strict=True):
-        if 2 * sum(map(_is_number, cells)) > len(cells) and not _is_number(name) and name.lower() not in MISSING:
-            return first
+    def fit(table: Sequence[Split]) -> tuple[bool, bool, int]:
+        is_table = 2 * len(table) > len(head) and len(table[0].cells) > 2
+        return is_table, is_table and table[0].separator != " ", len(table)
+
+    rows = max((table_in(way) for way in zip(*head, strict=True)), key=fit) or list(head[0][:1])
+    # A title may be as wide as the table, so a line with the usual names comes first.
+    at = next((at for at, row in enumerate(rows[:5]) if sum(map(bool, map(_USUAL_NAME.match, row.cells))) > 1), 0)
+    for first, *below in (rows[at:], rows):
+        for name, *cells in zip(first.cells, *(row.cells for row in below), strict=True):
+            if 2 * sum(map(_is_number, cells)) > len(cells) and not _is_number(name) and name.lower() not in MISSING:
+                return first
     return Split(first.line - 1, [f"column_{place + 1}" for place in range(len(first.cells))], first.separator)
 
 

@@ -10,8 +10,10 @@ _ATOM = r"[^ \t()]++"
 _PIECE = re.compile(rf"\([ \t]*+({_ATOM})[ \t]++({_ATOM})[ \t]*+\)|(\()[ \t]*+(?:{_ATOM})?|(\))|({_ATOM})")
 """A leaf's tag and word; or the opening of a phrase; or its end; or a stray word."""
 _OPENING = re.compile(rf"\(\s*+(?:{_ATOM}\s*+)?\(")
-_COMMENT = ("*x*", "#", "%", ";")
-_EMPTY_ELEMENT = "-NONE-"
+_COMMENT = ("*x*", "#", "%", ";", "<")
+_EMPTY_ELEMENT = re.compile(r"-NONE- .*")
+_HISTORICAL_EMPTY_ELEMENT = re.compile(r"(-NONE-|ID|CODE) .*|\S+ (0|\*([\w-]+\*)?(-\d+)?)")
+"""Of a leaf's tag and word. The Penn corpora of historical English give each tree an ID, and do not use -NONE-."""
 _ESCAPES = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}", r"\/": "/", r"\*": "*"}
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
 
@@ -19,32 +21,37 @@ _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
 def looks_like_trees(head: Head) -> bool:
     text = " ".join(line[:2000].strip() for _, line in head[:50] if not line.startswith(_COMMENT))
     pieces = _PIECE.findall(text)
-    leaves, strays = (sum(bool(piece[group]) for piece in pieces) for group in (0, 4))
-    return bool(_OPENING.match(text)) and 20 * strays < leaves
+    tags, strays = [piece[0] for piece in pieces if piece[0]], sum(bool(piece[4]) for piece in pieces)
+    in_capitals = sum(tag[:2] == tag[:2].upper() for tag in tags)
+    return bool(_OPENING.match(text)) and 20 * strays < len(tags) and in_capitals > 0.8 * len(tags)
 
 
 def read_trees(source: Source) -> Iterator[Item]:
-    """A bracket at a line's very start begins a tree, so one that is not closed spoils no other."""
+    """A line that begins as the last tree did begins a new one, so a tree that is not closed spoils no other."""
+    is_historical = any("(ID " in line for _, line in source.head())
+    empty = _HISTORICAL_EMPTY_ELEMENT if is_historical else _EMPTY_ELEMENT
     lines: list[tuple[int, str | Fault]] = []
-    size = 0
+    size, depth, root = 0, 0, ""
     for number, line in source.filled_lines():
-        if isinstance(line, str) and line.startswith(_COMMENT):
+        text = line if isinstance(line, str) else ""
+        if text.startswith(_COMMENT):
             continue
-        is_closed = size and isinstance(line, Fault) and _is_balanced(lines)
-        if lines and (is_closed or (isinstance(line, str) and line.startswith("("))):
-            yield from _trees_in(lines)
-            lines, size = [], 0
+        if lines and (depth <= 0 or (root and _root_of(text) == root)):
+            yield from _trees_in(lines, empty)
+            lines, size, depth = [], 0, 0
+        root = root if lines else _root_of(text)
         lines.append((number, line))
-        if (size := size + (size_of(line) if isinstance(line, str) else 0)) > MAX_RECORD_BYTES:
-            raise Fault(number, f"{TOO_LARGE} Begin each tree at the start of a line.")
-    yield from _trees_in(lines)
+        size, depth = size + size_of(text), depth + text.count("(") - text.count(")")
+        if size > MAX_RECORD_BYTES:
+            raise Fault(number, f"{TOO_LARGE} Check that its tree is closed.")
+    yield from _trees_in(lines, empty)
 
 
-def _is_balanced(lines: list[tuple[int, str | Fault]]) -> bool:
-    return not sum(line.count("(") - line.count(")") for _, line in lines if isinstance(line, str))
+def _root_of(line: str) -> str:
+    return found[0] if (found := re.match(r"\([^ \t()]*", line)) else ""
 
 
-def _trees_in(lines: list[tuple[int, str | Fault]]) -> list[Item]:
+def _trees_in(lines: list[tuple[int, str | Fault]], empty: re.Pattern[str]) -> list[Item]:
     trees, leaves, depth, first = list[Item](), list[tuple[str, str]](), 0, 0
     for number, line in lines:
         if isinstance(line, Fault):
@@ -54,13 +61,10 @@ def _trees_in(lines: list[tuple[int, str | Fault]]) -> list[Item]:
             depth += bool(opens) - bool(closes)
             if stray or depth < 0:
                 return [*trees, Fault(number, f"has a stray {(stray or closes)!r:.40}. Write each word as (TAG word).")]
-            if tag and tag != _EMPTY_ELEMENT:
+            if tag and not empty.fullmatch(f"{tag} {word}"):
                 leaves.append((_ESCAPE.sub(lambda escape: _ESCAPES[escape[0]], word), tag))
             if not depth:
-                trees.append(Record([one for one, _ in leaves], first, labels={"tag": [one for _, one in leaves]}))
+                words, tags = [one for one, _ in leaves], [one for _, one in leaves]
+                trees += [Record(words, first, labels={"tag": tags})] * bool(leaves)
                 leaves, first = [], 0
-    return (
-        [*trees, Fault(first, "opens a tree that is not closed. Close it, and indent its later lines.")]
-        if depth
-        else trees
-    )
+    return [*trees, Fault(first, "opens a tree that is not closed. Close it.")] if depth else trees

@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from layertap_engine.config.names import find_name
 from layertap_engine.corpus.record import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, Item, Record, size_of
@@ -11,20 +12,30 @@ from layertap_engine.system.errors import InputError
 from .columns import SKIP, WORD_NAMES, Columns, no_such_column, repeated
 from .source import Head, Source
 
-_TAG = re.compile(r"<(?P<closes>/?)(?P<name>[A-Za-z_][\w.:-]*+)(?P<rest>(?:\s[^\t]*?)?)(?P<empty>/?)>")
+_TAG = re.compile(
+    r"<(?P<closes>/?)(?P<name>[A-Za-z_][\w.:-]*+)(?P<rest>(?:\s++[\w.:-]++=.*?|\s[^\t]*?)?)(?P<empty>/?)>"
+)
 _ATTRIBUTE = re.compile(r"""([\w.:-]++)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)'|([^\s"']++))""")
 _NOTE = re.compile(r"<!--.*-->|<\?.*\?>|<!DOCTYPE.*>")
 _POSITIONAL = re.compile(r"(?i)<!--\s*(?:#vrt\s+)?positional.attributes:(.*)-->")
 _ENTITY = re.compile(r"&(amp|lt|gt|quot|apos|#\d{1,7}|#x[0-9a-fA-F]{1,6});")
 _SENTENCES = ("s", "sentence", "sent")
+_PARAGRAPHS = ("p", "paragraph", "seg", "u", "l")
+_USUAL = (*_SENTENCES, *_PARAGRAPHS, "text", "doc", "corpus")
 _GLUE = "g"
 
 
 def looks_vertical(head: Head) -> bool:
+    """Tags alone do not show it, since a vocabulary has <unk>. Its tokens have columns, or are in sentences."""
     lines = [line.strip() for _, line in head if not _NOTE.fullmatch(line.strip())]
     tokens = [line for line in lines if not _TAG.fullmatch(line)]
     plain = sum(not re.search(r"\s|</", line.partition("\t")[0]) for line in tokens)
-    return bool(tokens and _TAG.fullmatch(lines[0]) and 3 * len(tokens) >= len(lines) and plain >= 0.9 * len(tokens))
+    if not (tokens and _TAG.fullmatch(lines[0]) and 3 * len(tokens) >= len(lines) and plain >= 0.9 * len(tokens)):
+        return False
+    ends_a_sentence = (
+        above[0] != "<" and line[2:-1] in _SENTENCES and line[:2] == "</" for above, line in pairwise(lines)
+    )
+    return any(ends_a_sentence) or (2 * sum("\t" in line for line in tokens) > len(tokens) and "=" in lines[0])
 
 
 @dataclass
@@ -51,27 +62,32 @@ class _Sentence:
 
 
 def read_vertical(source: Source, columns: Columns) -> Iterator[Item]:
-    """A record is a sentence's element. Outside of those, any markup or blank line ends one."""
+    """A record is a sentence's element, or where there are none a paragraph's. Outside those, any markup ends one."""
     names, word = _names(source, columns)
+    tags = [tag for _, line in source.head() if (tag := _TAG.fullmatch(line.strip()))]
+    units = _SENTENCES if any(tag["name"].lower() in _SENTENCES for tag in tags) else (*_SENTENCES, *_PARAGRAPHS)
+    structures = {*_USUAL, *(tag["name"].lower() for tag in tags if tag["closes"])}
     elements: list[_Element] = []
     sentence: _Sentence | None = None
     for number, line in source.lines():
         if isinstance(line, str) and _NOTE.fullmatch(line.strip()):
             continue
         tag = _TAG.fullmatch(line.strip()) if isinstance(line, str) else None
+        if tag and len(names) == 1 and tag[0] == f"<{tag['name']}>" and tag["name"].lower() not in structures:
+            tag = None  # a token such as <unk>
         if tag and tag["empty"]:
             if tag["name"] == _GLUE and sentence and sentence.words:
                 sentence.words[-1]["misc"] = "SpaceAfter=No"
         elif tag or isinstance(line, Blank):
             if tag:
                 _follow(tag, elements, number)
-            is_boundary = (tag and tag["name"].lower() in _SENTENCES) or not _sentence_depth(elements)
+            is_boundary = (tag and tag["name"].lower() in units) or not _sentence_depth(elements, units)
             if sentence and is_boundary:
                 yield sentence.finished(word)
                 sentence = None
         elif not isinstance(line, Blank):
             if not sentence:
-                depth = _sentence_depth(elements) or len(elements)
+                depth = _sentence_depth(elements, units) or len(elements)
                 sentence = _Sentence(number, depth, _attributes(elements[:depth]))
             _add_token(sentence, line, number, names, _attributes(elements[sentence.depth :]))
     if sentence:
@@ -104,9 +120,9 @@ def _follow(tag: re.Match[str], elements: list[_Element], line: int) -> None:
         raise Fault(line, f"leaves over {MAX_NESTING} elements open. Close them, or check --input-format.")
 
 
-def _sentence_depth(elements: Sequence[_Element]) -> int:
+def _sentence_depth(elements: Sequence[_Element], units: Sequence[str]) -> int:
     """How many of the open elements there are up to the sentence's, or 0."""
-    return next((depth for depth, one in enumerate(elements, 1) if one.name.lower() in _SENTENCES), 0)
+    return next((depth for depth, one in enumerate(elements, 1) if one.name.lower() in units), 0)
 
 
 def _attributes(elements: Sequence[_Element]) -> dict[str, str]:
@@ -121,7 +137,7 @@ def _add_token(sentence: _Sentence, line: str | Fault, number: int, names: Seque
     if sentence.size > MAX_RECORD_BYTES:
         raise Fault(number, f"{TOO_LARGE} Put each sentence between <s> and </s>.")
     if len(cells) < len(names) or any(cells[len(names) :]) or not cells[0]:
-        reason = f"has {sum(map(bool, cells))} columns, and the file has {len(names)}. Put a tab between each two."
+        reason = f"fills {sum(map(bool, cells))} of {len(names)} columns. Give each token all, with tabs between them."
         sentence.fault = sentence.fault or Fault(number, reason)
     else:
         sentence.words.append({**more, **{name: _unescaped(cell) for name, cell in zip(names, cells, strict=False)}})

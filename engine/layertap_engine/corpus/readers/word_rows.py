@@ -146,7 +146,7 @@ class _Layout:
         counts_words = 2 * sum(b == a + 1 for a, b in pairwise(places)) >= len(places) - 1
         for at, (earlier, later) in enumerate(pairwise(places), 1):
             if later == earlier or 1 < later < earlier:
-                problem = "is not in order. Sort the table, and keep one row for each word."
+                problem = f'is not in order. Sort the table, and keep one row for each word, or rename "{name}".'
             elif later < earlier and at > 1 and words[at : 2 * at] == words[:at]:
                 problem = "comes twice. Keep one row for each word, or add the reader's column to --group-by."
             elif later > earlier + 1 and counts_words:
