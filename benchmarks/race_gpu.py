@@ -21,7 +21,7 @@ import transformers
 from layertap.benchmark.bench import disk_rate, extract_with
 from layertap.benchmark.gpu_rates import GpuRates
 from layertap.benchmark.random_bert import save_random_bert
-from layertap_engine.config.flags import CorpusFlags, ExtractFlags
+from layertap_engine.config.flags import CorpusFlags, ExtractorFlags
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.tables import read_batches, to_column, to_matrix, write_batches
@@ -128,7 +128,7 @@ def main():
         model, corpus = save_random_bert(Path(scratch, "model"), lines), Path(scratch, "corpus.txt")
         corpus.write_text("\n".join(lines))
         options = {"device": arguments.device, "backend": arguments.backend, "word_rule": "whitespace"}
-        flags = ExtractFlags.of(options, model=model, no_vectors=arguments.no_vectors)
+        flags = ExtractorFlags(**options, model=model, no_vectors=arguments.no_vectors)
         extractor, peer = Extractor.of(flags), Peer(model, arguments.device, arguments.no_vectors)
         tokens = int(extractor.model.tokenizer(lines, special=True).lengths.sum())
 

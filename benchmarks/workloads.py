@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from layertap_engine.config.flags import CorpusFlags, ExtractFlags
+from layertap_engine.config.flags import CorpusFlags, ExtractorFlags
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.pipeline.extractor import Extractor
@@ -19,7 +19,7 @@ def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
     lines = [" ".join(content.split() if isinstance(content, str) else content) for content in contents]
     lines = [line for line in lines if not (line.startswith("= ") and line.endswith(" ="))]
     loaded = load_model(model)
-    as_the_peers = Extractor.of(ExtractFlags(control_tokens="feed", start_token="template"), loaded)
+    as_the_peers = Extractor.of(ExtractorFlags(control_tokens="feed", start_token="template"), loaded)
     lengths = as_the_peers.tokenizer(lines, special=True).lengths
     chosen, total = [], 0
     for number in random.Random(0).sample(range(len(lines)), len(lines)):

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
 
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import InputFlags
 from layertap_engine.corpus.block import BlockSchema, block_of, groups_of
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.corpus.spacing import as_written, multiwords_of
@@ -28,7 +28,7 @@ from layertap_engine.system.errors import InputError
 
 PIECES = [*(bytes([mark]) for mark in b"\"'\t\n\r,;|#[]{}\\/_ 01-.:\0\xff"), b"\n\n", b'""', b"text", b"words", b"null"]
 PIECES += [b"\xef\xbb\xbf", b"\xc2\xb2", b"\xe2\x80\xa8", b"\\ud800", b"9" * 30, b"1e999", b"# global.columns = "]
-FLAGS = [{}] * 8 + [{"input_format": name} for name in ExtractFlags.declared["input_format"].choices]
+FLAGS = [{}] * 8 + [{"input_format": name} for name in InputFlags.declared["input_format"].choices]
 FLAGS += [{"records": name} for name in ("sentence", "paragraph", "file")]
 FLAGS += [{"columns": names} for names in ("text", "label,text", "_,word,tag", "a,b,text", "id,form")]
 FLAGS += [{"text_column": "2"}, {"text_column": "text", "pair_column": "label"}, {"encoding": "utf-16"}]
@@ -76,7 +76,7 @@ def damage_inside(archive, chance):
 def is_read(path, flags):
     """Bad records are skipped, so that what follows them is tried too."""
     try:
-        with open_corpus(path, ExtractFlags(**flags)) as corpus:
+        with open_corpus(path, InputFlags(**flags)) as corpus:
             schema = BlockSchema()
             for group in groups_of(corpus.records(lambda skipped: None)):
                 block = block_of(group, "punctuation")

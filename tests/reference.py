@@ -6,7 +6,7 @@ import string
 
 import numpy as np
 
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import InputFlags
 
 TEXTS = [
     "The mouse ran.",
@@ -78,7 +78,7 @@ def randomise(model, seed=0):
 def read_corpus(inputs, **flags):
     from layertap_engine.corpus.corpus import open_corpus
 
-    with open_corpus(inputs, ExtractFlags(**flags)) as corpus:
+    with open_corpus(inputs, InputFlags(**flags)) as corpus:
         return list(corpus.records())
 
 

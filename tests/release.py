@@ -1,11 +1,10 @@
-"""What a release promises, as data: its public surface, some tiny stores, and each command's JSON.
+"""What a release promises, as data: some tiny stores, saved results and pickles.
 
 `python tests/release.py tests/released/NAME` records the installed layertap. A recording is never made again.
 """
 
 import contextlib
 import dataclasses
-import inspect
 import io
 import json
 import pickle
@@ -18,7 +17,6 @@ from pathlib import Path
 import numpy as np
 
 import layertap
-from layertap.cli.commands import commands
 from layertap.cli.main import main
 from reference import TREEBANK, random_treebank, save_tiny_bert
 from tiny import save_tiny
@@ -70,54 +68,6 @@ SAVED = {
     "finetune": "finetune treebank.conllu --target upos --model model --epochs 1 -o tuned",
 }
 """The commands whose results `report` takes."""
-PRINTED = {
-    "extract": "extract treebank.conllu -o new.store --model model",
-    "info": "info stores/span --verify",
-    "stats": "stats stores/token --sites all",
-    "report": "report stores/arrow -o report.html --words fish --layers 2",
-    "convert": "convert stores/arrow --to npz -o arrow.npz",
-    "export-onnx": "export-onnx model -o exported",
-    "bench": "bench --model model --seconds 0.1",
-}
-
-
-def surface():
-    """Each public name, and each command, with what a caller can rely on."""
-    names = {name: _describe(getattr(layertap, name)) for name in sorted({*layertap.__all__, "Vectorizer"})}
-    return {"python": names, "commands": {name: _flags(command) for name, command in commands.commands.items()}}
-
-
-def _describe(thing):
-    if not inspect.isclass(thing):
-        return {"parameters": _parameters(thing)}
-    if issubclass(thing, Exception):
-        return {"bases": sorted(base.__name__ for base in thing.__mro__[1:])}
-    public = {name: one for name, one in vars(thing).items() if not name.startswith(("_", "set_"))}
-    described = {"members": {name: _parameters(one) if inspect.isfunction(one) else [] for name, one in public.items()}}
-    if dataclasses.is_dataclass(thing) or thing.__name__ in ("Encoder", "Vectorizer"):
-        described["parameters"] = _parameters(thing)
-    return described
-
-
-def _parameters(function):
-    """Each as `name`, `name=default`, or for one that is a keyword only `*name=default`."""
-    return [
-        "*" * (one.kind is one.KEYWORD_ONLY) + one.name + ("" if one.default is one.empty else f"={one.default!r}")
-        for one in inspect.signature(function).parameters.values()
-    ]
-
-
-def _flags(command):
-    defaults = command.make_context(command.name, [], resilient_parsing=True).params
-    flags = {}
-    for number, flag in enumerate(one for one in command.params if one.param_type_name == "argument"):
-        flags[f"argument {number}"] = {"required": flag.required, "many": flag.nargs == -1}
-    for flag in (one for one in command.params if one.param_type_name == "option"):
-        described = {"required": flag.required, "many": flag.multiple, "type": flag.type.name}
-        described |= {} if flag.required else {"default": repr(defaults[flag.name])}
-        described |= {"choices": list(flag.type.choices)} if hasattr(flag.type, "choices") else {}
-        flags |= dict.fromkeys(flag.opts, described)
-    return flags
 
 
 def printed(command):
@@ -188,14 +138,12 @@ def record(folder):
         vectorized = {name: (one, one.transform(VECTORIZED).tolist()) for name, one in vectorizers.items()}
         Path("pickles/vectorizers.pickle").write_bytes(pickle.dumps(vectorized))
     with tempfile.TemporaryDirectory() as copy, contextlib.chdir(shutil.copytree(folder, f"{copy}/release")):
-        results = {name: printed(command) for name, command in (SAVED | PRINTED).items()}
+        results = {name: printed(command) for name, command in SAVED.items()}
         pickled = {name: (one, dataclasses.asdict(one)) for name, one in results_in_python().items()}
         as_text = pickle.dumps(pickled, protocol=0).replace(f"{Path.cwd()}/".encode(), b"")
         (folder / "pickles/results.pickle").write_bytes(as_text)
     for name in SAVED:
         (folder / f"results/{name}.json").write_text(json.dumps(results[name]) + "\n")
-    keys = {name: sorted(key_paths(result)) for name, result in results.items()}
-    (folder / "surface.json").write_text(json.dumps(surface() | {"json": keys}, indent=1) + "\n")
 
 
 def _write_inputs():

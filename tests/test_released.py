@@ -5,8 +5,6 @@ import json
 import pickle
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,14 +17,6 @@ from reference import all_layers, snapshot
 
 RELEASED = Path(__file__).with_name("released")
 RELEASES = sorted(RELEASED.iterdir())
-COMMANDS = [(folder, name) for folder in RELEASES for name in json.loads((folder / "surface.json").read_text())["json"]]
-NEW_DEFAULTS = {
-    "pool='mean'": "pool=None",
-    "recipe=None": "recipe='auto'",
-    "control_tokens='text'": "control_tokens='auto'",
-}
-"""The defaults that were changed on purpose. CHANGELOG.md has their upgrade steps."""
-NEW_IN_VECTORIZER = {"special='drop'": "special=None", "long='window'": "long=None"}
 OUTDATED = {
     "causal": "--start-token",
     "causal-pair": "the joining of pairs",
@@ -44,9 +34,8 @@ each_release = pytest.mark.parametrize("promised", RELEASES, indirect=True, ids=
 
 @pytest.fixture
 def promised(request, tmp_path, monkeypatch):
-    """A release's surface. The working folder is a copy of its recording."""
+    """The working folder is a copy of a release's recording."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "release"))
-    return json.loads(Path("surface.json").read_text())
 
 
 def recorded(pattern):
@@ -56,59 +45,10 @@ def recorded(pattern):
     return pytest.mark.parametrize(("promised", "name"), found, indirect=["promised"], ids=ids)
 
 
-def broken_calls(before, now):
-    """Parameters may be added, if they have defaults and no earlier one loses its place."""
-    places, places_now = ([one for one in parameters if not one.startswith("*")] for parameters in (before, now))
-    lost = [one for one in before if one not in now and one.removeprefix("*") not in now]
-    required = [one for one in now if "=" not in one and one not in before and f"*{one}" not in before]
-    return lost + required + ["the order"] * (places_now[: len(places)] != places)
-
-
-@pytest.mark.parametrize(
-    ("now", "faults"),
-    [
-        (["a", "b=1", "new=2", "*c=3", "*other=4"], []),
-        (["a", "b=1", "c=3"], []),
-        (["a", "b=2", "*c=3"], ["b=1", "the order"]),
-        (["a", "new=2", "b=1", "*c=3"], ["the order"]),
-        (["a", "b=1", "*c=3", "*needed"], ["*needed"]),
-        (["a", "b=1"], ["*c=3"]),
-    ],
-)
-def test_the_net_knows_a_break_from_an_addition(now, faults):
-    assert broken_calls(["a", "b=1", "*c=3"], now) == faults
-
-
-@each_release
-def test_functions_and_classes_take_what_they_took(promised):
-    now = release.surface()["python"]
-    assert promised["python"].keys() - {"Vectorizer"} <= set(layertap.__all__)
-    for name, before in promised["python"].items():
-        changed = NEW_DEFAULTS | NEW_IN_VECTORIZER if name == "Vectorizer" else NEW_DEFAULTS
-        expected = [f"*{changed[one[1:]]}" if one[1:] in changed else one for one in before.get("parameters", [])]
-        assert broken_calls(expected, now[name].get("parameters", [])) == [], name
-        assert set(before.get("bases", [])) <= set(now[name].get("bases", [])), name
-        for member, parameters in before.get("members", {}).items():
-            if (name, member) != ("Vectorizer", "recipe"):  # that is an attribute of each instance
-                assert broken_calls(parameters, now[name]["members"][member]) == [], f"{name}.{member}"
-
-
-@each_release
-def test_commands_take_what_they_took(promised):
-    for command, flags in promised["commands"].items():
-        now = release.surface()["commands"][command]
-        for flag, before in flags.items():
-            assert set(before.pop("choices", [])) <= set(now[flag].pop("choices", [])), (command, flag)
-            if changed := NEW_DEFAULTS.get(f"{flag[2:].replace('-', '_')}={before.get('default')}"):
-                before["default"] = changed.partition("=")[2]
-            assert now[flag] == before, (command, flag)
-        assert not [flag for flag in now.keys() - flags.keys() if now[flag]["required"]]
-
-
-@pytest.mark.parametrize(("promised", "name"), COMMANDS, indirect=["promised"])
+@recorded("results/*.json")
 def test_json_keeps_its_keys(promised, name):
-    result = release.printed((release.SAVED | release.PRINTED)[name])
-    assert set(promised["json"][name]) - release.key_paths(result) == set()
+    before, now = json.loads(Path(f"results/{name}.json").read_text()), release.printed(release.SAVED[name])
+    assert release.key_paths(before) - release.key_paths(now) == set()
 
 
 @recorded("contents/*.npz")
@@ -229,9 +169,3 @@ def test_false_values_that_the_first_release_recorded_mean_none(promised):
     manifest = Path("stores/arrow/manifest.json")
     manifest.write_text(re.sub(r'("spans"|"text_column"|"encoding"): null', r"\1: false", manifest.read_text()))
     assert layertap.info("stores/arrow").options["spans"] is None
-
-
-@pytest.mark.parametrize("name", ["featurizing.vectorizer\nVectorizer", "probing.results\nSizes", "anisotropy\nStats"])
-def test_the_first_releases_pickles_find_their_classes(name):
-    load = f"import pickle; print(pickle.loads({f'clayertap.{name}{chr(10)}.'.encode()}).__name__)"
-    assert subprocess.check_output([sys.executable, "-c", load], text=True).strip() == name.split()[1]

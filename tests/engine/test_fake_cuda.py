@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from layertap_engine.backends.torch import runner as torch_runner
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_engine.tokenize.scoring import token_classes
@@ -95,7 +95,7 @@ def cuda(monkeypatch):
 
     def run(model, *, half=True, flash=True, **flags):
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: flash)
-        extractor = Extractor.of(ExtractFlags.of(flags, model=model, device="cpu"))
+        extractor = Extractor.of(ExtractorFlags(**flags, model=model, device="cpu"))
         network, options, lengths, starts = (
             extractor.running.network,
             extractor.options,

@@ -76,9 +76,9 @@ class NoPandas:
     def find_spec(name, *_):
         if name == "pandas": raise ModuleNotFoundError(name)
 sys.meta_path.insert(0, NoPandas)
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import InputFlags
 from layertap_engine.corpus.corpus import open_corpus
-with open_corpus(sys.argv[1], ExtractFlags()) as corpus: print(next(corpus.records()).columns["at"])"""
+with open_corpus(sys.argv[1], InputFlags()) as corpus: print(next(corpus.records()).columns["at"])"""
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path / "a.parquet"], text=True)
     assert printed.strip() == str(datetime.datetime(1970, 1, 1, 0, 0, 1, 1))
 

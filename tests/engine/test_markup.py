@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import layertap
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import InputFlags
 from layertap_engine.corpus.corpus import open_corpus
 from reference import read_corpus
 
@@ -79,7 +79,7 @@ def test_markup_inside_a_sentence_labels_its_words(read):
 )
 def test_a_bad_sentence_spoils_no_other(write, name, text, line):
     skipped = []
-    with open_corpus(write(name, text), ExtractFlags()) as corpus:
+    with open_corpus(write(name, text), InputFlags()) as corpus:
         assert [one.content for one in corpus.records(skipped.append)] == [["c"]]
     assert [one.line for one in skipped] == [line]
 

@@ -16,7 +16,7 @@ from layertap.studies.finetune.labelled import labelled_task
 from layertap.studies.finetune.scores import answer_scores, span_scores
 from layertap.studies.finetune.squad import QUESTIONS
 from layertap.studies.finetune.task import complete_splits
-from layertap_engine.config.flags import CorpusFlags, ExtractFlags
+from layertap_engine.config.flags import CorpusFlags, ExtractorFlags
 from layertap_engine.corpus.record import Record
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.pipeline.extractor import Extractor
@@ -120,7 +120,7 @@ def test_tags_are_learnt_and_scored_as_spans(small, cli, write, tmp_path):
 def test_every_word_of_a_long_record_is_tagged_once(small):
     words = ["the", "otters", "\u00ad", "cat"] * 9
     record = Record(words, labels={"tag": ["A", "B", "A", "C"] * 9})
-    extractor = Extractor.of(ExtractFlags(model=small, max_length=10))
+    extractor = Extractor.of(ExtractorFlags(model=small, max_length=10))
     task = labelled_task([[record]] * 3, "tag", extractor.model.tokenizer, extractor.options)
     windows, vocabulary = task.splits[0].windows, extractor.model.tokenizer
     tagged = [

@@ -1,12 +1,16 @@
 import inspect
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import layertap
-from layertap_engine.config.flags import ExtractFlags
+from layertap.cli.commands import FLAGS, commands
+from layertap_engine.config.flags import ExtractorFlags
 
 CLASSES = layertap.Encoder, layertap.Vectorizer, layertap.Store, layertap.Features
 FUNCTIONS = [one for one in map(layertap.__getattr__, layertap.__all__) if inspect.isfunction(one)]
@@ -21,7 +25,7 @@ def test_every_argument_is_documented(function):
 
 
 def test_numpys_integers_become_plain_ones():
-    assert type(ExtractFlags(max_length=np.int64(9)).max_length) is int
+    assert type(ExtractorFlags(max_length=np.int64(9)).max_length) is int
 
 
 @pytest.mark.parametrize(
@@ -30,6 +34,8 @@ def test_numpys_integers_become_plain_ones():
         ({"unit": "line"}, "--unit cannot be 'line'. Choose from: word, token"),
         ({"dtype": "int8"}, "--dtype cannot be 'int8'"),
         ({"max_per_word": 1.5}, "--max-per-word cannot be 1.5. Give a whole number, 1 or more"),
+        ({"spans": False}, "--spans cannot be False"),
+        ({"text_column": ""}, "--text-column cannot be ''"),
         ({"seed": "one"}, "--seed cannot be 'one'"),
     ],
 )
@@ -49,18 +55,18 @@ def test_importing_everything_leaves_the_importers_version_alone():
     assert re.match(r"\d+\.\d+", layertap.__version__)
 
 
-def test_numpys_strings_and_false_values_make_the_plain_store(bert, tmp_path):
+def test_numpys_strings_and_none_make_the_plain_store(bert, tmp_path):
     def manifest(**flags):
         layertap.extract(["the cat"], tmp_path / "a", overwrite=True, backend="onnx", **flags)
         return (tmp_path / "a/manifest.json").read_text()
 
-    odd = {"model": np.str_(bert), "pool": np.str_("max"), "spans": False, "text_column": 0, "dtype": "", "seed": None}
+    odd = {"model": np.str_(bert), "pool": np.str_("max"), "spans": None, "seed": None}
     assert manifest(**odd) == manifest(model=bert, pool="max")
 
 
-def test_what_a_store_cannot_record_leaves_the_old_one_whole(bert, tmp_path):
+def test_a_bad_flag_leaves_the_old_one_whole(bert, tmp_path):
     layertap.extract(["the cat"], tmp_path / "a", model=bert, backend="onnx")
-    with pytest.raises(layertap.InputError, match="text_column"):
+    with pytest.raises(layertap.InputError, match="--text-column cannot be 1"):
         layertap.extract(["yes"], tmp_path / "a", model=bert, text_column=1, overwrite=True)
     assert len(layertap.open(tmp_path / "a")) == 2
 
@@ -95,5 +101,33 @@ def test_word_and_words_are_taken_alike(cli, bert, treebank, tmp_path):
     assert store.rows["text"].to_pylist() == ["cat", ",", "ran"]
 
 
-def test_stats_says_that_it_needs_no_seed(cli, treebank):
-    assert "--seed changes nothing" in cli("stats", treebank().path, "--seed", "1").err
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_command_and_its_function_take_the_same_flags(name):
+    options = {one.name for one in commands.commands[name.replace("_", "-")].params} - {"as_json"}
+    assert options == inspect.signature(getattr(layertap, name)).parameters.keys() - {"tokenizer"}
+    assert name == "cache" or {"threads", "quiet"} <= options
+
+
+def test_help_lists_the_options_in_sections(cli):
+    parts = re.split(r"(?m)^(\S.*):\n", cli("extract", "--help").out)
+    sections = dict(zip(parts[1::2], parts[2::2], strict=True))
+    assert "--shard" in sections["Several machines"]
+    assert "--text-column" in sections["Reading the input"]
+    assert max(len(re.findall(r"(?m)^  -", text)) for text in sections.values()) <= 12
+
+
+def test_help_imports_nothing_heavy():
+    program = "import sys, layertap.cli.main; print({'numpy', 'pyarrow', 'numba'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_threads_hold_while_a_command_works_and_no_longer(treebank, monkeypatch):
+    usual, seen = pa.cpu_count(), []
+    monkeypatch.setattr("layertap.studies.stats.stats.require_a_pair", lambda *_: seen.append(pa.cpu_count()))
+    layertap.stats(treebank(), threads=usual + 1)
+    assert (seen, pa.cpu_count()) == ([usual + 1], usual)
+
+
+def test_a_flag_at_its_default_still_counts_as_given():
+    flags = ExtractorFlags(special="drop", long=None).but(unit="token")
+    assert [flags.is_given(name) for name in ("special", "unit", "long", "pool")] == [True, True, False, False]

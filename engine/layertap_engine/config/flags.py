@@ -1,7 +1,8 @@
-"""The flags of `extract`. Other commands borrow from them."""
+"""The flags of `extract`, with a class for each section of its help. Other commands share some of them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import field
+from typing import Annotated, Any
 
 from .ablations import Ablate
 from .choices import (
@@ -31,121 +32,216 @@ from .choices import (
     Where,
     WordRule,
 )
-from .declare import Flags, argument, flag
+from .declare import Argument, Flag, Flags, PythonOnly
 from .layers import Layers
 from .taps import SITES, Sites
 
 SITE_NAMES = ",".join(SITES)
 
-
-class CorpusFlags(Flags):
-    text_column: str | None = flag(
-        None, "The text's column. By default, one called words, text, tokens or sentence.", "NAME"
-    )
-    pair_column: str | None = flag(None, "The second text of a sentence pair.", "NAME")
-    group_by: Names | None = flag(
-        None,
-        "For a table with one word on each row: runs of rows that agree in these columns are one record. With none, "
-        "each row is a record.",
-        "COLUMNS|none",
-    )
-    columns: Names | None = flag(None, "Name the columns of a file that has no header. _ skips one.", "A,B")
-    sheet: str | None = flag(None, "Which sheet of a workbook, if it has several.", "NAME")
-    input_format: InputFormat = flag("auto", "auto goes by the file's name and first lines.")
-    encoding: str | None = flag(None, "For input that is not UTF-8 and has no byte order mark.", "NAME")
-    on_error: OnError = flag("stop", "What to do with a bad record. A store lists those that were skipped.")
-
-
-class ExtractFlags(CorpusFlags, marked=True):
-    inputs: Inputs = argument(
-        "A file, a folder or a glob, a list of those, a table, or any iterable of texts, word lists or dictionaries."
-    )
-    output: PathLike = flag(None, "The folder to write, or its URL.", "STORE", required=True)
-    model: Any = flag(DEFAULT_MODEL, "A Hugging Face id, or a folder.", "ID|FOLDER")
-    tokenizer: Any = argument("With this, `model` is a live torch module.")
-    revision: str | None = flag(None, "A branch, tag or commit of a hub model.", "REV")
-    layers: Layers = flag("all", "all, 0,6,12, 9-12 or -1. Layer 0 is the embedding output.", "LAYERS")
-    sites: Sites = flag("layer", f"What to keep of each: all, or some of {SITE_NAMES}.", "SITES")
-    ablate: Ablate = flag(
-        (),
-        "Take something away, and keep the rows as they are: position, order, context, weights, head-uniform:L.H, "
-        "head-zero:L.H or neuron-zero:L.N (blocks from 1, heads and neurons from 0).",
-        "NAME",
-    )
-    unit: Unit = flag("word", "What a row stands for. A sentence is one record.")
-    spans: str | None = flag(
-        None,
-        "For --unit span: BIO tags, {start, end, label} objects, offsets such as 19:23, or two columns of offsets.",
-        "COLUMN|START,END",
-    )
-    pool: Pool | None = flag(
-        None,
-        "How a row's tokens become one vector: by default their mean, or as the recipe says. cls is for sentences. "
-        "endpoints is [first; last].",
-    )
-    special: Special = flag("drop", "[CLS], [SEP] and the start token. drop: fed, but given no row. none: not fed.")
-    start_token: str | None = flag(
-        None,
-        "What a causal model reads before each record. By default the token that its tokenizer adds, or else its "
-        "end-of-text token. template feeds only what the tokenizer adds.",
+# These flags also belong to commands that do not inherit the whole section.
+InputsArgument = Annotated[
+    Inputs,
+    Argument(
+        "A file, a folder or a glob, a list of those, a table, or any iterable of texts, word lists or dictionaries.",
+        "INPUT...",
+    ),
+]
+SheetFlag = Annotated[str | None, Flag("The sheet to read, if a workbook has several.", "NAME")]
+EncodingFlag = Annotated[
+    str | None, Flag("The encoding of a file that is not UTF-8 and has no byte order mark.", "NAME")
+]
+ModelFlag = Annotated[Any, Flag("A Hugging Face id, or a folder.", "ID|FOLDER")]
+RevisionFlag = Annotated[str | None, Flag("A branch, tag or commit of a model on the hub.", "REV")]
+LayersFlag = Annotated[Layers, Flag("The layers: all, 0,6,12, 9-12 or -1. Layer 0 is the embedding output.", "LAYERS")]
+StartTokenFlag = Annotated[
+    str | None,
+    Flag(
+        "The token that a causal model reads before each record. By default it is the one that its tokenizer adds, or "
+        "else its end-of-text token. With template, the model reads only what the tokenizer adds.",
         "TOKEN|template",
+    ),
+]
+ControlTokensFlag = Annotated[
+    ControlTokens,
+    Flag(
+        "Whether a [MASK] or [SEP] in the text is fed as that token or as plain text. auto feeds the mask token, and "
+        "every control token of a text that the model's chat template made."
+    ),
+]
+SpacingFlag = Annotated[
+    Spacing,
+    Flag(
+        "How a list of words is joined into a text. written follows SpaceAfter=No and multiword tokens. auto means "
+        "written for causal models and for scores, and spaces otherwise."
+    ),
+]
+MaxLengthFlag = Annotated[
+    int | None, Flag("The most tokens in one input, counting special tokens. By default it is the model's limit.")
+]
+WordFlag = Annotated[str | Sequence[str], Flag("Add one word to --words exactly as it is, even a comma.", "WORD")]
+MatchFlag = Annotated[Match, Flag("When two spellings count as the same word. lemma needs a lemma column.")]
+WhereFlag = Annotated[Where, Flag("Keep only the rows that have this label or value.", "COLUMN[=VALUE]")]
+PrecisionFlag = Annotated[
+    Precision, Flag("fast is within 2e-3 of float32, and is stored as float16. exact is float32 throughout.")
+]
+NoVectorsFlag = Annotated[bool, Flag("Gather statistics without storing the vectors.")]
+DeviceFlag = Annotated[Device, Flag("Where the model runs. auto takes a GPU if it can.", "auto|cpu|cuda[:0,1]")]
+BackendFlag = Annotated[BackendName, Flag("The back end that runs the model.")]
+ThreadsFlag = Annotated[int | None, Flag("The number of cores to use. By default, all that are available.")]
+QuietFlag = Annotated[bool, Flag("Show no progress or notices. Warnings and errors are still shown.")]
+
+
+class CorpusFlags(Flags, group="Reading the input"):
+    text_column: Annotated[
+        str | None, Flag("The column of the text. By default, one called words, text, tokens or sentence.", "NAME")
+    ] = None
+    pair_column: Annotated[str | None, Flag("The column of the second text of a sentence pair.", "NAME")] = None
+    group_by: Annotated[
+        Names | None,
+        Flag(
+            "For a table with one word on each row: consecutive rows that agree in these columns form one record. "
+            "With none, each row is a record.",
+            "COLUMNS|none",
+        ),
+    ] = None
+    columns: Annotated[Names | None, Flag("Name the columns of a file that has no header. _ skips one.", "A,B")] = None
+    sheet: SheetFlag = None
+    input_format: Annotated[InputFormat, Flag("auto goes by the file's name and first lines.")] = "auto"
+    encoding: EncodingFlag = None
+    on_error: Annotated[OnError, Flag("What to do with a bad record. A store lists those that were skipped.")] = "stop"
+
+
+class InputFlags(CorpusFlags, group="Reading the input"):
+    """Only `extract` has these two, beside those that every reader of a corpus has."""
+
+    records: Annotated[Records, Flag("What a record is in plain text. A blank line ends a paragraph.")] = "line"
+    labels: Annotated[
+        LabelFiles, Flag("A file that goes with plain text, with a label for each word or each line.", "NAME=FILE")
+    ] = ()
+
+
+class ModelFlags(Flags, group="Model"):
+    model: ModelFlag = DEFAULT_MODEL
+    tokenizer: Annotated[Any, PythonOnly("The tokenizer, if `model` is a live torch module.")] = None
+    revision: RevisionFlag = None
+    layers: LayersFlag = "all"
+    sites: Annotated[Sites, Flag(f"What to keep of each layer: all, or some of {SITE_NAMES}.", "SITES")] = "layer"
+    ablate: Annotated[
+        Ablate,
+        Flag(
+            "Run the model without something, and keep the same rows: position, order, context, weights, "
+            "head-uniform:L.H, head-zero:L.H or neuron-zero:L.N. Blocks count from 1, and heads and neurons from 0.",
+            "NAME",
+        ),
+    ] = ()
+    seed: Annotated[int, Flag("The seed for --ablate order and weights, and for --max-per-word.", minimum=None)] = 0
+
+
+class RowFlags(Flags, group="Rows"):
+    unit: Annotated[Unit, Flag("What a row stands for. sentence gives one row for each record.")] = "word"
+    word_rule: Annotated[WordRule, Flag("How raw text is split into words.")] = "punctuation"
+    spans: Annotated[
+        str | None,
+        Flag(
+            "For --unit span: a column of BIO tags, of {start, end, label} objects or of offsets such as 19:23, or two "
+            "columns of offsets.",
+            "COLUMN|START,END",
+        ),
+    ] = None
+    pool: Annotated[
+        Pool | None,
+        Flag(
+            "How a row's tokens become one vector. By default it is their mean, or what the recipe says. cls is for "
+            "sentences. endpoints concatenates the first and the last."
+        ),
+    ] = None
+    recipe: Annotated[
+        RecipeName,
+        Flag(
+            "Make each record's vector as sentence-transformers does. auto does so for --unit sentence, if the model "
+            "has a recipe and no --pool is given."
+        ),
+    ] = "auto"
+    score: Annotated[
+        Score | None,
+        Flag(
+            "Add a column named surprisal, in bits. surprisal is for causal models. pll masks one token at a time, and "
+            "pll-l2r also masks the rest of its word."
+        ),
+    ] = None
+    boundary: Annotated[Boundary, Flag("For --score surprisal: corrected counts a space with the word before it.")] = (
+        "none"
     )
-    recipe: RecipeName = flag(
-        "auto",
-        "Make each record's vector as sentence-transformers does. auto does so for --unit sentence, if the model has "
-        "a recipe and no --pool is given.",
-    )
-    prompt: str | None = flag(
-        None,
-        "One of the recipe's prompts, or a text, to feed before each record. It gets no rows.",
-        "NAME|TEXT",
-        may_be_empty=True,
-    )
-    mask: bool = flag(False, "Take each row's vector with its own tokens replaced by the mask token.")
-    score: Score | None = flag(
-        None,
-        "Add the column surprisal, in bits. surprisal is for causal models. pll masks one token at a time, and pll-l2r "
-        "also the rest of its word.",
-    )
-    boundary: Boundary = flag("none", "corrected counts a space with the word before it, for --score surprisal.")
-    control_tokens: ControlTokens = flag(
-        "auto",
-        "Whether a typed [MASK] or [SEP] is the real token. auto feeds the mask token, and every control token of a "
-        "text that the model's chat template made.",
-    )
-    spacing: Spacing = flag(
-        "auto",
-        "How given words are joined. written follows SpaceAfter=No and multiword tokens. auto is written for causal "
-        "models and for scores, and otherwise spaces.",
-    )
-    records: Records = flag("line", "What a record is, in plain text. A blank line ends a paragraph.")
-    labels: LabelFiles = flag(
-        (), "A file beside plain text, with a label for each word or one for each line.", "NAME=FILE"
-    )
-    word_rule: WordRule = flag("punctuation", "How raw text is split into words.")
-    words: PathLike | Iterable[str] | None = flag(
-        None, "Keep only these words' rows, and run only their records.", "A,B|@FILE"
-    )
-    word: str | Sequence[str] = flag((), "One more for --words, as it is, even a comma.", "WORD")
-    match: Match = flag("casefold", "When two spellings are one word. lemma needs a lemma column.")
-    max_per_word: int | None = flag(None, "Keep a random sample of each word's occurrences.")
-    where: Where = flag((), "Only rows with this label or value.", "COLUMN[=VALUE]")
-    seed: int = flag(
-        0, "For whatever is drawn at random: a sample of words, or --ablate order and weights.", least=None
-    )
-    long: Long = flag("window", "What to do with a record that is longer than the model takes.")
-    max_length: int | None = flag(None, "Tokens in one input, special ones too. At most the model's.")
-    precision: Precision = flag("fast", "fast: within 2e-3 of float32, stored as float16. exact: float32 throughout.")
-    dtype: DType | None = flag(None, "How vectors are stored, if not as --precision says.")
-    format: Format = flag("arrow", "Arrow is faster. DuckDB needs Parquet.")
-    no_vectors: bool = flag(False, "Gather statistics without storing the vectors.")
-    overwrite: bool = flag(False, "Replace a store that is already there.")
-    append: bool = flag(False, "Add the input to the store that is there, with that store's model and options.")
-    device: Device = flag("auto", "auto takes a GPU if it can.", "auto|cpu|cuda[:0,1]")
-    backend: BackendName = flag("auto", "What runs the model.")
-    threads: int | None = flag(None, "How many cores to use. By default, all that are available.")
-    part_rows: int | None = flag(None, "About so many rows in each file. By default, about 256 MB.")
-    plan: bool = flag(False, "Only read the input, and cut it into parts for --shard.")
-    shard: str | tuple[int, int] | None = flag(None, "Compute every Nth part, from part I. I counts from 0.", "I/N")
-    ray: str | None = flag(None, "Run the parts on Ray, into shared or object storage.", "local|ADDRESS")
-    quiet: bool = flag(False, "Show no progress.")
+
+
+class TokenFlags(Flags, group="What the model reads"):
+    special: Annotated[
+        Special,
+        Flag(
+            "What happens to [CLS], [SEP] and the start token. drop feeds them but gives them no row. none feeds none."
+        ),
+    ] = "drop"
+    start_token: StartTokenFlag = None
+    prompt: Annotated[
+        str | None,
+        Flag(
+            "One of the recipe's prompts, or a text, to feed before each record. It gets no rows.",
+            "NAME|TEXT",
+            may_be_empty=True,
+        ),
+    ] = None
+    mask: Annotated[bool, Flag("Take each row's vector with its own tokens replaced by the mask token.")] = False
+    control_tokens: ControlTokensFlag = "auto"
+    spacing: SpacingFlag = "auto"
+    long: Annotated[Long, Flag("What to do with a record that is longer than the model's input.")] = "window"
+    max_length: MaxLengthFlag = None
+
+
+class FilterFlags(Flags, group="Keeping only some rows"):
+    words: Annotated[
+        PathLike | Iterable[str] | None,
+        Flag("Keep only these words' rows, and run only the records that have them.", "A,B|@FILE"),
+    ] = None
+    word: WordFlag = ()
+    match: MatchFlag = "casefold"
+    max_per_word: Annotated[int | None, Flag("Keep a random sample of this many occurrences of each word.")] = None
+    where: WhereFlag = ()
+
+
+class HardwareFlags(Flags, group="Precision and hardware"):
+    precision: PrecisionFlag = "fast"
+    dtype: Annotated[DType | None, Flag("The type in which vectors are stored. By default --precision decides.")] = None
+    device: DeviceFlag = "auto"
+    backend: BackendFlag = "auto"
+    threads: ThreadsFlag = None
+
+
+class ClusterFlags(Flags, group="Several machines"):
+    plan: Annotated[bool, Flag("Only read the input and cut it into parts, for --shard to compute.")] = False
+    shard: Annotated[
+        str | tuple[int, int] | None, Flag("Compute every Nth part, beginning with part I. I counts from 0.", "I/N")
+    ] = None
+    ray: Annotated[str | None, Flag("Compute the parts on Ray, into shared or object storage.", "local|ADDRESS")] = None
+
+
+class ExtractorFlags(ModelFlags, RowFlags, TokenFlags, HardwareFlags):
+    """All that is needed to run a model, wherever the text comes from and the rows go."""
+
+    no_vectors: NoVectorsFlag = False
+
+
+class ExtractFlags(InputFlags, ExtractorFlags, FilterFlags, ClusterFlags):
+    """Run a model over a corpus, and store its hidden states.
+
+    INPUT is a file, a folder, a glob, or - for standard input. It can be plain or tagged text, CoNLL-U, CoNLL columns,
+    a vertical file, bracketed trees, CSV, TSV, Excel, JSON, JSON Lines, Parquet, Arrow or a saved dataset, compressed
+    or not. After an interruption, run the same command again to finish the store.
+    """
+
+    inputs: InputsArgument = field(kw_only=False)
+    output: Annotated[PathLike, Flag("The folder to write, or its URL.", "STORE")] = field(kw_only=False)
+    overwrite: Annotated[bool, Flag("Replace a store that is already there.")] = False
+    append: Annotated[bool, Flag("Add the input to the existing store, with that store's model and options.")] = False
+    format: Annotated[Format, Flag("The format of the store's files. Arrow is faster. DuckDB needs Parquet.")] = "arrow"
+    part_rows: Annotated[int | None, Flag("Roughly how many rows go in each file. By default, 256 MB of them.")] = None
+    quiet: QuietFlag = False

@@ -29,16 +29,8 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 NOT_EMPTY = msgspec.Meta(min_length=1)
 CONVENTIONS = 2
 """The rules by which this release feeds text and sums scores. `store/conventions.py` says how those of 1 differ."""
-_DERIVED: dict[str, Any] = {"causal": False, "frame": None, "truncation_side": "right", "conventions": 1}
-_ADDED: dict[str, Any] = {"recipe": None, "mask": False, "score": None, "boundary": "none", "control_tokens": "text"}
-_ADDED |= {"start_token": None, "spacing": "spaces", "prompt": None, **_DERIVED}
-
-
-def without_unused(fields: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the options that came after the first release, where they have their defaults."""
-    return {
-        name: value for name, value in fields.items() if name not in _ADDED or (value or None) != (_ADDED[name] or None)
-    }
+_DERIVED = ("causal", "frame", "truncation_side", "conventions")
+"""The fields of `Options` that no flag sets."""
 
 
 def shown(name: str, value: Any) -> str:
@@ -161,11 +153,6 @@ class Options(Recorded, frozen=True):
         plain: dict[str, Any] = {"unit": "token", "spans": None, "pool": "mean", "boundary": "none", "mask": False}
         plain |= {"recipe": None, "special": "none" if self.special == "none" else "drop", "no_vectors": True}
         return msgspec.structs.replace(self, layers=(depth,), sites=(SCORE,), dtype="float32", **plain)
-
-    def __repr__(self) -> str:
-        """Saved results hold a hash of this, so it must stay what it was."""
-        shown = without_unused(msgspec.structs.asdict(self))
-        return f"Options({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 class Reading(Recorded, frozen=True):

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 
 from layertap_engine.config.choices import Inputs, Records, column_names, label_files
 from layertap_engine.config.declare import dashed
-from layertap_engine.config.flags import CorpusFlags, ExtractFlags
+from layertap_engine.config.flags import CorpusFlags, InputFlags
 from layertap_engine.config.options import Recorded
 from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError
@@ -87,7 +87,7 @@ Input = FileInput | ObjectInput
 def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack, optional: Collection[str] = ()) -> list[Input]:
     """What can be read only once, such as a pipe or a generator, is copied to a temporary file on the `stack`."""
     check_encoding(flags.encoding)
-    labels = label_files(flags.labels) if isinstance(flags, ExtractFlags) else {}
+    labels = label_files(flags.labels) if isinstance(flags, InputFlags) else {}
     if isinstance(inputs, str | os.PathLike):
         inputs = [locate(inputs)]
     if not names_files(inputs):
@@ -126,7 +126,7 @@ class _Layout(NamedTuple):
         columns = Columns(
             flags.text_column, flags.pair_column, names=column_names(flags.columns), group_by=grouping(flags.group_by)
         )
-        return cls(columns, flags.sheet, flags.records if isinstance(flags, ExtractFlags) else "line")
+        return cls(columns, flags.sheet, flags.records if isinstance(flags, InputFlags) else "line")
 
     @property
     def used(self) -> dict[str, object]:

@@ -44,7 +44,7 @@ class Audit:
     """What the store's precision promises for `error`."""
 
 
-def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | None) -> Audit:
+def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | None, threads: int | None) -> Audit:
     """The reference is ONNX Runtime on the CPU, or transformers for a model that only it runs."""
     manifest, chance = contents.manifest, np.random.default_rng(0)
     if manifest.options.no_vectors:
@@ -57,7 +57,7 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
     limit = EXACT_LIMIT if manifest.options == options else FAST_LIMIT
     options = msgspec.structs.replace(options, score=None, boundary="none")
     backend: BackendName = "transformers" if manifest.backend == "transformers" else "onnx"
-    placement = Placement(backend, threads=usable_threads())
+    placement = Placement(backend, threads=threads or usable_threads())
     extractor = reload_extractor(manifest, options, placement, folder, "--audit")
     if not (compared := _compare(extractor, contents, parts, blocks)):
         raise LayertapError("The store's rows are not those of its records. Check it with --verify.")

@@ -13,7 +13,7 @@ from layertap_engine.backends.choose import Choice, Placement, able_backends, ch
 from layertap_engine.backends.gpu import likely_backend
 from layertap_engine.backends.protocol import Backend
 from layertap_engine.config.choices import Format
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Options, Reading
 from layertap_engine.models.ablated import ablated
 from layertap_engine.models.loading.load import check_vocabulary, load_model
@@ -49,7 +49,7 @@ class Extractor:
 
     @classmethod
     def of(
-        cls, flags: ExtractFlags, model: Model | None = None, *, planned: Manifest | None = None, remote: bool = False
+        cls, flags: ExtractorFlags, model: Model | None = None, *, planned: Manifest | None = None, remote: bool = False
     ) -> Self:
         """What no flag sets is as in the store that is `planned`, so that its new rows are made like its old ones."""
         model = model or load_model(

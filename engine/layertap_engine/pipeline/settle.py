@@ -7,7 +7,7 @@ import msgspec
 
 from layertap_engine.config.ablations import SEEDED, parse_ablations
 from layertap_engine.config.choices import TEMPLATE
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.layers import parse_layers
 from layertap_engine.config.options import CONVENTIONS, Frame, Options
 from layertap_engine.config.taps import parse_sites
@@ -22,7 +22,7 @@ _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 """These come before a tokenizer's `eos_token`, which in a chat model only ends a turn."""
 
 
-def recipe_asked(model: Model, flags: ExtractFlags) -> SentenceRecipe | None:
+def recipe_asked(model: Model, flags: ExtractorFlags) -> SentenceRecipe | None:
     """The model's recipe, if the flags say to follow it."""
     if flags.recipe == "auto":
         return read_recipe(model) if flags.unit == "sentence" and not flags.pool and has_recipe(model) else None
@@ -34,7 +34,7 @@ def tokenizer_for(model: Model, options: Options, recipe: SentenceRecipe | None)
     return tokenizer.lowercasing() if recipe and recipe.inputs.lowercase else tokenizer
 
 
-def settle_options(model: Model, flags: ExtractFlags, recipe: SentenceRecipe | None = None) -> Options:
+def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe | None = None) -> Options:
     flags = _with_recipe(model, flags, recipe) if recipe else flags
     _check_predictions(model, flags)
     start_token, prompt = _start_token(model, flags), _prompt(model, flags, recipe)
@@ -80,7 +80,7 @@ def settle_options(model: Model, flags: ExtractFlags, recipe: SentenceRecipe | N
     return options
 
 
-def _with_recipe(model: Model, flags: ExtractFlags, recipe: SentenceRecipe) -> ExtractFlags:
+def _with_recipe(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe) -> ExtractorFlags:
     """A flag that is given takes the place of the recipe's setting, where the recipe can do without that."""
     name, depth = model.card.name, model.card.depth
     fixed = {"unit": "sentence", "pool": recipe.pool} | (
@@ -104,7 +104,7 @@ def _with_recipe(model: Model, flags: ExtractFlags, recipe: SentenceRecipe) -> E
     return flags.but(**own | fixed, layers=layers, max_length=flags.max_length or recipe.inputs.max_length)
 
 
-def _start_token(model: Model, flags: ExtractFlags) -> str | None:
+def _start_token(model: Model, flags: ExtractorFlags) -> str | None:
     """The token to feed before each record, unless it is the one that the tokenizer's template adds."""
     name, tokenizer, given = model.card.name, model.tokenizer, flags.start_token
 
@@ -135,7 +135,7 @@ def _start_token(model: Model, flags: ExtractFlags) -> str | None:
     return found
 
 
-def _prompt(model: Model, flags: ExtractFlags, recipe: SentenceRecipe | None) -> str | None:
+def _prompt(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe | None) -> str | None:
     """The prompt's text, which must not run into the record's first word. A single word is a prompt's name."""
     if not flags.prompt:
         return (recipe.default_prompt or None) if recipe and flags.prompt is None else None
@@ -165,7 +165,7 @@ def _leaving_out_the_prompt(model: Model, options: Options, recipe: SentenceReci
     return msgspec.structs.replace(options, frame=msgspec.structs.replace(frame, unpooled=unpooled))
 
 
-def _check_predictions(model: Model, flags: ExtractFlags) -> None:
+def _check_predictions(model: Model, flags: ExtractorFlags) -> None:
     name, tokenizer = model.card.name, model.tokenizer
     causal = bool(flags.score) and model.network_for("--score").causal
     if flags.score and not model.head:

@@ -13,6 +13,24 @@ def usable_threads() -> int:
     return int(loky.cpu_count())
 
 
+@contextmanager
+def limited_threads(count: int | None) -> Iterator[None]:
+    """Hold Arrow and NumPy's linear algebra to `count` threads. They keep that number for the whole process."""
+    if count is None:
+        yield
+        return
+    import pyarrow
+    from threadpoolctl import threadpool_limits
+
+    usual = pyarrow.cpu_count()
+    pyarrow.set_cpu_count(count)
+    try:
+        with threadpool_limits(count):
+            yield
+    finally:
+        pyarrow.set_cpu_count(usual)
+
+
 def processor_name() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from layertap.flags.shared import StudyFlags
 from layertap.output.charts import Sheet
 from layertap.output.drawing import SUFFIXES, draw, figure_class
 from layertap.output.files import check_output, writing
 from layertap.output.serialise import to_json
-from .flags import StudyFlags
 
 Result = TypeVar("Result")
 

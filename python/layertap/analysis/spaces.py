@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from layertap.features.gather import BLOCK_VALUES, Gatherer, recipe_for
+from layertap.flags.shared import SpaceFlags
 from layertap.stores.store import Store, scaling_for
 from layertap.views.choices import Combine, Transform
 from layertap.views.view import Scaling, View
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.layers import Layer, format_layers
 from layertap_engine.config.taps import Site, place_name
-from .flags import SpaceFlags
 
 
 @dataclass(frozen=True, eq=False)

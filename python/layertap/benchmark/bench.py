@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from layertap.flags.tools import BenchFlags
 from layertap.output.notebook import Shown
 from layertap_engine.backends.native.backend import NativeBackend
-from layertap_engine.config.choices import DEFAULT_MODEL, BackendName, Device, PathLike, Precision
+from layertap_engine.config.choices import DEFAULT_MODEL
 from layertap_engine.config.declare import takes
-from layertap_engine.config.flags import CorpusFlags, ExtractFlags
-from layertap_engine.config.layers import Layers
+from layertap_engine.config.flags import CorpusFlags, ExtractorFlags
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.corpus.sample import english_texts
@@ -38,7 +38,6 @@ from layertap_engine.system.hardware import processor_name
 from layertap_kernels.arrays import Ints
 from layertap_kernels.jit import target
 from .cpu_rates import CpuRates, int16_rates
-from .flags import BenchFlags
 from .gpu_rates import GpuRates
 from .random_bert import save_random_bert
 
@@ -91,38 +90,27 @@ class Bench(Shown):
 
 
 @takes(BenchFlags)
-def bench(
-    *,
-    model: PathLike = BenchFlags.model,
-    revision: str | None = BenchFlags.revision,
-    layers: Layers = BenchFlags.layers,
-    precision: Precision = BenchFlags.precision,
-    no_vectors: bool = BenchFlags.no_vectors,
-    device: Device = BenchFlags.device,
-    backend: BackendName = BenchFlags.backend,
-    threads: int | None = BenchFlags.threads,
-    seconds: float = BenchFlags.seconds,
-) -> Bench:
+def bench(flags: BenchFlags) -> Bench:
     """Time whole extractions of made-up text into a temporary folder, for about `seconds` in all.
 
     Rounds alternate with bare matrix products, and the medians are reported. The model "random" is BERT-base with
     random weights, which also stands in for the default model if that cannot be downloaded. It uses one GPU at most.
     """
-    flags = ExtractFlags.of(locals())
-    if not 0 < seconds < 1e6:
-        raise InputError(f"--seconds cannot be {seconds}. Give a number above 0.")
-    if parse_device(device) and backend != "native":
+    model, revision = flags.model, flags.revision
+    if not 0 < flags.seconds < 1e6:
+        raise InputError(f"--seconds cannot be {flags.seconds}. Give a number above 0.")
+    if parse_device(flags.device) and flags.backend != "native":
         require_cuda_torch("bench measures a GPU's own rates through torch (or give --device cpu)")
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
         if made_up := model == RANDOM or (model == DEFAULT_MODEL and not _is_at_hand(revision)):
             model, revision = save_random_bert(Path(folder), english_texts()), None
         start = time.perf_counter()
-        extractor = Extractor.of(flags.but(model=model, revision=revision))
+        extractor = Extractor.of(ExtractorFlags.of(flags, model=model, revision=revision))
         extractor.load()
         startup = time.perf_counter() - start
         # The arithmetic is counted from a network's weights, which a torch module hides.
         network = extractor.model.weights or load_model(model, revision).network_for("bench")
-        return _measure(extractor, network, RANDOM if made_up else extractor.model.card.name, startup, seconds)
+        return _measure(extractor, network, RANDOM if made_up else extractor.model.card.name, startup, flags.seconds)
 
 
 def _is_at_hand(revision: str | None) -> bool:

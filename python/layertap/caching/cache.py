@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from layertap.flags.tools import CacheFlags
 from layertap.output.notebook import Shown
 from layertap_engine.backends import cache_entries
 from layertap_engine.config.declare import takes
 from layertap_engine.system.errors import InputError
 from layertap_kernels.cache import cache_root
-from .flags import CacheFlags
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Cache(Shown):
 
 
 @takes(CacheFlags)
-def cache(*, prune: bool = CacheFlags.prune, clear: bool = CacheFlags.clear) -> Cache:
+def cache(flags: CacheFlags) -> Cache:
     """What the cache holds, after any pruning. Whatever is removed is made again when it is needed."""
-    if prune and clear:
+    if flags.prune and flags.clear:
         raise InputError("--clear removes all that --prune would. Give one of the two.")
     limit = cache_entries.limit_bytes()
-    removed = cache_entries.prune(0 if clear else max(1, limit)) if prune or clear else []
+    removed = cache_entries.prune(0 if flags.clear else max(1, limit)) if flags.prune or flags.clear else []
     entries = tuple(
         CacheEntry(one.model, one.kind, one.bytes, f"{datetime.fromtimestamp(one.used):%Y-%m-%dT%H:%M}", one.is_current)
         for one in cache_entries.list_entries()

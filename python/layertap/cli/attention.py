@@ -1,29 +1,8 @@
 """The `attention` command."""
 
-from typing import Any
-
-import click
-
 import layertap
-from layertap.studies.attention.flags import AttentionFlags
 from layertap_engine.config.ablations import ablated_name
-from layertap_engine.storage.locations import locate
-from .flags import command
-from .show import decimal, say, show_json, table
-
-
-@command(AttentionFlags)
-@click.argument("inputs", nargs=-1, required=True, type=locate, metavar="INPUT...")
-def attention(as_json: bool, **options: Any) -> None:
-    """Measure what every head attends to, without storing the maps.
-
-    \b
-    layertap attention corpus.txt --plot heads.png
-    layertap attention pairs.csv --pair-column second --model bert-base-uncased --model tuned
-
-    INPUT is as for extract. A head is named L.H, with blocks from 1 and heads from 0. Long records are truncated.
-    """
-    (show_json if as_json else _show)(layertap.attention(**options))
+from .show import decimal, say, table
 
 
 def _show(result: "layertap.Attention") -> None:

@@ -1,20 +1,7 @@
 """The `bench` command."""
 
-from typing import Any
-
 import layertap
-from layertap.benchmark.flags import BenchFlags
-from .flags import command
-from .show import say, show_json, table
-
-
-@command(BenchFlags)
-def bench(as_json: bool, **options: Any) -> None:
-    """Measure extraction speed, beside the hardware's limits.
-
-    --model random needs no network. TMPDIR says which disk is measured.
-    """
-    (show_json if as_json else _show)(layertap.bench(**options))
+from .show import say, table
 
 
 def _show(bench: "layertap.Bench") -> None:

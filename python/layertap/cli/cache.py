@@ -1,26 +1,14 @@
 """The `cache` command."""
 
-from typing import Any
-
 from rich import filesize
 
 import layertap
-from layertap.caching.flags import CacheFlags
-from .flags import command
-from .show import say, show_json, table
+from .show import say, table
 
 
-@command(CacheFlags)
-def cache(as_json: bool, **options: Any) -> None:
-    """Show or prune the cache of packed weights and compiled kernels.
-
-    LAYERTAP_CACHE names its folder, and LAYERTAP_CACHE_GB its limit.
-    """
-    result, size = layertap.cache(**options), filesize.decimal
-    if as_json:
-        show_json(result)
-        return
-    removed = f", after removing {size(result.removed_bytes)}" * any(options.values())
+def _show(result: "layertap.Cache") -> None:
+    size = filesize.decimal
+    removed = f", after removing {size(result.removed_bytes)}" * bool(result.removed_bytes)
     say(f"{result.path} holds {size(result.bytes)}{removed}. Its limit is {size(result.limit)}.")
     rows = [
         (

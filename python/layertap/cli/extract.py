@@ -3,59 +3,10 @@
 from collections import Counter
 from typing import Any, cast
 
-import click
-
 import layertap
-from layertap.stores.flags import InfoFlags
 from layertap_engine.config.ablations import SEEDED
-from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
-from layertap_engine.config.options import without_unused
-from layertap_engine.storage.locations import locate
-from .flags import command
-from .show import show_json, table
-from .startup import load_engine
-
-
-@command(ExtractFlags)
-@click.argument("inputs", nargs=-1, required=True, type=locate, metavar="INPUT...")
-def extract(as_json: bool, **options: Any) -> None:
-    """Run a model over a corpus, and store its hidden states.
-
-    INPUT is a file, a folder, a glob, or - for standard input: plain or tagged text, CoNLL-U, CoNLL columns, CSV,
-    TSV, Excel, JSON, JSON Lines, Parquet, Arrow or a saved dataset, compressed or not. After an interruption, run the
-    same command again to finish the store.
-    """
-    load_engine()
-    source = click.get_current_context().get_parameter_source
-    typed = {name: value for name, value in options.items() if source(name) != click.core.ParameterSource.DEFAULT}
-    (show_json if as_json else _show)(layertap.info(layertap.extract(**typed)))
-
-
-@command(InfoFlags)
-@click.argument("store")
-def info(as_json: bool, **options: Any) -> None:
-    """Show what a store holds, and how it was made.
-
-    With --verify, it exits with 1 if anything is damaged or missing. So does --audit, if the error is over the limit.
-    """
-    from layertap_engine.store.plans import DamagedManifest
-
-    try:
-        result = layertap.info(**options)
-    except DamagedManifest as error:
-        raise layertap.LayertapError(str(error)) if options["verify"] else error from None
-    (show_json if as_json else _show)(result)
-    if options["verify"] and not result.complete:
-        parts = format_layers(sorted({*result.missing_parts, *(result.damaged_parts or ())}))
-        lost = ", ".join([f"parts {parts}"] * bool(parts) + list(result.damaged_files))
-        again = "`layertap label --overwrite`" if lost.startswith("labels/") else "`layertap extract`"
-        raise layertap.LayertapError(f"Missing or damaged: {lost}. Run the same {again} to rebuild them.")
-    if (audit := result.audit) and audit.error > audit.limit:
-        raise layertap.LayertapError(
-            f"The audited rows are off by {audit.error:.1e}, over the limit of {audit.limit:.0e}. "
-            "Look for damage with --verify, or extract again with --precision exact."
-        )
+from .show import table
 
 
 def _show(info: "layertap.Info") -> None:
@@ -74,7 +25,7 @@ def _show(info: "layertap.Info") -> None:
     unmeasured = "checked by each worker" if (info.device, options["precision"]) == ("cuda", "fast") else "float32"
     settings: tuple[str, ...] = ("pool", "special", "word_rule", "long", "max_length", "precision")
     later = "recipe", "score", "boundary", "spacing", "control_tokens"
-    settings += tuple(name for name in later if name in without_unused(options) and options[name] != "auto")
+    settings += tuple(name for name in later if options[name] not in (None, "none", "spaces", "text", "auto"))
     lines = {
         "store": f"{info.path} ({state})",
         "files": f"{filesize.decimal(info.bytes)} in {info.parts:,} {options['format']} part{'s' * (info.parts > 1)}",

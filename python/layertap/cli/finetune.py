@@ -1,32 +1,10 @@
 """The `finetune` command."""
 
 from collections.abc import Mapping
-from typing import Any
-
-import click
 
 import layertap
-from layertap.studies.finetune.flags import FinetuneFlags
 from layertap.studies.finetune.sheet import model_name
-from .flags import command
-from .show import decimal, say, show_json, split_sizes, table
-
-
-@command(FinetuneFlags)
-@click.argument("inputs", required=False, metavar="[INPUT]")
-def finetune(as_json: bool, **options: Any) -> None:
-    """Fine-tune a model, with or without position embeddings.
-
-    \b
-    layertap finetune reviews.csv --target label -o tuned                          # classify
-    layertap finetune --train a.conll --test b.conll --target tag -o tuned         # tag
-    layertap finetune squad.json --ablate position -o tuned                        # extract answers
-    layertap finetune gap.tsv --task coreference -o tuned                          # and the other tasks
-
-    INPUT is as for extract. The checkpoint works as a --model. Its finetune.json is for `report --results`.
-    After an interruption, the same command goes on where it stopped.
-    """
-    (show_json if as_json else _show)(layertap.finetune(**options))
+from .show import decimal, say, split_sizes, table
 
 
 def _show(result: "layertap.Finetuned") -> None:

@@ -1,45 +1,11 @@
 """The `geometry` and `compare` commands."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
-
-import click
 
 import layertap
-from layertap.studies.geometry.flags import CompareFlags, GeometryFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
-from .flags import command
-from .show import ISOTROPIC, decimal, say, show_json, table
-
-
-@command(GeometryFlags)
-@click.argument("store")
-def geometry(as_json: bool, **options: Any) -> None:
-    """Measure isotropy and contextuality, by layer.
-
-    \b
-    layertap geometry dev.store
-    layertap geometry dev.store --transform zscore --transform abtt:3 --wordsim SimLex-999.txt
-
-    "r² less K" is between cosines with and without the top K dimensions. "explainable" is the first singular value's
-    share of the squares of a word's occurrences, on a sample. In brackets, a figure is adjusted: that of all rows
-    together is subtracted.
-    """
-    (show_json if as_json else _show_geometry)(layertap.geometry(**options))
-
-
-@command(CompareFlags)
-@click.argument("first")
-@click.argument("second")
-def compare(as_json: bool, **options: Any) -> None:
-    """Compare two models on one corpus, layer by layer.
-
-    Give two stores, such as those from before and after fine-tuning.
-    It gives linear CKA by layer and across layers, the mean cosine between each row's two vectors, and the words that
-    changed most. Cosines mean something only if one model was made from the other.
-    """
-    (show_json if as_json else _show_comparison)(layertap.compare(**options))
+from .show import ISOTROPIC, decimal, say, table
 
 
 def _show_geometry(result: "layertap.Geometry") -> None:

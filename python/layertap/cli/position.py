@@ -1,36 +1,9 @@
 """The `position` command."""
 
-from typing import Any
-
-import click
-
 import layertap
-from layertap.studies.position.flags import PositionFlags
 from layertap_engine.config.ablations import ablated_name
 from layertap_engine.config.taps import place_name
-from .flags import command
-from .show import decimal, say, show_json, split_sizes, table, within
-
-
-@command(PositionFlags)
-@click.argument("store", required=False)
-def position(as_json: bool, **options: Any) -> None:
-    """Find where a model keeps word order, in one of three ways.
-
-    \b
-    layertap position tokens.store               # probe each layer and site for absolute position
-    layertap position --model A --model B        # compare position embeddings
-    layertap position --reordering corpus.txt    # find the word that was moved, from each layer
-    """
-    result = layertap.position(**options)
-    if as_json:
-        show_json(result)
-    elif isinstance(result, layertap.PositionProbe):
-        _show_probe(result)
-    elif isinstance(result, layertap.PositionEmbeddings):
-        _show_tables(result)
-    else:
-        _show_reordering(result)
+from .show import decimal, say, split_sizes, table, within
 
 
 def _show_probe(result: "layertap.PositionProbe") -> None:

@@ -1,38 +1,8 @@
 """The `probe` command."""
 
-from typing import Any
-
-import click
-
 import layertap
-from layertap.studies.probe.flags import ProbeFlags
 from layertap_engine.config.taps import place_name
-from .flags import command
-from .show import decimal, say, show_json, split_sizes, table, within
-
-
-@command(ProbeFlags)
-@click.argument("store", required=False)
-def probe(as_json: bool, **options: Any) -> None:
-    """Measure, in bits, what each layer says about a label.
-
-    \b
-    layertap probe --train train.store --dev dev.store --test test.store --target upos --control identity
-    layertap probe treebank.store --target deprel --probe mlp --layers 8
-
-    One STORE is split by record. Features are always standardised, on the training split alone.
-    """
-    result = layertap.probe(**options)
-    if as_json:
-        show_json(result)
-    elif isinstance(result, layertap.Probe):
-        _show_bits(result)
-    elif isinstance(result, layertap.Regression):
-        _show_regression(result)
-    elif isinstance(result, layertap.Probes):
-        _show_spread(result)
-    else:
-        _show_trees(result)
+from .show import decimal, say, split_sizes, table, within
 
 
 def _show_bits(result: "layertap.Probe") -> None:

@@ -1,33 +1,13 @@
 """The `senses` command."""
 
 from collections.abc import Sequence
-from typing import Any
-
-import click
 
 import layertap
-from layertap.studies.senses.flags import SensesFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
-from .flags import command
-from .show import decimal, say, show_json, table
+from .show import decimal, say, table
 
 _REACH = 55
-
-
-@command(SensesFlags)
-@click.argument("store")
-def senses(as_json: bool, **options: Any) -> None:
-    """Find a word's senses, tell them apart, and see them change.
-
-    \b
-    layertap senses corpus.store --word mouse
-    layertap senses corpus.store --word mouse --by year --sentence "Click the mouse."
-    layertap senses train.store --target sense --test test.store --layers 9-12 --combine sum
-
-    Every layer gets its figures, and the highest of --layers its sentences.
-    """
-    (show_json if as_json else _show)(layertap.senses(**options))
 
 
 def _show(result: "layertap.Senses") -> None:

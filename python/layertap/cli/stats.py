@@ -1,25 +1,9 @@
 """The `stats` command."""
 
-from typing import Any
-
-import click
-
 import layertap
-from layertap.studies.stats.flags import StatsFlags
 from layertap.views.choices import transform_name
 from layertap_engine.config.taps import place_name
-from .flags import command
-from .show import ISOTROPIC, say, show_json, table
-
-
-@command(StatsFlags)
-@click.argument("store")
-def stats(as_json: bool, **options: Any) -> None:
-    """Show each layer's anisotropy and rogue dimensions.
-
-    Anisotropy is the mean cosine over all pairs of rows. A dimension's share is its part of that mean.
-    """
-    (show_json if as_json else _show)(layertap.stats(**options))
+from .show import ISOTROPIC, say, table
 
 
 def _show(stats: "layertap.Stats") -> None:

@@ -3,19 +3,17 @@
 from pathlib import Path
 
 from layertap.features.gather import Gatherer, recipe_for
+from layertap.flags.shared import within_threads
+from layertap.flags.tools import ConvertFlags
 from layertap.output.files import check_output, writing
 from layertap.output.progress import progress
-from layertap.stores.store import Store, scaling_for, view_of
-from layertap.views.choices import Combine, Transform, unless_none
-from layertap_engine.config.choices import DType, PathLike, Where
+from layertap.stores.store import scaling_for, view_of
+from layertap.views.choices import unless_none
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites
 from layertap_engine.storage.locations import locate_output
 from layertap_engine.system.errors import InputError, log
 from .arrays import write_npz, write_table
 from .bert_jsonl import layers_for_bert_jsonl, write_bert_jsonl
-from .flags import ConvertFlags, Export
 from .neurox import check_neurox, write_neurox
 from .projector import check_folder, points_of, write_projector
 from .saelens import CONTEXT_SIZE, check_saelens, whole_sequences, write_saelens
@@ -23,73 +21,61 @@ from .selected import Selected
 
 
 @takes(ConvertFlags)
-def convert(
-    store: Store | PathLike,
-    output: PathLike,
-    *,
-    to: Export,
-    layers: Layers = ConvertFlags.layers,
-    sites: Sites | None = ConvertFlags.sites,
-    combine: Combine | None = ConvertFlags.combine,
-    where: Where = ConvertFlags.where,
-    transform: Transform | None = ConvertFlags.transform,
-    fit_on: Store | PathLike | None = ConvertFlags.fit_on,
-    dtype: DType | None = ConvertFlags.dtype,
-    context_size: int | None = ConvertFlags.context_size,
-    seed: int = ConvertFlags.seed,
-    overwrite: bool = ConvertFlags.overwrite,
-    quiet: bool = ConvertFlags.quiet,
-) -> Path | str:
+@within_threads
+def convert(flags: ConvertFlags) -> Path | str:
     """Write a store in another tool's format, in bounded memory.
 
     Returns `output`, which is one file, or for the projector and SAELens a folder. It appears whole, or not at all.
     """
-    flags = ConvertFlags.of(locals())
     combine, dtype = flags.combine, flags.dtype
-    view, path = view_of(store, where), locate_output(output)
-    by_site = {at_site.site: chosen for at_site, chosen in view.by_site(sites, layers)}
-    if len(by_site) > 1 and to in ("neurox", "bert-jsonl"):
-        raise InputError(f"--to {to} holds one stack of layers. Choose one of --sites {','.join(by_site)}.")
-    if sites is None and len(view.options.sites) > 1:
+    view, path = view_of(flags.store, flags.where), locate_output(flags.output)
+    by_site = {at_site.site: chosen for at_site, chosen in view.by_site(flags.sites, flags.layers)}
+    if len(by_site) > 1 and flags.to in ("neurox", "bert-jsonl"):
+        raise InputError(f"--to {flags.to} holds one stack of layers. Choose one of --sites {','.join(by_site)}.")
+    if flags.sites is None and len(view.options.sites) > 1:
         log.info("Writing only the site %s. The others need --sites.", view.site)
-    if dtype and to not in ("arrow", "parquet", "npz", "saelens"):
-        raise InputError(f"--to {to} has a number format of its own. Leave out --dtype.")
-    if flags.context_size and to != "saelens":
-        raise InputError(f"--to {to} has no sequences of one length. Leave out --context-size.")
-    if to == "bert-jsonl":
-        named = str(layers).strip().lower() != "all"
+    if dtype and flags.to not in ("arrow", "parquet", "npz", "saelens"):
+        raise InputError(f"--to {flags.to} has a number format of its own. Leave out --dtype.")
+    if flags.context_size and flags.to != "saelens":
+        raise InputError(f"--to {flags.to} has no sequences of one length. Leave out --context-size.")
+    if flags.to == "bert-jsonl":
+        named = str(flags.layers).strip().lower() != "all"
         by_site = {site: layers_for_bert_jsonl(view, chosen, combine, named=named) for site, chosen in by_site.items()}
-    elif to == "neurox":
+    elif flags.to == "neurox":
         check_neurox(view)
-    if to == "projector":
-        check_folder(path, overwrite=overwrite)
+    if flags.to == "projector":
+        check_folder(path, overwrite=flags.overwrite)
         view = points_of(view, flags.seed % 2**64)
-    elif to == "saelens":
-        check_saelens(path, overwrite=overwrite)
+    elif flags.to == "saelens":
+        check_saelens(path, overwrite=flags.overwrite)
         view = whole_sequences(view, flags.context_size or CONTEXT_SIZE)
     else:
-        check_output(path, "-o", [".hdf5"] if to == "neurox" else [], overwrite=overwrite)  # NeuroX goes by the name
+        check_output(
+            path, "-o", [".hdf5"] if flags.to == "neurox" else [], overwrite=flags.overwrite
+        )  # NeuroX goes by the name
     if not len(view):
         raise InputError(f"{view.name} has no rows to export. Check --where.")
 
     columns = {}
     for site, chosen in by_site.items():
-        scaling = scaling_for(at_site := view.at(site), chosen, transform, fit_on)
+        scaling = scaling_for(at_site := view.at(site), chosen, flags.transform, flags.fit_on)
         combined = "vectors" if len(by_site) == 1 else f"{site}_{combine}"
         for name, group in ({combined: chosen} if combine else {at_site.column(one): (one,) for one in chosen}).items():
             columns[name] = Gatherer(at_site, group, recipe_for(at_site, group, scaling, combine or "concat"))
-    as_stored = not unless_none(transform) and combine in (None, "concat")
-    with progress(f"Writing {len(view):,} rows to {path}", len(view), quiet=quiet) as step:
+    as_stored = not unless_none(flags.transform) and combine in (None, "concat")
+    with progress(f"Writing {len(view):,} rows to {path}", len(view), quiet=flags.quiet) as step:
         dtype = dtype or (view.options.dtype if as_stored else "float32")
-        selected = Selected(view, columns, dtype, lambda rows: step(rows, to))
-        if to == "projector":
+        selected = Selected(view, columns, dtype, lambda rows: step(rows, flags.to))
+        if flags.to == "projector":
             write_projector(selected, path)
-        elif to == "saelens":
+        elif flags.to == "saelens":
             write_saelens(selected, path, flags.context_size or CONTEXT_SIZE)
         else:
             with writing(path) as draft:
-                if to == "arrow" or to == "parquet":
-                    write_table(selected, draft, to)
+                if flags.to == "arrow" or flags.to == "parquet":
+                    write_table(selected, draft, flags.to)
                 else:
-                    {"npz": write_npz, "neurox": write_neurox, "bert-jsonl": write_bert_jsonl}[to](selected, draft)
+                    {"npz": write_npz, "neurox": write_neurox, "bert-jsonl": write_bert_jsonl}[flags.to](
+                        selected, draft
+                    )
     return path

@@ -2,41 +2,36 @@
 
 from pathlib import Path
 
+from layertap.flags.shared import within_threads
+from layertap.flags.tools import ExportOnnxFlags
 from layertap.output.files import local_folder, names_in
 from layertap_engine.backends.onnx.graph import trace
-from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers, parse_layers
+from layertap_engine.config.layers import parse_layers
 from layertap_engine.config.taps import taps_of
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.storage.locations import locate_output
 from layertap_engine.system.errors import InputError, LayertapError
 from layertap_engine.system.publish import publish_text
-from .flags import ExportOnnxFlags
 
 _GRAPH, _WEIGHTS, _TOKENIZER = "model.onnx", "model.onnx.data", "tokenizer.json"
 
 
 @takes(ExportOnnxFlags)
-def export_onnx(
-    model: PathLike,
-    output: PathLike,
-    *,
-    revision: str | None = ExportOnnxFlags.revision,
-    layers: Layers = ExportOnnxFlags.layers,
-    overwrite: bool = ExportOnnxFlags.overwrite,
-) -> Path | str:
+@within_threads
+def export_onnx(flags: ExportOnnxFlags) -> Path | str:
     """Write a model's padding-free graph, weights and tokenizer into the folder `output`. Returns the graph's path."""
-    place = locate_output(output)
+    place = locate_output(flags.output)
     if isinstance(place, Path) and place.exists() and not place.is_dir():
         raise InputError(f"{place} is a file, and the export is a folder. Choose another -o.")
-    if (earlier := sorted({_GRAPH, _WEIGHTS, _TOKENIZER}.intersection(names_in(place)))) and not overwrite:
+    if (earlier := sorted({_GRAPH, _WEIGHTS, _TOKENIZER}.intersection(names_in(place)))) and not flags.overwrite:
         raise InputError(f"{place / earlier[0]} exists. Choose another -o, or replace it with --overwrite.")
-    loaded = load_model(model, revision)
-    graph = trace(loaded.network_for("An ONNX export"), taps_of(parse_layers(layers, loaded.card.depth)), _WEIGHTS)
+    loaded = load_model(flags.model, flags.revision)
+    graph = trace(
+        loaded.network_for("An ONNX export"), taps_of(parse_layers(flags.layers, loaded.card.depth)), _WEIGHTS
+    )
     try:
         with local_folder(place, last=_GRAPH) as folder:
-            folder.mkdir(parents=True, exist_ok=True)
             (folder / _GRAPH).unlink(missing_ok=True)  # an old graph must never meet new weights
             graph.write_weights(folder / _WEIGHTS)
             publish_text(folder / _TOKENIZER, loaded.tokenizer.to_json())

@@ -2,30 +2,29 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 from layertap.analysis.groups import Groups
 from layertap.analysis.spaces import Space, layers_of, raw_spaces, transformed
 from layertap.analysis.workers import workers
+from layertap.flags.tools import ReportFlags
 from layertap.output.charts import PALETTE, Sheet, ticks_of
 from layertap.output.drawing import draw, figure_class
 from layertap.output.files import check_output, writing
 from layertap.stores.store import Store, view_of
 from layertap.studies.geometry.geometry import fingerprint_of, geometry
 from layertap.studies.geometry.results import Geometry
-from layertap.views.choices import Combine, Transform, transform_name, unless_none
+from layertap.views.choices import transform_name, unless_none
 from layertap.views.selection import words_in_order
 from layertap.views.transforms import TransformSpec
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.config.choices import Match, PathLike, Where, as_list
+from layertap_engine.config.choices import PathLike, as_list
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites, place_name
+from layertap_engine.config.taps import place_name
 from layertap_engine.storage.locations import Location, locate_output
 from layertap_engine.system.errors import InputError
-from .flags import ReportFlags
 from .page import plotly_script, render_page
 from .registry import SHEETS, load_result, sheets_of
 
@@ -33,54 +32,33 @@ _FIGURE_FORMATS = (".png", ".svg")
 
 
 @takes(ReportFlags)
-def report(
-    store: Store | PathLike | None,
-    output: PathLike,
-    *,
-    words: PathLike | Iterable[str] | None = ReportFlags.words,
-    word: str | Sequence[str] = ReportFlags.word,
-    match: Match = ReportFlags.match,
-    by: str | None = ReportFlags.by,
-    results: object = ReportFlags.results,
-    layers: Layers = ReportFlags.layers,
-    sites: Sites | None = ReportFlags.sites,
-    combine: Combine | None = ReportFlags.combine,
-    where: Where = ReportFlags.where,
-    transform: Transform = ReportFlags.transform,
-    fit_on: Store | PathLike | None = ReportFlags.fit_on,
-    figures: PathLike | None = ReportFlags.figures,
-    seed: int = ReportFlags.seed,
-    threads: int | None = ReportFlags.threads,
-    overwrite: bool = ReportFlags.overwrite,
-    quiet: bool = ReportFlags.quiet,
-) -> Path | str:
+def report(flags: ReportFlags) -> Path | str:
     """Write one HTML page that works offline, and return its path. `results` also takes what functions returned."""
-    flags = ReportFlags.of(locals())
-    path, seed = check_output(output, "-o", [".html", ".htm"], overwrite=overwrite), flags.seed
+    path, seed = check_output(flags.output, "-o", [".html", ".htm"], overwrite=flags.overwrite), flags.seed
     plotly_script()
-    given = _load(results)
+    given = _load(flags.results)
     asked = [TransformSpec.parse(flags.transform).name] if unless_none(flags.transform) else []
-    if store is None:
-        if not given or words or word or by or where or fit_on is not None:
+    if flags.store is None:
+        if not given or flags.words or flags.word or flags.by or flags.where or flags.fit_on is not None:
             raise InputError("Give a STORE, or else only --results.")
         sheets = sheets_of(given)
-        names = _figure_names(figures, [sheet.title for sheet in sheets], overwrite=overwrite)
+        names = _figure_names(flags.figures, [sheet.title for sheet in sheets], overwrite=flags.overwrite)
         return _write(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets}, sheets, names)
     from . import sense_maps  # it imports scikit-learn, which a page of results does without
 
-    view = view_of(store, where)
+    view = view_of(flags.store, flags.where)
     view.require_vectors()
-    raw, wanted = raw_spaces(view, flags), words_in_order(words, flags.word)
-    vocabulary = Vocabulary(view, match, wanted if wanted or view.options.unit == "sentence" else None)
+    raw, wanted = raw_spaces(view, flags), words_in_order(flags.words, flags.word)
+    vocabulary = Vocabulary(view, flags.match, wanted if wanted or view.options.unit == "sentence" else None)
     mapped = sense_maps.settle_words(vocabulary, wanted, raw[-1], seed)
-    if by:
-        Groups.of(view, view.numbers, by, "by")
-    measured = _saved_geometry(given, fingerprint_of(view, fit_on), asked, raw)
+    if flags.by:
+        Groups.of(view, view.numbers, flags.by, "by")
+    measured = _saved_geometry(given, fingerprint_of(view, flags.fit_on), asked, raw)
     given = [one for one in given if one is not measured]
     titles = [*(f"senses of {one}" for one in mapped), "geometry", *(sheet.title for sheet in sheets_of(given))]
-    names = _figure_names(figures, titles, overwrite=overwrite)
+    names = _figure_names(flags.figures, titles, overwrite=flags.overwrite)
 
-    variants = [raw, *(transformed(raw, name, fit_on) for name in asked)]
+    variants = [raw, *(transformed(raw, name, flags.fit_on) for name in asked)]
     shared = {name: getattr(flags, name) for name in ("combine", "fit_on", "match", "seed", "threads", "quiet")}
     measured = measured or geometry(
         Store(view), layers=layers_of(raw), sites=[space.site for space in raw], transform=asked, **shared
@@ -88,7 +66,10 @@ def report(
     total = len(variants) * len(raw) * len(mapped)
     with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, flags) as pool:
         maps = pool.run(
-            [partial(sense_maps.sense_map, one, vocabulary, variants, by, seed, pool.ticker("maps")) for one in mapped]
+            [
+                partial(sense_maps.sense_map, one, vocabulary, variants, flags.by, seed, pool.ticker("maps"))
+                for one in mapped
+            ]
         )
 
     maps, sheets = sense_maps.with_shared_colours(maps), sheets_of([measured, *given])
@@ -99,7 +80,7 @@ def report(
         "layers": ticks,
         "variants": variant_names,
         "anisotropy": _anisotropy(measured, asked, raw),
-        "coloured": f"Colours show {by}." if by else f"Colours are the clusters of raw layer {ticks[-1]}.",
+        "coloured": f"Colours show {flags.by}." if flags.by else f"Colours are the clusters of raw layer {ticks[-1]}.",
         "maps": maps,
         "sheets": sheets,
     }

@@ -1,77 +1,35 @@
 """`layertap.Encoder`."""
 
 from collections.abc import Iterable
+from dataclasses import field
 from typing import Any
 
 from layertap.stores.store import Store
 from layertap.views.view import View
-from layertap_engine.config.ablations import Ablate
 from layertap_engine.config.choices import (
-    BackendName,
-    Boundary,
-    ControlTokens,
-    Device,
-    DType,
-    Long,
+    DEFAULT_MODEL,
     Names,
-    PathLike,
-    Pool,
-    Precision,
-    RecipeName,
-    Score,
-    Spacing,
-    Special,
-    Unit,
-    WordRule,
 )
-from layertap_engine.config.declare import takes
-from layertap_engine.config.flags import ExtractFlags
-from layertap_engine.config.layers import Layers
+from layertap_engine.config.declare import method_takes
+from layertap_engine.config.flags import ExtractorFlags, HardwareFlags, ModelFlag, ModelFlags, RowFlags, TokenFlags
 from layertap_engine.config.options import Reading
-from layertap_engine.config.taps import Sites
 from layertap_engine.corpus.corpus import corpus_in_memory
 from layertap_engine.corpus.readers.columns import Columns, grouping
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
 
 
+class EncoderFlags(ModelFlags, RowFlags, TokenFlags, HardwareFlags):
+    model: ModelFlag = field(default=DEFAULT_MODEL, kw_only=False)
+
+
 class Encoder:
     """A model that stays loaded, for texts in memory."""
 
-    @takes(ExtractFlags)
-    def __init__(
-        self,
-        model: PathLike | Any = ExtractFlags.model,
-        *,
-        tokenizer: Any = None,
-        revision: str | None = ExtractFlags.revision,
-        layers: Layers = ExtractFlags.layers,
-        sites: Sites = ExtractFlags.sites,
-        ablate: Ablate = ExtractFlags.ablate,
-        seed: int = ExtractFlags.seed,
-        unit: Unit = ExtractFlags.unit,
-        spans: str | None = ExtractFlags.spans,
-        pool: Pool | None = ExtractFlags.pool,
-        special: Special = ExtractFlags.special,
-        start_token: str | None = ExtractFlags.start_token,
-        recipe: RecipeName = ExtractFlags.recipe,
-        prompt: str | None = ExtractFlags.prompt,
-        mask: bool = ExtractFlags.mask,
-        score: Score | None = ExtractFlags.score,
-        boundary: Boundary = ExtractFlags.boundary,
-        control_tokens: ControlTokens = ExtractFlags.control_tokens,
-        spacing: Spacing = ExtractFlags.spacing,
-        word_rule: WordRule = ExtractFlags.word_rule,
-        long: Long = ExtractFlags.long,
-        max_length: int | None = ExtractFlags.max_length,
-        precision: Precision = ExtractFlags.precision,
-        dtype: DType | None = ExtractFlags.dtype,
-        device: Device = ExtractFlags.device,
-        backend: BackendName = ExtractFlags.backend,
-        threads: int | None = ExtractFlags.threads,
-    ) -> None:
-        """Loads the model. The keywords mean what they do for `extract`."""
-        self._extractor = Extractor.of(ExtractFlags.of(locals()))
+    @method_takes(EncoderFlags)
+    def __init__(self, flags: EncoderFlags) -> None:
+        """Load the model. The keywords mean what they do for `extract`."""
+        self._extractor = Extractor.of(ExtractorFlags.of(flags))
         self._extractor.load()
 
     def encode(

@@ -1,6 +1,7 @@
 """`layertap.Vectorizer`."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from layertap.features.gather import Gatherer, recipe_for
 from layertap.stores.store import view_of
 from layertap.views.choices import Combine
 from layertap_engine.config.choices import (
+    DEFAULT_MODEL,
     TEMPLATE,
     ControlTokens,
     Device,
@@ -21,53 +23,38 @@ from layertap_engine.config.choices import (
     RecipeName,
     Special,
 )
-from layertap_engine.config.declare import flag, like, takes
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.declare import with_arguments
 from layertap_engine.config.layers import Layers
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
-from .encoder import Encoder
+from .encoder import Encoder, EncoderFlags
 
 
-class VectorizerFlags(ExtractFlags):
-    layers: Layers = like(ExtractFlags, default=-1)
-    # scikit-learn copies an estimator's arguments, so only None can say that one was left to the recipe.
-    special: Special | None = like(ExtractFlags, default=None)  # type: ignore[assignment]
-    long: Long | None = like(ExtractFlags, default=None)  # type: ignore[assignment]
-    combine: Combine = flag("concat", "How several layers become one vector: concat, sum or mean.")
-
-
+@dataclass(eq=False, repr=False)
 class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """A scikit-learn transformer that gives one vector for each text.
 
     It learns nothing. The model is loaded on first use, and is not pickled.
     """
 
-    @takes(VectorizerFlags)
-    def __init__(
-        self,
-        model: PathLike = VectorizerFlags.model,
-        *,
-        revision: str | None = VectorizerFlags.revision,
-        layers: Layers = VectorizerFlags.layers,
-        combine: Combine = VectorizerFlags.combine,
-        pool: Pool | None = VectorizerFlags.pool,
-        special: Special | None = VectorizerFlags.special,
-        start_token: str | None = VectorizerFlags.start_token,
-        recipe: RecipeName = VectorizerFlags.recipe,
-        prompt: str | None = VectorizerFlags.prompt,
-        control_tokens: ControlTokens = VectorizerFlags.control_tokens,
-        long: Long | None = VectorizerFlags.long,
-        max_length: int | None = VectorizerFlags.max_length,
-        precision: Precision = VectorizerFlags.precision,
-        device: Device = VectorizerFlags.device,
-        threads: int | None = VectorizerFlags.threads,
-    ) -> None:
-        """The keywords mean what they do for `extract`."""
-        self.model, self.revision, self.layers, self.combine = model, revision, layers, combine
-        self.pool, self.special, self.long, self.max_length = pool, special, long, max_length
-        self.recipe, self.precision, self.device, self.threads = recipe, precision, device, threads
-        self.start_token, self.prompt, self.control_tokens = start_token, prompt, control_tokens
+    # scikit-learn wants the arguments kept unchecked, under their own names. It also passes all of them when it
+    # clones an estimator, so only None can say that one was left to the model's recipe.
+    model: PathLike = DEFAULT_MODEL
+    _: KW_ONLY
+    revision: str | None = None
+    layers: Layers = -1
+    combine: Combine = "concat"
+    pool: Pool | None = None
+    special: Special | None = None
+    start_token: str | None = None
+    recipe: RecipeName = "auto"
+    prompt: str | None = None
+    control_tokens: ControlTokens = "auto"
+    long: Long | None = None
+    max_length: int | None = None
+    precision: Precision = "fast"
+    device: Device = "auto"
+    threads: int | None = None
 
     def fit(self, X: object = None, y: object = None) -> Self:
         """Ignores `X` and `y`."""
@@ -113,3 +100,10 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         if getattr(self, "_loaded", [None])[0] != repr(keywords):  # set_params may have changed them
             self._loaded = repr(keywords), Encoder(unit="sentence", **keywords)
         return self._loaded[1]
+
+
+_HELP = {name: declared.flag.help for name, declared in EncoderFlags.declared.items()}
+_HELP["combine"] = "How several layers become one vector: concat, sum or mean."
+Vectorizer.__init__.__doc__ = with_arguments(
+    "The keywords mean what they do for `extract`.", {field.name: _HELP[field.name] for field in fields(Vectorizer)}
+)

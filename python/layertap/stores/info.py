@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, fields
 
+from layertap.flags.shared import within_threads
+from layertap.flags.tools import InfoFlags
 from layertap.output.notebook import Shown
-from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.config.options import Mix
 from layertap_engine.pipeline.audit import Audit as Audit, audit_store
@@ -14,7 +15,6 @@ from layertap_engine.store.label_files import LabelFile, with_stored_labels
 from layertap_engine.store.labelled import unwrapped
 from layertap_engine.store.layout import PART_FOLDERS, part_files, skipped_name
 from layertap_engine.system.errors import InputError
-from .flags import InfoFlags
 from .store import Store, view_of
 
 
@@ -84,20 +84,15 @@ class Info(Shown):
 
 
 @takes(InfoFlags)
-def info(
-    store: Store | PathLike,
-    *,
-    verify: bool = InfoFlags.verify,
-    audit: bool = InfoFlags.audit,
-    model: PathLike | None = InfoFlags.model,
-) -> Info:
+@within_threads
+def info(flags: InfoFlags) -> Info:
     """What a store holds, and how it was made. It need not be finished."""
-    if model and not audit:
+    if flags.model and not flags.audit:
         raise InputError("--model is for running --audit. Add that, or leave this out.")
     whole = (
-        view_of(store).contents
-        if isinstance(store, Store | list | tuple)
-        else with_stored_labels(StoreFolder.open(storage_at(store)))
+        view_of(flags.store).contents
+        if isinstance(flags.store, Store | list | tuple)
+        else with_stored_labels(StoreFolder.open(storage_at(flags.store)))
     )
     contents, labels = unwrapped(whole)
     if isinstance(contents, Joined):
@@ -107,7 +102,7 @@ def info(
     appending: tuple[str, ...] = ()
     if isinstance(contents, StoreFolder):
         missing, typical = contents.missing_parts(), contents.widest_part
-        if verify:
+        if flags.verify:
             damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
             files = list(map(skipped_name, contents.damaged_skips()))
             files += [one.name for one in labels if isinstance(one, LabelFile) and not one.is_intact]
@@ -134,11 +129,13 @@ def info(
         counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),
         parts=len(manifest.parts),
         missing_parts=tuple(missing),
-        damaged_parts=tuple(damaged) if verify else None,
+        damaged_parts=tuple(damaged) if flags.verify else None,
         unmatched_words=manifest.unmatched_words,
         bytes=size,
         mix=manifest.mix,
-        audit=audit_store(contents, sorted(set(range(len(manifest.parts))) - set(missing)), model) if audit else None,
+        audit=audit_store(contents, sorted(set(range(len(manifest.parts))) - set(missing)), flags.model, flags.threads)
+        if flags.audit
+        else None,
         damaged_files=tuple(files),
         unfinished_append=appending,
         start_token=manifest.start_token,

@@ -16,6 +16,7 @@ from layertap.features.features import Features
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.features.pairs import Pairs
 from layertap.features.shuffle import Epoch, Share
+from layertap.flags.tools import KeyMatch
 from layertap.output.notebook import bundle, table_of
 from layertap.views.choices import Combine, Exclude, Join, Kind, Transform, unless_none
 from layertap.views.compatibility import joined
@@ -35,7 +36,6 @@ from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.extras import require
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
-from .flags import KeyMatch
 
 Value = TypeVar("Value")
 _SHOWN_ROWS = 5

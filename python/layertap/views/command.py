@@ -39,7 +39,7 @@ def extract_command(request: Request, changes: dict[str, object]) -> str:
     can_be_named = 0 < len(named) <= 3 and not any(file.format == "python" or file.path == "<stdin>" for file in files)
     arguments = ["layertap", "extract", *(named if can_be_named else ["INPUT"]), "-o", "new.store"]
     for name, value in (keywords | changes).items():
-        if value is not None and (name in changes or value != getattr(ExtractFlags, name)):
+        if value is not None and (name in changes or value != ExtractFlags.declared[name].default):
             for one in value if isinstance(value, tuple) else [value]:
                 arguments += [f"--{dashed(name)}", *([] if one is True else [str(one)])]
     return shlex.join(arguments)

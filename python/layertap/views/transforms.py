@@ -18,7 +18,7 @@ from .compatibility import conflicts, random_seed, warn_of_ablations
 from .erasure import fit_erasure
 from .view import Scaling, View
 
-_ALIASES = {"centre": "center", "all-but-the-top": "abtt"}
+_ALIASES = {"centre": "center"}
 _ROGUES = 3
 _BLOCK_VALUES = 1 << 21
 _PRODUCT_ERROR = 1e-6
@@ -40,7 +40,7 @@ class TransformSpec:
             return cls("matrix", argument=transform)
         if erased := isinstance(transform, str) and re.fullmatch(r"(?is)\s*erase:\s*(.*\S)\s*", transform):
             return cls("erase", argument=erased[1])
-        pattern = r"(zscore|center|centre)|(abtt|all-but-the-top|whiten|drop-rogue)(?::([1-9]\d{0,8}))?"
+        pattern = r"(zscore|center|centre)|(abtt|whiten|drop-rogue)(?::([1-9]\d{0,8}))?"
         if not (found := isinstance(transform, str) and re.fullmatch(pattern, transform.strip().lower())):
             raise InputError(
                 f"--transform cannot be {transform!r}. Choose from: none, zscore, center, abtt[:K], whiten[:K], "

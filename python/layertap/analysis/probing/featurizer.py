@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from layertap.analysis.flags import SpaceFlags
 from layertap.analysis.folds import Round
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces
 from layertap.features.gather import Gatherer, recipe_for
+from layertap.flags.shared import SpaceFlags
 from layertap.stores.store import settle_transform, view_of
 from layertap.views.choices import Join, unless_none
 from layertap.views.transforms import TransformSpec

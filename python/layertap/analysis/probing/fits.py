@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertap.analysis.flags import WorkFlags
 from layertap.analysis.folds import Round
 from layertap.analysis.results import CodeLength
 from layertap.analysis.training import torch_device
 from layertap.analysis.workers import workers
+from layertap.flags.shared import WorkFlags
 from layertap_engine.system.errors import log
 from .classify import Labelled, Predictions, ProbeTrainer
 from .code_length import code_length

@@ -12,22 +12,16 @@ import pyarrow as pa
 from layertap.analysis.corpora import open_records
 from layertap.analysis.saving import Saver
 from layertap.analysis.workers import workers
+from layertap.flags.studies import AttentionFlags
 from layertap.output.files import check_output
-from layertap_engine.config.ablations import Ablate, parse_ablations
+from layertap_engine.config.ablations import parse_ablations
 from layertap_engine.config.choices import (
-    ControlTokens,
-    InputFormat,
-    Inputs,
-    Names,
-    OnError,
     PathLike,
-    Spacing,
     as_list,
     listed,
 )
 from layertap_engine.config.declare import takes
-from layertap_engine.config.flags import ExtractFlags
-from layertap_engine.config.layers import Layers
+from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.corpus.block import block_of, groups_of, text_columns
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.spacing import as_written, multiwords_of
@@ -37,7 +31,6 @@ from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.rows import tokens_for_planning
 from .batches import BatchProfiler, Totals, tokens_of
-from .flags import AttentionFlags
 from .maps_file import maps_file
 from .profile import MEASURES
 from .results import PATTERNS, Attention, Head, HeadSimilarity, ModelAttention
@@ -49,46 +42,18 @@ _USUAL_LENGTH = 1024
 
 
 @takes(AttentionFlags)
-def attention(
-    inputs: Inputs,
-    *,
-    model: PathLike | Iterable[PathLike] = AttentionFlags.model,
-    revision: str | None = AttentionFlags.revision,
-    layers: Layers = AttentionFlags.layers,
-    ablate: Ablate = AttentionFlags.ablate,
-    max_length: int | None = AttentionFlags.max_length,
-    start_token: str | None = AttentionFlags.start_token,
-    control_tokens: ControlTokens = AttentionFlags.control_tokens,
-    spacing: Spacing = AttentionFlags.spacing,
-    records: str | int | Iterable[int] | None = AttentionFlags.records,
-    maps: PathLike | None = AttentionFlags.maps,
-    text_column: str | None = AttentionFlags.text_column,
-    pair_column: str | None = AttentionFlags.pair_column,
-    group_by: Names | None = AttentionFlags.group_by,
-    columns: Names | None = AttentionFlags.columns,
-    sheet: str | None = AttentionFlags.sheet,
-    input_format: InputFormat = AttentionFlags.input_format,
-    encoding: str | None = AttentionFlags.encoding,
-    on_error: OnError = AttentionFlags.on_error,
-    seed: int = AttentionFlags.seed,
-    threads: int | None = AttentionFlags.threads,
-    output: PathLike | None = AttentionFlags.output,
-    plot: PathLike | None = AttentionFlags.plot,
-    overwrite: bool = AttentionFlags.overwrite,
-    quiet: bool = AttentionFlags.quiet,
-) -> Attention:
+def attention(flags: AttentionFlags) -> Attention:
     """What every head attends to, over a corpus.
 
     With two models, each head is also compared with its twin. Only the maps of `records` are kept, in `maps`.
     """
-    flags = AttentionFlags.of(locals())
-    kept, saver = _parse_records(records, maps), Saver(flags)
-    path = check_output(maps, "--maps", [".npz"], overwrite=overwrite) if maps else None
+    kept, saver = _parse_records(flags.records, flags.maps), Saver(flags)
+    path = check_output(flags.maps, "--maps", [".npz"], overwrite=flags.overwrite) if flags.maps else None
     extractors = _extractors(flags)
     if not (chosen := [layer for layer in extractors[0].options.layers if layer]):
         raise InputError("Layer 0 is the embeddings, which have no heads. Choose --layers from 1 up.")
     with ExitStack() as stack:
-        read = stack.enter_context(open_records(inputs, flags))
+        read = stack.enter_context(open_records(flags.inputs, flags))
         count, tokens, truncated, paired = _count_tokens(_blocks(read(), extractors[0]), extractors, kept)
         profiler = BatchProfiler(extractors, chosen)
         file = stack.enter_context(maps_file(path, chosen)) if path else None
@@ -133,7 +98,7 @@ def _extractors(flags: AttentionFlags) -> list[Extractor]:
         one.max_length if one.embeddings.positions else min(one.max_length, _USUAL_LENGTH) for one in networks
     )
     own = {"ablate": ablate, "long": "truncate", "max_length": length, "device": "cpu"}
-    running = ExtractFlags.of(vars(flags), records=None, **own)  # here, --records picks those to map
+    running = ExtractorFlags.of(flags, model=None, **own)
     return [Extractor.of(running, one) for one in models]
 
 

@@ -9,19 +9,15 @@ from typing import Any
 from layertap.analysis.results import Sizes
 from layertap.analysis.saving import Saver
 from layertap.analysis.training import torch_device
+from layertap.flags.shared import StudyFlags
+from layertap.flags.studies import FinetuneFlags
 from layertap.output.progress import progress
-from layertap_engine.config.ablations import Ablate, parse_ablations
+from layertap_engine.config.ablations import parse_ablations
 from layertap_engine.config.choices import (
     TEMPLATE,
-    Device,
-    InputFormat,
-    Inputs,
-    Names,
-    OnError,
-    PathLike,
 )
 from layertap_engine.config.declare import takes
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.models.loading.hub import locate
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.model import Model
@@ -31,7 +27,6 @@ from layertap_engine.system.errors import InputError, LayertapError, log
 from layertap_engine.system.extras import require
 from layertap_engine.system.hardware import torch_threads, usable_threads
 from .checkpoint import CheckpointFolder
-from .flags import FinetuneFlags, TaskFlag
 from .results import FileScores, Finetuned
 from .sheet import finetune_sheet
 from .task import digest_of
@@ -39,78 +34,47 @@ from .tasks import read_task, several_tests
 
 
 @takes(FinetuneFlags)
-def finetune(
-    inputs: Inputs | None = None,
-    *,
-    output: PathLike,
-    train: Inputs | None = FinetuneFlags.train,
-    dev: Inputs | None = FinetuneFlags.dev,
-    test: Inputs | None = FinetuneFlags.test,
-    task: TaskFlag = FinetuneFlags.task,
-    target: str | None = FinetuneFlags.target,
-    model: PathLike = FinetuneFlags.model,
-    revision: str | None = FinetuneFlags.revision,
-    ablate: Ablate = FinetuneFlags.ablate,
-    depth: int | None = FinetuneFlags.depth,
-    heads: int | None = FinetuneFlags.heads,
-    epochs: int = FinetuneFlags.epochs,
-    batch_size: int = FinetuneFlags.batch_size,
-    learning_rate: float = FinetuneFlags.learning_rate,
-    max_length: int | None = FinetuneFlags.max_length,
-    seed: int = FinetuneFlags.seed,
-    device: Device = FinetuneFlags.device,
-    threads: int | None = FinetuneFlags.threads,
-    text_column: str | None = FinetuneFlags.text_column,
-    pair_column: str | None = FinetuneFlags.pair_column,
-    group_by: Names | None = FinetuneFlags.group_by,
-    columns: Names | None = FinetuneFlags.columns,
-    sheet: str | None = FinetuneFlags.sheet,
-    input_format: InputFormat = FinetuneFlags.input_format,
-    encoding: str | None = FinetuneFlags.encoding,
-    on_error: OnError = FinetuneFlags.on_error,
-    plot: PathLike | None = FinetuneFlags.plot,
-    overwrite: bool = FinetuneFlags.overwrite,
-    quiet: bool = FinetuneFlags.quiet,
-) -> Finetuned:
+def finetune(flags: FinetuneFlags) -> Finetuned:
     """Train a whole model on a task, save it in the folder `output`, and test it.
 
     A `target` with a value for each word is tagged, and one for each record is classified. Without a target or a
     `task`, the corpus holds questions in SQuAD's format. After an interruption, the same call goes on where it stopped.
     """
-    flags = FinetuneFlags.of(locals())
-    if (inputs is None) == (train is None):
+    if (flags.inputs is None) == (flags.train is None):
         raise InputError("Give one input, to be split by text, or else --train with --dev and --test.")
-    if not (isinstance(learning_rate, int | float) and 0 < learning_rate < math.inf):
-        raise InputError(f"--learning-rate cannot be {learning_rate!r}. Give a small positive number, such as 5e-5.")
-    ablate = parse_ablations(ablate)
+    if not (isinstance(flags.learning_rate, int | float) and 0 < flags.learning_rate < math.inf):
+        raise InputError(
+            f"--learning-rate cannot be {flags.learning_rate!r}. Give a small positive number, such as 5e-5."
+        )
+    ablate = parse_ablations(flags.ablate)
     if others := [name for name in ablate if name != "position"]:
         raise InputError(f"Fine-tuning can --ablate only position. To take {others[0]} away, use extract.")
-    if not isinstance(model, str | os.PathLike):
+    if not isinstance(flags.model, str | os.PathLike):
         raise InputError("Fine-tuning loads the model itself. Save the module, and give its folder.")
     torch, transformers = (require(name, "Fine-tuning trains a network") for name in ("torch", "transformers"))
     from .modules import make_module
     from .resuming import Resumer, run_key
     from .trainer import Trainer
 
-    saver, device = Saver(flags.but(output=None)), torch_device(device)
-    folder, loaded = CheckpointFolder(output, overwrite=overwrite), load_model(model, revision)
+    saver, device = Saver(StudyFlags.of(flags, output=None)), torch_device(flags.device)
+    folder, loaded = CheckpointFolder(flags.output, overwrite=flags.overwrite), load_model(flags.model, flags.revision)
     _check_model(loaded, flags, ablated=bool(ablate))
     # The checkpoint is for transformers, so it learns from the tokens that its tokenizer gives there.
-    running = ExtractFlags(ablate=ablate, max_length=max_length, start_token=TEMPLATE)
+    running = ExtractorFlags(ablate=ablate, max_length=flags.max_length, start_token=TEMPLATE)
     card, options = loaded.card, settle_options(loaded, running)
     source = locate(card.name, card.revision)[0]
     with quietly(transformers.logging):
         job = read_task(flags, loaded.tokenizer, options, source)
     sizes = Sizes(*(split.examples for split in job.splits[:3]))
 
-    with _seeded(torch, flags.seed, device, threads or usable_threads()), quietly(transformers.logging):
+    with _seeded(torch, flags.seed, device, flags.threads or usable_threads()), quietly(transformers.logging):
         module = make_module(source, job, loaded.tokenizer, flags, positioned=not options.ablate)
         trainer = Trainer(module, job, flags, device)
         resumer = Resumer(trainer, folder, run_key(job, flags, card.hash, options.ablate, device != "cpu"))
-        resumer.resume(overwrite=overwrite)
+        resumer.resume(overwrite=flags.overwrite)
         is_resumed = trainer.taken > 0
         course, heading = trainer.course, f"Training for {job.name} on {sizes.train:,} examples ({device})"
-        with progress(heading, trainer.steps - trainer.taken, quiet=quiet) as step:
+        with progress(heading, trainer.steps - trainer.taken, quiet=flags.quiet) as step:
 
             def tick(loss: float) -> None:
                 step(1, f"epoch {len(course.epochs) + 1}, loss {loss:.3f}")
@@ -130,13 +94,13 @@ def finetune(
     files = zip(several_tests(flags), job.splits[3:], by_file, strict=True)
     result = Finetuned(
         model=card.name,
-        output=os.fspath(output),
+        output=os.fspath(flags.output),
         task=job.name,
-        target=target,
+        target=flags.target,
         ablate=options.ablate,
         seed=flags.seed,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
+        batch_size=flags.batch_size,
+        learning_rate=flags.learning_rate,
         examples=sizes,
         metric=job.metric,
         epochs=tuple(course.epochs),

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import transformers
 
+from layertap.flags.studies import FinetuneFlags
 from layertap_engine.models.loading.hub import read_json
 from layertap_engine.models.loading.load import ABLATED_KEY
 from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.tokenize.tokenizer import Tokenizer
-from .flags import FinetuneFlags
 from .task import Task
 
 _POSITION_TABLES = "position_embeddings", "wpe", "relative_attention_bias"

@@ -4,10 +4,10 @@ import time
 
 import torch
 
+from layertap.flags.studies import FinetuneFlags
 from layertap_engine.system.errors import InputError, first_line, log
 from layertap_engine.system.publish import publishing, remove_drafts
 from .checkpoint import CheckpointFolder
-from .flags import FinetuneFlags
 from .task import Task, digest_of
 from .trainer import Trainer
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from layertap.analysis.corpora import open_records
+from layertap.flags.studies import FinetuneFlags
 from layertap.views.compatibility import warn_of_overlap
 from layertap_engine.config.choices import Inputs, PathLike
 from layertap_engine.config.options import Options
@@ -18,7 +19,6 @@ from .answering import Answering
 from .choosing import Choosing, choices_in
 from .coreference import Coreference, mentions_in
 from .examples import Layout, read_examples
-from .flags import FinetuneFlags
 from .labelled import labelled_task
 from .selecting import Selecting, documents_in
 from .squad import QUESTIONS

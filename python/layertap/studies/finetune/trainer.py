@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from layertap.analysis.training import length_batches
+from layertap.flags.studies import FinetuneFlags
 from layertap_engine.system.errors import InputError, LayertapError
 from layertap_kernels.arrays import Ints
-from .flags import FinetuneFlags
 from .heads import Runner
 from .results import Epoch, Scores
 from .task import IGNORED, Encoded, Task, Window

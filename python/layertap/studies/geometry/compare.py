@@ -11,74 +11,53 @@ from layertap.analysis.results import finite
 from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import Workers, workers
-from layertap.stores.store import Store, view_of
-from layertap.views.choices import Combine, Transform, unless_none
+from layertap.flags.studies import CompareFlags
+from layertap.stores.store import view_of
+from layertap.views.choices import unless_none
 from layertap.views.compatibility import row_difference
 from layertap.views.sampling import sample_rows
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.config.choices import Match, PathLike, Where
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from layertap_kernels.cosines import unit_rows
 from layertap_kernels.covariance import Covariance
 from .cka import cka, size_of, sizes_on
 from .contextuality import lowest_words
-from .flags import CompareFlags
 from .results import Comparison, LayerComparison
 from .sheet import comparison_sheet
 
 
 @takes(CompareFlags)
-def compare(
-    first: Store | PathLike,
-    second: Store | PathLike,
-    *,
-    layers: Layers = CompareFlags.layers,
-    sites: Sites | None = CompareFlags.sites,
-    combine: Combine | None = CompareFlags.combine,
-    where: Where = CompareFlags.where,
-    transform: Transform | None = CompareFlags.transform,
-    fit_on: Store | PathLike | Sequence[Store | PathLike] | None = CompareFlags.fit_on,
-    match: Match = CompareFlags.match,
-    min_count: int = CompareFlags.min_count,
-    top: int = CompareFlags.top,
-    sample: int = CompareFlags.sample,
-    seed: int = CompareFlags.seed,
-    threads: int | None = CompareFlags.threads,
-    output: PathLike | None = CompareFlags.output,
-    plot: PathLike | None = CompareFlags.plot,
-    overwrite: bool = CompareFlags.overwrite,
-    quiet: bool = CompareFlags.quiet,
-) -> Comparison:
+def compare(flags: CompareFlags) -> Comparison:
     """How alike two stores of one corpus are, by layer and across layers."""
-    flags = CompareFlags.of(locals())
     seed, saver = flags.seed, Saver(flags)
-    views = _common_rows(view_of(first, where), view_of(second))
-    sources: list[Any] = list(fit_on) if isinstance(fit_on, list | tuple) else [fit_on]
+    views = _common_rows(view_of(flags.first, flags.where), view_of(flags.second))
+    sources: list[Any] = list(flags.fit_on) if isinstance(flags.fit_on, list | tuple) else [flags.fit_on]
     if len(sources) > 2:
         raise InputError(f"There are two stores and {len(sources)} --fit-on. Give one for each.")
     ours, theirs = (
-        transformed(raw_spaces(view, flags), transform, source)
+        transformed(raw_spaces(view, flags), flags.transform, source)
         for view, source in zip(views, (sources or [None]) * 2, strict=False)
     )
-    vocabulary = Vocabulary(views[0], match, () if views[0].options.unit == "sentence" else None)
+    vocabulary = Vocabulary(views[0], flags.match, () if views[0].options.unit == "sentence" else None)
     require_a_pair(views[0], vocabulary.rows)
-    pairs, rows = _pair_up(ours, theirs), sample_rows(views[0], sample, seed)
+    pairs, rows = _pair_up(ours, theirs), sample_rows(views[0], flags.sample, seed)
 
     total = 3 * len(pairs) * vocabulary.rows + (len(ours) * (1 + len(theirs)) + len(theirs)) * len(rows)
     with workers(f"Comparing {vocabulary.rows:,} rows", total, flags) as pool:
         by_layer = pool.run(
-            [partial(_compare_pair, *pair, vocabulary, min_count, top, pool.ticker("by layer")) for pair in pairs]
+            [
+                partial(_compare_pair, *pair, vocabulary, flags.min_count, flags.top, pool.ticker("by layer"))
+                for pair in pairs
+            ]
         )
         across = _across(ours, theirs, rows, pool)
     result = Comparison(
         stores=(views[0].name, views[1].name),
         models=(views[0].model.name, views[1].model.name),
-        transform=unless_none(transform),
+        transform=unless_none(flags.transform),
         rows=vocabulary.rows,
         layers=tuple(by_layer),
         first_layers=tuple(space.name for space in ours),

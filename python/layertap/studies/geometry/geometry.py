@@ -1,24 +1,21 @@
 """`layertap.geometry`."""
 
 import hashlib
-from collections.abc import Iterable
 from functools import partial
 
 from layertap.analysis.anisotropy import require_a_pair
 from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
+from layertap.flags.studies import GeometryFlags
 from layertap.stores.store import Store, settle_transform, view_of
-from layertap.views.choices import Combine, Transform, unless_none
+from layertap.views.choices import unless_none
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.config.choices import Match, PathLike, Where, as_list
+from layertap_engine.config.choices import PathLike, as_list
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites
 from layertap_engine.system.errors import InputError
-from .flags import GeometryFlags
 from .measure import SpaceMeter
 from .ratings import Ratings
 from .results import Geometry, LayerGeometry
@@ -27,40 +24,20 @@ from .wordsim import WordSimilarity
 
 
 @takes(GeometryFlags)
-def geometry(
-    store: Store | PathLike,
-    *,
-    layers: Layers = GeometryFlags.layers,
-    sites: Sites | None = GeometryFlags.sites,
-    combine: Combine | None = GeometryFlags.combine,
-    where: Where = GeometryFlags.where,
-    transform: Transform | Iterable[Transform] | None = GeometryFlags.transform,
-    fit_on: Store | PathLike | None = GeometryFlags.fit_on,
-    wordsim: PathLike | Iterable[PathLike] = GeometryFlags.wordsim,
-    match: Match = GeometryFlags.match,
-    min_count: int = GeometryFlags.min_count,
-    top: int = GeometryFlags.top,
-    seed: int = GeometryFlags.seed,
-    threads: int | None = GeometryFlags.threads,
-    output: PathLike | None = GeometryFlags.output,
-    plot: PathLike | None = GeometryFlags.plot,
-    overwrite: bool = GeometryFlags.overwrite,
-    quiet: bool = GeometryFlags.quiet,
-) -> Geometry:
+def geometry(flags: GeometryFlags) -> Geometry:
     """Isotropy and contextuality by layer, raw and under each transform."""
-    flags = GeometryFlags.of(locals())
-    if min_count < 2:
+    if flags.min_count < 2:
         raise InputError("--min-count cannot be 1. A word needs two occurrences to be compared with itself.")
-    seed, saver, view = flags.seed, Saver(flags), view_of(store, where)
+    seed, saver, view = flags.seed, Saver(flags), view_of(flags.store, flags.where)
     view.require_vectors()
     spaces, asked = (
         raw_spaces(view, flags),
-        (name for name in as_list(unless_none(transform)) if unless_none(name) is not None),
+        (name for name in as_list(unless_none(flags.transform)) if unless_none(name) is not None),
     )
     names = list(dict.fromkeys(TransformSpec.parse(name).name for name in asked))
     if not names:
-        settle_transform(view, (), None, fit_on)
-    files = list(map(Ratings.read, dict.fromkeys(as_list(wordsim or ()))))
+        settle_transform(view, (), None, flags.fit_on)
+    files = list(map(Ratings.read, dict.fromkeys(as_list(flags.wordsim or ()))))
     if files and view.options.unit == "token":
         raise InputError(
             f"--wordsim rates words, and {view.name} has a row for each token. "
@@ -68,11 +45,11 @@ def geometry(
         )
     whole_records = view.options.unit == "sentence"  # their texts count as words only in a word list
     rated = (word for file in files for pair in file.pairs for word in pair)
-    vocabulary = Vocabulary(view, match, rated if whole_records else None)
+    vocabulary = Vocabulary(view, flags.match, rated if whole_records else None)
     require_a_pair(view, vocabulary.rows)
-    similarity, words = WordSimilarity(files, vocabulary), 0 if whole_records else vocabulary.seen(min_count)
-    meter = SpaceMeter(vocabulary, similarity, words, top, seed)
-    variants = [transformed(spaces, name, fit_on) for name in names]
+    similarity, words = WordSimilarity(files, vocabulary), 0 if whole_records else vocabulary.seen(flags.min_count)
+    meter = SpaceMeter(vocabulary, similarity, words, flags.top, seed)
+    variants = [transformed(spaces, name, flags.fit_on) for name in names]
 
     def job(space: Space, *others: Space) -> list[LayerGeometry]:
         tick = pool.ticker(f"layer {space.name}")
@@ -93,12 +70,12 @@ def geometry(
         model=view.model.name,
         rows=vocabulary.rows,
         words=words,
-        min_count=min_count,
+        min_count=flags.min_count,
         seed=seed,
         wordsim=similarity.coverage,
         layers=raw,
         transformed=dict(zip(names, others, strict=True)),
-        fingerprint=fingerprint_of(view, fit_on),
+        fingerprint=fingerprint_of(view, flags.fit_on),
     )
     return saver.save(result, geometry_sheet)
 

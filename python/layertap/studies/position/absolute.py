@@ -9,14 +9,15 @@ from layertap.analysis.probing.featurizer import Featurizer
 from layertap.analysis.probing.fits import Fit, Run, probe_device, train_fits
 from layertap.analysis.probing.task import ProbeTask
 from layertap.features.examples import OWN, find_examples
+from layertap.flags.shared import StoreOrPath
+from layertap.flags.studies import AbsoluteFlags
 from layertap.stores.store import view_of
 from layertap_engine.system.errors import InputError
-from .flags import AbsoluteFlags
 from .results import LayerPosition, PositionProbe
 
 
-def probe_positions(flags: AbsoluteFlags) -> PositionProbe:
-    view = view_of(flags.store, flags.where)
+def probe_positions(store: StoreOrPath, flags: AbsoluteFlags) -> PositionProbe:
+    view = view_of(store, flags.where)
     if len(view.table(["position"])["position"].drop_null().unique()) < 2:
         raise InputError(
             f"The rows of {view.name} all have one position, so there is nothing to learn. "

@@ -8,6 +8,7 @@ from itertools import combinations
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from layertap.flags.studies import NEIGHBOURS, POSITIONS, EmbeddingFlags
 from layertap_engine.config.choices import PathLike
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.loading.load import load_model
@@ -16,7 +17,6 @@ from layertap_engine.models.weights import Tensor
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Doubles
 from layertap_kernels.cosines import unit_rows
-from .flags import NEIGHBOURS, POSITIONS, EmbeddingFlags
 from .results import Overlap, PositionEmbeddings, PositionTable
 
 _LEAST_POSITIONS = 10

@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from layertap.analysis.corpora import open_records
-from layertap.analysis.flags import SpaceFlags
 from layertap.analysis.results import Sizes
 from layertap.analysis.spaces import Space, raw_spaces
 from layertap.analysis.splits import HELD_OUT
 from layertap.analysis.training import torch_device
 from layertap.analysis.workers import Workers, workers
 from layertap.features.gather import Gatherer, recipe_for
+from layertap.flags.shared import SpaceFlags
+from layertap.flags.studies import EPOCHS, EXAMPLES, ReorderingFlags
 from layertap.running.extract import extract
 from layertap.stores.store import view_of
 from layertap.views.transforms import TransformSpec
@@ -24,7 +25,6 @@ from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.ragged import offsets_of, ranges
 from .detector import MoveInputs, detect
-from .flags import EPOCHS, EXAMPLES, ReorderingFlags
 from .moves import LEAST_SENTENCES, Move, Sentence, guessing, make_moves, sample_sentences
 from .networks import SCRATCH, WIDTH, Pointer
 from .results import Detection, LayerDetection, Reordering

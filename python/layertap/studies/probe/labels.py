@@ -15,11 +15,11 @@ from layertap.analysis.spaces import Space
 from layertap.analysis.splits import SPLITS
 from layertap.features.examples import Examples, excluded_labels, find_examples, settle_kind
 from layertap.features.pairs import Pairs
+from layertap.flags.studies import TRIALS, ProbeFlags
 from layertap.views.choices import Exclude
 from layertap.views.view import View
 from layertap_engine.system.errors import InputError, log
 from .controls import OtherStores, open_other_stores, static_inputs
-from .flags import TRIALS, ProbeFlags
 
 BASELINE = "0"
 

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,17 +11,13 @@ from layertap.analysis.probing.fits import Run, probe_device, train_fits
 from layertap.analysis.saving import Saver
 from layertap.analysis.splits import open_stores, split_by_column
 from layertap.features.examples import excluded_labels
+from layertap.flags.studies import ProbeFlags
 from layertap.output.files import check_output
-from layertap.stores.store import Store
-from layertap.views.choices import Combine, Exclude, Join, Kind, Transform
-from layertap_engine.config.choices import Inputs, PathLike, Where, as_list
+from layertap_engine.config.choices import Inputs, as_list
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.extras import require
 from .controls import parse_controls
-from .flags import ProbeFlags, ProbeName, TaskName
 from .labels import LabelStudy
 from .predictions import SUFFIXES, save_figures, save_predictions
 from .results import Probe, Probes, Regression, StructuralProbe
@@ -39,76 +35,49 @@ _ONLY_FOR = {
 
 
 @takes(ProbeFlags)
-def probe(
-    store: Store | PathLike | None = None,
-    *,
-    train: Store | PathLike | None = ProbeFlags.train,
-    dev: Store | PathLike | None = ProbeFlags.dev,
-    test: Store | PathLike | None = ProbeFlags.test,
-    split_by: str | None = ProbeFlags.split_by,
-    folds: int | None = ProbeFlags.folds,
-    target: str | Iterable[str] | None = ProbeFlags.target,
-    task: TaskName = ProbeFlags.task,
-    exclude: Exclude = ProbeFlags.exclude,
-    kind: Kind | None = ProbeFlags.kind,
-    pairs: Inputs | Sequence[Inputs] = ProbeFlags.pairs,
-    join: Join = ProbeFlags.join,
-    layers: Layers = ProbeFlags.layers,
-    sites: Sites | None = ProbeFlags.sites,
-    combine: Combine | None = ProbeFlags.combine,
-    where: Where = ProbeFlags.where,
-    transform: Transform | None = ProbeFlags.transform,
-    fit_on: Store | PathLike | None = ProbeFlags.fit_on,
-    probe: ProbeName = ProbeFlags.probe,
-    trials: int | None = ProbeFlags.trials,
-    rank: int | None = ProbeFlags.rank,
-    control: str | Iterable[str] = ProbeFlags.control,
-    conditional: bool = ProbeFlags.conditional,
-    mdl: bool = ProbeFlags.mdl,
-    seed: int = ProbeFlags.seed,
-    seeds: int = ProbeFlags.seeds,
-    device: str = ProbeFlags.device,
-    threads: int | None = ProbeFlags.threads,
-    output: PathLike | None = ProbeFlags.output,
-    plot: PathLike | None = ProbeFlags.plot,
-    predictions: PathLike | None = ProbeFlags.predictions,
-    table: PathLike | None = ProbeFlags.table,
-    name: str | Iterable[str] = ProbeFlags.name,
-    overwrite: bool = ProbeFlags.overwrite,
-    quiet: bool = ProbeFlags.quiet,
-) -> Probe | Regression | Probes | StructuralProbe:
+def probe(flags: ProbeFlags) -> Probe | Regression | Probes | StructuralProbe:
     """Train a probe on each layer, and test it.
 
     Give one `store`, to be split by record, or `train` with `dev` and `test`. The result is a `Probe`, a `Regression`
     for measurements, `Probes` for several targets or seeds, or with `probe="structural"` a `StructuralProbe`.
     """
-    flags = ProbeFlags.of(locals())
-    if (store is None) == (train is None):
+    if (flags.store is None) == (flags.train is None):
         raise InputError("Give one store, to be split by record, or else --train with --dev and --test.")
-    if not all(isinstance(one, str) for one in ([] if target is None else as_list(target))) or hasattr(target, "shape"):
+    if not all(isinstance(one, str) for one in ([] if flags.target is None else as_list(flags.target))) or hasattr(
+        flags.target, "shape"
+    ):
         raise InputError(
             'The target names a column. To probe for an array, give store.with_labels(y=array) and target="y".'
         )
-    targets = [] if target is None else list(dict.fromkeys(filter(None, as_list(target))))
+    targets = [] if flags.target is None else list(dict.fromkeys(filter(None, as_list(flags.target))))
     flags = flags.but(
-        target=targets, control=parse_controls(control), pairs=_listed(pairs), exclude=excluded_labels(exclude)
+        target=targets,
+        control=parse_controls(flags.control),
+        pairs=_listed(flags.pairs),
+        exclude=excluded_labels(flags.exclude),
     )
     for users, own_flags in _ONLY_FOR.items():
-        if probe not in users and (unused := flags.changed(own_flags)):
-            raise InputError(f"--probe {probe} does not use --{unused[0]}. Leave it out, or use --probe {users[0]}.")
-    if predictions and len(targets) * flags.seeds > 1:
+        if flags.probe not in users and (unused := flags.changed(own_flags)):
+            raise InputError(
+                f"--probe {flags.probe} does not use --{unused[0]}. Leave it out, or use --probe {users[0]}."
+            )
+    if flags.predictions and len(targets) * flags.seeds > 1:
         raise InputError("--predictions holds those of one target and one seed. Leave it out, or run them one by one.")
     saver, names = Saver(flags), parse_names(flags.name, [*targets, *flags.control])
-    path = check_output(predictions, "--predictions", SUFFIXES, overwrite=overwrite) if predictions else None
-    table_path = check_output(table, "--table", SUFFIXES, overwrite=overwrite) if table else None
+    path = (
+        check_output(flags.predictions, "--predictions", SUFFIXES, overwrite=flags.overwrite)
+        if flags.predictions
+        else None
+    )
+    table_path = check_output(flags.table, "--table", SUFFIXES, overwrite=flags.overwrite) if flags.table else None
     if path and table_path and os.path.realpath(path) == os.path.realpath(table_path):
         raise InputError(f"--predictions and --table both name {path}. Give each a file of its own.")
-    views = open_stores([train if store is None else store, dev, test], where)
+    views = open_stores([flags.train if flags.store is None else flags.store, flags.dev, flags.test], flags.where)
     views = split_by_column(views, flags.split_by) if flags.split_by else views
-    if probe != "linear":
-        require("torch", f"--probe {probe} trains a network")
-    flags = flags.but(device=probe_device(device, linear=probe == "linear"))
-    if probe == "structural":
+    if flags.probe != "linear":
+        require("torch", f"--probe {flags.probe} trains a network")
+    flags = flags.but(device=probe_device(flags.device, linear=flags.probe == "linear"))
+    if flags.probe == "structural":
         from .structural import probe_trees
 
         return saver.save(probe_trees(views, flags), structure_sheet)

@@ -17,10 +17,10 @@ from layertap.analysis.results import Sizes
 from layertap.analysis.spaces import Space
 from layertap.analysis.workers import workers
 from layertap.features.gather import shuffled_windows
+from layertap.flags.studies import RANK, ProbeFlags
 from layertap.views.view import View
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.ragged import offsets_of, ranges
-from .flags import RANK, ProbeFlags
 from .results import LayerStructure, StructuralProbe
 from .sentences import Recovery, Trees, whole_sentences
 

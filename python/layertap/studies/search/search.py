@@ -7,63 +7,45 @@ import pyarrow as pa
 
 from layertap.analysis.query import encode_word
 from layertap.analysis.spaces import Space, raw_spaces, transformed
-from layertap.stores.store import Store, view_of
-from layertap.views.choices import Combine, Transform, unless_none
+from layertap.flags.studies import SearchFlags
+from layertap.stores.store import view_of
+from layertap.views.choices import unless_none
 from layertap.views.contexts import Context, contexts_of
 from layertap.views.selection import parse_where
 from layertap.views.view import View
-from layertap_engine.config.choices import PathLike, Where
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites
 from layertap_engine.store.tables import to_matrix
 from layertap_engine.system.ahead import ahead
 from layertap_engine.system.errors import InputError
 from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.nearest import Best, cosines_with
-from .flags import SearchFlags
 from .results import Hit, LayerSearch, Search
 
 
 @takes(SearchFlags)
-def search(
-    store: Store | PathLike,
-    *,
-    row: int | None = SearchFlags.row,
-    sentence: str | None = SearchFlags.sentence,
-    word: str | None = SearchFlags.word,
-    dim: int | None = SearchFlags.dim,
-    top: int = SearchFlags.top,
-    model: PathLike | None = SearchFlags.model,
-    layers: Layers = SearchFlags.layers,
-    sites: Sites | None = SearchFlags.sites,
-    combine: Combine | None = SearchFlags.combine,
-    where: Where = SearchFlags.where,
-    transform: Transform | None = SearchFlags.transform,
-    fit_on: Store | PathLike | None = SearchFlags.fit_on,
-    threads: int | None = SearchFlags.threads,
-) -> Search:
+def search(flags: SearchFlags) -> Search:
     """The rows with the highest cosine to a `row`, or to a `word` in a new `sentence`; or the highest value in a `dim`.
 
     The search is exact, and streams the store. `where` chooses among the hits, and renumbers no row.
     """
-    flags = SearchFlags.of(locals())
     if [flags.row, flags.sentence, flags.dim].count(None) != 2:
         raise InputError("Say what to look for with one of --row N, --sentence TEXT --word WORD, and --dim D.")
     if flags.sentence is None and (unused := flags.changed(["word", "model"])):
         raise InputError(f"--{unused[0]} goes with --sentence. Add that, or leave this out.")
-    given = view_of(store)
+    given = view_of(flags.store)
     given.require_vectors()
-    view = given.select(conditions) if (conditions := parse_where(where)) else given
+    view = given.select(conditions) if (conditions := parse_where(flags.where)) else given
     spaces, query = raw_spaces(view, flags), _query(given, flags)
     if flags.dim is not None and flags.dim >= (narrowest := min(space.width for space in spaces)):
         raise InputError(f"--dim cannot be {flags.dim}. Choose from 0 to {narrowest - 1}, or other --sites.")
     found, left_out = [], query[1] if query and flags.row is not None else -1
-    for space in (spaces := transformed(spaces, transform, fit_on)):
+    for space in (spaces := transformed(spaces, flags.transform, flags.fit_on)):
         vector = space.on(query[0]).reader().vectors(np.array([query[1]]))[0] if query else None
         score = _scorer(vector, flags.dim or 0)
-        found.append(_best_rows(space, score, min(flags.top, max(1, len(view))), left_out, threads or usable_threads()))
+        found.append(
+            _best_rows(space, score, min(flags.top, max(1, len(view))), left_out, flags.threads or usable_threads())
+        )
     contexts = contexts_of(view, np.concatenate([rows for rows, _ in found]))
 
     def hits(rows: Ints, scores: Floats) -> tuple[Hit, ...]:
@@ -74,7 +56,7 @@ def search(
     return Search(
         view.model.name,
         _quoted(contexts_of(query[0], np.array([query[1]]))[query[1]]) if query else f"dimension {flags.dim}",
-        unless_none(transform),
+        unless_none(flags.transform),
         tuple(LayerSearch(space.layer, space.site, hits(*own)) for space, own in zip(spaces, found, strict=True)),
     )
 

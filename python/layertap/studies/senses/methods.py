@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from layertap.analysis.spaces import Space
+from layertap.flags.studies import SensesFlags
 from layertap.views.choices import unless_none
 from layertap.views.contexts import contexts_of
 from layertap.views.view import View
 from layertap_engine.models.model import Model
 from layertap_engine.pipeline.reload import reload_model
 from layertap_engine.system.errors import InputError, log
-from .flags import SensesFlags
 from .induction import WordStudy
 from .substitutes import Substitutes, has_substitutes
 

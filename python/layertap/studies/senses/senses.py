@@ -1,6 +1,5 @@
 """`layertap.senses`."""
 
-from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -10,23 +9,22 @@ from layertap.analysis.query import encode_word
 from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
-from layertap.stores.store import Store, view_of
-from layertap.views.choices import Combine, Transform, unless_none
+from layertap.flags.studies import SensesFlags
+from layertap.stores.store import view_of
+from layertap.views.choices import unless_none
 from layertap.views.compatibility import check_alike
 from layertap.views.contexts import contexts_of
 from layertap.views.selection import words_in_order
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.config.choices import Match, PathLike, Where
+from layertap_engine.config.choices import Match
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites, place_name
+from layertap_engine.config.taps import place_name
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from .agreement import agreement
 from .change import MOST_GROUPS
 from .disambiguation import Disambiguation
-from .flags import Method, SensesFlags
 from .induction import Induction, WordStudy
 from .methods import settle_methods
 from .results import LayerSenses, OneCluster, Senses
@@ -34,58 +32,37 @@ from .sheet import senses_sheet
 
 
 @takes(SensesFlags)
-def senses(
-    store: Store | PathLike,
-    *,
-    word: str | None = SensesFlags.word,
-    words: PathLike | Iterable[str] | None = SensesFlags.words,
-    match: Match = SensesFlags.match,
-    clusters: int | None = SensesFlags.clusters,
-    method: Method = SensesFlags.method,
-    target: str | None = SensesFlags.target,
-    test: Store | PathLike | None = SensesFlags.test,
-    by: str | None = SensesFlags.by,
-    sentence: str | None = SensesFlags.sentence,
-    model: PathLike | None = SensesFlags.model,
-    layers: Layers = SensesFlags.layers,
-    sites: Sites | None = SensesFlags.sites,
-    combine: Combine | None = SensesFlags.combine,
-    where: Where = SensesFlags.where,
-    transform: Transform | None = SensesFlags.transform,
-    fit_on: Store | PathLike | None = SensesFlags.fit_on,
-    top: int = SensesFlags.top,
-    seed: int = SensesFlags.seed,
-    threads: int | None = SensesFlags.threads,
-    output: PathLike | None = SensesFlags.output,
-    plot: PathLike | None = SensesFlags.plot,
-    overwrite: bool = SensesFlags.overwrite,
-    quiet: bool = SensesFlags.quiet,
-) -> Senses:
+def senses(flags: SensesFlags) -> Senses:
     """Cluster a word's occurrences in each layer, tell its senses apart, and measure their change."""
-    if words is not None:
-        word, *others = words_in_order(words, word or ())
+    word = flags.word
+    if flags.words is not None:
+        word, *others = words_in_order(flags.words, word or ())
         if others:
             raise InputError(
                 "senses studies one word at a time. Run it for each, or map them all with `layertap report`."
             )
-    _check_together(flags := SensesFlags.of(locals()))
-    saver, view = Saver(flags), view_of(store, where)
-    spaces, vocabulary = raw_spaces(view, flags), _vocabulary(view, match, word)
+    _check_together(flags := flags.but(word=word))
+    saver, view = Saver(flags), view_of(flags.store, flags.where)
+    spaces, vocabulary = raw_spaces(view, flags), _vocabulary(view, flags.match, word)
     study, task, methods = None, None, list[str]()
-    if test is not None and target:
-        check_alike([view, other := view_of(test, where)])
+    if flags.test is not None and flags.target:
+        check_alike([view, other := view_of(flags.test, flags.where)])
         for space in spaces:
             space.on(other)
-        task = Disambiguation(vocabulary, _vocabulary(other, match, word), target)
+        task = Disambiguation(vocabulary, _vocabulary(other, flags.match, word), flags.target)
     if word is not None:
         rows = vocabulary.all_occurrences()[0]
-        labels = Groups.of(view, rows, target, "target") if target else None
-        groups = _groups(view, rows, by) if by else None
-        query = None if sentence is None else encode_word(view, sentence, _forms(view, rows, word), match, model)
-        study, methods = settle_methods(
-            WordStudy(rows, clusters, labels, groups, query, top, flags.seed), spaces, flags
+        labels = Groups.of(view, rows, flags.target, "target") if flags.target else None
+        groups = _groups(view, rows, flags.by) if flags.by else None
+        query = (
+            None
+            if flags.sentence is None
+            else encode_word(view, flags.sentence, _forms(view, rows, word), flags.match, flags.model)
         )
-    spaces = transformed(spaces, transform, fit_on)
+        study, methods = settle_methods(
+            WordStudy(rows, flags.clusters, labels, groups, query, flags.top, flags.seed), spaces, flags
+        )
+    spaces = transformed(spaces, flags.transform, flags.fit_on)
 
     def job(space: Space) -> tuple[Induction | None, float | None]:
         tick = pool.ticker(f"layer {space.name}")
@@ -104,15 +81,15 @@ def senses(
         else LayerSenses(space.layer, (), None, (), None, accuracy, (), (), (), space.site)
         for space, (one, accuracy) in zip(spaces, found, strict=True)
     )
-    if clusters and (short := [place_name(one) for one in described if len(one.senses) != clusters]):
+    if flags.clusters and (short := [place_name(one) for one in described if len(one.senses) != flags.clusters]):
         message = "In layer %s, the occurrences are too few, or too alike, for %d clusters. They form one."
-        log.warning(message, ", ".join(short), clusters)
+        log.warning(message, ", ".join(short), flags.clusters)
     last, truth = found[-1][0], study.target if study else None
     result = Senses(
         store=view.name,
         model=view.model.name,
         word=word,
-        transform=unless_none(transform),
+        transform=unless_none(flags.transform),
         occurrences=count,
         accuracy=described[-1].accuracy,
         tested=task.tested if task else 0,

@@ -10,7 +10,7 @@ from scipy.special import erf, expit
 from layertap.stores.store import Store
 from layertap.views.contexts import Context
 from layertap.views.view import View
-from layertap_engine.config.flags import ExtractFlags
+from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import corpus_in_memory
 from layertap_engine.corpus.readers.columns import Columns
@@ -73,7 +73,7 @@ def _states(model: Model, head: Head, contexts: Sequence[Context], threads: int 
         for one in contexts
         for word in (mask, one.text)
     ]
-    flags = ExtractFlags(unit="span", spans="spans", layers=-1, control_tokens="feed", threads=threads)
+    flags = ExtractorFlags(unit="span", spans="spans", layers=-1, control_tokens="feed", threads=threads)
     run = View(run_in_memory(Extractor.of(flags, model), corpus_in_memory(rows, Columns()), Reading()))
     x = Store(run).vectors(-1)
     if head.transform:

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from layertap.analysis.anisotropy import LayerAnisotropy, rank_dimensions, require_a_pair
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces, transformed
 from layertap.features.gather import BLOCK_VALUES, measure
+from layertap.flags.shared import within_threads
+from layertap.flags.studies import StatsFlags
 from layertap.output.notebook import Shown
-from layertap.stores.store import Store, view_of
-from layertap.views.choices import Combine, Transform, unless_none
-from layertap_engine.config.choices import PathLike, Where
+from layertap.stores.store import view_of
+from layertap.views.choices import Transform, unless_none
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import Layers
-from layertap_engine.config.taps import Sites
-from layertap_engine.system.errors import log
 from layertap_kernels.moments import Moments
-from .flags import StatsFlags
 
 
 @dataclass(frozen=True)
@@ -26,28 +23,15 @@ class Stats(Shown):
 
 
 @takes(StatsFlags)
-def stats(
-    store: Store | PathLike,
-    *,
-    layers: Layers = StatsFlags.layers,
-    sites: Sites | None = StatsFlags.sites,
-    combine: Combine | None = StatsFlags.combine,
-    where: Where = StatsFlags.where,
-    transform: Transform | None = StatsFlags.transform,
-    fit_on: Store | PathLike | None = StatsFlags.fit_on,
-    top: int | None = StatsFlags.top,
-    seed: int = StatsFlags.seed,
-) -> Stats:
+@within_threads
+def stats(flags: StatsFlags) -> Stats:
     """Each layer's anisotropy and rogue dimensions.
 
     Without `combine`, `where` or `transform` this reads only the statistics that extraction gathered.
     """
-    flags = StatsFlags.of(locals())
-    if flags.seed:
-        log.warning("--seed changes nothing here, since stats measures every row.")
-    view = view_of(store, where)
+    view = view_of(flags.store, flags.where)
     measured: dict[Space, Moments] = {}
-    for at_site, spaces in by_view(transformed(raw_spaces(view, flags), transform, fit_on)):
+    for at_site, spaces in by_view(transformed(raw_spaces(view, flags), flags.transform, flags.fit_on)):
         if len(spaces[0].layers) > 1:
             read, width = spaces[0].reader(), spaces[0].width
             by_piece = (measure(read, rows[:, None], width) for rows, _ in at_site.walk([], BLOCK_VALUES))
@@ -56,5 +40,7 @@ def stats(
             measured.update(zip(spaces, at_site.measure(layers_of(spaces), spaces[0].scaling).values(), strict=True))
     require_a_pair(view, rows := next(iter(measured.values())).count)
     return Stats(
-        rows, unless_none(transform), tuple(rank_dimensions(space, one, top) for space, one in measured.items())
+        rows,
+        unless_none(flags.transform),
+        tuple(rank_dimensions(space, one, flags.top) for space, one in measured.items()),
     )

@@ -1,0 +1,358 @@
+"""The flags of the studies. Each public class's docstring is its command's help."""
+
+from collections.abc import Iterable
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+from layertap.views.choices import Exclude, Join, Kind
+from layertap_engine.config.ablations import Ablate
+from layertap_engine.config.choices import DEFAULT_MODEL, Inputs, PathLike
+from layertap_engine.config.declare import Argument, Flag
+from layertap_engine.config.flags import (
+    SITE_NAMES,
+    ControlTokensFlag,
+    CorpusFlags,
+    DeviceFlag,
+    InputsArgument,
+    LayersFlag,
+    MatchFlag,
+    MaxLengthFlag,
+    ModelFlag,
+    RevisionFlag,
+    SpacingFlag,
+    StartTokenFlag,
+)
+from layertap_engine.config.taps import Sites
+from .shared import TRANSFORMS, CombineFlag, SpaceFlags, StoreArgument, StoreOrPath, StudyFlags, WorkFlags
+
+ProbeName = Literal["linear", "mlp", "structural"]
+TaskName = Literal["auto", "classify", "regress"]
+Method = Literal["auto", "substitutes", "linkage", "kmeans"]
+TaskFlag = Literal["auto", "classify", "tag", "answer", "choose", "coreference", "select", "summarise"]
+
+# These are the defaults of flags that only some uses of a command take, and that are None until they are given.
+TRIALS, RANK = 10, 128
+EXAMPLES, EPOCHS, NEIGHBOURS, POSITIONS = 10_000, 5, 5, 512
+
+_MinCountFlag = Annotated[int, Flag("How often a word must occur to be measured.")]
+_OptionalStore = Annotated[StoreOrPath | None, Argument("A store, or its path.")]
+
+
+class StatsFlags(SpaceFlags, WorkFlags):
+    """Show each layer's anisotropy and rogue dimensions.
+
+    Anisotropy is the mean cosine over all pairs of rows. A dimension's share is its part of that mean.
+    """
+
+    store: StoreArgument = field(kw_only=False)
+    top: Annotated[int | None, Flag("The number of dimensions to list.")] = 3
+
+
+class ProbeFlags(SpaceFlags, StudyFlags):
+    """Measure, in bits, what each layer says about a label.
+
+    \b
+    layertap probe --train train.store --dev dev.store --test test.store --target upos --control identity
+    layertap probe treebank.store --target deprel --probe mlp --layers 8
+
+    A single STORE is split by record. Features are always standardised, on the training split alone.
+    """
+
+    store: _OptionalStore = field(default=None, kw_only=False)
+    train: Annotated[Any, Flag("The store to train on, in place of a single STORE.", "STORE", several=True)] = None
+    dev: Annotated[
+        Any,
+        Flag(
+            "The store that decides when training stops, and which trial wins. By default, a tenth of --train.",
+            "STORE",
+            several=True,
+        ),
+    ] = None
+    test: Annotated[Any, Flag("The store to test on. By default, a tenth of --train.", "STORE", several=True)] = None
+    split_by: Annotated[str | None, Flag("Split one store by a column that holds train, dev and test.", "COLUMN")] = (
+        None
+    )
+    folds: Annotated[
+        int | None,
+        Flag("Cross-validate in this many folds. By default 5 if a tenth would be a small test set, and otherwise 1."),
+    ] = None
+    target: Annotated[
+        str | Iterable[str] | None,
+        Flag(
+            "The label to predict: upos, deprel, or any column of the rows, records or pairs.", "COLUMN", several=True
+        ),
+    ] = None
+    task: Annotated[TaskName, Flag("auto regresses on measurements, and otherwise classifies.")] = "auto"
+    exclude: Annotated[Exclude, Flag("Leave out the examples that have this label.", "LABEL")] = ()
+    kind: Annotated[Kind | None, Flag("What an example is. By default a row, or for deprel a word and its head.")] = (
+        None
+    )
+    pairs: Annotated[Any, Flag("For each store, a table of pairs with record, first, second and labels.", "FILE")] = ()
+    join: Annotated[Join, Flag("How the two vectors of an arc or a pair become one.")] = "concat"
+    probe: Annotated[
+        ProbeName, Flag("mlp gives the tightest bound. structural recovers the dependency tree, and takes no --target.")
+    ] = "linear"
+    trials: Annotated[int | None, Flag(f"The number of MLPs to try. By default {TRIALS}.")] = None
+    rank: Annotated[int | None, Flag(f"The rank of the structural probe. By default {RANK}.")] = None
+    control: Annotated[
+        str | Iterable[str],
+        Flag("A control to compare with: identity, task, vectors:FILE or store:PATH[@LAYER].", "NAME"),
+    ] = ()
+    conditional: Annotated[bool, Flag("Also measure what each layer adds to layer 0.")] = False
+    mdl: Annotated[bool, Flag("Also measure the online code length.")] = False
+    predictions: Annotated[
+        PathLike | None, Flag("Save the test predictions, as Parquet, Arrow, CSV or JSONL.", "FILE")
+    ] = None
+    seed: Annotated[int, Flag("The seed for the split, the training and the intervals.", minimum=0)] = 0
+    seeds: Annotated[int, Flag("Run with this many seeds, from --seed on, and give the mean and the spread.")] = 1
+    table: Annotated[
+        PathLike | None, Flag("Save every score in a tidy table: CSV, Parquet, Arrow or JSONL.", "FILE")
+    ] = None
+    name: Annotated[
+        str | Iterable[str], Flag("Rename a target, a control or the probe in the charts.", "KEY=NAME")
+    ] = ()
+    device: DeviceFlag = "auto"
+
+
+class GeometryFlags(SpaceFlags, StudyFlags):
+    """Measure isotropy and contextuality, by layer.
+
+    \b
+    layertap geometry dev.store
+    layertap geometry dev.store --transform zscore --transform abtt:3 --wordsim SimLex-999.txt
+
+    "r² less K" is the squared correlation between cosines with and without the top K dimensions. "explainable" is the
+    share of a word's occurrences that their first singular value explains, on a sample. A figure in brackets is
+    adjusted, by subtracting the figure for all rows together.
+    """
+
+    store: StoreArgument = field(kw_only=False)
+    transform: Annotated[Any, Flag(f"A transform to measure beside the raw vectors: {TRANSFORMS}", "NAME")] = (
+        "zscore",
+    )
+    wordsim: Annotated[
+        PathLike | Iterable[PathLike],
+        Flag("Score a word similarity table, with two words and a rating a line.", "FILE"),
+    ] = ()
+    match: MatchFlag = "casefold"
+    min_count: _MinCountFlag = 5
+    top: Annotated[int, Flag("The number of dimensions and words to list.")] = 5
+    seed: Annotated[int, Flag("The seed for the samples behind r² and the explainable variance.", minimum=0)] = 0
+
+
+class CompareFlags(SpaceFlags, StudyFlags):
+    """Compare two models on one corpus, layer by layer.
+
+    Give two stores, such as those from before and after fine-tuning. The result has linear CKA by layer and across
+    layers, the mean cosine between each row's two vectors, and the words that changed most. The cosines mean something
+    only if one model was made from the other.
+    """
+
+    first: StoreArgument = field(kw_only=False)
+    second: Annotated[StoreOrPath, Argument("Another store, with the same rows.")] = field(kw_only=False)
+    fit_on: Annotated[
+        Any, Flag("Fit the transform on this store. Give one for both stores, or one each.", "STORE")
+    ] = ()
+    match: MatchFlag = "casefold"
+    min_count: _MinCountFlag = 5
+    top: Annotated[int, Flag("The number of words to list.")] = 5
+    sample: Annotated[int, Flag("The most rows to use for the CKA across layers.")] = 10_000
+    seed: Annotated[int, Flag("The seed for the --sample.", minimum=0)] = 0
+
+
+class SensesFlags(SpaceFlags, StudyFlags):
+    """Find a word's senses, tell them apart, and see them change.
+
+    \b
+    layertap senses corpus.store --word mouse
+    layertap senses corpus.store --word mouse --by year --sentence "Click the mouse."
+    layertap senses train.store --target sense --test test.store --layers 9-12 --combine sum
+
+    Scores are given for every layer. Example sentences come from the highest one.
+    """
+
+    store: StoreArgument = field(kw_only=False)
+    word: Annotated[str | None, Flag("The word to study. With --test, leave it out to test every word.", "WORD")] = None
+    words: Annotated[PathLike | Iterable[str] | None, Flag("The same as --word. It takes one word.", "WORD")] = None
+    match: MatchFlag = "casefold"
+    clusters: Annotated[int | None, Flag("The number of senses. By default, the silhouette picks 1 to 8.")] = None
+    method: Annotated[
+        Method, Flag("How to cluster. auto uses substitutes for a masked model's last layer, and linkage otherwise.")
+    ] = "auto"
+    target: Annotated[
+        str | None, Flag("The column of gold sense labels, to score the clusters with or to train on.", "COLUMN")
+    ] = None
+    test: Annotated[
+        Any,
+        Flag(
+            "Disambiguate this store's occurrences by nearest centroid. --where applies to it.", "STORE", several=True
+        ),
+    ] = None
+    by: Annotated[str | None, Flag("Measure the change between groups, such as years or sources.", "COLUMN")] = None
+    sentence: Annotated[str | None, Flag("Find the occurrences nearest to the word in this sentence.", "TEXT")] = None
+    model: Annotated[
+        PathLike | None,
+        Flag("For --sentence and substitutes: where the store's model is, if it has moved.", "ID|FOLDER"),
+    ] = None
+    top: Annotated[int, Flag("The number of sentences to quote in each list.")] = 3
+    seed: Annotated[int, Flag("The seed for the clustering.", minimum=0)] = 0
+
+
+class SearchFlags(SpaceFlags, WorkFlags):
+    """Find the rows nearest to one, or those where a dimension is highest.
+
+    \b
+    layertap search dev.store --sentence "Click the mouse." --word mouse --layers 8
+    layertap search dev.store --row 1234 --transform zscore --where upos=VERB
+    layertap search dev.store --sites neurons --layers 6 --dim 2021
+    """
+
+    store: StoreArgument = field(kw_only=False)
+    row: Annotated[int | None, Flag("Find the rows nearest to this one. Rows count from 0.", minimum=0)] = None
+    sentence: Annotated[str | None, Flag("Find the rows nearest to --word in this text.", "TEXT")] = None
+    word: Annotated[
+        str | None,
+        Flag("The word whose first occurrence in --sentence is the query. A store of sentences needs none.", "WORD"),
+    ] = None
+    dim: Annotated[
+        int | None, Flag("Find the rows where this dimension or neuron is highest. They count from 0.", minimum=0)
+    ] = None
+    top: Annotated[int, Flag("The number of rows to find in each layer.")] = 10
+    model: Annotated[
+        PathLike | None, Flag("For --sentence: where the store's model is, if it has moved.", "ID|FOLDER")
+    ] = None
+
+
+class _AnyPositionFlags(StudyFlags):
+    """`position` runs one of three studies. Each has a class below, and refuses the flags that only the others have."""
+
+    seed: Annotated[int, Flag("The seed for the splits, the moved words and the training.", minimum=0)] = 0
+    device: DeviceFlag = "auto"
+
+
+_PositionModelFlag = Annotated[
+    Any,
+    Flag(
+        "A model whose position embeddings to compare. For --reordering, the one to run: by default BERT.", "ID|FOLDER"
+    ),
+]
+_AllSitesFlag = Annotated[
+    Sites | None, Flag(f"The sites: all, or some of {SITE_NAMES}. By default, all that a STORE has.", "SITES")
+]
+
+
+class AbsoluteFlags(SpaceFlags, _AnyPositionFlags):
+    store: _OptionalStore = field(default=None, kw_only=False)
+    sites: _AllSitesFlag = None
+    folds: Annotated[int | None, Flag("For a STORE: cross-validate in this many folds, as probe does.")] = None
+
+
+class EmbeddingFlags(_AnyPositionFlags):
+    model: _PositionModelFlag = ()
+    revision: RevisionFlag = None
+    max_length: Annotated[
+        int | None, Flag(f"For --model: the number of positions. By default {POSITIONS} at most.")
+    ] = None
+    top: Annotated[int | None, Flag(f"For --model: the number of neighbours. By default {NEIGHBOURS}.")] = None
+
+
+class ReorderingFlags(CorpusFlags, _AnyPositionFlags):
+    reordering: Annotated[Any, Flag("The sentences to build the word reordering task from.", "INPUT")] = None
+    model: _PositionModelFlag = ()
+    revision: RevisionFlag = None
+    layers: LayersFlag = "all"
+    sites: _AllSitesFlag = None
+    combine: CombineFlag = None
+    ablate: Annotated[Ablate, Flag("For --reordering: an ablation, as in extract.", "NAME")] = ()
+    examples: Annotated[int | None, Flag(f"For --reordering: the number of examples. By default {EXAMPLES:,}.")] = None
+    epochs: Annotated[
+        int | None,
+        Flag(f"For --reordering: the number of epochs. By default {EPOCHS}, and three times as many from scratch."),
+    ] = None
+    pair_column: None = field(default=None, init=False)  # it reads single sentences, so it does not take this flag
+
+
+class PositionFlags(AbsoluteFlags, EmbeddingFlags, ReorderingFlags):
+    """Find where a model keeps word order, in one of three ways.
+
+    \b
+    layertap position tokens.store               # probe each layer and site for absolute position
+    layertap position --model A --model B        # compare position embeddings
+    layertap position --reordering corpus.txt    # find the word that was moved, from each layer
+    """
+
+
+class AttentionFlags(CorpusFlags, StudyFlags):
+    """Measure what every head attends to, without storing the maps.
+
+    \b
+    layertap attention corpus.txt --plot heads.png
+    layertap attention pairs.csv --pair-column second --model bert-base-uncased --model tuned
+
+    INPUT is as for extract. A head is named L.H, with blocks from 1 and heads from 0. Long records are truncated.
+    """
+
+    inputs: InputsArgument = field(kw_only=False)
+    model: Annotated[
+        PathLike | Iterable[PathLike],
+        Flag("A Hugging Face id, or a folder. Give two to compare them head by head.", "ID|FOLDER"),
+    ] = (DEFAULT_MODEL,)
+    revision: RevisionFlag = None
+    layers: LayersFlag = "all"
+    ablate: Annotated[
+        Ablate, Flag("An ablation, as in extract: position, order, weights, head-uniform:L.H or head-zero:L.H.", "NAME")
+    ] = ()
+    max_length: MaxLengthFlag = None
+    start_token: StartTokenFlag = None
+    control_tokens: ControlTokensFlag = "auto"
+    spacing: SpacingFlag = "auto"
+    records: Annotated[
+        str | int | Iterable[int] | None, Flag("Save these records' full maps. Records count from 0.", "0,5,9-12")
+    ] = None
+    maps: Annotated[PathLike | None, Flag("The .npz file for the maps of --records.", "FILE")] = None
+    seed: Annotated[int, Flag("The seed for --ablate order and weights.", minimum=0)] = 0
+
+
+class FinetuneFlags(CorpusFlags, StudyFlags):
+    """Fine-tune a model, with or without position embeddings.
+
+    \b
+    layertap finetune reviews.csv --target label -o tuned                          # classify
+    layertap finetune --train a.conll --test b.conll --target tag -o tuned         # tag
+    layertap finetune squad.json --ablate position -o tuned                        # extract answers
+    layertap finetune gap.tsv --task coreference -o tuned                          # and the other tasks
+
+    INPUT is as for extract. The checkpoint works as a --model. Its finetune.json is for `report --results`.
+    After an interruption, the same command goes on where it stopped.
+    """
+
+    inputs: Annotated[Inputs | None, Argument("One corpus, as for `extract`, to be split by text.", "[INPUT]")] = field(
+        default=None, kw_only=False
+    )
+    output: Annotated[PathLike, Flag("The checkpoint to write.", "FOLDER")] = field()
+    train: Annotated[Inputs | None, Flag("The corpus to train on, in place of a single INPUT.", "INPUT")] = None
+    dev: Annotated[
+        Inputs | None, Flag("The corpus that decides which epoch is kept. By default, a tenth of --train.", "INPUT")
+    ] = None
+    test: Annotated[
+        Inputs | None,
+        Flag(
+            "The corpus to test on. Several files are also scored one by one. By default, a tenth of --train.", "INPUT"
+        ),
+    ] = None
+    task: Annotated[TaskFlag, Flag("auto classifies or tags a --target, and without one answers questions.")] = "auto"
+    target: Annotated[str | None, Flag("The column of the labels, or of the summaries.", "COLUMN")] = None
+    model: ModelFlag = DEFAULT_MODEL
+    revision: RevisionFlag = None
+    ablate: Annotated[Ablate, Flag("Train and save the encoder without its position embeddings.", "position")] = ()
+    depth: Annotated[int | None, Flag("Train this many new blocks on the model's frozen word embeddings.")] = None
+    heads: Annotated[
+        int | None, Flag("For --depth: the number of attention heads in a block. By default, as many as the model has.")
+    ] = None
+    epochs: Annotated[int, Flag("The number of passes over the training split.")] = 3
+    batch_size: Annotated[int, Flag("The number of inputs in each step.")] = 32
+    learning_rate: Annotated[float, Flag("The peak learning rate, reached after a tenth of the steps.", "RATE")] = 5e-5
+    max_length: MaxLengthFlag = None
+    seed: Annotated[int, Flag("The seed for the split, the head and the training.", minimum=0)] = 0
+    device: DeviceFlag = "auto"
+    overwrite: Annotated[bool, Flag("Replace a checkpoint that finetune saved there.")] = False
