@@ -1,4 +1,4 @@
-"""What a release promises, as data: some tiny stores, saved results and pickles.
+"""What a release promises, as data: its docs' examples, some tiny stores, saved results and pickles.
 
 `python tests/release.py tests/released/NAME` records the installed layertap. A recording is never made again.
 """
@@ -8,6 +8,7 @@ import dataclasses
 import io
 import json
 import pickle
+import re
 import shlex
 import shutil
 import sys
@@ -121,8 +122,16 @@ def contents(store):
     return arrays
 
 
+def examples_in(root):
+    """The shell and Python examples of each page of the user docs, in their order."""
+    pages = [root / "README.md", *sorted(set((root / "docs").glob("*.md")) - {root / "docs/development.md"})]
+    found = {page.stem: re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text()) for page in pages}
+    return {page: examples for page, examples in found.items() if examples}
+
+
 def record(folder):
     folder.mkdir(parents=True)
+    (folder / "examples.json").write_text(json.dumps(examples_in(Path(__file__).parents[1]), indent=1) + "\n")
     with contextlib.chdir(folder):
         _write_inputs()
         for name in ("stores", "contents", "results", "pickles"):
