@@ -13,7 +13,7 @@ SMALL_MODEL = "google/bert_uncased_L-2_H-128_A-2"
 
 
 def measure(*arguments):
-    """One run's seconds and peak resident megabytes."""
+    """Run the command once, and return its seconds and its peak of resident megabytes."""
     start = time.perf_counter()
     child = subprocess.Popen([Path(sys.executable).with_name("layertap"), *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(child.pid, 0)

@@ -31,14 +31,14 @@ extractors = {}  # in a measuring process
 
 
 class NoModel:
-    """It runs one batch at a time, at `rate` tokens a second, or at once."""
+    """A stand-in for a GPU. It runs one batch at a time: at `rate` tokens a second, or else instantly."""
 
     name, packed = "torch", True
 
     def __init__(self, width):
         self.width, self.rate, self.busy, self.free_at, self.lock = width, None, 0.0, 0.0, threading.Lock()
 
-    def __call__(self, batch, whole, pieces):
+    def __call__(self, batch, whole, partial):
         import numpy as np
 
         from layertap_engine.backends.device import Results
@@ -48,7 +48,7 @@ class NoModel:
                 self.busy += (seconds := len(batch.ids) / self.rate)
                 self.free_at = end = max(self.free_at, time.perf_counter()) + seconds
             time.sleep(max(0, end - time.perf_counter()))
-        shapes = (LAYERS, 5, self.width), (LAYERS, len(whole)), (LAYERS, len(pieces), self.width)
+        shapes = (LAYERS, 5, self.width), (LAYERS, len(whole)), (LAYERS, len(partial), self.width)
         return [Results(*(np.ones(shape, np.float32) for shape in shapes))]
 
 
@@ -71,32 +71,35 @@ def stand_in(model):
 
 
 def extract(model, corpus, scratch, device_rate=None):
-    """For `extract --no-vectors`: tokens a second in all, those after its plan, and how busy the device was then."""
+    """Time `extract --no-vectors`.
+
+    Returns the tokens a second with planning and without it, and how busy the device was after planning.
+    """
     from layertap_engine.config.flags import CorpusFlags
     from layertap_engine.config.options import Reading
     from layertap_engine.corpus.corpus import open_corpus
+    from layertap_engine.pipeline.compute import compute_parts
     from layertap_engine.pipeline.plan import plan_store
-    from layertap_engine.pipeline.run import run_parts
     from layertap_engine.storage.choose import storage_at
     from layertap_engine.store.claim import claim
     from layertap_engine.store.folder import StoreFolder
 
     extractor, device = extractors[model] = extractors.get(model) or stand_in(model)
     vars(extractor.tokenizer).pop("_by_word", None)
-    vars(extractor).pop("cutter_pool", None)
+    vars(extractor).pop("batcher_processes", None)
     device.rate, device.busy = device_rate, 0.0
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         start = time.perf_counter()
         with open_corpus(corpus, CorpusFlags()) as opened, claim(storage := storage_at(folder)):
             plan_store(storage, opened, extractor, extractor.request(Reading()), None)
             store, planned = StoreFolder.open(storage), time.perf_counter()
-            run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
+            compute_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None)
         end, tokens = time.perf_counter(), store.counts()["tokens"]
     return tokens / (end - start), tokens / (end - planned), device.busy / (end - planned)
 
 
 def extract_as_released(tree, model, corpus, scratch):
-    """By that release's own benchmark, in a process that has imported nothing of today's."""
+    """Run the first release's own benchmark. This process must not have imported today's code."""
     sys.path[:0] = [str(tree / folder) for folder in ("benchmarks", "python", "engine", "kernels")]
     import host
     import layertap_engine
@@ -106,7 +109,7 @@ def extract_as_released(tree, model, corpus, scratch):
 
 
 def write(scratch):
-    """GB a second, with a part for each core: as layertap commits rows, and as bare writes of the same bytes."""
+    """Write one part on each core. Returns the GB a second of layertap's writer, and of bare writes."""
     import numpy as np
     import pyarrow as pa
 
@@ -160,7 +163,10 @@ def main():
     first, one, other, two = (ProcessPoolExecutor(1, spawn, os.sched_setaffinity, (0, own)) for own in pinned)
 
     def race(title, entries, figure=0, form=",.0f"):
-        """Each entry is some processes, whose rates are added, and what they call. Ratios are to the first."""
+        """Print each entry's median rate, and its ratio to the first entry's.
+
+        An entry is some processes, whose rates are added, followed by the function that they call and its arguments.
+        """
 
         def rate(processes, *call):
             return sum(future.result()[figure] for future in [process.submit(*call) for process in processes])

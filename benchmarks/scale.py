@@ -29,13 +29,13 @@ from layertap_kernels.moments import Moments
 RECORD_ROWS = 20
 
 
-def make_up(path, parts, part_rows, width, layers=1, pieces=1, file_format="arrow"):
-    """The parts differ only in their record numbers."""
-    chance, count, storage = np.random.default_rng(0), part_rows // RECORD_ROWS, storage_at(path)
+def make_up(path, parts, part_rows, width, layers=1, chunks=1, file_format="arrow"):
+    """Write a store of random vectors, whose parts differ only in their record numbers."""
+    rng, count, storage = np.random.default_rng(0), part_rows // RECORD_ROWS, storage_at(path)
     storage.drafts.mkdir(parents=True)
     index = pa.array(np.arange(part_rows) % RECORD_ROWS, pa.int32())
     words = pa.StructArray.from_arrays([index, index], ["start", "end"])
-    own = {"text": ["a " * RECORD_ROWS] * count, "genre": chance.choice(["news", "web"], count)}
+    own = {"text": ["a " * RECORD_ROWS] * count, "genre": rng.choice(["news", "web"], count)}
     own["words"] = pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * RECORD_ROWS, words)
     planned = []
     for part in range(parts):
@@ -60,15 +60,15 @@ def make_up(path, parts, part_rows, width, layers=1, pieces=1, file_format="arro
         unmatched_words=(),
     )
     storage.create_text(MANIFEST, to_text(manifest))
-    store, vectors = StoreFolder.open(storage), chance.standard_normal((part_rows // pieces, width), np.float32)
+    store, vectors = StoreFolder.open(storage), rng.standard_normal((part_rows // chunks, width), np.float32)
     ones, summary = np.ones(part_rows, np.int32), Summary(dict.fromkeys(manifest.columns, Moments.of(vectors)))
     columns = {"index": index, "text": pa.array(["a"] * part_rows), "start": index, "end": index}
     columns |= {"segment": np.zeros(part_rows, np.int8), "position": index, "n_tokens": ones}
-    columns["upos"] = pa.array(chance.choice(["NOUN", "VERB", "DET", "ADJ"], part_rows))
-    columns |= dict.fromkeys(manifest.columns, to_column(np.tile(vectors.astype(np.float16), (pieces, 1))))
+    columns["upos"] = pa.array(rng.choice(["NOUN", "VERB", "DET", "ADJ"], part_rows))
+    columns |= dict.fromkeys(manifest.columns, to_column(np.tile(vectors.astype(np.float16), (chunks, 1))))
     for part in range(parts):
         rows = pa.record_batch({"record": part * count + np.arange(part_rows) // RECORD_ROWS, **columns})
-        commit_part(store, part, [(rows.slice(n * len(vectors), len(vectors)), summary) for n in range(pieces)], {})
+        commit_part(store, part, [(rows.slice(n * len(vectors), len(vectors)), summary) for n in range(chunks)], {})
 
 
 def one_pass(store, **options):
@@ -86,7 +86,7 @@ TASKS = {
 
 
 def measure(task, path, tiny):
-    """Seconds, and the process's peak of resident MB. Imports and compiling are not timed."""
+    """Return the task's seconds, and the process's peak of resident MB. Imports and compiling are not timed."""
     TASKS[task](tiny)
     start = time.perf_counter()
     TASKS[task](path)
@@ -106,7 +106,7 @@ def narrow(folder, millions):
 
 
 def wide(folder, rounds):
-    """Parts and pieces are as large as extraction makes them."""
+    """Time passes over wide rows, in parts and chunks as large as extraction makes them."""
     for file_format, scale in (("arrow", 4), ("parquet", 1)):  # Parquet is far slower to read
         for layers, parts, part_rows in ((1, scale, 168_000), (13, 4 * scale, 13_200)):
             with tempfile.TemporaryDirectory(dir=folder) as own:

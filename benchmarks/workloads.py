@@ -10,7 +10,7 @@ from layertap_engine.pipeline.extractor import Extractor
 
 
 def sample(path: Path, model: str, tokens: int) -> tuple[list[str], int]:
-    """About `tokens` tokens' worth of records, drawn by a fixed seed and left in file order, and their true count.
+    """Draw about `tokens` tokens' worth of records by a fixed seed. Returns them in file order, and their true size.
 
     WikiText's headings are left out, and so are records longer than the model, which the peers cannot take.
     """

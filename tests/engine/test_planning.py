@@ -1,4 +1,4 @@
-"""However a corpus is cut into stretches, and whoever reads them, the plan is that of reading it record by record."""
+"""However a corpus is cut into raw blocks, and whoever reads them, the plan is that of reading it record by record."""
 
 import gzip
 import json
@@ -19,7 +19,7 @@ from layertap_engine.corpus.inputs import FileInput
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.spacing import multiwords_of
-from layertap_engine.pipeline import scan, scanner
+from layertap_engine.pipeline import scan
 from reference import TREEBANK, assert_same_store, random_lines, random_treebank, snapshot
 
 EDITS = [
@@ -45,7 +45,7 @@ EDITS = [
 
 
 def both_ways(text, kind):
-    """None unless the fast way takes it."""
+    """Check that the fast path agrees with the general reader. Returns None if it declines the text."""
     piece = FileInput(
         Source(text.encode(errors="surrogateescape"), "a", first_line=7), kind, Columns(), "line", {}, True
     )
@@ -94,7 +94,7 @@ def test_every_space_makes_a_blank_line():
 
 @pytest.fixture
 def plan(bert, write, tmp_path, monkeypatch):
-    """Of several files, with some faults in them if they are `bad`. With no `threads` it is one stretch."""
+    """Extract several files, with some faults in them if they are `bad`. With no `threads` it is one raw block."""
     monkeypatch.chdir(tmp_path)
 
     def plan(output, threads, bad=False, inputs=("a.txt", "b.conllu.gz", "c.jsonl", "d", "e.conllu"), **options):
@@ -113,15 +113,15 @@ def plan(bert, write, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(stretches, "PIECE_BYTES", {"text": 3000, "conllu": 5000})
             patch.setattr(stretches, "SMALL_BYTES", 500)
-            patch.setattr(scan, "WORTH_PROCESSES", 0)
+            patch.setattr(scan, "MIN_BYTES_FOR_PROCESSES", 0)
             if not threads:
                 patch.setattr(scan, "stretches_of", lambda inputs, stack: [list(inputs)])
             elif threads > 1 and sys.platform == "linux":  # the other processes must have done it
-                slowly = scanner.Scanner.slowly
+                read_by_record = scan.RawBlockReader.read_by_record
                 patch.setattr(
-                    scanner.Scanner,
-                    "slowly",
-                    lambda self, own: slowly(self, own) if own[0].name == "e.conllu" else 1 / 0,
+                    scan.RawBlockReader,
+                    "read_by_record",
+                    lambda self, own: read_by_record(self, own) if own[0].name == "e.conllu" else 1 / 0,
                 )
             return layertap.extract(
                 list(map(Path, inputs)), output, model=bert, threads=threads or 1, part_rows=900, **options
@@ -156,7 +156,7 @@ def test_the_first_error_is_the_same(plan, inputs):
     assert len(errors) == 1
 
 
-def test_the_first_kinds_of_comment_keep_every_value_in_later_pieces(bert, write, tmp_path, monkeypatch):
+def test_the_first_kinds_of_comment_keep_every_value_in_later_raw_blocks(bert, write, tmp_path, monkeypatch):
     monkeypatch.setattr(stretches, "PIECE_BYTES", {"conllu": 3500})
     file = write("a.conllu", "".join(f"# k{n % 100} = x\n1\tcat" + "\t_" * 8 + "\n\n" for n in range(1000)))
     rows = layertap.extract(file, tmp_path / "store", model=bert, layers=0).records

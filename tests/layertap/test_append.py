@@ -9,7 +9,7 @@ import pyarrow.dataset
 import pytest
 
 import layertap
-from layertap_engine.pipeline import run
+from layertap_engine.pipeline import compute
 from reference import assert_same_store, random_treebank, snapshot
 
 RELEASED = Path(__file__).parents[1] / "released/d54b843"
@@ -30,7 +30,7 @@ def extract(bert):
 @pytest.fixture
 def interrupted(extract, monkeypatch):
     """A store of a.conllu, whose append of b.conllu stopped after two parts."""
-    before, commit, done = extract("a.conllu"), run.commit_part, []
+    before, commit, done = extract("a.conllu"), compute.commit_part, []
 
     def commit_two(*arguments):
         if len(done) == 2:
@@ -38,7 +38,7 @@ def interrupted(extract, monkeypatch):
         done.append(commit(*arguments))
 
     with monkeypatch.context() as patch:
-        patch.setattr(run, "commit_part", commit_two)
+        patch.setattr(compute, "commit_part", commit_two)
         with pytest.raises(KeyboardInterrupt):
             layertap.extract("b.conllu", "s", append=True)
     return before

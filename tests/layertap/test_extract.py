@@ -14,7 +14,7 @@ import xxhash
 
 import layertap
 from layertap_engine.corpus import block
-from layertap_engine.pipeline import run
+from layertap_engine.pipeline import compute
 from layertap_engine.storage.choose import storage_at
 from layertap_engine.storage.local import LocalStorage
 from layertap_engine.store import commit
@@ -133,7 +133,7 @@ def test_a_full_disk_loses_only_the_part_in_hand(extract, monkeypatch, tmp_path)
         layertap.open(tmp_path / "store")
 
     committed = []
-    monkeypatch.setattr(run, "commit_part", lambda *given: (committed.append(given[1]), commit.commit_part(*given)))
+    monkeypatch.setattr(compute, "commit_part", lambda *given: (committed.append(given[1]), commit.commit_part(*given)))
     assert snapshot(extract(threads=1).path) == snapshot(whole.path)
     extract()
     assert committed == [2, 3, 4]
@@ -216,10 +216,10 @@ def test_values_that_cannot_be_stored_are_an_error(extract, tmp_path, value, mes
 @pytest.mark.parametrize(
     ("stage", "step"),
     [
-        ("planning", "scanner.count_rows"),
-        ("tokenizing", "layout.lay_out_rows"),
+        ("planning", "scan.count_rows"),
+        ("tokenizing", "batching.lay_out_rows"),
         ("the model", "chunk.narrow"),
-        ("writing", "run.commit_part"),
+        ("writing", "compute.commit_part"),
     ],
 )
 def test_the_summary_names_the_stage_that_was_waited_for(cli, bert, write, tmp_path, monkeypatch, stage, step):
@@ -240,5 +240,5 @@ def test_the_summary_names_the_stage_that_was_waited_for(cli, bert, write, tmp_p
     monkeypatch.setattr(module, name, slow)
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
     result = cli("extract", write("a.txt", "the cat"), "-o", tmp_path / "s", "--model", bert, "--layers", 1)
-    assert f"The limit was {stage} (100% of the time)" in result.err
+    assert f"Slowest stage: {stage} (100% of the time)" in result.err
     assert bool(re.search(r"after 360\d\.\d s of planning", result.err)) == (stage == "planning")

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import pytest
 
 import layertap
 from layertap.cli.main import main
+from layertap_engine.pipeline.processes import ProcessPool
 from layertap_engine.storage.locations import locate
 from layertap_engine.system.locks import discard, try_lock
 from layertap_engine.system.publish import publishing
@@ -76,6 +78,46 @@ def test_a_rerun_removes_the_drafts_of_the_dead_alone(treebank, tmp_path):
         child.kill()
     layertap.convert(treebank(), output, to="arrow", overwrite=True)
     assert list(tmp_path.iterdir()) == [output]
+
+
+BUSY_POOL = """
+import sys, time
+from contextlib import closing
+from pathlib import Path
+from layertap_engine.pipeline.processes import ProcessPool
+from layertap_engine.system.publish import drafting
+
+def write_for_ever(worker, path):
+    with drafting(path) as draft:
+        draft.write_text("half")
+        print("busy", flush=True)
+        time.sleep(300)
+
+try:  # there is no __main__ guard
+    with closing(ProcessPool(None, 1)) as pool:
+        pool.call(write_for_ever, Path(sys.argv[1]))
+except KeyboardInterrupt:
+    pass
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_busy_child_ends_with_its_parent_and_leaves_no_draft(write, tmp_path, number):
+    script = write("script.py", BUSY_POOL)
+    with subprocess.Popen(
+        [sys.executable, script, tmp_path / "part"],
+        stdout=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as parent:
+        assert parent.stdout.readline() == b"busy\n"
+        parent.send_signal(number)
+        parent.communicate(timeout=100)  # this returns only when the child has closed its output too
+    assert list(tmp_path.iterdir()) == [script]
+
+
+def test_the_death_of_a_child_is_an_error():
+    with closing(ProcessPool(None, 1)) as pool, pytest.raises(layertap.LayertapError, match="has died"):
+        pool.call(lambda worker, code: os._exit(code), 1)
 
 
 def test_labelling_removes_the_draft_of_a_killed_run(treebank, tmp_path):

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 import s3fs
 import torch
+from layertap_engine.pipeline.launchers import ray as cluster
 
 import layertap
 import object_storage
 from layertap_engine.pipeline import fill, run
-from layertap_engine.pipeline.launchers import ray as cluster
 from layertap_engine.storage.choose import storage_at
 from layertap_engine.store import commit, planned
 from reference import assert_same_store, random_lines, random_treebank, save_tiny_bert, snapshot

@@ -29,10 +29,10 @@ def run(output, seconds=None, kill=signal.SIGKILL):
 
 run(outputs[0] + "-warm-up")
 _, whole = run(outputs[0])
-chance, kills, output = random.Random(0), 0, 0
+rng, kills, output = random.Random(0), 0, 0
 while kills < 20:
-    kill = chance.choice([signal.SIGKILL] * 3 + [signal.SIGINT])
-    stopped, _ = run(f"{outputs[1]}{output}", chance.uniform(0, whole / 2), kill)
+    kill = rng.choice([signal.SIGKILL] * 3 + [signal.SIGINT])
+    stopped, _ = run(f"{outputs[1]}{output}", rng.uniform(0, whole / 2), kill)
     kills, output = kills + stopped, output + (not stopped)
 run(f"{outputs[1]}{output}")
 """

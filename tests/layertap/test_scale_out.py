@@ -1,5 +1,6 @@
 """However the parts are shared out, the store is that of a single process, byte for byte."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -7,11 +8,13 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from contextlib import closing
 
 import pytest
 
 import layertap
-from layertap_engine.pipeline.launchers import local, processes, ray as cluster
+from layertap_engine.pipeline import cluster, launch
 from layertap_engine.store.locks import discard, lock_part, working
 from reference import random_lines, snapshot
 
@@ -50,7 +53,7 @@ def start(bert, corpus, store):
     )
 
 
-def test_lanes(extract, expected):
+def test_several_parts_at_once(extract, expected):
     assert contents(extract(threads=12).path) == expected
 
 
@@ -112,7 +115,7 @@ def test_a_live_shard_keeps_its_store_and_its_part(extract, store, expected):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:7"])
 def test_a_child_for_another_device_shares_the_work_or_leaves_it(extract, store, expected, monkeypatch, caplog, device):
-    run_parts, by_child = processes.run_parts, []
+    compute_parts, by_child = launch.compute_parts, []
 
     def dawdle(*arguments):
         deadline = time.monotonic() + 120
@@ -121,12 +124,19 @@ def test_a_child_for_another_device_shares_the_work_or_leaves_it(extract, store,
         ):
             time.sleep(0.01)
         by_child.append(any((store / "done").iterdir()))
-        return run_parts(*arguments)
+        return compute_parts(*arguments)
 
-    monkeypatch.setattr(processes, "run_parts", dawdle)
-    with_child = lambda *given: processes.run_with_children(*given[:3], [device], given[4])  # noqa: E731
-    monkeypatch.setattr(local, "run_with_children", with_child)
+    def with_child(launcher, extractor, folder, parts, advance):
+        def count_rows(rows, tokens):
+            reported.append(rows)
+
+        return launch.compute_with_children(extractor, folder, parts, count_rows, [device])
+
+    reported = []
+    monkeypatch.setattr(launch, "compute_parts", dawdle)
+    monkeypatch.setattr(launch.LocalLauncher, "compute", with_child)
     assert contents(extract().path) == expected
+    assert sum(reported) == pytest.approx(len(layertap.open(store)))
     assert by_child[0] == (device == "cpu") == ("Going on without cuda:7" not in caplog.text)
 
 
@@ -162,8 +172,27 @@ class TestRay:
         assert "a worker died" in caplog.text
         assert contents(store) == expected
 
+    def test_a_call_that_keeps_killing_its_worker_is_given_up(self, ray, caplog):
+        with closing(cluster.RayPool(ray, "worker", 1)) as pool:
+            with pytest.raises(layertap.LayertapError, match="keep failing"):
+                pool.call(lambda worker, code: os._exit(code), 1)
+            assert list(pool.call(str.split, "k")) == ["wor", "er"]
+        assert caplog.text.count("Trying again") == cluster.ATTEMPTS - 1
+
+    def test_a_worker_that_the_cluster_cannot_start_holds_up_nothing(self, ray):
+        with ThreadPoolExecutor(3) as callers, closing(cluster.RayPool(ray, "a b", 3, cpus=2)) as pool:
+            results = callers.map(pool.call, [str.split] * 3, [" "] * 3, timeout=300)
+            assert list(map(list, results)) == [["a", "b"]] * 3
+
+    def test_closing_ends_the_calls_that_wait_for_a_worker(self, ray):
+        with ThreadPoolExecutor(2) as callers:
+            with closing(cluster.RayPool(ray, "a b", 2, cpus=100)) as pool:
+                calls = [callers.submit(pool.call, str.split, " ") for _ in range(2)]
+                assert not wait(calls, timeout=0.5).done
+            assert [type(call.exception(60)) for call in calls] == [CancelledError] * 2
+
     def test_it_outwaits_the_lock_of_a_dead_node(self, ray, extract, store, expected, monkeypatch):
-        run = cluster.RayLauncher.run
+        run = cluster.RayLauncher.compute
 
         def with_a_part_held(*arguments):
             def release(lock):
@@ -175,14 +204,14 @@ class TestRay:
             threading.Thread(target=release, args=[lock_part(store / "tmp", 1)], daemon=True).start()
             return run(*arguments)
 
-        monkeypatch.setattr(cluster.RayLauncher, "run", with_a_part_held)
+        monkeypatch.setattr(cluster.RayLauncher, "compute", with_a_part_held)
         assert contents(extract(ray="local").path) == expected
 
     def test_its_workers_plan(self, ray, extract, bert, corpus, store, monkeypatch, tmp_path):
         monkeypatch.setattr("layertap_engine.corpus.stretches.PIECE_BYTES", {"text": 5000})
-        monkeypatch.setattr("layertap_engine.pipeline.scan.WORTH_PROCESSES", 0)
+        monkeypatch.setattr("layertap_engine.pipeline.scan.MIN_BYTES_FOR_PROCESSES", 0)
         alone = layertap.extract(corpus, tmp_path / "alone", model=bert, part_rows=300, threads=1)
-        monkeypatch.setattr("layertap_engine.pipeline.scanner.count_rows", None)  # in this process
+        monkeypatch.setattr("layertap_engine.pipeline.scan.count_rows", None)  # in this process
         assert contents(extract(ray="local").path) == contents(alone.path)
 
     def test_another_process_joins_by_address(self, ray, start, store, expected):
@@ -195,9 +224,9 @@ class TestRay:
     def test_mistakes(self, ray, extract, monkeypatch):
         with pytest.raises(layertap.InputError, match="cluster has none"):
             extract(ray="local", device="cuda")
-        of = cluster.Assignment.of
+        of = launch.PartWorker.of
         monkeypatch.setattr(
-            cluster.Assignment, "of", lambda *given: cluster.Assignment(**vars(of(*given)) | {"path": "/absent"})
+            launch.PartWorker, "of", lambda *given: dataclasses.replace(of(*given), store_path="/absent")
         )
         with pytest.raises(layertap.InputError, match="shared file system"):
             extract(ray="local")

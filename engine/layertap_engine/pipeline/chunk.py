@@ -1,9 +1,10 @@
-"""A chunk is a run of rows that is sorted, computed and written together."""
+"""Run a chunk's batches through the model, and assemble its rows with their vectors, scores and statistics."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,139 +15,172 @@ from layertap_engine.corpus.block import beside_scores
 from layertap_engine.store.summary import Summary
 from layertap_engine.store.tables import to_column
 from layertap_engine.system.errors import InputError
-from layertap_engine.tokenize.jobs import Job
+from layertap_engine.tokenize.row_batches import RowBatch
 from layertap_engine.tokenize.scoring import Scoring
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import narrow
 from layertap_kernels.moments import Moments
+from .batching import TokenizedChunk
 from .extractor import Extractor
-from .layout import Layout
+from .progress import Advance
+
+Result = TypeVar("Result")
+ChunkResult = tuple[pa.RecordBatch, Summary]
+"""A chunk's finished rows, and their statistics."""
 
 
 @dataclass(frozen=True)
-class JobResult:
-    """What a job leaves to be done in order."""
+class _BatchResult:
+    """What is left to do after a batch. It is done in the order of the batches, so that timing changes no byte.
+
+    A row that continues in another window gets only a partial vector from each batch.
+    """
 
     summary: Summary
-    """Of the rows that it finished."""
-    piece_rows: Ints
-    piece_tokens: Ints
-    pieces: list[Floats]
-    """For each layer, the pooled pieces of rows that go on in another window."""
-
-
-Outcome = JobResult | Floats
-"""Of a job that computes vectors, or of one that scores."""
+    """The statistics of the rows that the batch finished."""
+    partial_rows: Ints
+    """The row that each partial vector belongs to."""
+    partial_tokens: Ints
+    """How many tokens each partial vector pools."""
+    partial_vectors: list[Floats]
+    """One matrix for each vector column."""
 
 
 class Chunk:
-    def __init__(self, extractor: Extractor, layout: Layout) -> None:
-        self._extractor, self._table, self._counts = extractor, layout.table, Counter(layout.counts)
-        self._scoring, self._jobs = layout.scoring, layout.jobs
-        stored = {} if extractor.options.no_vectors else extractor.columns
-        self._vectors = {name: np.zeros((len(self), width), extractor.options.dtype) for name, width in stored.items()}
+    """A chunk while it is being computed. Call `start`, and later `finish`."""
 
-    def __len__(self) -> int:
-        return len(self._table)
+    def __init__(self, extractor: Extractor, tokenized: TokenizedChunk) -> None:
+        self._extractor = extractor
+        self._tokenized = tokenized
+        self._rows = len(tokenized.table)
+        stored = {} if extractor.options.no_vectors else extractor.columns
+        self._vectors = {name: np.zeros((self._rows, width), extractor.options.dtype) for name, width in stored.items()}
+        self._vector_results: list[Future[_BatchResult]] = []
+        self._score_results: list[Future[Floats]] = []
 
     @property
-    def tasks(self) -> list[tuple[Callable[[], Outcome], int]]:
-        """Each with its tokens. They fill different rows, so any number may run at once."""
-        scoring = self._scoring.jobs if self._scoring else []
-        return [
-            (partial(run, job), job.tokens)
-            for run, jobs in ((self._run, self._jobs), (self._score, scoring))
-            for job in jobs
-        ]
+    def batch_count(self) -> int:
+        """How many batches have been started."""
+        return len(self._vector_results) + len(self._score_results)
 
-    def _score(self, job: Job) -> Outcome:
-        return self._extractor.scorer.run(job.batch)[0]
+    def start(self, pool: Executor, advance: Advance) -> None:
+        """Submit every batch to the `pool` of threads. They fill different rows, so any number may run at once."""
+        batches, scoring = self._tokenized.batches, self._tokenized.scoring
+        scoring_batches = scoring.jobs if scoring else []
+        rows_per_token = self._rows / max(1, sum(batch.tokens for batch in (*batches, *scoring_batches)))
 
-    def _run(self, job: Job) -> Outcome:
-        backend, batch, rows, partly = self._extractor.backend, job.batch, job.rows[job.whole], ~job.whole
-        in_order = np.flatnonzero(job.whole)[np.argsort(rows, kind="stable")]
-        on_device = len(rows) and not (self._extractor.recipe and self._extractor.recipe.steps)
-        if isinstance(backend, Finisher) and on_device and (finished := backend.finish(batch, in_order)):
-            for name, vectors in zip(self._vectors, finished.vectors, strict=True):
-                if len(rows) == len(self):  # they are written from where the device left them
-                    self._vectors[name] = vectors
-                else:
-                    self._vectors[name][job.rows[in_order]] = vectors
-            summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
-            pieces = finished.pieces
-        else:
-            pooled = backend.run(batch)
-            summary = self._keep(rows, [layer[job.whole] for layer in pooled] if partly.any() else pooled)
-            pieces = [layer[partly] for layer in pooled]
-        return JobResult(summary, job.rows[partly], (batch.stops - batch.starts)[partly], pieces)
+        def run_and_report(run: Callable[[RowBatch], Result], batch: RowBatch) -> Result:
+            result = run(batch)
+            advance(batch.tokens * rows_per_token, batch.tokens)
+            return result
 
-    def finish(self, results: Sequence[Outcome]) -> tuple[pa.RecordBatch, Summary]:
-        """From those of the `tasks`, in their order."""
-        outcomes = [result for result in results if isinstance(result, JobResult)]
+        for batch in batches:
+            self._vector_results.append(pool.submit(run_and_report, self._compute_vectors, batch))
+        for batch in scoring_batches:
+            self._score_results.append(pool.submit(run_and_report, self._compute_scores, batch))
+
+    def finish(self) -> ChunkResult:
+        """Wait for the batches, and put their results together."""
+        results = [future.result() for future in self._vector_results]
+        scores = [future.result() for future in self._score_results]
         summary = Summary.empty(self._extractor.columns)
-        summary.counts = self._counts
-        for outcome in outcomes:
-            summary.add(outcome.summary)
-        if any(len(outcome.piece_rows) for outcome in outcomes):
-            summary.add(self._keep(*_join_pieces(outcomes, self._extractor.options.pool)))
-        table = self._table
-        if self._scoring:
-            scores = [result for result in results if isinstance(result, np.ndarray)]
-            table = self._with_surprisals(self._scoring, scores)
+        summary.counts = Counter(self._tokenized.counts)
+        for result in results:
+            summary.add(result.summary)
+        if any(len(result.partial_rows) for result in results):
+            rows, layers = _join_partial_vectors(results, self._extractor.options.pool)
+            summary.add(self._store_rows(rows, layers))
+        table = self._tokenized.table
+        if self._tokenized.scoring:
+            table = self._with_surprisals(self._tokenized.scoring, scores)
         for name, vectors in self._vectors.items():
             column = to_column(vectors)
             table = table.append_column(pa.field(name, column.type, nullable=False), column)
         return table, summary
 
-    def _with_surprisals(self, scoring: Scoring, results: list[Floats]) -> pa.RecordBatch:
-        bits = scoring.surprisals(results)
-        if not np.isfinite(bits).all():
-            record = self._record(np.arange(len(self)), ~np.isfinite(bits)[:, None])
-            raise InputError(f"The model gives NaN or infinity as a score in record {record}. Try --precision exact.")
-        names = beside_scores(self._table.schema.names)
-        column = pa.array(bits.astype(np.float32), mask=~scoring.has_score)
-        return self._table.rename_columns(names).add_column(names.index("n_tokens") + 1, "surprisal", column)
+    def _compute_scores(self, row_batch: RowBatch) -> Floats:
+        return self._extractor.scorer.run(row_batch.batch)[0]
 
-    def _keep(self, rows: Ints, layers: list[Floats]) -> Summary:
-        """Measure finished rows while they are float32, and put them in their places."""
+    def _compute_vectors(self, row_batch: RowBatch) -> _BatchResult:
+        backend, recipe, batch = self._extractor.backend, self._extractor.recipe, row_batch.batch
+        is_whole, is_partial = row_batch.whole, ~row_batch.whole
+        whole_rows = row_batch.rows[is_whole]
+        spans_by_row = np.flatnonzero(is_whole)[np.argsort(whole_rows, kind="stable")]
+
+        finished = None
+        if isinstance(backend, Finisher) and len(whole_rows) and not (recipe and recipe.steps):
+            finished = backend.finish(batch, spans_by_row)  # the device measures and casts the rows itself
+        if finished:
+            for name, vectors in zip(self._vectors, finished.vectors, strict=True):
+                if len(whole_rows) == self._rows:  # no copy is needed: they are written from where the device put them
+                    self._vectors[name] = vectors
+                else:
+                    self._vectors[name][row_batch.rows[spans_by_row]] = vectors
+            summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
+            partial_vectors = finished.pieces
+        else:
+            pooled = backend.run(batch)
+            whole_vectors = [layer[is_whole] for layer in pooled] if is_partial.any() else pooled
+            summary = self._store_rows(whole_rows, whole_vectors)
+            partial_vectors = [layer[is_partial] for layer in pooled]
+        lengths = batch.stops - batch.starts
+        return _BatchResult(summary, row_batch.rows[is_partial], lengths[is_partial], partial_vectors)
+
+    def _store_rows(self, rows: Ints, layers: list[Floats]) -> Summary:
+        """Cast finished rows to the storage type and put them in place. Returns their statistics, taken in float32."""
         if not len(rows):
             return Summary({})
+        extractor = self._extractor
+        names = list(extractor.columns)
+        last_layer = f"layer_{extractor.model.card.depth}"
+        if extractor.recipe and last_layer in names:
+            place = names.index(last_layer)
+            layers[place] = extractor.recipe.apply(layers[place])
         moments = {}
-        names, last = list(self._extractor.columns), f"layer_{self._extractor.model.card.depth}"
-        if (recipe := self._extractor.recipe) and last in names:
-            layers[names.index(last)] = recipe.apply(layers[names.index(last)])
-        for name, values in zip(self._extractor.columns, layers, strict=True):
+        for name, values in zip(names, layers, strict=True):
             moments[name] = Moments.of(values)
             if not np.isfinite(moments[name].norm_sum):
-                record = self._record(rows, ~np.isfinite(values))
-                half = self._extractor.choice.gpus and self._extractor.choice.error
-                remedy = "It may overflow float16: use --precision exact." if half else "Check its weights."
+                record = self._first_bad_record(rows, ~np.isfinite(values))
+                in_float16 = extractor.choice.gpus and extractor.choice.error
+                remedy = "It may overflow float16: use --precision exact." if in_float16 else "Check its weights."
                 raise InputError(f"The model gives NaN or infinity in {name} for record {record}. {remedy}")
             if self._vectors and not narrow(values, self._vectors[name], rows):
-                record = self._record(rows, ~np.isfinite(self._vectors[name][rows]))
+                record = self._first_bad_record(rows, ~np.isfinite(self._vectors[name][rows]))
                 raise InputError(
                     f"{name} reaches {np.abs(values).max():.3g} in record {record}, and float16 ends at 65504. "
                     "Extract with --dtype float32 --overwrite."
                 )
         return Summary(moments)
 
-    def _record(self, rows: Ints, faults: Bools) -> int:
-        return int(self._table["record"][rows[faults.any(axis=1)].min()].as_py())
+    def _with_surprisals(self, scoring: Scoring, scores: list[Floats]) -> pa.RecordBatch:
+        table, bits = self._tokenized.table, scoring.surprisals(scores)
+        if not np.isfinite(bits).all():
+            record = self._first_bad_record(np.arange(self._rows), ~np.isfinite(bits)[:, None])
+            raise InputError(f"The model gives NaN or infinity as a score in record {record}. Try --precision exact.")
+        names = beside_scores(table.schema.names)
+        column = pa.array(bits.astype(np.float32), mask=~scoring.has_score)
+        return table.rename_columns(names).add_column(names.index("n_tokens") + 1, "surprisal", column)
+
+    def _first_bad_record(self, rows: Ints, is_bad: Bools) -> int:
+        """Return the number of the first record with a bad value. `is_bad` has a line for each of the `rows`."""
+        return int(self._tokenized.table["record"][rows[is_bad.any(axis=1)].min()].as_py())
 
 
-def _join_pieces(outcomes: Sequence[JobResult], pool: Pool) -> tuple[Ints, list[Floats]]:
-    piece_rows = np.concatenate([outcome.piece_rows for outcome in outcomes])
-    order = np.argsort(piece_rows, kind="stable")
-    layers = (np.concatenate(layer)[order] for layer in zip(*(outcome.pieces for outcome in outcomes), strict=True))
-    if pool == "endpoints":
-        return piece_rows[order][::2] // 2, [pieces.reshape(len(pieces) // 2, -1) for pieces in layers]
-    rows, firsts = np.unique(piece_rows[order], return_index=True)
-    weights = np.concatenate([outcome.piece_tokens for outcome in outcomes])[order, None].astype(np.float64)
+def _join_partial_vectors(results: Sequence[_BatchResult], pool: Pool) -> tuple[Ints, list[Floats]]:
+    """Pool the partial vectors of each row. Returns those rows, and a matrix of their vectors for each column."""
+    partial_rows = np.concatenate([result.partial_rows for result in results])
+    order = np.argsort(partial_rows, kind="stable")
+    by_column = zip(*(result.partial_vectors for result in results), strict=True)
+    layers = (np.concatenate(matrices)[order] for matrices in by_column)
+    if pool == "endpoints":  # a row's two vectors are numbered 2 * row and 2 * row + 1, and go side by side
+        return partial_rows[order][::2] // 2, [partials.reshape(len(partials) // 2, -1) for partials in layers]
+    rows, firsts = np.unique(partial_rows[order], return_index=True)
+    weights = np.concatenate([result.partial_tokens for result in results])[order, None].astype(np.float64)
     joined = []
-    for pieces in layers:
+    for partials in layers:
         if pool == "max":
-            joined.append(np.maximum.reduceat(pieces, firsts))
+            joined.append(np.maximum.reduceat(partials, firsts))
         else:
-            mean = np.add.reduceat(pieces * weights, firsts) / np.add.reduceat(weights, firsts)
+            mean = np.add.reduceat(partials * weights, firsts) / np.add.reduceat(weights, firsts)
             joined.append(mean.astype(np.float32))
     return rows, joined

@@ -1,93 +1,190 @@
-"""Overlap reading, computing and writing.
+"""Compute parts in this process, with tokenizing, the model and writing all under way at once.
 
-One thread reads and tokenizes a chunk ahead. A pool runs one batch on each core. The caller's thread receives
-finished chunks in corpus order, and writes them while the pool works through a bounded backlog.
+Several part threads each take one part at a time. A part thread has a helper that tokenizes one chunk ahead. It submits
+each chunk's batches to the model threads, which all part threads share and which run one batch on each core. It then
+takes the finished chunks in corpus order, writes them, and commits the part.
 """
 
 import math
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
 import pyarrow as pa
+from filelock import BaseFileLock
 
 from layertap_engine.corpus.block import BLOCK_CHARACTERS, joined
+from layertap_engine.store.commit import commit_part
+from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.locks import lock_part
 from layertap_engine.store.summary import Summary
-from .chunk import Chunk, Outcome
+from layertap_engine.system.locks import discard
+from .batching import Batcher, TokenizedChunk
+from .chunk import Chunk, ChunkResult
 from .extractor import Extractor
-from .layout import Cutter, CutterPool
-from .waits import Waits
+from .processes import can_start_processes
+from .progress import Advance, Waits
 
 BACKLOG = 3
-"""Batches that wait for each core while a chunk is written."""
+"""How many batches are queued for each core, so that the model has work while a chunk is written."""
 GPU_BLOCK_CHARACTERS = 16 * BLOCK_CHARACTERS
-"""Launching a batch costs the host the same whatever its size, and so does passing the GIL between lanes."""
+"""Blocks are joined up to this size for a GPU. Launching a batch costs the same whatever its size, and so does passing
+the GIL between threads."""
 
-Advance = Callable[[float, int], None]
-"""Called from any thread with the rows and tokens done."""
-ChunkResult = tuple[pa.RecordBatch, Summary]
 Item = TypeVar("Item")
 
 
-def compute(
-    extractor: Extractor,
-    cutter: Cutter | CutterPool,
-    parts: Iterable[Iterable[pa.RecordBatch]],
-    pool: Executor,
-    advance: Advance,
-    waits: Waits | None = None,
-) -> Generator[ChunkResult | None, None, None]:
-    """Turn each part's blocks into rows. Yields at least one result for each part, and None after it."""
+def compute_parts(
+    extractor: Extractor, store: StoreFolder, parts: Sequence[int], advance: Advance, threads: int | None = None
+) -> Waits:
+    """Compute and commit some parts of a store, skipping any that another worker has locked or finished.
 
-    def prepare() -> Iterator[Chunk | None]:
+    This reads only the store's `records/`, and never the corpus.
+    """
+    threads = threads or extractor.threads
+    part_threads = max(1, min(extractor.parts_at_once, threads, len(parts)))
+    extractor.load()
+    model_threads = threads
+    tokenize: Callable[[pa.RecordBatch], Iterable[TokenizedChunk]] = extractor.batcher.chunks
+    if extractor.choice.gpus:
+        model_threads += 2  # they mostly wait: one for the batch that runs, the others for their copies or their turn
+        if part_threads > 2 and can_start_processes():  # the GIL keeps one process from tokenizing on more cores
+            tokenize = partial(extractor.batcher_processes.call, Batcher.chunks)
+
+    waiting, stopping = deque(parts), threading.Event()
+    with (
+        ThreadPoolExecutor(model_threads, "layertap-model") as model_pool,
+        ThreadPoolExecutor(part_threads, "layertap-part") as part_pool,
+    ):
+        stages = _Stages(extractor, tokenize, model_pool, advance)
+        try:
+            running = [part_pool.submit(_work_through, waiting, store, stages, stopping) for _ in range(part_threads)]
+            for future in wait(running, return_when=FIRST_EXCEPTION).done:
+                future.result()
+        finally:
+            stopping.set()
+            model_pool.shutdown(wait=False, cancel_futures=True)
+    average = Waits()
+    average.add(stages.waits.seconds, part_threads)
+    return average
+
+
+def compute_blocks(extractor: Extractor, blocks: Iterable[pa.RecordBatch]) -> tuple[list[pa.RecordBatch], Summary]:
+    """Compute the rows of some blocks in memory. Returns them with their statistics."""
+    tables, summary = [], Summary.empty(extractor.columns)
+    model_pool = ThreadPoolExecutor(extractor.threads, "layertap-model")
+    try:
+        stages = _Stages(extractor, extractor.batcher.chunks, model_pool, lambda rows, tokens: None)
+        for table, chunk_summary in filter(None, stages.run([blocks])):
+            tables.append(pa.concat_batches([table]) if extractor.choice.gpus else table)  # copy out of pinned memory
+            summary.add(chunk_summary)
+    finally:
+        model_pool.shutdown(cancel_futures=True)
+    return tables, summary
+
+
+@dataclass(frozen=True)
+class _Stages:
+    """The stages that turn blocks into finished chunks. Several threads may `run` them at once."""
+
+    extractor: Extractor
+    tokenize: Callable[[pa.RecordBatch], Iterable[TokenizedChunk]]
+    model_pool: ThreadPoolExecutor
+    advance: Advance
+    waits: Waits = field(default_factory=Waits)
+
+    def run(self, parts: Iterable[Iterable[pa.RecordBatch]]) -> Generator[ChunkResult | None, None, None]:
+        """Given the blocks of each part, yield the part's finished chunks, and then None to mark its end.
+
+        A part has at least one chunk. The next part is begun before this one ends, so that the model never waits.
+        """
+        extractor = self.extractor
+        # For a GPU, a chunk is one large batch, and the other part threads help to keep the device busy.
+        backlog = 2 if extractor.choice.gpus else BACKLOG * extractor.threads
+        own_backlog = math.ceil(backlog / extractor.parts_at_once)
+        started: deque[Chunk | None] = deque()
+
+        def batches_behind_the_oldest() -> int:
+            return sum(chunk.batch_count or 1 for chunk in islice(started, 1, None) if chunk)
+
+        with closing(_read_ahead(self._chunks(parts), self.waits)) as chunks:
+            for chunk in chunks:
+                if chunk:
+                    chunk.start(self.model_pool, self.advance)
+                started.append(chunk)
+                while batches_behind_the_oldest() >= own_backlog:
+                    yield from self._hand_over(started.popleft())
+        while started:
+            yield from self._hand_over(started.popleft())
+
+    def _chunks(self, parts: Iterable[Iterable[pa.RecordBatch]]) -> Iterator[Chunk | None]:
         for blocks in parts:
-            for block in joined(blocks, GPU_BLOCK_CHARACTERS) if extractor.choice.gpus else blocks:
-                yield from (Chunk(extractor, layout) for layout in cutter.cut(block))
+            if self.extractor.choice.gpus:
+                blocks = joined(blocks, GPU_BLOCK_CHARACTERS)
+            for block in blocks:
+                for tokenized in self.tokenize(block):
+                    yield Chunk(self.extractor, tokenized)
             yield None
 
-    def submit(chunk: Chunk) -> list[Future[Outcome]]:
-        tasks = chunk.tasks
-        rows_a_token = len(chunk) / max(1, sum(tokens for _, tokens in tasks))
-
-        def run(task: Callable[[], Outcome], tokens: int) -> Outcome:
-            outcome = task()
-            advance(tokens * rows_a_token, tokens)
-            return outcome
-
-        return [pool.submit(run, *task) for task in tasks]
-
-    def collect() -> Iterator[ChunkResult | None]:
-        chunk, futures = pending.popleft()
-        with waited.on("the model"):
-            result = None if chunk is None else chunk.finish([future.result() for future in futures])
-        with waited.on("writing"):
+    def _hand_over(self, chunk: Chunk | None) -> Iterator[ChunkResult | None]:
+        """Yield the chunk once it is finished. The time until the caller asks for more is counted as writing."""
+        with self.waits.on("the model"):
+            result = chunk.finish() if chunk else None
+        with self.waits.on("writing"):
             yield result
 
-    def backlog() -> int:
-        return sum(len(futures) or 1 for chunk, futures in islice(pending, 1, None) if chunk is not None)
 
-    pending: deque[tuple[Chunk | None, list[Future[Outcome]]]] = deque()
-    waited = waits or Waits()
-    # A GPU's chunk is large, and one batch. Its other lanes keep it busy, if it has any.
-    enough = math.ceil((2 if extractor.choice.gpus else BACKLOG * extractor.threads) / extractor.lanes)
-    with closing(_read_ahead(prepare(), waited)) as chunks:
-        for chunk in chunks:
-            pending.append((chunk, [] if chunk is None else submit(chunk)))
-            while backlog() >= enough:
-                yield from collect()
-    while pending:
-        yield from collect()
+def _work_through(waiting: deque[int], store: StoreFolder, stages: _Stages, stopping: threading.Event) -> None:
+    """Do the work of one part thread: take parts from the shared queue, and compute and commit each."""
+    locked: deque[tuple[int, BaseFileLock]] = deque()
+
+    def take_parts() -> Iterator[Iterable[pa.RecordBatch]]:
+        while not stopping.is_set():
+            try:
+                part = waiting.popleft()
+            except IndexError:
+                return
+            if lock := lock_part(store.storage.drafts, part):
+                if store.marker(part):
+                    discard(lock)
+                else:
+                    locked.append((part, lock))
+                    yield store.blocks(part)
+
+    def rest_of_part(result: ChunkResult | None) -> Iterator[ChunkResult]:
+        while result:
+            if stopping.is_set():
+                raise CancelledError
+            yield result
+            result = next(results)
+
+    try:
+        with closing(stages.run(take_parts())) as results:
+            # `map` keeps no reference to a part's first chunk, so its memory is freed once it has been written.
+            for chunks in map(rest_of_part, results):
+                part, lock = locked[0]
+                commit_part(store, part, chunks, stages.extractor.hardware)
+                locked.popleft()
+                discard(lock)
+    finally:
+        for _, lock in locked:
+            discard(lock)
 
 
 def _read_ahead(items: Iterator[Item], waits: Waits) -> Generator[Item, None, None]:
-    with ThreadPoolExecutor(1, "layertap-read") as reader:
-        upcoming = reader.submit(list, islice(items, 1))
+    """Yield the items, while another thread makes the next one. Waiting for it is counted as tokenizing."""
+    with ThreadPoolExecutor(1, "layertap-tokenize") as helper:
+        upcoming = helper.submit(list, islice(items, 1))
         while True:
             with waits.on("tokenizing"):
-                if not (ready := upcoming.result()):
-                    return
-            upcoming = reader.submit(list, islice(items, 1))
+                ready = upcoming.result()
+            if not ready:
+                return
+            upcoming = helper.submit(list, islice(items, 1))
             yield ready.pop()

@@ -1,4 +1,4 @@
-"""A model with its options settled, and the back end that runs it."""
+"""The `Extractor`: a model with its settled options, and the back end that runs it."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,7 @@ import numpy as np
 from layertap_engine.backends.choose import Choice, Placement, able_backends, choose_backend
 from layertap_engine.backends.gpu import likely_backend
 from layertap_engine.backends.protocol import Backend
-from layertap_engine.config.choices import Format
+from layertap_engine.config.choices import Format, PathLike
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Options, Reading
 from layertap_engine.models.ablated import ablated
@@ -21,75 +21,85 @@ from layertap_engine.models.loading.recipe import SentenceRecipe, read_recipe
 from layertap_engine.models.model import Model, ModelCard
 from layertap_engine.models.network import Head
 from layertap_engine.store.manifest import Manifest, Request
-from layertap_engine.system.errors import log
+from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
 from layertap_engine.system.hardware import processor_name, usable_threads
 from layertap_engine.tokenize.scoring import token_classes
 from layertap_engine.tokenize.tokenizer import Tokenizer
-from .layout import Cutter, CutterPool
-from .settle import recipe_asked, settle_options, tokenizer_for
+from .batching import Batcher
+from .processes import ProcessPool
+from .settle import recipe_to_follow, settle_options, tokenizer_for
 
-MOST_LANES = 8
-CHUNK_BYTES, GPU_CHUNK_BYTES = 48 << 20, 384 << 20
+MAX_PARTS_AT_ONCE = 8
+CHUNK_BYTES = 48 << 20
+"""The size of a chunk's vectors is at most this on a CPU."""
+GPU_CHUNK_BYTES = 384 << 20
 
 
 @dataclass(frozen=True)
 class Extractor:
+    """Everything that is needed to turn records into rows. Whatever is slow to make is made on first use."""
+
     model: Model
     options: Options
     placement: Placement
     _recipe: SentenceRecipe | None = field(default=None, compare=False)
-    """If it has been read already. Reading it again would ask the hub again."""
+    """The model's recipe, if it has been read already. Reading it again would ask the hub again."""
     _warned: set[str] = field(default_factory=set, compare=False)
 
     def __post_init__(self) -> None:
+        """Refuse at once a back end or a device that could never run this."""
         able_backends(self.running, self.options, self.placement)
         if device_kind(self.placement.device) == "cuda" and not self.placement.remote:
             parse_device(self.placement.device)
 
     @classmethod
-    def of(
-        cls, flags: ExtractorFlags, model: Model | None = None, *, planned: Manifest | None = None, remote: bool = False
-    ) -> Self:
-        """What no flag sets is as in the store that is `planned`, so that its new rows are made like its old ones."""
+    def of(cls, flags: ExtractorFlags, model: Model | None = None, *, remote: bool = False) -> Self:
+        """Load the model unless it is given, and settle the flags for it. If `remote`, other machines will run it."""
         model = model or load_model(
             flags.model, flags.revision, flags.tokenizer, as_module=flags.backend == "transformers"
         )
         threads = 1 if model.live_device else flags.threads or usable_threads()
-        options = settle_options(model, flags, recipe := recipe_asked(model, flags))
-        if planned and planned.model.matches(model.card) and planned.options.flags == options.flags:
-            options = msgspec.structs.replace(options, **planned.options.derived)
+        recipe = recipe_to_follow(model, flags)
+        options = settle_options(model, flags, recipe)
         return cls(model, options, Placement(flags.backend, flags.device, threads, remote), recipe)
 
     @cached_property
     def running(self) -> Model:
-        """The model as it runs, with its ablations."""
+        """The model as it runs, with its ablations applied."""
         return ablated(self.model, self.options.ablate, self.options.seed)
 
     @cached_property
     def choice(self) -> Choice:
-        """Made on first use, so that bad input fails before the wait."""
+        """The back end and its device. Loading it takes time, so it is put off until the input has proved good."""
         return choose_backend(self.running, self.options, self.placement)
+
+    @property
+    def backend(self) -> Backend:
+        return self.choice.backend
 
     @cached_property
     def scorer(self) -> Backend:
-        """Beside the other, and of its kind. It has the model's head, and a guard that measures the scores."""
+        """A second back end of the same kind, for `--score`. It runs the model's head, and its guard checks scores."""
         model, gpus = self.running, self.choice.gpus
         head = cast(Head, model.head)
         head = replace(head, classes=token_classes(self.tokenizer, sum(w.outputs for w in head.slices)))
         placement = replace(
             self.placement, backend=self.backend.name, device=f"cuda:{gpus[0]}" if gpus else "cpu", mix=None
         )
-        scoring = replace(model, weights=replace(model.network, head=head))
-        return choose_backend(scoring, self.options.for_scoring(model.card.depth), placement).backend
+        with_head = replace(model, weights=replace(model.network, head=head))
+        return choose_backend(with_head, self.options.for_scoring(model.card.depth), placement).backend
 
     @cached_property
     def recipe(self) -> SentenceRecipe | None:
-        return (self._recipe or read_recipe(self.model)) if self.options.recipe else None
+        """The model's sentence-transformers recipe, if the options follow it."""
+        if not self.options.recipe:
+            return None
+        return self._recipe or read_recipe(self.model)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """The model's, as the options have it."""
+        """The model's tokenizer, set up to feed text as the options say."""
         tokenizer = tokenizer_for(self.model, self.options, self.recipe)
         if self.options.control_tokens == "feed":
             check_vocabulary(self.model.card.name, tokenizer, self.model.vocabulary)
@@ -97,6 +107,7 @@ class Extractor:
 
     @cached_property
     def card(self) -> ModelCard:
+        """The model's card as a store records it. Its hash covers the recipe too, if one is followed."""
         card = self.model.card
         if not self.recipe:
             return card
@@ -105,22 +116,19 @@ class Extractor:
 
     @property
     def start_token(self) -> str | None:
-        """What a causal model reads before each record, by the tokenizer's template or by the options."""
-        is_fed = self.options.causal and self.options.special != "none"
-        return "".join(self.tokenizer.lead) or None if is_fed else None
+        """The token that a causal model reads before each record, whether the tokenizer or the options add it."""
+        if not self.options.causal or self.options.special == "none":
+            return None
+        return "".join(self.tokenizer.lead) or None
 
     def warn_once(self, message: str, *values: object) -> None:
-        """An `Encoder` reads many corpora."""
+        """Log a warning only the first time. An `Encoder` reads many corpora, and would otherwise repeat it."""
         if message not in self._warned:
             self._warned.add(message)
             log.warning(message, *values)
 
-    @property
-    def backend(self) -> Backend:
-        return self.choice.backend
-
     def load(self) -> dict[str, Any]:
-        """Load the back end, if it is to run here. Returns what a manifest says of it."""
+        """Load the back end, unless only other machines' GPUs will run it. Returns the manifest's fields about it."""
         if self.placement.remote and device_kind(self.placement.device) == "cuda":
             name = likely_backend(able_backends(self.model, self.options, self.placement))
             return {"backend": name, "device": "cuda", "error": None}
@@ -131,29 +139,36 @@ class Extractor:
 
     @cached_property
     def hardware(self) -> dict[str, object]:
-        """For a part's marker."""
-        gpu = {"gpu": gpu_name(gpus[0]), "error": self.choice.error} if (gpus := self.choice.gpus) else {}
-        return {"processor": processor_name(), "layertap": version("layertap"), **gpu}
+        """What each part's marker records about the machine that computed it."""
+        hardware: dict[str, object] = {"processor": processor_name(), "layertap": version("layertap")}
+        if self.choice.gpus:
+            hardware |= {"gpu": gpu_name(self.choice.gpus[0]), "error": self.choice.error}
+        return hardware
 
     @property
     def threads(self) -> int:
         return self.placement.threads
 
     @property
-    def lanes(self) -> int:
-        """How many parts are tokenized and written at once. On a CPU the model needs most of the cores."""
-        return max(1, min(MOST_LANES, self.threads if self.choice.gpus else self.threads // 4))
+    def parts_at_once(self) -> int:
+        """How many parts are tokenized and written at once. On a CPU, the model needs most of the cores."""
+        spare_threads = self.threads if self.choice.gpus else self.threads // 4
+        return max(1, min(MAX_PARTS_AT_ONCE, spare_threads))
+
+    lanes = parts_at_once  # MOVED
 
     @cached_property
-    def cutter(self) -> Cutter:
-        # Without vectors, nothing of that size leaves a GPU.
-        size = GPU_CHUNK_BYTES * (4 if self.options.no_vectors else 1) if self.choice.gpus else CHUNK_BYTES
-        rows, backend = max(1, size // self.vector_bytes), self.backend
-        return Cutter(self.tokenizer, self.options, rows, backend.batch_tokens, backend.least_tokens)
+    def batcher(self) -> Batcher:
+        chunk_bytes = CHUNK_BYTES
+        if self.choice.gpus:  # with --no-vectors, the vectors never leave the GPU, so a chunk may be larger
+            chunk_bytes = 4 * GPU_CHUNK_BYTES if self.options.no_vectors else GPU_CHUNK_BYTES
+        chunk_rows = max(1, chunk_bytes // self.vector_bytes)
+        return Batcher(self.tokenizer, self.options, chunk_rows, self.backend.batch_tokens, self.backend.least_tokens)
 
     @cached_property
-    def cutter_pool(self) -> CutterPool:
-        return CutterPool(self.cutter, self.lanes)
+    def batcher_processes(self) -> ProcessPool[Batcher]:
+        """Processes that tokenize for a GPU. They are kept between runs, and end when idle or with the extractor."""
+        return ProcessPool(self.batcher, self.parts_at_once)
 
     @cached_property
     def columns(self) -> dict[str, int]:
@@ -162,9 +177,41 @@ class Extractor:
 
     @property
     def vector_bytes(self) -> int:
-        """The size of one row's vectors, if they are stored."""
+        """The size that one row's vectors have when they are stored."""
         return sum(self.columns.values()) * np.dtype(self.options.dtype).itemsize
 
     def request(self, reading: Reading, file_format: Format = "arrow") -> Request:
-        """Its inputs are filled in once they have been read."""
+        """Describe the store that this extractor would make. The inputs are filled in once they have been read."""
         return Request(model=self.card, options=self.options, file_format=file_format, inputs=(), reading=reading)
+
+
+def reload_model(manifest: Manifest, folder: PathLike | None, flag: str) -> Model:
+    """Load the model that made a store, from `folder` or else from where it was then.
+
+    Error messages name `flag` as the feature that needs the model.
+    """
+    card = manifest.model
+    if card.name.startswith("<"):
+        raise InputError(f"{flag} needs the store's model, which was a live module and cannot be loaded again.")
+    name, revision = (folder, None) if folder else (card.name, card.revision)
+    try:
+        model = load_model(name, revision, as_module=manifest.backend == "transformers")
+    except InputError as error:
+        raise InputError(
+            f"{flag} needs the store's model. If it has moved, give its folder with --model. {error}"
+        ) from error
+    if not model.card.matches(card):
+        raise InputError(f"{model.card.name} is not the model that made the store. Give that one with --model.")
+    return model
+
+
+def reload_extractor(
+    manifest: Manifest, options: Options, placement: Placement, folder: PathLike | None, flag: str
+) -> Extractor:
+    """Load a store's model, to run it with `options` that were derived from the store's own."""
+    extractor = Extractor(reload_model(manifest, folder, flag), options, placement)
+    if not extractor.card.matches(manifest.model):
+        raise InputError(
+            f"The recipe of {extractor.card.name} has changed since it made the store. Give the old one with --model."
+        )
+    return extractor

@@ -1,13 +1,18 @@
-"""Plan a store: read the whole corpus, cut it into parts, and write the manifest and records/."""
+"""Plan a store: scan the whole corpus, cut it into parts, and write the manifest and `records/`.
+
+The same steps restore a plan's files if they are damaged later.
+"""
 
 import json
+import math
+import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
+from itertools import count, groupby, pairwise
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -30,14 +35,20 @@ from layertap_engine.system.errors import InputError, first_line, log
 from layertap_engine.system.publish import checksum
 from layertap_kernels.arrays import Doubles, Ints
 from .extractor import Extractor
-from .parts import Blocks, cut_into_parts
-from .scan import CorpusScan, OpenReaders, local_readers
-from .waits import Waits
+from .progress import Waits
+from .scan import CorpusScan, Readers
 
 PART_BYTES = 256 << 20
+"""A part holds about this many bytes of vectors."""
 PART_CHARACTERS = 1 << 20
-"""Where rows are few or small, text limits a part instead, so that an interrupted run loses minutes at most."""
-_TOKEN_CHARACTERS = 4
+"""If rows are few or small, this much text ends a part instead, so that an interrupted run loses minutes at most."""
+_CHARACTERS_PER_TOKEN = 4
+_MAX_WRITERS = 4
+
+_Blocks = list[tuple[pa.RecordBatch, int]]
+"""The blocks of one part, each with its number of rows."""
+_Weigh = Callable[[pa.RecordBatch, Ints], Doubles]
+"""Given some records and the number of rows of each, returns the fraction of a part that each fills."""
 
 
 def plan_store(
@@ -47,147 +58,217 @@ def plan_store(
     request: Request,
     part_rows: int | None,
     *,
-    after: StoreFolder | None = None,
+    append_to: StoreFolder | None = None,
     overwrite: bool = False,
-    readers: OpenReaders | None = None,
+    readers: Readers | None = None,
     waits: Waits | None = None,
 ) -> bool:
-    """Plan a store in a claimed folder, or an append `after` the store that is there.
+    """Plan a new store, or an append to the one that is there. The caller must hold the `claim` on the folder.
 
-    What it replaces goes only once the corpus and the model have proved usable. The plan is created before its records
-    are published, so that of two machines only one goes on. Returns whether that is this one.
+    Nothing old is deleted until the corpus and the model have proved usable. Returns False if another machine
+    published its plan first. The plan is published before its records, so only the winner writes any.
     """
+    _check_recordable(request)
+    started = time.perf_counter()
+    plan_number, first_part = (len(append_to.plans), len(append_to.parts)) if append_to else (0, 0)
+    readers = readers or Readers.local(extractor.threads, storage.drafts)
+    weigh = partial(_fraction_of_a_part, extractor=extractor, part_rows=part_rows)
+    drafts: dict[str, Path] = {}
+
+    def new_records_draft(part: int) -> Path:
+        name = part_name("records", part, request.file_format)
+        drafts[name] = stack.enter_context(storage.draft(name))
+        return drafts[name]
+
+    with ExitStack() as stack:
+        skipped_draft = stack.enter_context(storage.draft(skipped_name(0)))
+        with skipped_draft.open("wb") as skipped:
+            earlier = _blocks_before(append_to, first_part)
+            scan = CorpusScan(extractor, request, readers, partial(_write_skipped, skipped), *earlier)
+            with _cut_into_parts(storage.drafts, corpus, scan, weigh) as blocks_by_part:
+                before_loading = time.perf_counter()
+                extractor.load()
+                loading_seconds = time.perf_counter() - before_loading
+                files = zip(blocks_by_part, map(new_records_draft, count(first_part)), strict=False)
+                writers = min(_MAX_WRITERS, extractor.threads)
+                parts = list(ahead(lambda file: _write_records(*file, request), files, writers))
+
+        manifest = scan.manifest(parts, corpus, part_rows)
+        if manifest.skipped:
+            drafts = {skipped_name(plan_number): skipped_draft} | drafts
+            manifest = msgspec.structs.replace(manifest, skipped_xxh3_128=checksum(skipped_draft))
+        if append_to:
+            append_to.require_current()
+            manifest = msgspec.structs.replace(manifest, follows=append_to.plans[-1].checksum)
+            _check_label_names(append_to, scan.schema.names)
+            if append_to.pending and not abandon_append(append_to):
+                return False
+        elif overwrite or storage.is_local:
+            clear(storage)
+
+        if storage.is_local:
+            for folder in FOLDERS:
+                Path(storage.absolute, folder).mkdir(exist_ok=True)
+        won = storage.create_text(plan_name(plan_number), to_text(manifest))
+        if won:
+            list(ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
+    if waits:
+        waits.add({"planning": time.perf_counter() - started - loading_seconds})
+    return won
+
+
+def _check_recordable(request: Request) -> None:
+    """Refuse keywords that would give a manifest which cannot be read back."""
     try:
         msgspec.convert(from_text(to_text(request)), Request)
     except (TypeError, msgspec.ValidationError) as error:
         raise InputError(f"A store cannot record these keywords ({first_line(error)}). Give plain values.") from error
-    row_bytes = 0 if request.options.no_vectors else extractor.vector_bytes
-    number, first_part = (len(after.plans), len(after.parts)) if after else (0, 0)
-
-    def loads_of(block: pa.RecordBatch, rows: Ints) -> Doubles:
-        if part_rows:
-            return rows / part_rows
-        characters = _characters_run(text_lengths(block).sum(axis=1), rows, request.options)
-        return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
-
-    def draft_for(part: int) -> Path:
-        name = part_name("records", part, request.file_format)
-        return drafts.setdefault(name, stack.enter_context(storage.draft(name)))
-
-    with ExitStack() as stack:
-        drafts, started = dict[str, Path](), time.perf_counter()
-        with (skips := stack.enter_context(storage.draft(skipped_name(0)))).open("wb") as skipped:
-            readers = readers or _readers(storage, extractor)
-            scan = CorpusScan(extractor, request, partial(_note, skipped), readers, *_earlier(after, first_part))
-            with cut_into_parts(storage.drafts, corpus, scan, loads_of) as blocks_by_part:
-                started -= time.perf_counter()  # loading the model is no part of planning
-                extractor.load()
-                started += time.perf_counter()
-                files = zip(blocks_by_part, map(draft_for, count(first_part)), strict=False)
-                parts = list(
-                    ahead(lambda own: _write_records(own[1], request, own[0]), files, min(4, extractor.threads))
-                )
-        manifest = scan.manifest(parts, corpus, part_rows)
-        if manifest.skipped:
-            drafts = {skipped_name(number): skips} | drafts
-            manifest = msgspec.structs.replace(manifest, skipped_xxh3_128=checksum(skips))
-        if after:
-            after.require_current()
-            manifest = msgspec.structs.replace(manifest, follows=after.plans[-1].checksum)
-            _check_label_names(after, scan.schema.names)
-            if after.pending and not abandon_append(after):
-                return False
-        elif overwrite or storage.is_local:
-            clear(storage)
-        for folder in FOLDERS if storage.is_local else ():
-            Path(storage.absolute, folder).mkdir(exist_ok=True)
-        if won := storage.create_text(plan_name(number), to_text(manifest)):
-            list(ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
-    if waits:
-        waits.add({"planning": time.perf_counter() - started})
-    return won
 
 
 def _check_label_names(store: StoreFolder, names: Iterable[str]) -> None:
-    """Labels are columns of the rows, and would hide the records' of the same name."""
+    """Refuse new record columns that have the name of one of the store's labels, which would hide them."""
     labels = label_columns(with_stored_labels(store))
-    if clash := next((name for name in names if find_name(name, labels)), None):
-        raise InputError(
-            f'{store.path} has labels named "{clash}", and the input has that column too. '
-            "Rename it, and label the grown store afterwards."
-        )
+    for name in names:
+        if name and find_name(name, labels):
+            raise InputError(
+                f'{store.path} has labels named "{name}", and the input has that column too. '
+                "Rename it, and label the grown store afterwards."
+            )
 
 
-def restore_skips(store: StoreFolder, number: int, corpus: Corpus, extractor: Extractor) -> None:
-    """Write the list of the records that one of a claimed store's plans skipped again."""
-    name, manifest = skipped_name(number), store.plans[number].manifest
-    with store.storage.draft(name) as draft:
-        with draft.open("wb") as skipped:
-            scan = CorpusScan(extractor, manifest, partial(_note, skipped), _readers(store.storage, extractor))
-            for _ in scan.read(_corpus_of(store, number, corpus)):
-                pass
-        store.storage.put(name, draft)
-    if number in store.damaged_skips():
-        log.warning("%s does not come out as it was. Give the input under the same path as before.", store.path / name)
+def _blocks_before(
+    store: StoreFolder | None, part: int
+) -> tuple[pa.RecordBatch | None, Callable[[], Iterable[pa.RecordBatch]]]:
+    """Return the last block before this part, and a function that reads all the blocks before it."""
+    if not store or part == 0:
+        return None, list
+    return store.blocks(part - 1)[-1], partial(store.blocks_of, range(part))
 
 
-def _readers(storage: Storage, extractor: Extractor) -> OpenReaders:
-    return partial(local_readers, threads=extractor.threads, folder=storage.drafts)
-
-
-def _note(file: IO[bytes], skipped: Skipped) -> None:
+def _write_skipped(file: IO[bytes], skipped: Skipped) -> None:
     file.write(json.dumps(msgspec.to_builtins(skipped)).encode() + b"\n")
 
 
-def _earlier(
-    store: StoreFolder | None, part: int
-) -> tuple[pa.RecordBatch | None, Callable[[], Iterable[pa.RecordBatch]]]:
-    """The last block before this part, and a way to read all those before it."""
-    return (store.blocks(part - 1)[-1], partial(store.blocks_of, range(part))) if store and part else (None, list)
+def _write_records(blocks: _Blocks, file: Path, request: Request) -> Part:
+    digest = write_batches(file, request.file_format, (block for block, _ in blocks))
+    return Part(sum(len(block) for block, _ in blocks), sum(rows for _, rows in blocks), digest)
 
 
-def _corpus_of(store: StoreFolder, number: int, corpus: Corpus) -> Corpus:
-    """Those of the inputs that one plan was made from."""
-    manifest = store.plans[number].manifest
-    wanted = [file.sha256 for file in manifest.inputs]
-    own = corpus.only(lambda file: file.sha256 in wanted, manifest.first_record)
-    if [file.sha256 for file in own.inputs] != wanted:
-        raise InputError(
-            f"{store.path} has lost some of the records of {manifest.inputs[0].path}. "
-            f"Run the `layertap extract{' --append' * bool(number)}` that read it again."
-        )
-    return own
+def _fraction_of_a_part(block: pa.RecordBatch, rows: Ints, *, extractor: Extractor, part_rows: int | None) -> Doubles:
+    """Return how much of a part each record fills: by its vectors or by the text it makes the model read."""
+    if part_rows:
+        return rows / part_rows
+    row_bytes = 0 if extractor.options.no_vectors else extractor.vector_bytes
+    characters = _characters_fed(text_lengths(block).sum(axis=1), rows, extractor.options)
+    return np.asarray(np.maximum(rows * (row_bytes / PART_BYTES), characters / PART_CHARACTERS))
 
 
-def _characters_run(characters: Ints, rows: Ints, options: Options) -> Ints:
-    """About how many the model reads for each record. Masking copies it, or a window of it, for each row or token."""
-    scored = characters // _TOKEN_CHARACTERS if options.unit == "sentence" else rows
-    copies = rows * options.mask + scored * (options.score in ("pll", "pll-l2r"))
-    return np.asarray(characters + copies * np.minimum(characters, _TOKEN_CHARACTERS * options.max_length))
+def _characters_fed(characters: Ints, rows: Ints, options: Options) -> Ints:
+    """Estimate how many characters the model reads for each record.
+
+    `--mask` and the pseudo-likelihood scores feed a copy of the record, or of one window of it, for each row or token.
+    """
+    copies = np.zeros(len(rows), np.int64)
+    if options.mask:
+        copies += rows
+    if options.score in ("pll", "pll-l2r"):
+        copies += characters // _CHARACTERS_PER_TOKEN if options.unit == "sentence" else rows
+    return np.asarray(characters + copies * np.minimum(characters, _CHARACTERS_PER_TOKEN * options.max_length))
+
+
+class _Spooled(NamedTuple):
+    """The byte range of some records in the temporary file, and the records at which their blocks begin."""
+
+    start: int
+    stop: int
+    block_starts: list[int]
+
+
+@contextmanager
+def _cut_into_parts(folder: Path, corpus: Corpus, scan: CorpusScan, weigh: _Weigh) -> Iterator[Iterator[_Blocks]]:
+    """Scan the corpus, and give the blocks of each part in turn. The parts are about equally full.
+
+    Neither the schema nor the number of parts is known before the corpus ends, so its records wait in a temporary file
+    in `folder`.
+    """
+    with tempfile.TemporaryFile(dir=folder) as spool:
+        total_weight, index = 0.0, []
+        for records, block_starts, rows, _ in scan.read(corpus):
+            weights = weigh(records, rows)
+            start = spool.tell()
+            batch = records.append_column("", pa.array(rows)).append_column("", pa.array(weights))
+            with pa.ipc.new_stream(spool, batch.schema) as stream:  # a stream for each, since their schemas may differ
+                stream.write_batch(batch)
+            index.append(_Spooled(start, spool.tell(), block_starts))
+            total_weight += weights.sum()
+        spool.flush()
+        by_part = groupby(_assign_parts(spool, index, scan, total_weight), key=lambda assigned: assigned[0])
+        yield ([(block, rows) for _, block, rows in assigned] for _, assigned in by_part)
+
+
+def _assign_parts(
+    spool: IO[bytes], index: list[_Spooled], scan: CorpusScan, total_weight: float
+) -> Iterator[tuple[int, pa.RecordBatch, int]]:
+    """Read the records back, and yield (key, block, number of rows). Blocks with the same key make one part.
+
+    The total weight is divided into equal shares, and each record goes to the share in which its middle lies.
+    """
+    n_parts = max(1, math.ceil(total_weight - 1e-6))
+    weight_so_far = 0.0
+    for start, stop, block_starts in index:
+        spool.seek(start)
+        (batch,) = pa.ipc.open_stream(spool.read(stop - start))
+        records = scan.schema.conform(batch.select(range(batch.num_columns - 2)))
+        rows, weights = map(np.asarray, batch.columns[-2:])
+        middles = weight_so_far + np.cumsum(weights) - weights / 2
+        weight_so_far += weights.sum()
+        shares = np.minimum(middles * (n_parts / (total_weight or 1)), n_parts - 1)
+        keys = np.maximum.accumulate(shares.astype(np.int64))
+        part_starts = (1 + np.flatnonzero(np.diff(keys))).tolist()
+        for first, last in pairwise(sorted({*block_starts, *part_starts, len(keys)})):
+            yield int(keys[first]), records[first:last], int(rows[first:last].sum())
+
+
+def restore_skipped(store: StoreFolder, plan_number: int, corpus: Corpus, extractor: Extractor) -> None:
+    """Write one plan's list of skipped records again. The caller must hold the store's `claim`."""
+    storage, name, manifest = store.storage, skipped_name(plan_number), store.plans[plan_number].manifest
+    readers = Readers.local(extractor.threads, storage.drafts)
+    with storage.draft(name) as draft:
+        with draft.open("wb") as skipped:
+            scan = CorpusScan(extractor, manifest, readers, partial(_write_skipped, skipped))
+            for _ in scan.read(_corpus_of_plan(store, plan_number, corpus)):
+                pass
+        storage.put(name, draft)
+    if plan_number in store.damaged_skips():
+        log.warning("%s does not come out as it was. Give the input under the same path as before.", store.path / name)
 
 
 def restore_records(
-    store: StoreFolder, number: int, lost: Collection[int], corpus: Corpus, extractor: Extractor
+    store: StoreFolder, plan_number: int, lost: Collection[int], corpus: Corpus, extractor: Extractor
 ) -> None:
-    """Write some parts of a claimed store's records/ again, from the corpus that their plan was made from."""
-    storage, manifest, first_part = store.storage, store.plans[number].manifest, store.parts_by_plan[number].start
-    scan = CorpusScan(
-        extractor, manifest, lambda skipped: None, _readers(storage, extractor), *_earlier(store, first_part)
-    )
-    sizes = np.array([part.records for part in manifest.parts])
-    ends, seen = np.cumsum(sizes[:-1]), 0
+    """Write the records of one plan's `lost` parts again, from the corpus. The caller must hold the store's `claim`."""
+    storage, manifest = store.storage, store.plans[plan_number].manifest
+    first_part = store.parts_by_plan[plan_number].start
+    readers = Readers.local(extractor.threads, storage.drafts)
+    last_block, earlier_blocks = _blocks_before(store, first_part)
+    scan = CorpusScan(extractor, manifest, readers, last_block=last_block, earlier_blocks=earlier_blocks)
+    part_sizes = np.array([part.records for part in manifest.parts])
+    part_ends = np.cumsum(part_sizes[:-1])
+    records_seen = 0
 
-    def loads_of(block: pa.RecordBatch, rows: Ints) -> Doubles:
-        """Such that the cuts fall where they did, whichever release chose them."""
-        nonlocal seen
-        numbers, seen = seen + np.arange(len(block)), seen + len(block)
-        return np.asarray(1 / sizes[np.searchsorted(ends, numbers, "right")])
+    def weigh(block: pa.RecordBatch, rows: Ints) -> Doubles:
+        """Weigh each record by the size of its old part. The cuts then fall as before, whichever release chose them."""
+        nonlocal records_seen
+        numbers = records_seen + np.arange(len(block))
+        records_seen += len(block)
+        return np.asarray(1 / part_sizes[np.searchsorted(part_ends, numbers, "right")])
 
-    with cut_into_parts(storage.drafts, _corpus_of(store, number, corpus), scan, loads_of) as blocks_by_part:
+    with _cut_into_parts(storage.drafts, _corpus_of_plan(store, plan_number, corpus), scan, weigh) as blocks_by_part:
         for part, blocks in enumerate(blocks_by_part, first_part):
             if part in lost:
-                with storage.draft(name := store.file("records", part)) as draft:
-                    if _write_records(draft, manifest, blocks) == store.manifest.parts[part]:
+                name = store.file("records", part)
+                with storage.draft(name) as draft:
+                    if _write_records(blocks, draft, manifest) == store.manifest.parts[part]:
                         storage.put(name, draft)
     if still_lost := store.damaged_records(sorted(lost)):
         raise InputError(
@@ -196,6 +277,15 @@ def restore_records(
         )
 
 
-def _write_records(file: Path, request: Request, blocks: Blocks) -> Part:
-    digest = write_batches(file, request.file_format, (block for block, _ in blocks))
-    return Part(sum(len(block) for block, _ in blocks), sum(rows for _, rows in blocks), digest)
+def _corpus_of_plan(store: StoreFolder, plan_number: int, corpus: Corpus) -> Corpus:
+    """Narrow the corpus to the inputs that one plan was made from. It is an error if any of them is not given."""
+    manifest = store.plans[plan_number].manifest
+    wanted = [file.sha256 for file in manifest.inputs]
+    narrowed = corpus.only(lambda file: file.sha256 in wanted, manifest.first_record)
+    if [file.sha256 for file in narrowed.inputs] != wanted:
+        command = "layertap extract --append" if plan_number else "layertap extract"
+        raise InputError(
+            f"{store.path} has lost some of the records of {manifest.inputs[0].path}. "
+            f"Run the `{command}` that read it again."
+        )
+    return narrowed

@@ -1,4 +1,4 @@
-"""Settle the flags against the model."""
+"""Turn flags into the `Options` that a store records, with every default that depends on the model filled in."""
 
 import re
 from typing import Any
@@ -7,6 +7,7 @@ import msgspec
 
 from layertap_engine.config.ablations import SEEDED, parse_ablations
 from layertap_engine.config.choices import TEMPLATE
+from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.layers import parse_layers
 from layertap_engine.config.options import CONVENTIONS, Frame, Options
@@ -16,36 +17,33 @@ from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 
-LARGE = ("t5",)
-"""The families whose states outgrow float16. Those of flan-t5-small reach 200,000."""
+FLOAT32_FAMILIES = ("t5",)
+"""These families are stored as float32, since their states outgrow float16. Those of flan-t5-small reach 200,000."""
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
-"""These come before a tokenizer's `eos_token`, which in a chat model only ends a turn."""
+"""As a start token, these are preferred to the tokenizer's `eos_token`, which in a chat model only ends a turn."""
 
 
-def recipe_asked(model: Model, flags: ExtractorFlags) -> SentenceRecipe | None:
-    """The model's recipe, if the flags say to follow it."""
+def recipe_to_follow(model: Model, flags: ExtractorFlags) -> SentenceRecipe | None:
+    """Read the model's sentence-transformers recipe, if the flags say to follow it."""
     if flags.recipe == "auto":
         return read_recipe(model) if flags.unit == "sentence" and not flags.pool and has_recipe(model) else None
     return None if flags.recipe == "none" else read_recipe(model)
 
 
 def tokenizer_for(model: Model, options: Options, recipe: SentenceRecipe | None) -> Tokenizer:
+    """Set up the model's tokenizer to feed text as the options and the recipe say."""
     tokenizer = model.tokenizer.following(options, model.vocabulary)
     return tokenizer.lowercasing() if recipe and recipe.inputs.lowercase else tokenizer
 
 
 def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe | None = None) -> Options:
-    flags = _with_recipe(model, flags, recipe) if recipe else flags
-    _check_predictions(model, flags)
-    start_token, prompt = _start_token(model, flags), _prompt(model, flags, recipe)
-    special = model.tokenizer.special_count(paired=False)
-    special += 1 - len(model.tokenizer.lead) if start_token else 0
-    shortest = max(1 + special * (flags.special != "none"), 2 * (flags.score == "surprisal"))
-    if flags.max_length and not shortest <= flags.max_length <= model.max_length:
-        raise InputError(
-            f"--max-length cannot be {flags.max_length}. It counts special tokens: for {model.card.name}, "
-            f"choose from {shortest} to {model.max_length}."
-        )
+    """Check that the model can do what the flags ask, and decide everything that they leave open."""
+    if recipe:
+        flags = _with_recipe(model, flags, recipe)
+    _check_score_and_mask(model, flags)
+    start_token = _start_token(model, flags)
+    prompt = _prompt(model, flags, recipe)
+    _check_max_length(model, flags, start_token)
     if flags.pool == "cls" and (model.causal or not model.tokenizer.lead):
         raise InputError(
             f"{model.card.name} has no special token at the start that sees the whole text. Choose another --pool."
@@ -55,61 +53,85 @@ def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe |
         log.warning("Layer 0 has no block, so --sites %s adds nothing.", ",".join(sites[1:]))
         sites = sites[:1]
     ablations = parse_ablations([*parse_ablations(flags.ablate), *model.ablated])
+    if "layer" not in sites:  # the other sites lie inside a block, and layer 0 has none
+        layers = tuple(layer for layer in layers if layer != 0)
+    needs_float32 = flags.precision == "exact" or model.card.family in FLOAT32_FAMILIES
+    default_spacing = "written" if model.causal or flags.score else "spaces"
+    frame = Frame(prompt) if prompt else None
     settled: dict[str, Any] = {
-        "layers": layers if "layer" in sites else tuple(filter(None, layers)),
+        "layers": layers,
         "sites": sites,
         "ablate": ablations,
         "seed": flags.seed if set(ablations) & set(SEEDED) else 0,
         "max_length": flags.max_length or model.max_length,
-        "dtype": flags.dtype or ("float32" if flags.precision == "exact" or model.card.family in LARGE else "float16"),
+        "dtype": flags.dtype or ("float32" if needs_float32 else "float16"),
         "no_vectors": bool(flags.no_vectors),
         "mask": bool(flags.mask),
         "pool": flags.pool or "mean",
         "recipe": "sentence-transformers" if recipe else None,
         "start_token": start_token,
-        "spacing": flags.spacing if flags.spacing != "auto" else "written" if model.causal or flags.score else "spaces",
+        "spacing": default_spacing if flags.spacing == "auto" else flags.spacing,
         "prompt": prompt,
         "causal": model.causal,
-        "frame": recipe.frame(model, prompt) if recipe else Frame(prompt) if prompt else None,
+        "frame": recipe.frame(model, prompt) if recipe else frame,
         "truncation_side": recipe.inputs.truncation_side if recipe else "right",
         "conventions": CONVENTIONS,
     }
-    options = Options(**{name: getattr(flags, name) for name in {*Options.__struct_fields__} - {*settled}}, **settled)
+    as_given = {name: getattr(flags, name) for name in Options.__struct_fields__ if name not in settled}
+    options = Options(**as_given, **settled)
     if recipe and prompt and not recipe.pools_prompt and recipe.inputs.chat is None:
-        return _leaving_out_the_prompt(model, options, recipe, prompt)
+        return _with_prompt_unpooled(model, options, recipe, prompt)
     return options
 
 
+def _check_max_length(model: Model, flags: ExtractorFlags, start_token: str | None) -> None:
+    special_tokens = 0
+    if flags.special != "none":
+        special_tokens = model.tokenizer.special_count(paired=False)
+        if start_token:  # it replaces the tokenizer's leading tokens
+            special_tokens += 1 - len(model.tokenizer.lead)
+    shortest = special_tokens + 1
+    if flags.score == "surprisal":  # one token must come before the one that is predicted
+        shortest = max(shortest, 2)
+    if flags.max_length and not shortest <= flags.max_length <= model.max_length:
+        raise InputError(
+            f"--max-length cannot be {flags.max_length}. It counts special tokens: for {model.card.name}, "
+            f"choose from {shortest} to {model.max_length}."
+        )
+
+
 def _with_recipe(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe) -> ExtractorFlags:
-    """A flag that is given takes the place of the recipe's setting, where the recipe can do without that."""
+    """Apply the recipe's settings. A flag that the user gave wins, unless the recipe cannot work with it."""
     name, depth = model.card.name, model.card.depth
-    fixed = {"unit": "sentence", "pool": recipe.pool} | (
-        {} if recipe.inputs.chat is None else {"control_tokens": "feed"}
-    )
-    if clashing := [flag for flag in fixed if flags.changed([flag]) and getattr(flags, flag) != fixed[flag]]:
-        flag = clashing[0].replace("_", "-")
-        raise InputError(f"The recipe of {name} sets --{flag} {fixed[clashing[0]]}. Leave that flag out, or --recipe.")
+    required = {"unit": "sentence", "pool": recipe.pool}
+    if recipe.inputs.chat is not None:
+        required["control_tokens"] = "feed"
+    for flag, value in required.items():
+        if flags.changed([flag]) and getattr(flags, flag) != value:
+            raise InputError(f"The recipe of {name} sets --{dashed(flag)} {value}. Leave that flag out, or --recipe.")
     if flags.score and flags.recipe == "auto":
         raise InputError(f"The recipe of {name} would change the text that is scored. Give --recipe none.")
-    usual = {"special": "keep", "long": recipe.inputs.long, "control_tokens": "feed", "start_token": TEMPLATE}
-    own = {flag: value for flag, value in usual.items() if not flags.is_given(flag) or getattr(flags, flag) == "auto"}
+    defaults = {"special": "keep", "long": recipe.inputs.long, "control_tokens": "feed", "start_token": TEMPLATE}
+    left_open = [flag for flag in defaults if not flags.is_given(flag) or getattr(flags, flag) == "auto"]
+    settings = {flag: defaults[flag] for flag in left_open} | required
     layers = parse_layers(flags.layers, depth)
-    if recipe.width not in (None, model.card.width) and depth in layers:  # a store's layers are equally wide
+    if recipe.width not in (None, model.card.width) and depth in layers:  # all of a store's layers must have one width
         if layers != (depth,) and flags.changed(["layers"]):
             raise InputError(
                 f"The recipe of {name} changes the last layer's width, so it keeps no other. "
                 "Leave out --layers, or give --recipe none."
             )
         layers = (depth,)
-    return flags.but(**own | fixed, layers=layers, max_length=flags.max_length or recipe.inputs.max_length)
+    return flags.but(**settings, layers=layers, max_length=flags.max_length or recipe.inputs.max_length)
 
 
 def _start_token(model: Model, flags: ExtractorFlags) -> str | None:
-    """The token to feed before each record, unless it is the one that the tokenizer's template adds."""
+    """Return the token to feed before each record, or None to feed only what the tokenizer's template adds."""
     name, tokenizer, given = model.card.name, model.tokenizer, flags.start_token
 
     def is_embedded(token: str) -> bool:
-        return (number := tokenizer.token_id(token)) is not None and number < (model.vocabulary or number + 1)
+        token_id = tokenizer.token_id(token)
+        return token_id is not None and (not model.vocabulary or token_id < model.vocabulary)
 
     if given == TEMPLATE:
         return None
@@ -125,9 +147,11 @@ def _start_token(model: Model, flags: ExtractorFlags) -> str | None:
         return None if [given] == tokenizer.lead else given
     if not model.causal or flags.special == "none" or tokenizer.lead:
         return None
-    usual = [*filter(tokenizer.is_control, _ENDS_OF_TEXT), *filter(None, map(tokenizer.roles.get, ("eos", "bos")))]
-    if not (found := next(filter(is_embedded, usual), None)):
-        fault = f"has no embedding for {usual[0]}" if usual else "has no end-of-text token"
+    candidates = [token for token in _ENDS_OF_TEXT if tokenizer.is_control(token)]
+    candidates += [token for role in ("eos", "bos") if (token := tokenizer.roles.get(role))]
+    found = next(filter(is_embedded, candidates), None)
+    if not found:
+        fault = f"has no embedding for {candidates[0]}" if candidates else "has no end-of-text token"
         raise InputError(
             f"A causal model reads a start token before each record, and {name} {fault}. "
             "Name another with --start-token, or feed none with --special none."
@@ -136,10 +160,16 @@ def _start_token(model: Model, flags: ExtractorFlags) -> str | None:
 
 
 def _prompt(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe | None) -> str | None:
-    """The prompt's text, which must not run into the record's first word. A single word is a prompt's name."""
+    """Return the prompt's text, which must not run into the record's first word.
+
+    A `--prompt` of a single word is taken as the name of one of the model's own prompts.
+    """
+    if recipe and flags.prompt is None:
+        return recipe.default_prompt or None
     if not flags.prompt:
-        return (recipe.default_prompt or None) if recipe and flags.prompt is None else None
-    if flags.prompt in (named := named_prompts(model)):
+        return None
+    named = named_prompts(model)
+    if flags.prompt in named:
         return named[flags.prompt] or None
     if re.fullmatch(r"[\w-]+", flags.prompt, re.ASCII):
         known = f"It has: {', '.join(named)}." if named else "It has none."
@@ -148,7 +178,8 @@ def _prompt(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe | None) 
             f"Give a text with its closing space or colon, as in --prompt '{flags.prompt}: '."
         )
     if not recipe:
-        return flags.prompt + " " * bool(re.search(r"[\w.,;:!?]\Z", flags.prompt, re.ASCII))
+        needs_space = re.search(r"[\w.,;:!?]\Z", flags.prompt, re.ASCII)
+        return f"{flags.prompt} " if needs_space else flags.prompt
     if recipe.inputs.chat is None and re.search(r"\w\Z", flags.prompt, re.ASCII):
         raise InputError(
             "The recipe joins --prompt to each text as it is. End it with a space, or a colon and a space."
@@ -156,16 +187,20 @@ def _prompt(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe | None) 
     return flags.prompt
 
 
-def _leaving_out_the_prompt(model: Model, options: Options, recipe: SentenceRecipe, prompt: str) -> Options:
-    """sentence-transformers leaves out of the pool as many tokens as the prompt has alone, but for a closing one."""
+def _with_prompt_unpooled(model: Model, options: Options, recipe: SentenceRecipe, prompt: str) -> Options:
+    """Leave the prompt's tokens out of the pooled vector.
+
+    They are counted as sentence-transformers does: by tokenizing the prompt alone, less any closing special token.
+    """
     frame = options.frame or Frame()
     alone = msgspec.structs.replace(options, frame=Frame(bare=frame.bare))
     tokens = tokenizer_for(model, alone, recipe)([prompt], special=options.special != "none")
-    unpooled = len(tokens.ids) - bool(tokens.trails[0])
+    unpooled = len(tokens.ids) - (1 if tokens.trails[0] else 0)
     return msgspec.structs.replace(options, frame=msgspec.structs.replace(frame, unpooled=unpooled))
 
 
-def _check_predictions(model: Model, flags: ExtractorFlags) -> None:
+def _check_score_and_mask(model: Model, flags: ExtractorFlags) -> None:
+    """Refuse a `--score`, `--mask` or `--boundary` that does not suit the model or its tokenizer."""
     name, tokenizer = model.card.name, model.tokenizer
     causal = bool(flags.score) and model.network_for("--score").causal
     if flags.score and not model.head:

@@ -9,19 +9,18 @@ from typing import Any
 
 from rich.console import Console
 
-from layertap_engine.pipeline.compute import Advance
-from layertap_engine.pipeline.waits import Waits
+from layertap_engine.pipeline.progress import Advance, Waits
 from layertap_engine.system.errors import printable
 
 _LOG_SECONDS = 30
 
 Step = Callable[[float, str], None]
-"""Called from any thread with how much more is done, and what to show beside the time left."""
+"""A callback that is told, from any thread, how much more is done and what to show beside the time left."""
 
 
 @contextmanager
 def progress(heading: str, total: float, *, quiet: bool) -> Iterator[Step]:
-    """A live bar in a terminal or notebook, and a line now and then in a log."""
+    """Show a live bar in a terminal or a notebook. Anywhere else, such as in a log file, print a line now and then."""
     console, lock = _console(quiet), threading.Lock()
     console.print(printable(heading))
     start = logged = time.monotonic()
@@ -30,9 +29,11 @@ def progress(heading: str, total: float, *, quiet: bool) -> Iterator[Step]:
     def step(amount: float, status: str) -> None:
         nonlocal done, logged
         with lock:
-            done, now, status = done + amount, time.monotonic(), printable(status)
+            done += amount
+            now, status = time.monotonic(), printable(status)
             if done:
-                status += f", {timedelta(seconds=round((now - start) * max(total - done, 0) / done))} left"
+                seconds_left = (now - start) * max(total - done, 0) / done
+                status += f", {timedelta(seconds=round(seconds_left))} left"
             if bar:
                 bar.update(bar.task_ids[0], completed=done, description=status)
             elif now - logged >= _LOG_SECONDS:
@@ -55,7 +56,10 @@ def _bar(console: Console, total: float) -> Any:
 
 @contextmanager
 def extraction_progress(heading: str, rows: int, waits: Waits, *, quiet: bool) -> Iterator[Advance]:
-    start, tokens, lock = time.monotonic(), 0, threading.Lock()
+    """Show the progress of `extract` with its speed, and at the end its time and its slowest stage."""
+    start = time.monotonic()
+    tokens = 0
+    lock = threading.Lock()
 
     def speed() -> str:
         return f"{tokens / max(time.monotonic() - start, 1e-9):,.0f} tokens/s"
@@ -68,11 +72,11 @@ def extraction_progress(heading: str, rows: int, waits: Waits, *, quiet: bool) -
 
     with progress(heading, rows, quiet=quiet) as step:
         yield advance
-    stage, share = waits.limit
+    stage, share = waits.slowest_stage
     took = f"{time.monotonic() - start:.1f} s, at {speed()}"
     if (planning := waits.seconds.get("planning", 0)) >= 0.1:
         took += f", after {planning:.1f} s of planning"
-    _console(quiet).print(f"Finished in {took}. The limit was {stage} ({share:.0%} of the time).")
+    _console(quiet).print(f"Finished in {took}. Slowest stage: {stage} ({share:.0%} of the time).")
 
 
 def _console(quiet: bool) -> Console:

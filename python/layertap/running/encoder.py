@@ -1,4 +1,4 @@
-"""`layertap.Encoder`."""
+"""The class `layertap.Encoder`, which runs a model over texts in memory."""
 
 from collections.abc import Iterable
 from dataclasses import field
@@ -6,10 +6,7 @@ from typing import Any
 
 from layertap.stores.store import Store
 from layertap.views.view import View
-from layertap_engine.config.choices import (
-    DEFAULT_MODEL,
-    Names,
-)
+from layertap_engine.config.choices import DEFAULT_MODEL, Names
 from layertap_engine.config.declare import method_takes
 from layertap_engine.config.flags import ExtractorFlags, HardwareFlags, ModelFlag, ModelFlags, RowFlags, TokenFlags
 from layertap_engine.config.options import Reading
@@ -24,7 +21,7 @@ class EncoderFlags(ModelFlags, RowFlags, TokenFlags, HardwareFlags):
 
 
 class Encoder:
-    """A model that stays loaded, for texts in memory."""
+    """Keeps a model loaded, and turns texts into stores in memory."""
 
     @method_takes(EncoderFlags)
     def __init__(self, flags: EncoderFlags) -> None:
@@ -40,8 +37,9 @@ class Encoder:
         pair_column: str | None = None,
         group_by: Names | None = None,
     ) -> Store:
-        """A store in memory, with a record for each of the `texts`: a string, a list of words, or a row of a table.
+        """Return a store in memory that has one record for each of the `texts`.
 
+        Each text is a string, a list of words, or a row of a table.
         `text_column`, `pair_column` and `group_by` say how a table's rows are read, as they do for `extract`.
         """
         columns = Columns(text_column, pair_column, group_by=grouping(group_by))

@@ -1,4 +1,4 @@
-"""`layertap.extract`."""
+"""The function `layertap.extract`, which runs a model over a corpus and writes a store."""
 
 from functools import partial
 from typing import Any
@@ -7,15 +7,12 @@ from layertap.output.progress import extraction_progress
 from layertap.stores.store import Store
 from layertap.views.selection import where_clauses, words_in_order
 from layertap.views.view import View
-from layertap_engine.config.choices import (
-    column_names,
-    label_files,
-)
+from layertap_engine.config.choices import column_names, label_files
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.readers.columns import grouping
-from layertap_engine.pipeline.fill import fill_store
+from layertap_engine.pipeline.run import run_to_store
 from layertap_engine.store.label_files import with_stored_labels
 
 
@@ -25,10 +22,10 @@ def extract(flags: ExtractFlags) -> Store:
 
     If `output` already holds a store of the same inputs, model and options, only its missing or damaged parts are
     computed. After `plan` or one `shard`, the store may be unfinished: `info` describes it, but it cannot be read.
-    With `append`, the keywords that are left out are the store's own.
+    With `append`, any keyword that is left out takes its value from the store.
     """
-    progress = partial(extraction_progress, quiet=flags.quiet)
-    return Store(View(with_stored_labels(fill_store(flags, _reading(flags), progress))))
+    folder = run_to_store(flags, _reading(flags), partial(extraction_progress, quiet=flags.quiet))
+    return Store(View(with_stored_labels(folder)))
 
 
 def _reading(flags: ExtractFlags) -> Reading:

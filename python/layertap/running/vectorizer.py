@@ -1,4 +1,4 @@
-"""`layertap.Vectorizer`."""
+"""The class `layertap.Vectorizer`, which offers a model to scikit-learn as a transformer of texts."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
@@ -57,35 +57,36 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     threads: int | None = None
 
     def fit(self, X: object = None, y: object = None) -> Self:
-        """Ignores `X` and `y`."""
+        """Do nothing, since there is nothing to learn. `X` and `y` are ignored."""
         return self
 
     def transform(self, X: Iterable[Any]) -> Floats:
-        """`X` holds strings or lists of words. A text with no tokens gives zeros."""
+        """Return one vector for each string or list of words in `X`. A text with no tokens gives zeros."""
         if isinstance(X, str):
             raise InputError("transform() takes many texts, and this is one. Put it in a list.")
         if isinstance(X, np.ndarray) and X.shape[1:] == (1,):  # a column, as a ColumnTransformer hands it over
             X = X[:, 0]
         view = view_of(self._encoder().encode(X))
         layers = view.resolve_in_order(self.layers)
-        return Gatherer(view, layers, recipe_for(view, layers, {}, self.combine))(np.arange(len(view))[:, None])
+        gather = Gatherer(view, layers, recipe_for(view, layers, {}, self.combine))
+        return gather(np.arange(len(view))[:, None])
 
     def batcher(self, params: object, batch: Iterable[Sequence[str | bytes]]) -> Floats:
-        """The function that SentEval asks for: a `batch` of word lists in, vectors out. It ignores `params`."""
+        """Return the vectors of a `batch` of word lists, as SentEval's `batcher` must. `params` is ignored."""
         return self.transform([[word.decode() if isinstance(word, bytes) else word for word in one] for one in batch])
 
     def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
-        """Ignores `input_features`."""
+        """Return a name for each dimension of the vectors. `input_features` is ignored."""
         return np.array([f"vectorizer{dim}" for dim in range(self.transform([""]).shape[1])], object)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_loaded"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A classifier may have been fitted on a pickle's vectors, so one of conventions 1 keeps what it had."""
+        """Keep the old defaults for a pickle from before `start_token`. A classifier may depend on its vectors."""
         if "start_token" not in state:
             state = state | {"start_token": TEMPLATE, "prompt": "", "control_tokens": "text"}
-            if state.get("recipe"):  # it took the place of these
+            if state.get("recipe"):  # a recipe then overrode these settings
                 state |= {"pool": None, "special": None, "long": None, "control_tokens": "feed"}
             state["recipe"] = state.get("recipe") or "none"
         super().__setstate__(state)
@@ -97,7 +98,8 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def _encoder(self) -> Encoder:
         keywords = {name: value for name, value in self.get_params().items() if name != "combine"}
-        if getattr(self, "_loaded", [None])[0] != repr(keywords):  # set_params may have changed them
+        loaded_keywords, _ = getattr(self, "_loaded", (None, None))
+        if loaded_keywords != repr(keywords):  # set_params may have changed them
             self._loaded = repr(keywords), Encoder(unit="sentence", **keywords)
         return self._loaded[1]
 

@@ -1,0 +1,72 @@
+"""Tokenize a block, split its rows into chunks, and pack each chunk into batches.
+
+None of this needs the model, so other processes can do it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from layertap_engine.config.ablations import OF_THE_INPUT
+from layertap_engine.config.options import Options
+from layertap_engine.tokenize.row_batches import RowBatch, pack_rows
+from layertap_engine.tokenize.rows import Rows, lay_out_rows
+from layertap_engine.tokenize.scoring import Scoring, pack_scoring
+from layertap_engine.tokenize.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TokenizedChunk:
+    """A chunk that is ready for the model."""
+
+    table: pa.RecordBatch
+    """Every column of its rows, except the vectors and the scores."""
+    counts: dict[str, int]
+    """The counts for the store's summary. A block's first chunk carries those of the whole block."""
+    batches: list[RowBatch]
+    scoring: Scoring | None
+
+
+@dataclass(frozen=True)
+class Batcher:
+    tokenizer: Tokenizer
+    options: Options
+    chunk_rows: int
+    """The largest number of rows in a chunk."""
+    batch_tokens: int
+    """The largest number of tokens in a batch."""
+    least_tokens: int
+    """The size to which a chunk's last batches shrink."""
+
+    def chunks(self, block: pa.RecordBatch) -> Iterator[TokenizedChunk]:
+        """Yield the block's chunks. There is always at least one, even if the block has no rows."""
+        rows = lay_out_rows(block, self.tokenizer, self.options)
+        mask_id = self.tokenizer.id_of("mask") if self.options.mask else None
+        sizes = self.batch_tokens, self.least_tokens
+        for chosen in self._split(rows):
+            batches = list(pack_rows(rows, chosen, *sizes, mask_id))
+            scoring = pack_scoring(rows, chosen, self.tokenizer, self.options, *sizes) if self.options.score else None
+            table = rows.table
+            if chosen.stop - chosen.start < len(table):
+                table = pa.concat_batches([table[chosen]])  # a copy, since a slice would hold on to the whole block
+            yield TokenizedChunk(table, rows.counts if chosen.start == 0 else {}, batches, scoring)
+
+    def _split(self, rows: Rows) -> Iterator[slice]:
+        """Yield the rows of each chunk. A chunk ends between two records, unless one record alone is too large."""
+        total, limit = len(rows.table), self.chunk_rows
+        if total and set(self.options.ablate) & set(OF_THE_INPUT):
+            # These ablations move words apart, so a row may need a partial vector for each of its words.
+            partials = rows.stretches.owner(rows.stops - 1) - rows.stretches.owner(rows.firsts) + 1
+            partials_per_row = int(partials[rows.firsts < rows.stops].sum()) // total
+            limit = max(1, limit // max(1, partials_per_row))
+        record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
+        start = 0
+        while True:
+            boundary = record_starts[np.searchsorted(record_starts, start + limit, "right") - 1]
+            stop = int(boundary) if boundary > start else min(start + limit, total)
+            yield slice(start, stop)
+            if stop == total:
+                return
+            start = stop
