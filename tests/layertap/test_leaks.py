@@ -88,6 +88,8 @@ from layertap_engine.pipeline.processes import ProcessPool
 from layertap_engine.system.publish import drafting
 
 def write_for_ever(worker, path):
+    grandchildren = ProcessPool("a b", 1)
+    grandchildren.call(str.split, " ")
     with drafting(path) as draft:
         draft.write_text("half")
         print("busy", flush=True)
@@ -107,11 +109,13 @@ def test_a_busy_child_ends_with_its_parent_and_leaves_no_draft(write, tmp_path, 
     with subprocess.Popen(
         [sys.executable, script, tmp_path / "part"],
         stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as parent:
         assert parent.stdout.readline() == b"busy\n"
         parent.send_signal(number)
-        parent.communicate(timeout=100)  # this returns only when the child has closed its output too
+        _, errors = parent.communicate(timeout=100)  # this returns only when its descendants have ended too
+    assert errors == b"" or number == signal.SIGKILL
     assert list(tmp_path.iterdir()) == [script]
 
 

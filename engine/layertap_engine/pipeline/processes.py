@@ -5,14 +5,14 @@ and a `PartWorker` that computes parts on another GPU or another machine.
 """
 
 import mmap
-import multiprocessing
+import multiprocessing.util
 import os
 import pickle
 import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, CancelledError, Future, wait
+from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,7 +25,8 @@ Worker = TypeVar("Worker", covariant=True)
 Item = TypeVar("Item")
 
 _IDLE_SECONDS = 30
-_CLEAN_UP_SECONDS = 0.5
+_CLEAN_UP_SECONDS = 1
+"""How long children are given to exit by themselves, before they are killed."""
 _ALIGNMENT = 64
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
@@ -66,9 +67,9 @@ class ProcessPool(Generic[Worker]):
         import loky
 
         self._scratch = scratch
-        self._running: set[Future[Any]] = set()
-        # Nothing is sent through this pipe. The children exit when its other end closes, as it does if we are killed.
-        self._child_end, self._parent_end = multiprocessing.Pipe(duplex=False)
+        self._is_closed = False
+        # The children exit when a message arrives in this pipe, or when our end closes, as it does if we are killed.
+        self._child_end, self._parent_end = multiprocessing.Pipe()
         self._pool = loky.ProcessPoolExecutor(
             count,
             timeout=_IDLE_SECONDS,
@@ -81,12 +82,10 @@ class ProcessPool(Generic[Worker]):
         file, name = _file_for_results(self._scratch)
         try:
             future = self._pool.submit(_call_in_child, method, argument, name)
-            self._running.add(future)
-            future.add_done_callback(self._running.discard)
             return _read_results(file, future.result())
         except BaseException as error:
             file.close()
-            if self._parent_end.closed:
+            if self._is_closed:
                 raise CancelledError from error
             if isinstance(error, BrokenExecutor):
                 raise ProcessDied(
@@ -96,10 +95,12 @@ class ProcessPool(Generic[Worker]):
             raise
 
     def close(self) -> None:
-        self._parent_end.close()
-        wait(self._running.copy(), _CLEAN_UP_SECONDS)  # a busy child removes its drafts before it exits
+        self._is_closed = True
+        with self._parent_end, suppress(OSError):
+            self._parent_end.send("exit")
+            self._child_end.close()
+            self._parent_end.poll(_CLEAN_UP_SECONDS)  # this returns as soon as no child has the other end open
         self._pool.shutdown(kill_workers=True)
-        self._child_end.close()
 
 
 _worker: Any = None
@@ -110,14 +111,19 @@ def _set_up_child(worker: object, pipe: Connection) -> None:
     global _worker
     _worker = worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C, and closes the pool
-    threading.Thread(target=_exit_when_closed, args=[pipe], daemon=True).start()
+    threading.Thread(target=_exit_when_told, args=[pipe], daemon=True).start()
 
 
-def _exit_when_closed(pipe: Connection) -> None:
-    with suppress(EOFError, OSError):
-        pipe.recv()
-    remove_live_drafts()
-    os._exit(1)
+def _exit_when_told(pipe: Connection) -> None:
+    """Wait until the parent closes the pool or dies. Then clean up and exit, whatever the other threads are doing."""
+    with suppress(OSError):
+        pipe.poll(None)  # the message is left unread, so that every child sees it
+    try:
+        remove_live_drafts()
+        # A GPU's process has a pool of its own. Free its semaphores as a normal exit would, or loky reports a leak.
+        multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+    finally:
+        os._exit(1)
 
 
 _ByteRanges = list[tuple[int, int]]
