@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from layertap_engine.system.hardware import usable_threads
+from layertap_engine.system.cpus import usable_threads
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")

@@ -111,7 +111,7 @@ def test_zeroed_bytes_are_not_exported(cli, extract, store, tmp_path, to):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """A store of one part, in each format, whose layers each take several blocks."""
+    """A store of one part, in each format, whose layers each take several pages."""
     folder, lines = tmp_path_factory.mktemp("wide"), random_lines(150)
     model = save_tiny_bert(folder / "model", hidden_size=128)
     return {name: layertap.extract(lines, folder / name, model=model, format=name) for name in ("arrow", "parquet")}

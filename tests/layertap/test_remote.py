@@ -18,8 +18,8 @@ import layertap
 import object_storage
 from layertap_engine.pipeline import fill, run
 from layertap_engine.pipeline.launchers import ray as cluster
-from layertap_engine.storage.choose import storage_at
-from layertap_engine.store import commit, planned
+from layertap_engine.storage.storage import storage_at
+from layertap_engine.store import state, writing
 from reference import assert_same_store, random_lines, random_treebank, save_tiny_bert, snapshot
 
 KILLER = """
@@ -41,15 +41,15 @@ start(0, f"{scratch}/warm-up").join()
 began = time.monotonic()
 for child in [start(number, f"{url}/undisturbed") for number in range(3)]:
     child.join()
-whole, chance, kills, store = time.monotonic() - began, random.Random(0), 0, 0
+whole, rng, kills, store = time.monotonic() - began, random.Random(0), 0, 0
 while kills < 50:
     running = {number: start(number, f"{url}/killed-{store}") for number in range(3)}
     while running:
-        time.sleep(chance.uniform(0, whole / 3))
+        time.sleep(rng.uniform(0, whole / 3))
         for number in [number for number, child in running.items() if not child.is_alive()]:
             assert running.pop(number).exitcode == 0
         if running and kills < 50:
-            running[number := chance.choice(list(running))].kill()
+            running[number := rng.choice(list(running))].kill()
             running[number].join()
             kills += running[number].exitcode == -9
             running[number] = start(number, f"{url}/killed-{store}")
@@ -145,7 +145,7 @@ def test_one_layer_costs_about_its_own_bytes(extract, relay, url, tmp_path, form
 
 
 def test_long_listings_are_paged(extract, bucket, url, monkeypatch):
-    monkeypatch.setattr(planned, "_FEW_PARTS", 0)
+    monkeypatch.setattr(state, "_FEW_PARTS", 0)
     extract()
     bucket.client.pipe({f"{url}/done/a-users-file-{number}": b"" for number in range(1001)})
     assert layertap.info(url).complete
@@ -156,7 +156,7 @@ def test_long_listings_are_paged(extract, bucket, url, monkeypatch):
 
 def test_timeouts_errors_and_lost_replies_are_outlasted(extract, relay, bucket, url, monkeypatch):
     monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", 1)
-    chance, spoilt = random.Random(0), set()
+    rng, spoilt = random.Random(0), set()
     planned = {"manifest.json": "hang up", "done/part-00000001.json": "stall", "rows/part-00000002.arrow": "hang up"}
     planned |= {"00000001.json": "hang up", "stats/part-00000000.arrow": (409, "ConditionalRequestConflict")}
 
@@ -164,7 +164,7 @@ def test_timeouts_errors_and_lost_replies_are_outlasted(extract, relay, bucket, 
         if (key := (request.method, request.path)) not in spoilt:
             spoilt.add(key)
             fault = next((one for name, one in planned.items() if key[0] == "PUT" and key[1].endswith(name)), None)
-            return fault or chance.choice([(500, "InternalError"), (503, "SlowDown"), *[None] * 14])
+            return fault or rng.choice([(500, "InternalError"), (503, "SlowDown"), *[None] * 14])
         return None
 
     relay.spoil = spoil
@@ -240,7 +240,7 @@ def test_two_workers_on_one_part_leave_it_whole(extract, monkeypatch, tmp_path, 
         bucket.client.pipe(rows, bucket.client.cat(rows).replace(b"NOUN", b"nOUN"))  # as if it had replaced ours
 
     rows = f"{url}/rows/part-00000000.arrow"
-    on_another_machine(monkeypatch, tmp_path, commit, "_place", commit_other_bytes)
+    on_another_machine(monkeypatch, tmp_path, writing, "_publish_file", commit_other_bytes)
     assert_same_store(extract(threads=1), extract(output="local"))
     assert layertap.info(url, verify=True).complete
 

@@ -1,1 +1,1 @@
-"""The choices that a user can make. Only `options` imports anything that would slow `--help`."""
+"""The choices that a user can make. `--help` loads this package, so only `options` may import anything slow."""

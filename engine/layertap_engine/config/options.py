@@ -1,11 +1,11 @@
-"""What decides a store's contents, once every flag has been settled. A manifest records these as they are."""
+"""The settings that decide a store's contents, with every default filled in. The manifest records them as they are."""
 
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from layertap_engine.system.errors import InputError
-from .ablations import OF_THE_INPUT
+from .ablations import INPUT_ABLATIONS
 from .choices import (
     TEMPLATE,
     Boundary,
@@ -22,33 +22,44 @@ from .choices import (
     Unit,
     WordRule,
 )
-from .layers import format_layers
-from .taps import SCORE, Site, Tap, taps_of
+from .layers import SCORE, Site, Tap, format_layers, taps_of
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 NOT_EMPTY = msgspec.Meta(min_length=1)
 CONVENTIONS = 2
-"""The rules by which this release feeds text and sums scores. `store/conventions.py` says how those of 1 differ."""
+"""The version of the rules for feeding text and summing scores. `store/conventions.py` says how version 1 differs."""
 _DERIVED = ("causal", "frame", "truncation_side", "conventions")
 """The fields of `Options` that no flag sets."""
 
+ProductPrecision = Literal["fine", "float32"]
+"""The two slower and more precise forms in which the native back end can compute a matrix product."""
+PrecisionMix = dict[str, ProductPrecision]
+"""The precision of each matrix product, by name, for which the native back end does not use its fastest form."""
 
-def shown(name: str, value: Any) -> str:
-    """A recorded flag's value, as it would be typed."""
-    if isinstance(value, tuple):
-        return format_layers(value) if name == "layers" else (" " if name == "where" else ",").join(value) or "unset"
-    return "unset" if value is None else ("on" if value else "off") if isinstance(value, bool) else str(value)
+
+def format_flag_value(name: str, value: Any) -> str:
+    """Write the recorded value of a flag as a user would type it."""
+    if value is None:
+        return "unset"
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if not isinstance(value, tuple):
+        return str(value)
+    if name == "layers":
+        return format_layers(value)
+    separator = " " if name == "where" else ","
+    return separator.join(value) or "unset"
 
 
 class Recorded(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A part of the store format. A new field needs a default, or stores written earlier stop opening.
+    """The base of every type that a store records. A new field needs a default, or older stores stop opening.
 
     A field that this release does not know is refused, since it may change what the vectors mean.
     """
 
 
 class Frame(Recorded, frozen=True):
-    """The text that is fed around each record: a prompt, or a chat template's."""
+    """The text that is fed around each record: a prompt, or what a chat template adds."""
 
     before: str = ""
     after: str = ""
@@ -57,11 +68,11 @@ class Frame(Recorded, frozen=True):
     bare: bool = False
     """Whether the tokenizer's own special tokens are left out."""
     unpooled: Count = 0
-    """How many of the input's first tokens a sentence's vector leaves out."""
+    """The number of tokens at the start of the input that are left out of a sentence's vector."""
 
 
 class Options(Recorded, frozen=True):
-    """How records become rows."""
+    """The settings by which records are turned into rows."""
 
     layers: Annotated[tuple[Count, ...], NOT_EMPTY]
     unit: Unit
@@ -77,19 +88,19 @@ class Options(Recorded, frozen=True):
     sites: Annotated[tuple[Site, ...], NOT_EMPTY] = ("layer",)
     ablate: tuple[str, ...] = ()
     seed: int = 0
-    """For the ablations that draw lots. Otherwise 0."""
+    """The seed for random ablations. It is 0 if there are none."""
     recipe: Literal["sentence-transformers"] | None = None
     mask: bool = False
     score: Score | None = None
     boundary: Boundary = "none"
     control_tokens: ControlTokens = "text"
     start_token: str | None = None
-    """Fed before each record, in place of what the tokenizer's template puts there. None leaves that as it is."""
+    """The token that is fed before each record in place of the tokenizer's own. None keeps the tokenizer's."""
     spacing: Literal["written", "spaces"] = "spaces"
     prompt: str | None = None
     # No flag sets the rest. They follow from the model and its recipe.
     causal: bool = False
-    """Whether a pair is one running text, and a long record's tokens come from the first window that has them."""
+    """If true, a pair is fed as one text, and each token of a long record comes from the first window that has it."""
     frame: Frame | None = None
     truncation_side: Literal["right", "left"] = "right"
     conventions: Count = 1
@@ -113,7 +124,8 @@ class Options(Recorded, frozen=True):
             raise InputError(
                 "--boundary corrects the surprisal of words. Add --score surprisal, with --unit word or span."
             )
-        if (self.mask or self.score) and (moved := sorted({*self.ablate} & {*OF_THE_INPUT})):
+        moved = sorted(set(self.ablate).intersection(INPUT_ABLATIONS))
+        if (self.mask or self.score) and moved:
             flag = "--mask" if self.mask else "--score"
             raise InputError(
                 f"{flag} needs the words in their context, and --ablate {moved[0]} moves them. Drop one of the two."
@@ -125,38 +137,54 @@ class Options(Recorded, frozen=True):
 
     @property
     def taps(self) -> tuple[Tap, ...]:
-        """One for each vector column, in their order."""
+        """The tap of each vector column, in the order of the columns."""
         return taps_of(self.layers, self.sites)
 
     @property
     def flags(self) -> dict[str, Any]:
-        """Those of its fields that are keywords of `extract`."""
+        """The fields that are keywords of `extract`."""
         return {name: value for name, value in msgspec.structs.asdict(self).items() if name not in _DERIVED}
 
     @property
     def derived(self) -> dict[str, Any]:
-        """The other fields."""
+        """The fields that no flag sets, because they follow from the model and its recipe."""
         return {name: getattr(self, name) for name in _DERIVED}
 
     @property
-    def spelt_out(self) -> dict[str, Any]:
-        """Its `flags`, with a value in place of each None that `extract` would replace by a default."""
+    def explicit_flags(self) -> dict[str, Any]:
+        """The keywords that make `extract` arrive at these options again, whatever its defaults are.
+
+        In the options, None means "nothing". In a call it would ask for the default, so it is replaced here.
+        """
         absent = {"start_token": TEMPLATE, "recipe": "none", "prompt": ""}
         return self.flags | {name: getattr(self, name) or value for name, value in absent.items()}
+
+    spelt_out = explicit_flags  # MOVED
 
     @property
     def is_scoring(self) -> bool:
         return self.taps[0].site == SCORE
 
     def for_scoring(self, depth: int) -> "Options":
-        """Those of the back end that runs the head."""
-        plain: dict[str, Any] = {"unit": "token", "spans": None, "pool": "mean", "boundary": "none", "mask": False}
-        plain |= {"recipe": None, "special": "none" if self.special == "none" else "drop", "no_vectors": True}
-        return msgspec.structs.replace(self, layers=(depth,), sites=(SCORE,), dtype="float32", **plain)
+        """Return the options for the second back end that `--score` needs, which runs the language-model head."""
+        return msgspec.structs.replace(
+            self,
+            layers=(depth,),
+            sites=(SCORE,),
+            unit="token",
+            spans=None,
+            pool="mean",
+            special="none" if self.special == "none" else "drop",
+            boundary="none",
+            mask=False,
+            recipe=None,
+            dtype="float32",
+            no_vectors=True,
+        )
 
 
 class Reading(Recorded, frozen=True):
-    """Which of the input's fields, records and words are used."""
+    """The settings that choose which of the input's fields, records and words are used."""
 
     text_column: str | None = None
     pair_column: str | None = None
@@ -170,10 +198,10 @@ class Reading(Recorded, frozen=True):
     sheet: str | None = None
     records: Records = "line"
     labels: tuple[str, ...] = ()
-    """The names of the parallel files' columns."""
+    """The names of the columns that `--labels` adds."""
     group_by: tuple[str, ...] = ()
 
 
-Rung = Literal["fine", "float32"]
-Mix = dict[str, Rung]
-"""The products that the native back end computes more finely than in its fastest form, by name."""
+shown = format_flag_value  # MOVED
+Rung = ProductPrecision  # MOVED
+Mix = PrecisionMix  # MOVED

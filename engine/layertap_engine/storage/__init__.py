@@ -1,1 +1,1 @@
-"""Where files lie: on a disk, or behind a URL."""
+"""Access to files, whether they are on a disk or behind a URL."""

@@ -1,4 +1,4 @@
-"""Tell URLs from paths, and keep the secrets in a URL out of sight."""
+"""Tell URLs from paths, and keep the secrets in a URL out of messages and stores."""
 
 import os
 import re
@@ -8,14 +8,14 @@ from urllib.parse import unquote
 from layertap_engine.system.errors import InputError
 
 _SCHEME = re.compile(r"(?i)[a-z][a-z0-9+.-]+(?=://)")
-_FOLDED = re.compile(r"(?i)(s3a?|gc?s|az|abfss?|hf|https?):[/\\]")
-_WITH_LOGINS = ("http", "https", "ftp", "sftp", "ssh", "smb")
+_ONE_SLASH_URL = re.compile(r"(?i)(s3a?|gc?s|az|abfss?|hf|https?):[/\\]")
+_SCHEMES_WITH_LOGINS = ("http", "https", "ftp", "sftp", "ssh", "smb")
 _LOGIN = re.compile(r"(?i)(?:(?<=http://)|(?<=https://))[^/\s]*@|(?<=://)[^/\s:]*:(?!\d+/)[^\s@]*@")
 _QUERY = re.compile(r"(?i)(https?://[^\s?#]*)[?#][^\s'\"]*")
 
 
 class Url(str):
-    """With the little of `Path` that naming a file takes."""
+    """A URL, with the few members of `Path` that are needed to name a file."""
 
     @property
     def name(self) -> str:
@@ -41,23 +41,26 @@ def is_url(given: object) -> bool:
 
 
 def locate(given: str | os.PathLike[str]) -> Location:
-    """Something to be read. Its URL may be signed."""
+    """Return the path or the URL of an input. A web address may have a login or a signature."""
     text = os.fspath(given)
-    if not (found := _SCHEME.match(text)):
-        if _FOLDED.match(text) and not os.path.exists(text):  # noqa: PTH110  (the name may be too long for Path)
+    found = _SCHEME.match(text)
+    if not found:
+        if _ONE_SLASH_URL.match(text) and not os.path.exists(text):  # noqa: PTH110  (Path raises on long names)
             raise InputError(
                 f"{text.partition(':')[0]}:/... looks like a URL that has lost a slash, as happens in a pathlib.Path. "
                 "Give it as a string, with ://."
             )
         return Path(text).expanduser()
-    if (scheme := found[0].lower()) == "file":
+    scheme = found[0].lower()
+    if scheme == "file":
         return _file_path(text)
-    if scheme not in _WITH_LOGINS:
+    if scheme not in _SCHEMES_WITH_LOGINS:
         _refuse_secrets(text)
     return Url(scheme + text[len(scheme) :])
 
 
 def _file_path(url: str) -> Path:
+    """Return the path that a file:// URL names. On Windows, that may be on a drive or on another host."""
     path = re.sub(r"(?i)^localhost(?=/)", "", unquote(url.partition("://")[2]))
     if drive := re.match(r"/?([A-Za-z]:([/\\].*)?)$", path):
         return Path(drive[1])
@@ -67,8 +70,9 @@ def _file_path(url: str) -> Path:
 
 
 def locate_output(given: str | os.PathLike[str]) -> Location:
-    """A store or a result. Its name is shown and recorded, so it may hold no secret."""
-    if isinstance(place := locate(given), Path):
+    """Return the path or the URL of a store or a result. It is shown and recorded, so it must hold no secret."""
+    place = locate(given)
+    if isinstance(place, Path):
         return place
     _refuse_secrets(place)
     if not place.partition("://")[2].strip("/") and not place.startswith("memory"):
@@ -77,7 +81,7 @@ def locate_output(given: str | os.PathLike[str]) -> Location:
 
 
 def without_secrets(text: str) -> str:
-    """Takes the login out of each URL in a text, and the query out of each web address."""
+    """Remove the login from each URL in a text, and the query from each web address."""
     return _QUERY.sub(r"\1", _LOGIN.sub("", text))
 
 

@@ -1,84 +1,151 @@
-"""A checksum for each block of a file of rows, so that a reader can check just the bytes that it reads."""
+"""Take checksums while a file is written, and verify them when it is read.
+
+Every file has a checksum of all its bytes. A file of rows also has one for each page of 16 kB, kept in checks/, so that
+a reader can verify just the bytes that it uses.
+"""
 
 import functools
+import os
 from collections.abc import Sequence
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
-from layertap_engine.storage.protocol import Storage
+from layertap_engine.storage.storage import Storage
 from layertap_kernels.arrays import Bools
 from layertap_kernels.block_sums import BLOCK, block_sums
 
+_PAGE_BYTES = BLOCK
 _SUM_BYTES = 8
+_WRITE_BYTES = 2 << 20
+"""Bytes are hashed and written this many at a time, so that they stay in the processor's cache between the two."""
+_WRITE_BACK_BYTES = 4 << 20
 
-Ranges = Sequence[Sequence[int]]
-"""Stretches of a file, each as its start and its stop."""
+ByteRanges = Sequence[Sequence[int]]
+"""Ranges of a file's bytes, each as a start and a stop."""
 
 
-class BlockSums:
-    """Takes the checksums while the file is being written."""
+class PageSums:
+    """Computes the checksum of each page of a file, from its bytes as they are written."""
 
     def __init__(self) -> None:
-        self._sums, self._rest = bytearray(), b""
+        self._sums = bytearray()
+        self._unfinished_page = b""
 
     def update(self, data: memoryview) -> None:
-        missing = -len(self._rest) % BLOCK
-        self._rest, data = self._rest + data[:missing], data[missing:]
-        if len(self._rest) == BLOCK:
-            self._sums, self._rest = self._sums + _sums_of(memoryview(self._rest)), b""
-        whole = len(data) - len(data) % BLOCK
-        self._sums += _sums_of(data[:whole])
-        self._rest += data[whole:]
+        missing = -len(self._unfinished_page) % _PAGE_BYTES
+        self._unfinished_page += data[:missing]
+        data = data[missing:]
+        if len(self._unfinished_page) == _PAGE_BYTES:
+            self._sums += _page_sums(memoryview(self._unfinished_page))
+            self._unfinished_page = b""
+        whole = len(data) - len(data) % _PAGE_BYTES
+        self._sums += _page_sums(data[:whole])
+        self._unfinished_page += data[whole:]
 
     def digest(self) -> bytes:
-        return bytes(self._sums + _sums_of(memoryview(self._rest)))
+        """Return the contents of the part's file in checks/."""
+        return bytes(self._sums + _page_sums(memoryview(self._unfinished_page)))
+
+
+class ChecksumWriter:
+    """Wraps a file that is being written, and computes its checksums on the way, so that it need not be read again."""
+
+    closed = False
+
+    def __init__(self, file: BinaryIO, page_sums: PageSums | None = None) -> None:
+        self._file = file
+        self._page_sums = page_sums
+        self._digest = xxhash.xxh3_128()
+        self._written_back = 0
+
+    def write(self, data: bytes) -> None:
+        view = memoryview(data)
+        for start in range(0, len(view), _WRITE_BYTES):
+            portion = view[start : start + _WRITE_BYTES]
+            self._digest.update(portion)
+            if self._page_sums:
+                self._page_sums.update(portion)
+            self._file.write(portion)
+        end = self._file.tell()
+        if end - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This makes the system start writing the new bytes to the disk, so the final sync has little to wait for.
+            # It does not drop them from the cache, since they are still being written.
+            os.posix_fadvise(self._file.fileno(), self._written_back, end - self._written_back, os.POSIX_FADV_DONTNEED)
+            self._written_back = end
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self) -> None:
+        """Leave the file open. Whoever opened it closes it."""
+
+    def checksum(self) -> str:
+        """Return the XXH3-128 hash of all that has been written."""
+        return self._digest.hexdigest()
 
 
 class Checks:
-    """Holds a file against its checksums. A block that has passed is not checked again."""
+    """Verifies a file of rows against its page checksums. A page that has passed is not verified again."""
 
     def __init__(self, storage: Storage, name: str) -> None:
-        self._storage, self._name = storage, name
+        """`name` is the name of the file of checksums."""
+        self.storage = storage
+        self.name = name
 
     @property
     def exist(self) -> bool:
-        """The parts that earlier releases wrote have none."""
-        return bool(_loaded(self)[0])
+        """Whether the part has page checksums. The parts that early releases wrote have none."""
+        sums, _ = _load(self)
+        return bool(sums)
 
-    def pending(self, ranges: Ranges) -> list[tuple[int, int]]:
-        """The stretches of whole blocks that cover these bytes, as far as they have not been checked."""
-        passed, found = _loaded(self)[1], list[tuple[int, int]]()
+    def pending(self, ranges: ByteRanges) -> list[tuple[int, int]]:
+        """Widen each range to whole pages, and trim from both ends the pages that have already passed."""
+        _, passed = _load(self)
+        pending = []
         for start, stop in ranges:
-            first = start // BLOCK
-            if not (own := passed[first : -(-stop // BLOCK)]).all():
-                found.append(
-                    ((first + int(own.argmin())) * BLOCK, (first + len(own) - int(own[::-1].argmin())) * BLOCK)
-                )
-        return found
+            first_page = start // _PAGE_BYTES
+            pages = passed[first_page : _page_count(stop)]
+            if not pages.all():
+                first = first_page + int(pages.argmin())
+                end = first_page + len(pages) - int(pages[::-1].argmin())
+                pending.append((first * _PAGE_BYTES, end * _PAGE_BYTES))
+        return pending
 
-    def verify(self, file: pa.Buffer, pending: Ranges) -> None:
-        (sums, passed), content = _loaded(self), memoryview(file)
-        if sums and len(passed) != -(-len(content) // BLOCK):
+    def verify(self, file: pa.Buffer, pending: ByteRanges) -> None:
+        """Verify the ranges that `pending` returned, and raise OSError if any is damaged."""
+        sums, passed = _load(self)
+        content = memoryview(file)
+        if sums and len(passed) != _page_count(len(content)):
             raise OSError("it is damaged, or its checksums are")
         for start, stop in pending:
-            if _sums_of(content[start:stop]) != sums[start // BLOCK * _SUM_BYTES : stop // BLOCK * _SUM_BYTES]:
+            first, end = start // _PAGE_BYTES, stop // _PAGE_BYTES
+            if _page_sums(content[start:stop]) != sums[first * _SUM_BYTES : end * _SUM_BYTES]:
                 raise OSError("it is damaged, and fails its checksum")
-            passed[start // BLOCK : stop // BLOCK] = True
-
-    def _read(self) -> bytes:
-        try:
-            return self._storage.read(self._name)
-        except FileNotFoundError:
-            return b""
+            passed[first:end] = True
 
 
 @functools.lru_cache(maxsize=512)
-def _loaded(checks: Checks) -> tuple[bytes, Bools]:
-    """A file's checksums, and which blocks have passed. A store may have too many parts to keep them all."""
-    sums = checks._read()
+def _load(checks: Checks) -> tuple[bytes, Bools]:
+    """Return a file's page checksums, and a flag for each page that has passed.
+
+    These are cached here and not in the `Checks`, because a store may have too many parts to keep them all in memory.
+    """
+    try:
+        sums = checks.storage.read(checks.name)
+    except FileNotFoundError:
+        sums = b""
     return sums, np.zeros(len(sums) // _SUM_BYTES, bool)
 
 
-def _sums_of(data: memoryview) -> bytes:
+def _page_count(size: int) -> int:
+    return (size + _PAGE_BYTES - 1) // _PAGE_BYTES
+
+
+def _page_sums(data: memoryview) -> bytes:
     return block_sums(data).astype("<u8").tobytes()
+
+
+BlockSums = PageSums  # MOVED

@@ -1,4 +1,4 @@
-"""Read a store's files. They are opened one at a time, because there may be 100,000."""
+"""Read a store's files, and verify what is read. Files are opened one at a time, because there may be 100,000."""
 
 import json
 from collections import Counter
@@ -16,24 +16,38 @@ from numpy.typing import NDArray
 
 from layertap_engine.corpus.block import BlockSchema
 from layertap_engine.corpus.corpus import Skipped
-from layertap_engine.system.ahead import ahead
+from layertap_engine.storage.storage import Storage
+from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, first_line
 from layertap_kernels.arrays import Ints
 from layertap_kernels.moments import Moments
 from .checks import Checks
-from .contents import ALL_ROWS, Parts, Piece
+from .contents import ALL_ROWS, Parts, StoredChunk, Summary, moments_from_arrow
 from .layout import CHECKS, skipped_name
-from .planned import PlannedStore
-from .summary import Summary, moments_from_arrow
+from .state import Plan, StoreState
 from .table_file import TableFile, open_table
-from .tables import conformed, holding, read_batches
+from .tables import avoid_rounding, cast_to_schema, read_batches
 
-_AHEAD_BYTES, _PIECE_BYTES = 256 << 20, 48 << 20
+_READ_AHEAD_BYTES = 256 << 20
+_TYPICAL_CHUNK_BYTES = 48 << 20
 _FEW_ROWS = 2000
+"""A local store with no more rows than this is read without a second thread."""
 
 
-class StoreFolder(PlannedStore):
-    """An append may add columns or widen their types. So its parts have them all, and earlier ones are made to fit."""
+class StoreFolder(StoreState):
+    """The `Contents` of a store on a disk or in object storage.
+
+    An append may add columns or widen their types. The parts of the last append therefore have the widest schema, and
+    earlier parts are cast to it as they are read.
+    """
+
+    def __init__(self, storage: Storage, plans: Sequence[Plan], pending: Plan | None = None) -> None:
+        super().__init__(storage, plans, pending)
+        self._rows_files: dict[int, TableFile] = {}
+        """The files are cached by part, because finding their columns costs more than reading a few hundred rows."""
+        self._checks: dict[int, Checks] = {}
+        self._verified_whole: set[int] = set()
+        """The parts without page checksums whose whole file of rows has been verified."""
 
     @property
     def name(self) -> str:
@@ -45,24 +59,33 @@ class StoreFolder(PlannedStore):
 
     @property
     def widest_part(self) -> int:
+        """A part that has the widest schema: the first of the last plan that is not pending."""
         return self.parts_by_plan[-2 if self.plans[-1].is_pending else -1][0]
+
+    @property
+    def _parts_by_earlier_plan(self) -> list[range]:
+        return [parts for parts in self.parts_by_plan if parts[0] < self.widest_part]
 
     @cached_property
     def schema(self) -> pa.Schema:
-        widest = (file := self._rows_file(self.widest_part)).schema
+        file = self._rows_file(self.widest_part)
         with self.reading(self.file("rows", self.widest_part)):
-            file.batch(0, [])  # that checks the bytes of its schema
-        may_be_rounded = any("double" in str(field.type) for field in widest)
-        earlier = [parts for parts in self.parts_by_plan if may_be_rounded and parts[0] < self.widest_part]
-        return holding(
-            widest, [(self._rows_file(own[0]).schema, partial(self._as_written, parts=own)) for own in earlier]
-        )
+            file.batch(0, [])  # reading no columns verifies the bytes of the schema
+        if not _has_doubles(file.schema):
+            return file.schema
+        sources = [
+            (self._rows_file(parts[0]).schema, partial(self._rows_as_written, parts=parts))
+            for parts in self._parts_by_earlier_plan
+        ]
+        return avoid_rounding(file.schema, sources)
 
     @cached_property
     def _block_schema(self) -> BlockSchema:
-        (schema := BlockSchema()).add(widest := self.blocks(self.widest_part)[0])
-        if "double" in str(widest.schema.types):
-            for parts in (parts for parts in self.parts_by_plan if parts[0] < self.widest_part):
+        schema = BlockSchema()
+        widest = self.blocks(self.widest_part)[0]
+        schema.add(widest)
+        if _has_doubles(widest.schema):
+            for parts in self._parts_by_earlier_plan:
                 schema.add_source(self.blocks(parts[0])[0], partial(self.blocks_of, parts))
         return schema
 
@@ -70,117 +93,127 @@ class StoreFolder(PlannedStore):
     def next_record(self) -> int:
         if self.manifest.next_record is not None:
             return self.manifest.next_record
+        # Format 1 does not record the number, so it is found from the last part and the skipped records.
         last = max(int(np.max(block["record"], initial=0)) for block in self.blocks(self.parts[-1]))
         return 1 + max([last, *(one.record for one in self.skipped())])
 
     def rows(self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         if len(self.plans) == 1:
-            return self._as_written(columns, mapped=mapped, parts=parts)
+            return self._rows_as_written(columns, mapped=mapped, parts=parts)
         schema = pa.schema(map(self.schema.field, columns))
-        batches = self._as_written(list(dict.fromkeys(["record", *columns])), mapped=mapped, parts=parts)
-        return (conformed(batch, schema) for batch in batches)
+        # `record` is read too, because an early part may have none of the columns.
+        batches = self._rows_as_written(list(dict.fromkeys(["record", *columns])), mapped=mapped, parts=parts)
+        return (cast_to_schema(batch, schema) for batch in batches)
 
-    def _as_written(
+    def _rows_as_written(
         self, columns: Sequence[str], *, mapped: bool = False, parts: Parts = None
     ) -> Iterator[pa.RecordBatch]:
-        """Without the columns that were added after a part was written."""
+        """Yield the rows of each chunk in its own types, without the columns that later appends added."""
 
-        def read(piece: Piece) -> pa.RecordBatch:
-            file = self._rows_file(piece.part)
-            own = [name for name in columns if name in file.schema.names or len(self.plans) == 1]
-            with self._reading_rows(piece.part, own):
-                batch = file.batch(piece.number, own)
-            return batch if mapped else pa.concat_batches([batch])  # a copy
+        def read(chunk: StoredChunk) -> pa.RecordBatch:
+            file = self._rows_file(chunk.part)
+            present = [name for name in columns if name in file.schema.names or len(self.plans) == 1]
+            with self._reading_rows(chunk.part, present):
+                batch = file.batch(chunk.number, present)
+            return batch if mapped else pa.concat_batches([batch])  # this makes a copy
 
+        return map_ahead(read, self.chunks(parts), self._chunks_at_once(columns))
+
+    def _chunks_at_once(self, columns: Sequence[str]) -> int:
+        """Return how many chunks to read at a time, if these columns are wanted."""
         widths = self.manifest.columns
-        piece_bytes = _PIECE_BYTES * sum(widths.get(name, 0) for name in columns) // sum(widths.values())
-        # On a disk, a thread that checks the next piece while this one is in use pays only for large pieces.
-        at_once = max(self.requests, 2 if piece_bytes > _PIECE_BYTES // 4 and self.manifest.rows > _FEW_ROWS else 1)
-        return ahead(read, self.pieces(parts), min(at_once, _AHEAD_BYTES // (1 + piece_bytes)))
+        chunk_bytes = _TYPICAL_CHUNK_BYTES * sum(widths.get(name, 0) for name in columns) // sum(widths.values())
+        # On a disk, a second thread can verify the next chunk while this one is in use. That pays only for large ones.
+        is_large = chunk_bytes > _TYPICAL_CHUNK_BYTES // 4 and self.manifest.rows > _FEW_ROWS
+        threads = max(self.requests, 2 if is_large else 1)
+        return min(threads, _READ_AHEAD_BYTES // (1 + chunk_bytes))
 
-    def pieces(self, parts: Parts = None) -> Iterator[Piece]:
+    def chunks(self, parts: Parts = None) -> Iterator[StoredChunk]:
         parts = parts or self.parts
-        for part, file in zip(parts, ahead(self._rows_file, parts, min(len(parts), self.requests)), strict=True):
-            yield from (Piece(part, number, length) for number, length in enumerate(file.lengths))
+        files = map_ahead(self._rows_file, parts, min(len(parts), self.requests))
+        for part, file in zip(parts, files, strict=True):
+            for number, length in enumerate(file.lengths):
+                yield StoredChunk(part, number, length)
+
+    pieces = chunks  # MOVED
 
     def arrays(
-        self, piece: Piece, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
+        self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
     ) -> list[NDArray[Any]]:
-        file = self._rows_file(piece.part)
-        with self._reading_rows(piece.part, columns):
-            return file.arrays(piece.number, columns, rows, used)
+        file = self._rows_file(chunk.part)
+        with self._reading_rows(chunk.part, columns):
+            return file.arrays(chunk.number, columns, rows, used)
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         blocks = self.blocks_of(parts or self.parts)
         yield from map(self._block_schema.conform, blocks) if len(self.plans) > 1 else blocks
 
-    def blocks_of(self, parts: Sequence[int]) -> Iterator[pa.RecordBatch]:
-        return chain.from_iterable(ahead(self.blocks, parts, min(len(parts), self.requests)))
-
     def blocks(self, part: int) -> list[pa.RecordBatch]:
-        """A part's records, as they were written."""
+        """Return the records of one part, in the schema in which they were written."""
         planned = self.manifest.parts[part]
-        with self.reading(name := self.file("records", part)):
-            return self._whole(name, planned.records, planned.records_xxh3_128)
+        name = self.file("records", part)
+        with self.reading(name):
+            return self._read_whole(name, planned.records, planned.records_xxh3_128)
+
+    def blocks_of(self, parts: Sequence[int]) -> Iterator[pa.RecordBatch]:
+        """Yield the records of several parts, each in the schema in which it was written."""
+        return chain.from_iterable(map_ahead(self.blocks, parts, min(len(parts), self.requests)))
 
     def moments(self) -> dict[str, Moments]:
         total = Summary.empty(self.manifest.columns)
 
         def read(part: int) -> list[pa.RecordBatch]:
-            with self.reading(name := self.file("stats", part)):
-                return self._whole(name, len(total.moments), self._checksum_of("stats", part))
+            name = self.file("stats", part)
+            with self.reading(name):
+                return self._read_whole(name, len(total.moments), self._recorded_checksum("stats", part))
 
-        for batches in ahead(read, self.parts, self.requests):
+        for batches in map_ahead(read, self.parts, self.requests):
             total.add(Summary(moments_from_arrow(pa.concat_batches(batches))))
         return total.moments
 
     def counts(self) -> Counter[str]:
-        """Over the parts that are finished."""
+        """Add up the counts of the parts that are finished."""
         total: Counter[str] = Counter()
-        finished = sorted({*self.parts} - {*self.missing_parts()})
-        for marker in filter(None, ahead(self.read_marker, finished, self.requests)):
-            total.update(marker.counts)
+        finished = sorted(set(self.parts) - set(self.missing_parts()))
+        for marker in map_ahead(self.read_marker, finished, self.requests):
+            if marker:
+                total.update(marker.counts)
         return total
 
     def skipped(self) -> list[Skipped]:
-        found, damaged = list[Skipped](), self.damaged_skips()
-        for number in (number for number, plan in enumerate(self.plans) if plan.manifest.skipped):
-            with self.reading(name := skipped_name(number)):
+        skipped: list[Skipped] = []
+        damaged = self.damaged_skips()
+        for number, plan in enumerate(self.plans):
+            if not plan.manifest.skipped:
+                continue
+            name = skipped_name(number)
+            with self.reading(name):
                 if number in damaged:
                     raise OSError("it is damaged")
-                found += (msgspec.convert(json.loads(line), Skipped) for line in self.storage.read(name).splitlines())
-        return found
+                skipped += (msgspec.convert(json.loads(line), Skipped) for line in self.storage.read(name).splitlines())
+        return skipped
 
     @contextmanager
     def reading(self, name: str, remedy: str = "Run the same `layertap extract` to repair it.") -> Iterator[None]:
-        """What is read counts only if the store is still the same afterwards."""
+        """Wrap every read of a file in this, to get an error that names the file and the remedy if the read fails.
+
+        It also raises an error if the store was replaced during the read.
+        """
         try:
             yield
         except (OSError, EOFError, UnicodeError, pa.ArrowException, json.JSONDecodeError, msgspec.DecodeError) as error:
             self.require_current()
             folder, _, file = name.partition("/")
             if folder in ("rows", "stats") and not self.storage.exists(f"done/{file.partition('.')[0]}.json"):
-                self.require_complete()
+                self.require_complete()  # the part is unfinished, not damaged
             raise InputError(f"Cannot read {self.path / name}: {first_line(error)}. {remedy}") from error
         self.require_current()
-
-    @cached_property
-    def _rows_files(self) -> dict[int, TableFile]:
-        """Finding a file's columns costs more than reading a few hundred rows."""
-        return {}
-
-    @cached_property
-    def _checks(self) -> dict[int, Checks]:
-        return {}
-
-    @cached_property
-    def _passed_whole(self) -> set[int]:
-        return set()
 
     def _rows_file(self, part: int) -> TableFile:
         if part not in self._rows_files:
             checks = self._checks.setdefault(part, Checks(self.storage, self.file(CHECKS, part)))
-            with self.reading(name := self.file("rows", part)):
+            name = self.file("rows", part)
+            with self.reading(name):
                 file = open_table(self.storage, name, checks)
                 _check_length(sum(file.lengths), self.manifest.parts[part].rows)
             self._rows_files[part] = file
@@ -188,26 +221,36 @@ class StoreFolder(PlannedStore):
 
     @contextmanager
     def _reading_rows(self, part: int, columns: Sequence[str]) -> Iterator[None]:
-        """A part without checksums of its blocks is checked whole, before its vectors are first read."""
-        with self.reading(name := self.file("rows", part)):
-            is_unchecked = not (part in self._passed_whole or self._checks[part].exist)
-            if is_unchecked and self.manifest.columns.keys() & columns:
-                _check_sum(self.storage.checksum(name), self._checksum_of("rows", part))
-                self._passed_whole.add(part)
+        """Wrap a read of a part's rows. A part without page checksums is verified whole before its vectors are read."""
+        name = self.file("rows", part)
+        with self.reading(name):
+            is_unverified = not (part in self._verified_whole or self._checks[part].exist)
+            if is_unverified and self.manifest.columns.keys() & columns:
+                _check_checksum(self.storage.checksum(name), self._recorded_checksum("rows", part))
+                self._verified_whole.add(part)
             yield
 
-    def _checksum_of(self, folder: Literal["rows", "stats"], part: int) -> str:
-        if not (marker := self.read_marker(part)):
+    def _recorded_checksum(self, folder: Literal["rows", "stats"], part: int) -> str:
+        marker = self.read_marker(part)
+        if not marker:
             raise OSError("its marker is damaged")
         return marker.files[folder].xxh3_128
 
-    def _whole(self, name: str, length: int, checksum: str) -> list[pa.RecordBatch]:
-        _check_sum(xxhash.xxh3_128_hexdigest(content := self.storage.read(name)), checksum)
-        _check_length(sum(map(len, batches := read_batches(content))), length)
+    def _read_whole(self, name: str, length: int, checksum: str) -> list[pa.RecordBatch]:
+        """Read a whole file, which must have this many rows and this checksum."""
+        content = self.storage.read(name)
+        _check_checksum(xxhash.xxh3_128_hexdigest(content), checksum)
+        batches = read_batches(content)
+        _check_length(sum(map(len, batches)), length)
         return batches
 
 
-def _check_sum(found: str, recorded: str) -> None:
+def _has_doubles(schema: pa.Schema) -> bool:
+    """Return whether any column is or contains float64. Only a cast to that type can round an earlier part's values."""
+    return any("double" in str(kind) for kind in schema.types)
+
+
+def _check_checksum(found: str, recorded: str) -> None:
     if found != recorded:
         raise OSError("it is damaged, and fails its checksum")
 

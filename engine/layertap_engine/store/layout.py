@@ -1,22 +1,26 @@
-"""The names of a store's files. Plan 0 is the manifest, and each append has the next number."""
+"""The names of a store's files.
+
+Plans are numbered. Plan 0 is the manifest, and each append adds a plan with the next number.
+"""
 
 import re
 
-from layertap_engine.storage.protocol import DRAFTS, Storage
+from layertap_engine.storage.storage import DRAFTS, Storage
 
-MANIFEST, APPENDS, LABELS = "manifest.json", "appends", "labels"
-FOLDERS = ("done", "rows", "stats", "records")
-"""Each has a file for each part."""
+MANIFEST = "manifest.json"
+APPENDS = "appends"
+LABELS = "labels"
+REQUIRED_FOLDERS = ("done", "rows", "stats", "records")
+"""The folders in which every finished part has a file."""
 CHECKS = "checks"
-"""So has this, except for the parts that were written before it was introduced."""
-PART_FOLDERS = (*FOLDERS, CHECKS)
+"""The folder of page checksums. The parts that early releases wrote have no file in it."""
+PART_FOLDERS = (*REQUIRED_FOLDERS, CHECKS)
 PLANNING = f"{DRAFTS}/layertap.planning"
-"""Vouches for a folder while it has no manifest."""
-GIVEN_UP = "given up"
-"""In place of the checksum that would commit an append."""
+"""An empty file that marks a folder as ours while it has no manifest."""
 
-_PART = re.compile(r"\w+/part-(\d{8})\..*")
-_ENTRY = re.compile(r"\w+/(\d{8}|[0-9a-f]{32})\.(json|done|skipped\.jsonl|parquet)")
+_PART_FILE = re.compile(r"\w+/part-(\d{8})\..*")
+_ENTRY_FILE = re.compile(r"\w+/(\d{8}|[0-9a-f]{32})\.(json|done|skipped\.jsonl|parquet)")
+_NUMBERED_FILE = re.compile(r"/(\d{8})\.(json|done)$")
 
 
 def part_name(folder: str, part: int, file_format: str) -> str:
@@ -29,33 +33,42 @@ def plan_name(number: int) -> str:
 
 
 def commit_name(number: int) -> str:
-    """It makes an append a part of the store, if it holds that plan's checksum."""
+    """Return the name of the file that commits an append. It does so by holding the checksum of the append's plan."""
     return f"{APPENDS}/{number:08d}.done"
 
 
 def skipped_name(number: int) -> str:
+    """Return the name of the file that lists the records that a plan skipped."""
     return f"{APPENDS}/{number:08d}.skipped.jsonl" if number else "skipped.jsonl"
 
 
 def part_files(storage: Storage, folder: str, first: int = 0) -> dict[str, int]:
-    """The sizes of a store's own files, from the part `first` on. Users may keep theirs beside them."""
-    files = storage.sizes(folder).items()
-    return {name: size for name, size in files if (own := _PART.fullmatch(name)) and int(own[1]) >= first}
+    """Return the sizes of the files of the parts from `first` on. Any files that a user keeps there are left out."""
+    sizes = {}
+    for name, size in storage.sizes(folder).items():
+        match = _PART_FILE.fullmatch(name)
+        if match and int(match[1]) >= first:
+            sizes[name] = size
+    return sizes
 
 
-def entries(storage: Storage, folder: str) -> list[str]:
-    """The store's own files in `APPENDS` or `LABELS`, in order."""
-    return sorted(filter(_ENTRY.fullmatch, storage.sizes(folder)))
+def list_entries(storage: Storage, folder: str) -> list[str]:
+    """Return the sorted names of the store's own files in `APPENDS` or `LABELS`."""
+    return sorted(filter(_ENTRY_FILE.fullmatch, storage.sizes(folder)))
 
 
 def last_number(names: list[str]) -> int:
-    """Of some `entries`, or 0."""
-    return max((int(found[1]) for name in names if (found := re.search(r"/(\d{8})\.(json|done)$", name))), default=0)
+    """Return the highest number among names from `list_entries`, or 0 if there is none."""
+    return max((int(match[1]) for match in map(_NUMBERED_FILE.search, names) if match), default=0)
 
 
 def has_parts(storage: Storage) -> bool:
-    """Whether a folder is a store, whatever has become of its manifest."""
+    """Return whether a folder holds a store's parts. If so, it is a store even if its manifest is damaged or gone."""
     if storage.exists(PLANNING):
-        return not storage.is_local  # with no lock to hold, only --overwrite may clear what is left there
+        # A remote store has no lock to show that its writer has died, so only --overwrite may clear what is left.
+        return not storage.is_local
     has_records = any(storage.exists(part_name("records", 0, file_format)) for file_format in ("arrow", "parquet"))
     return has_records and (not storage.is_local or storage.exists("done") or storage.exists(MANIFEST))
+
+
+FOLDERS = REQUIRED_FOLDERS  # MOVED

@@ -1,4 +1,4 @@
-"""The store's JSON files, as types. Reading one checks it against them."""
+"""The types of a store's JSON files: manifests, markers and label entries. Files are validated as they are read."""
 
 import json
 from collections.abc import Sequence
@@ -8,19 +8,19 @@ import msgspec
 import xxhash
 
 from layertap_engine.config.choices import BackendName, Format
-from layertap_engine.config.options import NOT_EMPTY, Count, Mix, Options, Reading, Recorded
+from layertap_engine.config.options import NOT_EMPTY, Count, Options, PrecisionMix, Reading, Recorded
 from layertap_engine.corpus.inputs import InputFile
 from layertap_engine.models.model import ModelCard
 
 FORMAT_VERSION = 2
-CHECKSUM = "xxh3_128"
+CHECKSUM_KEY = "xxh3_128"
 """The key under which a manifest holds the checksum of its other fields."""
-JOINER = "+"
-"""In a `rows_hash` of several. Such a one may differ from another's, though the rows are the same."""
+HASH_SEPARATOR = "+"
+"""Joins the `rows_hash` of several plans. Two stores with the same rows may then still have different hashes."""
 
 
 class Request(Recorded, frozen=True, kw_only=True):
-    """Everything that a second run must ask for alike, if it is to finish the first one's store."""
+    """What a run of `extract` asked for. A later run can finish the store only if it asks for the same."""
 
     model: ModelCard
     options: Options
@@ -39,11 +39,13 @@ class Request(Recorded, frozen=True, kw_only=True):
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The keywords of `extract` that it records."""
+        """The keywords of `extract` that the request records."""
         return self.options.flags | msgspec.structs.asdict(self.reading) | {"format": self.file_format}
 
 
 class Part(Recorded, frozen=True):
+    """The plan for one part: how many records and rows it has, and the checksum of its file in records/."""
+
     records: Count
     rows: Count
     records_xxh3_128: str
@@ -58,39 +60,40 @@ class Manifest(Request, frozen=True, kw_only=True):
     parts: Annotated[tuple[Part, ...], NOT_EMPTY]
     blank_lines: Count
     rows_hash: str
-    """Equal for two stores whose rows stand for the same things, in the same order."""
+    """A hash that is equal for two stores whose rows stand for the same things, in the same order."""
     version: str
-    """Of layertap."""
+    """The version of layertap that made the plan."""
     part_rows: Count | None
     skipped: Count
     unmatched_words: tuple[str, ...]
     device: Literal["cpu", "cuda"] = "cpu"
-    """If a plan for GPUs was made without one, `error` is None, and each part's marker has its own."""
-    mix: Mix | None = None
-    """On the native back end, if any product left the fastest rung."""
+    """If a plan for GPUs was made on a machine without one, `error` is None, and each part's marker has the error."""
+    mix: PrecisionMix | None = None
+    """The matrix products for which the native back end does not use its fastest form, or None if there are none."""
     format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT_VERSION
-    """Of the whole store, markers too."""
+    """The version of the format of the whole store, including its markers."""
     skipped_xxh3_128: str | None = None
-    """Of skipped.jsonl, if there is one. Format 1 has none."""
+    """The checksum of skipped.jsonl, if there is such a file. Format 1 does not record it."""
     first_record: Count = 0
     next_record: Count | None = None
-    """The number after its input's last record, whether that was kept or not. Format 1 has none."""
+    """The number after that of the input's last record, whether it was kept or not. Format 1 does not record it."""
     follows: str | None = None
     """For an append, the checksum of the plan before it."""
     start_token: str | None = None
-    """What a causal model read before each record. Conventions 1 did not record it."""
+    """The token that a causal model read before each record. Version 1 of the conventions did not record it."""
 
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
 
-def merged(manifests: Sequence[Manifest]) -> Manifest:
-    """One that stands for several, whose parts follow each other. How it was asked for is as in the first."""
+def merge_manifests(manifests: Sequence[Manifest]) -> Manifest:
+    """Return one manifest that has the parts of all these, in order. Its model and options are those of the first."""
     first, last = manifests[0], manifests[-1]
     if len(manifests) == 1:
         return first
     errors = [one.error for one in manifests if one.error]
+    unmatched_in_all = set(first.unmatched_words).intersection(*(one.unmatched_words for one in manifests))
     return msgspec.structs.replace(
         first,
         inputs=tuple(file for one in manifests for file in one.inputs),
@@ -98,50 +101,66 @@ def merged(manifests: Sequence[Manifest]) -> Manifest:
         error=tuple(map(max, zip(*errors, strict=True))) or None,
         blank_lines=sum(one.blank_lines for one in manifests),
         skipped=sum(one.skipped for one in manifests),
-        rows_hash=JOINER.join(one.rows_hash for one in manifests),
-        unmatched_words=tuple(
-            sorted(set(first.unmatched_words).intersection(*(one.unmatched_words for one in manifests)))
-        ),
+        rows_hash=HASH_SEPARATOR.join(one.rows_hash for one in manifests),
+        unmatched_words=tuple(sorted(unmatched_in_all)),
         next_record=last.next_record,
     )
 
 
-class Written(Recorded, frozen=True):
+class FileInfo(Recorded, frozen=True):
+    """The size and the checksum of one of a part's files."""
+
     bytes: Count
     xxh3_128: str
 
 
 class Marker(Recorded, frozen=True):
-    """Commits a part."""
+    """A part's file in done/. It is written last, and the part exists once it does."""
 
     counts: dict[str, Count]
-    files: Annotated[dict[Literal["rows", "stats", "records", "checks"], Written], msgspec.Meta(min_length=3)]
+    files: Annotated[dict[Literal["rows", "stats", "records", "checks"], FileInfo], msgspec.Meta(min_length=3)]
     hardware: dict[str, Any]
 
 
 class LabelEntry(Recorded, frozen=True):
-    """Commits a file of labels, which has a row for each row of the store as it was then."""
+    """The JSON file that commits a file of labels. Those have a row for each row that the store had at the time."""
 
     xxh3_128: str
-    """Of the file, which is named after it."""
+    """The checksum of the file of labels, which is also its name."""
     columns: tuple[str, ...]
     follows: str
     """The checksum of the store's last plan at the time."""
 
 
-def to_text(recorded: Recorded) -> str:
-    fields = msgspec.to_builtins(recorded, enc_hook=str.__str__)  # NumPy's strings, for example
+def to_json(recorded: Recorded) -> str:
+    """Return the text of a JSON file. A manifest gets its `format` as the first key, and its checksum as the last."""
+    fields = msgspec.to_builtins(recorded, enc_hook=str.__str__)  # the hook converts subclasses, such as NumPy's str
     if isinstance(recorded, Manifest):
-        fields[CHECKSUM] = checksum_of(fields)
-    return json.dumps(dict(sorted(fields.items(), key=lambda field: field[0] != "format")), indent=1) + "\n"
+        fields = {"format": recorded.format, **fields, CHECKSUM_KEY: checksum_of(fields)}
+    return json.dumps(fields, indent=1) + "\n"
 
 
 def checksum_of(fields: dict[str, Any]) -> str:
-    """Of the values, so it survives other indents and line endings."""
+    """Return the checksum of a manifest's values. It does not depend on the file's indentation or line endings."""
     return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
-def from_text(text: str | bytes) -> Any:
-    """Where a name was left out, the first release recorded whatever false value its caller had given."""
-    names = ("spans", "text_column", "pair_column", "encoding")
-    return json.loads(text, object_hook=lambda part: part | {name: None for name in names if not part.get(name, 1)})
+def from_json(text: str | bytes) -> Any:
+    """Parse a manifest's text into plain values.
+
+    For a name that was not given, the first release recorded any false value that its caller had passed, such as "".
+    Those values become None.
+    """
+
+    def clear_false_names(fields: dict[str, Any]) -> dict[str, Any]:
+        for name in ("spans", "text_column", "pair_column", "encoding"):
+            if name in fields and not fields[name]:
+                fields[name] = None
+        return fields
+
+    return json.loads(text, object_hook=clear_false_names)
+
+
+JOINER = HASH_SEPARATOR  # MOVED
+to_text = to_json  # MOVED
+from_text = from_json  # MOVED

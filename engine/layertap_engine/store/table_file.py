@@ -1,4 +1,9 @@
-"""Read some columns of one batch of an Arrow or Parquet file, and no bytes of the others. Those read are checked."""
+"""Read some columns of one record batch from an Arrow or Parquet file. Only their bytes are fetched and verified.
+
+For Arrow, this module finds each column's bytes itself. pyarrow's `included_fields` also skips other columns, but it
+cannot read a range of rows, it copies from a memory-mapped file, and it does not say which bytes it used.
+docs/store.md has the measurements.
+"""
 
 import functools
 import math
@@ -11,181 +16,221 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from layertap_engine.storage.protocol import Storage
+from layertap_engine.storage.storage import Storage
 from layertap_kernels.arrays import Ints
-from .checks import Checks, Ranges
+from .checks import ByteRanges, Checks
 from .tables import to_numbers
 
-_MAGIC, _PREFIX = 8, 8
-"""The bytes before a file's first message, and before each message's header."""
-_GAP, _HEADER = 4 << 10, 4 << 10
-"""Ranges that lie closer than the first are fetched as one. The second is a guess, which spares a request."""
+_ARROW_MAGIC_BYTES = 8
+"""An Arrow file begins with its magic string. A series of messages follows: the schema, and then the record batches."""
+_PREFIX_BYTES = 8
+"""A message is a prefix, a header and a body. The last four bytes of the prefix hold the length of the header."""
+_LIKELY_HEADER_BYTES = 4 << 10
+"""This much is fetched together with a prefix, so that the header seldom needs a second request."""
+_PARQUET_TAIL_BYTES = 8
+"""A Parquet file ends with its footer, the footer's length and a magic string. This is the size of the last two."""
+_MAX_GAP_BYTES = 4 << 10
+"""Ranges that are closer together than this are fetched in one request."""
+_FEW_ROW_GROUPS = 64
 
 
 class TableFile(Protocol):
-    """It holds no open file."""
+    """An Arrow or Parquet file. It is opened again for each read, so that a store never holds many files open."""
 
     schema: pa.Schema
     lengths: list[int]
-    """Of its batches, or row groups."""
+    """The number of rows in each record batch or row group."""
 
     def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
-        """It may keep the file mapped while it is in use."""
+        """Return some columns of one batch. The result may keep the file memory-mapped for as long as it is in use."""
 
     def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
-        """Some rows of columns of numbers or vectors that have no nulls, read-only. See `Contents.arrays`."""
+        """Return some rows of one batch, for columns of numbers or vectors without nulls. See `Contents.arrays`."""
 
 
 def open_table(storage: Storage, name: str, checks: Checks | None = None) -> TableFile:
-    return (_ParquetFile if name.endswith(".parquet") else _ArrowFile)(storage, name, checks)
+    if name.endswith(".parquet"):
+        return _ParquetFile(storage, name, checks)
+    return _ArrowFile(storage, name, checks)
 
 
-class _Image:
-    """A file in memory. A local one is mapped. Of a remote one, only what was fetched takes room, and the rest is 0."""
+class _FileBuffer:
+    """A whole file as one buffer. A local file is memory-mapped.
+
+    For a remote file, the buffer begins as zeros that take no memory, and `fetch` fills in the ranges that are needed.
+    """
 
     def __init__(self, file: pa.NativeFile, size: int | None) -> None:
         self._file = file
         self._sparse = None if isinstance(file, pa.MemoryMappedFile) else mmap.mmap(-1, size or file.size() or 1)
         self.buffer = file.read_buffer() if self._sparse is None else pa.py_buffer(self._sparse)
 
-    def fetch_checked(self, ranges: Ranges, checks: Checks | None, parsed: Ranges) -> None:
-        """`parsed` are bytes that were read earlier, and have only to be checked."""
+    def fetch_and_verify(self, ranges: ByteRanges, checks: Checks | None, parsed: ByteRanges) -> None:
+        """Fetch and verify the `ranges`. Also verify the ranges that were `parsed` earlier, such as the schema."""
         pending = checks.pending([*ranges, *parsed]) if checks else []
         self.fetch([*ranges, *pending])
         if checks:
             checks.verify(self.buffer, pending)
 
-    def fetch(self, ranges: Ranges) -> None:
+    def fetch(self, ranges: ByteRanges) -> None:
         if self._sparse is None:
             return
-        joined: list[list[int]] = []
+        requests: list[list[int]] = []
         for start, stop in sorted((start, min(stop, len(self._sparse))) for start, stop in ranges if start < stop):
-            if joined and start - joined[-1][1] < _GAP:
-                joined[-1][1] = max(joined[-1][1], stop)
+            if requests and start - requests[-1][1] < _MAX_GAP_BYTES:
+                requests[-1][1] = max(requests[-1][1], stop)
             else:
-                joined.append([start, stop])
-        for start, stop in joined:
-            if start > stop or len(data := self._file.read_at(stop - start, start)) != stop - start:
+                requests.append([start, stop])
+        for start, stop in requests:
+            if start > stop:
+                raise OSError("it is cut short")
+            data = self._file.read_at(stop - start, start)
+            if len(data) != stop - start:
                 raise OSError("it is cut short")
             self._sparse[start:stop] = data
 
     def fetch_header(self, start: int) -> int:
-        """Of the message at `start`. Returns where it ends."""
-        self.fetch([(start, start + _HEADER)])
-        if start + _PREFIX > len(self.buffer):
+        """Fetch the header of the Arrow message that begins at `start`, and return where that header ends."""
+        self.fetch([(start, start + _LIKELY_HEADER_BYTES)])
+        header_start = start + _PREFIX_BYTES
+        if header_start > len(self.buffer):
             raise OSError("it is cut short")
-        stop = start + _PREFIX + int.from_bytes(self.buffer[start + 4 : start + _PREFIX], "little")
-        if stop > len(self.buffer):
+        header_stop = header_start + int.from_bytes(self.buffer[header_start - 4 : header_start], "little")
+        if header_stop > len(self.buffer):
             raise OSError("it is garbled")
-        self.fetch([(start + _HEADER, stop)])
-        return stop
+        self.fetch([(start + _LIKELY_HEADER_BYTES, header_stop)])
+        return header_stop
 
 
 class _ArrowFile:
-    """Arrow reads a batch without a look at its values, so the headers alone show where each column lies."""
+    """An Arrow IPC file.
+
+    Arrow builds a record batch from its header alone, as views into the file, and never looks at the values. So the
+    addresses of those views show where each column is, before any of its bytes have been fetched.
+    """
 
     def __init__(self, storage: Storage, name: str, checks: Checks | None) -> None:
-        self._storage, self._name, self._checks, self._size = storage, name, checks, None
-        self.lengths, ranges = list[int](), []
-        with self._image() as image:
-            self._size, source = len(image.buffer), pa.BufferReader(image.buffer)
-            self.schema = _schema_in(image.buffer[_MAGIC : (start := image.fetch_header(_MAGIC))].to_pybytes())
-            self._start = source.seek(start)
-            while (body := image.fetch_header(start)) > start + _PREFIX:  # an empty header ends the stream
-                batch = pa.ipc.read_record_batch(pa.ipc.read_message(source), self.schema)
+        self._storage = storage
+        self._name = name
+        self._checks = checks
+        self._size: int | None = None
+        self.lengths: list[int] = []
+        ranges = []
+        with self._open() as file:
+            self._size = len(file.buffer)
+            start = file.fetch_header(_ARROW_MAGIC_BYTES)
+            self._schema_range = 0, start
+            self.schema = _parse_schema(file.buffer[_ARROW_MAGIC_BYTES:start].to_pybytes())
+            reader = pa.BufferReader(file.buffer)
+            reader.seek(start)
+            while (header_stop := file.fetch_header(start)) > start + _PREFIX_BYTES:  # an empty header marks the end
+                batch = pa.ipc.read_record_batch(pa.ipc.read_message(reader), self.schema)
                 self.lengths.append(len(batch))
-                ranges.append([*(_extent(column, image.buffer) for column in batch.columns), (start, body)])
-                start = source.tell()
+                ranges.append([*(_byte_range(column, file.buffer) for column in batch.columns), (start, header_stop)])
+                start = reader.tell()
         self._ranges = np.array(ranges, np.int64)
-        """By batch: the bytes of each column, and last those of the header."""
+        """(batches, columns + 1, 2): the byte range of each column of each batch, and last that of its header."""
 
     def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
-        ranges = self._ranges[number, [*map(self._place, columns), -1]].tolist()
-        with self._image() as image:
-            image.fetch_checked(ranges, self._checks, [(0, self._start)])
-            message = pa.ipc.read_message(image.buffer[ranges[-1][0] :])
+        ranges = self._ranges[number, [*map(self._column_index, columns), -1]].tolist()
+        message_start = ranges[-1][0]
+        with self._open() as file:
+            file.fetch_and_verify(ranges, self._checks, [self._schema_range])
+            message = pa.ipc.read_message(file.buffer[message_start:])
             return pa.ipc.read_record_batch(message, self.schema).select(columns)
 
     def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
-        first, stop, _ = rows.indices(self.lengths[number])
-        arrays, headers = [], [(0, self._start), self._ranges[number, -1].tolist()]
-        with self._image() as image:
-            for place in map(self._place, columns):
-                dtype, shape = _element(self.schema.field(place).type)
-                row_bytes, start = dtype.itemsize * math.prod(shape), int(self._ranges[number, place, 0])
-                start, stop_byte = start + first * row_bytes, start + stop * row_bytes
-                if stop_byte > len(image.buffer):
+        first_row, stop_row, _ = rows.indices(self.lengths[number])
+        headers = [self._schema_range, self._ranges[number, -1].tolist()]
+        arrays = []
+        with self._open() as file:
+            for index in map(self._column_index, columns):
+                dtype, shape = _dtype_and_row_shape(self.schema.field(index).type)
+                row_bytes = dtype.itemsize * math.prod(shape)
+                column_start = int(self._ranges[number, index, 0])
+                start, stop = column_start + first_row * row_bytes, column_start + stop_row * row_bytes
+                if stop > len(file.buffer):
                     raise OSError("it is cut short")
-                wanted = [(start, stop_byte)]
+                wanted = [(start, stop)]
                 if used is not None and self._storage.is_local:
-                    wanted = [(at, at + row_bytes) for at in (start + row_bytes * used).tolist()]
-                image.fetch_checked(wanted, self._checks, headers)
-                arrays.append(np.frombuffer(image.buffer[start:stop_byte], dtype).reshape(-1, *shape))
+                    wanted = [(offset, offset + row_bytes) for offset in (start + row_bytes * used).tolist()]
+                file.fetch_and_verify(wanted, self._checks, headers)
+                arrays.append(np.frombuffer(file.buffer[start:stop], dtype).reshape(-1, *shape))
         return arrays
 
-    def _place(self, name: str) -> int:
-        if (place := int(self.schema.get_field_index(name))) < 0:
+    def _column_index(self, name: str) -> int:
+        index = int(self.schema.get_field_index(name))
+        if index < 0:
             raise OSError(f"it has no column {name}")
-        return place
+        return index
 
     @contextmanager
-    def _image(self) -> Iterator[_Image]:
+    def _open(self) -> Iterator[_FileBuffer]:
         with self._storage.open(self._name) as file:
-            yield _Image(file, self._size)
+            yield _FileBuffer(file, self._size)
 
 
 class _ParquetFile:
+    """A Parquet file. Its footer says where each column of each row group is."""
+
     def __init__(self, storage: Storage, name: str, checks: Checks | None) -> None:
         import pyarrow.parquet as pq
 
-        self._storage, self._name, self._checks = storage, name, checks
+        self._storage = storage
+        self._name = name
+        self._checks = checks
         with storage.open(name) as file:
-            parquet, self._size = pq.ParquetFile(file), file.size()
-            self.schema = _schema_in(parquet.schema_arrow.serialize().to_pybytes())
+            parquet = pq.ParquetFile(file)
+            self._size = file.size()
+            self.schema = _parse_schema(parquet.schema_arrow.serialize().to_pybytes())
             self.lengths = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
-        self._footer_range = self._size - parquet.metadata.serialized_size - _MAGIC, self._size
-        is_cheap = storage.is_local and len(self.lengths) < 64
-        self._footer = None if is_cheap else parquet.metadata
+        self._footer_range = self._size - parquet.metadata.serialized_size - _PARQUET_TAIL_BYTES, self._size
+        # The parsed footer is kept in memory only if it would be slow to read again.
+        is_quick_to_read = storage.is_local and len(self.lengths) < _FEW_ROW_GROUPS
+        self._footer = None if is_quick_to_read else parquet.metadata
 
     def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
         import pyarrow.parquet as pq
 
-        with self._storage.open(self._name) as file:
-            image = _Image(file, self._size)
-            image.fetch_checked([], self._checks, [self._footer_range])  # Arrow may abort on a garbled one
-            parquet = pq.ParquetFile(pa.BufferReader(image.buffer), metadata=self._footer, pre_buffer=False)
+        with self._storage.open(self._name) as opened:
+            file = _FileBuffer(opened, self._size)
+            file.fetch_and_verify([], self._checks, [self._footer_range])  # Arrow may abort on a garbled footer
+            parquet = pq.ParquetFile(pa.BufferReader(file.buffer), metadata=self._footer, pre_buffer=False)
             group = parquet.metadata.row_group(number)
-            chunks, prefixes = map(group.column, range(group.num_columns)), tuple(f"{name}." for name in columns)
-            ranges = [
-                (start := chunk.dictionary_page_offset or chunk.data_page_offset, start + chunk.total_compressed_size)
-                for chunk in chunks
-                if f"{chunk.path_in_schema}.".startswith(prefixes)
-            ]
-            image.fetch_checked(ranges, self._checks, [])
-            # Arrow's own threads must not let go of Python's memory, or they may hang when it exits.
+            prefixes = tuple(f"{name}." for name in columns)  # a nested column is stored under paths such as NAME.list
+            ranges = []
+            for column in map(group.column, range(group.num_columns)):
+                if f"{column.path_in_schema}.".startswith(prefixes):
+                    start = column.dictionary_page_offset or column.data_page_offset
+                    ranges.append((start, start + column.total_compressed_size))
+            file.fetch_and_verify(ranges, self._checks, [])
+            # A remote file's buffer belongs to Python. If Arrow's threads release it, they may hang when Python exits.
             table = parquet.read_row_group(number, list(dict.fromkeys(columns)), use_threads=self._storage.is_local)
         table = table.select(columns).combine_chunks()
-        return (table.to_batches() or [pa.RecordBatch.from_pylist([], table.schema)])[0]
+        batches = table.to_batches()
+        return batches[0] if batches else pa.RecordBatch.from_pylist([], table.schema)
 
     def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
         return [to_numbers(column)[rows] for column in self.batch(number, columns).columns]
 
 
 @functools.lru_cache(maxsize=64)
-def _schema_in(message: bytes) -> pa.Schema:
-    """Thousands of parts share one."""
+def _parse_schema(message: bytes) -> pa.Schema:
+    """Parse a serialized schema. The result is cached, so that thousands of parts share one object."""
     schema = pa.ipc.read_schema(pa.py_buffer(message))
-    _ = schema.names  # garbled ones must fail now
+    _ = schema.names  # decode the names now, so that garbled ones fail here
     return schema
 
 
 @functools.cache
-def _element(kind: pa.DataType) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _dtype_and_row_shape(kind: pa.DataType) -> tuple[np.dtype[Any], tuple[int, ...]]:
     empty = to_numbers(pa.array([], kind))
     return empty.dtype, empty.shape[1:]
 
 
-def _extent(column: pa.Array, whole: pa.Buffer) -> tuple[int, int]:
-    if not (buffers := [one for one in column.buffers() if one is not None and one.size]):
+def _byte_range(column: pa.Array, file: pa.Buffer) -> tuple[int, int]:
+    """Return where a column starts and stops in the file that it is a view of."""
+    buffers = [buffer for buffer in column.buffers() if buffer is not None and buffer.size]
+    if not buffers:
         return 0, 0
-    return buffers[0].address - whole.address, buffers[-1].address + buffers[-1].size - whole.address
+    return buffers[0].address - file.address, buffers[-1].address + buffers[-1].size - file.address

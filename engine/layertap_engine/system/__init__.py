@@ -1,1 +1,1 @@
-"""What layertap needs of the machine: errors, notices, cores, GPUs, extras and files."""
+"""What layertap needs from the machine: errors and notices, processors, GPUs, atomic writes and locks."""

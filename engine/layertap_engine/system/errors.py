@@ -1,24 +1,35 @@
-"""What layertap tells its user: errors and notices. Each is one line, and names the place and the remedy."""
+"""The errors and notices that layertap shows. Each is one line that names the place and the remedy."""
 
 import logging
 import os
 import re
+from importlib import import_module
+from typing import Any
 
 log = logging.getLogger("layertap")
-_OBEYED = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+_CONTROL_CHARACTERS = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+_PACKAGES_BY_EXTRA = {
+    "torch": '"torch>=2.11" "transformers>=5" rouge-score',
+    "plot": "matplotlib plotly",
+    "hdf5": "h5py",
+    "ray": "ray",
+    "pandas": "pandas",
+}
 
 
 def printable(text: str) -> str:
-    """A user's text, without the characters that a terminal would obey."""
-    return _OBEYED.sub(" ", text)
+    """Replace control characters by spaces, so that a user's text cannot send commands to the terminal."""
+    return _CONTROL_CHARACTERS.sub(" ", text)
 
 
-def _made_printable(record: logging.LogRecord) -> bool:
-    record.msg, record.args = printable(record.getMessage()), ()
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.getMessage())
+    record.args = ()
     return True
 
 
-log.addFilter(_made_printable)
+log.addFilter(_make_printable)
 
 
 class LayertapError(Exception):
@@ -33,15 +44,31 @@ class InputError(LayertapError, ValueError):
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's complaint, cut to fit in one of ours."""
+    """Shorten another library's error to one line, so that it can be quoted in one of our messages."""
     if isinstance(error, OSError) and error.errno:
         return os.strerror(error.errno)
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def check_utf8(what: str, value: str | os.PathLike[str]) -> None:
-    """A terminal or a file system in another encoding gives strings that neither Arrow nor JSON takes."""
+    """Refuse a string that cannot be encoded as UTF-8, since neither Arrow nor JSON can hold it.
+
+    Such strings come from a terminal or a file system that uses another encoding.
+    """
     try:
         str(value).encode()
     except UnicodeEncodeError:
         raise InputError(f"{what}, {str(value)!a:.200}, is not UTF-8. Retype it, or rename the file.") from None
+
+
+def require(module: str, reason: str, extra: str = "torch") -> Any:
+    """Import a module that only an extra installs, or raise an error that says how to install it.
+
+    `reason` is the first half of that error's sentence, such as "X is a T5 model".
+    """
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        remedy = f"Install layertap's {extra} extra, or run: pip install {_PACKAGES_BY_EXTRA[extra]}"
+        raise InputError(f"{reason}, which needs {error.name}. {remedy}") from error

@@ -1,4 +1,4 @@
-"""Sort windows by length and pack them into batches, without padding."""
+"""Sort windows by length and pack them into batches, without padding. A batch is one call of the model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,61 +24,73 @@ class PackedBatch:
     """Input i has the tokens from offsets[i] up to offsets[i + 1]."""
     starts: Ints
     stops: Ints
-    """Spans come in the order of their inputs."""
+    """Span s has the tokens from starts[s] up to stops[s]. Spans come in the order of their inputs."""
     targets: Ints | None = None
-    """For scoring: each span is one token, and this is the id whose surprisal is wanted there."""
+    """When scoring, each span is one token, and this is the id whose surprisal is wanted there."""
 
     def halves(self) -> Iterator[tuple["PackedBatch", Bools]]:
-        """Each half of the inputs, and which spans are its own."""
-        for first, last in pairwise((0, len(self.offsets) // 2, len(self.offsets) - 1)):
-            offsets = self.offsets[first : last + 1]
-            tokens, spans = slice(offsets[0], offsets[-1]), (offsets[0] <= self.starts) & (self.starts < offsets[-1])
-            places = (bounds - offsets[0] for bounds in (offsets, self.starts[spans], self.stops[spans]))
-            batch = PackedBatch(self.ids[tokens], self.positions[tokens], self.segments[tokens], *places)
-            yield batch if self.targets is None else replace(batch, targets=self.targets[spans]), spans
+        """Yield a batch for each half of the inputs, together with a mask of the spans that belong to it."""
+        for first, stop in pairwise((0, len(self.offsets) // 2, len(self.offsets) - 1)):
+            offsets = self.offsets[first : stop + 1]
+            start, end = offsets[0], offsets[-1]
+            spans = (start <= self.starts) & (self.starts < end)
+            half = PackedBatch(
+                self.ids[start:end],
+                self.positions[start:end],
+                self.segments[start:end],
+                offsets - start,
+                self.starts[spans] - start,
+                self.stops[spans] - start,
+                None if self.targets is None else self.targets[spans],
+            )
+            yield half, spans
 
 
 @dataclass(frozen=True)
 class Spans:
-    """Stretches of tokens to take from some windows, by their positions there."""
+    """The ranges of tokens whose vectors or scores are wanted, each given by its window and its positions there."""
 
     windows: Ints
     starts: Ints
     stops: Ints
     hidden: tuple[Ints, Ints] | None = None
-    """For each: the positions, from and up to, that are masked while it is taken."""
+    """For each span, the start and the stop of the positions that are masked while it is computed."""
     targets: Ints | None = None
+    """When scoring, the id whose surprisal is wanted at each span."""
 
 
 @dataclass(frozen=True)
-class Copies:
-    """A batch that is not yet written out. The masked copies of a chunk's windows would not fit in memory at once."""
+class LazyBatch:
+    """A batch whose arrays are built only when it is run. All the masked inputs of a chunk would not fit in memory."""
 
     tokens: Tokens
     windows: Windows
-    members: Ints
-    """Each input's window."""
+    input_windows: Ints
+    """The window that each input is a copy of."""
     lengths: Ints
-    hidden: tuple[Ints, Ints, int]
-    """For each input, the positions that are masked; and the id that they get."""
-    counts: Ints
-    """Of each input's spans."""
+    mask_starts: Ints
+    mask_stops: Ints
+    """In each input, the positions from its mask start up to its mask stop are replaced by `mask_id`."""
+    mask_id: int
+    span_counts: Ints
+    """The number of spans in each input."""
     starts: Ints
     stops: Ints
+    """The spans, as positions in their inputs."""
     targets: Ints | None
 
     def batch(self) -> PackedBatch:
-        sources, positions, offsets = inputs_of(self.tokens, self.windows, self.members, self.lengths)
-        ids, (firsts, stops, mask_id) = self.tokens.ids[sources], self.hidden
-        ids[ranges(offsets[:-1] + firsts, stops - firsts)] = mask_id
-        shifts = np.repeat(offsets[:-1], self.counts)
+        sources, positions, offsets = inputs_of(self.tokens, self.windows, self.input_windows, self.lengths)
+        ids = self.tokens.ids[sources]
+        ids[ranges(offsets[:-1] + self.mask_starts, self.mask_stops - self.mask_starts)] = self.mask_id
+        shifts = np.repeat(offsets[:-1], self.span_counts)
         return PackedBatch(
             ids, positions, self.tokens.types[sources], offsets, self.starts + shifts, self.stops + shifts, self.targets
         )
 
 
-def hiding(spans: Spans, firsts: Ints, stops: Ints, tokens: Tokens, windows: Windows) -> Spans:
-    """With these positions masked, as far as they lie within the window's text or the span."""
+def with_masks(spans: Spans, firsts: Ints, stops: Ints, tokens: Tokens, windows: Windows) -> Spans:
+    """Mask the positions from `firsts` up to `stops`, as far as they lie within the window's text or the span."""
     records = windows.records[spans.windows]
     lowest = np.minimum(spans.starts, tokens.leads[records])
     highest = np.maximum(spans.stops, windows.lengths[spans.windows] - tokens.trails[records])
@@ -94,55 +106,79 @@ def pack_spans(
     mask_id: int,
     *,
     causal: bool = False,
-) -> Iterator[tuple[Copies, Ints, int]]:
-    """Each batch, which of the spans it has, and how many tokens it accounts for. The longest inputs come first.
+) -> Iterator[tuple[LazyBatch, Ints, int]]:
+    """Pack the inputs that the spans need into batches, the longest first. See `longest_first` for their sizes.
 
-    Equal inputs run once. A `causal` one ends with its last span.
+    For each batch, this yields the batch, the indices of its spans, and the number of the corpus's tokens that it
+    accounts for. Identical inputs are run only once. A `causal` input is cut off after its last span.
     """
+    # Find the windows that have spans, and for each of those the first one with the same tokens.
     is_needed = np.bincount(spans.windows) > 0
-    needed, span_windows = np.flatnonzero(is_needed), (np.cumsum(is_needed) - 1)[spans.windows]
+    needed = np.flatnonzero(is_needed)
     sources, _, offsets = inputs_of(tokens, windows, needed)
-    originals = first_copies(tokens.ids[sources] + (tokens.types[sources] << 32), offsets)  # a repeat runs once
-    accounted = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
+    originals = first_copies(tokens.ids[sources] + (tokens.types[sources] << 32), offsets)
+    corpus_tokens = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
+    span_originals = originals[(np.cumsum(is_needed) - 1)[spans.windows]]
 
-    hidden_firsts, hidden_stops = spans.hidden or np.zeros((2, len(span_windows)), np.int64)
-    radix = 1 + int(hidden_stops.max(initial=0))
-    keys = (originals[span_windows] * radix + hidden_firsts) * radix + hidden_stops
+    # Spans share an input if they have the same original window and the same mask.
+    mask_starts, mask_stops = spans.hidden or np.zeros((2, len(span_originals)), np.int64)
+    radix = 1 + int(mask_stops.max(initial=0))
+    keys = (span_originals * radix + mask_starts) * radix + mask_stops
     by_input = np.argsort(keys, kind="stable")
     bounds = np.append(np.flatnonzero(np.diff(keys[by_input], prepend=-1)), len(keys))
-    leaders, counts = by_input[bounds[:-1]], np.diff(bounds)
-    members = originals[span_windows[leaders]]
-    lengths = np.maximum.reduceat(spans.stops[by_input], bounds[:-1]) if causal else windows.lengths[needed[members]]
-    for group in longest_first(np.arange(len(leaders)), lengths, budget, least):
-        own, hidden = (
-            by_input[ranges(bounds[group], counts[group])],
-            (hidden_firsts[leaders[group]], hidden_stops[leaders[group]], mask_id),
+    first_spans = by_input[bounds[:-1]]
+    span_counts = np.diff(bounds)
+    input_originals = span_originals[first_spans]
+    input_windows = needed[input_originals]
+    lengths = np.maximum.reduceat(spans.stops[by_input], bounds[:-1]) if causal else windows.lengths[input_windows]
+
+    for inputs in longest_first(np.arange(len(first_spans)), lengths, budget, least):
+        batch_spans = by_input[ranges(bounds[inputs], span_counts[inputs])]
+        batch = LazyBatch(
+            tokens,
+            windows,
+            input_windows[inputs],
+            lengths[inputs],
+            mask_starts[first_spans[inputs]],
+            mask_stops[first_spans[inputs]],
+            mask_id,
+            span_counts[inputs],
+            spans.starts[batch_spans],
+            spans.stops[batch_spans],
+            None if spans.targets is None else spans.targets[batch_spans],
         )
-        taken = spans.starts[own], spans.stops[own], None if spans.targets is None else spans.targets[own]
-        copies = Copies(tokens, windows, needed[members[group]], lengths[group], hidden, counts[group], *taken)
-        yield copies, own, int(accounted[members[group]].sum())
+        yield batch, batch_spans, int(corpus_tokens[input_originals[inputs]].sum())
 
 
 def longest_first(inputs: Ints, lengths: Ints, budget: int, least: int | None = None) -> Iterator[Ints]:
-    """The `inputs`, which have these `lengths`, in groups of up to `budget` tokens, and at the end of `least`."""
+    """Yield the `inputs`, which have these `lengths`, in groups of up to `budget` tokens, the longest inputs first.
+
+    If `least` is given, the last groups shrink towards that size, so that the threads finish at about the same time.
+    """
     queue = np.argsort(-lengths, kind="stable")
     while len(queue):
         size = min(budget, max(least or budget, lengths[queue].sum() // 2))
-        # Counting every input as the longest also bounds the grid that attention pads them into.
+        # Each input counts as long as the longest, which also bounds the grid that attention pads them into.
         group, queue = np.split(queue, [max(1, size // lengths[queue[0]])])
         yield inputs[group]
 
 
 def inputs_of(tokens: Tokens, windows: Windows, members: Ints, lengths: Ints | None = None) -> tuple[Ints, Ints, Ints]:
-    """The tokens, positions and offsets of some windows, each wrapped in its record's special tokens.
+    """Lay the windows `members` end to end, each between its record's special tokens, and cut them to `lengths`.
 
-    `lengths` cuts them short.
+    Return each token's index in `tokens`, each token's position in its input, and the offsets of the inputs.
     """
     lengths = windows.lengths[members] if lengths is None else lengths
-    offsets, records = offsets_of(lengths), windows.records[members]
+    offsets = offsets_of(lengths)
+    records = windows.records[members]
     sources = ranges(windows.origins[members], lengths)
-    leading, trails = np.minimum(lengths, tokens.leads[records]), tokens.trails[records]
+    leading = np.minimum(lengths, tokens.leads[records])
     sources[ranges(offsets[:-1], leading)] = ranges(tokens.offsets[records], leading)
+    trails = tokens.trails[records]
     trailing = np.maximum(lengths - windows.lengths[members] + trails, 0)
     sources[ranges(offsets[1:] - trailing, trailing)] = ranges(tokens.offsets[records + 1] - trails, trailing)
     return sources, places(lengths), offsets
+
+
+Copies = LazyBatch  # MOVED
+hiding = with_masks  # MOVED

@@ -1,50 +1,85 @@
-"""Decide a block's rows: what their columns say, and which tokens each one pools."""
+"""Decide a block's rows: the values of their columns, and the tokens that each one pools.
+
+Planning calls `tokens_for_planning` and `count_rows`. Computing calls `lay_out_rows`, which must give as many rows.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import xxhash
+import pyarrow.compute as pc
 
 from layertap_engine.config.options import Options
-from layertap_engine.corpus.block import kept_words, place_of, text_columns, word_counts
+from layertap_engine.corpus.block import (
+    OWN_COLUMNS,
+    OWN_FORM,
+    OWN_WORD_FIELDS,
+    kept_words,
+    place_of,
+    text_columns,
+    text_lengths,
+    word_counts,
+    word_spans,
+)
+from layertap_engine.corpus.strings import strings_of, utf8_of
 from layertap_engine.system.errors import InputError
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, places
-from .align import Alignment
-from .rearrange import alone, shuffled
+from layertap_kernels.utf8 import byte_places, gather
+from .rearrange import rearranged
 from .tokenizer import Tokenizer
-from .tokens import Tokens
-from .units import sentence_units, span_units, text_runs, token_units, tokens_with_rows, word_units
-from .windows import Stretches, Windows
+from .tokens import FIRST, RUNS, SECOND, Alignment, Tokens
+from .windows import WindowMap, Windows
+
+TokenRanges = tuple[Ints, Ints]
+"""The firsts and the stops of ranges of tokens. Both have the shape (rows, spans), and most rows have one span."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A block, ready for the model."""
+    """The rows of a block, with all that the model needs to compute their vectors."""
 
     table: pa.RecordBatch
     """Every column but the vectors."""
     firsts: Ints
     """(rows, spans): a row pools the tokens from each first up to its stop."""
     stops: Ints
-    extents: tuple[Ints, Ints]
-    """Like those two, of all the tokens that a row stands for, whichever it pools."""
-    scored: tuple[Ints, Ints]
-    """Like those two, of the tokens that count towards a row's score. No token counts for two words."""
+    extents: TokenRanges
+    """All the tokens that each row stands for, even if it pools only some of them."""
+    scored: TokenRanges
+    """The tokens that count towards each row's score. No token counts for two words."""
     apart: bool
-    """Whether a row's two spans are laid side by side, and not pooled together."""
-    stretches: Stretches
-    """Where those tokens stand in the windows."""
+    """Whether the vectors of a row's two spans are concatenated, and not pooled together."""
+    stretches: WindowMap
+    """Says which window each token's vector comes from, and from which position."""
     tokens: Tokens
-    """What the windows are cut from."""
+    """The tokens that the model is given, after any ablation. The windows are cut from these."""
     windows: Windows
     alignment: Alignment
     counts: dict[str, int]
+    """The block's share of the counts in its part's marker."""
+
+
+@dataclass(frozen=True)
+class _Units:
+    """The words, tokens, spans or sentences of a block. Each is a row, unless a filter leaves it out."""
+
+    records: Ints
+    texts: pa.Array
+    starts: Ints
+    ends: Ints
+    segments: Ints
+    firsts: Ints
+    """(units, spans): a unit has the tokens from each first up to its stop. Only a sentence can have two spans."""
+    stops: Ints
+    columns: dict[str, pa.Array]
+    """The labels, and any columns that only this kind of unit has."""
+    kept: Bools | None
+    """Marks the units that pass the filter, if there is one."""
 
 
 def fit_tokens(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> tuple[Tokens, int]:
-    """The tokens that the model will be given, and how many records are longer than it takes at once."""
+    """Tokenize a block and apply `--long`. Return the tokens, and how many records were longer than the limit."""
     tokens = tokenizer(*text_columns(block), special=options.special != "none")
     long = np.flatnonzero(tokens.lengths > options.max_length)
     if len(long) and options.long == "error":
@@ -52,19 +87,24 @@ def fit_tokens(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) ->
             f"{place_of(block, long[0])} has {tokens.lengths[long[0]]} tokens, and the limit is {options.max_length}. "
             "Split it, or use --long window or --long truncate."
         )
-    if len(long) and (added := int(tokens.runs[long, ::2].sum(axis=1).max())) >= options.max_length:
-        raise InputError(
-            f"The prompt and the special tokens take {added} tokens, and the limit is {options.max_length}. "
-            "Shorten --prompt, or raise --max-length."
-        )
+    if len(long):
+        added = int(tokens.runs[long, ::2].sum(axis=1).max())  # the even runs hold the special tokens
+        if added >= options.max_length:
+            raise InputError(
+                f"The prompt and the special tokens take {added} tokens, and the limit is {options.max_length}. "
+                "Shorten --prompt, or raise --max-length."
+            )
     if options.long == "truncate":
         from_left = options.truncation_side == "left"
-        tokens = tokens.truncated(options.max_length, from_left=from_left, running=options.causal)
+        tokens = tokens.truncated(options.max_length, from_left=from_left, as_one_text=options.causal)
     return tokens, len(long)
 
 
 def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Tokens | None:
-    """Refuses what will not fit. Tokenizes only where it must, and returns the tokens only if they are the rows."""
+    """Refuse records that will not fit the model, tokenizing them only if that is needed to tell.
+
+    Return the tokens if they are the rows, and otherwise None.
+    """
     special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
     if options.special != "none" and options.max_length <= special:
         raise InputError(f"--max-length {options.max_length} leaves no room beside {special} special tokens. Raise it.")
@@ -75,11 +115,12 @@ def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Op
 
 
 def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenizer, options: Options) -> Ints:
-    """How many rows each record will have. `tokens` comes from `tokens_for_planning`."""
+    """Return how many rows each record will have. `tokens` comes from `tokens_for_planning`."""
     kept = kept_words(block)
     if tokens is not None:
         chosen = tokens_with_rows(tokens, options)
-        chosen &= kept is None or Alignment.of(block, tokens).tokens_of(kept)
+        if kept is not None:
+            chosen &= Alignment.of(block, tokens).tokens_of(kept)
         return np.bincount(owners(tokens.lengths)[chosen], minlength=len(block))
     if options.unit == "sentence":
         return np.ones(len(block), np.int64)
@@ -89,42 +130,36 @@ def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenize
     if kept is not None:
         return np.bincount(owners(word_counts(block))[kept], minlength=len(block))
     special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
-    return word_counts(block) + (special * tokenizer.wraps(block["text"]) if options.special == "keep" else 0)
+    special_rows = special * tokenizer.gets_special_tokens(block["text"]) if options.special == "keep" else 0
+    return word_counts(block) + special_rows
 
 
-def rearranged(
-    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
-) -> tuple[Tokens, Ints | None]:
-    """The tokens that the model is given and, if rows have to follow theirs, where each of the block's went."""
-    if "context" in options.ablate:
-        return alone(tokens, alignment, tokenizer([""], special=options.special != "none"))
-    if "order" not in options.ablate:
-        return tokens, None
-    # By the number alone, every sentence that is encoded by itself would be shuffled alike.
-    keys = map(xxhash.xxh3_64_intdigest, map(str.encode, block["text"].to_pylist()), block["record"].to_pylist())
-    fed, moved = shuffled(tokens, alignment, np.fromiter(keys, np.uint64), options.seed)
-    return fed, None if options.unit == "sentence" else moved  # a text stays in its place
+def tokens_with_rows(tokens: Tokens, options: Options) -> Bools:
+    """Mark the tokens that get a row under `--unit token`, before any filter."""
+    return ~tokens.special | tokens.special_outside_prompt if options.special == "keep" else ~tokens.special
 
 
 def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Rows:
-    tokens, long = fit_tokens(block, tokenizer, options)
+    """Tokenize a block, cut it into windows, and work out its rows."""
+    tokens, long_records = fit_tokens(block, tokenizer, options)
     alignment = Alignment.of(block, tokens)
     fed, moved = rearranged(block, tokens, alignment, tokenizer, options)
     windows = Windows.cut(fed, options.max_length, earliest=options.causal)
-    stretches = Stretches.of(windows, moved)
-    if options.unit == "sentence":
-        units = sentence_units(block, tokens, options)
+    window_map = WindowMap.of(windows, moved)
+    if options.unit == "word":
+        units = _word_units(block, tokens, alignment, tokenizer, options)
+    elif options.unit == "token":
+        units = _token_units(block, tokens, alignment, tokenizer, options)
     elif options.unit == "span":
-        units = span_units(block, tokens)
+        units = _span_units(block, tokens)
     else:
-        units = (word_units if options.unit == "word" else token_units)(block, tokens, alignment, tokenizer, options)
+        units = _sentence_units(block, tokens, options)
 
-    firsts, stops = units.firsts, units.stops
-    filled = firsts < stops
-    valid = np.asarray(filled.any(axis=1))
-    first = np.where(filled, firsts, len(tokens.ids)).min(axis=1, keepdims=True)
-    positions = np.zeros(len(firsts), np.int32)
-    positions[valid] = stretches.position(first[valid, 0])
+    is_filled = units.firsts < units.stops
+    has_tokens = np.asarray(is_filled.any(axis=1))
+    first_tokens = np.where(is_filled, units.firsts, len(tokens.ids)).min(axis=1, keepdims=True)
+    positions = np.zeros(len(has_tokens), np.int32)
+    positions[has_tokens] = window_map.position(first_tokens[has_tokens, 0])
     table = pa.RecordBatch.from_pydict(
         {
             "record": block["record"].take(units.records),
@@ -133,42 +168,176 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
             "start": pa.array(units.starts, pa.int32()),
             "end": pa.array(units.ends, pa.int32()),
             "segment": pa.array(units.segments, pa.int8()),
-            "position": pa.array(positions, mask=~valid),
-            "n_tokens": pa.array((stops - firsts).sum(axis=1), pa.int32()),
+            "position": pa.array(positions, mask=~has_tokens),
+            "n_tokens": pa.array((units.stops - units.firsts).sum(axis=1), pa.int32()),
             **units.columns,
         }
     )
+
+    pooled = units.firsts, units.stops
     if options.pool in ("first", "last", "endpoints"):
-        last = np.where(filled, stops - 1, 0).max(axis=1, keepdims=True)
-        firsts = np.hstack({"first": [first], "last": [last], "endpoints": [first, last]}[options.pool])
-        stops = firsts + valid[:, None]
-    extents = text_runs(tokens) if options.unit == "sentence" else (units.firsts, units.stops)
+        last_tokens = np.where(is_filled, units.stops - 1, 0).max(axis=1, keepdims=True)
+        by_pool = {"first": [first_tokens], "last": [last_tokens], "endpoints": [first_tokens, last_tokens]}
+        picked = np.hstack(by_pool[options.pool])
+        pooled = picked, picked + has_tokens[:, None]
+    extents = _text_ranges(tokens) if options.unit == "sentence" else (units.firsts, units.stops)
     scored = extents
     if options.score and options.unit == "word":
-        words = word_units(block, tokens, alignment.shared_out(tokens), tokenizer, options)
+        words = _word_units(block, tokens, alignment.partitioned(tokens), tokenizer, options)
         scored = words.firsts, words.stops
     elif options.score and options.unit == "span":
-        spans = alignment.shared_out(tokens).of_spans(block, tokens)
+        spans = alignment.partitioned(tokens).of_spans(block, tokens)
         scored = spans.firsts[:, None], spans.stops[:, None]
     if (kept := units.kept) is not None:
-        table, firsts, stops = table.filter(kept), firsts[kept], stops[kept]
-        extents, scored = ((bounds[0][kept], bounds[1][kept]) for bounds in (extents, scored))
+        table = table.filter(kept)
+        pooled, extents, scored = ((firsts[kept], stops[kept]) for firsts, stops in (pooled, extents, scored))
 
-    counts = {"records": len(block), "rows": len(table), "tokens": len(tokens.ids), "windowed": 0, "truncated": 0}
-    counts["truncated" if options.long == "truncate" else "windowed"] = long
-    counts["windowed"] *= "context" not in options.ablate
-    counts |= _word_counts(block, tokens, alignment, tokenizer)
-    counts["typed"] = int(np.count_nonzero(np.isin(tokens.ids, tokenizer.typed_ids) & ~tokens.special))
+    is_truncated = options.long == "truncate"
+    counts = {
+        "records": len(block),
+        "rows": len(table),
+        "tokens": len(tokens.ids),
+        "windowed": 0 if is_truncated or "context" in options.ablate else long_records,
+        "truncated": long_records if is_truncated else 0,
+        **_count_words(block, tokens, alignment, tokenizer),
+        "typed": int(np.count_nonzero(np.isin(tokens.ids, tokenizer.typed_ids) & ~tokens.special)),
+    }
     apart = options.pool == "endpoints"
-    return Rows(table, firsts, stops, extents, scored, apart, stretches, fed, windows, alignment, counts)
+    return Rows(table, *pooled, extents, scored, apart, window_map, fed, windows, alignment, counts)
 
 
-def _word_counts(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:
-    kept = slice(None) if (marked := kept_words(block)) is None else marked
-    firsts, stops = alignment.firsts[kept], alignment.stops[kept]
+def _count_words(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:
+    """Count the words that pass the filter, and those among them that have an unknown token or no token at all."""
+    firsts, stops = alignment.firsts, alignment.stops
+    if (kept := kept_words(block)) is not None:
+        firsts, stops = firsts[kept], stops[kept]
     unknown_before = offsets_of(tokens.ids == tokenizer.unknown_id)
     return {
         "words": len(firsts),
         "unknown": int(np.count_nonzero(unknown_before[stops] > unknown_before[firsts])),
         "dropped": int(np.count_nonzero(firsts == stops)),
     }
+
+
+# The four values of --unit
+
+
+def _word_units(
+    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
+) -> _Units:
+    records = owners(word_counts(block))
+    starts, ends, segments = word_spans(block)
+    texts = _substrings(block, records, starts, ends, segments)
+    fields = block["words"].flatten()
+    if OWN_FORM in fields.type.names:
+        texts = pc.coalesce(fields.field(OWN_FORM), texts)
+    kept = kept_words(block)
+    if options.special != "keep":
+        firsts, stops = alignment.firsts[:, None], alignment.stops[:, None]
+        return _Units(records, texts, starts, ends, segments, firsts, stops, _labels(block), kept)
+
+    # The special tokens get rows too. Sorting by run puts them in their places around the record's words.
+    special = np.flatnonzero(tokens.special_outside_prompt)
+    special_records = owners(tokens.lengths)[special]
+    word_runs = RUNS * records + np.where(segments, SECOND, FIRST)
+    special_runs = RUNS * special_records + tokens.kinds[special]
+    order = np.argsort(np.concatenate([word_runs, special_runs]), kind="stable")
+    words = np.where(order < len(records), order, -1)
+
+    def merge(of_words: Ints, of_special: Ints) -> Ints:
+        return np.concatenate([of_words, of_special])[order]
+
+    return _Units(
+        merge(records, special_records),
+        pa.concat_arrays([texts, tokenizer.strings(tokens.ids[special])]).take(order),
+        merge(starts, tokens.starts[special]),
+        merge(ends, tokens.ends[special]),
+        merge(segments, tokens.segments[special]),
+        merge(alignment.firsts, special)[:, None],
+        merge(alignment.stops, special + 1)[:, None],
+        _labels(block, words),
+        None if kept is None else np.append(kept, False)[words],  # a filter keeps no special token
+    )
+
+
+def _token_units(
+    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
+) -> _Units:
+    chosen = np.flatnonzero(tokens_with_rows(tokens, options))
+    records = owners(tokens.lengths)[chosen]
+    words = alignment.words[chosen]
+    kept = kept_words(block)
+    columns = {
+        "token_id": pa.array(tokens.ids[chosen], pa.int32()),
+        "word_index": pa.array(words - offsets_of(word_counts(block))[records], pa.int32(), mask=words < 0),
+        **_labels(block, words),
+    }
+    return _Units(
+        records,
+        tokenizer.strings(tokens.ids[chosen]),
+        tokens.starts[chosen],
+        tokens.ends[chosen],
+        tokens.segments[chosen],
+        chosen[:, None],
+        chosen[:, None] + 1,
+        columns,
+        None if kept is None else alignment.tokens_of(kept)[chosen],
+    )
+
+
+def _span_units(block: pa.RecordBatch, tokens: Tokens) -> _Units:
+    records = owners(word_counts(block, "span_rows"))
+    starts, ends, segments = word_spans(block, "span_rows")
+    alignment = Alignment.of(block, tokens, "span_rows")
+    return _Units(
+        records,
+        _substrings(block, records, starts, ends, segments),
+        starts,
+        ends,
+        segments,
+        alignment.firsts[:, None],
+        alignment.stops[:, None],
+        _labels(block, column="span_rows"),
+        kept_words(block, "span_rows"),
+    )
+
+
+def _sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> _Units:
+    firsts, stops = tokens.offsets[:-1, None], tokens.offsets[1:, None]
+    if options.frame:
+        firsts = np.minimum(firsts + options.frame.unpooled, stops)
+    if options.pool == "cls":
+        stops = np.minimum(firsts + 1, stops)
+    elif options.special == "drop" or (options.special == "none" and options.frame):
+        firsts, stops = _text_ranges(tokens)
+    ends = text_lengths(block)[:, 0]
+    columns = {name: block[name] for name in block.schema.names if name not in OWN_COLUMNS}
+    zeros = np.zeros_like(ends)
+    return _Units(np.arange(len(block)), block["text"], zeros, ends, zeros, firsts, stops, columns, None)
+
+
+def _text_ranges(tokens: Tokens) -> TokenRanges:
+    """Return the ranges of the tokens of each record's two texts. Unless it is a pair, the second range is empty."""
+    bounds = offsets_of(tokens.runs.ravel())
+    return bounds[:-1].reshape(-1, RUNS)[:, [FIRST, SECOND]], bounds[1:].reshape(-1, RUNS)[:, [FIRST, SECOND]]
+
+
+def _substrings(block: pa.RecordBatch, records: Ints, starts: Ints, ends: Ints, segments: Ints) -> pa.Array:
+    """Cut each span out of its record's first or second text. The offsets count code points."""
+    data, offsets = utf8_of(pa.concat_arrays(text_columns(block)))
+    texts = np.repeat(segments * len(block) + records, 2)
+    byte_offsets = byte_places(data, offsets, texts, np.column_stack([starts, ends]).ravel())
+    return strings_of(*gather(data, byte_offsets[::2], byte_offsets[1::2]))
+
+
+def _labels(block: pa.RecordBatch, words: Ints | None = None, column: str = "words") -> dict[str, pa.Array]:
+    """Return the label columns of the given words, or by default of all. The word -1 gets nulls."""
+    fields = block[column].flatten()
+    labels = {name: fields.field(name) for name in fields.type.names if name not in OWN_WORD_FIELDS}
+    if words is None:
+        return labels
+    indices = pa.array(words, mask=words < 0)
+    return {name: values.take(indices) for name, values in labels.items()}
+
+
+from layertap_engine.tokenize.rearrange import rearranged as rearranged  # MOVED  # noqa

@@ -1,4 +1,4 @@
-"""Cut records into inputs that fit the model.
+"""Cut records into windows, which are inputs that fit the model.
 
 A record that fits is one window. A longer one gets full windows that overlap by half, the last ending with the
 record. Every window has its own special tokens. Each token is owned by the window in which it is most central,
@@ -19,60 +19,75 @@ from .tokens import Tokens
 
 @dataclass(frozen=True)
 class Windows:
-    """One entry for each window, in corpus order. Tokens are named by their index in the `Tokens`."""
+    """The windows of a block, in corpus order. Tokens are identified by their index in the `Tokens`."""
 
     records: Ints
+    """The record that each window is cut from."""
     origins: Ints
-    """Token t stands at position t - origin."""
+    """In window w, token t is at position t - origins[w]."""
     lengths: Ints
-    """Special tokens included."""
+    """The number of tokens in each window, including the special ones."""
     owned: Ints
     """Window w owns the tokens from owned[w] up to owned[w + 1]."""
 
     @classmethod
     def cut(cls, tokens: Tokens, max_length: int, *, earliest: bool = False) -> Self:
-        """With `earliest`, a token is owned by the first window that has it, where it has the most before it."""
+        """Cut the windows. With `earliest`, a token is owned by the first that has it, where it has most context."""
         rooms = max_length - tokens.leads - tokens.trails
         strides = np.maximum(1, rooms // 2)
         excess = np.maximum(tokens.lengths - max_length, 0)
-        counts = 1 + -(-excess // strides)
-        records, nth = owners(counts), places(counts)
+        counts = 1 + (excess + strides - 1) // strides
+
+        # From here on, each array has one entry for each window.
+        records = owners(counts)
+        numbers = places(counts)
         room, stride = rooms[records], strides[records]
-        previous, shifts = (nth - 1) * stride, np.minimum(nth * stride, excess[records])
-        # A window takes over where the one before it ends, or else halfway between their centres.
-        takeover = tokens.leads[records] + (previous + room if earliest else (previous + shifts + room + 1) // 2)
-        firsts = tokens.offsets[records]
-        owned = np.append(firsts + np.where(nth == 0, 0, takeover), len(tokens.ids))
-        return cls(records, firsts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)
+        shifts = np.minimum(numbers * stride, excess[records])
+        previous_shifts = (numbers - 1) * stride
+        # A window owns the tokens from where the one before it ends, or else from halfway between their centres.
+        handover = previous_shifts + room if earliest else (previous_shifts + shifts + room + 1) // 2
+        first_owned = np.where(numbers == 0, 0, tokens.leads[records] + handover)
+        record_starts = tokens.offsets[records]
+        owned = np.append(record_starts + first_owned, len(tokens.ids))
+        return cls(records, record_starts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)
 
     def owner(self, token: Ints) -> Ints:
+        """Return the window that owns each token."""
         return count_up_to(self.owned, token) - 1
 
 
 @dataclass(frozen=True)
-class Stretches:
-    """Runs of a block's tokens that stand side by side in one input. Without an ablation, what each window owns."""
+class WindowMap:
+    """Maps each of a block's tokens to the window and the position that its vector comes from.
+
+    The map is a list of ranges of tokens that stay next to each other in one window. Unless an ablation has moved the
+    tokens, those are just the ranges that the windows own.
+    """
 
     bounds: Ints
-    """Stretch s has the tokens from bounds[s] up to bounds[s + 1]."""
+    """Range r has the tokens from bounds[r] up to bounds[r + 1]."""
     windows: Ints
+    """The window that each range is in."""
     origins: Ints
-    """Token t stands at position t - origin."""
+    """Token t of range r is at position t - origins[r]."""
 
     @classmethod
     def of(cls, windows: Windows, moved: Ints | None = None) -> Self:
-        """`moved` says which of the windows' tokens each of the block's has become."""
+        """Build the map. `moved` gives the index of each of the block's tokens among those that were cut."""
         if moved is None:
             return cls(windows.owned, np.arange(len(windows.origins)), windows.origins)
-        owner = windows.owner(moved)
-        firsts = np.flatnonzero((np.diff(moved, prepend=-2) != 1) | (np.diff(owner, prepend=-1) != 0))
-        return cls(
-            np.append(firsts, len(moved)), owner[firsts], windows.origins[owner[firsts]] + firsts - moved[firsts]
-        )
+        token_windows = windows.owner(moved)
+        starts = np.flatnonzero((np.diff(moved, prepend=-2) != 1) | (np.diff(token_windows, prepend=-1) != 0))
+        origins = windows.origins[token_windows[starts]] + starts - moved[starts]
+        return cls(np.append(starts, len(moved)), token_windows[starts], origins)
 
     def owner(self, token: Ints) -> Ints:
+        """Return the range that each token is in."""
         return count_up_to(self.bounds, token) - 1
 
     def position(self, token: Ints) -> Ints:
-        """Each token's place in the input that its vector comes from."""
+        """Return each token's position in the window that its vector comes from."""
         return token - self.origins[self.owner(token)]
+
+
+Stretches = WindowMap  # MOVED
