@@ -8,7 +8,7 @@ from sklearn.pipeline import make_pipeline
 from torch.utils.data import DataLoader
 
 import layertap
-from layertap.features import gather
+from layertap.features import gather, sampler
 from reference import TEXTS, TREEBANK
 
 
@@ -123,9 +123,19 @@ def test_mistakes(treebank, options, names):
         treebank().features(0, **options)
 
 
+@pytest.mark.parametrize("transform", [None, "abtt:1"])
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+def test_features_do_not_depend_on_blocks_or_threads(treebank, monkeypatch, format, transform):
+    features = treebank(format=format).features([3, 1], "deprel", transform=transform)
+    whole, rows = features.X, features._examples.rows
+    order = np.random.default_rng(0).permutation(len(rows))
+    monkeypatch.setattr(gather, "_READ_VALUES", 5000)
+    np.testing.assert_allclose(features._gather(rows[order], threads=3), whole[order], atol=1e-5)
+
+
 @pytest.mark.parametrize("window", [1 << 14, 1 << 26])
 def test_shuffled_batches_hold_every_example_once(treebank, monkeypatch, window):
-    monkeypatch.setattr(gather, "WINDOW_BYTES", window)
+    monkeypatch.setattr(sampler, "WINDOW_BYTES", window)
     features = treebank(dtype="float32").features(3, "deprel")
 
     def epoch(seed):

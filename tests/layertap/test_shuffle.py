@@ -3,16 +3,18 @@ import pytest
 import torch
 
 import layertap
-from layertap.features import shuffle
+from layertap.features import stream
+from layertap.features.sampler import Sampler, Share
+from layertap.views import reader
 from reference import TREEBANK
 
 
 @pytest.fixture(autouse=True)
 def _small_windows(monkeypatch):
-    monkeypatch.setattr(shuffle, "WINDOW_BYTES", 4 * 32 * 256)
-    monkeypatch.setattr(shuffle, "_RUNS_IN_ALL", 64)
-    monkeypatch.setattr(shuffle, "_FEW_ROWS", 8)
-    monkeypatch.setattr(shuffle, "_LEAST_READ", 2 * 32 * 16)
+    monkeypatch.setattr(stream, "_WINDOW_BYTES", 4 * 32 * 256)
+    monkeypatch.setattr(stream, "_MIN_RUNS_PER_PASS", 64)
+    monkeypatch.setattr(reader, "_FEW_ROWS", 8)
+    monkeypatch.setattr(reader, "MIN_READ_BYTES", 2 * 32 * 16)
 
 
 def order(batches):
@@ -20,8 +22,28 @@ def order(batches):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000, 4097])
-def test_the_runs_are_permuted(count):
-    assert sorted(shuffle.permuted(np.arange(count), count, np.random.default_rng(0))) == list(range(count))
+@pytest.mark.parametrize("run_length", [1, 7, 5000])
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (3, 2)])
+def test_the_shares_of_a_pass_hold_every_item_once(count, run_length, ranks, workers):
+    sampler, items = Sampler(count, 5, 4, run_length), []
+    for rank, worker in np.ndindex(ranks, workers):
+        for window in sampler.windows(np.random.default_rng(0), Share(rank, ranks, worker, workers)):
+            assert len(window.items) <= 5 * 4
+            items += window.items[window.order].tolist()
+    assert sorted(items) == list(range(count))
+
+
+@pytest.mark.parametrize("format", ["arrow", "parquet"])
+@pytest.mark.parametrize("cache", [None, "small", "large"])
+def test_the_reader_returns_just_the_rows_asked_for(treebank, format, cache):
+    store, rng = treebank(format=format), np.random.default_rng(0)
+    vectors = store.vectors(2)
+    shared = reader.VectorReader(store._view.contents, ["layer_2"], cache)
+    samples = [np.sort(rng.choice(len(store), size, replace=False)) for size in (1, 5, 200, len(store), 5)]
+    for rows in (*samples, np.arange(250, 400)):
+        found = shared.read(rows)
+        np.testing.assert_array_equal(np.concatenate([one.rows for one in found]), rows)
+        np.testing.assert_array_equal(np.concatenate([one.arrays[0][one.indices] for one in found]), vectors[rows])
 
 
 @pytest.mark.parametrize("format", ["arrow", "parquet"])

@@ -1,4 +1,4 @@
-"""The JSON Lines of `extract_features.py` in google-research/bert."""
+"""Export the JSON Lines that `extract_features.py` in google-research/bert writes."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,10 @@ from .selected import Selected
 def layers_for_bert_jsonl(
     view: View, layers: Sequence[int], combine: Combine | None, *, named: bool
 ) -> tuple[int, ...]:
-    """Its layers are the blocks' outputs, so layer 0 has no number there. It is an error only if it was `named`."""
+    """Check that a view suits this format, and return the `layers` that the format can hold.
+
+    It numbers only the blocks' outputs. So layer 0 is left out, or is an error if the user `named` it.
+    """
     if (view.options.unit, view.options.special) != ("token", "keep"):
         raise InputError(
             f"--to bert-jsonl holds every token, special ones too, and {view.name} has --unit {view.options.unit} "
@@ -33,8 +36,9 @@ def layers_for_bert_jsonl(
 def write_bert_jsonl(selected: Selected, path: Path) -> None:
     whole = selected.view.whole
     texts = whole.table(["text"])["text"]
-    numbers = [gather.layers[0] - whole.model.depth - 1 for gather in selected.columns.values()]
-    token = b'{"token": %b, "layers": [' + b", ".join(b'{"index": %d, "values": [%%b]}' % n for n in numbers) + b"]}"
+    indices = [gather.layers[0] - whole.model.depth - 1 for gather in selected.columns.values()]  # the last is -1
+    layer_templates = [b'{"index": %d, "values": [%%b]}' % index for index in indices]
+    token_template = b'{"token": %b, "layers": [' + b", ".join(layer_templates) + b"]}"
     with path.open("wb") as file:
         for record, rows in selected.by_record(selected.view.numbers):
             file.write(b'{"linex_index": %d, "features": [' % record)
@@ -42,5 +46,7 @@ def write_bert_jsonl(selected: Selected, path: Path) -> None:
                 strings = texts[block[0] : block[-1] + 1].take(block - block[0]).to_pylist()
                 layers = [decimal_rows(selected.read(name, block), b",") for name in selected.columns]
                 fields = zip((json.dumps(text).encode() for text in strings), *layers, strict=True)
-                file.write(b", " * (number > 0) + b", ".join(token % values for values in fields))
+                if number > 0:
+                    file.write(b", ")
+                file.write(b", ".join(token_template % values for values in fields))
             file.write(b"]}\n")

@@ -1,4 +1,4 @@
-"""The HDF5 file that NeuroX, contextual-repr-analysis and Hewitt's probes (as `ELMo-disk`) read."""
+"""Export the HDF5 file that NeuroX, contextual-repr-analysis and Hewitt's probes (as `ELMo-disk`) read."""
 
 import json
 from collections import Counter
@@ -16,7 +16,7 @@ from .selected import Selected
 
 
 def check_neurox(view: View) -> Any:
-    """Returns h5py."""
+    """Check that a view holds words and that h5py is installed, and return the h5py module."""
     if view.options.unit != "word":
         raise InputError(
             f"--to neurox holds words, and {view.name} has a row for each {view.options.unit}. "
@@ -26,13 +26,17 @@ def check_neurox(view: View) -> Any:
 
 
 def write_neurox(selected: Selected, path: Path) -> None:
-    h5py, whole = check_neurox(selected.view), selected.view.whole
-    rows, texts = selected.view.numbers, whole.table(["text"])["text"]
+    """Write a dataset of (layers, words, width) for each record, and an index from each sentence to its dataset."""
+    h5py = check_neurox(selected.view)
+    whole = selected.view.whole
+    texts = whole.table(["text"])["text"]
+    rows = selected.view.numbers
     rows = rows[~whole.special[rows]]
-    if not _is_whole(selected.view, rows):  # the tools pair the vectors with a text file, by line and by word
+    # The tools pair the vectors with a text file, by line and by word.
+    if not _covers_input(selected.view, rows):
         log.warning("Some of the input is filtered out, skipped or empty. Take the tool's text from sentence_to_index.")
-    if hollow := np.count_nonzero(~whole.valid[rows]):
-        log.warning("%d words have no tokens. They keep their places, with vectors of zeros.", hollow)
+    if empty := np.count_nonzero(~whole.valid[rows]):
+        log.warning("%d words have no tokens. They keep their places, with vectors of zeros.", empty)
     if pc.any(pc.match_substring_regex(texts, r"^$|[\s\pZ]")).as_py():
         log.warning("Some words are empty or hold a space. A tool that splits its text at spaces will miscount them.")
     index: dict[str, str] = {}
@@ -56,7 +60,8 @@ def write_neurox(selected: Selected, path: Path) -> None:
         file.create_dataset("sentence_to_index", data=[json.dumps(index)], dtype=h5py.string_dtype())
 
 
-def _is_whole(view: View, rows: Ints) -> bool:
+def _covers_input(view: View, rows: Ints) -> bool:
+    """Return whether no word or record of the input was filtered out, skipped or left without `rows`."""
     manifest = view.contents.manifest
     reading, records = manifest.reading, sum(part.records for part in manifest.parts)
     filtered = view.chosen is not None or manifest.skipped or reading.words or reading.where or reading.max_per_word

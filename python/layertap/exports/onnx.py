@@ -1,4 +1,4 @@
-"""`layertap.export_onnx`."""
+"""`layertap.export_onnx`: write a model as an ONNX graph whose outputs are its layers."""
 
 from pathlib import Path
 
@@ -24,15 +24,15 @@ def export_onnx(flags: ExportOnnxFlags) -> Path | str:
     place = locate_output(flags.output)
     if isinstance(place, Path) and place.exists() and not place.is_dir():
         raise InputError(f"{place} is a file, and the export is a folder. Choose another -o.")
-    if (earlier := sorted({_GRAPH, _WEIGHTS, _TOKENIZER}.intersection(names_in(place)))) and not flags.overwrite:
+    earlier = sorted({_GRAPH, _WEIGHTS, _TOKENIZER}.intersection(names_in(place)))
+    if earlier and not flags.overwrite:
         raise InputError(f"{place / earlier[0]} exists. Choose another -o, or replace it with --overwrite.")
     loaded = load_model(flags.model, flags.revision)
-    graph = trace(
-        loaded.network_for("An ONNX export"), taps_of(parse_layers(flags.layers, loaded.card.depth)), _WEIGHTS
-    )
+    network = loaded.network_for("An ONNX export")
+    graph = trace(network, taps_of(parse_layers(flags.layers, loaded.card.depth)), _WEIGHTS)
     try:
         with local_folder(place, last=_GRAPH) as folder:
-            (folder / _GRAPH).unlink(missing_ok=True)  # an old graph must never meet new weights
+            (folder / _GRAPH).unlink(missing_ok=True)  # so that a failure cannot leave an old graph with new weights
             graph.write_weights(folder / _WEIGHTS)
             publish_text(folder / _TOKENIZER, loaded.tokenizer.to_json())
             graph.write_graph(folder / _GRAPH)

@@ -1,4 +1,4 @@
-"""A folder for TensorBoard's embedding projector."""
+"""Export a folder for TensorBoard's embedding projector."""
 
 import re
 from collections.abc import Iterable
@@ -14,18 +14,20 @@ from layertap_engine.storage.choose import storage_at
 from layertap_engine.storage.locations import Location
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.decimals import decimal_rows
-from .labels import Labels
-from .selected import Selected
+from .selected import Labels, Selected
 
 MAX_POINTS = 100_000
 METADATA, CONFIG = "metadata.tsv", "projector_config.pbtxt"
 
-_OWN = re.compile(rf"vectors(_({'|'.join(SITES)})_(\d+|concat|sum|mean))?\.tsv|metadata\.tsv|projector_config\.pbtxt")
-_HIDDEN = {"text", "start", "end", "segment", "n_tokens", "source", "line"}
-_BREAKS = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
+_EXPORTED_FILE = re.compile(
+    rf"vectors(_({'|'.join(SITES)})_(\d+|concat|sum|mean))?\.tsv|metadata\.tsv|projector_config\.pbtxt"
+)
+_OMITTED_COLUMNS = {"text", "start", "end", "segment", "n_tokens", "source", "line"}
+_TABS_AND_BREAKS = re.compile(r"[\t\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 
 
-def check_folder(folder: Location, *, overwrite: bool) -> None:
+def check_projector(folder: Location, *, overwrite: bool) -> None:
+    """Raise an error if the export cannot be written to this `folder`."""
     if isinstance(folder, Path) and folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, and --to projector writes a folder. Choose another -o.")
     check_output(folder / METADATA, "-o", overwrite=overwrite)
@@ -34,7 +36,7 @@ def check_folder(folder: Location, *, overwrite: bool) -> None:
 
 
 def points_of(view: View, seed: int) -> View:
-    """The rows that have tokens, or a sample of them if the projector could not show them all."""
+    """Return the rows that have tokens, or a sample of them if the projector could not show them all."""
     whole = view.whole
     rows = np.flatnonzero(whole.valid if view.mask is None else whole.valid & view.mask)
     if len(rows) > MAX_POINTS:
@@ -44,10 +46,11 @@ def points_of(view: View, seed: int) -> View:
 
 
 def write_projector(selected: Selected, folder: Location) -> None:
-    view, alone = selected.view, len(selected.columns) == 1
-    files = {name: "vectors.tsv" if alone else f"vectors_{name}.tsv" for name in selected.columns}
+    """Write the metadata, a file of vectors for each column, and the configuration. They appear when all are done."""
+    view = selected.view
+    files = {name: "vectors.tsv" if len(selected.columns) == 1 else f"vectors_{name}.tsv" for name in selected.columns}
     labels = Labels(view, (), longest=1024)
-    names = ["text", *(name for name in labels.names if name not in _HIDDEN)]
+    names = ["text", *(name for name in labels.names if name not in _OMITTED_COLUMNS)]
     with ExitStack() as drafts:
         with drafts.enter_context(writing(folder / METADATA)).open("w", encoding="utf-8", newline="\n") as metadata:
             metadata.write(_line(names))
@@ -63,13 +66,14 @@ def write_projector(selected: Selected, folder: Location) -> None:
                 for name, file in files.items()
             )
         )
-        storage_at(folder).delete(_earlier_files(folder))  # old vectors must never meet new labels
+        storage_at(folder).delete(_earlier_files(folder))  # so that no old vectors are left beside new labels
 
 
 def _earlier_files(folder: Location) -> list[str]:
-    return list(filter(_OWN.fullmatch, names_in(folder)))
+    """Return the names of the files that an earlier export left in the `folder`."""
+    return list(filter(_EXPORTED_FILE.fullmatch, names_in(folder)))
 
 
 def _line(values: Iterable[object]) -> str:
-    """The projector knows no quoting, so tabs and line breaks become spaces."""
-    return "\t".join("" if value is None else _BREAKS.sub(" ", str(value)) for value in values) + "\n"
+    """Return one line of the metadata. The projector has no quoting, so tabs and line breaks become spaces."""
+    return "\t".join("" if value is None else _TABS_AND_BREAKS.sub(" ", str(value)) for value in values) + "\n"

@@ -1,9 +1,10 @@
-"""A folder that SAELens takes as its `cached_activations_path`. It is one of those that `datasets` saves.
+"""Export a folder that SAELens takes as its `cached_activations_path`, in the format that `datasets` saves.
 
 SAELens wants sequences of one length, and flattens them again to train. So rows are packed across records.
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,15 +22,17 @@ _DATA, _INFO, _STATE = "data-00000-of-00001.arrow", "dataset_info.json", "state.
 
 
 def check_saelens(folder: Location, *, overwrite: bool) -> None:
+    """Raise an error if the export cannot be written to this `folder`."""
     if isinstance(folder, Path) and folder.is_file():
         raise InputError(f"{folder} is a file, and --to saelens writes a folder. Choose another -o.")
     check_output(folder / _STATE, "-o", overwrite=overwrite)
-    if others := [name for name in names_in(folder) if name not in (_DATA, _INFO, _STATE) and name[-4:] != ".tmp"]:
+    others = [name for name in names_in(folder) if name not in (_DATA, _INFO, _STATE) and not name.endswith(".tmp")]
+    if others:
         raise InputError(f"{folder} holds {others[0]}. Choose a new or empty folder for -o.")
 
 
 def whole_sequences(view: View, context_size: int) -> View:
-    """The rows that have tokens, but for those that do not fill a last sequence."""
+    """Return the rows that have tokens, without the last few if those do not fill a sequence."""
     rows = view.numbers[view.valid]
     if 0 < len(rows) < context_size:
         raise InputError(
@@ -41,45 +44,61 @@ def whole_sequences(view: View, context_size: int) -> View:
 
 
 def write_saelens(selected: Selected, place: Location, context_size: int) -> None:
-    view, dtype = selected.view, selected.dtype
-    shapes = {name: [context_size, width] for name, width in selected.widths.items()}
-    features: dict[str, object] = {
-        name: {"shape": shape, "dtype": dtype, "_type": "Array2D"} for name, shape in shapes.items()
-    }
-    fields = [_array_field(name, shape, dtype) for name, shape in shapes.items()]
-    if ids := view.table(["token_id"])["token_id"] if view.options.unit == "token" else None:
-        features["token_ids"] = {
-            "feature": {"dtype": "int32", "_type": "Value"},
-            "length": context_size,
-            "_type": "Sequence",
-        }
-        fields.append(pa.field("token_ids", pa.list_(pa.int32(), context_size)))
-    schema = pa.schema(fields, {"huggingface": json.dumps({"info": {"features": features}})})
-    rows, step = view.numbers, context_size * max(1, selected.block_rows // context_size)
-    state = dict.fromkeys(["_format_columns", "_format_type", "_split"]) | {
-        "_format_kwargs": {},
-        "_output_all_columns": False,
-    }
+    """Write the sequences, and then the two files that describe them to `datasets`."""
+    schema, features = _describe(selected, context_size)
     try:
         with local_folder(place, last=_STATE) as folder:
             with publishing(folder / _DATA) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
-                for start in range(0, len(rows), step):
-                    blocks = (selected.read_stored(name, rows[start : start + step]) for name in shapes)
-                    columns = [_nested(_nested(pa.array(one.ravel()), one.shape[1]), context_size) for one in blocks]
-                    if ids:
-                        columns.append(
-                            pa.FixedSizeListArray.from_arrays(ids[start : start + step].combine_chunks(), context_size)
-                        )
+                for columns in _sequences(selected, context_size):
                     writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
-                (folder / _STATE).unlink(missing_ok=True)  # an old description must never meet new vectors
+                (folder / _STATE).unlink(missing_ok=True)  # so that an old description is never beside new vectors
             publish_text(folder / _INFO, json.dumps({"features": features}))
-            own = {"_data_files": [{"filename": _DATA}], "_fingerprint": checksum(folder / _DATA)[:16]}
-            publish_text(folder / _STATE, json.dumps({**state, **own}))
+            state: dict[str, object] = {
+                "_format_columns": None,
+                "_format_type": None,
+                "_split": None,
+                "_format_kwargs": {},
+                "_output_all_columns": False,
+                "_data_files": [{"filename": _DATA}],
+                "_fingerprint": checksum(folder / _DATA)[:16],
+            }
+            publish_text(folder / _STATE, json.dumps(state))
     except OSError as error:
         raise LayertapError(f"Cannot write {place}: {first_line(error)}. Make room, or choose another -o.") from error
 
 
+def _describe(selected: Selected, context_size: int) -> tuple[pa.Schema, dict[str, object]]:
+    """Return the export's Arrow schema, and the same columns as `datasets` describes them."""
+    fields = []
+    features: dict[str, object] = {}
+    for name, width in selected.widths.items():
+        shape = [context_size, width]
+        fields.append(_array_field(name, shape, selected.dtype))
+        features[name] = {"shape": shape, "dtype": selected.dtype, "_type": "Array2D"}
+    if selected.view.options.unit == "token":
+        fields.append(pa.field("token_ids", pa.list_(pa.int32(), context_size)))
+        element = {"dtype": "int32", "_type": "Value"}
+        features["token_ids"] = {"feature": element, "length": context_size, "_type": "Sequence"}
+    return pa.schema(fields, {"huggingface": json.dumps({"info": {"features": features}})}), features
+
+
+def _sequences(selected: Selected, context_size: int) -> Iterator[list[pa.Array]]:
+    """Yield the export's columns, some whole sequences at a time."""
+    view = selected.view
+    token_ids = view.table(["token_id"])["token_id"] if view.options.unit == "token" else None
+    rows, step = view.numbers, context_size * max(1, selected.block_rows // context_size)
+    for start in range(0, len(rows), step):
+        block, columns = slice(start, start + step), []
+        for name, width in selected.widths.items():
+            values = pa.array(selected.read_as_dtype(name, rows[block]).ravel())
+            columns.append(_nested(_nested(values, width), context_size))
+        if token_ids is not None:
+            columns.append(pa.FixedSizeListArray.from_arrays(token_ids[block].combine_chunks(), context_size))
+        yield columns
+
+
 def _array_field(name: str, shape: list[int], dtype: str) -> pa.Field:
+    """Return a field that `datasets` reads as its type `Array2D`."""
     extension = {
         "ARROW:extension:name": "datasets.features.features.Array2DExtensionType",
         "ARROW:extension:metadata": json.dumps([shape, dtype]),
@@ -88,4 +107,5 @@ def _array_field(name: str, shape: list[int], dtype: str) -> pa.Field:
 
 
 def _nested(values: pa.Array, length: int) -> pa.Array:
+    """Group the `values` into lists of this `length`."""
     return pa.ListArray.from_arrays(pa.array(np.arange(0, len(values) + 1, length), pa.int32()), values)

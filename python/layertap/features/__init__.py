@@ -1,1 +1,1 @@
-"""Turn a store's rows into examples for a probe."""
+"""Turn a store's rows into examples for a probe, and into shuffled batches for training."""

@@ -18,18 +18,22 @@ from layertap_kernels.arrays import Bools, Ints
 from .pairs import Pairs
 
 OWN = "layertap."
-"""Before a column's name, it asks for the store's own, and not for the input's of that name."""
+"""A column name with this prefix means layertap's own column, and not the input's column of the same name."""
 
 
 @dataclass(frozen=True, eq=False)
 class Examples:
+    """A probe's examples. Each is one row, or two for an arc or a pair."""
+
     rows: Ints
-    """(examples, 1 or 2), as numbered in the whole store."""
+    """The rows' numbers in the whole store, with the shape (examples, 1 or 2)."""
     records: Ints
+    """The record of each example's first row."""
     labels: pa.Array | None
     missing_heads: int = 0
+    """How many arcs were left out for lack of a head."""
     excluded: tuple[str, ...] = ()
-    """Those of the labels to exclude that occurred."""
+    """The labels named by --exclude that did occur."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -41,8 +45,11 @@ class Examples:
 
 
 def settle_kind(kind: Kind | None, target: str | None, *, has_pairs: bool) -> Kind:
+    """Check --kind, or choose it from the target and the pairs if it was not given."""
     if kind is None:
-        return "pair" if has_pairs else "arc" if find_name("deprel", [target or ""]) else "word"
+        if has_pairs:
+            return "pair"
+        return "arc" if find_name("deprel", [target or ""]) else "word"
     check_choice("kind", kind, Kind)
     if kind == "pair" and not has_pairs:
         raise InputError("--kind pair needs to know the pairs. List them in a file, and name it with --pairs.")
@@ -52,21 +59,23 @@ def settle_kind(kind: Kind | None, target: str | None, *, has_pairs: bool) -> Ki
 
 
 def excluded_labels(exclude: Exclude) -> list[str]:
-    """As Arrow writes them, which is how they are compared."""
+    """Return the labels of --exclude as Arrow would write them, since labels are compared as text."""
     return [str(label).lower() if isinstance(label, bool) else str(label) for label in as_list(exclude)]
 
 
 def find_examples(
     view: View, kind: Kind, target: str | None, pairs: Pairs | None, exclude: Exclude, valid: Bools | None = None
 ) -> Examples:
-    """The view chooses the first row of each example. The second may be any row of its whole store.
+    """Return a view's examples for a `target`, leaving out those that lack a label, a head or tokens.
 
-    Only rows that are `valid` take part, by default those with tokens.
+    The first row of each example is in the view, and the second may be any row of the whole store. Only `valid` rows
+    take part, which by default are those with tokens.
     """
     valid = view.whole.valid if valid is None else valid
     labels, excluded = None, []
     if pairs is not None:
-        rows, labels = pairs.locate(view), pairs.labels(target) if target else None
+        rows = pairs.locate(view)
+        labels = pairs.labels(target) if target else None
     else:
         rows = np.arange(len(view.whole))[:, None]
     if target and labels is None:
@@ -75,18 +84,22 @@ def find_examples(
     if labels is not None:
         check_labels(labels, target, "target")
         if exclusions := excluded_labels(exclude):
-            unwanted = pc.is_in(texts := labels.cast(pa.string()), pa.array(exclusions))
-            wanted, excluded = wanted & ~np.asarray(unwanted), pc.unique(texts.filter(unwanted)).to_pylist()
+            texts = labels.cast(pa.string())
+            unwanted = pc.is_in(texts, pa.array(exclusions))
+            wanted &= ~np.asarray(unwanted)
+            excluded = pc.unique(texts.filter(unwanted)).to_pylist()
     elif excluded_labels(exclude):
         raise InputError("--exclude leaves out some labels of the target. Name it with --target.")
-    if hollow := int(np.count_nonzero(wanted & ~valid[rows].all(axis=1))):
-        log.warning("%s: leaving out %d examples with a row that has no tokens.", view.name, hollow)
-    wanted &= valid[rows].all(axis=1)
+    has_tokens = valid[rows].all(axis=1)
+    if empty := int(np.count_nonzero(wanted & ~has_tokens)):
+        log.warning("%s: leaving out %d examples with a row that has no tokens.", view.name, empty)
+    wanted &= has_tokens
 
     missing = 0
     if kind == "arc":
         heads, roots = find_heads(view.whole)
-        rows, wanted = np.column_stack([rows, heads]), wanted & ~roots
+        rows = np.column_stack([rows, heads])
+        wanted &= ~roots
         found = (heads >= 0) & valid[heads]
         if missing := int(np.count_nonzero(wanted & ~found)):
             log.warning(
@@ -102,7 +115,7 @@ def find_examples(
 
 
 def find_heads(view: View) -> tuple[Ints, Bools]:
-    """For each row of a whole store: its head's row, or -1, and whether it is a root."""
+    """Return the row of each word's head in a whole store, or -1 if there is none, and which words are roots."""
     if view.options.unit != "word":
         raise InputError(
             f"Arcs join words, and {view.name} has a row for each {view.options.unit}. "
@@ -122,22 +135,27 @@ def find_heads(view: View) -> tuple[Ints, Bools]:
             f'The column "{name}" of {view.name} must hold word numbers from 1, and 0 for a root.'
         ) from error
     records, indices = view.places
-    lead = 0
-    if view.options.special == "keep" and len(words := np.flatnonzero(heads >= 0)):  # `index` counts special tokens
-        lead = indices[words[0]] - _word_number(
-            view, records[words[0]], view.table(["start"])["start"][words[0]].as_py()
-        )
-    return np.where(heads > 0, view.find_rows(records, heads - 1 + lead), -1), heads == 0
+    # A head counts only words, but `index` also counts any special tokens that come before the first word.
+    leading_specials = 0
+    if view.options.special == "keep" and len(words := np.flatnonzero(heads >= 0)):
+        row = words[0]
+        start = view.table(["start"])["start"][row].as_py()
+        leading_specials = indices[row] - _word_number(view, records[row], start)
+    return np.where(heads > 0, view.find_rows(records, heads - 1 + leading_specials), -1), heads == 0
 
 
 def _word_number(view: View, record: int, start: int) -> int:
+    """Return the number, from 0, of the word that begins at the character `start` of a `record`."""
     blocks = (block.filter(pc.equal(block["record"], record)) for block in view.contents.records())
     starts: list[int] = next(filter(len, blocks))["words"].flatten().field("start").to_pylist()
     return starts.index(start)
 
 
 def column_of(view: View, target: str, flag: str, others: Iterable[str] = ()) -> pa.Array:
-    """For every row of a whole store: its own label, or its record's."""
+    """Return the column `target` for every row of a whole store. For a record's column, rows share its value.
+
+    Errors name the `flag` that asked for the column, and list `others` among the choices.
+    """
     shadowed = find_name(f"input_{target}", [*view.row_columns, *view.records.column_names])
     if shadowed:
         raise InputError(
@@ -157,5 +175,6 @@ def column_of(view: View, target: str, flag: str, others: Iterable[str] = ()) ->
 
 
 def check_labels(values: pa.Array, column: str | None, flag: str) -> None:
+    """Raise an error unless each of the `values` is a single label."""
     if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
         raise InputError(f'The column "{column}" holds {values.type}. Choose a --{flag} with one label in each row.')

@@ -1,4 +1,4 @@
-"""`layertap.Features`."""
+"""`layertap.Features`: a probe's examples as arrays, as batches, or as a torch dataset."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -15,7 +15,8 @@ from layertap_engine.system.extras import require
 from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Floats, Ints
 from .examples import Examples
-from .gather import Gatherer, shuffled_windows
+from .gather import Gatherer
+from .sampler import shuffled_windows
 
 Labels = NDArray[Any]
 
@@ -40,16 +41,17 @@ class Features:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of `X`."""
+        """The shape of `X`, which is known without reading it."""
         return len(self._examples), self._gather.recipe.width(self._examples.rows.shape[1])
 
     @cached_property
     def X(self) -> Floats:
+        """The features, as a float32 array with a row for each example."""
         return self._gather(self._examples.rows, usable_threads())
 
     @cached_property
     def y(self) -> Labels | None:
-        """The labels, as strings or numbers. None without a target."""
+        """The labels, as strings or numbers. It is None if there is no target."""
         labels = self._examples.labels
         return None if labels is None else self.classes[class_numbers(labels)[1]]
 
@@ -62,7 +64,7 @@ class Features:
 
     @property
     def row_numbers(self) -> Ints:
-        """For each example, an index into the store's `rows`: the word, the dependent, or the first of the pair."""
+        """Each example's index in the store's `rows`. That is the word, an arc's dependent, or a pair's first row."""
         return np.searchsorted(self._gather.view.numbers, self._examples.rows[:, 0])
 
     @property
@@ -71,21 +73,23 @@ class Features:
         return self._examples.missing_heads
 
     def batches(self, size: int = 4096, *, seed: int | None = 0) -> Iterator[tuple[Floats, Labels | None]]:
-        """Every example once, as `X, y` of `size` rows, in bounded memory.
+        """Yield every example once, in batches `X, y` of `size` examples, in bounded memory.
 
-        They are shuffled by `seed`, so give each epoch its own. With None they come in order.
+        The `seed` fixes the shuffle, so give each epoch another. With None, the examples come in order.
         """
         check_whole("size", size)
         count, width = self.shape
-        windows: Iterator[Ints] = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
-        if seed is not None:
+        windows: Iterator[Ints]
+        if seed is None:
+            windows = (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+        else:
             windows = shuffled_windows(count, width, size, np.random.default_rng(check_whole("seed", seed, 0)))
-        return (batch for window in windows for batch in self._cut(window, size))
+        return (batch for window in windows for batch in self._batches_of(window, size))
 
     def dataset(self, classes: Sequence[Any] | Labels | None = None) -> Any:
-        """A `torch.utils.data.Dataset` of `(features, class number)`, or of features alone without a target.
+        """Return a `torch.utils.data.Dataset` of `(features, class number)`, or of features alone without a target.
 
-        A class number is a place in `classes`, by default these features' own. Give every split the same list.
+        A class number is an index into `classes`, which by default is `self.classes`. Give every split the same list.
         Floating-point labels stay as they are.
         """
         require("torch", "A Dataset is a part of torch", "torch")
@@ -93,21 +97,23 @@ class Features:
 
         targets = self.y
         if targets is not None and (classes is not None or targets.dtype.kind != "f"):
-            places = {label: place for place, label in enumerate(self.classes if classes is None else classes)}
-            if strays := [label for label in self.classes.tolist() if label not in places]:
+            number_of = {label: number for number, label in enumerate(self.classes if classes is None else classes)}
+            if strays := [label for label in self.classes.tolist() if label not in number_of]:
                 raise InputError(f"The label {strays[0]!r} is not in `classes`. Give the labels of all splits.")
-            numbers = np.array([places[label] for label in self.classes], np.int64)
+            numbers = np.array([number_of[label] for label in self.classes], np.int64)
             targets = numbers[np.searchsorted(self.classes, targets)]
         gather = Gatherer(self._gather.view, self._gather.layers, self._gather.recipe, scattered=True)
         return FeatureDataset(gather, self._examples.rows, targets)
 
-    def _cut(self, window: Ints, size: int) -> Iterator[tuple[Floats, Labels | None]]:
+    def _batches_of(self, window: Ints, size: int) -> Iterator[tuple[Floats, Labels | None]]:
+        """Read the examples of one `window` together, and yield them in batches."""
         values = self._gather(self._examples.rows[window])
         for start in range(0, len(window), size):
-            yield values[start : start + size], None if self.y is None else self.y[window[start : start + size]]
+            batch = slice(start, start + size)
+            yield values[batch], None if self.y is None else self.y[window[batch]]
 
 
 def class_numbers(labels: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, Ints]:
-    """The distinct labels in order, and each label's place among them."""
+    """Return the distinct labels in sorted order, and each label's index among them."""
     classes = pc.unique(labels).sort()
     return classes, np.asarray(pc.index_in(labels, classes), np.int64)

@@ -15,24 +15,27 @@ from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Ints
 
 _KEYS = ("record", "first", "second_record", "second")
-_SHAPE = "Give record, first and second: a record, and the `index` of two of its rows, all from 0."
+_REMEDY = "Give record, first and second: a record, and the `index` of two of its rows, all from 0."
 
 
 @dataclass(frozen=True, eq=False)
 class Pairs:
+    """A list of pairs of rows, with their labels."""
+
     name: str
-    """With the word for one of its rows, as in "pairs.csv, line"."""
+    """What error messages put before a line's number, as in "pairs.csv, line"."""
     lines: Ints
     keys: Ints
-    """(pairs, 4), as in `_KEYS`."""
+    """The values of `_KEYS` for each pair, with the shape (pairs, 4)."""
     columns: pa.Table
+    """The table's other columns."""
 
     @classmethod
     def read(cls, pairs: Inputs) -> Self:
-        """From a file, a table, or dictionaries."""
+        """Read the pairs from a file, a table, or a list of dictionaries."""
         table = SideTable.read(pairs, "The table of pairs", "record")
         if not len(table.lines):
-            raise InputError(f"{table.name} lists no pair. {_SHAPE}")
+            raise InputError(f"{table.name} lists no pair. {_REMEDY}")
         found = {key: find_name(key, table.columns.column_names) for key in _KEYS}
         cells = [table.columns[name].to_pylist() if name else [None] * len(table.lines) for name in found.values()]
         keys = [_keys_of(values, table, row) for row, values in enumerate(zip(*cells, strict=True))]
@@ -44,16 +47,17 @@ class Pairs:
         return list(self.columns.column_names)
 
     def labels(self, target: str) -> pa.Array | None:
+        """Return the column `target`, or None if the table lacks it."""
         name = find_name(target, self.label_names)
         return None if name is None else self.columns[name].combine_chunks()
 
     @property
     def splits(self) -> list[object]:
-        """Those that its `split` column names."""
+        """The distinct values in the `split` column, if there is one."""
         return [] if (column := self.labels("split")) is None else list(column.unique().to_pylist())
 
     def of_split(self, split: str) -> "Pairs":
-        """One file serves several stores if its `split` column says whose each pair is."""
+        """Return the pairs of one `split`. A `split` column lets one file serve the train, dev and test stores."""
         if (splits := self.labels("split")) is None:
             raise InputError(
                 "There are several stores, and one list of pairs. Repeat --pairs for each store, in the order train, "
@@ -67,26 +71,28 @@ class Pairs:
         return Pairs(self.name, self.lines[chosen], self.keys[chosen], self.columns.filter(chosen))
 
     def locate(self, view: View) -> Ints:
-        """(pairs, 2): the rows' numbers in the whole store."""
+        """Return the numbers, in the whole store, of each pair's two rows."""
         records, indices = self.keys[:, ::2], self.keys[:, 1::2]
         rows = view.whole.find_rows(records, indices)
         if len(absent := np.argwhere(rows < 0)):
-            place = tuple(absent[0])
+            pair, side = absent[0]
             raise InputError(
-                f"{self.name} {self.lines[place[0]]} names index {indices[place]} of record {records[place]}, and "
-                f"{view.name} has no such row. Both count from 0: check them against the store's rows."
+                f"{self.name} {self.lines[pair]} names index {indices[pair, side]} of record {records[pair, side]}, "
+                f"and {view.name} has no such row. Both count from 0: check them against the store's rows."
             )
         return rows
 
 
 def _keys_of(cells: Sequence[Any], table: SideTable, row: int) -> list[int]:
+    """Check one row's keys, and return them as integers. `second_record` defaults to `record`."""
     values = dict(zip(_KEYS, cells, strict=True))
     if values["second_record"] is None:
         values["second_record"] = values["record"]
     for key, value in values.items():
         if value is None:
-            raise InputError(f'{table.place(row)} has no "{key}". {_SHAPE}')
-        if not ((digits := str(value).strip().removesuffix(".0")).isdecimal() and len(digits) < 16):
-            raise InputError(f'{table.place(row)} has {value!r:.40} for "{key}". {_SHAPE}')
+            raise InputError(f'{table.place(row)} has no "{key}". {_REMEDY}')
+        digits = str(value).strip().removesuffix(".0")
+        if not digits.isdecimal() or len(digits) >= 16:
+            raise InputError(f'{table.place(row)} has {value!r:.40} for "{key}". {_REMEDY}')
         values[key] = int(digits)
     return list(values.values())

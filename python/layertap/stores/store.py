@@ -1,4 +1,4 @@
-"""`layertap.open` and `layertap.Store`."""
+"""`layertap.open` and `layertap.Store`: the public way to read a store."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +15,10 @@ from layertap.features.examples import find_examples, settle_kind
 from layertap.features.features import Features
 from layertap.features.gather import Gatherer, recipe_for
 from layertap.features.pairs import Pairs
-from layertap.features.shuffle import Epoch, Share
+from layertap.features.stream import BatchStream
 from layertap.flags.tools import KeyMatch
 from layertap.output.notebook import bundle, table_of
-from layertap.views.choices import Combine, Exclude, Join, Kind, Transform, unless_none
+from layertap.views.choices import Combine, Exclude, Join, Kind, Transform, transform_or_none
 from layertap.views.compatibility import joined
 from layertap.views.labelling import TableLabels, read_labels, with_arrays, with_table
 from layertap.views.selection import parse_where
@@ -43,10 +43,12 @@ _SHOWN_ROWS = 5
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Some rows of a store, as `Store.batches` yields them."""
+
     row_numbers: Ints
     """Indices into the store's `rows` and `valid`."""
     vectors: Mapping[int, Floats]
-    """By layer."""
+    """A float32 array of shape (rows, width) for each layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +63,7 @@ class Statistics:
     anisotropy: float
     """The mean cosine over all pairs of rows, or NaN if there are fewer than two."""
     contributions: Doubles
-    """Each dimension's part of `anisotropy`. They sum to it."""
+    """Each dimension's part of `anisotropy`. The parts sum to it."""
 
 
 class Store:
@@ -82,14 +84,14 @@ class Store:
     def _repr_html_(self) -> str:
         try:
             first = next(filter(len, self._view.scan(self._view.row_columns)), None)
-        except InputError:  # it is unfinished
+        except InputError:  # the store is unfinished
             first = None
         tables = {"rows": table_of(first[:_SHOWN_ROWS].to_pylist(), len(self))} if first else {}
         return bundle(repr(self).strip("<>"), {}, tables)["text/html"]
 
     @property
     def path(self) -> Path | str | None:
-        """Its folder or its URL. None for a store in memory, or for several."""
+        """The store's folder or URL. It is None for a store in memory, or for several stores opened as one."""
         return self._view.contents.path
 
     @property
@@ -98,11 +100,11 @@ class Store:
 
     @property
     def sites(self) -> tuple[Site, ...]:
-        """Those that are stored. The vectors, layers, width and statistics are the first one's: see `at`."""
+        """The stored sites. The vectors, layers, width and statistics are those of the first, unless you use `at`."""
         return self._view.options.sites
 
     def at(self, site: Site) -> "Store":
-        """A view of the same rows, with the vectors of another `site`."""
+        """Return a view of the same rows, with the vectors of another `site`."""
         check_choice("sites", site, Site)
         return Store(self._view.at(site))
 
@@ -112,12 +114,12 @@ class Store:
 
     @cached_property
     def rows(self) -> pa.Table:
-        """Every column but the vectors."""
+        """A table of the rows, with every column but the vectors."""
         return self._view.table(self._view.row_columns)
 
     @property
     def records(self) -> pa.Table:
-        """The records that were run, in order. Join them to `rows` on `record`. A view has them all too."""
+        """The records that were run, in order. Join them to `rows` on `record`. A view keeps all the records."""
         return self._view.whole.records
 
     @cached_property
@@ -128,16 +130,16 @@ class Store:
 
     @property
     def valid(self) -> Bools:
-        """False for the rows that have no tokens. Their vectors are zero, and statistics leave them out."""
+        """Whether each row has any tokens. A row without tokens has zero vectors, and statistics leave it out."""
         return self._view.valid
 
     @cached_property
     def stats(self) -> Mapping[int, Statistics]:
-        """By layer. They were gathered in float32 during extraction; a view measures its stored vectors."""
+        """Each layer's statistics, as extraction gathered them in float32. A view measures its stored vectors."""
         return self._by_layer({layer: describe(moments) for layer, moments in self._view.moments.items()})
 
     def select(self, /, **columns: object) -> "Store":
-        """A view of the rows that match all the `columns`, each a column of `rows` or else of `records`.
+        """Return a view of the rows that match all the `columns`. Each is a column of `rows` or else of `records`.
 
         Give a value, a list of values, None for a missing value, or `...` for any value.
         """
@@ -153,25 +155,24 @@ class Store:
         as_text: Names = (),
         **arrays: Any,
     ) -> "Store":
-        """A view with more columns. Nothing is written: `label` does that, and describes `on`, `match` and `as_text`.
+        """Return a view with more columns, without writing anything. `label` writes them into the store.
 
-        Give a `table` to join, or `arrays` that have a value for each row. They replace earlier labels of their names.
+        Give a `table` to join, or `arrays` that have a value for each row. They replace earlier labels of the same
+        names. For `on`, `match` and `as_text`, see `label`.
         """
         view = self._view
         if table is None and (on or not arrays):
             raise InputError("Give with_labels a table and its keys, or arrays by name, as in frequency=values.")
         if table is not None:
             check_choice("match", match, KeyMatch)
-            labels = TableLabels(
-                view, read_labels(table, on, as_text=as_text), on, fold=match == "casefold", overwrite=True
-            )
-            view = with_table(view, labels)
+            given = read_labels(table, on, as_text=as_text)
+            view = with_table(view, TableLabels(view, given, on, fold=match == "casefold", overwrite=True))
         return Store(with_arrays(view, arrays) if arrays else view)
 
     def vectors(
         self, layer: int, *, transform: Transform | None = None, fit_on: "Store | PathLike | None" = None
     ) -> Floats:
-        """One `layer`, as a new float32 array of shape (rows, width). -1 is the model's last layer.
+        """Return one `layer` as a new float32 array of shape (rows, width). -1 is the model's last layer.
 
         `transform` is "zscore", "center", "abtt[:K]", "whiten[:K]", "drop-rogue[:K]", "erase:COLUMN", or a square
         matrix to multiply by. It is fitted on `fit_on`, by default the whole store, also for a view.
@@ -192,13 +193,14 @@ class Store:
         transform: Transform | None = None,
         fit_on: "Store | PathLike | None" = None,
     ) -> Iterator[Batch]:
-        """Some `layers`, `size` rows at a time, in bounded memory. For `transform` and `fit_on`, see `vectors`.
+        """Yield the vectors of some `layers`, `size` rows at a time, in bounded memory.
 
-        Every row comes once: in order, or with `shuffle` in an order that follows from `seed`.
+        Every row comes once: in order, or with `shuffle` in an order that follows from `seed`. For `transform` and
+        `fit_on`, see `vectors`.
         """
-        chosen, scaling = self._to_stream(layers, size, seed, transform, fit_on)
+        chosen, scaling = self._prepare_batches(layers, size, seed, transform, fit_on)
         if shuffle:
-            shuffled = Epoch(self._view, chosen, scaling, size, (seed, 0)).batches(Share())
+            shuffled = BatchStream(self._view, chosen, scaling, size).batches(seed)
             return (Batch(numbers, self._by_layer(vectors)) for numbers, vectors in shuffled)
         return (
             Batch(number * size + np.arange(len(valid)), self._by_layer(vectors))
@@ -217,7 +219,7 @@ class Store:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> Any:
-        """`batches` as a torch `IterableDataset` of dictionaries, with the keys `row_numbers`, `layer_8` and so on.
+        """Return `batches` as a torch `IterableDataset` of dictionaries, keyed by `row_numbers`, `layer_8` and so on.
 
         The rows are shared out among a loader's workers, and among ranks: those of `torch.distributed`, unless
         `rank` and `world_size` are given. Call its `set_epoch` for a new order. For `layers`, `size`, `shuffle`,
@@ -226,8 +228,8 @@ class Store:
         require("torch", "A Dataset is a part of torch")
         from layertap.features.torch_dataset import BatchDataset
 
-        chosen, scaling = self._to_stream(layers, size, seed, transform, fit_on)
-        return BatchDataset(self._view, chosen, scaling, size, seed if shuffle else None, rank, world_size)
+        chosen, scaling = self._prepare_batches(layers, size, seed, transform, fit_on)
+        return BatchDataset(BatchStream(self._view, chosen, scaling, size), seed if shuffle else None, rank, world_size)
 
     def to_pandas(
         self,
@@ -236,7 +238,7 @@ class Store:
         transform: Transform | None = None,
         fit_on: "Store | PathLike | None" = None,
     ) -> Any:
-        """`rows` as a data frame. Each of the `layers` adds a column of float32 arrays.
+        """Return `rows` as a data frame. Each of the `layers` adds a column of float32 arrays.
 
         For `transform` and `fit_on`, see `vectors`.
         """
@@ -261,10 +263,10 @@ class Store:
         transform: Transform | None = None,
         fit_on: "Store | PathLike | None" = None,
     ) -> Features:
-        """Examples for a probe: `X, y = store.features(8, target="upos")`.
+        """Return examples for a probe, as in `X, y = store.features(8, target="upos")`.
 
         Args:
-            layers: One or several, in the order given.
+            layers: One layer or several, in the order given.
             target: The column to predict. Rows with no tokens or no label are left out.
             kind: A row ("word"), a word and its head ("arc", the default for deprel), or two rows ("pair").
             pairs: A file or a table of record, first, second and labels.
@@ -272,7 +274,7 @@ class Store:
             combine: How the layers become one. By default they are concatenated, or summed if there are weights.
             weights: A factor for each layer.
             exclude: Labels whose examples are left out.
-            transform: As for `vectors`, on each layer before anything else.
+            transform: As for `vectors`. It is applied to each layer before anything else.
             fit_on: As for `vectors`.
         """
         view, chosen = self._view, self._view.resolve_in_order(layers)
@@ -282,9 +284,10 @@ class Store:
         examples = find_examples(view, kind, target, None if pairs is None else Pairs.read(pairs), exclude)
         return Features(Gatherer(view, chosen, recipe), examples)
 
-    def _to_stream(
+    def _prepare_batches(
         self, layers: Layers, size: int, seed: int, transform: Transform | None, fit_on: "Store | PathLike | None"
     ) -> tuple[tuple[int, ...], Scaling]:
+        """Check the arguments of `batches` or `dataset`, and return the layers and their fitted transform."""
         check_whole("size", size)
         check_whole("seed", seed, 0)
         chosen = self._view.resolve(layers)
@@ -298,7 +301,7 @@ class Store:
 
 
 class _ByLayer(dict[int, Value]):
-    """Also answers to layer numbers that count back from the model's last."""
+    """A dictionary by layer that also takes negative keys, which count back from the model's last layer."""
 
     depth: int
 
@@ -311,12 +314,13 @@ class _ByLayer(dict[int, Value]):
 def open(path: "PathLike | Sequence[Store | PathLike]") -> Store:
     """Open the finished store at a `path` or URL. Vectors stay there until they are asked for.
 
-    A list of stores that were extracted alike is read as one. Each one's record numbers go on from the last one's.
+    A list of stores that were extracted alike is read as one. Record numbers continue from store to store.
     """
     return Store(view_of(path))
 
 
 def view_of(store: Store | PathLike | Sequence[Store | PathLike], where: Where = ()) -> View:
+    """Return the view behind a `Store`, a path or a list of them, narrowed to the rows that match `where`."""
     if isinstance(store, Store):
         view = store._view
     elif isinstance(store, str | os.PathLike):
@@ -329,6 +333,7 @@ def view_of(store: Store | PathLike | Sequence[Store | PathLike], where: Where =
 
 
 def _open_finished(path: PathLike) -> Contents:
+    """Open a finished store with its labels. Warns if an append is unfinished, or the labels miss newer rows."""
     folder = StoreFolder.open(storage_at(path))
     folder.require_complete()
     if folder.pending:
@@ -346,12 +351,13 @@ def _open_finished(path: PathLike) -> Contents:
 def settle_transform(
     view: View, layers: Sequence[int], transform: Transform | None, fit_on: Store | PathLike | None
 ) -> tuple[TransformSpec, View] | None:
-    """The transform, checked, and the rows that it is to be fitted on. None for raw vectors."""
-    if unless_none(transform) is None:
+    """Check a transform, and return it with the view to fit it on. Returns None for raw vectors."""
+    if transform_or_none(transform) is None:
         if fit_on is not None:
             raise InputError("--fit-on names the statistics for a transform. Add --transform zscore.")
         return None
-    spec, source = TransformSpec.parse(transform), view.whole if fit_on is None else view_of(fit_on).at(view.site)
+    spec = TransformSpec.parse(transform)
+    source = view.whole if fit_on is None else view_of(fit_on).at(view.site)
     spec.check(view, source, layers)
     return spec, source
 
@@ -359,6 +365,7 @@ def settle_transform(
 def scaling_for(
     view: View, layers: Sequence[int], transform: Transform | None, fit_on: Store | PathLike | None
 ) -> Scaling:
+    """Check and fit a transform for some `layers` of a view. The result is empty for raw vectors."""
     if not (settled := settle_transform(view, layers, transform, fit_on)):
         return {}
     spec, source = settled
@@ -370,7 +377,9 @@ def scaling_for(
 
 
 def describe(moments: Moments) -> Statistics:
-    mean_norm, contributions = moments.norm_sum / (moments.count or np.nan), moments.contributions
+    """Turn a layer's running sums into its public statistics."""
+    mean_norm = moments.norm_sum / moments.count if moments.count else np.nan
+    contributions = moments.contributions
     return Statistics(
         moments.count, moments.mean.copy(), moments.std, mean_norm, float(contributions.sum()), contributions
     )

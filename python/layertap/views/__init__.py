@@ -1,1 +1,1 @@
-"""Read a store's rows and vectors: select, transform, sample."""
+"""Select, label and sample a store's rows, and read and transform their vectors."""

@@ -1,4 +1,4 @@
-"""The values of the flags that read a store."""
+"""The types of the flags that read a store. `--help` imports this module, so it imports nothing heavy."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, Self
@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from layertap_engine.system.errors import InputError
 
 Transform = Any
-"""none, zscore, center, abtt[:K], whiten[:K], drop-rogue[:K], erase:COLUMN, or a square matrix to multiply by."""
+"""One of none, zscore, center, abtt[:K], whiten[:K], drop-rogue[:K] and erase:COLUMN, or a matrix to multiply by."""
 Combine = Literal["concat", "sum", "mean"]
 Kind = Literal["word", "arc", "pair"]
 Join = Literal["concat", "difference", "product"]
@@ -14,12 +14,16 @@ Exclude = str | int | Iterable[str | int]
 
 
 class Matrix(str):
-    """A matrix goes by a name that is made from its values. That alone is saved with a result."""
+    """A matrix that was given as a transform. As a string it is a name, made from a hash of the `values`.
+
+    Only the name is saved or pickled with a result.
+    """
 
     values: Any
 
     @classmethod
     def of(cls, array: Any) -> Self:
+        """Wrap a NumPy array or a torch tensor."""
         import numpy as np
         import xxhash
 
@@ -34,13 +38,16 @@ class Matrix(str):
         return str, (str(self),)
 
 
-def unless_none(transform: Transform | None) -> str | None:
-    """Its name. `none` asks for the raw vectors."""
+def transform_or_none(transform: Transform | None) -> str | None:
+    """Return a transform as a string, or None if it asks for the raw vectors, as both None and "none" do."""
     if hasattr(transform, "shape"):
         return Matrix.of(transform)
     return None if isinstance(transform, str) and transform.strip().lower() == "none" else transform
 
 
 def transform_name(transform: str | None) -> str:
-    """What to call the vectors."""
-    return "z-scored" if transform == "zscore" else unless_none(transform) or "raw"
+    """Return the word that tables and charts use for vectors under this transform."""
+    return "z-scored" if transform == "zscore" else transform_or_none(transform) or "raw"
+
+
+unless_none = transform_or_none  # MOVED

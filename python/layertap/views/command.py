@@ -1,4 +1,4 @@
-"""Spell out the command that makes a store again, with some flags changed."""
+"""Write out the command that makes a store again with some flags changed, for error messages to suggest."""
 
 import shlex
 from itertools import cycle
@@ -11,35 +11,60 @@ from layertap_engine.store.manifest import Request
 
 
 def extract_command(request: Request, changes: dict[str, object]) -> str:
-    """`changes` holds keywords of `extract`. What depends on the model or on detection is always spelt out."""
-    options, words = request.options, request.reading.words
+    """Return the `layertap extract` command for a `request`, with the `changes`, which are keywords of `extract`."""
+    options, keywords = request.options, _keywords(request)
+    if "unit" in changes:  # drop the flags that belong to the old unit; whatever asks for a unit needs vectors too
+        keywords |= dict.fromkeys(["no_vectors", "spans", "recipe", "boundary"])
+        if options.pool in ("cls", "endpoints", "mean"):
+            keywords["pool"] = None
+        if options.spans:  # --where may name a field of the spans
+            keywords["where"] = None
+    arguments = ["layertap", "extract", *_inputs(request), "-o", "new.store"]
+    for name, value in (keywords | changes).items():
+        if value is None or (name not in changes and value == ExtractFlags.declared[name].default):
+            continue
+        for item in value if isinstance(value, tuple) else [value]:
+            arguments.append(f"--{dashed(name)}")
+            if item is not True:
+                arguments.append(str(item))
+    return shlex.join(arguments)
+
+
+def _keywords(request: Request) -> dict[str, object]:
+    """Return the keywords of `extract` that give this request, with None for those that can be left out.
+
+    A value that was detected in the input, or that depends on the model, is always given.
+    """
+    options, reading = request.options, request.reading
     files = [file for file in request.inputs if file.format != "labels"]
-    beside = zip(cycle(request.reading.labels), (file.path for file in request.inputs if file.format == "labels"))
+    label_paths = [file.path for file in request.inputs if file.format == "labels"]
     formats = {file.format for file in files} - {"python"}
-    keywords = {"model": request.model.name, "revision": request.model.revision} | request.flags
-    keywords |= {
+    words_need_a_file = any("," in word or word[0] == "@" for word in reading.words)
+    is_default_pool = options.pool == "mean" and (options.recipe or options.unit != "sentence")
+    is_default_spacing = (options.spacing == "written") == bool(options.causal or options.score)
+    is_default_dtype = (options.dtype == "float32") == (options.precision == "exact")
+    return {
+        "model": request.model.name,
+        "revision": request.model.revision,
+        **request.flags,
         "layers": "all" if len(options.layers) > request.model.depth else format_layers(options.layers),
         "sites": ",".join(options.sites),
-        "words": "@FILE" if any("," in word or word[0] == "@" for word in words) else ",".join(words) or None,
-        "group_by": ",".join(request.reading.group_by) or None,
-        "pool": None if options.pool == "mean" and (options.recipe or options.unit != "sentence") else options.pool,
-        "spacing": None if (options.spacing == "written") == bool(options.causal or options.score) else options.spacing,
-        "columns": ",".join(request.reading.columns) or None,
-        "labels": tuple(f"{name}={path}" for name, path in beside),
+        "words": "@FILE" if words_need_a_file else ",".join(reading.words) or None,
+        "group_by": ",".join(reading.group_by) or None,
+        "pool": None if is_default_pool else options.pool,
+        "spacing": None if is_default_spacing else options.spacing,
+        "columns": ",".join(reading.columns) or None,
+        "labels": tuple(f"{name}={path}" for name, path in zip(cycle(reading.labels), label_paths)),
         "input_format": formats.pop() if len(formats) == 1 else None,
         "encoding": files[0].encoding if files else None,
-        "dtype": None if (options.dtype == "float32") == (options.precision == "exact") else options.dtype,
+        "dtype": None if is_default_dtype else options.dtype,
     }
-    if "unit" in changes:  # whatever asks for a unit reads vectors too
-        keywords |= dict.fromkeys(["no_vectors", "spans", "recipe", "boundary"])
-        keywords |= {"pool": None} if options.pool in ("cls", "endpoints", "mean") else {}
-        keywords |= {"where": None} if options.spans else {}  # it may name a span's field
+
+
+def _inputs(request: Request) -> list[str]:
+    """Return the paths of the inputs, or the placeholder INPUT if there are many or they were not files."""
+    files = [file for file in request.inputs if file.format != "labels"]
     # A saved DatasetDict is given by its folder.
-    named = list(dict.fromkeys(str(PurePath(file.path).parents[1]) if file.split else file.path for file in files))
-    can_be_named = 0 < len(named) <= 3 and not any(file.format == "python" or file.path == "<stdin>" for file in files)
-    arguments = ["layertap", "extract", *(named if can_be_named else ["INPUT"]), "-o", "new.store"]
-    for name, value in (keywords | changes).items():
-        if value is not None and (name in changes or value != ExtractFlags.declared[name].default):
-            for one in value if isinstance(value, tuple) else [value]:
-                arguments += [f"--{dashed(name)}", *([] if one is True else [str(one)])]
-    return shlex.join(arguments)
+    paths = list(dict.fromkeys(str(PurePath(file.path).parents[1]) if file.split else file.path for file in files))
+    are_files = not any(file.format == "python" or file.path == "<stdin>" for file in files)
+    return paths if are_files and 0 < len(paths) <= 3 else ["INPUT"]

@@ -1,4 +1,4 @@
-"""The text around some rows."""
+"""Find the text around some rows, so that a study can quote them."""
 
 from typing import Any, NamedTuple
 
@@ -8,12 +8,15 @@ import pyarrow.compute as pc
 
 from layertap_kernels.arrays import Ints
 from .view import View
-from .vocabulary import LABEL_ROWS
+from .vocabulary import SCAN_ROWS
 
 _REACH = 200
+"""How many characters are kept on each side of a row."""
 
 
 class Context(NamedTuple):
+    """A row's text, with the text before and after it in its record."""
+
     record: int
     place: int
     """The row's `index`."""
@@ -23,14 +26,14 @@ class Context(NamedTuple):
 
 
 def contexts_of(view: View, rows: Ints) -> dict[int, Context]:
-    """By row number. This streams the records of their parts, and keeps only what it returns."""
+    """Return the context of each of the `rows`, by row number. Only their parts are read, one at a time."""
     by_record: dict[int, list[tuple[int, dict[str, Any]]]] = {}
     view = view.only(rows)
-    for numbers, batch in view.walk(["record", "index", "segment", "start", "end", "text"], LABEL_ROWS):
+    for numbers, batch in view.walk(["record", "index", "segment", "start", "end", "text"], SCAN_ROWS):
         for number, row in zip(numbers.tolist(), batch.to_pylist(), strict=True):
             by_record.setdefault(row["record"], []).append((number, row))
     contexts, wanted = {}, pa.array(np.array(list(by_record), np.int64))
-    for block in view.contents.records([part for part, count in enumerate(view.counts) if count] or [0]):
+    for block in view.contents.records(view.parts_to_read):
         names = [name for name in ("record", "text", "text_pair") if name in block.schema.names]
         for record in block.select(names).filter(pc.is_in(block["record"], wanted)).to_pylist():
             for number, row in by_record[record["record"]]:
@@ -41,6 +44,10 @@ def contexts_of(view: View, rows: Ints) -> dict[int, Context]:
 
 
 def _around(text: str, start: int, end: int) -> tuple[str, str, str]:
-    before, word, after = text[max(0, start - _REACH) : start], text[start:end], text[end : end + _REACH]
-    word = word if len(word) <= 2 * _REACH else word[: 2 * _REACH] + "…"
-    return "…" * (start > _REACH) + before, word, after + "…" * (len(text) > end + _REACH)
+    """Return the text before, in and after a span. An ellipsis marks each place where text was cut."""
+    before = text[:start] if start <= _REACH else "…" + text[start - _REACH : start]
+    after = text[end:] if len(text) <= end + _REACH else text[end : end + _REACH] + "…"
+    word = text[start:end]
+    if len(word) > 2 * _REACH:
+        word = word[: 2 * _REACH] + "…"
+    return before, word, after

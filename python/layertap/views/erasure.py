@@ -1,14 +1,14 @@
-"""LEACE (Belrose et al. 2023): the least change to the vectors after which no linear model can read a column."""
+"""Fit LEACE (Belrose et al. 2023): the least change to the vectors after which no linear model can read a column."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.store.tables import to_matrix
 from layertap_engine.system.errors import InputError
 from layertap_kernels.affine import Affine
-from layertap_kernels.arrays import Doubles
+from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.cosines import add_rows
 from layertap_kernels.covariance import Covariance
 from layertap_kernels.half import widen
@@ -16,38 +16,62 @@ from .view import View
 
 _BLOCK_VALUES = 1 << 21
 _NEGLIGIBLE = 0.01
-"""Of a whitened covariance with the column, as in the authors' package. A label of very few rows stays under it."""
+"""A direction is kept if its whitened covariance with the column is under this, as in the authors' package.
+
+So a label that very few rows have is not erased.
+"""
 
 
 def fit_erasure(source: View, layer: int, column: str) -> Affine:
-    """In one pass over the rows that have a value. Floating-point numbers are one quantity, and all else is classes."""
+    """Fit the transform that erases a `column` from a `layer`, in one pass over the rows that have a value there.
+
+    A column of floating-point numbers is one quantity. Any other column holds classes.
+    """
     source.require_vectors()
     values, classes = _values_of(source, column)
-    own, sums = Covariance(), np.zeros((max(1, classes), source.width))
-    counts, numbers = np.zeros(len(sums)), []
-    for rows, batch in source.walk([name := source.column(layer)], max(1, _BLOCK_VALUES // source.width)):
-        known = np.isfinite(values[rows])
-        widen(to_matrix(batch[name])[known], block := np.empty((known.sum(), source.width), np.float32))
-        own.add(block)
+    covariance = Covariance()
+    sums = np.zeros((max(1, classes), source.width))  # of each class's vectors, or of all, weighted by the quantity
+    counts = np.zeros(len(sums))
+    quantities = [np.empty(0)]
+    for vectors, targets in _labelled_blocks(source, layer, values):
+        covariance.add(vectors)
         if classes:
-            add_rows(block, labels := values[rows[known]].astype(np.int64), sums)
+            labels = targets.astype(np.int64)
+            add_rows(vectors, labels, sums)
             counts += np.bincount(labels, minlength=classes)
         else:
-            sums += values[rows[known]] @ block
-            numbers.append(values[rows[known]])
-    quantity = np.concatenate([np.empty(0), *numbers])
+            sums += targets @ vectors
+            quantities.append(targets)
+    quantity = np.concatenate(quantities)
     if (np.count_nonzero(counts) if classes else len(np.unique(quantity))) < 2:
         raise InputError(f"{column} has under two values in {source.name}, so there is nothing to erase. See --fit-on.")
     if np.count_nonzero(counts) > source.width:
         raise InputError(f"{column} has more values than the vectors have dimensions. Group them, or erase another.")
-    mean = own.mean()
+    mean = covariance.mean()
     cross = sums - np.outer(counts if classes else quantity.sum(), mean)
-    cross /= (own.count - 1) * (1 if classes else quantity.std())
-    return _eraser(_shrunk(own.matrix(), own.count), cross.T, mean)
+    cross /= (covariance.count - 1) * (1 if classes else quantity.std())
+    return _eraser(_shrunk(covariance.matrix(), covariance.count), cross.T, mean)
+
+
+def _labelled_blocks(source: View, layer: int, values: Doubles) -> Iterator[tuple[Floats, Doubles]]:
+    """Yield the vectors and the `values` of the valid rows that have a value, a block at a time."""
+    size = max(1, _BLOCK_VALUES // source.width)
+    for group in source.scan_vectors([layer]):
+        stored, n_tokens = group.arrays
+        valid = np.flatnonzero(n_tokens > 0)
+        for start in range(0, len(valid), size):
+            block = valid[start : start + size]
+            block = block[np.isfinite(values[group.rows[block]])]
+            vectors = np.empty((len(block), source.width), np.float32)
+            widen(stored[block], vectors)
+            yield vectors, values[group.rows[block]]
 
 
 def _values_of(source: View, column: str) -> tuple[Doubles, int]:
-    """For each row of the whole store, with NaN for a missing one. And how many classes they number, or 0."""
+    """Return a number for each row of the whole store, and the number of classes, which is 0 for a quantity.
+
+    The number is the row's class or its quantity, or NaN if its value is missing.
+    """
     name, of_records = source.find_column(column)
     codes: dict[object, int] = defaultdict(lambda: len(codes))
 
@@ -60,11 +84,14 @@ def _values_of(source: View, column: str) -> tuple[Doubles, int]:
         known = np.array([*map(codes.__getitem__, coded.dictionary.to_pylist()), np.nan])
         return np.asarray(known[np.asarray(coded.indices.fill_null(-1))])
 
-    return np.concatenate(list(source.for_each_row(name, numbered, of_records=of_records))), len(codes)
+    return np.concatenate(list(source.map_column(name, numbered, of_records=of_records))), len(codes)
 
 
 def _shrunk(covariance: Doubles, count: int) -> Doubles:
-    """Towards a sphere of the same trace, as far as is best for so many rows (Bodnar, Gupta and Parolya 2014)."""
+    """Shrink a covariance towards the multiple of the identity that has the same trace.
+
+    The amount is the best for an estimate from `count` rows (Bodnar, Gupta and Parolya 2014).
+    """
     trace, width = np.trace(covariance), len(covariance)
     spread = np.square(covariance).sum() - trace**2 / width
     share = min(1, trace**2 / count / spread) if spread > 0 else 1
@@ -76,6 +103,6 @@ def _eraser(covariance: Doubles, cross: Doubles, mean: Doubles) -> Affine:
     variances, axes = np.linalg.eigh(covariance)
     deviations = np.sqrt(np.maximum(variances, np.finfo(np.float64).tiny))
     directions, strengths, _ = np.linalg.svd(axes.T @ cross / deviations[:, None], full_matrices=False)
-    telling = directions[:, strengths > _NEGLIGIBLE]
-    matrix = np.eye(len(mean)) - (axes / deviations @ telling) @ (axes * deviations @ telling).T
+    erased = directions[:, strengths > _NEGLIGIBLE]
+    matrix = np.eye(len(mean)) - (axes / deviations @ erased) @ (axes * deviations @ erased).T
     return Affine(mean, np.ones(len(mean)), matrix=matrix.astype(np.float32), offset=mean.astype(np.float32))

@@ -1,4 +1,4 @@
-"""Find each row of a view in a table of labels, part by part."""
+"""Join a table of labels to a view: find the table's row for each of the view's rows, part by part."""
 
 import re
 import unicodedata
@@ -19,19 +19,20 @@ from layertap_engine.system.errors import InputError, first_line
 from layertap_kernels.arrays import Ints
 from .view import View
 
-ROW = "row"
-_WORD = ("word", "form", "token")
-"""Other names for a row's text."""
+_ROW = "row"
+"""The key that stands for a row's number in the view."""
+_WORD_COLUMNS = ("word", "form", "token")
+"""The names that a table may use for a row's `text`."""
 
 
 def parse_on(on: Names | None) -> dict[str, str]:
-    """The store's name for each key, and the table's."""
+    """Read --on, and return a map from the store's name for each key to the table's name for it."""
     pairs = (name.partition("=") for name in column_names(on))
     return {ours.strip(): theirs.strip() or ours.strip() for ours, _, theirs in pairs}
 
 
 def row_numbers(view: View) -> Iterator[Ints]:
-    """For each part of the whole store: each row's number in the view, or -1."""
+    """Yield an array for each part of the whole store, with each row's number in the view, or -1 if it is not in it."""
     before = 0
     for part, count in enumerate(view.counts):
         mask = view.mask_of(part)
@@ -39,167 +40,209 @@ def row_numbers(view: View) -> Iterator[Ints]:
         before += count
 
 
-class _Codes:
-    """Numbers the distinct values in one of the table's columns, and finds other values among them.
+class _Codebook:
+    """Gives each distinct value in one of the table's columns a code, and looks up other values among them.
 
-    Arrow's own lookup would hash the whole column again for each part.
+    Arrow's own lookup would hash the whole column again for each part of the store.
     """
 
-    def __init__(self, column: pa.Array, fold: Callable[[str], str] | None) -> None:
-        """Texts that `fold` makes equal are one value."""
-        self._fold, self._whole = fold if column.type == pa.string() else None, pa.types.is_integer(column.type)
+    def __init__(self, column: pa.Array, normalise: Callable[[str], str] | None) -> None:
+        """Texts that `normalise` makes equal count as one value."""
+        self._normalise = normalise if column.type == pa.string() else None
+        self._is_integer = pa.types.is_integer(column.type)
         distinct = column.drop_null().unique()
-        self._sorted = np.sort(np.asarray(distinct)) if self._whole else np.empty(0, np.int64)
-        self._known = {} if self._whole else {one: code for code, one in enumerate(self._plain(distinct))}
-        self.count, self.own = len(distinct), self(column)
+        if self._is_integer:
+            self._sorted = np.sort(np.asarray(distinct))
+        else:
+            self._codes = {value: code for code, value in enumerate(self._normalised(distinct))}
+        self.size = len(distinct)
+        self.table_codes = self.look_up(column)
 
-    def __call__(self, column: pa.Array) -> Ints:
-        """-1 for a value that is not there, and for a null."""
-        if self._whole:
+    def look_up(self, column: pa.Array) -> Ints:
+        """Return each value's code. A null, or a value that the table lacks, gets -1."""
+        if self._is_integer:
             return np.where(column.is_valid(), _find(self._sorted, np.asarray(column.fill_null(0))), -1)
         encoded = column.dictionary_encode()
-        codes = np.array([*(self._known.get(one, -1) for one in self._plain(encoded.dictionary)), -1], np.int64)
-        return np.asarray(codes[np.asarray(encoded.indices.fill_null(-1))])
+        codes = [self._codes.get(value, -1) for value in self._normalised(encoded.dictionary)]
+        return np.asarray(np.array([*codes, -1], np.int64)[np.asarray(encoded.indices.fill_null(-1))])
 
-    def _plain(self, values: pa.Array) -> list[Any]:
-        return list(map(self._fold, values.to_pylist()) if self._fold else values.to_pylist())
+    def _normalised(self, values: pa.Array) -> list[Any]:
+        return list(map(self._normalise, values.to_pylist()) if self._normalise else values.to_pylist())
 
 
 @dataclass(frozen=True)
-class _Pairing:
-    """One of the table's columns, and the store's that it stands for."""
+class _SharedColumn:
+    """A column that both the store and the table have."""
 
-    name: str
+    store_name: str
     of_records: bool
-    theirs: str
-    codes: _Codes
+    table_name: str
+    codebook: _Codebook
 
 
 class TableJoin:
-    """A column that both have, and that is no key, must agree. So a table for another corpus is found out."""
+    """Matches a view's rows with a table's rows, by the keys `on`.
+
+    Any other column that both have must agree, which catches a table that was made for another corpus. The exception
+    is the store's `earlier` labels, which `overwrite` allows the table to replace. With `fold`, case is ignored.
+    """
 
     def __init__(
         self, view: View, table: SideTable, on: Mapping[str, str], earlier: Sequence[str], fold: bool, overwrite: bool
     ) -> None:
-        """With `overwrite`, the store's `earlier` labels may be replaced. With `fold`, letter case does not count."""
         self._view, self._table, self._earlier, self._fold = view, table, earlier, fold
         names = table.columns.column_names
-        counters = [name for name in names if _counts_rows(table, name)]
-        if not on and "index" in counters:
+        frame_indexes = [name for name in names if _is_frame_index(table, name)]
+        if not on and "index" in frame_indexes:
             raise InputError(
                 f'In {table.name}, "index" numbers the table\'s own rows, as pandas does. To label whole records, give '
                 "--on record. If it is each word's place in its record, give --on record,index."
             )
-        on = on or {name: name for name in ("record", "index") if name == "record" or find_name(name, names)}
-        self._keys = [self._pair(*self._store_key(ours), self._table_key(theirs)) for ours, theirs in on.items()]
-        self.keys = tuple(key.name for key in self._keys)
-        self._checks, self.added = list[_Pairing](), list[str]()
-        for theirs in (name for name in names if name not in [*counters, *(key.theirs for key in self._keys)]):
-            in_rows, in_records = (find_name(theirs, own) for own in (view.row_columns, view.record_columns))
-            is_word = bool({"index", ROW} & {*self.keys} and not in_rows and find_name(theirs, _WORD))
-            if is_word and find_name(theirs, ["token"]):  # it may hold a word's pieces, as in "ot.ter"
-                if not any(find_name(other, names) for other in ("text", "word", "form")):
-                    cells = pa.array(map(_spelling, table.columns[theirs].to_pylist()), pa.string())
-                    self._checks.append(_Pairing("text", False, theirs, _Codes(cells, _letters)))
-            elif is_word:
+        if not on:
+            on = {"record": "record", "index": "index"} if find_name("index", names) else {"record": "record"}
+        self._keys = [self._share(*self._store_key(ours), self._table_key(theirs)) for ours, theirs in on.items()]
+        self.keys = tuple(key.store_name for key in self._keys)
+        self._checked: list[_SharedColumn] = []
+        self.added: list[str] = []
+        """The table's columns that become labels."""
+        passed_over = {*frame_indexes, *(key.table_name for key in self._keys)}
+        for name in names:
+            if name not in passed_over:
+                self._check_or_add(name, overwrite)
+        self._index_table()
+
+    def _check_or_add(self, table_name: str, overwrite: bool) -> None:
+        """Decide whether one of the table's columns is checked against the store, or added to it."""
+        view, table = self._view, self._table
+        in_rows, in_records = find_name(table_name, view.row_columns), find_name(table_name, view.record_columns)
+        keys_name_rows = "index" in self.keys or _ROW in self.keys
+        if keys_name_rows and not in_rows and find_name(table_name, _WORD_COLUMNS):
+            if not find_name(table_name, ["token"]):
                 in_rows = "text"
-            of_records = bool(in_records) and (not in_rows or self.keys == ("record",) or self._keys[0].of_records)
-            if (name := in_records if of_records else in_rows) and not (overwrite and name in earlier):
-                self._checks.append(self._pair(name, of_records, theirs))
-            else:
-                self.added.append(theirs)
-        self._levels, codes = list[Ints](), np.zeros(len(table.lines), np.int64)
+            elif not any(find_name(other, table.columns.column_names) for other in ("text", "word", "form")):
+                # The column may hold a word's subwords, as in "ot.ter". So it is added, and only its letters checked.
+                cells = pa.array(map(_join_subwords, table.columns[table_name].to_pylist()), pa.string())
+                self._checked.append(_SharedColumn("text", False, table_name, _Codebook(cells, _letters)))
+        keys_name_records = self.keys == ("record",) or self._keys[0].of_records
+        of_records = bool(in_records) and (not in_rows or keys_name_records)
+        store_name = in_records if of_records else in_rows
+        if store_name and not (overwrite and store_name in self._earlier):
+            self._checked.append(self._share(store_name, of_records, table_name))
+        else:
+            self.added.append(table_name)
+
+    def _index_table(self) -> None:
+        """Give each of the table's rows one code for all its keys, and refuse rows that lack a key or repeat one.
+
+        The keys are combined one at a time. The combinations are renumbered after each, so the codes cannot overflow.
+        """
+        table = self._table
+        self._combinations: list[Ints] = []
+        codes = np.zeros(len(table.lines), np.int64)
         for key in self._keys:
-            if len(empty := np.flatnonzero(key.codes.own < 0)):
-                raise InputError(f'{table.place(empty[0])} has no "{key.theirs}". Fill it in, or remove the row.')
-            level, codes = np.unique(codes * key.codes.count + key.codes.own, return_inverse=True)
-            self._levels.append(level)
-        self._rows = np.append(np.unique(codes, return_index=True)[1], -1)
-        """By code. The last is for -1."""
-        if len(repeats := np.flatnonzero(self._rows[codes] != np.arange(len(codes)))):
-            row, keys = repeats[0], ", ".join(key.theirs for key in self._keys)
+            if len(empty := np.flatnonzero(key.codebook.table_codes < 0)):
+                raise InputError(f'{table.place(empty[0])} has no "{key.table_name}". Fill it in, or remove the row.')
+            combinations, codes = np.unique(codes * key.codebook.size + key.codebook.table_codes, return_inverse=True)
+            self._combinations.append(combinations)
+        self._row_by_code = np.append(np.unique(codes, return_index=True)[1], -1)  # so the code -1 gives the row -1
+        first_rows = self._row_by_code[codes]
+        if len(repeats := np.flatnonzero(first_rows != np.arange(len(codes)))):
+            row, keys = repeats[0], ", ".join(key.table_name for key in self._keys)
+            or_exact = ", or give --match exact" if self._fold else ""
             raise InputError(
-                f"{table.place(row)} has the same {keys} as {table.row_word} {table.lines[self._rows[codes[row]]]}. "
-                f"Keep one of them, or name more keys with --on{', or give --match exact' * fold}."
+                f"{table.place(row)} has the same {keys} as {table.row_word} {table.lines[first_rows[row]]}. "
+                f"Keep one of them, or name more keys with --on{or_exact}."
             )
 
-    def places(self) -> Iterator[Ints]:
-        """For each part of the whole store: each row's place in the table, or -1."""
-        keys, checks = (list(map(self._codes_of, pairings)) for pairings in (self._keys, self._checks))
+    def table_rows(self) -> Iterator[Ints]:
+        """Yield an array for each part of the whole store, with the table's row that matches each row, or -1."""
+        keys = [self._store_codes(key) for key in self._keys]
+        checked = [self._store_codes(column) for column in self._checked]
         for part in range(len(self._view.sizes)):
             codes = np.where(self._view.mask_of(part), 0, -1)
-            for key, level, own in zip(self._keys, self._levels, map(next, keys), strict=True):
-                codes = np.where((codes < 0) | (own < 0), -1, _find(level, codes * key.codes.count + own))
-            places = self._rows[codes]
-            for check, own in zip(self._checks, map(next, checks), strict=True):
-                given = check.codes.own[places]
-                if len(wrong := np.flatnonzero((places >= 0) & (given >= 0) & (given != own))):
-                    raise self._clash(check, places[wrong[0]], part, wrong[0])
-            yield places
+            for key, combinations, ours in zip(self._keys, self._combinations, map(next, keys), strict=True):
+                codes = np.where((codes < 0) | (ours < 0), -1, _find(combinations, codes * key.codebook.size + ours))
+            table_rows = self._row_by_code[codes]
+            for column, ours in zip(self._checked, map(next, checked), strict=True):
+                theirs = column.codebook.table_codes[table_rows]
+                if len(wrong := np.flatnonzero((table_rows >= 0) & (theirs >= 0) & (theirs != ours))):
+                    raise self._disagreement(column, table_rows[wrong[0]], part, wrong[0])
+            yield table_rows
 
-    def _codes_of(self, pairing: _Pairing) -> Iterator[Ints]:
-        if pairing.name == ROW and ROW not in self._view.row_columns:
-            return (pairing.codes(pa.array(rows, mask=rows < 0)) for rows in row_numbers(self._view))
-        return self._view.for_each_row(pairing.name, pairing.codes, of_records=pairing.of_records)
+    def check_counts_from_zero(self, unmatched_row: int) -> None:
+        """Refuse keys that count from 1, given one of the table's rows that matched nothing.
+
+        Such keys would put each label on the next row.
+        """
+        for key in self._keys:
+            is_number = key.store_name in (_ROW, "record", "index")
+            if is_number and pc.min(self._table.values(key.table_name)).as_py() == 1:
+                raise InputError(
+                    f'In {self._table.name}, "{key.table_name}" seems to count from 1, and the store counts from 0. '
+                    "Subtract 1, or else remove the rows that match nothing, such as "
+                    f"{self._table.place(unmatched_row)}."
+                )
+
+    def _store_codes(self, column: _SharedColumn) -> Iterator[Ints]:
+        """Yield the codes of the store's values in a `column`, part by part."""
+        look_up = column.codebook.look_up
+        if column.store_name == _ROW and _ROW not in self._view.row_columns:
+            return (look_up(pa.array(rows, mask=rows < 0)) for rows in row_numbers(self._view))
+        return self._view.map_column(column.store_name, look_up, of_records=column.of_records)
 
     def _store_key(self, asked: str) -> tuple[str, bool]:
+        """Return the store's name for a key, and whether it is a column of the records."""
         if not find_name(asked, [*self._view.row_columns, *self._view.record_columns]):
-            if find_name(asked, [ROW]):
-                return ROW, False
-            if find_name(asked, _WORD):
+            if find_name(asked, [_ROW]):
+                return _ROW, False
+            if find_name(asked, _WORD_COLUMNS):
                 return "text", False
         return self._view.find_column(asked)
 
     def _table_key(self, asked: str) -> str:
-        if not (name := find_name(asked, names := self._table.columns.column_names)):
+        names = self._table.columns.column_names
+        if not (name := find_name(asked, names)):
             raise no_such_column(self._table.name, asked, names, "--on")
         return name
 
-    def _pair(self, name: str, of_records: bool, theirs: str) -> _Pairing:
+    def _share(self, store_name: str, of_records: bool, table_name: str) -> _SharedColumn:
+        """Pair one of the table's columns with one of the store's, converting it to the store's type."""
         view, table = self._view, self._table
         schema = next(view.contents.records([0])).schema if of_records else view.contents.schema
-        stored = view.record_columns[name] if of_records else name
+        stored = view.record_columns[store_name] if of_records else store_name
         kind = schema.field(stored).type if stored in schema.names else pa.int64()
-        column = table.columns[theirs].combine_chunks() if kind == pa.string() else table.values(theirs)
+        column = table.columns[table_name].combine_chunks() if kind == pa.string() else table.values(table_name)
         try:
             column = column.cast(pa.int64() if pa.types.is_integer(kind) else kind)
-            return _Pairing(name, of_records, theirs, _Codes(column, str.casefold if self._fold else None))
+            codebook = _Codebook(column, str.casefold if self._fold else None)
         except pa.ArrowException as error:
             raise InputError(
-                f'In {view.name}, "{name}" holds {kind}, and in {table.name} it does not ({first_line(error)}). '
-                "Mend that column, or give it another name."
+                f'In {view.name}, "{store_name}" holds {kind}, and in {table.name} it does not ({first_line(error)}). '
+                "Fix that column, or give it another name."
             ) from error
+        return _SharedColumn(store_name, of_records, table_name, codebook)
 
-    def _clash(self, check: _Pairing, place: int, part: int, row: int) -> InputError:
-        """The table's row at `place` disagrees with a `row` of one of the store's parts."""
-        view, name = self._view, check.name
+    def _disagreement(self, column: _SharedColumn, table_row: int, part: int, row: int) -> InputError:
+        """Return the error for a `table_row` whose value differs from that of a `row` in one `part` of the store."""
+        view, name = self._view, column.store_name
         if name in self._earlier:
             return InputError(f'{view.name} has other labels named "{name}". --overwrite replaces them all.')
-        by_part = view.for_each_row(
-            name, lambda values: np.array(values.to_pylist(), object), of_records=check.of_records
-        )
-        ours, theirs = next(islice(by_part, part, None))[row], self._table.columns[check.theirs][place].as_py()
+        by_part = view.map_column(name, lambda cells: np.array(cells.to_pylist(), object), of_records=column.of_records)
+        ours = next(islice(by_part, part, None))[row]
+        theirs = self._table.columns[column.table_name][table_row].as_py()
         remedy = "To add the column, give it another name."
-        if name == "text" and not check.of_records:
+        if name == "text" and not column.of_records:
             other_rule = "whitespace" if view.options.word_rule == "punctuation" else "punctuation"
             remedy = f"If the table divides the words otherwise, extract with --word-rule {other_rule}, or --group-by."
         return InputError(
-            f'{self._table.place(place)} has {theirs!r:.40} for "{check.theirs}", and the matching row of {view.name} '
-            f"has {ours!r:.40}. Check that the table is for this store, and that keys count from 0. {remedy}"
+            f'{self._table.place(table_row)} has {theirs!r:.40} for "{column.table_name}", and the matching row of '
+            f"{view.name} has {ours!r:.40}. Check that the table is for this store, and that keys count from 0. "
+            f"{remedy}"
         )
 
-    def check_origin(self, unused: int) -> None:
-        """Keys from 1 would put each label on the next row, and leave some of the table's rows `unused`."""
-        for key in self._keys:
-            if key.name in (ROW, "record", "index") and pc.min(self._table.values(key.theirs)).as_py() == 1:
-                raise InputError(
-                    f'In {self._table.name}, "{key.theirs}" seems to count from 1, and the store counts from 0. '
-                    f"Subtract 1, or else remove the rows that match nothing, such as {self._table.place(unused)}."
-                )
 
-
-def _counts_rows(table: SideTable, name: str) -> bool:
-    """Whether a column is the index that a data frame brought along."""
+def _is_frame_index(table: SideTable, name: str) -> bool:
+    """Return whether a column is only the index that a data frame brought along."""
     if name not in ("index", "column_1", "Unnamed: 0", "__index_level_0__", "level_0"):
         return False
     values = table.values(name)
@@ -212,21 +255,26 @@ def _counts_rows(table: SideTable, name: str) -> bool:
     return len(values) > 2 and not one_record and np.array_equal(values, np.arange(len(values)))
 
 
-def _spelling(pieces: object) -> str | None:
-    """A word's pieces as one text. None where they cannot be read back: bytes of other letters, or an unknown token."""
-    text = "".join(map(str, pieces)) if isinstance(pieces, list) else "" if pieces is None else str(pieces)
+def _join_subwords(subwords: object) -> str | None:
+    """Return a word's subwords as one text.
+
+    Returns None if the word cannot be read back from them, because they hold non-ASCII bytes or an unknown token.
+    """
+    if subwords is None:
+        return None
+    text = "".join(map(str, subwords)) if isinstance(subwords, list) else str(subwords)
     text = re.sub("[Ġ▁]|</w>", "", text)
     return text if text and text.isascii() and not re.search(r"(?i)\[UNK\]|<unk>|<0x", text) else None
 
 
 def _letters(word: str) -> str:
-    """Without letter case, accents, punctuation, and the marks that tokenizers put on pieces."""
+    """Return a word without its case, accents and punctuation, which includes the marks that tokenizers add."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", word))).casefold()
 
 
 def _find(ordered: Ints, values: Ints) -> Ints:
-    """Each one's place, or -1."""
+    """Return each value's index in the sorted array `ordered`, or -1 if it is not there."""
     if not len(ordered):
         return np.full(len(values), -1)
-    places = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
-    return np.where(ordered[places] == values, places, -1)
+    indices = np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)
+    return np.where(ordered[indices] == values, indices, -1)

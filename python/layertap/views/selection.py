@@ -17,7 +17,10 @@ from layertap_kernels.arrays import Bools
 
 
 def matches(column: pa.Array | pa.ChunkedArray, name: str, wanted: object) -> Bools:
-    """`wanted` is a value, a collection of values, None for a missing value, or `...` for any value."""
+    """Return which cells of a column match what is `wanted`.
+
+    That is a value, a collection of values, None for a missing value, or `...` for any value.
+    """
     if wanted is ...:
         return np.asarray(column.is_valid())
     try:
@@ -27,14 +30,16 @@ def matches(column: pa.Array | pa.ChunkedArray, name: str, wanted: object) -> Bo
             f"The column {name} holds {column.type}, and {wanted!r} is not one. Check the value."
         ) from error
     if pa.types.is_string(column.type) and find_name(name.partition(".")[0], FEATURE_COLUMNS):
-        has, values = has_value if "." in name else has_features, choices.drop_null().to_pylist()
+        # A cell such as "Number=Plur|Person=3" also matches if it has the wanted features among others.
+        has = has_value if "." in name else has_features
+        values = choices.drop_null().to_pylist()
         cells = [cell for cell in column.unique().to_pylist() if any(has(cell, value) for value in values)]
         choices = pa.concat_arrays([choices, pa.array(cells, pa.string())])
     return np.asarray(pc.is_in(column, choices))
 
 
 def feature_values(cells: pa.Array, feature: str) -> pa.Array:
-    """One feature's value in each cell, or null."""
+    """Return one feature's value in each cell, or null where the cell lacks the feature."""
     coded = cells.dictionary_encode()
     return pa.array([value_of(cell, feature) for cell in coded.dictionary.to_pylist()], pa.string()).take(coded.indices)
 
@@ -47,7 +52,7 @@ def parse_where(where: Where) -> dict[str, object]:
 
 
 def where_clauses(where: Where) -> tuple[str, ...]:
-    """The other way round, for extraction, in a fixed order."""
+    """Turn any form of --where into the sorted `COLUMN` and `COLUMN=VALUE` clauses that extraction records."""
     clauses = set()
     for name, wanted in parse_where(where).items():
         if wanted is ...:
@@ -60,18 +65,28 @@ def where_clauses(where: Where) -> tuple[str, ...]:
 
 
 def words_in_order(words: PathLike | Iterable[str] | None, word: str | Iterable[str] = ()) -> tuple[str, ...]:
-    """From `mouse,bank`, `@FILE` or a path, with one word on each line, or a list. Then those of --word."""
+    """Return the distinct words of --words and then of --word, in the order given.
+
+    --words is a list, a string such as `mouse,bank`, or a file with one word on each line, as `@FILE` or a path.
+    """
     if single := as_list(word):
         return words_in_order([*words_in_order(words), *single])
     if words is None:
         return ()
     if isinstance(words, os.PathLike) or (isinstance(words, str) and words.startswith("@")):
-        name, words = os.fspath(words).removeprefix("@"), []
-        for number, line in Source.named(name).filled_lines():
-            if isinstance(line, Fault):
-                raise InputError(f"{name}, line {number} is not UTF-8 text. Save the list of words as UTF-8.")
-            words.append(line)
-    stripped = (str(word).strip() for word in (words.split(",") if isinstance(words, str) else words))
+        words = _read_words(os.fspath(words).removeprefix("@"))
+    elif isinstance(words, str):
+        words = words.split(",")
+    stripped = (str(word).strip() for word in words)
     if not (found := tuple(dict.fromkeys(filter(None, stripped)))):
         raise InputError("--words names no word. Write mouse,bank or @FILE, or leave it out.")
     return found
+
+
+def _read_words(path: str) -> list[str]:
+    words = []
+    for number, line in Source.named(path).filled_lines():
+        if isinstance(line, Fault):
+            raise InputError(f"{path}, line {number} is not UTF-8 text. Save the list of words as UTF-8.")
+        words.append(line)
+    return words
