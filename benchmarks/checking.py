@@ -1,4 +1,4 @@
-"""What checking a store's blocks adds to the time of its readers. Give it a treebank's store with all layers."""
+"""Time how much checking for damage slows a store's readers. Give it a treebank's store with all layers."""
 
 import argparse
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import layertap
-from layertap_engine.store import folder
+from layertap.views import reader
 from layertap_engine.store.checks import Checks
 
 READERS = {
@@ -22,7 +22,7 @@ READERS = {
 
 
 def nothing(checks, ranges):
-    """No block is checked. The thread that checks ahead is turned off too."""
+    """Stand in for `Checks.pending`, so that nothing is checked. `main` also turns off the thread that checks ahead."""
     return []
 
 
@@ -46,7 +46,10 @@ def main():
             pairs = []
             for _ in range(arguments.rounds):
                 checked = seconds(read, arguments.store, cold)
-                with mock.patch.multiple(Checks, pending=nothing), mock.patch.object(folder, "_FEW_ROWS", math.inf):
+                with (
+                    mock.patch.multiple(Checks, pending=nothing),
+                    mock.patch.multiple(reader, _SMALL_STORE_ROWS=math.inf),
+                ):
                     pairs.append((checked, seconds(read, arguments.store, cold)))
             took, ratio = statistics.median(one for one, _ in pairs), statistics.median(a / b for a, b in pairs)
             print(f"{name}, from {'disk' if cold else 'memory'}: {took:.2f} s, {ratio:.2f} times that without checks")

@@ -16,10 +16,10 @@ ROWS, WIDTH, ROUNDS = 4096, 768, 31
 
 
 def races():
-    generator = np.random.default_rng(0)
-    values = generator.standard_normal((ROWS, WIDTH), np.float32)
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((ROWS, WIDTH), np.float32)
     halves, out, rows = values.astype(np.float16), np.empty_like(values), np.arange(ROWS)
-    starts = np.flatnonzero(generator.random(ROWS) < 0.8)  # four words in five tokens
+    starts = np.flatnonzero(rng.random(ROWS) < 0.8)  # four words in five tokens
     stops = np.append(starts[1:], ROWS)
     sizes = stops - starts
     weights = np.repeat(1 / sizes, sizes).astype(np.float32), np.arange(starts[0], ROWS), np.cumsum([0, *sizes])

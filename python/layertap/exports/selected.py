@@ -104,9 +104,9 @@ class Labels:
         """Yield the columns with these `names`, at most `size` rows at a time."""
         of_records = [name for name in names if name in self._records]
         of_rows = dict.fromkeys(["record", *(name for name in names if name not in self._records)])
-        for group in self._view.scan(list(of_rows)):
-            for start in range(0, len(group), size):
-                batch = group[start : start + size]
+        for chunk in self._view.scan(list(of_rows)):
+            for start in range(0, len(chunk), size):
+                batch = chunk[start : start + size]
                 records = np.searchsorted(self._record_numbers, batch["record"])
                 for name in of_records:
                     batch = batch.append_column(name, self._records[name].take(records).combine_chunks())

@@ -101,28 +101,28 @@ class Gatherer:
         """Read the `rows` of one block of `examples`, and write their features into `out`."""
         distinct, inverse = np.unique(rows.ravel(), return_inverse=True)
         inverse = inverse.reshape(rows.shape)
-        groups = self._reader.read(distinct)
+        chunks = self._reader.read(distinct)
         if self.recipe.before:
-            groups = [self._transformed(groups)]
-        if len(groups) == 1:
-            featurize([groups[0].arrays] * rows.shape[1], groups[0].indices[inverse], self.recipe, out, examples)
+            chunks = [self._transformed(chunks)]
+        if len(chunks) == 1:
+            featurize([chunks[0].arrays] * rows.shape[1], chunks[0].indices[inverse], self.recipe, out, examples)
             return
-        # For each of the rows: which group holds it, and its index in that group's arrays.
-        group_of = owners(np.array([len(group.rows) for group in groups]))[inverse]
-        index_of = np.concatenate([group.indices for group in groups])[inverse]
-        # The kernel reads the arrays in place. So each call takes the examples whose rows lie in the same groups.
-        keys = group_of[:, 0] * len(groups) + group_of[:, -1]
+        # For each of the rows: which chunk holds it, and its index in that chunk's arrays.
+        chunk_of = owners(np.array([len(chunk.rows) for chunk in chunks]))[inverse]
+        index_of = np.concatenate([chunk.indices for chunk in chunks])[inverse]
+        # The kernel reads the arrays in place. So each call takes the examples whose rows lie in the same chunks.
+        keys = chunk_of[:, 0] * len(chunks) + chunk_of[:, -1]
         order = np.argsort(keys, kind="stable")
         for same in np.split(order, 1 + np.flatnonzero(np.diff(keys[order]))):
-            sources = [groups[number].arrays for number in group_of[same[0]]]
+            sources = [chunks[number].arrays for number in chunk_of[same[0]]]
             featurize(sources, index_of[same], self.recipe, out, examples[same])
 
-    def _transformed(self, groups: Sequence[StoredRows]) -> StoredRows:
-        """Return the rows of all the `groups` as one, after the transforms that mix dimensions."""
-        rows = np.concatenate([group.rows for group in groups])
+    def _transformed(self, chunks: Sequence[StoredRows]) -> StoredRows:
+        """Return the rows of all the `chunks` as one, after the transforms that mix dimensions."""
+        rows = np.concatenate([chunk.rows for chunk in chunks])
         layers = [np.empty((len(rows), self.view.width), np.float32) for _ in self.layers]
         for index, transform in enumerate(self.recipe.before):
-            transform.apply(np.concatenate([group.arrays[index][group.indices] for group in groups]), layers[index])
+            transform.apply(np.concatenate([chunk.arrays[index][chunk.indices] for chunk in chunks]), layers[index])
         return StoredRows(rows, layers, np.arange(len(rows)))
 
 

@@ -60,7 +60,7 @@ class BatchStream:
 
 def _run_length(view: View, window_rows: int) -> int:
     """Choose how many neighbouring rows are read together. Short runs mix better, and long ones are read faster."""
-    if view.contents.manifest.file_format == "parquet":  # each run costs the decoding of a whole row group
+    if view.contents.manifest.file_format == "parquet":  # each run costs the decoding of a whole chunk
         return max(1, min(window_rows, len(view)) // _PARQUET_RUNS_PER_WINDOW)
     worth_a_request = min(min_read_rows(view.width), window_rows // _MIN_RUNS_PER_WINDOW)
     length = max(window_rows // RUNS_PER_WINDOW, worth_a_request)

@@ -56,15 +56,15 @@ def fit_erasure(source: View, layer: int, column: str) -> Affine:
 def _labelled_blocks(source: View, layer: int, values: Doubles) -> Iterator[tuple[Floats, Doubles]]:
     """Yield the vectors and the `values` of the valid rows that have a value, a block at a time."""
     size = max(1, _BLOCK_VALUES // source.width)
-    for group in source.scan_vectors([layer]):
-        stored, n_tokens = group.arrays
+    for chunk in source.scan_vectors([layer]):
+        stored, n_tokens = chunk.arrays
         valid = np.flatnonzero(n_tokens > 0)
         for start in range(0, len(valid), size):
             block = valid[start : start + size]
-            block = block[np.isfinite(values[group.rows[block]])]
+            block = block[np.isfinite(values[chunk.rows[block]])]
             vectors = np.empty((len(block), source.width), np.float32)
             widen(stored[block], vectors)
-            yield vectors, values[group.rows[block]]
+            yield vectors, values[chunk.rows[block]]
 
 
 def _values_of(source: View, column: str) -> tuple[Doubles, int]:

@@ -1,7 +1,7 @@
 """The one reader of stored vectors. Scans, shuffled batches, features and exports all get their vectors from it.
 
-A part file holds its rows in row groups (Arrow calls them record batches). The reader finds the row groups that hold
-the wanted rows, and asks the store for a range of each. The store checks every byte that it returns for damage.
+A part file holds its rows in chunks, which are Arrow record batches or Parquet row groups. The reader finds the chunks
+that hold the wanted rows, and asks the store for a range of each. The store checks all that it returns for damage.
 """
 
 from collections import Counter
@@ -20,8 +20,8 @@ from layertap_kernels.ragged import offsets_of
 MIN_READ_BYTES = 256 << 10
 """Reading this many bytes costs about as much as making one more request."""
 _FEW_ROWS = 32
-"""So few rows do not justify mapping and checking a whole row group, or keeping a file mapped."""
-_ROW_GROUP_BYTES, _READ_AHEAD_BYTES = 48 << 20, 256 << 20
+"""So few rows do not justify mapping and checking a whole chunk, or keeping a file mapped."""
+_CHUNK_BYTES, _READ_AHEAD_BYTES = 48 << 20, 256 << 20
 _SMALL_STORE_ROWS = 2000
 _CACHE_BYTES = {"small": 64 << 20, "large": 1 << 30}
 _CACHE_ENTRIES = {"small": 64, "large": 16_384}  # Linux allows a process 65,530 memory maps
@@ -31,7 +31,7 @@ Arrays = list[NDArray[Any]]
 
 
 class StoredRows(NamedTuple):
-    """Some rows of one row group."""
+    """Some rows of one chunk."""
 
     rows: Ints
     """The rows' numbers in the whole store, in ascending order."""
@@ -41,18 +41,18 @@ class StoredRows(NamedTuple):
 
 
 class _Request(NamedTuple):
-    """Some rows of one row group that are to be read together."""
+    """Some rows of one chunk that are to be read together."""
 
-    group: Piece
-    group_start: int
-    """The number that the group's first row has in the whole store."""
+    chunk: Piece
+    chunk_start: int
+    """The number that the chunk's first row has in the whole store."""
     rows: Ints
 
 
 class VectorReader:
     """Reads some `columns` of a store: any of its vector columns, and `n_tokens`.
 
-    A caller that reads each row once needs no `cache`. With one, the reader reads whole row groups and keeps the most
+    A caller that reads each row once needs no `cache`. With one, the reader reads whole chunks and keeps the most
     recently used. A small cache suits a caller that moves through the store, and a large one suits random access.
     The reader has no lock, so threads and forked processes may share it.
     """
@@ -69,19 +69,19 @@ class VectorReader:
         """How many values of each row this reader reads."""
         self._values_stored = sum(manifest.columns.values())
         self._cache: dict[Piece, Arrays] = {}
-        """The least recently used row group comes first."""
+        """The least recently used chunk comes first."""
         self._rows_requested: Counter[Piece] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cache": {}}
 
     def scan(self, parts: Sequence[int], rows_of: Callable[[int], Ints]) -> Iterator[StoredRows]:
-        """Yield the rows `rows_of(part)` of each of the `parts`, one row group at a time, in bounded memory."""
+        """Yield the rows `rows_of(part)` of each of the `parts`, one chunk at a time, in bounded memory."""
         threads = self._contents.requests
-        # On a disk, a thread that checks the next row group while this one is in use pays only for large reads.
+        # On a disk, a thread that checks the next chunk while this one is in use pays only for large reads.
         if 4 * self._values_read > self._values_stored and self._part_starts[-1] > _SMALL_STORE_ROWS:
             threads = max(threads, 2)
-        return ahead(self._fetch, self._requests(parts, rows_of), min(threads, self._most_groups_at_once))
+        return ahead(self._fetch, self._requests(parts, rows_of), min(threads, self._most_chunks_at_once))
 
     def read(self, rows: Ints) -> list[StoredRows]:
         """Read some `rows` of the whole store, which must be distinct and in ascending order."""
@@ -91,24 +91,25 @@ class VectorReader:
         threads = self._contents.requests
         if self._is_arrow and not self._cache_size:
             requests = (shorter for request in requests for shorter in self._split_at_gaps(request))
-        else:  # whole row groups are read
-            threads = min(threads, self._most_groups_at_once)
+        else:  # whole chunks are read
+            threads = min(threads, self._most_chunks_at_once)
         return list(ahead(self._fetch, requests, threads))
 
     @property
-    def _most_groups_at_once(self) -> int:
-        return _READ_AHEAD_BYTES * self._values_stored // (_ROW_GROUP_BYTES * self._values_read)
+    def _most_chunks_at_once(self) -> int:
+        """How many whole chunks may be read at a time, within the limit on memory."""
+        return _READ_AHEAD_BYTES * self._values_stored // (_CHUNK_BYTES * self._values_read)
 
     def _requests(self, parts: Sequence[int], rows_of: Callable[[int], Ints]) -> Iterator[_Request]:
-        """Yield a request for each row group that holds some of the wanted rows."""
+        """Yield a request for each chunk that holds some of the wanted rows."""
         if not parts:
             return
-        for part, groups in groupby(self._contents.pieces(parts), lambda group: group.part):
+        for part, chunks in groupby(self._contents.pieces(parts), lambda chunk: chunk.part):
             rows, start = rows_of(part), int(self._part_starts[part])
-            for group in groups:
-                if count := rows.searchsorted(start + group.rows):
-                    yield _Request(group, start, rows[:count])
-                rows, start = rows[count:], start + group.rows
+            for chunk in chunks:
+                if count := rows.searchsorted(start + chunk.rows):
+                    yield _Request(chunk, start, rows[:count])
+                rows, start = rows[count:], start + chunk.rows
 
     def _split_at_gaps(self, request: _Request) -> Iterator[_Request]:
         """Split a request wherever another request costs less than reading the unwanted rows in between."""
@@ -118,36 +119,37 @@ class VectorReader:
             yield request._replace(rows=request.rows[start:stop])
 
     def _fetch(self, request: _Request) -> StoredRows:
-        group, group_start, rows = request
-        indices = rows - group_start
+        """Read the rows of one request, from the cache or from the store."""
+        chunk, chunk_start, rows = request
+        indices = rows - chunk_start
         # The wanted rows are copied out where the arrays would otherwise keep much more than them in memory.
-        if arrays := self._cached(group, len(rows)):
-            should_copy = not self._is_mapped and 2 * len(rows) < group.rows
+        if arrays := self._cached(chunk, len(rows)):
+            should_copy = not self._is_mapped and 2 * len(rows) < chunk.rows
         else:
-            arrays = self._contents.arrays(group, self._columns, slice(indices[0], indices[-1] + 1))
+            arrays = self._contents.arrays(chunk, self._columns, slice(indices[0], indices[-1] + 1))
             indices -= indices[0]
-            rows_held = len(arrays[0]) if self._is_arrow else group.rows  # Parquet decodes the whole row group
+            rows_held = len(arrays[0]) if self._is_arrow else chunk.rows  # Parquet decodes the whole chunk
             should_copy = len(rows) < rows_held or len(rows) <= _FEW_ROWS
         if should_copy:
             return StoredRows(rows, [array.take(indices, axis=0) for array in arrays], np.arange(len(rows)))
         return StoredRows(rows, arrays, indices)
 
-    def _cached(self, group: Piece, rows_wanted: int) -> Arrays | None:
-        """Return a whole row group from the cache, reading it if need be. Returns None if it is not worth caching."""
+    def _cached(self, chunk: Piece, rows_wanted: int) -> Arrays | None:
+        """Return a whole chunk from the cache, reading it if need be. Returns None if it is not worth caching."""
         if not self._cache_size:
             return None
-        arrays = self._cache.pop(group, None)
+        arrays = self._cache.pop(chunk, None)
         if arrays is None:
-            self._rows_requested[group] += rows_wanted
-            if self._is_mapped and self._rows_requested[group] <= _FEW_ROWS:
+            self._rows_requested[chunk] += rows_wanted
+            if self._is_mapped and self._rows_requested[chunk] <= _FEW_ROWS:
                 return None
-            arrays = self._contents.arrays(group, self._columns)
-        self._cache[group] = arrays
+            arrays = self._contents.arrays(chunk, self._columns)
+        self._cache[chunk] = arrays
 
         limit = _CACHE_ENTRIES[self._cache_size]
         if not (self._is_mapped and self._cache_size == "large"):  # the system itself frees the pages of a mapped file
-            group_bytes = 4 * group.rows * (self._values_stored if self._is_mapped else self._values_read)
-            limit = min(limit, max(2, _CACHE_BYTES[self._cache_size] // group_bytes))
+            chunk_bytes = 4 * chunk.rows * (self._values_stored if self._is_mapped else self._values_read)
+            limit = min(limit, max(2, _CACHE_BYTES[self._cache_size] // chunk_bytes))
         if len(self._cache) > limit:
             for stale in list(self._cache)[:-limit]:
                 self._cache.pop(stale, None)

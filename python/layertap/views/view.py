@@ -309,7 +309,7 @@ class View:
         return pa.Table.from_batches(self.scan(columns))
 
     def scan(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Yield some `columns` of the view's rows, one row group at a time."""
+        """Yield some `columns` of the view's rows, one chunk at a time."""
         if self.chosen is None:
             return self.contents.rows(columns)
         return (batch.filter(chosen) for _, chosen, batch in self.masked(columns))
@@ -325,7 +325,7 @@ class View:
                 yield rows[first : first + size], batch[first : first + size]
 
     def masked(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[tuple[int, Bools, pa.RecordBatch]]:
-        """Yield each row group of `parts_to_read`: its first row's number, which rows the view has, and its columns."""
+        """Yield each chunk of `parts_to_read`: its first row's number, which rows the view has, and its columns."""
         parts = iter(self.parts_to_read)
         mask, start = np.empty(0, bool), 0  # the mask covers what is left of the current part
         for batch in self.contents.rows(columns, mapped=mapped, parts=self.parts_to_read):
@@ -342,17 +342,17 @@ class View:
             raise InputError(f"{self.name} was made with --no-vectors, and this needs them. Extract again without it.")
 
     def scan_vectors(self, layers: Sequence[int]) -> Iterator[StoredRows]:
-        """Yield the view's rows one row group at a time, with an array for each layer and then one of `n_tokens`."""
+        """Yield the view's rows one chunk at a time, with an array for each layer and then one of `n_tokens`."""
         reader = VectorReader(self.contents, [*map(self.column, layers), "n_tokens"])
         return reader.scan(self.parts_to_read, self._numbers_in)
 
     def read(self, layers: Sequence[int], size: int, scaling: Scaling) -> Iterator[tuple[dict[int, Floats], Bools]]:
         """Yield float32 vectors by layer, and which rows are valid, in order and `size` rows at a time."""
         remaining, filled = len(self), 0
-        for group in self.scan_vectors(layers):
-            *stored, n_tokens = group.arrays
+        for chunk in self.scan_vectors(layers):
+            *stored, n_tokens = chunk.arrays
             used = 0
-            while used < len(n_tokens):  # a row group may fill several batches, or only some of one
+            while used < len(n_tokens):  # a chunk may fill several batches, or only some of one
                 if not filled:
                     valid = np.empty(min(size, remaining), bool)
                     vectors = {layer: np.empty((len(valid), self.width), np.float32) for layer in layers}
