@@ -26,8 +26,15 @@ from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.corpus.spacing import as_written, multiwords_of
 from layertap_engine.system.errors import InputError
 
-PIECES = [*(bytes([mark]) for mark in b"\"'\t\n\r,;|#[]{}\\/_ 01-.:\0\xff"), b"\n\n", b'""', b"text", b"words", b"null"]
-PIECES += [b"\xef\xbb\xbf", b"\xc2\xb2", b"\xe2\x80\xa8", b"\\ud800", b"9" * 30, b"1e999", b"# global.columns = "]
+INSERTIONS = [
+    *(bytes([mark]) for mark in b"\"'\t\n\r,;|#[]{}\\/_ 01-.:\0\xff"),
+    b"\n\n",
+    b'""',
+    b"text",
+    b"words",
+    b"null",
+]
+INSERTIONS += [b"\xef\xbb\xbf", b"\xc2\xb2", b"\xe2\x80\xa8", b"\\ud800", b"9" * 30, b"1e999", b"# global.columns = "]
 FLAGS = [{}] * 8 + [{"input_format": name} for name in InputFlags.declared["input_format"].choices]
 FLAGS += [{"records": name} for name in ("sentence", "paragraph", "file")]
 FLAGS += [{"columns": names} for names in ("text", "label,text", "_,word,tag", "a,b,text", "id,form")]
@@ -56,20 +63,20 @@ def samples():
     }
 
 
-def damage(data, chance):
+def damage(data, rng):
     data = bytearray(data)
-    for _ in range(chance.randint(1, 4)):
-        start, other = chance.randint(0, len(data)), chance.randint(0, len(data))
-        new = chance.choice([b"", chance.choice(PIECES), chance.choice(PIECES), data[other:][:40], chance.randbytes(1)])
-        data[start : start + chance.choice([0, 1, len(new), len(new), 20])] = new
+    for _ in range(rng.randint(1, 4)):
+        start, other = rng.randint(0, len(data)), rng.randint(0, len(data))
+        new = rng.choice([b"", rng.choice(INSERTIONS), rng.choice(INSERTIONS), data[other:][:40], rng.randbytes(1)])
+        data[start : start + rng.choice([0, 1, len(new), len(new), 20])] = new
     return bytes(data)
 
 
-def damage_inside(archive, chance):
+def damage_inside(archive, rng):
     """Damage to a zip archive's own bytes would only ever fail its checksum."""
     with zipfile.ZipFile(io.BytesIO(archive)) as old, zipfile.ZipFile(result := io.BytesIO(), "w") as new:
         for name in old.namelist():
-            new.writestr(name, damage(old.read(name), chance) if "sheet1" in name else old.read(name))
+            new.writestr(name, damage(old.read(name), rng) if "sheet1" in name else old.read(name))
     return result.getvalue()
 
 
@@ -100,12 +107,12 @@ def is_our_bug(cause):
 
 def fuzz(folder, rounds, seed):
     """Returns how many of the files could be read. After a failure, the file is still in `folder`."""
-    chance, files, read = random.Random(seed), list(samples().items()), 0
+    rng, files, read = random.Random(seed), list(samples().items()), 0
     for _ in range(rounds):
-        (name, data), flags = chance.choice(files), chance.choice(FLAGS)
-        data = damage_inside(data, chance) if name.endswith(".xlsx") else damage(data, chance)
-        name = name if chance.random() < 0.8 else chance.choice(files)[0]
-        (path := folder / name).write_bytes(gzip.compress(data) if chance.random() < 0.05 else data)
+        (name, data), flags = rng.choice(files), rng.choice(FLAGS)
+        data = damage_inside(data, rng) if name.endswith(".xlsx") else damage(data, rng)
+        name = name if rng.random() < 0.8 else rng.choice(files)[0]
+        (path := folder / name).write_bytes(gzip.compress(data) if rng.random() < 0.05 else data)
         try:
             read += is_read(path, flags)
         except Exception as error:

@@ -1,4 +1,7 @@
-"""Find the fields of tidy CoNLL-U in its UTF-8: ten on each word's line, with nothing to trim and nothing amiss."""
+"""Find the fields of clean CoNLL-U in its UTF-8 bytes.
+
+It is clean if each word's line has ten fields, none with white space to trim, and the IDs and heads are valid.
+"""
 
 from typing import NamedTuple
 
@@ -14,25 +17,38 @@ FORM, HEAD, FIELDS = 1, 6, 10
 
 
 class Fields(NamedTuple):
+    """Where the parts of a treebank lie. All offsets count bytes."""
+
     sentences: Ints
-    """(sentences, 2): each one's first word, and that word's line, from 0."""
+    """(sentences, 2): the index of each sentence's first word, and that word's line, counted from 0."""
     tabs: Ints
-    """(11, words): field f lies between the bytes tabs[f] and tabs[f + 1]."""
+    """(11, words): field f of a word lies between the offsets tabs[f] and tabs[f + 1], which it does not include."""
     heads: Ints
-    """-1 for _."""
+    """Each word's head, or -1 for an underscore."""
     comments: Ints
-    """(comments, 4), of those with an =: the sentence, and the bytes of the #, that = and the line's end."""
+    """(comments, 4), for each comment with an equals sign: its sentence, and the offsets of its #, = and end."""
+    other_tokens: Ints
+    """(lines, 3), for each multiword token or empty node: its sentence, and the offsets of its line's start and end."""
 
 
 def find_fields(data: Bytes, kinds: Bytes) -> Fields | None:
-    """None if it is not tidy. `data` ends with a line feed, and `kinds` says which characters are a `SPACE`."""
-    lines, counts = int(np.count_nonzero(data == _LINE_FEED)), np.zeros(3, np.int64)
-    sentences, tabs, heads, comments = (
-        np.empty(shape, np.int64) for shape in ((lines, 2), (FIELDS + 1, lines), lines, (lines, 4))
-    )
-    if not _find_fields(data, kinds, sentences, tabs, heads, comments, counts):
+    """Return the fields, or None if the treebank is not clean.
+
+    `data` must end with a line feed. `kinds` says which code points are a `SPACE`.
+    """
+    lines = int(np.count_nonzero(data == _LINE_FEED))
+    sentences = np.empty((lines, 2), np.int64)
+    tabs = np.empty((FIELDS + 1, lines), np.int64)
+    heads = np.empty(lines, np.int64)
+    comments = np.empty((lines, 4), np.int64)
+    other_tokens = np.empty((lines, 3), np.int64)
+    counts = np.zeros(4, np.int64)
+    if not _find_fields(data, kinds, sentences, tabs, heads, comments, other_tokens, counts):
         return None
-    return Fields(sentences[: counts[0]], tabs[:, : counts[1]], heads[: counts[1]], comments[: counts[2]])
+    n_sentences, n_words, n_comments, n_others = counts
+    return Fields(
+        sentences[:n_sentences], tabs[:, :n_words], heads[:n_words], comments[:n_comments], other_tokens[:n_others]
+    )
 
 
 def is_underscore(data: Bytes, starts: Ints, stops: Ints) -> Bools:
@@ -41,17 +57,23 @@ def is_underscore(data: Bytes, starts: Ints, stops: Ints) -> Bools:
 
 @kernel
 def _find_fields(
-    data: Bytes, kinds: Bytes, sentences: Ints, tabs: Ints, heads: Ints, comments: Ints, counts: Ints
+    data: Bytes, kinds: Bytes, sentences: Ints, tabs: Ints, heads: Ints, comments: Ints, others: Ints, counts: Ints
 ) -> bool:
-    at = line = sentence = word = comment = length = highest = 0
-    begun = False
+    """Fill the arrays, a line at a time, and put their lengths in `counts`. Returns whether the treebank is clean."""
+    at = line = sentence = word = comment = other = 0
+    length = highest_head = 0  # These describe the current sentence.
+    has_begun = False
     while at <= len(data):
+        start = at
         if at == len(data) or data[at] == _LINE_FEED:
-            if highest > length or (begun and not length):
+            if highest_head > length or (has_begun and not length):
                 return False
-            sentence, length, highest, begun = sentence + (length > 0), 0, 0, False
+            sentence += length > 0
+            length = highest_head = 0
+            has_begun = False
         elif data[at] == _HASH:
-            start, equals, begun = at, -1, True
+            has_begun = True
+            equals = -1
             while data[at] != _LINE_FEED:
                 equals = at if equals < 0 and data[at] == _EQUALS else equals
                 at += 1
@@ -60,28 +82,36 @@ def _find_fields(
                 comments[comment, 2], comments[comment, 3] = equals, at
                 comment += 1
         else:
-            own, begun = tabs[:, word], True
-            at = _find_tabs(data, at, own)
+            has_begun = True
+            line_tabs = tabs[:, word]
+            at = _find_tabs(data, at, line_tabs)
             if at < 0:
                 return False
-            if _number(data, own[0] + 1, own[1]) == length + 1 and data[own[0] + 1] != _ZERO:
-                heads[word] = _number(data, own[HEAD] + 1, own[HEAD + 1])
-                is_blank = own[HEAD + 1] - own[HEAD] == 2 and data[own[HEAD] + 1] == _UNDERSCORE
-                if not (_are_trim(data, kinds, own) and (heads[word] >= 0 or is_blank)):
+            if _parse_number(data, start, line_tabs[1]) == length + 1 and data[start] != _ZERO:
+                head_start, head_stop = line_tabs[HEAD] + 1, line_tabs[HEAD + 1]
+                heads[word] = _parse_number(data, head_start, head_stop)
+                has_no_head = head_stop - head_start == 1 and data[head_start] == _UNDERSCORE
+                if not (_are_trimmed(data, kinds, line_tabs) and (heads[word] >= 0 or has_no_head)):
                     return False
                 if not length:
                     sentences[sentence, 0], sentences[sentence, 1] = word, line
-                highest, length, word = max(highest, heads[word]), length + 1, word + 1
-            elif not _is_range(data, own[0] + 1, own[1]):
+                highest_head = max(highest_head, heads[word])
+                length += 1
+                word += 1
+            elif _is_other_token_id(data, start, line_tabs[1]):
+                others[other, 0], others[other, 1], others[other, 2] = sentence, start, at
+                other += 1
+            else:
                 return False
-        at, line = at + 1, line + 1
-    counts[0], counts[1], counts[2] = sentence, word, comment
+        at += 1
+        line += 1
+    counts[0], counts[1], counts[2], counts[3] = sentence, word, comment, other
     return True
 
 
 @inlined
 def _find_tabs(data: Bytes, at: int, tabs: Ints) -> int:
-    """Returns the line's end, or -1 if it has other than ten fields."""
+    """Fill `tabs` for the line that starts at `at`. Returns the line's end, or -1 unless it has ten fields."""
     tabs[0], field = at - 1, 1
     while data[at] != _LINE_FEED:
         if data[at] == _TAB:
@@ -93,8 +123,8 @@ def _find_tabs(data: Bytes, at: int, tabs: Ints) -> int:
 
 
 @inlined
-def _number(data: Bytes, start: int, stop: int) -> int:
-    """-1 unless it is one."""
+def _parse_number(data: Bytes, start: int, stop: int) -> int:
+    """Return the number that these bytes spell, or -1 unless they are one to nine digits."""
     value = 0 if 0 < stop - start < 10 else -1
     for at in range(start, stop):
         digit = np.int64(data[at]) - _ZERO
@@ -103,16 +133,17 @@ def _number(data: Bytes, start: int, stop: int) -> int:
 
 
 @inlined
-def _is_range(data: Bytes, start: int, stop: int) -> bool:
-    """The ID of a multiword token, or of an empty node."""
+def _is_other_token_id(data: Bytes, start: int, stop: int) -> bool:
+    """Return whether these bytes are the ID of a multiword token (1-2) or of an empty node (1.1)."""
     for at in range(start, stop):
         if data[at] in (_HYPHEN, _POINT):
-            return _number(data, start, at) >= 0 and _number(data, at + 1, stop) >= 0
+            return _parse_number(data, start, at) >= 0 and _parse_number(data, at + 1, stop) >= 0
     return False
 
 
 @inlined
-def _are_trim(data: Bytes, kinds: Bytes, tabs: Ints) -> bool:
+def _are_trimmed(data: Bytes, kinds: Bytes, tabs: Ints) -> bool:
+    """Return whether every field after the ID is filled, and has no white space at either end."""
     for field in range(FORM, FIELDS):
         first, last = tabs[field] + 1, tabs[field + 1] - 1
         if first <= last and 32 < data[first] < 0x7F and 32 < data[last] < 0x7F:

@@ -1,4 +1,4 @@
-"""Number distinct words as they come, and keep each one's tokens."""
+"""Number the distinct words of a corpus as they come, and keep each one's tokens."""
 
 from typing import Any
 
@@ -11,21 +11,33 @@ from .ragged import offsets_of
 
 
 class Lexicon:
-    """It has room for so many `words`. A word that starts at 0 in its text is another than one that does not."""
+    """A hash table from words to their tokens, with room for a fixed number of `words`.
+
+    A word at the start of its text has a different entry from the same word elsewhere, since tokenizers may treat it
+    differently.
+    """
 
     def __init__(self, words: int) -> None:
         self.room, self.size = words, 0
         self._slots = np.full(1 << words.bit_length() + 1, -1, np.int32)
         self._keys, self._tokens = np.empty(0, np.uint8), np.empty((0, 3), np.int32)
         self._ends = np.zeros((words + 1, 2), np.int64)
-        """Of each word's key, and of its tokens. A key is 1 for a first word or else 0, and then its bytes."""
+        """Row n + 1 has the ends of word n's key and of its tokens.
+
+        A key is the byte 1 for a text's first word or else 0, followed by the word's bytes.
+        """
 
     @property
     def bytes(self) -> int:
+        """The memory that the keys and the tokens take."""
         return int(self._ends[self.size, 0] + 12 * self._ends[self.size, 1])
 
     def number(self, data: Bytes, bounds: Ints, starts: Ints) -> tuple[Ints, Ints]:
-        """Each word's number, and the first place of each new one. `learn` must follow, with those."""
+        """Return each word's number, and the index at which each new word first occurs.
+
+        Word i is data[bounds[i] : bounds[i + 1]], and starts at starts[i] in its text. Call `learn` with the new words
+        next.
+        """
         if self.size + len(starts) > self.room:
             raise ValueError("the lexicon may have no room for these words")
         self._keys = _grown(self._keys, self._ends[self.size, 0], len(data) + len(starts))
@@ -34,7 +46,7 @@ class Lexicon:
         return numbers, new[:count]
 
     def learn(self, lengths: Ints, ids: Ints, spans: Ints) -> None:
-        """The new words' tokens, with their spans in the word."""
+        """Store the new words' tokens: how many each word has, their ids, and their spans within the word."""
         used = self._ends[self.size, 1]
         self._tokens = _grown(self._tokens, used, len(ids))
         self._tokens[used : used + len(ids)] = np.column_stack([ids, spans])
@@ -42,14 +54,20 @@ class Lexicon:
         self.size += len(lengths)
 
     def spell(self, numbers: Ints, starts: Ints) -> tuple[Ints, Ints, Ints]:
-        """The words' offsets among their tokens, and those tokens' ids and spans. Other threads may learn meanwhile."""
-        _count(numbers, self._ends, lengths := np.empty_like(numbers))
+        """Look up the words' tokens. Other threads may call `learn` meanwhile.
+
+        Returns each word's offset among the tokens, the tokens' ids, and their spans in the text.
+        """
+        lengths = np.empty_like(numbers)
+        _count(numbers, self._ends, lengths)
         offsets = offsets_of(lengths)
-        _spell(numbers, starts, self._ends, self._tokens, out := np.empty((3, offsets[-1]), np.int64))
+        out = np.empty((3, offsets[-1]), np.int64)
+        _spell(numbers, starts, self._ends, self._tokens, out)
         return offsets, out[0], out[1:].T
 
 
 def _grown(array: NDArray[Any], used: int, more: int) -> NDArray[Any]:
+    """Return `array`, or a larger copy of its `used` rows if it has no room for `more`."""
     if used + more <= len(array):
         return array
     larger = np.empty((2 * (used + more), *array.shape[1:]), array.dtype)
@@ -69,7 +87,7 @@ def _number(
     numbers: Ints,
     new: Ints,
 ) -> int:
-    """`slots` is a hash table with linear probing."""
+    """Look up or insert each word in `slots`, a hash table with linear probing. Returns the number of new words."""
     count = 0
     for i in range(len(numbers)):
         word, is_first = data[bounds[i] : bounds[i + 1]], starts[i] == 0
@@ -112,9 +130,7 @@ def _spell(numbers: Ints, starts: Ints, ends: Ints, tokens: NDArray[np.int32], o
     at = 0
     for i, number in enumerate(numbers):
         for token in range(ends[number, 1], ends[number + 1, 1]):
-            out[0, at], out[1, at], out[2, at] = (
-                tokens[token, 0],
-                tokens[token, 1] + starts[i],
-                tokens[token, 2] + starts[i],
-            )
+            out[0, at] = tokens[token, 0]
+            out[1, at] = tokens[token, 1] + starts[i]
+            out[2, at] = tokens[token, 2] + starts[i]
             at += 1

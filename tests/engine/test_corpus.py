@@ -9,6 +9,10 @@ import pytest
 from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.corpus import open_corpus
+from layertap_engine.corpus.fast_path import parse_in_kernels
+from layertap_engine.corpus.inputs import FileInput
+from layertap_engine.corpus.readers.columns import Columns
+from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError
@@ -127,14 +131,13 @@ def test_colliding_names_get_a_prefix():
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("plain.txt.gz", PLAIN.encode()),
         ("gzip.txt", gzip.compress(PLAIN.encode())),
         ("joined.txt.gz", b"".join(gzip.compress(line.encode()) for line in PLAIN.splitlines(True))),
-        ("pzstd.txt", b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0" + pa.compress(PLAIN.encode(), "zstd", asbytes=True)),
+        ("pzstd.txt.zst", b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0" + pa.compress(PLAIN.encode(), "zstd", asbytes=True)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_compression_goes_by_the_bytes_and_not_the_name(write, name, content):
+def test_compressed_files_as_other_programs_write_them(write, name, content):
     assert [record.content for record in read_corpus(write(name, content))] == PLAIN.splitlines()
 
 
@@ -163,8 +166,23 @@ def test_undecodable_bytes_cost_only_their_record(write, encoding, name, layout,
     assert [(one.record, one.line, "--encoding" in one.reason) for one in skipped] == [(1, line, True)]
 
 
-def test_text_may_begin_as_bzip2_does(write):
-    assert read_corpus(write("a.txt", "BZh9 is its mark\n"))[0].content == "BZh9 is its mark"
+def test_a_file_that_is_only_named_as_compressed_is_refused(write):
+    with pytest.raises(InputError, match=r"Cannot read .*plain\.txt\.gz"):
+        read_corpus(write("plain.txt.gz", PLAIN))
+
+
+def test_reading_a_whole_file_drops_its_byte_order_mark(write):
+    assert Source.named(write("a.json", "{}".encode("utf-8-sig"))).read() == "{}"
+
+
+def test_the_fast_path_gives_a_multiword_token_to_its_own_sentence():
+    """Its line comes after its words here, so the next word is another sentence's."""
+    sentence = WORD.format(1, 0) + WORD.format(2, 1)
+    text = sentence + WORD.format("1-2", "_") + "\n" + sentence
+    file = FileInput(Source(text.encode(), "a", is_cut=True), "conllu", Columns(), "line", {})
+    first, second = file.read()
+    assert (list(parse_in_kernels(file, "punctuation").multiwords), second.multiwords) == (first.multiwords, [])
+    assert len(first.multiwords) == 1
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

@@ -124,6 +124,14 @@ def test_a_json_array_is_streamed_with_true_line_numbers(write):
     assert (rows_of(records), records[-1].line) == (rows, 3001)
 
 
+@pytest.mark.parametrize("characters", [1, 7, 1 << 18])
+def test_a_json_array_keeps_its_values_wherever_a_read_ends(write, monkeypatch, characters):
+    monkeypatch.setattr("layertap_engine.corpus.readers.jsons._READ_CHARACTERS", characters)
+    row = {"text": 'A long "text", with \\ and \U0001f600 in it', "id": 2**70, "x": 0.1, "y": float("nan"), "z": -1e999}
+    records = read_corpus(write("a.json", json.dumps([row] * 20)))
+    assert repr(rows_of(records)) == repr([row] * 20)
+
+
 def test_lists_as_long_as_the_words_are_labels(write):
     rows = [
         {"text": "A b", "words": ["A", "b"], "tag": [1, 2], "topics": ["x", "y"], "spans": [{"a": 1}, {"a": 2}]},

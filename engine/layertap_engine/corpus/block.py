@@ -1,9 +1,11 @@
-"""A block is a few thousand words' worth of records, as one Arrow record batch.
+"""Turn records into blocks. A block is a few thousand words' worth of records, as one Arrow record batch.
 
-Its columns are `record`, `text`, `source`, `line`, the input's own columns, and `words`: for each record a list of
-structs that hold a word's `start`, `end` and labels. Pairs add `text_pair` and each word's `segment`, and a filter
-adds whether each word is `kept`. A word that its place in the text does not spell has its `own_form`. Under
-`--unit span`, `span_rows` lists each record's spans in the same way.
+Its columns are `record`, `text`, `source`, `line`, the input's own columns, and `words`. For each record, `words` is a
+list of structs that hold a word's `start`, `end` and labels. Pairs add `text_pair` and each word's `segment`, and a
+filter adds whether each word is `kept`. A word that differs from the text at its span, as "de" does from "du", has its
+`own_form`. Under `--unit span`, `span_rows` lists each record's spans in the same way.
+
+The functions that take a `column` work on either `words` or `span_rows`.
 """
 
 import functools
@@ -18,18 +20,21 @@ import pyarrow.compute as pc
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners
-from .readers.conllu import TidyLabels
 from .record import MAX_COLUMNS, Record
 from .values import common_type, convert, fits, may_round, to_array
 from .words import Rule, locate_all_words
 
 BLOCK_CHARACTERS = 1 << 16
-"""Records are tokenized a block at a time, which bounds the memory that it takes."""
+"""The size of a block. Records are tokenized a block at a time, which bounds the memory that tokenizing takes."""
 RECORD_CHARACTERS = 16
-"""What a record counts for, beside its text."""
+"""What each record adds to a block's size, beside its text."""
+CELL_CHARACTERS_PER_CHARACTER = 64
+"""A record's other columns are not tokenized, so this many of their characters count as one."""
 
 OWN_COLUMNS = ("record", "text", "source", "line", "words", "span_rows")
+"""The columns that layertap makes, as opposed to the input's."""
 LISTS = ("words", "span_rows")
+"""The columns that hold a list of structs for each record."""
 OWN_FORM = "own_form"
 OWN_WORD_FIELDS = ("start", "end", "segment", "kept", OWN_FORM)
 _RESERVED = re.compile(
@@ -40,21 +45,24 @@ _RESERVED = re.compile(
 
 
 def blocks_of(records: Iterable[Record], rule: Rule) -> Iterator[pa.RecordBatch]:
-    """Group the records, and find their words."""
+    """Group the records into blocks, and find their words."""
     return (block_of(group, rule) for group in groups_of(records))
 
 
 def groups_of(records: Iterable[Record]) -> Iterator[list[Record]]:
-    """The records of each block."""
+    """Yield the records of each block."""
     group: list[Record] = []
     size = 0
     for record in records:
         group.append(record)
         size += RECORD_CHARACTERS
         for content in (record.content, record.pair or ""):
-            size += len(content) + (0 if isinstance(content, str) else len("".join(content)))
+            size += len(content)  # For given words, this counts a space after each.
+            if not isinstance(content, str):
+                size += len("".join(content))
         if record.columns:
-            size += sum(len(value) for value in record.columns.values() if isinstance(value, str | bytes | list)) // 64
+            cells = sum(len(value) for value in record.columns.values() if isinstance(value, str | bytes | list))
+            size += cells // CELL_CHARACTERS_PER_CHARACTER
         if size >= BLOCK_CHARACTERS:
             yield group
             group, size = [], 0
@@ -63,47 +71,50 @@ def groups_of(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def joined(blocks: Iterable[pa.RecordBatch], characters: int) -> Iterator[pa.RecordBatch]:
-    """Blocks of one schema, in runs of up to so much text."""
+    """Concatenate neighbouring blocks of one schema, for as long as their texts stay within `characters`."""
     run, size = list[pa.RecordBatch](), 0
     for block in blocks:
-        own = int(text_lengths(block).sum())
-        if run and size + own > characters:
+        length = int(text_lengths(block).sum())
+        if run and size + length > characters:
             yield pa.concat_batches(run)
             run, size = [], 0
         run.append(block)
-        size += own
+        size += length
     if run:
         yield pa.concat_batches(run)
 
 
 @functools.lru_cache(maxsize=4096)
 def column_name(name: str) -> str:
-    """A name of ours gets the prefix `input_`. So does one of ours with that prefix, or the two would collide."""
+    """Return the store's name for a column of the input. A name that layertap uses itself gets the prefix `input_`.
+
+    So does such a name that already has the prefix, or the two would collide.
+    """
     return f"input_{name}" if _RESERVED.fullmatch(name) else name
 
 
 def beside_scores(names: Iterable[str]) -> list[str]:
-    """`surprisal` is a name of ours only in a store that has scores."""
+    """Return the input's column names for a store that has scores. Only there is `surprisal` a reserved name."""
     return [f"input_{name}" if re.fullmatch("(input_)*surprisal", name) else name for name in names]
 
 
 def text_columns(block: pa.RecordBatch) -> list[pa.Array]:
-    """One, or two for pairs."""
+    """Return the block's column of texts, or both columns for pairs."""
     return [block[name] for name in ("text", "text_pair") if name in block.schema.names]
 
 
 def text_lengths(block: pa.RecordBatch) -> Ints:
-    """In code points: (records, 1), or (records, 2) for pairs."""
+    """Return the texts' lengths in code points, shaped (records, 1), or (records, 2) for pairs."""
     return np.stack([np.asarray(pc.utf8_length(column), np.int64) for column in text_columns(block)], axis=1)
 
 
 def word_counts(block: pa.RecordBatch, column: str = "words") -> Ints:
-    """Here and below, `column` may also be "span_rows"."""
+    """Return the number of words in each record."""
     return np.asarray(block[column].value_lengths(), np.int64)
 
 
 def word_spans(block: pa.RecordBatch, column: str = "words") -> tuple[Ints, Ints, Ints]:
-    """The start, the end and the segment of every word. The first two are in that segment's own text."""
+    """Return the start, the end and the segment of every word. Offsets are within the segment's own text."""
     words = block[column].flatten()
     starts, ends = np.asarray(words.field("start"), np.int64), np.asarray(words.field("end"), np.int64)
     paired = words.type.get_field_index("segment") >= 0
@@ -111,96 +122,110 @@ def word_spans(block: pa.RecordBatch, column: str = "words") -> tuple[Ints, Ints
 
 
 def text_bounds(block: pa.RecordBatch) -> Ints:
-    """Where each text starts when all are laid end to end, a character apart. One search then serves every record."""
+    """Return where each text starts when all are laid end to end, one character apart.
+
+    With such offsets, one search serves every record of the block.
+    """
     return offsets_of(text_lengths(block).ravel() + 1)
 
 
 def laid_out(block: pa.RecordBatch, column: str, bounds: Ints) -> tuple[Ints, Ints, Ints]:
-    """The start and the end of every word among those texts, and the number of its text."""
+    """Return every word's start and end when the texts are laid out at `bounds`, and the index of its text."""
     starts, ends, segments = word_spans(block, column)
     texts = owners(word_counts(block, column)) * len(text_columns(block)) + segments
     return starts + bounds[texts], ends + bounds[texts], texts
 
 
 def kept_words(block: pa.RecordBatch, column: str = "words") -> Bools | None:
-    """None if words are not being filtered."""
+    """Return whether the filter keeps each word, or None if words are not being filtered."""
     words = block[column].flatten()
     return np.asarray(words.field("kept")) if words.type.get_field_index("kept") >= 0 else None
 
 
 def place_of(block: pa.RecordBatch, index: int) -> str:
-    """Where a record came from, for a message."""
+    """Return where a record came from, for a message."""
     record, source, line = (block[name][index].as_py() for name in ("record", "source", "line"))
     return f"Item {record}" if source is None else f"{source}, line {line}"
 
 
 class BlockSchema:
-    """Grows to hold every block that it is shown."""
+    """The columns and types of a corpus. They widen to hold every block that is added."""
 
     def __init__(self) -> None:
         self._columns: dict[str, pa.DataType] = {}
         self._fields: dict[str, dict[str, pa.DataType]] = {}
-        """Of the structs in each of the `LISTS`."""
-        self._last: pa.Schema | None = None
-        self._whole: pa.Schema | None = None
-        """That of a block that has been conformed since the last change."""
-        self._delicate: dict[tuple[str, str], pa.DataType] = {}
-        """The types of the columns that hold a number which a float would round, by their list and their name."""
+        """The types of the structs' fields, for each of the `LISTS`."""
+        self._last_added: pa.Schema | None = None
+        self._conformed: pa.Schema | None = None
+        """The schema that `conform` gives, if it has been called since the last change."""
+        self._large_number_types: dict[tuple[str, str], pa.DataType] = {}
+        """The types of the columns that hold a number which a float would round.
+
+        A key is the name of the list that the column is in, or "" for a column of the records, and then the column's
+        name.
+        """
 
     @property
     def names(self) -> list[str]:
         return list(self._columns)
 
     def add(self, block: pa.RecordBatch) -> None:
-        """A column becomes text where a wider type would round its numbers."""
-        if self._last is None or not block.schema.equals(self._last):
-            self._last, self._whole = block.schema, None
+        """Widen the schema to hold a block. A column becomes text if a wider type would round its numbers."""
+        if self._last_added is None or not block.schema.equals(self._last_added):
+            self._last_added = block.schema
+            self._conformed = None
             for column in block.schema:
-                _widen(self._columns, column.name, pa.null() if column.name in LISTS else column.type)
-                for field in column.type.value_type if column.name in LISTS else ():
-                    _widen(self._fields.setdefault(column.name, {}), field.name, field.type)
-            own = [name for name in self._columns if name not in (*OWN_COLUMNS, "text_pair")]
-            own += [name for fields in self._fields.values() for name in fields if name not in OWN_WORD_FIELDS]
-            _check_width(len(own), block)
-        for place, array in _wide_numbers(block):
-            if place not in self._delicate and not fits(array, _as_floats(array.type)):
-                self._delicate[place] = array.type
-        for (holder, name), kind in self._delicate.items():
-            types = self._fields[holder] if holder else self._columns
+                if column.name in LISTS:
+                    _widen(self._columns, column.name, pa.null())  # This only keeps the column's place.
+                    for field in column.type.value_type:
+                        _widen(self._fields.setdefault(column.name, {}), field.name, field.type)
+                else:
+                    _widen(self._columns, column.name, column.type)
+            from_input = [name for name in self._columns if name not in (*OWN_COLUMNS, "text_pair")]
+            from_input += [name for fields in self._fields.values() for name in fields if name not in OWN_WORD_FIELDS]
+            _check_width(len(from_input), block)
+        for key, array in _wide_numbers(block):
+            if key not in self._large_number_types and not fits(array, _as_floats(array.type)):
+                self._large_number_types[key] = array.type
+        for (list_name, name), kind in self._large_number_types.items():
+            types = self._fields[list_name] if list_name else self._columns
             if may_round(kind, types[name]):
-                types[name], self._whole = pa.string(), None
+                types[name] = pa.string()
+                self._conformed = None
 
     def add_source(self, first: pa.RecordBatch, blocks: Callable[[], Iterable[pa.RecordBatch]]) -> None:
-        """Add some `blocks` that all have the types of the `first`. Call it after adding those of wider types.
+        """Add some `blocks` that all have the types of the `first`. Call this after adding blocks of wider types.
 
-        They are read only if their numbers are in danger.
+        The blocks are read only if the wider types might round their numbers.
         """
         self.add(first)
-        for block in blocks() if self._may_round(first) else ():
-            self.add(block)
+        if self._may_round(first):
+            for block in blocks():
+                self.add(block)
 
     def _may_round(self, block: pa.RecordBatch) -> bool:
         return any(
-            may_round(array.type, (self._fields[holder] if holder else self._columns)[name])
-            for (holder, name), array in _wide_numbers(block)
+            may_round(array.type, (self._fields[list_name] if list_name else self._columns)[name])
+            for (list_name, name), array in _wide_numbers(block)
         )
 
     def conform(self, block: pa.RecordBatch) -> pa.RecordBatch:
-        """With nulls for the columns and labels that it lacks."""
-        if self._whole is not None and block.schema.equals(self._whole):
+        """Return the block in this schema's types, with nulls for the columns and labels that it lacks."""
+        if self._conformed is not None and block.schema.equals(self._conformed):
             return block
         given = {name: block[name] for name in block.schema.names if name not in LISTS}
-        columns = _fill(self._columns, given, len(block))
+        columns = _with_all_columns(self._columns, given, len(block))
         for name, types in self._fields.items():
             items = block[name].flatten()
-            fields = _fill(types, dict(zip(items.type.names, items.flatten(), strict=True)), len(items))
-            columns[name] = nested(fields, word_counts(block, name))
-        self._whole = (block := pa.RecordBatch.from_pydict(columns)).schema
+            fields = _with_all_columns(types, dict(zip(items.type.names, items.flatten(), strict=True)), len(items))
+            columns[name] = struct_lists(fields, word_counts(block, name))
+        block = pa.RecordBatch.from_pydict(columns)
+        self._conformed = block.schema
         return block
 
 
 def _wide_numbers(block: pa.RecordBatch) -> Iterator[tuple[tuple[str, str], pa.Array]]:
-    """The input's own columns of 64-bit integers or decimals, each after the list that it is in and its name."""
+    """Yield the input's columns of 64-bit integers or decimals, each with its list's name and its own."""
     for column in block.schema:
         if column.name in LISTS:
             for field in column.type.value_type:
@@ -218,15 +243,19 @@ def _widen(types: dict[str, pa.DataType], name: str, kind: pa.DataType) -> None:
     types[name] = common_type(types.get(name, kind), kind)
 
 
-def _fill(types: dict[str, pa.DataType], arrays: dict[str, pa.Array], length: int) -> dict[str, pa.Array]:
-    """A column that never had a value is typed as strings, which every reader takes."""
+def _with_all_columns(types: dict[str, pa.DataType], arrays: dict[str, pa.Array], length: int) -> dict[str, pa.Array]:
+    """Return an array for each of the `types`, which is all nulls where `arrays` has none.
+
+    A column that never had a value is typed as strings, which every reader of Arrow accepts.
+    """
     types = {name: pa.string() if kind == pa.null() else kind for name, kind in types.items()}
     return {
         name: convert(arrays[name], kind) if name in arrays else pa.nulls(length, kind) for name, kind in types.items()
     }
 
 
-def nested(fields: dict[str, pa.Array], counts: Ints) -> pa.Array:
+def struct_lists(fields: dict[str, pa.Array], counts: Ints) -> pa.Array:
+    """Return an array whose list i holds the next counts[i] structs of the `fields`."""
     struct = pa.StructArray.from_arrays(list(fields.values()), list(fields))
     return pa.ListArray.from_arrays(pa.array(offsets_of(counts), pa.int32()), struct)
 
@@ -240,13 +269,15 @@ def _check_width(columns: int, block: pa.RecordBatch) -> None:
 
 
 def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
+    """Return the block of these records, with their words found by `rule`."""
     paired = records[0].pair is not None
-    contents = chain.from_iterable((record.content, record.pair or "")[: 1 + paired] for record in records)
-    texts, lengths, spans = locate_all_words(list(contents), rule)
+    sides = 2 if paired else 1
+    contents = [content for record in records for content in (record.content, record.pair or "")[:sides]]
+    texts, lengths, spans = locate_all_words(contents, rule)
     counts = lengths.reshape(len(records), -1).sum(axis=1)
     columns = {
         "record": pa.array([record.number for record in records], pa.int64()),
-        "text": pa.array(texts[:: 1 + paired], pa.string()),
+        "text": pa.array(texts[::sides], pa.string()),
         **({"text_pair": pa.array(texts[1::2], pa.string())} if paired else {}),
         "source": pa.array([record.source for record in records], pa.string()),
         "line": pa.array([record.line for record in records], pa.int64()),
@@ -261,7 +292,7 @@ def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
     if records[0].kept is not None:
         words["kept"] = pa.array(chain.from_iterable(record.kept or () for record in records), pa.bool_())
     words |= {column_name(name): labels for name, labels in _labels(records, label_names, counts).items()}
-    columns["words"] = nested(words, counts)
+    columns["words"] = struct_lists(words, counts)
     if records[0].spans is not None:
         columns["span_rows"] = _span_rows(records, columns["words"])
     for name in column_names:
@@ -270,8 +301,7 @@ def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
 
 
 def _labels(records: list[Record], names: Iterable[str], counts: Ints) -> dict[str, pa.Array]:
-    if len(tidy := [record.labels for record in records if isinstance(record.labels, TidyLabels)]) == len(records):
-        return TidyLabels.columns(tidy)
+    """Return each label for all the records' words, with nulls for a record that lacks it."""
     sized = list(zip(records, counts.tolist(), strict=True))
     return {
         name: to_array(list(chain.from_iterable(record.labels.get(name) or [None] * count for record, count in sized)))
@@ -280,7 +310,7 @@ def _labels(records: list[Record], names: Iterable[str], counts: Ints) -> dict[s
 
 
 def _span_rows(records: list[Record], words: pa.Array) -> pa.Array:
-    """Where words are filtered, a span is kept if it overlaps a kept word."""
+    """Return the column `span_rows`. Where words are filtered, a span is kept only if it overlaps a kept word."""
     spans = [span for record in records for span in record.spans or ()]
     for record, located in zip(records, words, strict=True):
         if record.kept is not None:
@@ -296,4 +326,4 @@ def _span_rows(records: list[Record], words: pa.Array) -> pa.Array:
     }
     for name in islice(dict.fromkeys(chain.from_iterable(span.labels for span in spans)), MAX_COLUMNS):
         fields[column_name(name)] = to_array([span.labels.get(name) for span in spans])
-    return nested(fields, np.array([len(record.spans or ()) for record in records]))
+    return struct_lists(fields, np.array([len(record.spans or ()) for record in records]))

@@ -15,43 +15,51 @@ from layertap_engine.config.names import find_name
 from layertap_engine.config.options import Reading
 from layertap_engine.system.errors import InputError
 from .block import column_name
-from .features import FEATURE_COLUMNS, has_features, has_value, split_feature, value_of
+from .cells import FEATURE_COLUMNS, has_features, has_value, split_feature, value_of
+from .control_tokens import literal
 from .record import Content, Record
-from .typed import literal
 from .words import Rule, locate_words
 
 _GROUP_CHARACTERS = 1 << 18
 _MAX_PATTERN = 20_000
 
+_WordTest = tuple[Sequence[object] | None, Callable[[object], bool]]
+"""The labels to test, or None for the words themselves, and the test."""
+
 
 class Filter:
+    """Applies --words, --match, --where and --max-per-word to records."""
+
     def __init__(self, reading: Reading, rule: Rule) -> None:
         self._reading, self._rule = reading, rule
         self._where = split_where(reading.where)
         self._wanted = {self._key(word): word for word in reading.words}
         self._hits: Counter[str] = Counter()
         self._columns = {"text": "text", "source": "source"}
-        """Every column met so far: its name in the store, and in the input."""
+        """Every column met so far. The key is its name in the store, and the value its name in the input."""
 
     @property
     def unmatched(self) -> tuple[str, ...]:
-        """The wanted words that have not occurred."""
+        """The wanted words that have not occurred so far."""
         return tuple(word for key, word in self._wanted.items() if not self._hits[key])
 
     @property
     def is_idle(self) -> bool:
+        """Whether no filter was asked for, so that everything is kept."""
         return not (self._wanted or self._where or self._reading.max_per_word)
 
     @property
     def findings(self) -> tuple[Counter[str], dict[str, str]]:
+        """How often each wanted word has occurred, and the columns that have been met."""
         return self._hits, self._columns
 
     def absorb(self, hits: Counter[str], columns: dict[str, str]) -> None:
-        """Take over the `findings` of one that has read the next stretch."""
+        """Add the `findings` of the filter that read the next raw block."""
         self._hits.update(hits)
         self._columns |= columns
 
     def apply(self, records: Iterator[Record]) -> Iterator[Record]:
+        """Yield the records that have something to keep, with their kept words marked."""
         reading = self._reading
         if self.is_idle:
             yield from records
@@ -65,10 +73,14 @@ class Filter:
             yield from (record for record, _ in hits)
 
     def check(self) -> None:
-        """After the last record."""
-        for name in (*self._where, *["lemma"] * (self._reading.match == "lemma" and not self.is_idle)):
+        """Raise if a flag names a column that no record had. Call this after the last record."""
+        needed = list(self._where)
+        if self._reading.match == "lemma" and not self.is_idle:
+            needed.append("lemma")
+        for name in needed:
             if not (find_name(name, self._columns) or split_feature(name, self._columns)):
-                known, flag = ", ".join(self._columns), "--where" if name in self._where else "--match"
+                known = ", ".join(self._columns)
+                flag = "--where" if name in self._where else "--match"
                 raise InputError(f'The input has no column named "{name}". It has: {known}. Check {flag}.')
 
     def _key(self, word: str) -> str:
@@ -90,14 +102,15 @@ class Filter:
             for record in records:
                 group.append(record)
                 texts.append(self._key(_joined(record.content) + " " + _joined(record.pair or "")))
-                if (size := size + len(texts[-1]) + 100) >= _GROUP_CHARACTERS:
+                size += len(texts[-1]) + 100  # Even an empty record takes memory.
+                if size >= _GROUP_CHARACTERS:
                     break
             if not group:
                 return
             yield from compress(group, pc.match_substring_regex(pa.array(texts), pattern).to_pylist())
 
     def _test_for(self, wanted: str, values: Sequence[str]) -> tuple[str | None, Callable[[object], bool]]:
-        """The column that a clause of `--where` reads, and whether one of its cells passes."""
+        """Return the column that a clause of --where reads, and a function that says whether a cell passes."""
         if feature := split_feature(wanted, self._columns):
             return feature[0], partial(_accepts_feature, feature=feature[1], wanted=values)
         if values and find_name(wanted, FEATURE_COLUMNS):
@@ -105,47 +118,57 @@ class Filter:
         return find_name(wanted, self._columns), partial(_accepts, wanted=values)
 
     def _mark(self, record: Record) -> tuple[Record, list[str]] | None:
-        """The record, with its words marked, and what each is matched by. None if it has nothing to keep."""
-        by_word: list[tuple[Sequence[object] | None, Callable[[object], bool]]] = []
-        for wanted, values in self._where.items():
-            asked, accepts = self._test_for(wanted, values)
-            if asked == "source" and "input_source" in self._columns:
-                asked = "input_source"
-            name = self._columns.get(asked or "", "")
-            if record.spans and (asked == "text" or any(name in span.labels for span in record.spans)):
-                for span in record.spans:
-                    covered_text = _joined((record.content, record.pair or "")[span.segment])[span.start : span.end]
-                    if asked == "text":  # how its words are spaced is settled later
-                        span.kept &= not values or _unspaced(covered_text) in map(_unspaced, values)
-                    else:
-                        span.kept &= accepts(span.labels.get(name))
-                if not any(span.kept for span in record.spans):
-                    return None
-            elif asked == "text" or name in record.labels:
-                by_word.append((None if asked == "text" else record.labels[name], accepts))
-            elif not accepts(record.source if asked == "source" else record.columns.get(name)):
-                return None
-        if not (by_word or self._wanted or self._reading.max_per_word):
+        """Mark the record's kept words. Returns it with its words' keys, or None if it has nothing to keep."""
+        word_tests = self._apply_where(record)
+        if word_tests is None:
+            return None
+        if not (word_tests or self._wanted or self._reading.max_per_word):
             return record, []
         words = []
         for content in (record.content, record.pair or ""):
             text, spans = locate_words(content, self._rule)
             words += [text[start:end] for start, end in spans]
-        lemmas = record.labels.get(find_name("lemma", record.labels) or "", [None] * len(words))
-        keys = [
-            self._key("" if one is None else str(one)) for one in (lemmas if self._reading.match == "lemma" else words)
-        ]
+        matched: Sequence[object] = words
+        if self._reading.match == "lemma":
+            matched = record.labels.get(find_name("lemma", record.labels) or "", [None] * len(words))
+        keys = [self._key("" if one is None else str(one)) for one in matched]
         kept = [key in self._wanted for key in keys] if self._wanted else [True] * len(keys)
-        for labels, accepts in by_word:
+        for labels, accepts in word_tests:
             kept = [keep and accepts(label) for keep, label in zip(kept, labels or words, strict=True)]
         if self._wanted:
             self._hits.update(compress(keys, kept))
         record.kept = kept
         return (record, keys) if any(kept) else None
 
+    def _apply_where(self, record: Record) -> list[_WordTest] | None:
+        """Apply the clauses of --where that concern the whole record or its spans.
+
+        Returns None if the record fails them, and otherwise the tests that its words must still pass.
+        """
+        word_tests: list[_WordTest] = []
+        for wanted, values in self._where.items():
+            column, accepts = self._test_for(wanted, values)
+            if column == "source" and "input_source" in self._columns:
+                column = "input_source"
+            name = self._columns.get(column or "", "")
+            if record.spans and (column == "text" or any(name in span.labels for span in record.spans)):
+                for span in record.spans:
+                    if column == "text":  # Spaces are ignored, since the text's spacing is decided later.
+                        text = _joined((record.content, record.pair or "")[span.segment])
+                        span.kept &= not values or _unspaced(text[span.start : span.end]) in map(_unspaced, values)
+                    else:
+                        span.kept &= accepts(span.labels.get(name))
+                if not any(span.kept for span in record.spans):
+                    return None
+            elif column == "text" or name in record.labels:
+                word_tests.append((None if column == "text" else record.labels[name], accepts))
+            elif not accepts(record.source if column == "source" else record.columns.get(name)):
+                return None
+        return word_tests
+
 
 def word_key(word: str, match: Match) -> str:
-    """What two spellings of one word have in common."""
+    """Return the form by which a word is matched. Unless `match` is "exact", that is case-folded and in NFC."""
     return word if match == "exact" else unicodedata.normalize("NFC", word.casefold())
 
 
@@ -154,7 +177,7 @@ def _joined(content: Content) -> str:
 
 
 def _accepts(value: object, wanted: Sequence[str]) -> bool:
-    """Whether there is a value and, if any are `wanted`, it is written like one of them."""
+    """Return whether there is a value and, if any are `wanted`, it is written like one of them."""
     if value is None or not wanted:
         return value is not None
     if isinstance(value, list):
@@ -178,12 +201,16 @@ def _accepts_feature(cell: object, feature: str, wanted: Sequence[str]) -> bool:
 
 
 def _sample(hits: Iterable[tuple[Record, list[str]]], size: int, seed: int) -> Iterator[Record]:
-    """Keep a uniform sample of each word's occurrences, in a reservoir. Other words do not change a word's sample."""
+    """Keep a uniform sample of each word's occurrences, by reservoir sampling.
+
+    The random draws come from a hash of the word, so other words do not change a word's sample.
+    """
     reservoirs: dict[str, list[tuple[Record, int]]] = {}
     seen: Counter[str] = Counter()
     for record, keys in hits:
         for place in compress(range(len(keys)), record.kept or ()):
-            reservoir = reservoirs.setdefault(key := keys[place], [])
+            key = keys[place]
+            reservoir = reservoirs.setdefault(key, [])
             seen[key] += 1
             if len(reservoir) < size:
                 reservoir.append((record, place))

@@ -1,4 +1,4 @@
-"""Open what a user gives as a corpus: settle how each input is read, and what identifies it."""
+"""Open the inputs that a user gives: decide how each one is read, and hash it so that a store can recognise it."""
 
 import functools
 import hashlib
@@ -19,22 +19,20 @@ from layertap_engine.config.options import Recorded
 from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError
 from .paths import STANDARD_INPUT, Found, expand, names_files
-from .readers.class_labels import with_class_names
+from .readers.columnar import with_class_names
 from .readers.columns import Columns, grouping
 from .readers.detect import detect_format, format_by_name
 from .readers.fields import read_fields
 from .readers.formats import applies, check_flags, read_file
 from .readers.objects import read_objects, schema_of
-from .readers.rows import Row
-from .readers.source import Source, check_encoding
-from .readers.spool import Spool
-from .record import Item, Record
+from .readers.source import Source, Spool, check_encoding
+from .record import Item, Record, Row
 
-_PYTHON = "The corpus"
+_PYTHON_INPUT_NAME = "The corpus"
 
 
 class InputFile(Recorded, frozen=True):
-    """A file, and how it is read. Files of parallel labels follow their text's, with the format "labels"."""
+    """What a store records of an input file. Files of parallel labels follow their text, with the format "labels"."""
 
     path: str
     format: str
@@ -45,39 +43,42 @@ class InputFile(Recorded, frozen=True):
 
 @dataclass(frozen=True)
 class FileInput:
+    """A file, and how it is read."""
+
     source: Source
     format: str
     columns: Columns
     records: Records
     labels: dict[str, Source]
-    is_piece: bool = False
-    """Whether it is some whole records of a file, as plain UTF-8 in memory."""
+    """The files of parallel labels, by the name of their column."""
 
     @property
     def name(self) -> str:
         return self.source.name
 
     def read(self) -> Iterator[Item]:
-        """From the start, at each call."""
+        """Yield the file's items. Each call reads from the start."""
         items = read_file(self.source, self.format, self.columns, self.records, self.labels)
         return _in_split(items, self.source.split) if self.source.split else items
 
     @functools.cached_property
     def files(self) -> list[InputFile]:
-        """This reads every byte."""
+        """The file and its label files, with their hashes. Hashing reads every byte."""
         files = [(self.source, self.format), *((file, "labels") for file in self.labels.values())]
         return [InputFile(file.name, kind, file.encoding, _sha256(file), file.split) for file, kind in files]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, since another thread may add `files` while it is pickled."""
+        """Return a copy of the attributes, since another thread may add `files` while they are being pickled."""
         return vars(self).copy()
 
 
 @dataclass(frozen=True)
 class ObjectInput:
+    """Python objects that were given as a corpus."""
+
     read: Callable[[], Iterator[Item]]
     files: list[InputFile]
-    name: str = _PYTHON
+    name: str = _PYTHON_INPUT_NAME
     format: str = "python"
 
 
@@ -85,33 +86,41 @@ Input = FileInput | ObjectInput
 
 
 def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack, optional: Collection[str] = ()) -> list[Input]:
-    """What can be read only once, such as a pipe or a generator, is copied to a temporary file on the `stack`."""
+    """Open each input. One that can be read only once, such as a pipe or a generator, is copied to a temporary file.
+
+    The copies last until the `stack` closes.
+    """
     check_encoding(flags.encoding)
     labels = label_files(flags.labels) if isinstance(flags, InputFlags) else {}
     if isinstance(inputs, str | os.PathLike):
         inputs = [locate(inputs)]
     if not names_files(inputs):
-        layout = _Layout.of(flags, optional, "python")
-        check_flags(_PYTHON, "python", layout.used | {"--labels": labels})
-        return [_spool_objects(inputs, stack.enter_context(tempfile.TemporaryFile()), layout.columns)]
-    texts, opened = list(expand(inputs, stack)), list[Input]()
-    for text, beside in zip(texts, _labels_of_each(texts, labels, stack), strict=True):
+        reading = _ReadingFlags.for_format(flags, optional, "python")
+        check_flags(_PYTHON_INPUT_NAME, "python", reading.used | {"--labels": labels})
+        return [_spool_objects(inputs, stack.enter_context(tempfile.TemporaryFile()), reading.columns)]
+    texts = list(expand(inputs, stack))
+    opened: list[Input] = []
+    for text, parallel_files in zip(texts, _label_files_by_input(texts, labels, stack), strict=True):
         source, file_format = _source(text, flags, stack), str(flags.input_format)
-        layout = _Layout.of(flags, optional, format_by_name(source.name) if file_format == "auto" else file_format)
-        if labels and layout.records != "line":
+        reading = _ReadingFlags.for_format(
+            flags, optional, format_by_name(source.name) if file_format == "auto" else file_format
+        )
+        if labels and reading.records != "line":
             raise InputError("--labels go with the text line by line. Leave out --records.")
         if file_format == "auto":
-            file_format = detect_format(source, layout.columns, prose=bool(labels) or layout.records != "line")
-        layout = _Layout.of(flags, optional, file_format)
-        check_flags(source.name, file_format, layout.used | {"--labels": labels})
-        others = {name: _source(file, flags, stack) for name, file in beside.items()}
+            file_format = detect_format(source, reading.columns, prose=bool(labels) or reading.records != "line")
+        reading = _ReadingFlags.for_format(flags, optional, file_format)
+        check_flags(source.name, file_format, reading.used | {"--labels": labels})
+        label_sources = {name: _source(file, flags, stack) for name, file in parallel_files.items()}
         opened.append(
-            FileInput(replace(source, sheet=layout.sheet), file_format, layout.columns, layout.records, others)
+            FileInput(
+                replace(source, sheet=reading.sheet), file_format, reading.columns, reading.records, label_sources
+            )
         )
     return opened
 
 
-class _Layout(NamedTuple):
+class _ReadingFlags(NamedTuple):
     """The flags that say how a file is read."""
 
     columns: Columns
@@ -119,7 +128,8 @@ class _Layout(NamedTuple):
     records: Records
 
     @classmethod
-    def of(cls, flags: CorpusFlags, optional: Collection[str], file_format: str | None) -> "_Layout":
+    def for_format(cls, flags: CorpusFlags, optional: Collection[str], file_format: str | None) -> "_ReadingFlags":
+        """Return the flags for a file of this format, without the `optional` ones that do not apply to it."""
         flags = flags.but(
             **{name: None for name in optional if file_format and not applies(f"--{dashed(name)}", file_format)}
         )
@@ -130,6 +140,7 @@ class _Layout(NamedTuple):
 
     @property
     def used(self) -> dict[str, object]:
+        """The values by flag, for `check_flags`."""
         named = {
             "--text-column": self.columns.text,
             "--pair-column": self.columns.pair,
@@ -140,22 +151,24 @@ class _Layout(NamedTuple):
 
 
 def input_in_memory(objects: Iterable[Any], columns: Columns) -> Input:
-    """To be read once, and never resumed."""
+    """Return an input of Python objects that is read only once. It has no hash, so it cannot be resumed."""
     return _python_input(lambda: read_objects(objects), objects, columns, "")
 
 
-def _labels_of_each(texts: list[Found], labels: dict[str, list[str]], stack: ExitStack) -> list[dict[str, Found]]:
+def _label_files_by_input(texts: list[Found], labels: dict[str, list[str]], stack: ExitStack) -> list[dict[str, Found]]:
+    """Return the label files that go with each of the `texts`, by the name of their column."""
     files = {name: list(expand(paths, stack)) for name, paths in labels.items()}
-    for name, own in files.items():
-        if len(own) != len(texts):
+    for name, found in files.items():
+        if len(found) != len(texts):
             raise InputError(
-                f'There are {len(texts)} inputs, and {len(own)} files of the labels "{name}". '
+                f'There are {len(texts)} inputs, and {len(found)} files of the labels "{name}". '
                 f"Give --labels {name}=FILE once for each input, in their order."
             )
-    return [{name: own[number] for name, own in files.items()} for number in range(len(texts))]
+    return [{name: found[number] for name, found in files.items()} for number in range(len(texts))]
 
 
 def _source(found: Found, flags: CorpusFlags, stack: ExitStack) -> Source:
+    """Return the source for a file. Standard input and other pipes are spooled."""
     path = found.path
     name = "<stdin>" if path == STANDARD_INPUT else found.url or os.fsencode(path).decode(errors="replace")
     if path != STANDARD_INPUT and path.is_file():
@@ -168,10 +181,11 @@ def _source(found: Found, flags: CorpusFlags, stack: ExitStack) -> Source:
 
 
 def _in_split(items: Iterator[Item], split: str) -> Iterator[Item]:
+    """Give each record the column `split`. A column of the input that has this name becomes `input_split`."""
     for item in items:
         if isinstance(item, Record):
-            own = {"input_split" if name == "split" else name: value for name, value in item.columns.items()}
-            item.columns = {"split": split} | own
+            renamed = {"input_split" if name == "split" else name: value for name, value in item.columns.items()}
+            item.columns = {"split": split} | renamed
         yield item
 
 
@@ -181,6 +195,7 @@ def _sha256(source: Source) -> str:
 
 
 def _spool_objects(objects: Any, spool: IO[bytes], columns: Columns) -> Input:
+    """Pickle the objects' rows into `spool`, so that they can be read again, and hash them on the way."""
     digest, count = hashlib.sha256(), 0
     for row in read_objects(objects):
         digest.update(json.dumps(row, default=str).encode())
@@ -196,6 +211,6 @@ def _spool_objects(objects: Any, spool: IO[bytes], columns: Columns) -> Input:
 
 def _python_input(rows: Callable[[], Iterator[Row]], objects: Any, columns: Columns, sha256: str) -> Input:
     return ObjectInput(
-        lambda: read_fields(with_class_names(rows(), schema_of(objects)), _PYTHON, columns),
-        [InputFile(_PYTHON, "python", None, sha256)],
+        lambda: read_fields(with_class_names(rows(), schema_of(objects)), _PYTHON_INPUT_NAME, columns),
+        [InputFile(_PYTHON_INPUT_NAME, "python", None, sha256)],
     )

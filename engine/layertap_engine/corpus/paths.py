@@ -25,17 +25,20 @@ _METADATA = re.compile(
 
 
 class Found(NamedTuple):
+    """A file that is part of a corpus."""
+
     path: Path
     split: str | None = None
-    """If it is part of a saved `DatasetDict`."""
+    """The split that the file belongs to, if it is part of a saved `DatasetDict`."""
     url: str | None = None
-    """If `path` is a copy of what was found there."""
+    """Where the file came from, if `path` is a downloaded copy."""
 
 
 def names_files(corpus: object) -> bool:
-    """Whether a list holds paths and not texts: they all exist, or one is a `Path` or looks like a corpus's name.
+    """Return whether `corpus` is a list of paths, and not of texts.
 
-    Texts may be web addresses too, so those count only if each item is the URL of a file of a known kind, or exists.
+    It is if all the items exist, or one is a `Path` or looks like the name of a corpus file. Texts may be web addresses
+    too, so a URL counts only if every item exists or is the URL of a file of a known kind.
     """
     if not (isinstance(corpus, list | tuple) and corpus and all(isinstance(one, str | os.PathLike) for one in corpus)):
         return False
@@ -47,7 +50,10 @@ def names_files(corpus: object) -> bool:
 
 
 def expand(paths: Iterable[PathLike], stack: ExitStack) -> Iterator[Found]:
-    """In the order given. What one folder or glob holds is sorted by name. Downloads last as long as the `stack`."""
+    """Yield the files that the paths name, in the order given. The files of one folder or glob are sorted by name.
+
+    Downloads last until the `stack` closes.
+    """
     for path in map(locate, paths):
         urls: dict[Path, str] = {}
         if isinstance(path, Url):
@@ -71,6 +77,7 @@ def expand(paths: Iterable[PathLike], stack: ExitStack) -> Iterator[Found]:
 
 
 def _is_corpus_url(text: str) -> bool:
+    """Return whether `text` is a URL in object storage, or the web address of a file of a known kind."""
     return (
         is_url(text) and " " not in text and bool(format_by_name(Url(text).name) or not text.lower().startswith("http"))
     )
@@ -88,7 +95,10 @@ def _exists(path: PathLike) -> bool:
 
 
 def _corpus_files(folder: Path, name: str) -> list[Found]:
-    """A workbook among other files is seldom part of the corpus."""
+    """Return a folder's files of known kinds, and warn of the rest.
+
+    Workbooks count only if there is nothing else, since one among other files is seldom part of the corpus.
+    """
     files = list(_walk(folder))
     formats = {file: format_by_name(file.path.name) for file in files if not _METADATA.fullmatch(file.path.name)}
     known = [file for file, kind in formats.items() if kind not in (None, "xlsx")] or list(filter(formats.get, formats))
@@ -97,13 +107,18 @@ def _corpus_files(folder: Path, name: str) -> list[Found]:
     if others := sorted({*files} - {*known}, key=lambda file: file.path):
         log.warning(
             "Passing over %d files in %s that do not look like corpus text, such as %s. Name any that you want.",
-            *(len(others), name, others[0].path.name),
+            len(others),
+            name,
+            others[0].path.name,
         )
     return known
 
 
 def _walk(folder: Path) -> Iterator[Found]:
-    """By name. Leaves out hidden files, and stores, which may be this run's own."""
+    """Yield a folder's files, sorted by name.
+
+    Hidden files are left out, and so are stores, which may be this run's own.
+    """
     names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(".")}
     if {"manifest.json", "records"} <= names or any(folder.glob("tmp/layertap.*")):
         return
@@ -121,7 +136,7 @@ def _walk(folder: Path) -> Iterator[Found]:
 
 
 def _listed(file: Path, key: str) -> list[Path]:
-    """The files or folders beside it that one of `datasets`' own files lists."""
+    """Return the paths that one of the `datasets` library's JSON files lists under `key`. They lie beside that file."""
     try:
         items: Any = json.loads(file.read_bytes())[key]
         paths = [file.with_name(item["filename"] if isinstance(item, dict) else item) for item in items]

@@ -1,22 +1,25 @@
-"""What every reader yields, and the limits that all of them keep."""
+"""Define what the readers yield, and the limits that all of them keep."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_RECORD_BYTES = 10_000_000
-"""Tokenizing takes about 170 bytes of memory for a byte of text."""
+"""The largest record, in UTF-8. Tokenizing takes about 170 bytes of memory for each byte of text."""
 MAX_NESTING = 100
 MAX_COLUMNS = 1000
 TOO_LARGE = f"is part of a record of over {MAX_RECORD_BYTES // 10**6} MB. Split it into smaller records."
 
 Content = str | Sequence[str]
-"""Raw text, or the words that the input gives."""
+"""A record's raw text, or its words if the input has already split them."""
 
 
 @dataclass(slots=True)
 class Span:
-    """A stretch of a record's text that gets a row, in code points."""
+    """A range of a record's text that gets a row.
+
+    Offsets count code points, and `segment` is 1 for a pair's second text.
+    """
 
     segment: int
     start: int
@@ -29,7 +32,7 @@ class Multiword(NamedTuple):
     """A token that a treebank splits into several words, as French "du" into "de" and "le"."""
 
     first: int
-    """The place of its first word, from 0."""
+    """The index of its first word, from 0."""
     words: int
     form: str
     misc: str
@@ -44,23 +47,25 @@ class Record:
     columns: Mapping[str, object] = field(default_factory=dict)
     """Values that describe the whole record."""
     labels: Mapping[str, Sequence[object]] = field(default_factory=dict)
-    """For given words: columns with one value for each word."""
+    """The columns that have one value for each word. Only a record whose words are given has any."""
     pair: Content | None = None
     source: str | None = None
     number: int = 0
     kept: Sequence[bool] | None = None
-    """If words are being filtered: whether each one gets its rows."""
+    """Whether each word gets its rows, or None if words are not being filtered."""
     spans: Sequence[Span] | None = None
     multiwords: Sequence[Multiword] = ()
 
 
 class Fault(Exception):
-    """A record that cannot be read. Readers yield it and carry on; they raise it if they cannot."""
+    """A record that cannot be read. A reader yields it and carries on, or raises it if it cannot find the next record.
+
+    The `reason` completes a sentence that starts with the place, such as "a.txt, line 3", and then gives the remedy.
+    """
 
     def __init__(self, line: int, reason: str) -> None:
         super().__init__(line, reason)
         self.line, self.reason = line, reason
-        """The rest of a sentence that starts with the place, and then the remedy."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +79,42 @@ Item = Record | Fault | Blank
 
 
 def is_overpacked(size: int, packed: int) -> bool:
-    """Whether something that a library unpacks all at once is best left packed. No real text shrinks so far."""
+    """Return whether data unpacks to so much more than its `packed` size that it should be refused unread.
+
+    This guards the formats that a library unpacks all at once. No real text compresses so well.
+    """
     return size > max(10 * MAX_RECORD_BYTES, 200 * packed)
 
 
 def size_of(text: str) -> int:
-    """In UTF-8."""
+    """Return the text's size in bytes of UTF-8."""
     return len(text) if text.isascii() else len(text.encode(errors="replace"))
+
+
+def is_too_large(text: str) -> bool:
+    """Return whether the text is over the limit for a record. A short one is not measured."""
+    return len(text) > MAX_RECORD_BYTES // 4 and size_of(text) > MAX_RECORD_BYTES
+
+
+TOO_DEEP = f"nests lists or objects over {MAX_NESTING} deep. Flatten it."
+SURROGATE = "holds a lone surrogate, which is half of a character. Fix the program that wrote it, or remove it."
+
+Row = tuple[int, Any] | Fault | Blank
+"""What a reader of named fields yields, before it is known which field is the text.
+
+A good row is its line number and its value, which is a string, a list of words or a dictionary.
+"""
+
+
+def check_value(value: Any, line: int) -> Fault | None:
+    """Return a fault if `value` is nested too deeply, or holds a string that is not valid Unicode."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        try:
+            "".join(one for one in level if isinstance(one, str)).encode()
+        except UnicodeEncodeError:
+            return Fault(line, SURROGATE)
+        if not (nested := [one for one in level if isinstance(one, list | dict)]):
+            return None
+        level = [inner for one in nested for inner in ([*one, *one.values()] if isinstance(one, dict) else one)]
+    return Fault(line, TOO_DEEP)

@@ -1,20 +1,23 @@
-"""The built-in texts, for measuring speed and accuracy. They were written for layertap, by a language model."""
+"""Load the built-in texts that speed and accuracy are measured on. A language model wrote them for layertap."""
 
 from pathlib import Path
 
 
 def english_texts() -> list[str]:
-    """The last goes into a live module's hash, so it must never change."""
+    """Return English texts.
+
+    The last one goes into the hash of a model that is given as a live module, so it must never change.
+    """
     return _read("english")
 
 
 def calibrating_texts() -> list[str]:
-    """Many languages, code, numbers and long texts."""
+    """Return the texts for calibration, which cover many languages, code, numbers and long texts."""
     return _read("calibrating")
 
 
 def checking_texts() -> list[str]:
-    """The same kinds, but other texts, so that a calibration is not checked on what it was fitted to."""
+    """Return other texts of the same kinds, so that a calibration is not checked on what it was fitted to."""
     return english_texts() + _read("checking")
 
 

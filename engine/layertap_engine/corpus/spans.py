@@ -8,27 +8,28 @@ from typing import Any
 
 from layertap_engine.config.names import find_name
 from layertap_engine.system.errors import InputError
-from .features import split_feature, value_of
-from .lists import parse_list
+from .cells import parse_list, split_feature, value_of
 from .record import Fault, Record, Span
 from .words import Rule, locate_words
 
 TAG = re.compile(r"([BIESLU])(?:[-_](.+))?")
 _OFFSETS = re.compile(r"\s*\d{1,9}\s*:\s*\d{1,9}([\s,;]+\d{1,9}\s*:\s*\d{1,9})*+\s*")
-_SHAPE = 'Give BIO tags, offsets such as 19:23, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
+_ACCEPTED_FORMS = 'Give BIO tags, offsets such as 19:23, or objects such as {"start": 0, "end": 2, "label": "PER"}.'
 
 Word = tuple[int, int, int]
-"""Its segment, start and end."""
+"""A word's segment, start and end."""
 
 
 class SpanFinder:
+    """Reads each record's spans from a column, and remembers enough to say afterwards why none were found."""
+
     def __init__(self, column: str, rule: Rule) -> None:
         self._column, self._rule = column, rule
         self._names: dict[str, None] = {}
         self._found = False
 
     def with_spans(self, record: Record) -> Record | Fault:
-        """A record without the column has no spans. Where its tags are numbered classes, their names are read."""
+        """Return the record with its spans, or a fault. A record that lacks the column has no spans."""
         fields = {**record.columns, **record.labels}
         self._names.update(dict.fromkeys(fields))
         try:
@@ -39,16 +40,21 @@ class SpanFinder:
         return record
 
     def check(self) -> None:
-        """After the last record."""
+        """Raise if the column does not exist, or no record had a span. Call this after the last record."""
         names = self._names
-        wanted = [] if find_name(self._column, names) or split_feature(self._column, names) else self._column.split(",")
-        if names and (missing := [name.strip() for name in wanted if not find_name(name.strip(), names)]):
-            known = ", ".join(list(names)[:20])
-            raise InputError(f'The input has no column named "{missing[0]}". It has: {known}. Check --spans.')
+        if names and not (find_name(self._column, names) or split_feature(self._column, names)):
+            for name in map(str.strip, self._column.split(",")):
+                if not find_name(name, names):
+                    known = ", ".join(list(names)[:20])
+                    raise InputError(f'The input has no column named "{name}". It has: {known}. Check --spans.')
         if not self._found:
-            raise InputError(f'No record has a span in "{self._column}" that can be read. {_SHAPE}')
+            raise InputError(f'No record has a span in "{self._column}" that can be read. {_ACCEPTED_FORMS}')
 
     def _value_in(self, fields: Mapping[str, Any]) -> Any:
+        """Return what --spans names in a record: a column, a feature, or two columns of offsets.
+
+        If the column holds numbered classes, the column of their names is read instead.
+        """
         if name := find_name(f"{self._column}_name", fields) or find_name(self._column, fields):
             return fields[name]
         if (feature := split_feature(self._column, fields)) and isinstance(cells := fields[feature[0]], Sequence):
@@ -61,6 +67,7 @@ class SpanFinder:
         return [[int(float(str(one))) for one in offsets]]
 
     def _read(self, value: Any, record: Record) -> Iterator[Span]:
+        """Yield the spans that a value describes. A bad value raises a `ValueError` with the rest of the message."""
         if isinstance(value, str) and _OFFSETS.fullmatch(value):
             value = [list(map(int, pair)) for pair in re.findall(r"(\d+)\s*:\s*(\d+)", value)]
         elif isinstance(value, str) and (listed := parse_list(value)) is not None:  # a table's cell
@@ -69,25 +76,28 @@ class SpanFinder:
             try:
                 value = json.loads(value) if value.lstrip().startswith(("[", "{")) else value.split()
             except (ValueError, RecursionError):
-                raise ValueError(f"{value!r:.60}, which is not JSON. {_SHAPE}") from None
-        items = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+                raise ValueError(f"{value!r:.60}, which is not JSON. {_ACCEPTED_FORMS}") from None
+        if value is None:
+            return
+        items = list(value) if isinstance(value, list | tuple) else [value]
         if isinstance(record.content, str) and list(map(type, items)) == [int, int]:  # as in [19, 23]
             items = [items]
         contents = [record.content] if record.pair is None else [record.content, record.pair]
         texts, bounds = zip(*(locate_words(content, self._rule) for content in contents), strict=True)
         if not any(isinstance(item, dict | list) for item in items):
             words = [(segment, start, end) for segment, offsets in enumerate(bounds) for start, end in offsets]
-            yield from spans_from_tags(items, words) if items else ()
+            if items:
+                yield from spans_from_tags(items, words)
             return
-        given = [
+        given_words = [
             None if isinstance(content, str) else offsets for content, offsets in zip(contents, bounds, strict=True)
         ]
         for item in items:
-            yield _from_object(item, texts, given)
+            yield _from_object(item, texts, given_words)
 
 
 def spans_from_tags(tags: Sequence[object], words: Sequence[Word]) -> Iterator[Span]:
-    """Reads BIO, BIOES and BILOU. As in conlleval, an I tag that continues nothing begins a span."""
+    """Yield the spans of BIO, BIOES or BILOU tags. As in conlleval, an I tag that continues nothing begins a span."""
     if len(tags) != len(words):
         raise ValueError(
             f"{len(tags)} tags for {len(words)} words. Give one tag for each word, or offsets as in 19:23."
@@ -111,16 +121,19 @@ def spans_from_tags(tags: Sequence[object], words: Sequence[Word]) -> Iterator[S
                 span = None
 
 
-def _from_object(item: Any, texts: Sequence[str], given: Sequence[Sequence[tuple[int, int]] | None]) -> Span:
-    """Offsets count words where the input gives words, and otherwise code points. The end is not included."""
+def _from_object(item: Any, texts: Sequence[str], given_words: Sequence[Sequence[tuple[int, int]] | None]) -> Span:
+    """Return the span of an object such as {"start": 0, "end": 2}, or of a list such as [0, 2, "PER"].
+
+    Offsets count words if the input gives words, and otherwise code points. The end is not included.
+    """
     if isinstance(item, list) and len(item) in (2, 3):
         item = dict(zip(("start", "end", "label"), item, strict=False))
     labels = dict(item) if isinstance(item, dict) else {}
     numbers = labels.pop("start", None), labels.pop("end", None), labels.pop("segment", None) or 0
     start, end, segment = (int(one) if isinstance(one, float) and one.is_integer() else one for one in numbers)
     if not (type(start) is type(end) is type(segment) is int and 0 <= segment < len(texts)):
-        raise ValueError(f"{item!r:.60}. {_SHAPE}")
-    text, words = texts[segment], given[segment]
+        raise ValueError(f"{item!r:.60}. {_ACCEPTED_FORMS}")
+    text, words = texts[segment], given_words[segment]
     length, unit = (len(text), "characters") if words is None else (len(words), "words")
     rule = f"Offsets count {unit} from 0, and the end is not included."
     if not 0 <= start < end <= length:

@@ -1,43 +1,4 @@
-"""Which control tokens, typed in a text, are the model's real tokens and not just text."""
-
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from layertap_kernels.arrays import Bools
-
-
-@dataclass(frozen=True)
-class TypedTokens:
-    anywhere: tuple[str, ...] = ()
-    in_chats: tuple[str, ...] = ()
-    chat_openings: tuple[str, ...] = ()
-    """A text that begins with one of these was made by the model's chat template."""
-
-    @property
-    def all(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.anywhere, *self.in_chats]))
-
-    def fed_in(self, text: str) -> tuple[str, ...]:
-        return self.in_chats if text.lstrip().startswith(self.chat_openings) else self.anywhere
-
-    def found_in(self, texts: pa.Array) -> Bools:
-        """Whether each text is a chat, or holds a token that counts anywhere. The other texts are plain."""
-        pattern = "|".join([*map(literal, self.anywhere), *(rf"^\s*{literal(one)}" for one in self.chat_openings)])
-        return np.asarray(pc.match_substring_regex(texts, pattern)) if pattern else np.zeros(len(texts), bool)
-
-
-def begin_with(texts: pa.Array, openings: Sequence[str]) -> Bools:
-    """Whether each text begins with any of the `openings`, after any white space."""
-    if not openings:
-        return np.zeros(len(texts), bool)
-    return np.asarray(pc.match_substring_regex(texts, rf"^\s*({'|'.join(map(literal, openings))})"))
-
-
-def literal(text: str) -> str:
-    """The pattern that matches just this text, for Arrow's regular expressions."""
-    return re.sub(r"\W", lambda other: f"\\x{{{ord(other[0]):x}}}", text)
+from layertap_engine.corpus.control_tokens import (
+    TypedTokens as TypedTokens,  # MOVED
+    begin_with as begin_with,  # MOVED
+)

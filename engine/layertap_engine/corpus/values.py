@@ -1,21 +1,27 @@
-"""Give the input's own values Arrow types. A column whose values disagree in type becomes text, so none is lost."""
+"""Put values into Arrow arrays, and pass Arrow's strings to kernels and back.
+
+A column whose values disagree in type becomes text, so that no value is lost or changed.
+"""
 
 import json
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
+
+from layertap_kernels.arrays import Bools, Bytes, Ints
 
 EXACT_IN_FLOAT = 2**53
 """float64 holds every whole number up to this."""
 
 
 def to_array(values: Sequence[object]) -> pa.Array:
-    """Plain values and lists of them keep their type. Anything more deeply nested is written as JSON."""
+    """Return the values as an array. Plain values and flat lists keep their type, and others become JSON text."""
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {str}:
         return pa.array(values, pa.string())
     plain = not any(issubclass(kind, dict | list) for kind in kinds)
-    if plain or not any(isinstance(value, dict) or (isinstance(value, list) and _nests(value)) for value in values):
+    if plain or not any(isinstance(value, dict) or (isinstance(value, list) and _is_nested(value)) for value in values):
         try:
             if len(kinds) <= 1 or kinds == {int, float}:
                 return pa.array(values)
@@ -25,6 +31,7 @@ def to_array(values: Sequence[object]) -> pa.Array:
 
 
 def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Return a type that holds values of both types, which is text if there is no other."""
     if one == other:
         return one
     try:
@@ -34,13 +41,13 @@ def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
         return pa.string()
 
 
-def may_round(own: pa.DataType, kind: pa.DataType) -> bool:
-    """Whether some values of the type `own` do not fit `kind`, which `common_type` gave."""
-    return own != kind and kind != pa.string() and any(wide in str(own) for wide in ("int64", "decimal"))
+def may_round(narrow: pa.DataType, kind: pa.DataType) -> bool:
+    """Return whether converting from `narrow` to `kind`, which `common_type` gave, could change some value."""
+    return narrow != kind and kind != pa.string() and any(wide in str(narrow) for wide in ("int64", "decimal"))
 
 
 def fits(array: pa.Array, kind: pa.DataType) -> bool:
-    """Whether every value stays what it is."""
+    """Return whether converting the array to `kind` leaves every value as it is."""
     try:
         return not may_round(array.type, kind) or bool(array.cast(kind).cast(array.type).equals(array))
     except pa.ArrowException:
@@ -48,13 +55,13 @@ def fits(array: pa.Array, kind: pa.DataType) -> bool:
 
 
 def convert(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """To a type that `common_type` gave, and that the array `fits`."""
+    """Convert the array to a type that `common_type` gave, and that the array `fits`."""
     if array.type == kind:
         return array
     return _as_text(array.to_pylist()) if kind == pa.string() else array.cast(kind, safe=False)
 
 
-def _nests(values: list[object]) -> bool:
+def _is_nested(values: list[object]) -> bool:
     return any(isinstance(value, list | tuple | dict) for value in values)
 
 
@@ -64,3 +71,22 @@ def _as_text(values: Sequence[object]) -> pa.Array:
         for one in values
     )
     return pa.array(texts, pa.string())
+
+
+def utf8_of(texts: pa.Array) -> tuple[Bytes, Ints]:
+    """Return the texts' bytes, end to end and read-only, and their offsets, without making Python strings.
+
+    No text may be null.
+    """
+    _, bounds, data = texts.buffers()
+    offsets = np.frombuffer(bounds or bytes(4), np.int32)[texts.offset : texts.offset + len(texts) + 1].astype(np.int64)
+    view = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    view.flags.writeable = False  # Otherwise each kernel would be compiled for writable arrays too.
+    return view, offsets - offsets[0]
+
+
+def strings_of(data: Bytes, offsets: Ints, valid: Bools | None = None) -> pa.Array:
+    """Return an Arrow array over these bytes, without copying them. This is the inverse of `utf8_of`."""
+    bitmap = None if valid is None or valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    bounds = pa.array(offsets).cast(pa.int32()).buffers()[1]  # Arrow's cast refuses offsets that overflow.
+    return pa.StringArray.from_buffers(len(offsets) - 1, bounds, pa.py_buffer(data), bitmap)

@@ -1,4 +1,4 @@
-"""Where a record's words lie in its text. The rules are the same for every model, so stores line up row for row."""
+"""Find where a record's words lie in its text. The rules are the same for every model, so stores' rows line up."""
 
 import functools
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from layertap_engine.config.choices import WordRule
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners
 from layertap_kernels.utf8 import AWKWARD, SPACE, STARTS, Kinds, find_words
-from .strings import utf8_of
-from .typed import literal
+from .control_tokens import literal
+from .values import utf8_of
 
 _NOT_HAN = r"--[\p{Han}&&\p{Ideographic}]"
 _LETTER = r"[[\p{L}\p{N}]" + _NOT_HAN + "]"
@@ -34,7 +34,7 @@ _KIND = regex.compile(
     rf"(\s)|((?!{_JOINS}){_LETTER})|({_IN_A_WORD})|([\p{{GCB=Other}}\p{{GCB=Control}}])|(.)",
     regex.VERSION1 | regex.DOTALL,
 )
-"""Its groups are numbered as the kernel's kinds are."""
+"""Classifies one character. The groups are numbered like the kinds of character in the kernel `find_words`."""
 _KINDS = {
     "punctuation": Kinds(lambda character: next(_KIND.finditer(character)).lastindex or AWKWARD),
     "whitespace": Kinds(lambda character: STARTS if _RULES["whitespace"].match(character) else SPACE),
@@ -42,7 +42,7 @@ _KINDS = {
 
 
 class KeepingWhole(NamedTuple):
-    """The rule `punctuation`, except that a control token which may be fed is one word."""
+    """The rule `punctuation`, except that each of these control tokens is one word."""
 
     tokens: tuple[str, ...]
 
@@ -57,21 +57,21 @@ def _keeping_whole(tokens: tuple[str, ...]) -> regex.Pattern[str]:
 
 
 def locate_all_words(contents: Sequence[str | Sequence[str]], rule: Rule) -> tuple[list[str], Ints, Ints]:
-    """`locate_words` for many at once, on arrays: the texts, how many words each has, and all their spans."""
-    raw = np.array([isinstance(content, str) for content in contents], bool)
+    """Do `locate_words` for many contents at once. Returns their texts, their word counts, and all the words' spans."""
+    is_raw = np.array([isinstance(content, str) for content in contents], bool)
     texts = [content if isinstance(content, str) else " ".join(content) for content in contents]
-    counts, spans = split_texts(pa.array(compress(texts, raw), pa.string()), rule)
-    found = [
-        (np.flatnonzero(raw), owners(counts), spans),
-        (np.flatnonzero(~raw), *_measure(list(compress(contents, ~raw)))),
-    ]
-    owner_texts = np.concatenate([numbers[owner] for numbers, owner, _ in found])
-    spans = np.concatenate([spans for _, _, spans in found])[np.argsort(owner_texts, kind="stable")]
-    return texts, np.bincount(owner_texts, minlength=len(texts)), spans
+    raw_counts, raw_spans = split_texts(pa.array(compress(texts, is_raw), pa.string()), rule)
+    given_owners, given_spans = _locate_given_words(list(compress(contents, ~is_raw)))
+    text_of_word = np.concatenate([np.flatnonzero(is_raw)[owners(raw_counts)], np.flatnonzero(~is_raw)[given_owners]])
+    spans = np.concatenate([raw_spans, given_spans])[np.argsort(text_of_word, kind="stable")]
+    return texts, np.bincount(text_of_word, minlength=len(texts)), spans
 
 
 def split_texts(texts: pa.Array, rule: Rule) -> tuple[Ints, Ints]:
-    """How many words each has, and all their spans."""
+    """Split raw texts into words. Returns each text's number of words, and all the words' spans.
+
+    A kernel splits most texts, and the regular expression splits those that the kernel cannot decide.
+    """
     data, offsets = utf8_of(texts)
     kinds = _KINDS[rule if isinstance(rule, str) else "punctuation"]
     counts, spans, undecided = find_words(data, offsets, kinds.table_for(data))
@@ -82,22 +82,25 @@ def split_texts(texts: pa.Array, rule: Rule) -> tuple[Ints, Ints]:
     again = [locate_words(text, rule)[1] for text in texts.filter(undecided).to_pylist()]
     decided = spans[~undecided[owners(counts)]]
     counts[undecided] = list(map(len, again))
-    spans, redone = np.empty((counts.sum(), 2), np.int64), undecided[owners(counts)]
-    spans[~redone], spans[redone] = decided, np.reshape(list(chain.from_iterable(again)), (-1, 2))
+    redone = undecided[owners(counts)]
+    spans = np.empty((counts.sum(), 2), np.int64)
+    spans[~redone] = decided
+    spans[redone] = np.reshape(list(chain.from_iterable(again)), (-1, 2))
     return counts, spans
 
 
-def _measure(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]:
-    """For each word that is given: its sentence's number, and its span."""
+def _locate_given_words(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]:
+    """Return each word's sentence, and its span when the sentence's words are joined by spaces."""
     counts = np.fromiter(map(len, sentences), np.int64)
-    lengths, owner = np.fromiter(map(len, chain.from_iterable(sentences)), np.int64), owners(counts)
+    lengths = np.fromiter(map(len, chain.from_iterable(sentences)), np.int64)
+    owner = owners(counts)
     offsets = offsets_of(lengths + 1)
     starts = offsets[:-1] - offsets[offsets_of(counts)[owner]]
     return owner, np.column_stack([starts, starts + lengths])
 
 
 def locate_words(content: str | Sequence[str], rule: Rule) -> tuple[str, list[tuple[int, int]]]:
-    """The text that the model sees, and each word's span in it, in code points."""
+    """Return the text that the model sees, and each word's span in it, in code points."""
     if isinstance(content, str):
         pattern = _RULES[rule] if isinstance(rule, str) else _keeping_whole(rule.tokens)
         return content, [match.span() for match in pattern.finditer(content)]

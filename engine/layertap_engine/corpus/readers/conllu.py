@@ -1,65 +1,30 @@
-"""Read CoNLL-U, CoNLL-U Plus and CoNLL-X: one record for each sentence, and one word for each syntactic word."""
+"""Read CoNLL-U, CoNLL-U Plus and CoNLL-X: one record for each sentence, and one word for each syntactic word.
+
+This reader defines the format and its errors. `corpus/fast_path.py` gives the same records for clean files.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+from collections.abc import Iterable, Iterator, Sequence
 
 from layertap_engine.corpus.record import MAX_COLUMNS, Fault, Item, Multiword, Record
 from layertap_engine.system.errors import InputError, log
 from .columns import SKIP, WORD_NAMES, Columns, repeated
-from .sentences import Sentence, read_tidy_sentences
 from .source import Head, Source
+from .text import Sentence, read_sentences
 
 LABELS = ("lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 MAX_COMMENT_COLUMNS = 64
 TOO_MANY_COMMENTS = "%s has over %d kinds of comment. The first are kept."
 
-_STANDARD = ("id", "form", *LABELS)
+_STANDARD_COLUMNS = ("id", "form", *LABELS)
 _GLOBAL_COLUMNS = re.compile(r"#\s*global\.columns\s*=(.*)")
-_NOT_A_WORD = re.compile(r"\d+[-.]\d+")  # a multiword token, or an empty node
 _COMMENT = re.compile(r"#\s*(\w[\w.:\- ]{0,63}?)\s*=(.*)")
-_NO_WORD_LINE = re.compile(r"\n\d+[-.]\d+(\t\S+){9}(?=\n)")
-_WORD_LINE = re.compile(r"\n(\d++)\t(\S++)\t\S++\t\S++\t\S++\t\S++\t(\S++)\t\S++\t\S++\t\S++(?=\n)")
-MULTIWORD_LINE = r"\n(\d{1,9})-(\d{1,9})\t([^\t\n]*)(?:\t[^\t\n]*){7}\t([^\t\n]*)(?=\n)"
-"""Its groups are the arguments of `multiword`."""
-_NUMBERS = tuple(map(str, range(1000)))
-
-
-class TidyLabels(Mapping[str, Sequence[object]]):
-    """A sentence's word lines, left as text. Arrow then splits those of a whole block at once."""
-
-    def __init__(self, lines: str) -> None:
-        self._lines = lines
-
-    def __getitem__(self, name: str) -> Sequence[object]:
-        if name not in LABELS:
-            raise KeyError(name)
-        fields = self._lines.split()[2 + LABELS.index(name) :: 10]
-        return [None if field == "_" else int(field) if name == "head" else field for field in fields]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(LABELS)
-
-    def __len__(self) -> int:
-        return len(LABELS)
-
-    @staticmethod
-    def columns(sentences: Sequence["TidyLabels"]) -> dict[str, pa.Array]:
-        """As `to_array` would make them."""
-        fields = pc.ascii_split_whitespace(pa.array([one._lines for one in sentences], pa.string())).flatten()
-        columns = {}
-        for place, name in enumerate(LABELS, 2):
-            numbers = np.arange(place, len(fields), 10)
-            blank = np.asarray(pc.equal(fields.take(numbers), "_"))
-            columns[name] = pa.nulls(len(blank)) if blank.all() else fields.take(pa.array(numbers, mask=blank))
-        return columns | {"head": columns["head"].cast(pa.int64())}
+_MULTIWORD_ID = re.compile(r"(\d{1,9})-(\d{1,9})")
+_MULTIWORD_OR_EMPTY_NODE_ID = re.compile(r"\d+[-.]\d+")
 
 
 def looks_like_conllu(head: Head) -> bool:
-    """Whether it names its columns, or its first line of content is a word's."""
+    """Return whether the file declares its columns, or has a word's ten fields on its first line after the comments."""
     for _, line in head:
         if _GLOBAL_COLUMNS.fullmatch(line):
             return True
@@ -69,94 +34,66 @@ def looks_like_conllu(head: Head) -> bool:
 
 
 def read_conllu(source: Source, columns: Columns) -> Iterator[Item]:
+    items = read_sentences(source.lines(), _Parser(source.name, columns.names).parse)
+    # A later raw block cannot know which kinds of comment came first. It keeps them all, and planning drops the rest.
+    return _with_first_comments(items, source.name) if source.first_line == 1 else items
+
+
+def _with_first_comments(items: Iterator[Item], source: str) -> Iterator[Item]:
+    """Keep only the first `MAX_COMMENT_COLUMNS` kinds of comment, since each becomes a column."""
     keys: set[str] = set()
-    warned, parser = False, Parser(source.name, columns.names)
-    is_start = source.first_line == 1  # a later piece cannot know which kinds of comment came first, so it keeps all
-    for item in read_tidy_sentences(source, parser.parse_tidy, parser.parse):
-        if is_start and isinstance(item, Record) and not keys.issuperset(item.columns):
-            keys.update([key for key in item.columns if key not in keys][: MAX_COMMENT_COLUMNS - len(keys)])
+    warned = False
+    for item in items:
+        if isinstance(item, Record) and not keys.issuperset(item.columns):
+            new_keys = [key for key in item.columns if key not in keys]
+            keys.update(new_keys[: MAX_COMMENT_COLUMNS - len(keys)])
             if not warned and not keys.issuperset(item.columns):
-                log.warning(TOO_MANY_COMMENTS, source.name, MAX_COMMENT_COLUMNS)
+                log.warning(TOO_MANY_COMMENTS, source, MAX_COMMENT_COLUMNS)
                 warned = True
             item.columns = {key: value for key, value in item.columns.items() if key in keys}
         yield item
 
 
-def _parse_tidy(sentence: str, line: int) -> Record | None:
-    """With no step in Python for each word. None unless `Parser` would find nothing to trim, skip or refuse."""
-    comments, found, rest = f"\n{sentence}\n".partition("\n1\t")
-    body, multiwords = found + rest, list[Multiword]()
-    if len(words := _WORD_LINE.findall(body)) != body.count("\n") - 1:
-        lines: list[tuple[str, str, str, str]] = re.findall(MULTIWORD_LINE, body)
-        tokens = (multiword(*fields, len(words)) for fields in lines)
-        multiwords, body = list(filter(None, tokens)), _NO_WORD_LINE.sub("", body)
-    if not words or len(words) != body.count("\n") - 1 or comments.count("\n") != comments.count("\n#"):
-        return None
-    ids, forms, heads = zip(*words, strict=True)
-    if ids != _NUMBERS[1 : len(ids) + 1] or not set(heads).issubset(_NUMBERS[: len(ids) + 1]):
-        return None
-    described: dict[str, object] = {}
-    for comment in comments.split("\n")[1:]:
-        note_comment(comment, described)
-    return Record(forms, line + comments.count("\n"), described, TidyLabels(body[1:-1]), multiwords=apart(multiwords))
+class _Parser:
+    """Parses a file's sentences in order. It follows the latest `global.columns`, unless --columns names them."""
 
+    def __init__(self, source: str, given_names: Sequence[str]) -> None:
+        self._source = source
+        self._names_are_given = bool(given_names)
+        self._use_columns(given_names or _STANDARD_COLUMNS, "--columns")
 
-def multiword(first: str, last: str, form: str, misc: str, length: int) -> Multiword | None:
-    """From the fields of its line, in a sentence of `length` words. None if it has no form, or no such words."""
-    is_whole = 1 <= int(first) <= int(last) <= length and form.strip() not in ("", "_")
-    return Multiword(int(first) - 1, int(last) - int(first) + 1, form.strip(), misc) if is_whole else None
-
-
-def apart(multiwords: Iterable[Multiword]) -> list[Multiword]:
-    """In order, and without those that overlap an earlier one."""
-    kept: list[Multiword] = []
-    for one in sorted(multiwords):
-        if not kept or one.first >= kept[-1].first + kept[-1].words:
-            kept.append(one)
-    return kept
-
-
-def note_comment(line: str, columns: dict[str, object]) -> None:
-    if comment := _COMMENT.fullmatch(line):
-        key = comment[1].replace(" ", "_")
-        columns[f"input_{key}" if key in LABELS else key] = comment[2].strip()
-
-
-class Parser:
-    """Follows the latest `global.columns`, unless the user has named the columns."""
-
-    def __init__(self, source: str, given: Sequence[str] = ()) -> None:
-        self._source, self._is_given = source, bool(given)
-        self._use(given or _STANDARD, "--columns")
-
-    def _use(self, names: Sequence[str], place: str) -> None:
+    def _use_columns(self, names: Sequence[str], origin: str) -> None:
         self._names = tuple(name.lower().replace(":", "_") for name in names)
         form = next((name for name in ("form", *WORD_NAMES) if name in self._names), None)
         if not form or repeated([name for name in self._names if name != SKIP]):
-            raise InputError(f"{self._source}: {place} must name each column once, and the words' column FORM.")
+            raise InputError(f"{self._source}: {origin} must name each column once, and the words' column FORM.")
         self._form = self._names.index(form)
         self._id = self._names.index("id") if "id" in self._names else None
 
-    def parse_tidy(self, sentence: str, line: int) -> Record | None:
-        return _parse_tidy(sentence, line) if self._names == _STANDARD and "global.columns" not in sentence else None
-
     def parse(self, sentence: Sentence) -> Record | None:
-        columns: dict[str, object] = {}
-        words: list[tuple[int, list[str]]] = []
-        ranges: list[tuple[str, str, str, str]] = []
+        """Return the sentence's record, or None if it has no words. A bad line raises its `Fault`."""
+        comments: dict[str, object] = {}
+        words: list[list[str]] = []
+        word_lines: list[int] = []
+        other_tokens: list[tuple[str, str, str]] = []
         for number, line in sentence:
-            if self._is_comment(line, bool(words)):
-                note_comment(line, columns)
-                if (named := _GLOBAL_COLUMNS.fullmatch(line)) and not (self._is_given or words):
-                    self._use(named[1].split()[: MAX_COLUMNS + 1], f"global.columns, on line {number},")
+            if line.startswith("#") and self._is_comment(line, after_a_word=bool(words)):
+                if comment := parse_comment(line):
+                    comments[comment[0]] = comment[1]
+                declared = _GLOBAL_COLUMNS.fullmatch(line)
+                if declared and not (self._names_are_given or words):
+                    self._use_columns(declared[1].split()[: MAX_COLUMNS + 1], f"global.columns, on line {number},")
                 continue
-            fields = self._fields(line, number)
+            fields = line.split("\t")
+            if len(fields) != len(self._names):
+                self._drop_trailing_tabs(fields, number)
             if self._id is None or (word_id := fields[self._id].strip()) == str(len(words) + 1):
-                words.append((number, fields))
-            elif found := re.fullmatch(r"(\d{1,9})-(\d{1,9})", word_id):
+                words.append(fields)
+                word_lines.append(number)
+            elif _MULTIWORD_OR_EMPTY_NODE_ID.fullmatch(word_id):
                 misc = fields[self._names.index("misc")] if "misc" in self._names else ""
-                ranges.append((found[1], found[2], fields[self._form], misc))
-            elif not _NOT_A_WORD.fullmatch(word_id):
+                other_tokens.append((word_id, fields[self._form], misc))
+            else:
                 raise Fault(
                     number,
                     f"has the word ID {word_id!r:.30} where {len(words) + 1} is due. "
@@ -164,41 +101,68 @@ class Parser:
                 )
         if not words:
             return None
+        by_column = list(zip(*words, strict=True))
         labels = {
-            name: [parse_label(name, fields[place], len(words), number) for number, fields in words]
+            name: parse_labels(name, by_column[place], word_lines)
             for place, name in enumerate(self._names)
             if place not in (self._id, self._form) and name != SKIP
         }
-        forms = tuple(fields[self._form] for _, fields in words)
-        multiwords = (multiword(*one, len(words)) for one in ranges)
-        return Record(forms, words[0][0], columns, labels, multiwords=apart(filter(None, multiwords)))
+        multiwords = filter(None, (parse_multiword(*token, len(words)) for token in other_tokens))
+        return Record(by_column[self._form], word_lines[0], comments, labels, multiwords=without_overlaps(multiwords))
 
-    def _is_comment(self, line: str, has_begun: bool) -> bool:
-        """Where the form comes first, a word's line may begin with # too."""
-        if not line.startswith("#") or self._id == 0:
-            return line.startswith("#")
-        return not has_begun and line.startswith("# ") and "\t" not in line
+    def _is_comment(self, line: str, *, after_a_word: bool) -> bool:
+        """Return whether a line that begins with # is a comment. Unless the ID comes first, it may be a word's."""
+        return self._id == 0 or (not after_a_word and line.startswith("# ") and "\t" not in line)
 
-    def _fields(self, line: str, number: int) -> list[str]:
-        fields, width = line.split("\t"), len(self._names)
+    def _drop_trailing_tabs(self, fields: list[str], line: int) -> None:
+        """Remove blank fields past the last column, and raise a fault if the number of fields is still wrong."""
+        width = len(self._names)
         while len(fields) > width and not fields[-1].strip():
             fields.pop()
-        if len(fields) != width:
-            due = (
-                "--columns names" if self._is_given else "CoNLL-U has" if self._names == _STANDARD else "its header has"
-            )
-            raise Fault(
-                number, f"has {len(fields)} tab-separated fields, and {due} {width}. Fix it, or check --input-format."
-            )
-        return fields
+        if len(fields) == width:
+            return
+        if self._names_are_given:
+            expected = "--columns names"
+        else:
+            expected = "CoNLL-U has" if self._names == _STANDARD_COLUMNS else "its header has"
+        raise Fault(
+            line, f"has {len(fields)} tab-separated fields, and {expected} {width}. Fix it, or check --input-format."
+        )
 
 
-def parse_label(name: str, field: str, length: int, line: int) -> str | int | None:
-    """Of a word in a sentence of `length` words."""
-    if (field := field.strip()) in ("_", ""):
+def parse_comment(line: str) -> tuple[str, str] | None:
+    """Return the column name and the value of a `# key = value` comment, or None for any other comment."""
+    comment = _COMMENT.fullmatch(line)
+    if not comment:
         return None
+    key = comment[1].replace(" ", "_")
+    return f"input_{key}" if key in LABELS else key, comment[2].strip()
+
+
+def parse_labels(name: str, fields: Sequence[str], lines: Sequence[int]) -> Sequence[str | int | None]:
+    """Return one column of a sentence's labels, with None for `_`. Heads become numbers."""
+    labels = [None if field in ("_", "") else field for field in map(str.strip, fields)]
     if name not in ("head", "phead"):
-        return field
-    if not (field.isdecimal() and len(field) < 10 and int(field) <= length):
-        raise Fault(line, f"has the head {field!r:.30}. Give a word ID from 0 to {length}, or _.")
-    return int(field)
+        return labels
+    for head, line in zip(labels, lines, strict=True):
+        if head and not (head.isdecimal() and len(head) < 10 and int(head) <= len(labels)):
+            raise Fault(line, f"has the head {head!r:.30}. Give a word ID from 0 to {len(labels)}, or _.")
+    return [None if head is None else int(head) for head in labels]
+
+
+def parse_multiword(token_id: str, form: str, misc: str, sentence_length: int) -> Multiword | None:
+    """Return the multiword token of a line, or None if its ID is no range of the sentence's words or it has no form."""
+    found = _MULTIWORD_ID.fullmatch(token_id)
+    if not found or form.strip() in ("", "_"):
+        return None
+    first, last = int(found[1]), int(found[2])
+    return Multiword(first - 1, last - first + 1, form.strip(), misc) if 1 <= first <= last <= sentence_length else None
+
+
+def without_overlaps(multiwords: Iterable[Multiword]) -> list[Multiword]:
+    """Sort the multiword tokens, and drop each one that overlaps an earlier one."""
+    kept: list[Multiword] = []
+    for token in sorted(multiwords):
+        if not kept or token.first >= kept[-1].first + kept[-1].words:
+            kept.append(token)
+    return kept

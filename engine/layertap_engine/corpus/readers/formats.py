@@ -1,9 +1,9 @@
-"""Read a file of a known format, with the flags that apply to it."""
+"""Choose the reader for a format, and say which flags apply to it."""
 
 from collections.abc import Iterator, Mapping
 
 from layertap_engine.config.choices import Records
-from layertap_engine.corpus.record import Item
+from layertap_engine.corpus.record import Item, Row
 from layertap_engine.system.errors import InputError
 from .columnar import read_columnar
 from .columns import Columns
@@ -12,20 +12,18 @@ from .conllu import read_conllu
 from .delimited import read_delimited
 from .fields import read_fields
 from .jsons import read_json, read_json_lines
-from .parallel import read_parallel
-from .prose import read_prose
-from .rows import Row
 from .source import Source
-from .tagged import read_tagged
+from .text import read_parallel, read_prose, read_tagged
 from .trees import read_trees
 from .vertical import read_vertical
 from .workbook import read_workbook
 
 COUNTED_IN_ROWS = ("parquet", "arrow", "xlsx")
-"""The others have lines."""
+"""The formats whose messages say "row". The others say "line"."""
 
 _TABLES = ("csv", "tsv", "xlsx")
 WITH_FIELDS = (*_TABLES, "jsonl", "json", "parquet", "arrow", "python")
+"""The formats whose records have named fields."""
 _APPLIES_TO = {
     "--pair-column": (WITH_FIELDS, "which has no column names"),
     "--group-by": (WITH_FIELDS, "which has no column names"),
@@ -35,6 +33,7 @@ _APPLIES_TO = {
     "--records": (("text",), "whose records are set"),
     "--labels": (("text",), "and only plain text takes parallel labels"),
 }
+"""For each flag, the formats that it applies to, and the reason to give for any other."""
 
 
 def applies(flag: str, file_format: str) -> bool:
@@ -51,6 +50,7 @@ def check_flags(name: str, file_format: str, given: Mapping[str, object]) -> Non
 def read_file(
     source: Source, file_format: str, columns: Columns, records: Records, labels: Mapping[str, Source]
 ) -> Iterator[Item]:
+    """Yield a file's records, faults and blank lines."""
     match file_format:
         case "text":
             return read_parallel(source, labels) if labels else read_prose(source, records)
@@ -68,7 +68,7 @@ def read_file(
 
 
 def read_rows(source: Source, file_format: str, columns: Columns) -> Iterator[Row]:
-    """Of a format that has named fields."""
+    """Yield the rows of a file whose format has named fields."""
     match file_format:
         case "jsonl":
             return read_json_lines(source)

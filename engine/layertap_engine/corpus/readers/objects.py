@@ -6,15 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from layertap_engine.corpus.record import Fault
+from layertap_engine.corpus.record import TOO_DEEP, Fault, Row, check_value
 from layertap_engine.system.errors import InputError
-from .rows import TOO_DEEP, Row, check_value
 
-_ROWS = 1024
+_ROWS_AT_ONCE = 1024
 
 
 def read_objects(corpus: Iterable[Any]) -> Iterator[Row]:
-    """One row for each item, even a blank one, so that a record's number is its place in `corpus`."""
+    """Yield a row for each item, even a blank one, so that a record's number is its index in `corpus`."""
     for number, item in enumerate(_items(corpus)):
         try:
             value = _plain(item)
@@ -25,21 +24,21 @@ def read_objects(corpus: Iterable[Any]) -> Iterator[Row]:
 
 
 def schema_of(corpus: Any) -> pa.Schema | None:
-    """Its Arrow schema, if it is a table that has one."""
+    """Return the corpus's Arrow schema, if it is a table that has one."""
     if isinstance(corpus, pa.Table | pa.RecordBatch):
         return corpus.schema
     return getattr(getattr(corpus, "features", None), "arrow_schema", None)  # `datasets`
 
 
 def _items(corpus: Any) -> Iterator[Any]:
-    """Tables are known by their methods, so that no library need be imported."""
+    """Yield the corpus's items. Tables are recognised by their methods, so their libraries need not be imported."""
     if hasattr(corpus, "itertuples"):  # pandas
         yield from (dict(zip(corpus.columns, row, strict=True)) for row in corpus.itertuples(index=False, name=None))
     elif hasattr(corpus, "iter_rows"):  # Polars
         yield from corpus.iter_rows(named=True)
     elif isinstance(corpus, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
-        for first in range(0, len(corpus), _ROWS):
-            yield from corpus.slice(first, _ROWS).to_pylist()
+        for first in range(0, len(corpus), _ROWS_AT_ONCE):
+            yield from corpus.slice(first, _ROWS_AT_ONCE).to_pylist()
     elif isinstance(corpus, Mapping):
         raise InputError(
             f"The corpus is a mapping with the keys {list(corpus)!s:.80}. Give one split, or a list of rows."
@@ -51,7 +50,7 @@ def _items(corpus: Any) -> Iterator[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON would give it, with None for every kind of missing value. Dates and the like stay as they are."""
+    """Convert a value to JSON's types, with None for every kind of missing value. Dates and the like are kept."""
     if isinstance(value, str):
         return str(value)
     if isinstance(value, Mapping):

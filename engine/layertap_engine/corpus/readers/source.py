@@ -1,4 +1,7 @@
-"""Open a file, perhaps compressed, as bytes or as text. No other module decodes a user's file."""
+"""Open a file, which may be compressed, as bytes or as lines of text.
+
+No other module decodes a user's file, or knows about byte order marks.
+"""
 
 import codecs
 import io
@@ -7,219 +10,232 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import IO, Any, Self
+
+import numpy as np
+import pyarrow as pa
 
 from layertap_engine.config.choices import PathLike
-from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, size_of
+from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, is_too_large
+from layertap_engine.corpus.values import strings_of
 from layertap_engine.storage.download import download
 from layertap_engine.storage.locations import locate, without_secrets
 from layertap_engine.system.errors import InputError, LayertapError, first_line
-from .spool import Spool
+from layertap_kernels.arrays import Bytes
+from layertap_kernels.utf8 import contains
 
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
+_BOM = "\ufeff"
+_ENCODING_BY_BOM = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-# xopen misses how pzstd begins a file, and takes any text that begins with BZh for bzip2.
-_FRAMED_ZSTD, _NOT_BZIP2 = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18"), re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
-_CHUNK_CHARACTERS = 1 << 18
+SPACES = rf"\s{_BOM}"
+"""What counts as white space, for a character class. Files that were concatenated have byte order marks inside."""
+
 _NUL = "holds a NUL character. Remove it or, if the file is UTF-16, give --encoding utf-16-le."
 _UNDECODED = "is not {} text. Name the file's encoding with --encoding, such as cp1252."
+_HEAD_LINES = 1000
+_HEAD_CHARACTERS = 1 << 18
+_SPOOL_BYTES = 1 << 16
 
-_LINE = re.compile(r"[^\n]*")
-_HEAD_LINES, _HEAD_CHARACTERS = 1000, 1 << 18
-
+RawLines = Iterator[tuple[int, str]]
+"""Lines with their numbers, before any check. They still have their line endings."""
 NumberedLines = Iterator[tuple[int, str | Fault | Blank]]
 Head = list[tuple[int, str]]
-"""The first lines that hold something, with their numbers."""
-
-codecs.register_error("layertap-mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+"""A file's first lines that are not blank, with their numbers."""
 
 
 @dataclass(frozen=True)
 class Source:
-    file: Path | Spool | bytes
+    """A file that can be read from its start any number of times."""
+
+    file: "Path | Spool | bytes"
     name: str
-    """What to call it in messages and in the store."""
+    """What the file is called in messages and in the store."""
     encoding: str | None = None
     sheet: str | None = None
-    """Of a workbook."""
+    """The sheet to read, if the file is a workbook."""
     split: str | None = None
-    """If it is part of a saved `DatasetDict`."""
+    """The split that the file belongs to, if it is part of a saved `DatasetDict`."""
     first_line: int = 1
-    """If it is later than 1, `file` is a stretch from the middle of one, as plain UTF-8."""
+    is_cut: bool = False
+    """Whether `file` holds whole records that were cut from the named file. Those are uncompressed UTF-8."""
 
     @classmethod
     def named(cls, name: PathLike, encoding: str | None = None, sheet: str | None = None) -> Self:
-        """A URL's copy lasts as long as the result."""
-        if isinstance(place := locate(name), Path):
+        """Return the source for a path or a URL. A URL is downloaded, and the copy lasts as long as the source."""
+        place = locate(name)
+        if isinstance(place, Path):
             return cls(place, os.fspath(name), encoding, sheet)
         folder = tempfile.TemporaryDirectory(prefix="layertap-")
         (copy, url), *others = download(place, Path(folder.name)).items()
         if others:
             raise InputError(f"{without_secrets(place)} matches several files. Name one.")
-        weakref.finalize(source := cls(copy, url, encoding, sheet), folder.cleanup)
+        source = cls(copy, url, encoding, sheet)
+        weakref.finalize(source, folder.cleanup)
         return source
 
     @contextmanager
     def raw(self) -> Iterator[io.BufferedReader]:
+        """Open the bytes as they are stored. A library's error while they are read becomes an `InputError`."""
         try:
-            with _opened(self.file) as file:
+            with _open(self.file) as file:
                 yield file
         except (Fault, LayertapError):
             raise
-        except Exception as error:  # each decompressor and each format's library has a kind of its own
+        except Exception as error:  # Each decompressor, and each format's library, has its own exceptions.
             raise InputError(
                 f"Cannot read {self.name}: {first_line(error)}. Check that the file is whole and readable."
             ) from error
 
     @contextmanager
     def binary(self, *, seekable: bool = False) -> Iterator[Any]:
-        """Decompressed, if its first bytes say that it is compressed."""
+        """Open the decompressed bytes. If they must be `seekable`, they are unpacked into a temporary file."""
         from xopen import xopen
 
         with self.raw() as file, ExitStack() as stack:
-            cast(Any, file.raw).name = None  # or xopen would go by the name, which may be wrong
-            framed = _FRAMED_ZSTD.match(head := file.peek(10))
-            plain: Any = (
-                file
-                if _NOT_BZIP2.match(head) or self.first_line > 1
-                else xopen(file, "rb", threads=0, format="zst" if framed else None)
-            )
+            plain: Any = file
+            if not self.is_cut:
+                # A download has lost its name, and xopen does not recognise pzstd's files by their content.
+                plain = xopen(file, "rb", threads=0, format="zst" if self.name.endswith(".zst") else None)
             if seekable and plain is not file:
-                shutil.copyfileobj(plain, copy := stack.enter_context(tempfile.TemporaryFile()))
-                (plain := copy).seek(0)
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(plain, copy)
+                copy.seek(0)
+                plain = copy
             yield plain
 
-    def is_utf8(self, head: bytes) -> bool:
-        """Given its first bytes, once decompressed."""
-        return codecs.lookup(_encoding_of(head, self.encoding)).name == "utf-8"
-
     @contextmanager
-    def cursor(self) -> Iterator["Cursor"]:
-        with self._text() as text:
-            yield Cursor(text, self.first_line)
+    def text(self) -> Iterator[io.TextIOWrapper]:
+        """Open the text. Bad bytes become lone surrogates for `find_fault`, so that only their own record fails."""
+        with self.binary() as file:
+            encoding = self._encoding(file.peek(4))
+            is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+            try:
+                with io.TextIOWrapper(file, encoding, "surrogatepass" if is_wide else "surrogateescape") as text:
+                    yield text
+            except UnicodeError as error:
+                reason = getattr(error, "reason", error)
+                raise InputError(
+                    f"{self.name} is not {encoding} text: {reason}. Check the file, and --encoding."
+                ) from error
+
+    def _encoding(self, start: bytes) -> str:
+        """Return the encoding of a file that begins with `start`. A byte order mark overrides --encoding."""
+        if self.is_cut:
+            return "utf-8"
+        marked = (encoding for mark, encoding in _ENCODING_BY_BOM.items() if start.startswith(mark))
+        return next(marked, self.encoding or "utf-8")
+
+    def is_utf8(self, start: bytes) -> bool:
+        """Return whether the file is read as UTF-8, given its first decompressed bytes."""
+        return codecs.lookup(self._encoding(start)).name == "utf-8"
 
     def read(self, count: int = -1) -> str:
-        """The first characters, to tell the format by, or all, for a reader that checks its values."""
-        with self._text() as text:
-            text.reconfigure(errors="replace" if count > 0 else text.errors)
-            return text.read(count)
+        """Return the first `count` characters, or the whole text. The caller must check the whole for bad bytes."""
+        with self.text() as text:
+            if count > 0:
+                text.reconfigure(errors="replace")
+            return text.read(count).lstrip(_BOM)
 
-    def lines(self, first: int = 1, row: re.Pattern[str] = _LINE, filler: str = "") -> NumberedLines:
-        """From line `first`, without their endings. Only LF, CRLF and CR end a line.
+    def lines(
+        self, first: int = 1, filler: str = "", join: Callable[[RawLines], RawLines] | None = None
+    ) -> NumberedLines:
+        """Yield the lines from number `first` on, without their endings. Only LF, CRLF and CR end a line.
 
-        `row` may match several lines, which then come as one. A line of only white space and `filler` is blank.
+        A line with only white space and characters of `filler` is blank, and a run of those is one `Blank`. A line that
+        cannot be read is a `Fault`. `join` may merge lines before they are checked, as a row of CSV needs.
         """
-        empty = rf"[\s\ufeff{re.escape(filler)}]*"
-        blank, run = re.compile(f"{empty}+"), re.compile(rf"({empty}\n)?")
-        with self.cursor() as text:
-            while text.at < len(text.buffer) or text.read_more():
-                number = text.line
-                end = text.reach(row if number >= first else _LINE)
-                if end - text.at > MAX_RECORD_BYTES // 4 and size_of(text.buffer[text.at : end]) > MAX_RECORD_BYTES:
-                    if row is not _LINE and text.buffer.find('"', text.at, end) >= 0:
-                        raise Fault(number, f"{TOO_LARGE} Or close a quote that it opens.")
-                    yield from [(number, Fault(number, TOO_LARGE))] * (number >= first)
-                    text.skip_line()
-                elif blank.fullmatch(text.buffer, text.at, end):
-                    text.take(max(end, text.end_of(run)))
-                    if max(number, text.line - 1) >= first:
-                        yield number, Blank(max(1, text.line - max(number, first)))
-                elif (line := text.take(end + 1)) and number >= first:  # files that were joined have marks inside
-                    yield number, line if isinstance(line, Fault) else line.removesuffix("\n").removeprefix("\ufeff")
+        is_blank = re.compile(f"[{SPACES}{re.escape(filler)}]*+").fullmatch
+        blanks = first_blank = 0
+        with self.text() as text:
+            encoding = text.encoding
+            lines = _raw_lines(text, self.first_line, first)
+            for number, line in join(lines) if join else lines:
+                line = line.removesuffix("\n")
+                too_large = is_too_large(line)
+                if is_blank(line) and not too_large:
+                    first_blank = first_blank if blanks else number
+                    blanks += 1
+                    continue
+                if blanks:
+                    yield first_blank, Blank(blanks)
+                    blanks = 0
+                fault = Fault(number, TOO_LARGE) if too_large else find_fault(line, number, encoding)
+                yield number, fault or line.removeprefix(_BOM)
+        if blanks:
+            yield first_blank, Blank(blanks)
 
     def filled_lines(self, filler: str = "") -> Iterator[tuple[int, str | Fault]]:
+        """Yield the lines that are not blank."""
         return ((number, line) for number, line in self.lines(filler=filler) if not isinstance(line, Blank))
 
     def head(self, filler: str = "") -> Head:
-        """To tell a layout by. Lines that cannot be read are left out."""
-        lines, size = Head(), 0
+        """Return the first lines, from which a file's layout is guessed. Lines that cannot be read are left out."""
+        lines: Head = []
+        size = 0
         for count, (number, line) in enumerate(self.filled_lines(filler), 1):
             if isinstance(line, str):
                 lines.append((number, line))
                 size += len(line)
-            elif line.reason == TOO_LARGE:  # reading past it could take long
+            elif line.reason == TOO_LARGE:  # Reading past it could take long.
                 break
             if count >= _HEAD_LINES or (count > 1 and size > _HEAD_CHARACTERS):
                 break
         return lines
 
-    @contextmanager
-    def _text(self) -> Iterator[io.TextIOWrapper]:
-        """A byte order mark beats `encoding`. Bad bytes are kept for `_fault_in`, so that only their record fails."""
-        with self.binary() as file:
-            head = file.peek(4)
-            name = _encoding_of(head, self.encoding) if self.first_line == 1 else "utf-8"
-            wide = codecs.lookup(name).name.startswith(("utf-16", "utf-32"))
-            try:
-                with io.TextIOWrapper(file, name, "layertap-mark" if wide else "surrogateescape") as text:
-                    yield text
-            except UnicodeError as error:
-                reason = getattr(error, "reason", error)
-                raise InputError(
-                    f"{self.name} is not {name} text: {reason}. Check the file, and --encoding."
-                ) from error
+    def clean_utf8(self) -> Bytes | None:
+        """Return the bytes of a source that was cut into memory, with every line ended by LF, for kernels to parse.
+
+        Returns None if `lines` might find a fault in them, or a byte order mark after the start.
+        """
+        if not (self.is_cut and isinstance(self.file, bytes)):
+            return None
+        data = self.file.removeprefix(codecs.BOM_UTF8)
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not data.endswith(b"\n"):
+            data += b"\n"
+        values = np.frombuffer(data, np.uint8)
+        try:
+            strings_of(values, np.array([0, len(data)])).validate(full=True)
+        except pa.ArrowInvalid:
+            return None
+        has_nul = values.min() == 0
+        return None if has_nul or len(data) > MAX_RECORD_BYTES or contains(values, _BOM) else values
 
 
-class Cursor:
-    """A place in a text that is too large to hold. A reader looks ahead in `buffer`, from `at`, and then takes."""
-
-    def __init__(self, text: io.TextIOWrapper, line: int) -> None:
-        self._text = text
-        self.buffer, self.at, self.line = "", 0, line
-
-    def read_more(self) -> bool:
-        """Doubles what is held, so that a long value is parsed in linear time overall."""
-        if more := self._text.read(max(_CHUNK_CHARACTERS, len(self.buffer) - self.at)):
-            self.buffer, self.at = self.buffer[self.at :] + more, 0
-        return bool(more)
-
-    def take(self, stop: int | None = None) -> str | Fault:
-        """Move on to `stop` in the buffer, or to its end."""
-        taken, line = self.buffer[self.at : stop], self.line
-        self.at, self.line = self.at + len(taken), line + taken.count("\n")
-        return _fault_in(taken, line, self._text.encoding) or taken
-
-    def end_of(self, pattern: re.Pattern[str]) -> int:
-        """In the buffer, from `at`."""
-        return match.end() if (match := pattern.match(self.buffer, self.at)) else self.at
-
-    def reach(self, pattern: re.Pattern[str]) -> int:
-        """The same, after reading on until the match is whole, or too long for a record."""
-        end = self.end_of(pattern)
-        while end == len(self.buffer) and end - self.at <= MAX_RECORD_BYTES and self.read_more():
-            end = self.end_of(pattern)
-        return end
-
-    def skip_line(self) -> None:
-        """In bounded memory."""
-        while (end := self.end_of(_LINE)) == len(self.buffer):
-            self.at = end
-            if not self.read_more():
-                return
-        self.at, self.line = end + 1, self.line + 1
-
-
-def _opened(file: Path | Spool | bytes) -> io.BufferedReader:
+def _open(file: "Path | Spool | bytes") -> io.BufferedReader:
     if isinstance(file, bytes):
         return io.BufferedReader(io.BytesIO(file))
     return file.open("rb") if isinstance(file, Path) else file.open()
 
 
-def _encoding_of(head: bytes, given: str | None) -> str:
-    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), given or "utf-8")
+def _raw_lines(text: io.TextIOWrapper, number: int, first: int) -> RawLines:
+    """Yield the lines from `first` on, counting from `number`. An overlong line is cut off just past the limit."""
+    try:
+        while line := text.readline(MAX_RECORD_BYTES + 1):
+            if number >= first:
+                yield number, line
+            while line and line[-1] != "\n":
+                line = text.readline(MAX_RECORD_BYTES)
+            number += 1
+    except UnicodeDecodeError as error:
+        if len(error.object) >= 4:
+            raise
+        # The file ends within a character of UTF-16 or UTF-32. That spoils the last line, as a bad byte would.
+        yield number, "\udcff"
 
 
-def _fault_in(text: str, line: int, encoding: str) -> Fault | None:
-    """`text` starts on `line`."""
+def find_fault(text: str, line: int, encoding: str) -> Fault | None:
+    """Return the fault for the first NUL or undecodable byte in `text`, which starts on `line`."""
     place, reason = text.find("\0"), _NUL
     try:
         if not text.isascii():
@@ -233,7 +249,67 @@ def _fault_in(text: str, line: int, encoding: str) -> Fault | None:
 
 
 def check_encoding(encoding: str | None) -> None:
+    """Refuse an --encoding that Python does not know as a text encoding."""
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError) as error:
         raise InputError(f"Unknown --encoding {encoding!r}. Use a name such as utf-8, cp1252 or latin-1.") from error
+
+
+class Spool:
+    """A pipe that can be read more than once, because it is copied into a file.
+
+    It is copied only as far as it has been read, so that an endless record can be refused.
+    """
+
+    def __init__(self, stream: IO[bytes], copy: IO[bytes], already_read: bytes = b"") -> None:
+        self._stream, self._copy = stream, copy
+        self._size = copy.write(already_read)
+        self._has_ended = False
+
+    def open(self) -> io.BufferedReader:
+        """Return a reader that begins at the start. Several may be open at once."""
+        return io.BufferedReader(_SpoolReader(self), _SPOOL_BYTES)
+
+    def fill(self, size: float = float("inf")) -> int:
+        """Copy until there are `size` bytes or the stream ends, and return how many there are."""
+        self._copy.seek(self._size)
+        while self._size < size and not self._has_ended:
+            more = self._stream.read(_SPOOL_BYTES)
+            self._size += self._copy.write(more)
+            self._has_ended = not more
+        return self._size
+
+    def read(self, start: int, count: int) -> bytes:
+        self.fill(start + count)
+        self._copy.seek(start)
+        return self._copy.read(count)
+
+
+class _SpoolReader(io.RawIOBase):
+    """One reader's position in a `Spool`."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool, self._at = spool, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            offset += self._spool.fill()
+        elif whence == io.SEEK_CUR:
+            offset += self._at
+        if offset < 0:
+            raise OSError("it is too short")
+        self._at = offset
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._spool.read(self._at, len(buffer))
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)

@@ -7,27 +7,33 @@ from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Fault, It
 from .source import Head, Source
 
 _ATOM = r"[^ \t()]++"
-_PIECE = re.compile(rf"\([ \t]*+({_ATOM})[ \t]++({_ATOM})[ \t]*+\)|(\()[ \t]*+(?:{_ATOM})?|(\))|({_ATOM})")
-"""A leaf's tag and word; or the opening of a phrase; or its end; or a stray word."""
+_TREE_TOKEN = re.compile(rf"\([ \t]*+({_ATOM})[ \t]++({_ATOM})[ \t]*+\)|(\()[ \t]*+(?:{_ATOM})?|(\))|({_ATOM})")
+"""Matches a leaf with its tag and word, the opening of a phrase, the end of a phrase, or a stray word."""
 _OPENING = re.compile(rf"\(\s*+(?:{_ATOM}\s*+)?\(")
 _COMMENT = ("*x*", "#", "%", ";", "<")
 _EMPTY_ELEMENT = re.compile(r"-NONE- .*")
 _HISTORICAL_EMPTY_ELEMENT = re.compile(r"(-NONE-|ID|CODE) .*|\S+ (0|\*([\w-]+\*)?(-\d+)?)")
-"""Of a leaf's tag and word. The Penn corpora of historical English give each tree an ID, and do not use -NONE-."""
+"""Matches "TAG word" for a leaf that is not a word in the Penn corpora of historical English.
+
+Those give each tree an ID, and do not use -NONE-.
+"""
 _ESCAPES = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}", r"\/": "/", r"\*": "*"}
 _ESCAPE = re.compile("|".join(map(re.escape, _ESCAPES)))
 
 
 def looks_like_trees(head: Head) -> bool:
     text = " ".join(line[:2000].strip() for _, line in head[:50] if not line.startswith(_COMMENT))
-    pieces = _PIECE.findall(text)
-    tags, strays = [piece[0] for piece in pieces if piece[0]], sum(bool(piece[4]) for piece in pieces)
+    tokens = _TREE_TOKEN.findall(text)
+    tags, strays = [token[0] for token in tokens if token[0]], sum(bool(token[4]) for token in tokens)
     in_capitals = sum(tag[:2] == tag[:2].upper() for tag in tags)
     return bool(_OPENING.match(text)) and 20 * strays < len(tags) and in_capitals > 0.8 * len(tags)
 
 
 def read_trees(source: Source) -> Iterator[Item]:
-    """A line that begins as the last tree did begins a new one, so a tree that is not closed spoils no other."""
+    """Yield a record for each tree.
+
+    A line that begins as the last tree did starts a new tree, so a tree that is not closed spoils no other.
+    """
     is_historical = any("(ID " in line for _, line in source.head())
     empty = _HISTORICAL_EMPTY_ELEMENT if is_historical else _EMPTY_ELEMENT
     lines: list[tuple[int, str | Fault]] = []
@@ -41,30 +47,37 @@ def read_trees(source: Source) -> Iterator[Item]:
             lines, size, depth = [], 0, 0
         root = root if lines else _root_of(text)
         lines.append((number, line))
-        size, depth = size + size_of(text), depth + text.count("(") - text.count(")")
+        size += size_of(text)
+        depth += text.count("(") - text.count(")")
         if size > MAX_RECORD_BYTES:
             raise Fault(number, f"{TOO_LARGE} Check that its tree is closed.")
     yield from _trees_in(lines, empty)
 
 
 def _root_of(line: str) -> str:
+    """Return the bracket and label that an unindented line begins with, such as "(ROOT", or ""."""
     return found[0] if (found := re.match(r"\([^ \t()]*", line)) else ""
 
 
 def _trees_in(lines: list[tuple[int, str | Fault]], empty: re.Pattern[str]) -> list[Item]:
-    trees, leaves, depth, first = list[Item](), list[tuple[str, str]](), 0, 0
+    """Return the trees on these lines, up to the first fault. Leaves that match `empty` are left out."""
+    trees: list[Item] = []
+    words: list[str] = []
+    tags: list[str] = []
+    depth = first = 0
     for number, line in lines:
         if isinstance(line, Fault):
             return [*trees, line]
-        for tag, word, opens, closes, stray in _PIECE.findall(line):
+        for tag, word, opens, closes, stray in _TREE_TOKEN.findall(line):
             first = first or number
             depth += bool(opens) - bool(closes)
             if stray or depth < 0:
                 return [*trees, Fault(number, f"has a stray {(stray or closes)!r:.40}. Write each word as (TAG word).")]
             if tag and not empty.fullmatch(f"{tag} {word}"):
-                leaves.append((_ESCAPE.sub(lambda escape: _ESCAPES[escape[0]], word), tag))
+                words.append(_ESCAPE.sub(lambda escape: _ESCAPES[escape[0]], word))
+                tags.append(tag)
             if not depth:
-                words, tags = [one for one, _ in leaves], [one for _, one in leaves]
-                trees += [Record(words, first, labels={"tag": tags})] * bool(leaves)
-                leaves, first = [], 0
+                if words:
+                    trees.append(Record(words, first, labels={"tag": tags}))
+                words, tags, first = [], [], 0
     return [*trees, Fault(first, "opens a tree that is not closed. Close it.")] if depth else trees

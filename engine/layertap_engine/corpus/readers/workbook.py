@@ -9,19 +9,27 @@ from itertools import islice
 from typing import Any
 
 from layertap_engine.config.names import find_name
-from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, is_overpacked, size_of
+from layertap_engine.corpus.record import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    Blank,
+    Fault,
+    Row,
+    check_value,
+    is_overpacked,
+    size_of,
+)
 from layertap_engine.system.errors import InputError, log
 from .columns import Columns
-from .rows import Row, check_value
 from .source import Source
-from .tables import HEADER_LINES, Cells, Split, find_header, given_header, name_cells, warn_of_titles
+from .tables import HEADER_LINES, Cells, SplitLine, find_header, given_header, name_cells, warn_of_titles
 
 _MAX_ROWS = 1 << 20
-"""Excel's own limit."""
+"""Excel's own limit on the rows of a sheet."""
 
 
 def is_workbook(source: Source) -> bool:
-    """For a zip archive."""
+    """Return whether a zip archive is an Excel workbook."""
     with source.binary(seekable=True) as file, zipfile.ZipFile(file) as archive:
         return "xl/workbook.xml" in archive.namelist()
 
@@ -30,9 +38,9 @@ def read_workbook(source: Source, columns: Columns) -> Iterator[Row]:
     with source.binary(seekable=True) as file:
         if any(is_overpacked(part.file_size, part.compress_size) for part in zipfile.ZipFile(file).infolist()):
             raise InputError(f"{source.name} unpacks to far more than its size. Save the sheet as CSV.")
-        with _opened(file, values=True) as book:
-            sheet = _choose(book.worksheets, source)
-            if not (head := [[split] for split in islice(_filled(sheet), HEADER_LINES)]):
+        with _open_workbook(file, values=True) as book:
+            sheet = _choose_sheet(book.worksheets, source)
+            if not (head := [[split] for split in islice(_filled_rows(sheet), HEADER_LINES)]):
                 return
             header = (given_header if columns.names else find_header)(head, source.name, columns)
             warn_of_titles(head, header, source.name)
@@ -40,50 +48,51 @@ def read_workbook(source: Source, columns: Columns) -> Iterator[Row]:
             yield from name_cells(_cells(sheet, header.line + 1, len(header.cells)), header, source.name, columns)
 
 
-def _opened(file: Any, *, values: bool) -> closing[Any]:
-    """Without `values`, a formula's cell holds the formula."""
+def _open_workbook(file: Any, *, values: bool) -> closing[Any]:
+    """Open the workbook. A formula's cell gives its saved value if `values` is set, and otherwise the formula."""
     import openpyxl
 
-    with warnings.catch_warnings(action="ignore"):  # of styles and other things that are not read
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles and other things that are not read.
         return closing(openpyxl.load_workbook(file, read_only=True, data_only=values, keep_links=False))
 
 
-def _warn_of_unsaved_formulas(file: Any, sheet: Any, header: Split, source: str) -> None:
-    """A script writes formulas without their values."""
+def _warn_of_unsaved_formulas(file: Any, sheet: Any, header: SplitLine, source: str) -> None:
+    """Warn of columns that are empty only because a script wrote their formulas without values."""
 
     def filled_columns(sheet: Any) -> set[int]:
         rows = islice(_cells(sheet, header.line + 1, 0), HEADER_LINES)
         return {place for row in rows if isinstance(row, tuple) for place, cell in enumerate(row[1]) if cell}
 
     if empty := set(range(len(header.cells))) - filled_columns(sheet):
-        with _opened(file, values=False) as book:
+        with _open_workbook(file, values=False) as book:
             for place in sorted(empty & filled_columns(book[sheet.title])):
                 remedy = "Open the workbook in a spreadsheet program, and save it."
                 log.warning('%s: "%s" has formulas with no values. %s', source, header.cells[place], remedy)
 
 
-def _choose(sheets: list[Any], source: Source) -> Any:
+def _choose_sheet(sheets: list[Any], source: Source) -> Any:
+    """Return the sheet that --sheet names, or else the only visible sheet that is filled."""
     by_name = {sheet.title: sheet for sheet in sheets}
     if source.sheet:
         if not (name := find_name(source.sheet, by_name)):
             raise InputError(f'{source.name} has no sheet "{source.sheet}". Give --sheet one of: {", ".join(by_name)}.')
         return by_name[name]
-    used = [sheet for sheet in sheets if sheet.sheet_state == "visible" and next(_filled(sheet), None)]
+    used = [sheet for sheet in sheets if sheet.sheet_state == "visible" and next(_filled_rows(sheet), None)]
     if len(used) > 1:
         names = ", ".join(sheet.title for sheet in used)
         raise InputError(f"{source.name} has several sheets. Give --sheet one of: {names}.")
     return (used or sheets)[0]
 
 
-def _filled(sheet: Any) -> Iterator[Split]:
+def _filled_rows(sheet: Any) -> Iterator[SplitLine]:
     for row in _cells(sheet, 1, 0):
         if isinstance(row, tuple):
-            yield Split(row[0], [cell.strip() for cell in row[1]])
+            yield SplitLine(row[0], [cell.strip() for cell in row[1]])
 
 
 def _cells(sheet: Any, first: int, width: int) -> Iterator[Cells]:
-    """Each row has at least `width`."""
-    sheet.reset_dimensions()  # some writers understate them, and rows would be lost
+    """Yield the rows from number `first` on, each padded to at least `width` cells."""
+    sheet.reset_dimensions()  # Some writers understate the dimensions, and rows would be lost.
     for number, values in enumerate(sheet.iter_rows(min_row=first, values_only=True), first):
         if number > _MAX_ROWS:
             raise Fault(number, "is past Excel's last row. Save the sheet as CSV.")
