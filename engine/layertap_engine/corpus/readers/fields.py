@@ -155,9 +155,7 @@ class _RecordBuilder:
         content = sample.get(self._text)
         listed = isinstance(sample.get("tokens"), list) or _holds_written_words([sample], "tokens")
         if isinstance(content, str) and listed and self._text != "tokens":
-            log.warning(
-                '%s: reading "%s". For its own words and labels, add --text-column tokens.', source, self._text
-            )
+            log.warning('%s: reading "%s". For its own words and labels, add --text-column tokens.', source, self._text)
         elif _are_sentences(content):
             raise InputError(
                 f'In {source}, "{self._text}" is a list of sentences, and each item of a list is one word. Give one '
