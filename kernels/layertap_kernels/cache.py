@@ -1,4 +1,4 @@
-"""Where layertap keeps what it can rebuild."""
+"""Where the cache is, and the key that ties its entries to layertap's source. Importing this does not load Numba."""
 
 import functools
 import hashlib
@@ -10,13 +10,13 @@ import platformdirs
 
 
 def cache_root() -> Path:
-    """`LAYERTAP_CACHE`, else the user's cache folder. It may be missing or read-only."""
+    """Return `LAYERTAP_CACHE`, or else the user's cache folder. It may be missing or read-only."""
     return Path(os.environ.get("LAYERTAP_CACHE") or platformdirs.user_cache_dir("layertap")).expanduser()
 
 
 @functools.cache
 def source_key(*packages: ModuleType) -> str:
-    """A digest of every file that the packages hold, at any depth, data too."""
+    """Return a digest of every file in the packages, including subfolders and data files."""
     digest = hashlib.sha256()
     for package in packages:
         for folder, subfolders, names in os.walk(package.__path__[0]):

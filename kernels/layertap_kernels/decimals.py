@@ -1,4 +1,4 @@
-"""Write vectors as decimal text, for the formats that hold nothing else."""
+"""Write vectors as decimal text, for the export formats that hold only text."""
 
 from itertools import pairwise
 
@@ -15,7 +15,7 @@ _ZERO, _MINUS, _POINT = b"0-."
 
 
 def decimal_rows(values: Floats, separator: bytes) -> list[bytes]:
-    """Each row as `b"%.6f"` would write its numbers, with a `separator` of one byte between them."""
+    """Return each row as text, with its numbers formatted like `b"%.6f"` and a one-byte `separator` between them."""
     if not np.abs(values).max(initial=0) < _LARGEST:
         return [separator.join(b"%.6f" % value for value in row) for row in values.tolist()]
     out, offsets = np.empty(values.size * _LONGEST, np.uint8), np.zeros(len(values) + 1, np.int64)

@@ -1,7 +1,8 @@
 """Casts between float32 and float16.
 
-Numba has no float16 on the CPU, so kernels see float16 arrays as uint16 bits. Where the processor can convert,
-LLVM's `fptrunc` and `fpext` do it eight values at a time. Elsewhere those crash, and integer arithmetic stands in.
+Numba has no float16 on the CPU, so kernels see float16 arrays as uint16 bits. If the processor has instructions for the
+conversion, LLVM's `fptrunc` and `fpext` convert eight values at a time. On other processors those two crash, so integer
+arithmetic is used instead.
 """
 
 from typing import Any
@@ -20,7 +21,7 @@ _INFINITY = 0x7C00
 
 
 def narrow(values: Floats, out: Stored, rows: Ints) -> bool:
-    """out[rows] = values, rounded to nearest even. Returns whether every stored value is finite."""
+    """Set out[rows] = values, rounded to nearest even. Returns whether every stored value is finite."""
     if out.dtype == np.float16:
         return _narrow(values, out.view(np.uint16), rows) < _INFINITY
     out[rows] = values
@@ -28,7 +29,7 @@ def narrow(values: Floats, out: Stored, rows: Ints) -> bool:
 
 
 def widen(values: Stored, out: Floats) -> None:
-    """out[:] = values."""
+    """Copy stored vectors of either type into the float32 array `out`."""
     if values.dtype == np.float16:
         _widen(values.view(np.uint16), out)
     else:
@@ -36,7 +37,7 @@ def widen(values: Stored, out: Floats) -> None:
 
 
 def kernel_view(values: Stored) -> NDArray[Any]:
-    """`values` in a type that Numba accepts, and whose elements `as_float32` reads."""
+    """Return a view of `values` in a type that Numba accepts. A kernel reads its elements with `as_float32`."""
     return values.view(np.uint16) if values.dtype == np.float16 else values
 
 
@@ -88,7 +89,7 @@ def _type_as_float32(typing_context: Any, value: Any) -> Any:
 
 _as_bits = intrinsic(_type_as_bits)
 as_float32 = intrinsic(_type_as_float32)
-"""Inside a kernel: the value of a float32, or of a float16 given as uint16 bits."""
+"""Inside a kernel, as_float32(x) is the value of a float32, or of a float16 that is given as uint16 bits."""
 
 
 def _bits_in_software(value: np.float32) -> np.uint16:

@@ -1,8 +1,8 @@
-"""The `kernel` decorator, and its cache of compiled code.
+"""The decorators that compile kernels, and the cache of their compiled code.
 
-Numba's own cache serves stale code after an edit in another file or an interrupted write, and raises when no
-folder is writable. This one is keyed by every kernel source, the compiler and the processor. An entry is one
-file, published by rename, and any failure to read or write it only costs a compilation.
+Numba's own cache serves stale code after an edit in another file or an interrupted write, and raises an error when no
+folder is writable. This cache is keyed by the source of every kernel, the compiler and the processor. An entry is one
+file, which is published by renaming it. Any failure to read or write an entry only costs a compilation.
 """
 
 import contextlib
@@ -39,17 +39,17 @@ def reduction(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """A `kernel` that becomes part of each kernel that calls it."""
+    """Like `kernel`, but the function is inlined into each kernel that calls it."""
     return _compile(function, fastmath=False, forceinline=True)
 
 
 def target() -> tuple[str, str, str]:
-    """The triple, processor name and feature list that Numba compiles for."""
+    """Return the target triple, the processor's name and the list of features that Numba compiles for."""
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
 
 
 def _compile(function: Function, fastmath: bool | set[str], **more: bool) -> Function:
-    # Kernels allocate nothing. Without Numba's runtime they count no references, which threads would fight over.
+    # Kernels allocate nothing, so Numba's runtime is turned off. Threads would contend for its reference counts.
     dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, error_model="numpy", _nrt=False, **more)
     dispatcher._cache = _CompiledCode(f"{function.__module__}.{function.__qualname__}")
     return cast(Function, dispatcher)
@@ -57,7 +57,7 @@ def _compile(function: Function, fastmath: bool | set[str], **more: bool) -> Fun
 
 @functools.cache
 def _announce(folder: Path) -> None:
-    """Kernels are compiled as commands come to need them. Only the first says so."""
+    """Say that kernels are being compiled, if none has been before. Later commands compile more of them silently."""
     if not folder.exists():
         logging.getLogger("layertap").info("Compiling kernels for this processor. This happens once.")
 
@@ -69,7 +69,7 @@ def _build_key() -> str:
 
 
 class _CompiledCode:
-    """The part of Numba's cache interface that a dispatcher calls."""
+    """The cache for one kernel. It implements the part of Numba's cache interface that a dispatcher calls."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -89,7 +89,7 @@ class _CompiledCode:
         if hashlib.sha256(payload).digest() != checksum:
             _announce(self.cache_path)
             return None
-        # Numba's cache refreshes the context here, which loads all that a compiler needs, and takes half a second.
+        # Numba's own cache would refresh the context here. That loads the whole compiler, and takes half a second.
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))
 
     def save_overload(self, signature: object, compiled: Any) -> None:

@@ -1,4 +1,6 @@
-"""Per-dimension mean and variance, and exact all-pairs cosine anisotropy, from one pass over the rows."""
+"""Statistics that take one pass over the rows: means, variances, the exact mean cosine of all pairs, and
+covariances.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,18 +13,18 @@ from .jit import kernel, reduction
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """A summary of some rows, in float64. `a + b` summarises the rows of both."""
+    """Summary statistics of some rows, in float64. `a + b` gives the statistics of the rows of both."""
 
     count: int
     norm_sum: float
-    """Σ‖x‖."""
+    """The sum of the rows' norms, Σ‖x‖."""
     mean: Doubles
     deviations: Doubles
-    """Σ(x - mean)², by dimension."""
+    """The sum of squared deviations in each dimension, Σ(x - mean)²."""
     unit_sum: Doubles
-    """Σu by dimension, where u = x / ‖x‖, or zero for a zero vector."""
+    """The sum of the unit vectors, Σu, where u = x / ‖x‖, or zero for a zero vector."""
     unit_squares: Doubles
-    """Σu², by dimension."""
+    """The sum of the unit vectors' squares in each dimension, Σu²."""
 
     @classmethod
     def empty(cls, width: int) -> Self:
@@ -50,7 +52,9 @@ class Moments:
         unit_sum: Doubles,
         unit_squares: Doubles,
     ) -> Self:
-        """`total` is Σ(x - shift), and `squares` is Σ(x - shift)²."""
+        """Make the statistics from sums that were taken elsewhere. `total` is Σ(x - shift), and `squares` is Σ(x -
+        shift)².
+        """
         if count == 0:
             return cls.empty(len(shift))
         mean, deviations = np.empty((2, len(shift)))
@@ -58,7 +62,7 @@ class Moments:
         return cls(count, norm_sum, mean, deviations, unit_sum, unit_squares)
 
     def __add__(self, other: "Moments") -> "Moments":
-        """The pairwise update of Chan, Golub and LeVeque."""
+        """Merge two summaries with the pairwise update of Chan, Golub and LeVeque."""
         if not (self.count and other.count):
             return self if self.count else other
         if self.mean.shape != other.mean.shape:
@@ -75,11 +79,11 @@ class Moments:
 
     @property
     def inverse_std(self) -> Doubles:
-        """Zero for a dimension that never varied, so that z-scoring makes it zero."""
+        """1 / std, but zero for a dimension that never varied, so that z-scoring makes that dimension zero."""
         return 1 / np.where((std := self.std) > 0, std, np.inf)
 
     def rogues(self, count: int) -> Ints:
-        """The dimensions that contribute most to the anisotropy, largest first."""
+        """Return the `count` rogue dimensions: those that contribute most to the mean cosine, the largest first."""
         return np.argsort(-self.contributions, kind="stable")[:count]
 
     @property
@@ -92,13 +96,17 @@ class Moments:
 
 @kernel
 def _centre(count: int, shift: Doubles, total: Doubles, squares: Doubles, mean: Doubles, deviations: Doubles) -> None:
-    """This and `_merge` are kernels because each of NumPy's small steps would hand the GIL to another thread."""
+    """Turn shifted sums into means and deviations.
+
+    This and `_merge` are kernels because each of NumPy's small steps would hand the GIL to another thread.
+    """
     for j in range(len(mean)):
         mean[j], deviations[j] = shift[j] + total[j] / count, np.maximum(squares[j] - total[j] * total[j] / count, 0)
 
 
 @kernel
 def _merge(ours: tuple[Doubles, ...], theirs: tuple[Doubles, ...], share: float, weight: float, out: Doubles) -> None:
+    """Merge two tuples of (mean, deviations, unit_sum, unit_squares) into the four rows of `out`."""
     for j in range(out.shape[1]):
         step = theirs[0][j] - ours[0][j]
         out[0, j], out[1, j] = ours[0][j] + step * share, ours[1][j] + theirs[1][j] + step * step * weight
@@ -150,3 +158,35 @@ def _accumulate(
             unit_sum[j] += u
             unit_squares[j] += u * u
     return norm_sum
+
+
+class Covariance:
+    """The covariance of x with itself, or with y. Each batch is multiplied in float32, and the sums are float64.
+
+    The first batch's mean is subtracted from every row, which keeps a large mean from cancelling a small variance.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, x: Floats, y: Floats | None = None) -> None:
+        if not len(x):
+            return
+        sides = [x] if y is None else [x, y]
+        if not self.count:
+            self._shifts = [side.mean(axis=0, dtype=np.float64).astype(np.float32) for side in sides]
+            self._sums = [np.zeros(side.shape[1]) for side in sides]
+            self._products = np.zeros((x.shape[1], sides[-1].shape[1]))
+        sides = [side - shift for side, shift in zip(sides, self._shifts, strict=True)]
+        for total, side in zip(self._sums, sides, strict=True):
+            total += side.sum(axis=0, dtype=np.float64)
+        self._products += sides[0].T @ sides[-1]  # for x alone, NumPy sees the symmetry and does half the work
+        self.count += len(x)
+
+    def mean(self) -> Doubles:
+        """Return the mean of x."""
+        return np.asarray(self._shifts[0] + self._sums[0] / self.count)
+
+    def matrix(self) -> Doubles:
+        """Return the population covariance."""
+        return (self._products - np.outer(self._sums[0], self._sums[-1] / self.count)) / self.count

@@ -87,6 +87,6 @@ def quantise_row(
 
 @kernel
 def quantise(x: Floats, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], scales: Floats) -> None:
-    """`quantise_row` for every row."""
+    """Apply `quantise_row` to every row."""
     for row in range(len(x)):
         scales[row] = quantise_row(x, row, first, affine, rotated, out[row])

@@ -1,8 +1,10 @@
-"""Vectors of 16 lanes, for use inside kernels.
+"""SIMD vectors of 16 lanes, for use inside kernels.
 
-LLVM maps one onto a 512-bit register or two 256-bit ones. Every operation has one IEEE meaning and sums have a fixed
-order, so a result depends on neither the processor nor the vectoriser's mood. `+`, `-`, `*` and `/` work lane by lane,
-and a number stands for a vector of that number. Nothing here checks bounds.
+LLVM maps a vector onto one 512-bit register or two 256-bit ones. Every operation has one IEEE meaning and sums have a
+fixed order, so a result depends on neither the processor nor LLVM's auto-vectoriser. `+`, `-`, `*` and `/` work lane by
+lane, and a number stands for a vector filled with that number. Nothing here checks bounds.
+
+Each `_type_*` function is a Numba intrinsic: it returns a signature, and a function that generates the LLVM code.
 """
 
 import operator
@@ -36,7 +38,7 @@ FLOATS = VectorType(types.float32)
 
 
 def address(context: Any, builder: Any, kind: Any, array: Any, index: list[Any]) -> Any:
-    """A pointer to array[index]."""
+    """Generate a pointer to array[index]."""
     return cgutils.get_item_pointer(context, builder, kind, context.make_array(kind)(context, builder, array), index)
 
 
@@ -51,8 +53,8 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """A pointer to the vector that starts at array[index], the first two arguments."""
+def _vector_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    """Generate a pointer to the vector that starts at array[index]. Those two are the first `arguments`."""
     kind, index_kinds = signature.args[:2]
     values = cgutils.unpack_tuple(builder, arguments[1])
     index = [
@@ -65,14 +67,14 @@ def _lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 def _type_load(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_lanes(context, builder, signature, arguments), align=1)
+        return builder.load(_vector_pointer(context, builder, signature, arguments), align=1)
 
     return (VectorType(array.dtype)(array, index), generate) if len(index) == array.ndim else None
 
 
 def _type_store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _lanes(context, builder, signature, arguments), align=1)
+        builder.store(arguments[2], _vector_pointer(context, builder, signature, arguments), align=1)
 
     fits = vector == VectorType(array.dtype) and len(index) == array.ndim and array.mutable
     return (types.void(array, index, vector), generate) if fits else None
@@ -80,7 +82,7 @@ def _type_store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any
 
 def _type_prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        place = builder.bitcast(_lanes(context, builder, signature, arguments), cgutils.voidptr_t)
+        place = builder.bitcast(_vector_pointer(context, builder, signature, arguments), cgutils.voidptr_t)
         call(builder, "llvm.prefetch.p0", ir.VoidType(), place, I32(0), I32(2), I32(1))  # data to read, into L2
 
     return types.void(array, index), generate
@@ -88,7 +90,7 @@ def _type_prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
 def _type_pointer(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.ptrtoint(_lanes(context, builder, signature, arguments), ir.IntType(64))
+        return builder.ptrtoint(_vector_pointer(context, builder, signature, arguments), ir.IntType(64))
 
     return types.int64(array, index), generate
 
@@ -97,7 +99,7 @@ def _type_transpose(typing_context: Any, source: Any, corner: Any, target: Any, 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         def rows(first: int) -> list[Any]:
             kinds, given = signature.args[first : first + 2], arguments[first : first + 2]
-            start = _lanes(context, builder, types.void(*kinds), given)
+            start = _vector_pointer(context, builder, types.void(*kinds), given)
             stride = builder.extract_value(context.make_array(kinds[0])(context, builder, given[0]).strides, 0)
             return [cgutils.pointer_add(builder, start, builder.mul(stride, stride.type(n))) for n in range(LANES)]
 
@@ -127,7 +129,7 @@ store = intrinsic(_type_store)
 
 
 def _lower(emit: Emit) -> Callable[..., Any]:
-    """Code that calls emit(builder, *vectors), with numbers broadcast to the type of the vectors beside them."""
+    """Return a code generator that calls emit(builder, *vectors). It first broadcasts any number to a vector."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lane = next((kind.lane for kind in signature.args if isinstance(kind, VectorType)), types.float32)
@@ -141,6 +143,8 @@ def _lower(emit: Emit) -> Callable[..., Any]:
 
 
 def _operator(function: Any, on_floats: str, on_integers: str) -> None:
+    """Define a Python operator on vectors, by the names of its LLVM instructions."""
+
     def result(left: Any, right: Any) -> Any:
         vectors = {kind for kind in (left, right) if isinstance(kind, VectorType)}
         return vectors.pop() if len(vectors) == 1 else None
@@ -160,7 +164,7 @@ _operator(operator.truediv, "fdiv", "sdiv")
 
 
 def _function(result: Any) -> Callable[[Emit], Any]:
-    """Make `emit(builder, *vectors)` a function of one to three vectors that kernels can call."""
+    """Return a decorator that turns `emit(builder, *vectors)` into a function of one to three vectors for kernels."""
 
     def define(emit: Emit) -> Any:
         typers = [
@@ -177,8 +181,8 @@ def _integers(bits: int) -> Any:
     return ir.VectorType(ir.IntType(bits), LANES)
 
 
-def _partner(builder: Any, x: Any, distance: int) -> Any:
-    """Each lane swapped with the one `distance` away."""
+def _swap_lanes(builder: Any, x: Any, distance: int) -> Any:
+    """Swap each lane with the lane `distance` away."""
     return builder.shuffle_vector(x, x, ir.Constant(_integers(32), [lane ^ distance for lane in range(LANES)]))
 
 
@@ -193,17 +197,18 @@ def _maximum(builder: Any, x: Any, floor: Any) -> Any:
 fma = _function(FLOATS)(_fma)
 """fma(a, b, c) is a * b + c, rounded once."""
 at_least = _function(FLOATS)(_maximum)
-"""at_least(x, floor) is the larger. A NaN in x stays."""
+"""at_least(x, floor) is the larger of the two in each lane. A NaN in x is kept."""
 
 
 @_function(FLOATS)
 def at_most(builder: Any, x: Any, ceiling: Any) -> Any:
-    """The smaller. A NaN in x stays."""
+    """Return the smaller of the two in each lane. A NaN in x is kept."""
     return builder.select(builder.fcmp_ordered("<", ceiling, x), ceiling, x)
 
 
 @_function(FLOATS)
 def splat(builder: Any, number: Any) -> Any:
+    """Return a vector that has the number in every lane."""
     return number
 
 
@@ -214,24 +219,25 @@ def magnitude(builder: Any, x: Any) -> Any:
 
 @_function(types.float32)
 def total(builder: Any, x: Any) -> Any:
+    """Return the sum of the lanes."""
     for distance in (8, 4, 2, 1):
-        x = builder.fadd(x, _partner(builder, x, distance))
+        x = builder.fadd(x, _swap_lanes(builder, x, distance))
     return builder.extract_element(x, I32(0))
 
 
 @_function(types.float32)
 def largest(builder: Any, x: Any) -> Any:
     for distance in (8, 4, 2, 1):
-        x = _maximum(builder, x, _partner(builder, x, distance))
+        x = _maximum(builder, x, _swap_lanes(builder, x, distance))
     return builder.extract_element(x, I32(0))
 
 
 @_function(FLOATS)
 def hadamard(builder: Any, x: Any) -> Any:
-    """The lanes times Sylvester's 16 by 16 matrix of ones and minus ones."""
+    """Multiply the lanes by Sylvester's 16 by 16 Hadamard matrix of ones and minus ones."""
     for distance in (1, 2, 4, 8):
         signs = ir.Constant(x.type, [-1.0 if lane & distance else 1.0 for lane in range(LANES)])
-        x = _fma(builder, x, signs, _partner(builder, x, distance))
+        x = _fma(builder, x, signs, _swap_lanes(builder, x, distance))
     return x
 
 
@@ -242,14 +248,14 @@ def to_floats(builder: Any, integers: Any) -> Any:
 
 @_function(VectorType(types.int16))
 def round_to_int16(builder: Any, x: Any) -> Any:
-    """To nearest, ties to even. Every lane must fit."""
+    """Round to the nearest integer, with ties to even. Every lane must fit in int16."""
     rounded = call(builder, f"llvm.rint.v{LANES}f32", x.type, x)
     return builder.trunc(builder.fptosi(rounded, _integers(32)), _integers(16))
 
 
 @_function(FLOATS)
 def exponent_from_low_bits(builder: Any, x: Any) -> Any:
-    """The float whose exponent field is the lowest bits of x's mantissa."""
+    """Return the float whose exponent field is the lowest bits of x's mantissa."""
     return builder.bitcast(
         builder.shl(builder.bitcast(x, _integers(32)), ir.Constant(_integers(32), [23] * LANES)), x.type
     )
@@ -257,7 +263,7 @@ def exponent_from_low_bits(builder: Any, x: Any) -> Any:
 
 @_function(VectorType(types.int32))
 def cross_terms(builder: Any, first: Any, second: Any) -> Any:
-    """For two vectors of int16: a c + b d for every four values a, b, c, d, with zeros between."""
+    """Given two vectors of int16, return a c + b d for every four values a, b, c, d, with a zero after each."""
     halves = []
     for x in (first, second):
         later = builder.lshr(builder.bitcast(x, wide := ir.VectorType(ir.IntType(64), 4)), ir.Constant(wide, [32] * 4))
@@ -267,5 +273,5 @@ def cross_terms(builder: Any, first: Any, second: Any) -> Any:
 
 @_function(types.int32)
 def integer_total(builder: Any, x: Any) -> Any:
-    """Modulo 2**32."""
+    """Return the sum of the lanes, modulo 2**32."""
     return call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, x)

@@ -1,4 +1,4 @@
-"""Steps of gradient descent on a softmax classifier's cross-entropy."""
+"""Gradient descent for the linear probes, which are softmax classifiers on vectors or on bags of words."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from .jit import kernel, reduction
 from .simd import LANES, at_least, load, splat, store
 
 _EPSILON = 1e-8
-_ROWS = 3 * LANES
-"""So many examples stay in the cache, from their logits to their slopes."""
+_BATCH = 3 * LANES
+"""This many examples are taken at once, so that they stay in the processor's cache from logits to gradient."""
 
 
 @kernel
@@ -29,18 +29,19 @@ def _softmax(row: Floats) -> None:
 
 
 def softmax_gradient(weights: Floats, values: Stored, labels: Ints, grain: float = 0.02) -> tuple[Floats, Floats]:
-    """For `weights` of (classes, width + 1), with the bias last: their slopes, and each class's squared errors.
+    """Return the gradient of the cross-entropy, and each class's squared errors, both summed over the examples.
 
-    Both are sums over the examples, whose errors are softmax(logits) - onehot(labels). Most errors are tiny. Those
-    under `grain` are saved up by class, and paid out a grain at a time, which is right on average.
+    `weights` is (classes, width + 1), with the bias last. An example's errors are softmax(logits) - onehot(labels).
+    Most errors are tiny, and skipping them saves most of the work. So the errors under `grain` are added up for each
+    class, and are applied in steps of `grain` when their sum is large enough. That is right on average.
     """
     if values.shape != (len(labels), weights.shape[1] - 1) or not 0 <= labels.min() <= labels.max() < len(weights):
         raise ValueError("the weights, the values and the labels do not fit together")
-    slopes, errors = np.zeros_like(weights), np.zeros((len(weights), _ROWS), np.float32)
-    squares, saved = np.zeros((2, len(weights)), np.float32)
-    spare = np.empty((_ROWS, values.shape[1]), np.float32)
-    _gradient(weights, kernel_view(values), labels, np.float32(grain), spare, errors, saved, slopes, squares)
-    return slopes, squares
+    gradient, errors = np.zeros_like(weights), np.zeros((len(weights), _BATCH), np.float32)
+    squares, carried = np.zeros((2, len(weights)), np.float32)
+    scratch = np.empty((_BATCH, values.shape[1]), np.float32)
+    _gradient(weights, kernel_view(values), labels, np.float32(grain), scratch, errors, carried, gradient, squares)
+    return gradient, squares
 
 
 @kernel
@@ -49,14 +50,14 @@ def _gradient(
     values: NDArray[Any],
     labels: Ints,
     grain: np.float32,
-    spare: Floats,
+    scratch: Floats,
     errors: Floats,
-    saved: Floats,
-    slopes: Floats,
+    carried: Floats,
+    gradient: Floats,
     squares: Floats,
 ) -> None:
-    for start in range(0, len(values), _ROWS):
-        rows = spare[: len(values) - start]
+    for start in range(0, len(values), _BATCH):
+        rows = scratch[: len(values) - start]
         for i in range(len(rows)):
             source, row = values[start + i], rows[i]
             for j in range(len(row)):
@@ -66,23 +67,26 @@ def _gradient(
         for i in range(len(rows)):
             errors[labels[start + i], i] -= 1
         for k in range(len(weights)):
-            slope = slopes[k]
+            class_gradient = gradient[k]
             for i in range(len(rows)):
                 row, error = rows[i], errors[k, i]
                 squares[k] += error * error
-                slope[-1] += error
+                class_gradient[-1] += error
                 if abs(error) < grain:
-                    saved[k] += error
-                    error = np.copysign(grain, saved[k]) if 2 * abs(saved[k]) > grain else np.float32(0)
-                    saved[k] -= error
+                    carried[k] += error
+                    error = np.copysign(grain, carried[k]) if 2 * abs(carried[k]) > grain else np.float32(0)
+                    carried[k] -= error
                 if error:
                     for j in range(len(row)):
-                        slope[j] += error * row[j]
+                        class_gradient[j] += error * row[j]
 
 
 @reduction
 def _logits(weights: Floats, rows: Floats, out: Floats) -> None:
-    """out[k, i], for three classes and three rows at a time. At the edges, the last is taken again."""
+    """Set out[k, i] to the logit of class k for row i, three classes and three rows at a time.
+
+    Where fewer than three are left, the last one is repeated.
+    """
     for k in range(0, len(weights), 3):
         ks = k, min(k + 1, len(weights) - 1), min(k + 2, len(weights) - 1)
         u, v, w = weights[ks[0]], weights[ks[1]], weights[ks[2]]
@@ -103,14 +107,14 @@ def _logits(weights: Floats, rows: Floats, out: Floats) -> None:
 
 @kernel
 def _softmax_columns(logits: Floats) -> None:
-    for i in range(0, _ROWS, LANES):
+    for i in range(0, _BATCH, LANES):
         peaks, totals = load(logits, (0, i)), splat(0)
         for k in range(len(logits)):
             peaks = at_least(peaks, load(logits, (k, i)))
         for k in range(len(logits)):
-            shares = exp2(at_least(load(logits, (k, i)) - peaks, -30) * LOG2_E)
-            store(logits, (k, i), shares)
-            totals = totals + shares
+            exponentials = exp2(at_least(load(logits, (k, i)) - peaks, -30) * LOG2_E)
+            store(logits, (k, i), exponentials)
+            totals = totals + exponentials
         for k in range(len(logits)):
             store(logits, (k, i), load(logits, (k, i)) / totals)
 
@@ -127,29 +131,42 @@ def _bag_logits(table: Floats, words: Ints, offsets: Ints, first: int, out: Floa
 
 @kernel
 def bag_logits(table: Floats, words: Ints, offsets: Ints, out: Floats) -> None:
-    """`table` is (sides, vocabulary, classes). An example has a bag of words for each side, and sums their means."""
+    """Compute each example's logits from a `table` of (sides, vocabulary, classes).
+
+    An example has a bag of words for each side. Its logits are the sum, over the sides, of the mean of the bag's rows.
+    """
     for i in range(len(out)):
         _bag_logits(table, words, offsets, i * table.shape[0], out[i])
 
 
 @kernel
 def bag_steps(
-    table: Floats, bias: Floats, power: Floats, words: Ints, offsets: Ints, labels: Ints, rate: float, spare: Floats
+    table: Floats,
+    bias: Floats,
+    squared_gradients: Floats,
+    words: Ints,
+    offsets: Ints,
+    labels: Ints,
+    rate: float,
+    scratch: Floats,
 ) -> None:
-    """One step of AdaGrad for each example. `power` is (sides, vocabulary): a word's classes share their rate."""
+    """Take one step of AdaGrad for each example.
+
+    `squared_gradients` is (sides, vocabulary), so all the classes of a word share one learning rate.
+    """
     sides = table.shape[0]
     for i in range(len(labels)):
-        _bag_logits(table, words, offsets, i * sides, spare)
-        for k in range(len(spare)):
-            spare[k] += bias[k]
-        _softmax(spare)
-        spare[labels[i]] -= 1
+        _bag_logits(table, words, offsets, i * sides, scratch)
+        for k in range(len(scratch)):
+            scratch[k] += bias[k]
+        _softmax(scratch)
+        scratch[labels[i]] -= 1
         squares = np.float32(0)
-        for value in spare:
+        for value in scratch:
             squares += value * value
         for side in range(sides):
             for at in range(offsets[i * sides + side], offsets[i * sides + side + 1]):
-                power[side, words[at]] += squares
-                step = rate / (np.sqrt(power[side, words[at]]) + _EPSILON)
-                for k in range(len(spare)):
-                    table[side, words[at], k] -= step * spare[k]
+                squared_gradients[side, words[at]] += squares
+                step = rate / (np.sqrt(squared_gradients[side, words[at]]) + _EPSILON)
+                for k in range(len(scratch)):
+                    table[side, words[at], k] -= step * scratch[k]

@@ -1,50 +1,78 @@
-"""The inner loop of a matrix product, written in assembly for each instruction set. All give the same bits.
+"""The inner loop of the matrix product, written in assembly for each instruction set. All give the same bits.
 
-A tile keeps the sums of a few rows with 16 or 32 outputs in registers. An int16 step multiplies pairs of values, and
-adds each pair's products into an int32. A float32 step is one fused multiply-add.
+A tile is the part of the result that stays in registers: the sums of a few rows with 16 or 32 outputs. An int16 step
+multiplies pairs of values, and adds each pair's products into an int32. A float32 step is one fused multiply-add.
 
-Some rows may take two steps at once, by Winograd's a1 w1 + a2 w2 = (a1 + w2)(a2 + w1) - a1 a2 - w1 w2, whose last terms
-are summed beforehand. That trades a multiplication for two additions, which pays where more pipes add than multiply.
+Some rows may take two steps at once, by Winograd's a1 w1 + a2 w2 = (a1 + w2)(a2 + w1) - a1 a2 - w1 w2. Its last two
+terms, the cross terms, are summed beforehand. That trades a multiplication for two additions, which pays on cores that
+have more units for adding than for multiplying.
+
+llvmlite turns the assembly into machine code in milliseconds, where Numba would take seconds. Kernels call that code by
+its address.
 """
 
+import functools
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import intrinsic
+
+from .arrays import Ints, aligned
+from .jit import kernel, target
 
 ROW_BYTES = 768
-"""From one row of a tile's left side to the next."""
+"""The distance from one packed row of tokens to the next."""
 PANEL = 32
-"""Outputs whose weights lie together, 4 bytes each for every step."""
+"""How many outputs have their weights together in memory. Each output has 4 bytes for every step."""
 STEP_BYTES = 4 * PANEL
 
 ARGUMENTS = ("a", "w", "stop", "ahead", "sums", "a_cross", "w_cross")
-"""Addresses: the rows, the weights and their end, weights to prefetch, the result, and Winograd's last terms."""
+"""A tile takes the addresses of the rows, the weights, their end, weights to prefetch, the result and the
+cross terms.
+"""
 _A, _W, _STOP, _AHEAD, _SUMS, _A_CROSS, _W_CROSS = (f"${{{number}}}" for number in range(len(ARGUMENTS)))
 
 Stages = list[list[str]]
 """The instructions for one sum. Each stage needs the results of the one before."""
+_I64 = ir.IntType(64)
+_SIGNATURE = ir.FunctionType(ir.VoidType(), [_I64] * len(ARGUMENTS))
+_TIMED_STEPS = 192
+_engines: list[Any] = []  # the machine code lives only as long as its engine does
 
 
 @dataclass(frozen=True)
 class Tile:
+    """The shape and the instructions of one inner loop."""
+
     instructions: Literal["avx2", "avx512", "avx512-vnni"]
     rows: int
     outputs: int
     winograd: str = "-"
-    """Which rows use it, as a pattern that repeats: `ww-` is two in three."""
+    """Which rows use Winograd's form, as a pattern that repeats: `ww-` is two rows in three."""
     unroll: int = 1
-    """Pairs of steps in one turn of the loop."""
+    """How many pairs of steps one iteration of the loop takes."""
     floats: bool = False
 
     @property
     def name(self) -> str:
-        form = "" if self.winograd == "-" else "-winograd" if self.winograd == "w" else "-mixed"
+        form = {"-": "", "w": "-winograd"}.get(self.winograd, "-mixed")
         return f"{self.instructions}{form}-{self.rows}x{self.outputs}"
 
     @property
     def features(self) -> set[str]:
-        wide = {"avx512f", "avx512bw"} if self.instructions != "avx2" else set()
-        return {"avx2", "fma", *wide, *["avx512vnni"] * self.instructions.endswith("vnni")}
+        """The processor features that the tile needs."""
+        features = {"avx2", "fma"}
+        if self.instructions != "avx2":
+            features |= {"avx512f", "avx512bw"}
+        if self.instructions == "avx512-vnni":
+            features.add("avx512vnni")
+        return features
 
     @property
     def registers(self) -> list[str]:
@@ -52,7 +80,11 @@ class Tile:
 
     @property
     def broadcast(self) -> str:
-        """On AVX2 the float form is a plain load. At 512 bits, Zen 4 loses a third if it feeds integer additions."""
+        """The instruction that loads 4 bytes into every lane.
+
+        On AVX2, `vbroadcastss` is a plain load, so integers use it too. At 512 bits, Zen 4 loses a third of its speed
+        if that instruction feeds integer additions.
+        """
         return "vbroadcastss" if self.floats or self.instructions == "avx2" else "vpbroadcastd"
 
     def for_floats(self) -> "Tile":
@@ -65,17 +97,19 @@ TILES = (
     Tile("avx512", 12, 32),
     Tile("avx512", 12, 32, "w"),
     Tile("avx2", 6, 16),
-    Tile("avx2", 4, 16, "w", unroll=2),  # the weights stay in registers, for cores such as Zen 3 that loads would limit
-    Tile("avx2", 2, 32, "w", unroll=4),  # for Zen 1 and 2, which have one pipe that multiplies
+    Tile("avx2", 4, 16, "w", unroll=2),  # keeps the weights in registers, for Zen 3 and others limited by loads
+    Tile("avx2", 2, 32, "w", unroll=4),  # for Zen 1 and 2, which have one unit that multiplies
 )
 
 
 def assembly(tile: Tile, height: int, *, loads: bool = True) -> list[str]:
-    """The `tile`, cut down to some rows. Without `loads` it only computes, which shows the core's peak."""
-    return _Writer(tile, height, loads).write()
+    """Return the assembly for the first `height` rows of a tile. Without `loads` it only computes, to show
+    peak speed.
+    """
+    return _AssemblyWriter(tile, height, loads).write()
 
 
-class _Writer:
+class _AssemblyWriter:
     def __init__(self, tile: Tile, height: int, loads: bool) -> None:
         self._tile, self._rows, self._loads = tile, range(height), loads
         self._columns = range(0, 4 * tile.outputs, 32 if tile.instructions == "avx2" else 64)  # in bytes
@@ -83,7 +117,7 @@ class _Writer:
         self._sums = {(row, column): free.pop() for row in self._rows for column in self._columns}
         del free[: (tile.rows - height) * len(self._columns)]
         self._pair = "w" in tile.winograd
-        """Whether two steps' values are needed at once."""
+        """Whether the values of two steps are needed at once, as in Winograd's form."""
         self._values = [free.pop() for _ in range(1 + self._pair)]
         held = [(step, column) for step in range(1 + self._pair) for column in self._columns]
         self._weights = {place: free.pop() for place in held} if len(free) >= len(held) + 1 + self._pair else {}
@@ -118,7 +152,7 @@ class _Writer:
         ]
 
     def _step(self, step: int) -> Iterator[Stages]:
-        """One step or two, for every sum. `<0>` and `<1>` stand for spare registers."""
+        """Yield the instructions of one step, or of two, for each sum. `<0>` and `<1>` stand for spare registers."""
         places = {(later, at): f"{(step + later) * STEP_BYTES + at}({_W})" for later in (0, 1) for at in self._columns}
         loads = [f"vmovups {places[place]}, {register}" for place, register in self._weights.items()]
         for row in self._rows:
@@ -135,7 +169,7 @@ class _Writer:
                     stages = [
                         stage for a, w in zip(self._values, weights, strict=False) for stage in self._add(a, w, total)
                     ]
-                yield [loads * self._loads + stages[0], *stages[1:]]
+                yield [(loads if self._loads else []) + stages[0], *stages[1:]]
                 loads = []
 
     def _add(self, a: str, w: str, total: str) -> Stages:
@@ -146,7 +180,11 @@ class _Writer:
         return [[f"vpmaddwd {w}, {a}, <0>"], [f"vpaddd <0>, {total}, {total}"]]
 
     def _schedule(self, cells: list[Stages]) -> list[str]:
-        """Given spare registers for it, each stage of Winograd's form trails the one before by a sum."""
+        """Order the instructions, and assign the spare registers.
+
+        With enough spare registers, each stage of Winograd's form runs one sum behind the stage before it, so that it
+        need not wait for that stage's result.
+        """
         lag = int(self._tile.winograd == "w" and len(self._spare) >= 6)
         timed = []
         for number, stages in enumerate(cells):
@@ -156,3 +194,67 @@ class _Writer:
                     (number + stage * lag, -number, one.replace("<0>", first).replace("<1>", second)) for one in lines
                 ]
         return [line for _, _, line in sorted(timed, key=lambda one: one[:2])]
+
+
+def usable_tiles() -> list[Tile]:
+    """Return the tiles that this processor can run. There are none without AVX2."""
+    features = {name[1:] for name in target()[2].split(",") if name.startswith("+")}
+    return [tile for tile in TILES if tile.features <= features]
+
+
+@functools.cache
+def addresses(tile: Tile, *, loads: bool = True) -> Ints:
+    """Assemble a tile, and return the address of its code for each height from 1 to `tile.rows`."""
+    with global_compiler_lock:
+        module = ir.Module()
+        for height in range(1, tile.rows + 1):
+            _define(ir.Function(module, _SIGNATURE, f"rows{height}"), tile, assembly(tile, height, loads=loads))
+        binding.initialize_native_asmparser()
+        triple, processor, features = target()
+        machine = binding.Target.from_triple(triple).create_target_machine(processor, features, opt=0, jit=True)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+        _engines.append(engine)
+        engine.finalize_object()
+        return np.array([engine.get_function_address(function.name) for function in module.functions], np.int64)
+
+
+def _define(function: Any, tile: Tile, lines: list[str]) -> None:
+    """Make the assembly the function's body. Each argument is declared as an output too, since the loop
+    changes them.
+    """
+    builder, count = ir.IRBuilder(function.append_basic_block()), len(ARGUMENTS)
+    clobbered = (f"~{{{name}}}" for name in (*tile.registers, "memory", "flags"))
+    constraints = ",".join([*["=r"] * count, *map(str, range(count)), *clobbered])
+    signature = ir.FunctionType(ir.LiteralStructType([_I64] * count), [_I64] * count)
+    builder.asm(signature, "\n".join(lines), constraints, function.args, side_effect=True)
+    builder.ret_void()
+
+
+def _type_run(typing_context: Any, code: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        values = [builder.extract_value(given[1], number) for number in range(len(ARGUMENTS))]
+        builder.call(builder.inttoptr(given[0], _SIGNATURE.as_pointer()), values)
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(ARGUMENTS))), generate
+
+
+run_tile = intrinsic(_type_run)
+"""Inside a kernel, run_tile(address, arguments) calls a tile's code."""
+
+
+def register_rate(tile: Tile, seconds: float) -> float:
+    """Return a tile's operations a second on this thread when it loads nothing. A multiply-add counts as two."""
+    code, memory = addresses(tile, loads=False)[-1], aligned((1 << 16,), np.uint8)
+    memory.fill(0)
+    _repeat_tile(code, memory.ctypes.data, 1)
+    start, tiles = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        _repeat_tile(code, memory.ctypes.data, 1000)
+        tiles += 1000
+    return tiles * 4 * _TIMED_STEPS * tile.rows * tile.outputs / elapsed
+
+
+@kernel
+def _repeat_tile(code: int, memory: int, count: int) -> None:
+    for _ in range(count):
+        run_tile(code, (memory, memory, memory + _TIMED_STEPS * STEP_BYTES, memory, memory + 32768, memory, memory))

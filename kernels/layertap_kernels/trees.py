@@ -7,7 +7,10 @@ from .jit import kernel
 
 
 def tree_distances(heads: Ints) -> Floats | None:
-    """The number of arcs between each two words. `heads` counts from 0, with -1 for the root. None if not a tree."""
+    """Return the number of arcs between each two words, or None if the arcs do not form a tree.
+
+    `heads` has the index of each word's head, counted from 0, and -1 for the root.
+    """
     if np.count_nonzero(heads == -1) != 1 or heads.min() < -1 or heads.max() >= len(heads):
         return None
     ancestors = np.zeros((len(heads), len(heads)), np.float32)
@@ -18,7 +21,7 @@ def tree_distances(heads: Ints) -> Floats | None:
 
 
 def spanning_tree(distances: Floats) -> Ints:
-    """The minimum spanning tree, by Prim's algorithm: each node's neighbour on the way to node 0, which has -1."""
+    """Return the minimum spanning tree, by Prim's algorithm, as each node's parent. Node 0 is the root, and gets -1."""
     parents = np.zeros(len(distances), np.int64)
     parents[0] = -1
     _prim(distances, parents, distances[0].copy(), parents < 0)

@@ -8,9 +8,9 @@ from layertap_engine.backends.torch import triton_kernels
 
 TYPES = {
     "*fp16": "addend narrow query key value vectors",
-    "*fp32": "x weight bias total out turns sums norms pieces",
+    "*fp32": "x weight bias total out cos_sin sums norms partials",
     "*i32": "offsets positions members bags",
-    "i32": "stride query_stride key_stride value_stride span before after whole count",
+    "i32": "stride query_stride key_stride value_stride length_bound before after whole count",
     "fp32": "epsilon scale",
 }
 SIZES = {"width": 48, "columns": 64, "heads": 6, "group": 2, "half": 24, "rows": 8, "tile": 32}

@@ -8,12 +8,12 @@ import layertap_engine
 import layertap_kernels
 
 KEY = """
-from layertap_engine.backends.cache_entries import release_key
+from layertap_engine.backends.cache import release_key
 print(release_key())
 """
 
 
-def test_an_edit_at_any_depth_or_in_the_guards_sample_changes_the_key(tmp_path):
+def test_an_edit_at_any_depth_or_in_the_built_in_sample_changes_the_key(tmp_path):
     for package in (layertap_engine, layertap_kernels):
         shutil.copytree(Path(package.__file__).parent, tmp_path / package.__name__)
 

@@ -91,7 +91,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
     monkeypatch.setattr(torch_runner.TorchRunner, "fuse", lambda self, packed: None)
     monkeypatch.setattr(torch_runner.TorchRunner, "check_long_inputs", lambda self: None)  # fake tensors hold no values
-    monkeypatch.setattr(torch_runner.Streams, "wait_for", lambda self, copies: copies[0])
+    monkeypatch.setattr(torch_runner.CudaTransfer, "wait_for", lambda self, copies: copies[0])
 
     def run(model, *, half=True, flash=True, **flags):
         monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: flash)
@@ -135,7 +135,7 @@ def cuda(monkeypatch):
 @pytest.mark.parametrize("family", ["roberta", "electra", "gpt2", *NEWER])
 def test_a_batch_is_one_copy_up_and_never_waits(cuda, tiny, family, half):
     first = cuda(tiny(family), half=half, sites="layer,neurons").results[0]
-    assert (first.vectors.shape[1:], first.sums.dtype, first.pieces.shape[1]) == ((10, 32), torch.float32, 2)
+    assert (first.vectors.shape[1:], first.sums.dtype, first.partials.shape[1]) == ((10, 32), torch.float32, 2)
 
 
 @pytest.mark.parametrize(

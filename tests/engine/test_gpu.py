@@ -19,11 +19,11 @@ from onnx import TensorProto, helper
 from torch.nn.attention import varlen
 
 import layertap
-from layertap_engine.backends import gpu as gpus
+from layertap_engine.backends import choose
 from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.onnx import cuda as onnx_cuda
 from layertap_engine.backends.onnx.backend import import_runtime, open_session
-from layertap_engine.backends.onnx.cuda_graph import trace_for_cuda
+from layertap_engine.backends.onnx.cuda import trace_for_cuda
 from layertap_engine.backends.torch import ops as torch_ops, runner as torch_runner
 from layertap_engine.config.options import Options
 from layertap_engine.config.taps import taps_of
@@ -129,7 +129,7 @@ def emulated(fake_gpus, monkeypatch):
 
     monkeypatch.setattr(torch_runner, "TorchRunner", OnTheCpu)
     monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
-    monkeypatch.setattr("layertap_engine.backends.torch.backend.require_cuda_torch", lambda reason: None)
+    monkeypatch.setattr("layertap_engine.backends.choose.require_cuda_torch", lambda reason: None)
     monkeypatch.setattr(onnx_cuda, "check_runtime", lambda: None)
     monkeypatch.setattr(
         onnx_cuda, "open_cuda_session", lambda g, folder, _: (open_session(unpacked(g), folder), ("cpu", 0))
@@ -269,7 +269,7 @@ def test_the_triton_kernels_compile_for_hopper():
 def test_other_processes_tokenize_alike(gpu, models, tmp_path, monkeypatch, daemon):
     """Also a control token that is typed in the text, and across the joins of blocks."""
     monkeypatch.setattr("layertap_engine.corpus.block.BLOCK_CHARACTERS", 200)
-    monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "cache"))  # the guard's sample is cut into blocks too
+    monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "cache"))  # the built-in sample is cut into blocks too
     lines, options = [*LINES, "the [SEP] cat"], {"model": models["bert"], "part_rows": 150, "precision": "exact"}
     expected = layertap.extract(lines, tmp_path / "cpu", device="cpu", **options)
     if daemon:
@@ -319,7 +319,7 @@ def test_without_vectors_only_statistics_come_back(emulated, models, backend, tm
     monkeypatch.setattr(runner, "__call__", lambda *given: sizes.append(results := call(*given)) or results)
     options = {"model": models["bert"], "backend": backend, "device": "cuda:1"}
     bare = layertap.extract(LINES, tmp_path / "bare", no_vectors=True, **options)
-    assert (sizes[-1][0].vectors, sizes[-1][0].pieces.shape[1]) == (None, 1)
+    assert (sizes[-1][0].vectors, sizes[-1][0].partials.shape[1]) == (None, 1)
     np.testing.assert_array_equal(bare.stats[3].std, layertap.extract(LINES, tmp_path / "full", **options).stats[3].std)
 
 
@@ -340,12 +340,12 @@ def test_out_of_memory_halves_the_batch(emulated, models, monkeypatch, caplog):
         layertap.Encoder(models["bert"], device="cuda", backend="torch")
 
 
-@pytest.mark.parametrize(("name", "most"), [("MOST_INPUTS", 7), ("MOST_ELEMENTS", 96 * 100)])
+@pytest.mark.parametrize(("name", "most"), [("MAX_INPUTS", 7), ("MAX_ELEMENTS", 96 * 100)])
 def test_no_batch_is_larger_than_the_kernels_can_index(emulated, models, monkeypatch, name, most):
     run, sizes = torch_runner.TorchRunner._run, []
 
     def noted(self, batch, *others):
-        sizes.append(len(batch.offsets) - 1 if name == "MOST_INPUTS" else 96 * len(batch.ids))  # queries, keys, values
+        sizes.append(len(batch.offsets) - 1 if name == "MAX_INPUTS" else 96 * len(batch.ids))  # queries, keys, values
         return run(self, batch, *others)
 
     monkeypatch.setattr(torch_runner.TorchRunner, "_run", noted)
@@ -371,7 +371,7 @@ def test_padding_takes_over_if_the_kernel_for_long_inputs_fails(emulated, tiny, 
     assert worst_error(all_layers(found), all_layers(expected)) < 2e-3
 
 
-def test_the_guard_has_long_inputs(emulated, tiny, monkeypatch):
+def test_the_accuracy_check_has_long_inputs(emulated, tiny, monkeypatch):
     attend = torch_ops.TorchOps.attention
 
     def wrong_when_long(self, *arguments):
@@ -383,7 +383,7 @@ def test_the_guard_has_long_inputs(emulated, tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnx"])
-def test_the_guard_gives_up_float16_that_overflows(emulated, tmp_path, backend, caplog):
+def test_float16_that_overflows_is_given_up(emulated, tmp_path, backend, caplog):
     def amplify(model):
         model.encoder.layer[1].intermediate.dense.weight.mul_(1e5)
 
@@ -401,7 +401,7 @@ def test_a_maximum_hides_no_overflow(emulated, tiny, tmp_path, kind, place, valu
     model.wte.weight.data[7, 3] = value
     model.save_pretrained(folder)
     options, model = msgspec.structs.replace(OPTIONS, layers=(0,), pool="max"), load_model(folder)
-    runner = gpus._runner(model, options, "onnx" if kind == "onnx" else "torch", 0, False)
+    runner = choose._gpu_runner(model, options, "onnx" if kind == "onnx" else "torch", 0, False)
     if kind == "triton":
         runner.ops = interpreted_kernels().FusedOps
     ids, one = np.where(np.arange(3) == place, 7, 9), np.zeros(1, int)
@@ -416,7 +416,7 @@ def test_a_value_too_large_to_store_is_named(emulated, tmp_path):
         layertap.Encoder(model, device="cuda", precision="exact", dtype="float16").encode("yes")
 
 
-def test_the_guard_refuses_wrong_statistics_and_auto_moves_on(emulated, models, monkeypatch, caplog):
+def test_wrong_statistics_are_refused_and_auto_moves_on(emulated, models, monkeypatch, caplog):
     measure = torch_ops.measure
     monkeypatch.setattr(torch_ops, "measure", lambda rows: measure(rows * 1.1))
     with pytest.raises(layertap.LayertapError, match="differs from the CPU"):

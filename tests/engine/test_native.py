@@ -8,8 +8,8 @@ import layertap
 from layertap_engine.backends.native import backend, tuning
 from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.tokenize.batch import longest_first
-from layertap_kernels.assembler import usable_tiles
 from layertap_kernels.product import Variant
+from layertap_kernels.tiles import usable_tiles
 from reference import TEXTS, WORDS, all_layers, random_lines, save_tiny_bert, snapshot, worst_error
 
 pytestmark = pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
@@ -57,7 +57,7 @@ def test_native_equals_float32(wide, options):
 
 @settings(max_examples=60)
 @given(SENTENCES, st.lists(SENTENCES, max_size=30), st.data())
-def test_a_sentence_has_the_same_bits_in_any_company(encoders, sentence, others, data):
+def test_a_sentence_has_the_same_bits_in_any_batch(encoders, sentence, others, data):
     place, encoder = data.draw(st.integers(0, len(others))), encoders[data.draw(st.sampled_from([1, 2, 5]))]
     encoder._extractor.backend.batch_tokens = data.draw(st.integers(1, 1000))
     together = encoder.encode([*others[:place], sentence, *others[place:]])
@@ -86,7 +86,7 @@ def test_a_repeated_sentence_runs_once_and_keeps_its_rows(bert, monkeypatch):
 def test_the_variants_are_timed_once_for_a_models_shapes(bert, tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path))
     races = []
-    monkeypatch.setattr(tuning, "_race", lambda run, variants: races.append(variants) or variants[-1])
+    monkeypatch.setattr(tuning, "_fastest_of", lambda run, variants: races.append(variants) or variants[-1])
     chosen = [layertap.Encoder(bert, layers=layers)._extractor.backend.variant for layers in (1, 2)]
     assert (len(races), chosen) == (2, [Variant(usable_tiles()[-1], 144)] * 2)
 
@@ -99,7 +99,7 @@ def test_the_faster_variant_wins(monkeypatch):
     def run(variant):
         clock[0] += seconds[variant]
 
-    assert [tuning._race(run, names) for names in (list(seconds), ["first", "level"])] == ["fast", "first"]
+    assert [tuning._fastest_of(run, names) for names in (list(seconds), ["first", "level"])] == ["fast", "first"]
 
 
 def test_other_processors_get_onnx_runtime(bert, monkeypatch):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from layertap_kernels.buffers import aligned
+from layertap_kernels.arrays import aligned
 
 
 def test_memory_is_reused_only_when_every_view_is_gone():

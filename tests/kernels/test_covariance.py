@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layertap_kernels.covariance import Covariance
+from layertap_kernels.moments import Covariance
 
 
 @pytest.mark.parametrize("crossed", [False, True])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layertap_kernels.featurize import Recipe, featurize
+from layertap_kernels.featurize import FeatureRecipe, featurize
 from layertap_kernels.moments import Moments
 
 
@@ -19,7 +19,7 @@ def test_equals_numpy(dtype, summed, sides, join):
     expected = {"concat": np.hstack(vectors), "difference": vectors[0] - vectors[-1], "product": np.prod(vectors, 0)}[
         join
     ]
-    recipe, out = Recipe(shift, scale, summed, join), np.empty_like(expected)
+    recipe, out = FeatureRecipe(shift, scale, summed, join), np.empty_like(expected)
     featurize(sources, rows, recipe, out, places)
     np.testing.assert_allclose(out[places], expected, atol=1e-5)
 
@@ -31,4 +31,4 @@ def test_equals_numpy(dtype, summed, sides, join):
 def test_nothing_outside_the_arrays_is_touched(row, place, step):
     layer, ones = np.zeros((4, 8 * step), np.float32)[:, ::step], np.ones((1, 8), np.float32)
     with pytest.raises(ValueError, match="do not fit"):
-        featurize([[layer]], np.array([[row]]), Recipe(ones, ones), ones.copy(), np.array([place]))
+        featurize([[layer]], np.array([[row]]), FeatureRecipe(ones, ones), ones.copy(), np.array([place]))

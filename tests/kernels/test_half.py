@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
+from layertap_kernels.featurize import Stack
 from layertap_kernels.half import narrow, widen
-from layertap_kernels.stack import Stack
 
 EVERY_HALF = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(-1, 64)
 

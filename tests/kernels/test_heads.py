@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from layertap_kernels.heads import normalise_heads, rotate
+from layertap_kernels.attention import rotate
+from layertap_kernels.norm import normalise_heads
 
 CHANCE = np.random.default_rng(0)
 

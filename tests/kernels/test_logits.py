@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from layertap_kernels.logits import log_sums
+from layertap_kernels.activations import log_sum_exp
 
 
 @pytest.mark.parametrize("centre", [0, -300, 300])
@@ -11,4 +11,4 @@ def test_log_sums_equal_scipy(centre):
     logits, classes = np.zeros((4, 128), np.float32), (chance.random((3, 100)) < [[1], [0.3], [0]]).astype(np.float32)
     logits[:, :100] = centre + 5 * chance.standard_normal((4, 100))
     expected = logsumexp(logits[:, None, :100].astype(np.float64), axis=2, b=classes)
-    np.testing.assert_allclose(log_sums(logits, classes), expected, atol=1e-5)
+    np.testing.assert_allclose(log_sum_exp(logits, classes), expected, atol=1e-5)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layertap_kernels.buffers import pad_columns
+from layertap_kernels.arrays import pad_columns
 from layertap_kernels.norm import normalise
 
 

@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 
 from layertap_kernels import activations
-from layertap_kernels.assembler import register_rate, usable_tiles
-from layertap_kernels.buffers import pad_columns
-from layertap_kernels.operands import identity, pack_weights
-from layertap_kernels.product import Variant, multiply
+from layertap_kernels.arrays import pad_columns
+from layertap_kernels.product import Variant, identity_affine, multiply, pack_weights
 from layertap_kernels.quantise import BLOCK, PEAK, quantise
-from layertap_kernels.tiles import TILES
+from layertap_kernels.tiles import TILES, register_rate, usable_tiles
 
 pytestmark = pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
 
@@ -36,7 +34,7 @@ def product(variant, x, weight, bias=None, activation=activations.IDENTITY, resi
 
 def integers(x):
     out, scales = np.empty(x.shape, np.int16), np.empty(len(x), np.float32)
-    quantise(x, 0, identity(x.shape[1]), np.empty(x.shape[1], np.float32), out, scales)
+    quantise(x, 0, identity_affine(x.shape[1]), np.empty(x.shape[1], np.float32), out, scales)
     return out.astype(np.int64), scales
 
 

@@ -1,8 +1,7 @@
 import numpy as np
 from hypothesis import given, strategies as st
 
-from layertap_kernels.ragged import offsets_of
-from layertap_kernels.sequences import count_up_to, first_copies
+from layertap_kernels.ragged import count_up_to, first_copies, offsets_of
 from layertap_kernels.utf8 import byte_places, contains, gather
 
 NUMBERS = st.lists(st.integers(-5, 30), max_size=40)

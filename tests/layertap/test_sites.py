@@ -6,7 +6,7 @@ import pytest
 
 import layertap
 from hooked import SITES, hooked, save_tiny_gpt2
-from layertap_kernels.assembler import usable_tiles
+from layertap_kernels.tiles import usable_tiles
 from reference import TEXTS, load, worst_error
 from tiny import NEWER, fed_ids
 
@@ -37,7 +37,7 @@ def test_sites_and_ablations_equal_transformers_with_hooks(
 ):
     if backend == "native" and not usable_tiles():
         pytest.skip("needs AVX2")
-    monkeypatch.setattr("layertap_engine.backends.ladder.SPECIAL_LIMIT", 1)  # so that the guard hides nothing
+    monkeypatch.setattr("layertap_engine.backends.native.mixed_precision.SPECIAL_LIMIT", 1)  # keeps all in int16
     options = {"backend": backend, "precision": precision, "unit": "token", "special": "keep"}
     store = layertap.Encoder(models[family], sites="all", ablate=ablate, **options).encode(TEXTS)
     each = [hooked(models[family], load(models[family])[0](text).input_ids, ablate) for text in TEXTS]

@@ -1,25 +1,38 @@
-"""Pick the device and the back end for a run."""
+"""Choose the device and the back end for a run, and open that back end.
 
-from collections.abc import Sequence
+On a GPU, a back end is used only after it has matched the CPU on the built-in sample.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 
 from layertap_engine.config.choices import BackendName, Device
 from layertap_engine.config.options import Mix, Options
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import InputError, LayertapError, log
-from layertap_engine.system.gpus import device_kind, parse_device
-from .device import DeviceBackend
-from .gpu import PREFERENCE, open_on_gpu
-from .ladder import Ladder
+from layertap_engine.system.errors import InputError, LayertapError, first_line, log
+from layertap_engine.system.extras import require
+from layertap_engine.system.gpus import device_kind, parse_device, require_cuda_torch
+from .accuracy import EXACT_LIMIT, FAST_LIMIT, device_errors
+from .device import GRID_TOKENS, PACKED_TOKENS, DeviceBackend, Runner
 from .native.backend import NATIVE
+from .native.mixed_precision import PrecisionSearch
 from .onnx.backend import ONNX, OnnxBackend
 from .protocol import Abilities, Backend, batch_tokens_for
-from .torch.backend import TORCH, open_torch_runner
 from .transformers import TRANSFORMERS, TransformersBackend
 
-BACKENDS: dict[BackendName, Abilities] = {"native": NATIVE, "onnx": ONNX, "torch": TORCH, "transformers": TRANSFORMERS}
-"""In order of preference on a CPU."""
+BACKENDS: dict[BackendName, Abilities] = {
+    "native": NATIVE,
+    "onnx": ONNX,
+    "torch": Abilities("network"),
+    "transformers": TRANSFORMERS,
+}
+"""Every back end, in order of preference on a CPU."""
+GPU_ORDER: tuple[BackendName, ...] = ("torch", "onnx", "transformers")
+"""The order of preference on a GPU. None has been timed on one, and the CPU tests cover more of torch's code."""
+FLOAT16_LIMIT = 0.75 * FAST_LIMIT
+"""The limit on the sample. It leaves less room than int16's, since float16's error depends less on the text."""
 
 
 @dataclass(frozen=True)
@@ -30,28 +43,33 @@ class Placement:
     device: Device = "cpu"
     threads: int = 1
     remote: bool = False
-    """Whether other machines will run it, so that this one need have no GPU."""
+    """Whether other machines will run the model, so that this one needs no GPU."""
     mix: Mix | None = None
-    """That of the store which is being resumed."""
+    """The precisions of the matrix products in the store that is being resumed."""
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A back end that has been opened, and what a store records about it."""
+
     backend: Backend
     error: tuple[float, ...] | None = None
-    """For each requested layer, or None if the back end computes in float32."""
+    """The measured error of each requested layer, or None if the back end computes in float32."""
     gpus: tuple[int, ...] = ()
-    """The back end runs on the first. The others are for more processes."""
+    """The back end runs on the first of these GPUs. Each of the others gets a process of its own."""
     mix: Mix | None = None
+    """On the native back end, the matrix products that need more precision than its fastest form has."""
 
 
 def able_backends(model: Model, options: Options, placement: Placement) -> list[BackendName]:
-    """Those of the back ends asked for that can do the job. What could never run is refused at once."""
+    """Return the requested back ends that can run this model with these options. Raises an error if none can."""
     kind = device_kind(placement.device)
     if model.live_device and kind not in ("auto", model.live_device):
         raise InputError(f"A live module runs where it is, on {model.live_device}. Move it, or leave out the device.")
-    fitting = [name for name, able in BACKENDS.items() if able.form == model.form]
-    names = fitting if placement.backend == "auto" else [placement.backend]
+    if placement.backend == "auto":
+        names = [name for name, abilities in BACKENDS.items() if abilities.form == model.form]
+    else:
+        names = [placement.backend]
     refusals = {name: _refusal(name, model, options, kind) for name in names}
     if all(refusals.values()):
         raise InputError(refusals[names[-1]])
@@ -59,49 +77,51 @@ def able_backends(model: Model, options: Options, placement: Placement) -> list[
 
 
 def _refusal(name: BackendName, model: Model, options: Options, device: str) -> str | None:
-    able = BACKENDS[name]
-    if able.form != model.form:
+    """Return a message that says why this back end cannot serve the run, or None if it can."""
+    abilities = BACKENDS[name]
+    if abilities.form != model.form:
         if model.form == "network":
             return f"The store was begun on the {name} back end. Give --backend {name}, or --overwrite."
         return f"{model.card.name} runs only on the transformers back end. Leave out --backend {name}."
-    if inner := [site for site in options.sites if site not in able.sites]:
+    if inner := [site for site in options.sites if site not in abilities.sites]:
         return (
             f"--sites {inner[-1]} lies inside a block, and {model.card.name} runs on the {name} back end, which "
             f"gives only layers. Use {FAMILIES}, on another --backend."
         )
-    if device == "cuda" and not able.gpu:
+    if device == "cuda" and not abilities.gpu:
         return f"--backend {name} runs on the CPU. Leave it out, or leave out --device cuda."
-    if options.precision == "exact" and not able.exact:
+    if options.precision == "exact" and not abilities.exact:
         return f"--backend {name} multiplies in int16, and --precision exact needs float32. Drop one of them."
-    if lacking := able.lacks():
+    if lacking := abilities.lacks():
         return f"The {name} back end needs {lacking}. Use another machine, or start a new store with --backend onnx."
     return None
 
 
 def choose_backend(model: Model, options: Options, placement: Placement) -> Choice:
-    """Only `--device auto` may end up on the CPU when there is a GPU, and it says so."""
+    """Open the best back end for a run. Only `--device auto` may fall back from a GPU to the CPU, with a warning."""
     able = able_backends(model, options, placement)
     if able == ["transformers"] and placement.backend == "auto":
         cause = f" ({model.unsupported})" if model.unsupported else ""
         log.warning(
             "%s runs on the transformers back end%s, which is slower than layertap's own.", model.card.name, cause
         )
-    on_gpu = [name for name in PREFERENCE if name in able and not model.live_device]
+    on_gpu = [name for name in GPU_ORDER if name in able and not model.live_device]
     if on_gpu and (gpus := parse_device(placement.device)):
         try:
-            return _on_gpu(model, options, on_gpu, gpus)
+            return _open_on_gpu(model, options, on_gpu, gpus)
         except LayertapError as error:
             if device_kind(placement.device) != "auto":
                 raise
             log.warning("There is a GPU, but this runs on the CPU. %s", error)
-    return _on_cpu(model, options, able[0], placement)
+    return _open_on_cpu(model, options, able[0], placement)
 
 
-def _on_gpu(model: Model, options: Options, names: Sequence[BackendName], gpus: tuple[int, ...]) -> Choice:
+def _open_on_gpu(model: Model, options: Options, names: Sequence[BackendName], gpus: tuple[int, ...]) -> Choice:
+    """Open the first of these back ends that works on the first of the GPUs."""
     refusals = []
     for name in names:
         try:
-            backend, errors = open_on_gpu(model, options, name, gpus[0])
+            backend, errors = _open_checked(model, options, name, gpus[0])
         except LayertapError as error:
             refusals.append(error)
         else:
@@ -110,13 +130,74 @@ def _on_gpu(model: Model, options: Options, names: Sequence[BackendName], gpus: 
     raise type(refusals[-1])(" Or: ".join(map(str, refusals))) from refusals[-1]
 
 
-def _on_cpu(model: Model, options: Options, name: BackendName, placement: Placement) -> Choice:
+def _open_on_cpu(model: Model, options: Options, name: BackendName, placement: Placement) -> Choice:
     if name == "transformers":
         return Choice(TransformersBackend(model, options))
     if name == "torch":
-        runner = open_torch_runner(model, options, None, half=False)
+        runner = _torch_runner(model, options, None, half=False)
         return Choice(DeviceBackend(runner, batch_tokens_for(model.network), model.network))
     if name == "native":
-        backend, mix, errors = Ladder(model, options, placement.threads).open(placement.mix)
+        backend, mix, errors = PrecisionSearch(model, options, placement.threads).open(placement.mix)
         return Choice(backend, errors, mix=mix)
     return Choice(OnnxBackend(model, options.taps, maximum=options.pool == "max"))
+
+
+def _open_checked(
+    model: Model, options: Options, name: BackendName, gpu: int
+) -> tuple[Backend, tuple[float, ...] | None]:
+    """Open a back end on a GPU and check its accuracy. Also returns each layer's error, if it computes in float16.
+
+    With `--precision fast`, float16 is tried first, and then float32.
+    """
+    if name == "transformers":
+        return TransformersBackend(model, options, gpu), None
+    for half in (True, False) if options.precision == "fast" else (False,):
+        runner = _gpu_runner(model, options, name, gpu, half)
+        backend = DeviceBackend(runner, PACKED_TOKENS if runner.packed else GRID_TOKENS, model.network)
+        errors = device_errors(model, options, backend)
+        worst = max(errors)
+        if worst <= (FLOAT16_LIMIT if options.precision == "fast" else EXACT_LIMIT):
+            return backend, errors if half else None
+        del backend, runner  # frees the GPU's memory for the next attempt
+        if half:
+            log.warning(
+                "On a sample, float16 is off by %.1e for %s, so it cannot promise %.0e. Computing in float32 instead, "
+                "which is slower.",
+                worst,
+                model.card.name,
+                FAST_LIMIT,
+            )
+    raise LayertapError(
+        f"On a sample, the {name} back end on GPU {gpu} differs from the CPU by {worst:.1e}, even in float32. "
+        "Try the other --backend, or --device cpu."
+    )
+
+
+def likely_backend(able: Collection[BackendName]) -> BackendName:
+    """Guess which back end a GPU will use. This is for a plan that is made on a machine without one."""
+    cuda_build = any(metadata.distributions(name="torch")) and require("torch", "Planning for a GPU").version.cuda
+    return next(name for name in GPU_ORDER if name in able and (name != "torch" or cuda_build or len(able) == 1))
+
+
+def _gpu_runner(model: Model, options: Options, name: BackendName, gpu: int, half: bool) -> Runner:
+    if name == "torch":
+        return _torch_runner(model, options, gpu, half=half)
+    from .onnx.cuda import OnnxRunner  # it imports onnx, which takes over a second
+
+    return OnnxRunner(model, options, gpu, half=half)
+
+
+def _torch_runner(model: Model, options: Options, gpu: int | None, *, half: bool) -> Runner:
+    if gpu is None:
+        require("torch.nn.attention.varlen", "--backend torch runs on torch 2.11 or later")
+    else:
+        require_cuda_torch("--backend torch runs on the GPU")
+    try:
+        from .torch.runner import TorchRunner  # it imports torch, which may be missing
+
+        return TorchRunner(model.network, options, gpu, half=half)
+    except (ImportError, RuntimeError) as error:
+        where = "the CPU" if gpu is None else f"GPU {gpu}"
+        raise LayertapError(
+            f"Cannot load the model on {where}: {first_line(error)}. It needs free memory, and torch 2.11 or later."
+        ) from error

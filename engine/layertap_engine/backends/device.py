@@ -1,4 +1,8 @@
-"""What the two GPU back ends share: the layout of a batch, the sums that come back, and living within memory."""
+"""What the two GPU back ends share: the results that a device returns, and splitting batches that do not fit on it.
+
+Attention runs in one of two ways. Packed attention takes the inputs end to end. The other kind needs a grid, in which
+each input is one row, padded to the length of the longest.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,11 +21,13 @@ from layertap_kernels.moments import Moments
 from .protocol import Finished
 
 GRID_TOKENS, PACKED_TOKENS = 1 << 17, 1 << 19
-"""In a batch on a GPU, counted with every input as long as the longest. Only attention on a grid pays for that."""
-MOST_INPUTS, MOST_ELEMENTS = 65_535, 2**31 - 1
-"""FlashAttention gives each input one of a CUDA grid's rows, and ONNX Runtime's kernels index a tensor in 32 bits."""
+"""The size of a batch on a GPU, counted as if every input were as long as the longest. Only a grid pays for that."""
+MAX_INPUTS = 65_535
+"""FlashAttention launches one row of CUDA thread blocks for each input, and CUDA allows this many rows."""
+MAX_ELEMENTS = 2**31 - 1
+"""ONNX Runtime's kernels index a tensor with 32 bits."""
 NO_MEMORY = re.compile("failed to allocate|out of memory|ALLOC_FAILED|smaller than requested bytes", re.IGNORECASE)
-"""How CUDA, cuBLAS and ONNX Runtime say it."""
+"""Matches the messages with which CUDA, cuBLAS and ONNX Runtime report that memory has run out."""
 
 
 class OutOfMemory(Exception):
@@ -30,67 +36,87 @@ class OutOfMemory(Exception):
 
 @dataclass(frozen=True)
 class Results:
-    """What a device sends back for some taps of one width. The first axis is the tap."""
+    """What a device sends back for the taps that have one width. The first axis of every field is the tap."""
 
     sums: Floats
-    """(taps, 5, width), over the whole rows: the arguments of `Moments.from_sums`, from `shift` on."""
+    """Sums over the whole rows, (taps, 5, width). The five are the arguments of `Moments.from_sums` from `shift` on."""
     norms: Floats
-    """Of each whole row. They also bound its values."""
-    pieces: Floats
+    """The norm of each whole row. It is also an upper bound on the row's values."""
+    partials: Floats
+    """The pooled vectors of the spans that are only a part of their row."""
     vectors: Stored | None = None
+    """The whole rows in the storage type, unless the run stores no vectors."""
 
 
 def results_of(outputs: Sequence[Any], options: Options) -> list[Results]:
-    """From the fields of each, end to end."""
+    """Group a flat list of a device's outputs into `Results`, one for each width."""
     fields = 3 if options.no_vectors else 4
     return [Results(*outputs[first : first + fields]) for first in range(0, len(outputs), fields)]
 
 
 class Runner(Protocol):
+    """Runs batches on a device. The torch and ONNX back ends each have one."""
+
     name: BackendName
     packed: bool
-    """Whether attention does without a grid."""
+    """Whether attention is packed, and so needs no grid."""
 
-    def __call__(self, batch: PackedBatch, whole: Ints, pieces: Ints) -> list[Results]:
-        """`whole` and `pieces` are numbers of spans, and neither is empty. May raise `OutOfMemory`."""
+    def __call__(self, batch: PackedBatch, whole: Ints, partials: Ints) -> list[Results]:
+        """Run a batch. `whole` and `partials` are indices of its spans, and neither is empty.
+
+        Raises `OutOfMemory` if the device cannot hold the batch.
+        """
 
 
 class DeviceBackend:
-    """A `Backend` and a `Finisher`. When memory runs out it halves the batch, and keeps to that size."""
+    """A `Backend` and `Finisher` around a `Runner`. If memory runs out, it halves the batch and keeps to that size."""
 
     def __init__(self, runner: Runner, batch_tokens: int, network: Network) -> None:
         widest = max(sum(w.outputs for w in product) for product in network.products.values())
-        self._heads, batch_tokens = network.attention(1).heads, min(batch_tokens, MOST_ELEMENTS // widest)
-        self.name, self.batch_tokens, self.least_tokens = runner.name, batch_tokens, batch_tokens
-        self._runner, self._limit = runner, batch_tokens
+        batch_tokens = min(batch_tokens, MAX_ELEMENTS // widest)
+        self.name = runner.name
+        self.batch_tokens = self.least_tokens = batch_tokens
+        self._runner = runner
+        self._heads = network.attention(1).heads
+        self._limit = batch_tokens
 
     def run(self, batch: PackedBatch) -> list[Floats]:
-        halves = self._halves(batch, np.zeros(0, np.int64))
-        return _joined([[pieces for alike in results for pieces in alike.pieces] for results, *_ in halves])
+        sub_batches = self._run_sub_batches(
+            batch, np.zeros(0, np.int64)
+        )  # with no whole rows, every span comes back pooled
+        return _concatenate_taps([[tap for group in results for tap in group.partials] for results, *_ in sub_batches])
 
     def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
         moments: list[list[Moments]] = []
-        vectors, pieces, order = [], [], []
-        for results, places, piece_count in self._halves(batch, whole):
-            if (count := len(places)) and not all(map(_is_finite, results)):
+        vectors, partials, order = [], [], []
+        for results, places, partial_count in self._run_sub_batches(batch, whole):
+            count = len(places)
+            if count and not all(map(_is_finite, results)):
                 return None
-            moments.append([one for alike in results for one in _moments(alike, count)])
-            vectors.append([tap[:count] for alike in results if alike.vectors is not None for tap in alike.vectors])
-            pieces.append([tap[:piece_count] for alike in results for tap in alike.pieces])
+            moments.append([one for group in results for one in _moments(group, count)])
+            vectors.append([tap[:count] for group in results if group.vectors is not None for tap in group.vectors])
+            partials.append([tap[:partial_count] for group in results for tap in group.partials])
             order.append(places)
-        rows = vectors[0] if len(order) == 1 else [tap[np.argsort(np.concatenate(order))] for tap in _joined(vectors)]
-        return Finished([sum(tap[1:], tap[0]) for tap in zip(*moments, strict=True)], rows, _joined(pieces))
+        if len(order) == 1:
+            rows = vectors[0]
+        else:
+            rows = [tap[np.argsort(np.concatenate(order))] for tap in _concatenate_taps(vectors)]
+        merged = [sum(tap[1:], tap[0]) for tap in zip(*moments, strict=True)]
+        return Finished(merged, rows, _concatenate_taps(partials))
 
-    def _halves(self, batch: PackedBatch, whole: Ints) -> Iterator[tuple[list[Results], Ints, int]]:
-        """For each stretch of the batch that fits: its results, which of `whole` it has, and how many pieces."""
+    def _run_sub_batches(self, batch: PackedBatch, whole: Ints) -> Iterator[tuple[list[Results], Ints, int]]:
+        """Run a batch, halving it again and again until the sub-batches fit on the device.
+
+        For each, yield its results, the places in `whole` of its whole rows, and its number of partial spans.
+        """
         lengths = np.diff(batch.offsets)
         size = int(len(lengths) * lengths.max())
         scores = 0 if self._runner.packed else size * self._heads * int(lengths.max())
-        if (size <= self._limit and len(lengths) <= MOST_INPUTS and scores <= MOST_ELEMENTS) or len(lengths) == 1:
-            pieces = np.delete(np.arange(len(batch.starts)), whole)
+        fits = size <= self._limit and len(lengths) <= MAX_INPUTS and scores <= MAX_ELEMENTS
+        if fits or len(lengths) == 1:
+            partials = np.delete(np.arange(len(batch.starts)), whole)
             try:
-                # Kernels dislike empty arrays, so the first span stands in where there is none. Callers cut it off.
-                results = self._runner(batch, *(own if len(own) else np.zeros(1, np.int64) for own in (whole, pieces)))
+                results = self._runner(batch, _not_empty(whole), _not_empty(partials))
             except OutOfMemory:
                 if len(lengths) == 1:
                     raise LayertapError(
@@ -100,16 +126,23 @@ class DeviceBackend:
                 log.warning("The GPU ran out of memory. Going on with batches of %d tokens.", size // 2)
                 self._limit = min(self._limit, size // 2)
             else:
-                yield results, np.arange(len(whole)), len(pieces)
+                yield results, np.arange(len(whole)), len(partials)
                 return
-        for half, spans in batch.halves():
-            own = np.flatnonzero(spans[whole])
-            for results, places, count in self._halves(half, whole[own] - spans.argmax()) if spans.any() else ():
-                yield results, own[places], count
+        for half, in_half in batch.halves():
+            if in_half.any():
+                own = np.flatnonzero(in_half[whole])
+                first_span = in_half.argmax()
+                for results, places, count in self._run_sub_batches(half, whole[own] - first_span):
+                    yield results, own[places], count
+
+
+def _not_empty(spans: Ints) -> Ints:
+    """GPU kernels cannot take empty arrays, so span 0 stands in where there is none. Its results are dropped."""
+    return spans if len(spans) else np.zeros(1, np.int64)
 
 
 def _is_finite(results: Results) -> bool:
-    """Also once it is stored."""
+    """Return whether the whole rows are finite, and stay so in the storage type."""
     largest = np.finfo(np.float32 if results.vectors is None else results.vectors.dtype).max
     return bool(np.isfinite(results.sums).all() and results.norms.max() <= largest)
 
@@ -119,15 +152,15 @@ def _moments(results: Results, count: int) -> list[Moments]:
     return [Moments.from_sums(count, float(norm_sum), *sums) for norm_sum, sums in by_tap]
 
 
-def _joined(halves: Sequence[list[Any]]) -> list[Any]:
-    """For each tap, the rows of all."""
-    return halves[0] if len(halves) == 1 else list(map(np.concatenate, zip(*halves, strict=True)))
+def _concatenate_taps(sub_batches: Sequence[list[Any]]) -> list[Any]:
+    """Given a list of matrices for each sub-batch, return one matrix for each tap."""
+    return sub_batches[0] if len(sub_batches) == 1 else list(map(np.concatenate, zip(*sub_batches, strict=True)))
 
 
 def grid_of(offsets: Ints) -> tuple[Ints, Bools]:
-    """For attention that needs one input a row: the token in each cell, and which cells are not padding.
+    """Lay a batch out as a grid. Returns the token in each cell, and which cells are not padding.
 
-    Padding repeats its own input's first token, so that no value can cross from one input to another.
+    Padding repeats the first token of its own input, so that no value can cross from one input to another.
     """
     lengths = np.diff(offsets)
     columns = np.arange(lengths.max())

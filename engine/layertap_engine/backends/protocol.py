@@ -15,16 +15,16 @@ from layertap_kernels.moments import Moments
 
 @dataclass(frozen=True)
 class Abilities:
-    """What a back end can do. Each declares its own."""
+    """What a back end can do. `choose.py` reads this to decide which back ends can serve a run."""
 
     form: Form
-    """Of the models that it runs."""
+    """The form of model that it runs."""
     gpu: bool = True
     exact: bool = True
     """Whether it can compute in float32 throughout."""
     sites: tuple[str, ...] = (*SITES, SCORE)
     lacks: Callable[[], str | None] = lambda: None
-    """What it needs of this machine and does not find, if anything."""
+    """Returns what the back end needs and this machine lacks, or None."""
 
 
 class Backend(Protocol):
@@ -32,42 +32,52 @@ class Backend(Protocol):
 
     name: BackendName
     batch_tokens: int
-    """The batch size that it runs best at. It must not depend on the thread count, or the vectors would."""
+    """The batch size that it runs best at. It must not depend on the thread count, or the vectors would too."""
     least_tokens: int
-    """Near a chunk's end, batches shrink to this, so that the cores finish together."""
+    """Near the end of a chunk, batches shrink to this size, so that the cores finish together."""
 
     def run(self, batch: PackedBatch) -> list[Floats]:
-        """For each tap, one pooled vector for each of the batch's spans.
+        """Return a matrix for each tap, with one pooled vector for each of the batch's spans.
 
-        Uses the calling thread alone, releases the GIL, and may be called from several threads at once.
+        It uses only the calling thread, releases the GIL, and may be called from several threads at once.
         """
 
 
 @dataclass(frozen=True)
 class Finished:
-    """A batch's spans, by tap. Some are whole rows, and the others are pieces that the host must join."""
+    """What a `Finisher` returns for a batch. Each list has one entry for each tap.
+
+    Most spans are whole rows of the store. A partial span is only a part of its row, such as one window of a long
+    sentence, and the caller must combine it with the other parts.
+    """
 
     moments: list[Moments]
-    """Of the whole rows, before they were cast."""
+    """The statistics of the whole rows, taken before they were cast to the storage type."""
     vectors: list[Stored]
-    """The whole rows, in the storage type. Empty if no vectors are stored."""
-    pieces: list[Floats]
+    """The whole rows, in the storage type. The list is empty if the run stores no vectors."""
+    partials: list[Floats]
+    """The pooled vectors of the partial spans, in float32."""
+
+    @property  # TEMPORARY: delete once the pipeline reads `partials`
+    def pieces(self) -> list[Floats]:
+        return self.partials
 
 
 @runtime_checkable
 class Finisher(Protocol):
-    """A back end that also measures and casts rows on its device, and so copies only what will be stored."""
+    """A back end that also computes statistics and casts rows on its device, and copies back only the results."""
 
     def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
-        """`whole` numbers the spans that are whole rows, in the order that they are wanted in.
+        """Run a batch. `whole` holds the indices of the spans that are whole rows, in the order to return them in.
 
-        None if a value may not be finite once stored. The caller then looks for it, with `run`.
+        Returns None if a value may not be finite once it is stored. The caller then uses `run` to find that value.
         """
 
 
 def batch_tokens_for(network: Network) -> int:
-    """On a CPU, 256 tokens bring BERT-base's products to full speed, and small batches end evenly across cores.
+    """Return the number of tokens in a batch on a CPU.
 
-    A narrower model needs more to hide the fixed cost of a batch.
+    256 tokens bring BERT-base's matrix products to full speed, and small batches end evenly across cores. A narrower
+    model needs more tokens to hide the fixed cost of a batch.
     """
     return min(2048, max(256, 256 * 768 // network.width))

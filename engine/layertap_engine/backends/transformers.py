@@ -1,4 +1,4 @@
-"""The back end for any other architecture, and for a live module: its own forward pass, on padded batches."""
+"""The back end for other architectures and for live modules. It calls the module's own forward pass, with padding."""
 
 from typing import cast
 
@@ -30,7 +30,8 @@ class TransformersBackend:
             module.move(f"cuda:{gpu}")
         self._module, self._layers, self._maximum = module, options.layers, options.pool == "max"
         self._usual_threads = torch.get_num_threads()
-        self.batch_tokens = self.least_tokens = 4096 if module.device.type == "cuda" else 1024 if module.live else 256
+        on_cpu = 1024 if module.live else 256
+        self.batch_tokens = self.least_tokens = 4096 if module.device.type == "cuda" else on_cpu
 
     def run(self, batch: PackedBatch) -> list[Floats]:
         import torch

@@ -1,6 +1,7 @@
-"""A model with parts taken away.
+"""Apply `--ablate` to a model.
 
-Positions, heads and neurons are switched off as it runs, so a sweep over them shares one cached copy of the weights.
+Positions, heads and neurons are switched off during the forward pass, and not in the weights. So a sweep over them
+shares one cached copy of the weights.
 """
 
 import hashlib
@@ -16,22 +17,25 @@ from layertap_engine.config.ablations import OF_THE_INPUT, ablated_heads, ablate
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
 from .model import Model
-from .network import Block, Network
-from .weights import Norm, Tensor
+from .network import Block, Network, Norm, Tensor
 
-_DEVIATION = 0.02  # BERT and GPT-2 start their training from this
+_INITIAL_STD = 0.02  # BERT and GPT-2 start their training from this
 
 
 def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
-    """Those of the `ablations` that are of the input, or that the checkpoint has already, change nothing here."""
-    if not (applied := tuple(name for name in ablations if name not in (*OF_THE_INPUT, *model.ablated))):
+    """Return the model with the `ablations` applied.
+
+    Ablations of the input are applied while tokenizing, and those that the checkpoint was trained with are in its
+    weights already. Both kinds are skipped here.
+    """
+    applied = tuple(name for name in ablations if name not in (*OF_THE_INPUT, *model.ablated))
+    if not applied:
         return model
     network, card, head = model.network_for(f"--ablate {applied[0]}"), model.card, model.head
     if "weights" in applied:
-        network, head = _drawn_anew((network, head), seed)
-        card = msgspec.structs.replace(
-            card, hash=hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest()
-        )
+        network, head = _reinitialised((network, head), seed)
+        digest = hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest()
+        card = msgspec.structs.replace(card, hash=digest)
     blocks = list(network.blocks)
     for kind, layer, number in ablated_heads(applied):
         if not (1 <= layer <= network.depth and number < network.heads):
@@ -40,11 +44,10 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
                 f"and a head from 0 to {network.heads - 1}."
             )
         block = blocks[layer - 1]
-        blocks[layer - 1] = (
-            _with_uniform_heads(block, (*block.uniform_heads, number))
-            if kind == "uniform"
-            else replace(block, zero_heads=(*block.zero_heads, number))
-        )
+        if kind == "uniform":
+            blocks[layer - 1] = _with_uniform_heads(block, (*block.uniform_heads, number))
+        else:
+            blocks[layer - 1] = replace(block, zero_heads=(*block.zero_heads, number))
     for layer, number in ablated_neurons(applied):
         if not (1 <= layer <= network.depth and number < network.width_at("neurons")):
             raise InputError(
@@ -56,35 +59,36 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
     return replace(model, card=card, weights=network, head=head)
 
 
-def with_every_part(network: Network) -> Network:
-    """Switch its positions, heads and neurons on again."""
+def without_ablations(network: Network) -> Network:
+    """Return the network with its positions, heads and neurons switched on again. Random weights stay random."""
     blocks = tuple(_with_uniform_heads(replace(block, zero_heads=(), zero_neurons=()), ()) for block in network.blocks)
     return replace(network, blocks=blocks, positioned=True)
 
 
 def _with_uniform_heads(block: Block, heads: tuple[int, ...]) -> Block:
-    """Without a query and a bias, every key that it sees scores alike."""
+    """Make these heads attend uniformly. With a zero query and no bias, every key that a head sees scores the same."""
     bias = block.attention.relative_bias
-    attention = replace(block.attention, relative_bias=bias and replace(bias, without=heads))
+    attention = replace(block.attention, relative_bias=bias and replace(bias, unbiased_heads=heads))
     return replace(block, attention=attention, uniform_heads=heads)
 
 
-def _drawn_anew(part: Any, seed: int) -> Any:
-    """As before training: norms that do nothing, no biases, and normal matrices."""
+def _reinitialised(part: Any, seed: int) -> Any:
+    """Return a copy of part of a network as it was before training: identity norms, zero biases and normal matrices."""
     if isinstance(part, Tensor):
 
         def draw() -> Floats:
-            chance = np.random.default_rng([seed % 2**64, xxhash.xxh3_64_intdigest(part.name.encode())])
-            return chance.standard_normal(part.shape, np.float32) * np.float32(_DEVIATION)
+            rng = np.random.default_rng([seed % 2**64, xxhash.xxh3_64_intdigest(part.name.encode())])
+            return rng.standard_normal(part.shape, np.float32) * np.float32(_INITIAL_STD)
 
-        return replace(
-            part, load_rows=None, load=draw if len(part.shape) > 1 else lambda: np.zeros(part.shape, np.float32)
-        )
+        def zeros() -> Floats:
+            return np.zeros(part.shape, np.float32)
+
+        return replace(part, load_rows=None, load=draw if len(part.shape) > 1 else zeros)
     if isinstance(part, Norm):
         ones = replace(part.weight, load=lambda: np.ones(part.weight.shape, np.float32))
-        return replace(part, weight=ones, bias=_drawn_anew(part.bias, seed))
+        return replace(part, weight=ones, bias=_reinitialised(part.bias, seed))
     if isinstance(part, tuple):
-        return tuple(_drawn_anew(one, seed) for one in part)
+        return tuple(_reinitialised(one, seed) for one in part)
     if is_dataclass(part) and not isinstance(part, type):
-        return replace(part, **{field.name: _drawn_anew(getattr(part, field.name), seed) for field in fields(part)})
+        return replace(part, **{field.name: _reinitialised(getattr(part, field.name), seed) for field in fields(part)})
     return part

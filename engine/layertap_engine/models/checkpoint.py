@@ -12,14 +12,17 @@ import safetensors
 from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.system.extras import require
 from layertap_kernels.arrays import Floats
-from .weights import Linear, Norm, Tensor
+from .network import Linear, Norm, Tensor
 
 
 class Checkpoint:
-    """A model's tensors, by the names that they have without a task head."""
+    """The tensors in a model's files, looked up by the names that they have without a task head.
+
+    A model that was saved with a task head has a prefix on its names, such as `bert.`. To find that prefix, each family
+    gives an `anchor`: the name of a tensor that it always has.
+    """
 
     def __init__(self, files: Sequence[Path], anchor: str) -> None:
-        """What precedes the name `anchor` in the files is the prefix that a task head has put on every name."""
         self.folder = files[0].parent
         read = _from_safetensors if files[0].suffix == ".safetensors" else _from_pickle
         self._tensors = {_modern_name(tensor.name): tensor for file in files for tensor in read(file)}
@@ -32,11 +35,13 @@ class Checkpoint:
         self._prefix = "".join(prefixes)
 
     def find(self, *names: str) -> str | None:
-        """The first that it has, with the prefix or without."""
+        """Return the first of the `names` that the files hold, with or without the prefix."""
         return next((one for name in names for one in (self._prefix + name, name) if one in self._tensors), None)
 
     def tensor(self, name: str, *shape: int, tied: Sequence[str] = ()) -> Tensor:
-        """Of tensors that are `tied` together, a file may hold any one."""
+        """Return a tensor, and check its shape. If it is `tied` to others, the files may hold it under any of the
+        names.
+        """
         if not (found := self.find(name, *tied)):
             raise InputError(
                 f"{self.folder} lacks the weight {name}. Check that its config.json goes with its weights."
@@ -84,7 +89,9 @@ def _from_safetensors(path: Path) -> list[Tensor]:
 
 
 def _from_pickle(path: Path) -> list[Tensor]:
-    """A pickle can hold code. With `weights_only`, torch refuses to run any."""
+    """List the tensors in a file of torch's. A pickle can hold code, and with `weights_only` torch refuses to
+    run it.
+    """
 
     def load(name: str, values: Any, rows: slice | EllipsisType = ...) -> Floats:
         if not values.is_floating_point() or values.element_size() == 1:

@@ -1,6 +1,6 @@
 """The one forward pass. A back end supplies the operations: it may run them, or write them down as a graph."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -8,9 +8,7 @@ import numpy as np
 
 from layertap_engine.config.taps import SCORE, Tap
 from layertap_kernels.arrays import Floats
-from .attention import Rotary, SelfAttention
-from .network import Activation, Block, Embeddings, Head, Network
-from .weights import Linear, Norm
+from .network import Activation, Block, Embeddings, Head, Linear, Network, Norm, Rotary, SelfAttention
 
 X = TypeVar("X")
 
@@ -19,44 +17,48 @@ class Ops(Protocol[X]):
     """Operations on one packed batch. An `X` stands for a matrix with one row for each token."""
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> X:
-        """The sum of each token's word, segment and position embeddings. Segments past the table get its last."""
+        """Sum each token's word, segment and position embeddings. A segment id past the table gets the last row."""
 
     def linear(self, x: X, w: Linear, activation: Activation | None = None, residual: X | None = None) -> X:
-        """activation(x @ weight.T + bias) + residual."""
+        """Compute activation(x @ weight.T + bias) + residual."""
 
     def linears(self, x: X, product: Sequence[Linear]) -> Sequence[X]:
-        """Each of the layers of one of `Network.products`. A back end may multiply by all at once."""
+        """Apply each linear layer of one of `Network.products` to `x`. A back end may do so in one multiplication."""
 
     def add(self, x: X, y: X) -> X: ...
 
     def scale(self, x: X, factors: Floats) -> X:
-        """Each column times its factor."""
+        """Multiply each column by its factor."""
 
     def norm(self, x: X, w: Norm) -> X: ...
 
     def gate(self, gates: X, x: X, activation: Activation) -> X:
-        """activation(gates) * x."""
+        """Compute activation(gates) * x."""
 
     def norm_heads(self, x: X, w: Norm, heads: int) -> X:
-        """Each head by itself. Like `rotate`, it may overwrite `x`."""
+        """Normalise each head separately. Like `rotate`, this may overwrite `x`."""
 
     def rotate(self, x: X, rotary: Rotary, heads: int, head_width: int) -> X: ...
 
     def attention(self, query: X, key: X, value: X, attention: SelfAttention) -> X:
-        """Within each input of the batch. Queries and keys have been rotated already."""
+        """Attend within each input of the batch. The queries and the keys have been rotated already."""
 
     def prune(self, *matrices: X) -> tuple[X, ...]:
-        """Called after the last attention. From here on, a back end may leave out the tokens that no row pools."""
+        """Drop the rows of the tokens that no span pools, or keep them all. It is called after the last attention."""
 
     def tap(self, name: str, x: X, width: int) -> None:
-        """Emit `x`, which has so many columns."""
+        """Emit `x`, which has `width` columns, as the tap called `name`."""
 
     def score(self, name: str, logits: Iterable[X], head: Head) -> None:
-        """Emit the `SCORE_COLUMNS` of each span, which is one token. `logits` come a slice at a time."""
+        """Emit the `SCORE_COLUMNS` of each span, which is one token. The `logits` come one slice of the head
+        at a time.
+        """
 
 
 @dataclass(frozen=True)
 class Forward(Generic[X]):
+    """One run of a network on `ops`. A tap is a site in a layer whose values the caller wants."""
+
     ops: Ops[X]
     network: Network
     taps: Collection[Tap]
@@ -71,10 +73,14 @@ class Forward(Generic[X]):
                 x = self.ops.norm(x, self.network.final_norm)
             self._tap("layer", layer, x)
         if (head := self.network.head) and (tap := Tap(SCORE, depth)) in self.taps:
-            if head.transform:
-                dense, activation, norm = head.transform
-                x = self.ops.norm(self.ops.linear(x, dense, activation), norm)
-            self.ops.score(tap.name, (self.ops.linear(x, w) for w in head.slices), head)
+            self.ops.score(tap.name, self.logits(x, head), head)
+
+    def logits(self, x: X, head: Head) -> Iterator[X]:
+        """Apply the head to the last layer. Each slice of the vocabulary is computed only when it is asked for."""
+        if head.transform:
+            dense, activation, norm = head.transform
+            x = self.ops.norm(self.ops.linear(x, dense, activation), norm)
+        return (self.ops.linear(x, w) for w in head.slices)
 
     def embed(self) -> X:
         x = self._norm(self.ops.embed(self.network.embeddings, self.network.positioned), self.network.embedding_norm)
@@ -82,16 +88,16 @@ class Forward(Generic[X]):
 
     def block(self, x: X, block: Block, layer: int, *, last: bool) -> X:
         ops, pre_norm = self.ops, self.network.pre_norm
-        mixed = self.attend(self._norm(x, block.attention_norm) if pre_norm else x, block, layer)
+        context = self.attend(self._norm(x, block.attention_norm) if pre_norm else x, block, layer)
         if last:
-            x, mixed = ops.prune(x, mixed)
-        stream = self._add_to(x, mixed, block.attention_out, Tap("attn_out", layer))
+            x, context = ops.prune(x, context)
+        stream = self._add_to_stream(x, context, block.attention_out, Tap("attn_out", layer))
         if pre_norm:
             source = ops.norm(x if self.network.parallel else stream, block.mlp_norm)
         else:
             source = stream = self._norm(stream, block.attention_norm)
         neurons = self._tap("neurons", layer, self.neurons(source, block))
-        stream = self._add_to(stream, neurons, block.mlp_out, Tap("mlp_out", layer))
+        stream = self._add_to_stream(stream, neurons, block.mlp_out, Tap("mlp_out", layer))
         return stream if pre_norm else ops.norm(stream, block.mlp_norm)
 
     def attend(self, x: X, block: Block, layer: int) -> X:
@@ -102,15 +108,11 @@ class Forward(Generic[X]):
             return self.ops.rotate(x, attention.rotary, heads, attention.head_width) if attention.rotary else x
 
         query, key, value = self.ops.linears(x, block.products["attn_in"])
-        query = self._zero(
-            block.uniform_heads,
-            prepared(query, block.query_norm, attention.heads),
-            attention.heads,
-            attention.head_width,
-        )
+        query = prepared(query, block.query_norm, attention.heads)
+        query = self._zero(block.uniform_heads, query, attention.heads, attention.head_width)
         key = prepared(key, block.key_norm, attention.key_heads)
-        mixed = self.ops.attention(self._tap("query", layer, query), self._tap("key", layer, key), value, attention)
-        return self._zero(block.zero_heads, mixed, attention.heads, attention.head_width)
+        context = self.ops.attention(self._tap("query", layer, query), self._tap("key", layer, key), value, attention)
+        return self._zero(block.zero_heads, context, attention.heads, attention.head_width)
 
     def neurons(self, x: X, block: Block) -> X:
         if block.mlp_gate:
@@ -123,14 +125,14 @@ class Forward(Generic[X]):
     def _norm(self, x: X, w: Norm | None) -> X:
         return self.ops.norm(x, w) if w else x
 
-    def _add_to(self, stream: X, x: X, w: Linear, tap: Tap) -> X:
-        """stream + linear(x). The sum is folded into the product, unless that is tapped by itself."""
+    def _add_to_stream(self, stream: X, x: X, w: Linear, tap: Tap) -> X:
+        """Return stream + linear(x). The addition is folded into the product, unless the product itself is tapped."""
         if tap not in self.taps:
             return self.ops.linear(x, w, residual=stream)
         return self.ops.add(self._tap(*tap, self.ops.linear(x, w)), stream)
 
     def _zero(self, chosen: Collection[int], x: X, count: int, width: int = 1) -> X:
-        """Of the `count` heads or neurons that lie side by side in `x`."""
+        """Zero the `chosen` ones of the `count` heads or neurons in `x`, each of which has `width` columns."""
         if not chosen:
             return x
         return self.ops.scale(x, np.repeat(~np.isin(np.arange(count), list(chosen)), width).astype(np.float32))

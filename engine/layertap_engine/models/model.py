@@ -13,6 +13,7 @@ from .network import Head, Network
 from .torch_module import TorchModule
 
 Form = Literal["network", "module"]
+"""A model is either a `Network` for layertap's own forward pass, or a torch module that has its own."""
 
 
 class ModelCard(Recorded, frozen=True):
@@ -21,46 +22,47 @@ class ModelCard(Recorded, frozen=True):
     name: str
     revision: str | None
     hash: str
-    """Of the config, the weights and the tokenizer, and of the recipe's files if the store follows one."""
+    """A digest of the config, the weights and the tokenizer, and of the recipe's files if the store follows one."""
     family: str
     depth: Count
     width: Count
     neurons: Count | None = None
-    """Of one block's MLP, if that can be tapped."""
+    """The number of neurons in one block's MLP, or None if they cannot be tapped."""
     recipe_width: Count | None = None
-    """Of the last layer's column, if the store's recipe ends in a dense layer."""
+    """The width of the last layer's column, if the store's recipe changes it."""
     hash_without_recipe: str | None = None
-    """None if `hash` covers no recipe."""
+    """The digest without the recipe's files, or None if `hash` covers no recipe."""
     respaced: bool = False
-    """Whether its tokenizer is of a kind that conventions 1 gave other ids than transformers, around spaces."""
+    """Whether stores of `conventions` 1 tokenized spaces differently from transformers for this kind of tokenizer."""
 
     def matches(self, other: "ModelCard") -> bool:
-        """Whether they are of one model. Their recipes count only if both cards cover one."""
+        """Return whether two cards describe the same model. Recipes count only if both cards cover one."""
         return self.hash in (other.hash, other.hash_without_recipe) or self.hash_without_recipe == other.hash
 
     def widths(self, options: Options) -> dict[str, int]:
-        """Of each vector column. `endpoints` lays a row's first and last token side by side."""
+        """Return the width of each vector column. `--pool endpoints` lays a row's first and last token side by side."""
         sides = 2 if options.pool == "endpoints" else 1
-        own = {Tap("layer", self.depth): self.recipe_width} | {
-            Tap("neurons", layer): self.neurons for layer in options.layers
-        }
-        return {tap.name: sides * (own.get(tap) or self.width) for tap in options.taps}
+        unusual = {Tap("neurons", layer): self.neurons for layer in options.layers}
+        unusual[Tap("layer", self.depth)] = self.recipe_width
+        return {tap.name: sides * (unusual.get(tap) or self.width) for tap in options.taps}
 
 
 @dataclass(frozen=True)
 class Model:
+    """A loaded model. It has either `weights` or a `module`."""
+
     card: ModelCard
     tokenizer: Tokenizer
     weights: Network | None
-    """For the one forward pass."""
+    """The network, if layertap's own forward pass runs the model."""
     module: TorchModule | None
-    """Or else a module that has its own."""
+    """The torch module, if the transformers back end runs the model."""
     ablated: tuple[str, ...] = ()
-    """What the checkpoint was fine-tuned without."""
+    """The ablations that the checkpoint was fine-tuned with."""
     head: Head | None = None
-    """It joins the `weights` only for scoring, so that nothing else packs it."""
+    """The prediction head. It joins the `weights` only for scoring, so that other runs do not pack it."""
     unsupported: str | None = None
-    """The setting that leaves it to transformers."""
+    """The setting in config.json that only transformers can compute, if there is one."""
     folder: Path | None = None
     causal: bool = False
     """Whether each token sees only those before it."""
@@ -71,7 +73,11 @@ class Model:
 
     @property
     def live_device(self) -> str | None:
-        """cpu or cuda, for a live module. It runs where it is, and one batch at a time, as its hooks expect."""
+        """ "cpu" or "cuda" for a live module, and otherwise None.
+
+        A live module is one that the user gave in Python. It runs where it is, one batch at a time, as its hooks
+        expect.
+        """
         return self.module.device.type if self.module and self.module.live else None
 
     @property
@@ -80,16 +86,17 @@ class Model:
 
     @property
     def vocabulary(self) -> int | None:
-        """How many tokens it embeds."""
-        return (
-            getattr(self.module.config, "vocab_size", None) if self.module else self.network.embeddings.words.shape[0]
-        )
+        """The number of tokens that the model has embeddings for, if that is known."""
+        if self.module:
+            return getattr(self.module.config, "vocab_size", None)
+        return self.network.embeddings.words.shape[0]
 
     @property
     def network(self) -> Network:
         return self.network_for("Reading its weights")
 
     def network_for(self, purpose: str) -> Network:
+        """Return the network. If there is none, raise an error that says that `purpose` needs one."""
         if not self.weights:
             covered = self.folder and not self.unsupported
             remedy = "Choose another --backend" if covered else f"Use {FAMILIES}, given by its id or its folder"

@@ -1,16 +1,193 @@
-"""A transformer's weights, in one shape for every family."""
+"""The description of a transformer that every model family is read into, and that every back end runs.
 
+A `Network` has `Embeddings`, a `Block` for each layer, and perhaps a `Head`. Those are made of `Linear` layers and
+`Norm`s, whose `Tensor`s stay on disk until a back end asks for them.
+"""
+
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from layertap_engine.config.taps import SCORE
-from layertap_kernels.arrays import Floats
-from .attention import SelfAttention
-from .weights import Linear, Norm, Tensor
+from layertap_kernels.arrays import Floats, Ints
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 SCORE_COLUMNS = 3
-"""In bits: the surprisal of a span's target, and of each of the head's classes after the first."""
+"""A score has the surprisal of its target token, and of each of the head's `classes` but the first, in bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A weight that stays on disk until it is needed."""
+
+    name: str
+    shape: tuple[int, ...]
+    load: Callable[[], Floats]
+    load_rows: Callable[[slice], Floats] | None = None
+    """Reads some rows without the others, if the file allows that."""
+
+    def rows(self, start: int, stop: int) -> "Tensor":
+        def load() -> Floats:
+            return self.load_rows(slice(start, stop)) if self.load_rows else self.load()[start:stop]
+
+        return Tensor(f"{self.name}[{start}:{stop}]", (stop - start, *self.shape[1:]), load)
+
+    def transposed(self) -> "Tensor":
+        return Tensor(f"{self.name}.T", self.shape[::-1], lambda: np.ascontiguousarray(self.load().T))
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A linear layer: y = x @ weight.T + bias."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    def split(self, parts: int, groups: int = 1) -> list["Linear"]:
+        """Split a fused layer into `parts` layers of equal size.
+
+        If the outputs come in `groups`, such as one for each head, then every group holds a share of each part.
+        """
+
+        def part(tensor: Tensor, number: int) -> Tensor:
+            size = self.outputs // parts
+            if groups == 1:
+                return tensor.rows(number * size, (number + 1) * size)
+            shape = size, *tensor.shape[1:]
+            return Tensor(
+                f"{tensor.name}[{number}/{parts}]",
+                shape,
+                lambda: tensor.load().reshape(groups, parts, -1)[:, number].reshape(shape),
+            )
+
+        return [Linear(part(self.weight, number), self.bias and part(self.bias, number)) for number in range(parts)]
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """A layer norm or an RMS norm."""
+
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centred: bool = True
+    """Whether the mean is subtracted first. If not, this is an RMS norm."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.weight, self.bias] if self.bias else [self.weight]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary embeddings. In each head, dimensions i and i + len(frequencies) rotate by the position times
+    frequency i.
+    """
+
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+    """A factor on the cosines and the sines, which YaRN uses."""
+
+    def cos_sin(self, positions: Ints) -> Floats:
+        """Return the cosines and the sines, (2, positions, frequencies). The angles are float32, as in training."""
+        angles = np.multiply.outer(positions, self.frequencies, dtype=np.float32, casting="unsafe").astype(np.float64)
+        return np.asarray(self.gain * np.stack([np.cos(angles), np.sin(angles)]), np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class RelativeBias:
+    """A learnt number that each head adds to a score, by the key's distance from the query. Far keys share buckets."""
+
+    weight: Tensor
+    """The biases, (buckets, heads). Half of the buckets are for earlier keys, and half for later ones."""
+    reach: int
+    """Keys at this distance or further all fall in the last bucket."""
+    unbiased_heads: tuple[int, ...] = ()
+    """The heads whose bias is ablated."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.weight.shape[0] // 4 < self.reach:
+            raise ValueError("the buckets and the reach do not go together")
+
+    @cached_property
+    def table(self) -> Floats:
+        """Each head's bias, (heads, 2 * reach + 1), indexed by the key's position minus the query's, from -reach up."""
+        gaps = np.arange(-self.reach, self.reach + 1)
+        distances = abs(gaps)
+        half = self.weight.shape[0] // 2
+        exact = half // 2  # nearer keys have a bucket each, and further ones are spaced logarithmically
+        # In float32, as in training: at a power of two, rounding decides the bucket.
+        logs = np.log(np.maximum(distances, 1).astype(np.float32) / np.float32(exact), dtype=np.float64)
+        steps = logs.astype(np.float32) / np.float32(math.log(self.reach / exact)) * np.float32(half - exact)
+        buckets = np.where(distances < exact, distances, np.minimum(exact + steps.astype(np.int64), half - 1))
+        table = np.ascontiguousarray(self.weight.load()[buckets + half * (gaps > 0)].T)
+        table[list(self.unbiased_heads)] = 0
+        return table
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """How a block's tokens attend to each other. The back ends and the attention study all read this description."""
+
+    heads: int
+    key_heads: int
+    """The number of key and value heads. If it is less than `heads`, consecutive query heads share one."""
+    head_width: int
+    scale: float
+    """The factor on each dot product of a query and a key."""
+    causal: bool
+    window: int | None = None
+    """How far a key may lie from its query, under sliding-window attention."""
+    rotary: Rotary | None = None
+    relative_bias: RelativeBias | None = None
+
+    def __post_init__(self) -> None:
+        turned = 2 * len(self.rotary.frequencies) if self.rotary else 0
+        if self.heads % self.key_heads or turned > self.head_width or (self.window or 0) < 0:
+            raise ValueError("the sizes do not go together")
+
+    @classmethod
+    def plain(cls, width: int, heads: int, *, causal: bool) -> "SelfAttention":
+        """Return ordinary multi-head attention, with no window, rotation or bias."""
+        if width % heads:
+            raise ValueError("the heads do not divide the width")
+        return cls(heads, heads, width // heads, (width // heads) ** -0.5, causal)
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_width
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.head_width
+
+    def reach(self, longest: int) -> tuple[int, int]:
+        """Return how many tokens a query sees before it and after it, in inputs of up to `longest` tokens."""
+        before = longest if self.window is None else min(self.window, longest)
+        return before, 0 if self.causal else before
+
+    def is_biased(self, longest: int) -> bool:
+        """Return whether a relative bias or a window affects the scores, in inputs of up to `longest` tokens."""
+        return bool(self.relative_bias) or self.reach(longest)[0] < longest - 1
+
+    def bias(self, gaps: Ints) -> Floats:
+        """Return what is added to a score for each gap: the key's position minus the query's. A hidden key gets -inf.
+
+        The result has a new first axis for the heads, of length 1 if there is no relative bias.
+        """
+        before, after = self.reach(int(abs(gaps).max()))
+        table, reach = np.zeros((1, 1), np.float32), 0
+        if self.relative_bias:
+            table, reach = self.relative_bias.table, self.relative_bias.reach
+        return np.where((-before <= gaps) & (gaps <= after), table[:, gaps.clip(-reach, reach) + reach], -np.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +199,8 @@ class Embeddings:
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """One transformer block: attention, and then an MLP."""
+
     query: Linear
     key: Linear
     value: Linear
@@ -32,17 +211,20 @@ class Block:
     mlp_out: Linear
     mlp_norm: Norm
     mlp_gate: Linear | None = None
-    """If there is one, the activation is applied to it, and then multiplied by `mlp_in`."""
+    """In a gated MLP, the neurons are activation(mlp_gate(x)) * mlp_in(x)."""
     query_norm: Norm | None = None
-    """Of each head by itself, like the next."""
+    """This norm, like `key_norm`, is applied to each head separately."""
     key_norm: Norm | None = None
+    # The heads and neurons that --ablate has switched off.
     uniform_heads: tuple[int, ...] = ()
     zero_heads: tuple[int, ...] = ()
     zero_neurons: tuple[int, ...] = ()
 
     @property
     def products(self) -> dict[str, tuple[Linear, ...]]:
-        """Its linear layers, in the order that they run. Those that read the same matrix go together."""
+        """The block's matrix products, in the order that they run. A product is the linear layers that share
+        an input.
+        """
         return {
             "attn_in": (self.query, self.key, self.value),
             "attn_out": (self.attention_out,),
@@ -57,18 +239,20 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """Predicts tokens from the last layer."""
+    """The prediction head, which turns the last layer into logits over the vocabulary."""
 
     slices: tuple[Linear, ...]
-    """They give the logits of the vocabulary, a stretch at a time."""
+    """The output layer, split by rows. Each slice gives the logits of the next range of token ids."""
     transform: tuple[Linear, Activation, Norm] | None = None
-    """What a masked model does first."""
+    """The dense layer, activation and norm that a masked model applies before its output layer."""
     classes: Floats | None = None
-    """(classes, vocabulary), of ones and zeros: the sets of tokens whose probability is wanted. The first is all."""
+    """The sets of tokens whose total probability is wanted, as (classes, vocabulary) of 0 and 1. The first has all."""
 
 
 @dataclass(frozen=True, eq=False)
 class Network:
+    """A whole transformer, in the same form for every family."""
+
     embeddings: Embeddings
     blocks: tuple[Block, ...]
     width: int
@@ -76,19 +260,21 @@ class Network:
     max_length: int
     embedding_norm: Norm | None = None
     projection: Linear | None = None
-    """From narrower embeddings to the width of the blocks."""
+    """Widens the embeddings, if they are narrower than the blocks."""
     final_norm: Norm | None = None
     parallel: bool = False
-    """Whether a block's MLP reads the block's input, and not what its attention has made of it."""
+    """Whether a block's MLP reads the block's input, as in GPT-NeoX, and not the result of its attention."""
     head: Head | None = None
     positioned: bool = True
-    """If not, it runs without its position embeddings, rotations and relative bias."""
+    """If false, the network runs without its position embeddings, rotary embeddings and relative bias."""
     ablations: tuple[str, ...] = ()
-    """Those that have been applied to it."""
+    """The ablations that have been applied to the network."""
 
     @property
     def pre_norm(self) -> bool:
-        """Whether blocks normalise what they read, and not what they write."""
+        """Whether blocks normalise the input of attention and of the MLP, as GPT-2's do, and not the output,
+        as BERT's.
+        """
         return self.final_norm is not None
 
     @property
@@ -105,11 +291,11 @@ class Network:
 
     @property
     def neurons(self) -> int:
-        """Of one block's MLP."""
+        """The number of neurons in one block's MLP."""
         return self.blocks[0].mlp_in.outputs
 
     def attention(self, layer: int) -> SelfAttention:
-        """Of a block, counted from 1, as it runs."""
+        """Return the attention of a block, counted from 1, with any ablation of positions applied."""
         attention = self.blocks[layer - 1].attention
         return attention if self.positioned else replace(attention, rotary=None, relative_bias=None)
 
@@ -120,18 +306,19 @@ class Network:
 
     @property
     def products(self) -> dict[str, tuple[Linear, ...]]:
-        """Those of its blocks and its other layers, in the order that they run. A name ends with its layer."""
+        """Every matrix product by name, in the order that they run. A name ends with its layer, as in `mlp_out_3`."""
         found: dict[str, tuple[Linear, ...]] = {"projection_0": (self.projection,)} if self.projection else {}
         for layer, block in enumerate(self.blocks, 1):
             found |= {f"{name}_{layer}": product for name, product in block.products.items()}
         if self.head:
-            found |= {f"head_{self.depth}": self.head.transform[:1]} if self.head.transform else {}
+            if self.head.transform:
+                found[f"head_{self.depth}"] = self.head.transform[:1]
             found |= {f"logits{number}_{self.depth}": (w,) for number, w in enumerate(self.head.slices)}
         return found
 
     @property
     def tables(self) -> list[Tensor]:
-        """Its embeddings and its norms."""
+        """The tensors that are in no matrix product: the embeddings, and the norms' weights and biases."""
         norms = [self.embedding_norm, self.final_norm, self.head and self.head.transform and self.head.transform[2]]
         norms += [w for one in self.blocks for w in (one.attention_norm, one.mlp_norm, one.query_norm, one.key_norm)]
         embeddings = self.embeddings.words, self.embeddings.positions, self.embeddings.segments

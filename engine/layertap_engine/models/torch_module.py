@@ -1,4 +1,4 @@
-"""Run a torch module that follows transformers' conventions, whether loaded here or the user's live one."""
+"""Run a torch module that follows transformers' conventions. It is loaded here, or is the user's own live module."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -36,7 +36,7 @@ class TorchModule:
 
     @property
     def is_stock(self) -> bool:
-        """Whether its layers are all transformers' own, with no embeddings of distance."""
+        """Whether every layer comes from torch, transformers or peft, and none embeds relative distances."""
         packages = {type(part).__module__.partition(".")[0] for part in self._module.modules()}
         names = (name for name, _ in self._module.named_modules())
         return packages <= {"torch", "transformers", "peft"} and not any("distance_embedding" in name for name in names)
@@ -46,7 +46,7 @@ class TorchModule:
         return next(self._module.parameters()).device
 
     def move(self, device: str) -> None:
-        """Not for a module that is live."""
+        """Move the module to a device. A live module must not be moved."""
         try:
             self._module.to(device)
         except RuntimeError as error:
@@ -56,7 +56,7 @@ class TorchModule:
             ) from error
 
     def hidden_states(self, ids: Ints, types: Ints, mask: Bools) -> list[Any]:
-        """For inputs that are padded on the right: each layer's tensor, (inputs, length, width)."""
+        """Return each layer's tensor, (inputs, length, width), for inputs that are padded on the right."""
         import torch
 
         given = {
@@ -71,31 +71,34 @@ class TorchModule:
             return list(self._module(**tensors, output_hidden_states=True, return_dict=True).hidden_states)
 
     def probe(self, ids: Ints) -> Floats:
-        """(layers, tokens, width) for one input, or an error if the module does not give that."""
+        """Run one input, and return its states as (layers, tokens, width). Raises an error if the module cannot give
+        them.
+        """
         try:
             states = self.hidden_states(ids[None], np.zeros_like(ids)[None], np.ones((1, len(ids)), bool))
-            shapes = {tuple(layer.shape[:-1]) for layer in states}, {layer.shape[-1] for layer in states}
-        except Exception as error:  # it is somebody else's forward pass
+            shapes = {tuple(layer.shape[:-1]) for layer in states}
+            widths = {layer.shape[-1] for layer in states}
+        except Exception as error:  # a forward pass that is not ours can raise anything
             raise InputError(
                 f"{self.name} does not give hidden states for text: {first_line(error)}. "
                 "Use a model that takes input_ids, attention_mask and output_hidden_states."
             ) from error
-        if shapes[0] != {(1, len(ids))} or len(shapes[1]) != 1:
+        if shapes != {(1, len(ids))} or len(widths) != 1:
             raise InputError(f"{self.name} does not give one vector of one width for each token. Use another model.")
         return np.stack([layer[0].float().cpu().numpy() for layer in states])
 
     def is_causal(self, ids: Ints, states: Floats) -> bool:
-        """Whether the `states` of an input's first half stay as they are when its second half gets other tokens."""
+        """Return whether the `states` of an input's first half stay the same when its second half is changed."""
         import torch
 
         half = len(ids) // 2
         changed = self.probe(np.concatenate([ids[:half], ids[half:] // 2]))[:, :half]
-        rounding = max(
-            1e-5, *(torch.finfo(one.dtype).eps for one in self._whole.parameters() if one.is_floating_point())
-        )
+        epsilons = [torch.finfo(one.dtype).eps for one in self._whole.parameters() if one.is_floating_point()]
+        rounding = max(1e-5, *epsilons)
         return bool(np.linalg.norm(changed[-1] - states[-1, :half]) <= rounding * np.linalg.norm(states[-1, :half]))
 
     def weights_hash(self) -> str:
+        """Return a digest of the module's state. Also warns if the module computes in less than float32."""
         import torch
 
         digest = xxhash.xxh3_128()
@@ -109,6 +112,7 @@ class TorchModule:
 
 
 def load_module(folder: Path, name: str, cause: str) -> TorchModule:
+    """Load a model with transformers. `cause` says why layertap's own back ends do not run it, for messages."""
     reason = f"{name} runs on the transformers back end ({cause})"
     torch, transformers = require("torch", reason), require("transformers", reason)
     settings = {"dtype": torch.float32, "trust_remote_code": False, "weights_only": True, "output_loading_info": True}
@@ -127,6 +131,7 @@ def load_module(folder: Path, name: str, cause: str) -> TorchModule:
 
 @contextmanager
 def quietly(their_logging: Any) -> Iterator[None]:
+    """Silence transformers' warnings and progress bars for a while. `their_logging` is `transformers.logging`."""
     verbosity, bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
     their_logging.set_verbosity_error()
     their_logging.disable_progress_bar()
@@ -140,7 +145,10 @@ def quietly(their_logging: Any) -> Iterator[None]:
 
 @contextmanager
 def _borrowed(module: Any) -> Iterator[None]:
-    """Turn dropout off. Afterwards restore it, and take off the hooks that transformers adds to catch hidden states."""
+    """Run the user's module with dropout off, and leave it as it was.
+
+    transformers adds hooks to catch the hidden states, so those are removed afterwards.
+    """
     before = [(part, part.training, set(part._forward_hooks), _HOOKS_FLAG in vars(part)) for part in module.modules()]
     for part, *_ in before:
         part.training = False  # unlike eval(), this makes no adapter merge its weights

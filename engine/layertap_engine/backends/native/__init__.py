@@ -1,1 +1,1 @@
-"""int16 matrix products, on our own kernels."""
+"""The native back end, which runs on layertap's own CPU kernels and multiplies matrices in int16."""

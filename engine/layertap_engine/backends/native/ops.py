@@ -1,24 +1,21 @@
-"""The forward pass on the native kernels."""
+"""The operations of the forward pass, on the native kernels."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import cast
 
 import numpy as np
 
 from layertap_engine.config.taps import Tap
-from layertap_engine.models.attention import Rotary, SelfAttention
 from layertap_engine.models.forward import Forward
-from layertap_engine.models.network import Activation, Embeddings, Head
-from layertap_engine.models.weights import Linear, Norm
+from layertap_engine.models.network import Activation, Embeddings, Head, Linear, Norm, Rotary, SelfAttention
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels import activations
-from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.attention import Heads, attend
-from layertap_kernels.buffers import aligned
-from layertap_kernels.heads import normalise_heads, rotate
-from layertap_kernels.logits import log_sums
-from layertap_kernels.norm import normalise
+from layertap_kernels.activations import log_sum_exp
+from layertap_kernels.arrays import Floats, Ints, aligned
+from layertap_kernels.attention import Heads, attend, rotate
+from layertap_kernels.norm import normalise, normalise_heads
 from layertap_kernels.pooling import pool
 from layertap_kernels.product import Variant, multiply
 from layertap_kernels.quantise import GROUP
@@ -35,14 +32,15 @@ _ACTIVATIONS = {
 
 
 class NativeOps:
-    """`Ops` that compute at once, on one batch. Matrices are padded with zeros to a multiple of 64 columns."""
+    """`Ops` that compute one batch eagerly. Matrices are padded with zeros to a multiple of 64 columns."""
 
     def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch, maximum: bool = False) -> None:
         self._weights, self._variant, self._batch, self._maximum = weights, variant, batch, maximum
         self._starts, self._stops = batch.starts, batch.stops
-        self._span = 1 << int(batch.positions.max()).bit_length()
-        """No input is longer. Rounding it up lets batches share their tables."""
+        self._length_bound = 1 << int(batch.positions.max()).bit_length()
+        """A power of two that no input is longer than. Rounding up lets batches share their rotary and bias tables."""
         self.pooled: dict[str, Floats] = {}
+        """The result of each tap that has been emitted, by its name."""
 
     def run(self, taps: Sequence[Tap]) -> list[Floats]:
         Forward(self, self._weights.network, taps).run()
@@ -85,7 +83,8 @@ class NativeOps:
         return out
 
     def gate(self, gates: Floats, x: Floats, activation: Activation) -> Floats:
-        activations.gate(gates, x, _ACTIVATIONS[activation], out := aligned(x.shape, np.float32))
+        out = aligned(x.shape, np.float32)
+        activations.gate(gates, x, _ACTIVATIONS[activation], out)
         return out
 
     def norm_heads(self, x: Floats, w: Norm, heads: int) -> Floats:
@@ -93,20 +92,22 @@ class NativeOps:
         return x
 
     def rotate(self, x: Floats, rotary: Rotary, heads: int, head_width: int) -> Floats:
-        rotate(x, self._batch.positions, _turns(rotary, self._span), heads, head_width)
+        rotate(x, self._batch.positions, _cos_sin(rotary, self._length_bound), heads, head_width)
         return x
 
     def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
-        out, span, group = aligned(query.shape, np.float32), self._span, attention.heads // attention.key_heads
-        heads = Heads(attention.heads, group, attention.head_width, attention.scale, *attention.reach(span))
-        bias = _bias(attention, span) if attention.relative_bias else None
+        out = aligned(query.shape, np.float32)
+        group = attention.heads // attention.key_heads
+        before, after = attention.reach(self._length_bound)
+        heads = Heads(attention.heads, group, attention.head_width, attention.scale, before, after)
+        bias = _bias(attention, self._length_bound) if attention.relative_bias else None
         attend(query, key, value, self._batch.offsets, heads, bias, out)
         return out
 
     def prune(self, *matrices: Floats) -> tuple[Floats, ...]:
         kept = covered(self._starts, self._stops, len(self._batch.ids))
-        before = offsets_of(kept)
-        self._starts, self._stops = before[self._starts], before[self._stops]
+        new_index = offsets_of(kept)
+        self._starts, self._stops = new_index[self._starts], new_index[self._stops]
         return tuple(x[kept] for x in matrices)
 
     def tap(self, name: str, x: Floats, width: int) -> None:
@@ -114,24 +115,64 @@ class NativeOps:
         self.pooled[name] = np.ascontiguousarray(pooled[:, :width])
 
     def score(self, name: str, logits: Iterable[Floats], head: Head) -> None:
-        targets, first = cast(Ints, self._batch.targets), 0
-        chosen, sums = np.zeros(len(targets)), []
+        targets, classes = cast(Ints, self._batch.targets), cast(Floats, head.classes)
+        target_logits = np.zeros(len(targets))
+        log_sums = []
+        first = 0
         for values, w in zip(logits, head.slices, strict=True):
             here = (first <= targets) & (targets < first + w.outputs)
-            chosen[here] = values[self._starts[here], targets[here] - first]
-            sums.append(log_sums(values, cast(Floats, head.classes)[:, first : first + w.outputs]))
+            target_logits[here] = values[self._starts[here], targets[here] - first]
+            log_sums.append(log_sum_exp(values, classes[:, first : first + w.outputs]))
             first += w.outputs
-        everything, *classes = np.logaddexp.reduce(sums)[self._starts].T
-        self.pooled[name] = np.stack(
-            [(everything - own) / np.log(2) for own in (chosen, *classes)], 1, dtype=np.float32
-        )
+        everything, *by_class = np.logaddexp.reduce(log_sums)[self._starts].T
+        bits = [(everything - logit) / np.log(2) for logit in (target_logits, *by_class)]
+        self.pooled[name] = np.stack(bits, 1, dtype=np.float32)
 
 
 @lru_cache(maxsize=16)
-def _turns(rotary: Rotary, length: int) -> Floats:
-    return rotary.turns(np.arange(length))
+def _cos_sin(rotary: Rotary, length: int) -> Floats:
+    return rotary.cos_sin(np.arange(length))
 
 
 @lru_cache(maxsize=16)
 def _bias(attention: SelfAttention, length: int) -> Floats:
     return attention.bias(np.arange(-length, length + 1))
+
+
+class SharedPrefixOps(NativeOps):
+    """`NativeOps` for scoring with a causal model, which compute a prefix that several inputs share only once.
+
+    Each matrix has a row for each distinct prefix. Only attention, which costs little, sees the whole inputs. The
+    scores are the same, bit for bit, as without the sharing.
+    """
+
+    def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch) -> None:
+        # `_kept` has the token that each row stands for, and `_rows` has the row of each token.
+        self._kept, self._rows = np.unique(_first_with_same_prefix(batch), return_inverse=True)
+        distinct = replace(
+            batch,
+            ids=batch.ids[self._kept],
+            positions=batch.positions[self._kept],
+            segments=batch.segments[self._kept],
+            starts=self._rows[batch.starts],
+            stops=self._rows[batch.starts] + 1,
+        )
+        super().__init__(weights, variant, distinct)
+
+    def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
+        return super().attention(query[self._rows], key[self._rows], value[self._rows], attention)[self._kept]
+
+
+def _first_with_same_prefix(batch: PackedBatch) -> Ints:
+    """For each token, return the first token in the batch whose input is identical up to and including it."""
+    firsts = np.arange(len(batch.ids))
+    # Step along all inputs at once. An input drops out when it ends, or when no other shares its prefix.
+    tokens, ends = batch.offsets[:-1], batch.offsets[1:]
+    prefixes = np.zeros(len(ends), np.int64)
+    while len(tokens) > 1:
+        keys = prefixes << 34 | batch.segments[tokens] << 32 | batch.ids[tokens]
+        _, leaders, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+        firsts[tokens] = tokens[leaders[groups]]
+        shared = (sizes[groups] > 1) & (tokens + 1 < ends)
+        tokens, ends, prefixes = tokens[shared] + 1, ends[shared], groups[shared]
+    return firsts

@@ -1,1 +1,1 @@
-"""The forward pass as an ONNX graph, on the CPU or on CUDA."""
+"""The ONNX back end, which builds the forward pass as a graph for ONNX Runtime, on the CPU or on CUDA."""

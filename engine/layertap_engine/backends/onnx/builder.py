@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from layertap_engine.models.weights import Tensor
+from layertap_engine.models.network import Tensor
 from layertap_engine.system.publish import publishing
 
 _ALIGNMENT = 1 << 16  # the coarsest offset that any system needs to map a file
@@ -18,10 +18,10 @@ FLOAT32 = np.dtype("<f4")
 
 
 class GraphBuilder:
-    """A value is the name of a node's output.
+    """Builds a graph node by node. Its methods take and return the names of values in the graph.
 
-    Weights get their place in the data file when they are first used. So a graph that stops early uses the
-    beginning of the whole model's file, and one file serves every choice of layers.
+    A weight gets its place in the data file when it is first used. So a graph that stops early uses the beginning of
+    the whole model's file, and one file serves every choice of layers.
     """
 
     def __init__(self, data_file: str) -> None:
@@ -35,13 +35,14 @@ class GraphBuilder:
 
     @property
     def used(self) -> set[str]:
+        """The names of the values that some node reads."""
         return {name for node in self._nodes for name in node.input}
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
         return self.nodes(1, operator, *inputs, **attributes)[0]
 
     def nodes(self, outputs: int, operator: str, *inputs: str, **attributes: Any) -> list[str]:
-        """One node with several outputs."""
+        """Add one node that has several outputs, and return their names."""
         names = [f"{operator}_{next(self._numbers)}" for _ in range(outputs)]
         self._nodes.append(helper.make_node(operator, inputs, names, name=names[0], **attributes))
         return names
@@ -53,6 +54,7 @@ class GraphBuilder:
         return name
 
     def weight(self, tensor: Tensor, dtype: np.dtype[Any] = FLOAT32) -> str:
+        """Give a tensor the next place in the data file. Its values are not read until `write_weights`."""
         length = dtype.itemsize * math.prod(tensor.shape)
         alignment = _ALIGNMENT if length >= _ALIGNMENT else 64
         offset = -(-self._size // alignment) * alignment
@@ -66,14 +68,17 @@ class GraphBuilder:
         return tensor.name
 
     def loop(self, times: str, body: Callable[[str], str]) -> str:
-        """Stack the floats that `body` gives for each step's number, along a new first axis."""
+        """Add a loop that runs `body` with each step's number. Its float results are stacked along a new first axis."""
         outer, self._nodes = self._nodes, []
-        step, going = (f"{name}_{next(self._numbers)}" for name in ("step", "going"))
-        result, still = body(step), self.node("Identity", going)
-        scalars = [(step, TensorProto.INT64), (going, TensorProto.BOOL), (still, TensorProto.BOOL)]
-        *inputs, flag = (helper.make_tensor_value_info(name, kind, []) for name, kind in scalars)
-        outputs = [flag, helper.make_tensor_value_info(result, TensorProto.FLOAT, None)]
-        graph, self._nodes = helper.make_graph(self._nodes, step, inputs, outputs), outer
+        step = f"step_{next(self._numbers)}"
+        condition = f"going_{next(self._numbers)}"  # ONNX's Loop passes a condition along, which stays true here
+        result = body(step)
+        next_condition = self.node("Identity", condition)
+        value = helper.make_tensor_value_info
+        inputs = [value(step, TensorProto.INT64, []), value(condition, TensorProto.BOOL, [])]
+        outputs = [value(next_condition, TensorProto.BOOL, []), value(result, TensorProto.FLOAT, None)]
+        graph = helper.make_graph(self._nodes, step, inputs, outputs)
+        self._nodes = outer
         return self.node("Loop", times, self.constant(np.array(True)), body=graph)
 
     def output(self, name: str, x: str, kind: int, shape: list[str | int] | None) -> None:

@@ -1,39 +1,58 @@
-"""Write the forward pass as an ONNX graph that has no padding. Tokens lie end to end."""
+"""Build the forward pass as an ONNX graph. The tokens of a batch lie end to end, with padding only inside attention."""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, cast
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from layertap_engine.config.taps import Tap
-from layertap_engine.models.attention import Rotary, SelfAttention
 from layertap_engine.models.forward import Forward
-from layertap_engine.models.network import SCORE_COLUMNS, Activation, Embeddings, Head, Network
-from layertap_engine.models.weights import Linear, Norm
+from layertap_engine.models.network import (
+    SCORE_COLUMNS,
+    Activation,
+    Embeddings,
+    Head,
+    Linear,
+    Network,
+    Norm,
+    Rotary,
+    SelfAttention,
+)
 from layertap_kernels.arrays import Floats
 from .builder import FLOAT32, GraphBuilder
-from .grid import Grid
+
+_MAX_UNBLOCKED = 1024
+"""If a model takes no more tokens than this, all of an input's attention scores may be held at once."""
+_QUERY_BLOCK = 128
+"""In longer models, and under a window or a relative bias, at most this many queries attend at once."""
+_MASKED = -1e30
+"""The score of a hidden key. ONNX Runtime's default of -10,000 lets padding leak in beside very large scores."""
 
 
 class OnnxOps:
-    """`Ops` that record nodes. Only learnt matrices and norms go into the data file, so ablations share it."""
+    """`Ops` that add nodes to a graph. Only learnt weights go into the data file, so ablated models share that file."""
 
     def __init__(self, network: Network, data_file: str) -> None:
         self.graph = GraphBuilder(data_file)
         self._node, self._constant, self._weight = self.graph.node, self.graph.constant, self.graph.weight
-        self._grid, self._scoring = Grid(self.graph, network.max_length), network.head is not None
+        self._grid = _GridAttention(self.graph, network.max_length)
+        self._scoring = network.head is not None
         self._product_type: np.dtype[Any] = FLOAT32
-        self._turns: dict[Rotary, list[str]] = {}
+        self._cos_sin: dict[Rotary, list[str]] = {}
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> str:
         x = self._node("Gather", self._weight(embeddings.words), "input_ids")
         if embeddings.segments:
             types = self._node("Min", "token_type_ids", self._constant(embeddings.segments.shape[0] - 1))
             x = self._node("Add", x, self._node("Gather", self._weight(embeddings.segments), types))
-        positions = embeddings.positions and self._weight(embeddings.positions)  # unused, it still keeps its place
-        return self._node("Add", x, self._node("Gather", positions, "position_ids")) if positions and positioned else x
+        if embeddings.positions:
+            positions = self._weight(embeddings.positions)  # it keeps its place in the data file even when ablated
+            if positioned:
+                x = self._node("Add", x, self._node("Gather", positions, "position_ids"))
+        return x
 
     def linear(self, x: str, w: Linear, activation: Activation | None = None, residual: str | None = None) -> str:
         tensors = (self._weight(tensor, self._product_type) for tensor in (w.weight, w.bias) if tensor)
@@ -72,23 +91,26 @@ class OnnxOps:
 
     def rotate(self, x: str, rotary: Rotary, heads: int, head_width: int) -> str:
         node, half = self._node, len(rotary.frequencies)
-        if rotary not in self._turns:
+        if rotary not in self._cos_sin:
             positions = node("Unsqueeze", node("Cast", "position_ids", to=TensorProto.FLOAT), self._constant([1, 2]))
             angles = node("Mul", positions, self._constant(np.array(rotary.frequencies, np.float32)))
-            self._turns[rotary] = [
+            self._cos_sin[rotary] = [
                 node("Mul", node(one, angles), self._constant(rotary.gain)) for one in ("Cos", "Sin")
             ]
-        (cos, sin), sizes = self._turns[rotary], [size for size in (half, half, head_width - 2 * half) if size]
+        cos, sin = self._cos_sin[rotary]
+        sizes = [size for size in (half, half, head_width - 2 * half) if size]
         a, b, *rest = self.graph.nodes(len(sizes), "Split", self._by_head(x, heads), self._constant(sizes), axis=2)
         first = node("Sub", node("Mul", a, cos), node("Mul", b, sin))
-        return self._flat(node("Concat", first, node("Add", node("Mul", b, cos), node("Mul", a, sin)), *rest, axis=2))
+        second = node("Add", node("Mul", b, cos), node("Mul", a, sin))
+        return self._flat(node("Concat", first, second, *rest, axis=2))
 
     def attention(self, query: str, key: str, value: str, attention: SelfAttention) -> str:
-        return self._grid.attend(
-            query, self._for_every_head(key, attention), self._for_every_head(value, attention), attention
-        )
+        key = self._repeat_for_query_heads(key, attention)
+        value = self._repeat_for_query_heads(value, attention)
+        return self._grid.attend(query, key, value, attention)
 
-    def _for_every_head(self, x: str, attention: SelfAttention) -> str:
+    def _repeat_for_query_heads(self, x: str, attention: SelfAttention) -> str:
+        """Repeat each key or value head for the query heads that share it."""
         if attention.key_heads == attention.heads:
             return x
         owners = self._constant(np.arange(attention.heads) // (attention.heads // attention.key_heads))
@@ -101,48 +123,150 @@ class OnnxOps:
         return self._node("Reshape", x, self._constant([0, -1]))
 
     def prune(self, *matrices: str) -> tuple[str, ...]:
-        """Only a graph that scores is told which tokens matter."""
+        """Keep only the scored tokens. A graph that does not score is not told which tokens matter, and keeps all."""
         return tuple(self._node("Gather", x, "scored") for x in matrices) if self._scoring else matrices
 
     def tap(self, name: str, x: str, width: int) -> None:
         self.graph.output(name, x, TensorProto.FLOAT, ["tokens", width])
 
     def score(self, name: str, logits: Iterable[str], head: Head) -> None:
-        node, constant, first = self._node, self._constant, 0
-        targets, chosen, sums = node("Unsqueeze", "targets", constant([1])), [], []
+        node, constant = self._node, self._constant
+        targets = node("Unsqueeze", "targets", constant([1]))
+        target_logits, log_sums = [], []
+        first = 0
         for values, w in zip(logits, head.slices, strict=True):
+            # Each slice contributes the target's logit if it holds the target, and zero otherwise.
             places = node("Sub", targets, constant(first))
-            inside = node("Clip", places, constant(0), constant(w.outputs - 1))
-            chosen.append(
-                node(
-                    "Where",
-                    node("Equal", places, inside),
-                    node("GatherElements", values, inside, axis=1),
-                    constant(0.0),
-                )
-            )
-            peaks, classes = (
-                node("ReduceMax", values, constant([1])),
-                cast(Floats, head.classes)[:, first : first + w.outputs],
-            )
-            shares = node(
-                "MatMul", node("Exp", node("Max", node("Sub", values, peaks), constant(-60.0))), constant(classes.T)
-            )
-            sums.append(
-                node("Unsqueeze", node("Add", peaks, node("Log", node("Max", shares, constant(1e-37)))), constant([0]))
-            )
+            clipped = node("Clip", places, constant(0), constant(w.outputs - 1))
+            is_here = node("Equal", places, clipped)
+            target_logits.append(node("Where", is_here, node("GatherElements", values, clipped, axis=1), constant(0.0)))
+            # The logarithm of the sum of exp(logit), over each class of tokens.
+            classes = cast(Floats, head.classes)[:, first : first + w.outputs]
+            peaks = node("ReduceMax", values, constant([1]))
+            exponentials = node("Exp", node("Max", node("Sub", values, peaks), constant(-60.0)))
+            sums = node("MatMul", exponentials, constant(classes.T))
+            logs = node("Add", peaks, node("Log", node("Max", sums, constant(1e-37))))
+            log_sums.append(node("Unsqueeze", logs, constant([0])))
             first += w.outputs
-        totals = node("ReduceLogSumExp", node("Concat", *sums, axis=0), constant([0]), keepdims=0)
+        totals = node("ReduceLogSumExp", node("Concat", *log_sums, axis=0), constant([0]), keepdims=0)
         everything, others = self.graph.nodes(2, "Split", totals, constant([1, SCORE_COLUMNS - 1]), axis=1)
-        nats = node("Sub", everything, node("Concat", node("Sum", *chosen), others, axis=1))
+        nats = node("Sub", everything, node("Concat", node("Sum", *target_logits), others, axis=1))
         self.graph.output(name, node("Div", nats, constant(math.log(2))), TensorProto.FLOAT, ["spans", SCORE_COLUMNS])
 
 
 def trace(network: Network, taps: Collection[Tap], data_file: str) -> GraphBuilder:
-    """The graph whose outputs are the `taps`, and whose weights lie beside it in `data_file`."""
+    """Build the graph whose outputs are the `taps`, and whose weights lie beside it in `data_file`."""
     ops = OnnxOps(network, data_file)
     Forward(ops, network, taps).run()
     shapes = {"input_ids": "tokens", "position_ids": "tokens", "token_type_ids": "tokens", "offsets": "bounds"}
-    shapes |= {"scored": "spans", "targets": "spans"} if network.head else {}
+    if network.head:
+        shapes |= {"scored": "spans", "targets": "spans"}
     ops.graph.inputs = [helper.make_tensor_value_info(name, TensorProto.INT64, [size]) for name, size in shapes.items()]
     return ops.graph
+
+
+def trace_head(network: Network, head: Head, data_file: str) -> GraphBuilder:
+    """Build the graph that takes `states` from the last layer, and gives the `logits` of the whole vocabulary."""
+    ops = OnnxOps(network, data_file)
+    logits = ops.graph.node("Concat", *Forward(ops, network, taps=()).logits("states", head), axis=1)
+    ops.graph.output("logits", logits, TensorProto.FLOAT, ["rows", "vocabulary"])
+    ops.graph.inputs = [helper.make_tensor_value_info("states", TensorProto.FLOAT, ["rows", network.width])]
+    return ops.graph
+
+
+class _Cells(NamedTuple):
+    """The values in the graph that describe a grid."""
+
+    columns: str
+    """The column numbers: 0, 1, 2 and so on."""
+    filled: str
+    """Whether each cell holds a token, and not padding."""
+    tokens: str
+    """The token in each cell."""
+    places: str
+    """The cell of each token."""
+
+
+class _GridAttention:
+    """Adds attention to a graph. Tokens are gathered into a grid with one padded input in each row, and back again."""
+
+    def __init__(self, graph: GraphBuilder, max_length: int) -> None:
+        self._graph, self._max_length = graph, max_length
+
+    def attend(self, query: str, key: str, value: str, attention: SelfAttention) -> str:
+        """Add one block's attention. The keys and the values must have as many heads as the queries."""
+        node, constant = self._graph.node, self._graph.constant
+        at_once = self._max_length <= _MAX_UNBLOCKED and not attention.is_biased(self._max_length)
+        cells = self._plain_cells if at_once else self._blocked_cells
+        grids = [node("Gather", x, cells.tokens) for x in (query, key, value)]
+        if at_once:
+            lengths = node("Cast", self._lengths, to=TensorProto.INT32)
+            context = self._multi_head_attention(attention, *grids, "", lengths, unidirectional=int(attention.causal))
+        else:
+            context = self._in_blocks(attention, *grids)
+        return node("Gather", node("Reshape", context, constant([-1, attention.width])), cells.places)
+
+    def _in_blocks(self, attention: SelfAttention, query: str, key: str, value: str) -> str:
+        """Attend for one block of queries at a time, with only the keys that those can see."""
+        node, constant = self._graph.node, self._graph.constant
+        cells = self._blocked_cells
+        blocks, size = self._blocks
+        before, after = attention.reach(self._max_length)
+        # Past this distance the bias no longer changes.
+        far = 1 + max(attention.window or 0, attention.relative_bias.reach if attention.relative_bias else 0)
+        table = constant(np.maximum(attention.bias(np.arange(-far, far + 1)), np.float32(_MASKED))[None])
+        filled = node("Cast", cells.filled, to=TensorProto.INT32)
+
+        def block(step: str) -> str:
+            first = node("Unsqueeze", node("Mul", step, size), constant([0]))
+            # The starts and the ends of the block's queries, and of the keys that they see.
+            own = first, node("Add", first, size)
+            seen = node("Max", node("Sub", first, constant(before)), constant(0)), node("Add", own[1], constant(after))
+            query_columns = node("Unsqueeze", node("Slice", cells.columns, *own), constant([1]))
+            gaps = node("Sub", node("Slice", cells.columns, *seen), query_columns)
+            gaps = node("Clip", gaps, constant(-far), constant(far))
+            bias = node("Gather", table, node("Add", gaps, constant(far)), axis=2)
+            keys, values, mask = (node("Slice", x, *seen, constant([1])) for x in (key, value, filled))
+            queries = node("Slice", query, *own, constant([1]))
+            return self._multi_head_attention(attention, queries, keys, values, "", mask, bias)
+
+        return node("Transpose", self._graph.loop(blocks, block), perm=[1, 0, 2, 3])
+
+    def _multi_head_attention(self, attention: SelfAttention, *inputs: str, **more: int) -> str:
+        settings = {"num_heads": attention.heads, "scale": attention.scale, "mask_filter_value": _MASKED, **more}
+        return self._graph.node("MultiHeadAttention", *inputs, domain="com.microsoft", **settings)
+
+    @cached_property
+    def _starts(self) -> str:
+        return self._graph.node("Slice", "offsets", self._graph.constant([0]), self._graph.constant([-1]))
+
+    @cached_property
+    def _lengths(self) -> str:
+        node, constant = self._graph.node, self._graph.constant
+        return node("Sub", node("Slice", "offsets", constant([1]), constant([2**62])), self._starts)
+
+    @cached_property
+    def _blocks(self) -> tuple[str, str]:
+        """The number of query blocks, and their size. All have one size, which is chosen to leave the least padding."""
+        node, constant = self._graph.node, self._graph.constant
+        last = node("Sub", node("ReduceMax", self._lengths, keepdims=0), constant(1))
+        blocks = node("Add", node("Div", last, constant(_QUERY_BLOCK)), constant(1))
+        return blocks, node("Add", node("Div", last, blocks), constant(1))
+
+    @cached_property
+    def _plain_cells(self) -> _Cells:
+        return self._cells(self._graph.node("ReduceMax", self._lengths, keepdims=0))
+
+    @cached_property
+    def _blocked_cells(self) -> _Cells:
+        return self._cells(self._graph.node("Mul", *self._blocks))
+
+    def _cells(self, length: str) -> _Cells:
+        node, constant = self._graph.node, self._graph.constant
+        columns = node("Range", constant(0), length, constant(1))
+        filled = node("Less", columns, node("Unsqueeze", self._lengths, constant([1])))
+        # Padding repeats its own input's first token, so that no value can cross from one input to another.
+        starts = node("Unsqueeze", self._starts, constant([1]))
+        tokens = node("Add", starts, node("Where", filled, columns, constant(0)))
+        places = node("Reshape", node("NonZero", node("Reshape", filled, constant([-1]))), constant([-1]))
+        return _Cells(columns, filled, tokens, places)

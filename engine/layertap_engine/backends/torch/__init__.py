@@ -1,1 +1,1 @@
-"""The forward pass on torch tensors."""
+"""The torch back end. Its modules import torch, so `choose.py` imports them only when they are needed."""

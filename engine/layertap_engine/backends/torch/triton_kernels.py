@@ -1,7 +1,8 @@
-"""GPU kernels for the steps between the products. Each reads its input once. Importing this needs Triton.
+"""GPU kernels for the steps between the matrix products. Each reads its input once. Importing this needs Triton.
 
-Offsets are 64-bit, since a large batch of neurons has over 2^31 values. Counts that change from batch to batch are
-not specialised on, or each would compile a kernel anew.
+Offsets are 64-bit, since a large batch of neurons has over 2^31 values. Triton is told not to specialise on counts that
+change from batch to batch, or it would compile the kernel again for them. `columns`, and `rows` in `rotate`, are sizes
+rounded up to a power of two, as Triton's ranges must be.
 """
 
 import triton
@@ -22,7 +23,10 @@ def add_and_normalise(
     columns: tl.constexpr,
     centred: tl.constexpr,
 ) -> None:
-    """One row each: total = x + addend, and out = narrow = its norm. Of those, all but x and out may be None."""
+    """Compute total = x + addend, and write its normalisation to both `out` and `narrow`. Each program takes one row.
+
+    `addend`, `bias`, `total` and `narrow` may be None.
+    """
     column = tl.arange(0, columns)
     inside, places = column < width, tl.program_id(0).to(tl.int64) * width + column
     values = tl.load(x + places, inside, 0).to(tl.float32)
@@ -41,30 +45,30 @@ def add_and_normalise(
         tl.store(narrow + places, values, inside)
 
 
-@triton.jit(do_not_specialize=["span"])
+@triton.jit(do_not_specialize=["length_bound"])
 def rotate(
     x: tl.tensor,
     stride: tl.tensor,
     positions: tl.tensor,
-    turns: tl.tensor,
-    span: tl.tensor,
+    cos_sin: tl.tensor,
+    length_bound: tl.tensor,
     heads: tl.constexpr,
     width: tl.constexpr,
     half: tl.constexpr,
     rows: tl.constexpr,
     columns: tl.constexpr,
 ) -> None:
-    """One token each, in place. `turns` is (2, span, half)."""
+    """Apply rotary embeddings in place. Each program takes one token. `cos_sin` is (2, length_bound, half)."""
     token, head, column = tl.program_id(0).to(tl.int64), tl.arange(0, rows)[:, None], tl.arange(0, columns)[None, :]
-    own = turns + tl.load(positions + token) * half + column
-    cos, sin = tl.load(own, column < half), tl.load(own + span * half, column < half)
+    own = cos_sin + tl.load(positions + token) * half + column
+    cos, sin = tl.load(own, column < half), tl.load(own + length_bound * half, column < half)
     places, inside = x + token * stride + head * width + column, (head < heads) & (column < half)
     a, b = tl.load(places, inside).to(tl.float32), tl.load(places + half, inside).to(tl.float32)
     tl.store(places, a * cos - b * sin, inside)
     tl.store(places + half, b * cos + a * sin, inside)
 
 
-@triton.jit(do_not_specialize=["span", "before", "after"])
+@triton.jit(do_not_specialize=["length_bound", "before", "after"])
 def attend(
     query: tl.tensor,
     key: tl.tensor,
@@ -75,7 +79,7 @@ def attend(
     out: tl.tensor,
     offsets: tl.tensor,
     bias: tl.tensor,
-    span: tl.tensor,
+    length_bound: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
     scale: tl.tensor,
@@ -85,9 +89,9 @@ def attend(
     columns: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """One head of one input each, with a running softmax over tiles that are as small as a sentence.
+    """Compute attention with a running softmax, in tiles as small as a sentence. A program takes one head of one input.
 
-    `bias` is None, or (heads, 2 span + 1), by the key's position minus the query's.
+    `bias` is None, or (heads, 2 * length_bound + 1), indexed by the key's position minus the query's.
     """
     number, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     start = tl.load(offsets + number)
@@ -98,25 +102,25 @@ def attend(
     value += start * value_stride + head // group * width
     out += (start * heads + head) * width
     for first in range(0, length, tile):
-        asking = first + steps[:, None]
-        queries = tl.load(query + asking * query_stride + column, (column < width) & (asking < length), 0)
-        top, total = tl.full((tile, 1), -1e30, tl.float32), tl.zeros((tile, 1), tl.float32)
-        mixed = tl.zeros((tile, columns), tl.float32)
+        query_at = first + steps[:, None]
+        queries = tl.load(query + query_at * query_stride + column, (column < width) & (query_at < length), 0)
+        peak, total = tl.full((tile, 1), -1e30, tl.float32), tl.zeros((tile, 1), tl.float32)
+        context = tl.zeros((tile, columns), tl.float32)
         for other in range(tl.maximum(first - before, 0), tl.minimum(first + tile + after, length), tile):
-            rows, asked = other + steps[:, None], other + steps[None, :]
+            rows, key_at = other + steps[:, None], other + steps[None, :]
             keys = tl.load(key + rows * key_stride + column, (column < width) & (rows < length), 0)
             values = tl.load(value + rows * value_stride + column, (column < width) & (rows < length), 0)
-            scores, gaps = tl.dot(queries, tl.trans(keys)) * scale, asked - asking
-            seen = (asked < length) & (gaps >= -before) & (gaps <= after)
+            scores, gaps = tl.dot(queries, tl.trans(keys)) * scale, key_at - query_at
+            seen = (key_at < length) & (gaps >= -before) & (gaps <= after)
             if bias is not None:
-                scores += tl.load(bias + head * (2 * span + 1) + span + gaps, seen, 0)
+                scores += tl.load(bias + head * (2 * length_bound + 1) + length_bound + gaps, seen, 0)
             scores = tl.where(seen, scores, float("-inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
-            shares, decay = tl.exp(scores - new_top), tl.exp(top - new_top)
-            top, total = new_top, total * decay + tl.sum(shares, 1, keep_dims=True)
-            mixed = tl.dot(shares.to(values.dtype), values, mixed * decay)
-        mixed /= tl.where(asking < length, total, 1)
-        tl.store(out + asking * (heads * width) + column, mixed, (column < width) & (asking < length))
+            new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+            weights, decay = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
+            peak, total = new_peak, total * decay + tl.sum(weights, 1, keep_dims=True)
+            context = tl.dot(weights.to(values.dtype), values, context * decay)
+        context /= tl.where(query_at < length, total, 1)
+        tl.store(out + query_at * (heads * width) + column, context, (column < width) & (query_at < length))
 
 
 @triton.jit
@@ -130,7 +134,7 @@ def _pooled(
     width: tl.constexpr,
     maximum: tl.constexpr,
 ) -> tl.tensor:
-    """A row for each of the `spans`, and zeros for those from `count` on."""
+    """Return a pooled row for each of the `spans`. Spans from `count` on get zeros."""
     bag = tl.load(bags + spans, spans < count, 0)
     lengths = tl.load(bags + spans + 1, spans < count, 0) - bag
     places = tl.load(members + bag).to(tl.int64) * width + column
@@ -155,16 +159,16 @@ def pool_and_measure(
     count: tl.tensor,
     sums: tl.tensor,
     norms: tl.tensor,
-    pieces: tl.tensor,
+    partials: tl.tensor,
     vectors: tl.tensor,
     width: tl.constexpr,
     columns: tl.constexpr,
     rows: tl.constexpr,
     maximum: tl.constexpr,
 ) -> None:
-    """Pool `count` spans. The first `whole` are measured, and cast into `vectors` if given. The others are `pieces`.
+    """Pool `count` spans. The first `whole` go into the statistics and, if given, `vectors`. The rest go to `partials`.
 
-    Each program takes every so many tiles of `rows` spans, and leaves its own part of the `sums`.
+    The programs take tiles of `rows` spans in turn, and each writes its own part of the `sums`.
     """
     program, column = tl.program_id(0), tl.arange(0, columns)[None, :]
     inside = column < width
@@ -174,7 +178,7 @@ def pool_and_measure(
     for first in range(program * rows, count, tl.num_programs(0) * rows):
         spans = first + tl.arange(0, rows).to(tl.int64)[:, None]
         pooled, is_whole = _pooled(x, members, bags, spans, count, column, width, maximum), spans < whole
-        tl.store(pieces + (spans - whole) * width + column, pooled, (spans >= whole) & (spans < count) & inside)
+        tl.store(partials + (spans - whole) * width + column, pooled, (spans >= whole) & (spans < count) & inside)
         if vectors is not None:
             tl.store(vectors + spans * width + column, pooled, is_whole & inside)
         norm = tl.sqrt_rn(tl.sum(pooled * pooled, 1, keep_dims=True))

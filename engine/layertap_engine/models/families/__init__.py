@@ -1,1 +1,1 @@
-"""Each family maps its config and weights onto `Network`. Defaults are what transformers assumes."""
+"""Each family reads its config.json and its weights into a `Network`. Defaults are those that transformers assumes."""

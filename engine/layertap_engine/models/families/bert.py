@@ -5,10 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from layertap_engine.models.attention import RelativeBias, SelfAttention
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Activation, Block, Embeddings, Network
-from layertap_engine.models.weights import Linear, Norm
+from layertap_engine.models.network import (
+    Activation,
+    Block,
+    Embeddings,
+    Linear,
+    Network,
+    Norm,
+    RelativeBias,
+    SelfAttention,
+)
 from .config import Config, activation, is_causal
 from .head import read_head, read_words
 
@@ -30,12 +37,15 @@ _DISTILBERT = {"dim": 768, "n_layers": 6, "n_heads": 12, "hidden_dim": 3072, "ac
 
 
 class Names(NamedTuple):
-    """What a family calls its weights."""
+    """The names that a family gives its weights. The defaults are BERT's."""
 
     stack: str = "encoder"
     attention: tuple[str, ...] = (
-        *("attention.self.query", "attention.self.key", "attention.self.value"),
-        *("attention.output.dense", "attention.output.LayerNorm"),
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
+        "attention.output.dense",
+        "attention.output.LayerNorm",
     )
     mlp: tuple[str, ...] = ("intermediate.dense", "output.dense", "output.LayerNorm")
     transform: tuple[str, ...] = ("cls.predictions.transform.dense", "cls.predictions.transform.LayerNorm")
@@ -68,7 +78,8 @@ def read_bert(
     relative_bias: Callable[[Checkpoint], RelativeBias] | None = None,
 ) -> Network:
     config = {**_BERT, **config}
-    mlp_activation, causal = activation(config, "hidden_act"), is_causal(config, decoder=bool(config["is_decoder"]))
+    mlp_activation = activation(config, "hidden_act")
+    causal = is_causal(config, decoder=bool(config["is_decoder"]))
     checkpoint = Checkpoint(files, "embeddings.position_embeddings.weight")
     width, inner, epsilon = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
     size, length, types = embedding_size or width, config["max_position_embeddings"], config["type_vocab_size"]
@@ -98,7 +109,10 @@ def read_bert(
             checkpoint.norm(norm, size, epsilon),
         )
 
-    decoders, biases = [f"{names.decoder}.weight"], [names.bias, f"{names.decoder}.bias"]
+    decoders = [f"{names.decoder}.weight"]
+    biases = [names.bias, f"{names.decoder}.bias"]
+    if not config["tie_word_embeddings"]:
+        biases.reverse()  # the two may then differ, and the decoder's own is the one that is used
     words = read_words(checkpoint, config, "embeddings.word_embeddings.weight", decoders, size)
     return Network(
         Embeddings(
@@ -112,14 +126,12 @@ def read_bert(
         max_length=length - first_position,
         embedding_norm=checkpoint.norm("embeddings.LayerNorm", size, epsilon),
         projection=checkpoint.linear("embeddings_project", width, size) if size != width else None,
-        head=read_head(
-            checkpoint, config, words, decoders, biases if config["tie_word_embeddings"] else biases[::-1], transform
-        ),
+        head=read_head(checkpoint, config, words, decoders, biases, transform),
     )
 
 
 def read_roberta(config: Config, files: Sequence[Path]) -> Network:
-    """Its positions start after the pad id."""
+    """RoBERTa's positions start after the pad id."""
     return read_bert(
         config, files, ROBERTA_NAMES, first_position=config.get("pad_token_id", 1) + 1, head_activation="gelu"
     )

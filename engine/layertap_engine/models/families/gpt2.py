@@ -1,12 +1,10 @@
-"""GPT-2, which keeps its matrices transposed, and its queries, keys and values in one."""
+"""GPT-2, which stores its matrices transposed, and has one matrix for its queries, keys and values."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from layertap_engine.models.attention import SelfAttention
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Block, Embeddings, Network
-from layertap_engine.models.weights import Linear
+from layertap_engine.models.network import Block, Embeddings, Linear, Network, SelfAttention
 from .config import Config, activation, expect, is_causal
 from .head import read_head, read_words
 
@@ -26,12 +24,11 @@ _GPT2 = {
 def read_gpt2(config: Config, files: Sequence[Path]) -> Network:
     config = {**_GPT2, **config}
     expect(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-    mlp_activation, decoders = activation(config, "activation_function"), ["lm_head.weight"]
-    checkpoint, width, epsilon = Checkpoint(files, "wpe.weight"), config["n_embd"], config["layer_norm_epsilon"]
-    inner, attention = (
-        config["n_inner"] or 4 * width,
-        SelfAttention.plain(width, config["n_head"], causal=is_causal(config)),
-    )
+    mlp_activation = activation(config, "activation_function")
+    checkpoint = Checkpoint(files, "wpe.weight")
+    width, epsilon = config["n_embd"], config["layer_norm_epsilon"]
+    inner = config["n_inner"] or 4 * width
+    attention = SelfAttention.plain(width, config["n_head"], causal=is_causal(config))
 
     def linear(name: str, outputs: int, inputs: int) -> Linear:
         weight = checkpoint.tensor(f"{name}.weight", inputs, outputs).transposed()
@@ -51,6 +48,7 @@ def read_gpt2(config: Config, files: Sequence[Path]) -> Network:
             mlp_norm=checkpoint.norm(f"h.{number}.ln_2", width, epsilon),
         )
 
+    decoders = ["lm_head.weight"]
     words = read_words(checkpoint, config, "wte.weight", decoders, width)
     return Network(
         Embeddings(words, checkpoint.tensor("wpe.weight", config["n_positions"], width)),

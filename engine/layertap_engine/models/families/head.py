@@ -1,4 +1,4 @@
-"""Read the layers that predict tokens. Many checkpoints are saved without them."""
+"""Read the prediction head, and the word embeddings that it may be tied to. Many checkpoints have no head."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -6,18 +6,17 @@ from functools import cache
 import numpy as np
 
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Activation, Head
-from layertap_engine.models.weights import Linear, Norm, Tensor
+from layertap_engine.models.network import Activation, Head, Linear, Norm, Tensor
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
 from .config import Config, Unsupported
 
 SLICE = 4096
-"""So many logits of a token are held at once."""
+"""How many of a token's logits are computed at once."""
 
 
 def read_words(checkpoint: Checkpoint, config: Config, name: str, decoders: Sequence[str], width: int) -> Tensor:
-    """The word embeddings. If they are tied to the head, they may be saved under its name alone."""
+    """Read the word embeddings. If they are tied to the head, they may be saved under one of the `decoders` alone."""
     return checkpoint.tensor(name, config["vocab_size"], width, tied=decoders if config["tie_word_embeddings"] else ())
 
 
@@ -29,7 +28,10 @@ def read_head(
     biases: Sequence[str] = (),
     transform: Callable[[], tuple[Linear, Activation, Norm]] | None = None,
 ) -> Head | None:
-    """`decoders` and `biases` are the names that the last layer's may have. None if anything is missing."""
+    """Read the head, or return None if the checkpoint lacks any of it.
+
+    `decoders` and `biases` are the names that the output layer's weight and bias may have.
+    """
     try:
         tied = config["tie_word_embeddings"] and not checkpoint.find(*decoders)
         weight = words if tied else checkpoint.tensor(decoders[0], *words.shape, tied=decoders)
@@ -40,15 +42,20 @@ def read_head(
 
 
 def _slices(weight: Tensor, bias: Tensor | None) -> tuple[Linear, ...]:
-    """Taking one vector off every row changes no probability, and brings GPT-2's logits from -100 to near 0."""
+    """Split the output layer into slices of the vocabulary.
+
+    One vector, the mean of the first slice, is subtracted from every row. That changes no probability, and it brings
+    GPT-2's logits from about -100 to near 0, where rounding costs less.
+    """
     count = weight.shape[0]
 
     @cache
     def centre() -> Floats:
         return np.asarray(weight.rows(0, min(count, SLICE)).load().mean(axis=0, dtype=np.float64), np.float32)
 
-    def piece(start: int) -> Linear:
-        rows = weight.rows(start, stop := min(count, start + SLICE))
+    def slice_from(start: int) -> Linear:
+        stop = min(count, start + SLICE)
+        rows = weight.rows(start, stop)
         return Linear(Tensor(rows.name, rows.shape, lambda: rows.load() - centre()), bias and bias.rows(start, stop))
 
-    return tuple(map(piece, range(0, count, SLICE)))
+    return tuple(map(slice_from, range(0, count, SLICE)))

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from layertap_engine.models.attention import SelfAttention
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Block, Embeddings, Network
-from layertap_engine.models.weights import Linear, Norm
-from .config import Config, activation, expect, is_causal, is_sliding
+from layertap_engine.models.network import Block, Embeddings, Linear, Network, Norm, SelfAttention
+from .config import Config, activation, expect, is_causal, is_sliding, read_rotary, rope_settings
 from .head import read_head, read_words
-from .rotary import read_rotary, rope_settings
 
 _LLAMA = {
     "vocab_size": 32000,
@@ -37,7 +34,7 @@ def read_llama(
     input_biases: bool = False,
     head_norms: bool = False,
 ) -> Network:
-    """`window` counts the query's own token."""
+    """Read a model of the Llama kind. `window` counts the query's own token, and starts at block `first_sliding`."""
     config = {**_LLAMA, **config}
     checkpoint, depth = Checkpoint(files, "layers.0.input_layernorm.weight"), config["num_hidden_layers"]
     width, inner, epsilon = config["hidden_size"], config["intermediate_size"], config["rms_norm_eps"]
@@ -46,7 +43,7 @@ def read_llama(
     full = SelfAttention(
         heads, config.get("num_key_value_heads") or heads, size, size**-0.5, causal, rotary=read_rotary(rope, size)
     )
-    local = replace(full, window=window - causal) if window else full
+    local = replace(full, window=window - 1 if causal else window) if window else full
     sliding = is_sliding(config, [number >= first_sliding for number in range(depth)])
 
     def block(number: int) -> Block:
@@ -73,7 +70,8 @@ def read_llama(
             mlp_norm=checkpoint.rms_norm(f"{name}.post_attention_layernorm", width, epsilon),
         )
 
-    words = read_words(checkpoint, config, "embed_tokens.weight", decoders := ["lm_head.weight"], width)
+    decoders = ["lm_head.weight"]
+    words = read_words(checkpoint, config, "embed_tokens.weight", decoders, width)
     return Network(
         Embeddings(words),
         tuple(map(block, range(depth))),
@@ -91,14 +89,14 @@ def read_mistral(config: Config, files: Sequence[Path]) -> Network:
 
 
 def read_qwen(config: Config, files: Sequence[Path]) -> Network:
-    third = config["model_type"] == "qwen3"
-    own = {"head_dim": 128, **config} if third else {**config, "attention_bias": False}
+    is_qwen3 = config["model_type"] == "qwen3"
+    own = {"head_dim": 128, **config} if is_qwen3 else {**config, "attention_bias": False}
     expect(config, mlp_bias=False)
     return read_llama(
         {**_QWEN, **own},
         files,
         window=config.get("sliding_window", 4096) if config.get("use_sliding_window") else None,
         first_sliding=config.get("max_window_layers", 28),
-        input_biases=not third,
-        head_norms=third,
+        input_biases=not is_qwen3,
+        head_norms=is_qwen3,
     )

@@ -1,16 +1,13 @@
-"""ModernBERT: rotary positions, gated MLPs, and a window in two blocks of three."""
+"""ModernBERT: rotary embeddings, gated MLPs, and a sliding window in two of every three blocks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from layertap_engine.models.attention import SelfAttention
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Activation, Block, Embeddings, Network
-from layertap_engine.models.weights import Linear, Norm
-from .config import Config, activation, is_causal, is_sliding
+from layertap_engine.models.network import Activation, Block, Embeddings, Linear, Network, Norm, SelfAttention
+from .config import Config, activation, is_causal, is_sliding, read_rotary, rope_settings
 from .head import read_head, read_words
-from .rotary import read_rotary, rope_settings
 
 _MODERNBERT = {
     "vocab_size": 50368,
@@ -33,11 +30,8 @@ _MODERNBERT = {
 
 def read_modernbert(config: Config, files: Sequence[Path]) -> Network:
     config = {**_MODERNBERT, **config}
-    checkpoint, width, inner = (
-        Checkpoint(files, "final_norm.weight"),
-        config["hidden_size"],
-        config["intermediate_size"],
-    )
+    checkpoint = Checkpoint(files, "final_norm.weight")
+    width, inner = config["hidden_size"], config["intermediate_size"]
     plain = SelfAttention.plain(width, config["num_attention_heads"], causal=is_causal(config, decoder=False))
     depth, every = config["num_hidden_layers"], config["global_attn_every_n_layers"]
     sliding = is_sliding(config, [number % every > 0 for number in range(depth)])
@@ -62,7 +56,7 @@ def read_modernbert(config: Config, files: Sequence[Path]) -> Network:
             value,
             attention=local if sliding[number] else full,
             attention_out=checkpoint.linear(f"{name}.attn.Wo", width, width, bias=biased),
-            attention_norm=norm(f"{name}.attn_norm") if number else None,  # the embeddings have just had one
+            attention_norm=norm(f"{name}.attn_norm") if number else None,  # the embeddings were just normalised
             mlp_gate=gate,
             mlp_in=up,
             mlp_out=checkpoint.linear(f"{name}.mlp.Wo", width, inner, bias=config["mlp_bias"]),
@@ -73,7 +67,8 @@ def read_modernbert(config: Config, files: Sequence[Path]) -> Network:
         dense = checkpoint.linear("head.dense", width, width, bias=config["classifier_bias"])
         return dense, activation(config, "classifier_activation"), norm("head.norm")
 
-    decoders, biases = ["decoder.weight"], ["decoder.bias"] if config["decoder_bias"] else []
+    decoders = ["decoder.weight"]
+    biases = ["decoder.bias"] if config["decoder_bias"] else []
     words = read_words(checkpoint, config, "embeddings.tok_embeddings.weight", decoders, width)
     return Network(
         Embeddings(words),

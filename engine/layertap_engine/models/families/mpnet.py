@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from layertap_engine.models.attention import RelativeBias
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Network
+from layertap_engine.models.network import Network, RelativeBias
 from .bert import ROBERTA_NAMES, read_bert
 from .config import Config, expect
 

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from layertap_engine.models.attention import SelfAttention
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Block, Embeddings, Network
-from .config import Config, activation, is_causal
+from layertap_engine.models.network import Block, Embeddings, Network, SelfAttention
+from .config import Config, activation, is_causal, read_rotary, rope_settings
 from .head import read_head, read_words
-from .rotary import read_rotary, rope_settings
 
 _NEOX = {
     "vocab_size": 50432,
@@ -32,12 +30,10 @@ def read_neox(config: Config, files: Sequence[Path]) -> Network:
     config = {**_NEOX, **config}
     checkpoint, heads = Checkpoint(files, "final_layer_norm.weight"), config["num_attention_heads"]
     width, inner, epsilon = config["hidden_size"], config["intermediate_size"], config["layer_norm_eps"]
-    plain, rope = (
-        SelfAttention.plain(width, heads, causal=is_causal(config)),
-        rope_settings(config, config["rotary_emb_base"]),
-    )
-    turned = int(plain.head_width * rope.get("partial_rotary_factor", config["rotary_pct"]))
-    attention = replace(plain, rotary=read_rotary(rope, turned) if turned else None)
+    plain = SelfAttention.plain(width, heads, causal=is_causal(config))
+    rope = rope_settings(config, config["rotary_emb_base"])
+    rotated = int(plain.head_width * rope.get("partial_rotary_factor", config["rotary_pct"]))
+    attention = replace(plain, rotary=read_rotary(rope, rotated) if rotated else None)
 
     def block(number: int) -> Block:
         name, biased = f"layers.{number}", config["attention_bias"]
@@ -55,7 +51,8 @@ def read_neox(config: Config, files: Sequence[Path]) -> Network:
             mlp_norm=checkpoint.norm(f"{name}.post_attention_layernorm", width, epsilon),
         )
 
-    words = read_words(checkpoint, config, "embed_in.weight", decoders := ["embed_out.weight", "lm_head.weight"], width)
+    decoders = ["embed_out.weight", "lm_head.weight"]
+    words = read_words(checkpoint, config, "embed_in.weight", decoders, width)
     return Network(
         Embeddings(words),
         tuple(map(block, range(config["num_hidden_layers"]))),

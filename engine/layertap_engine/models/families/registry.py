@@ -1,4 +1,4 @@
-"""Which families the one forward pass covers."""
+"""The table of the families that layertap's own forward pass can run, by the `model_type` in config.json."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from .neox import read_neox
 from .t5 import read_t5
 
 FAMILIES = "a model of the BERT, ModernBERT, MPNet, T5, GPT-2, GPT-NeoX or Llama kind"
-"""For messages."""
+"""How error messages describe the supported families."""
 
 _BERTS: dict[str, Callable[[Config, Sequence[Path]], Network]] = {
     "bert": read_bert,
@@ -30,7 +30,7 @@ _READERS = _BERTS | _LLAMAS | {"gpt2": read_gpt2, "gpt_neox": read_neox, "modern
 
 
 def read_network(family: str, config: Config, files: Sequence[Path]) -> Network:
-    """Raises `Unsupported` for a family, or a variant of one, that is left to transformers."""
+    """Read a model with its family's reader. Raises `Unsupported` if only transformers can run it."""
     if family not in _READERS:
         raise Unsupported("model_type", family)
     expect(config, per_layer_config={}, quantization_config={})
@@ -38,7 +38,7 @@ def read_network(family: str, config: Config, files: Sequence[Path]) -> Network:
 
 
 def ignored_setting(family: str, config: Config) -> str | None:
-    """One that changes the arithmetic, and that transformers passes over without a word, as the readers would."""
+    """Return a setting that should change the arithmetic, but that both transformers and our readers would ignore."""
     try:
         if family in _BERTS or str(config.get("position_embedding_type")).startswith("relative_key"):
             expect(config, position_embedding_type="absolute")

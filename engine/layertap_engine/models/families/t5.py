@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from layertap_engine.models.attention import RelativeBias, SelfAttention
 from layertap_engine.models.checkpoint import Checkpoint
-from layertap_engine.models.network import Block, Embeddings, Network
-from layertap_engine.models.weights import Linear
+from layertap_engine.models.network import Block, Embeddings, Linear, Network, RelativeBias, SelfAttention
 from .config import Config, activation, is_causal
 
 _T5 = {
@@ -20,7 +18,7 @@ _T5 = {
     "relative_attention_max_distance": 128,
     "layer_norm_epsilon": 1e-6,
     "feed_forward_proj": "relu",
-    "max_position_embeddings": 512,  # it has no limit, and was trained on so many
+    "max_position_embeddings": 512,  # T5 has no limit, but was trained on inputs of this length
 }
 
 
@@ -33,12 +31,8 @@ def read_t5(config: Config, files: Sequence[Path]) -> Network:
     }
     config = {**derived, **config}
     checkpoint, heads = Checkpoint(files, "encoder.final_layer_norm.weight"), config["num_heads"]
-    width, inner, epsilon, gated = (
-        config["d_model"],
-        config["d_ff"],
-        config["layer_norm_epsilon"],
-        config["is_gated_act"],
-    )
+    width, inner, epsilon = config["d_model"], config["d_ff"], config["layer_norm_epsilon"]
+    gated = config["is_gated_act"]
     buckets = checkpoint.tensor(
         "encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
         config["relative_attention_num_buckets"],
@@ -67,11 +61,9 @@ def read_t5(config: Config, files: Sequence[Path]) -> Network:
             mlp_norm=checkpoint.rms_norm(f"{second}.layer_norm", width, epsilon),
         )
 
-    tied = [
-        "shared.weight",
-        "decoder.embed_tokens.weight",
-        *["lm_head.weight"] * config.get("tie_word_embeddings", True),
-    ]
+    tied = ["shared.weight", "decoder.embed_tokens.weight"]
+    if config.get("tie_word_embeddings", True):
+        tied.append("lm_head.weight")
     return Network(
         Embeddings(checkpoint.tensor("encoder.embed_tokens.weight", config["vocab_size"], width, tied=tied)),
         tuple(map(block, range(config["num_layers"]))),

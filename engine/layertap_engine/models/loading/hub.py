@@ -1,15 +1,20 @@
-"""Find a model's files, in a folder or on the Hugging Face hub."""
+"""Find a model's files, in a folder or on the Hugging Face hub, and identify the model by their contents."""
 
 import functools
 import glob
+import hashlib
 import json
 import os
-from collections.abc import Sequence
+import re
+import time
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from layertap_engine.system.errors import InputError, first_line
+from layertap_engine.system.publish import publish_text
+from layertap_kernels.cache import cache_root
 
 TOKENIZER_FILES = (
     "added_tokens.json",
@@ -22,11 +27,12 @@ TOKENIZER_FILES = (
 SENTENCEPIECE_FILES = ("sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model")
 CHAT_TEMPLATE, ADAPTER = "chat_template.jinja", "adapter_config.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-"""In order of preference. Either may be split into shards, which an index lists."""
+"""The weights' file names, in order of preference. Either may be split into shards, which an index lists."""
+_SETTLED_NANOSECONDS = 3 * 10**9  # a file this new could change again within one tick of a coarse clock
 
 
 def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
-    """The model's folder, and the commit that it holds if it came from the hub."""
+    """Return the model's folder, and its commit if it came from the hub. Only the files that are needed are fetched."""
     if (folder := Path(name).expanduser()).is_dir():
         if revision is not None:
             raise InputError(f"{name} is a folder, and only hub models have revisions. Leave out --revision.")
@@ -60,7 +66,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _shards(index: Path) -> list[str]:
-    """None lies outside the model's folder."""
+    """Return the files that an index lists. A path that leads out of the model's folder is cut down to its name."""
     paths = map(PurePosixPath, map(str, read_json(index).get("weight_map", {}).values()))
     return sorted({path.name if path.is_absolute() or ".." in path.parts else str(path) for path in paths})
 
@@ -78,16 +84,19 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def read_optional(path: Path) -> dict[str, Any]:
+    """Read a JSON object, or return an empty one if the file is missing."""
     return read_json(path) if path.is_file() else {}
 
 
 def fetch(name: str, revision: str | None, files: Sequence[str]) -> Path:
-    """Asks the hub which commit is current, and falls back on the cached one when the hub cannot be reached."""
+    """Download some of a hub model's files, and return their folder. Without a connection, the cached commit
+    is used.
+    """
     from huggingface_hub import errors, snapshot_download
 
     patterns = list(map(glob.escape, ["config.json", *files]))  # one must exist, or the client complains
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_late_bar()))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_delayed_bar()))
     except errors.GatedRepoError as error:
         raise InputError(
             f"The model {name} is gated. Accept its licence at https://huggingface.co/{name}, and run `hf auth login`."
@@ -103,11 +112,11 @@ def fetch(name: str, revision: str | None, files: Sequence[str]) -> Path:
 
 
 @functools.cache
-def _late_bar() -> type:
+def _delayed_bar() -> type:
     from tqdm.auto import tqdm
 
-    class LateBar(tqdm):  # type: ignore[misc]
-        """Appears only when there is something to wait for."""
+    class DelayedBar(tqdm):  # type: ignore[misc]
+        """A progress bar that appears only after two seconds of waiting."""
 
         monitor_interval = 0  # otherwise tqdm starts a thread that never ends
 
@@ -115,4 +124,28 @@ def _late_bar() -> type:
             options.pop("name", None)
             super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
 
-    return LateBar
+    return DelayedBar
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """Return one digest of the names and the contents of the files."""
+    listing = "".join(f"{_sha256(file)}  {file.name}\n" for file in sorted(files))
+    return hashlib.sha256(listing.encode()).hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    """Return a file's SHA-256. Hashing weights takes seconds, so the result is cached while the file is unchanged."""
+    status = path.stat()
+    identity = (path.resolve(), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    cached = cache_root() / "hashes" / hashlib.sha256(repr(identity).encode()).hexdigest()
+    with suppress(OSError, UnicodeError):
+        if re.fullmatch("[0-9a-f]{64}", digest_text := cached.read_text()):
+            return digest_text
+    settled = time.time_ns() - status.st_ctime_ns > _SETTLED_NANOSECONDS
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    if settled:
+        with suppress(OSError):
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            publish_text(cached, digest)
+    return digest

@@ -14,19 +14,21 @@ from layertap_engine.models.torch_module import TorchModule, load_module
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_kernels.arrays import Floats
-from .fingerprint import fingerprint
-from .hub import ADAPTER, SENTENCEPIECE_FILES, TOKENIZER_FILES, locate, read_json, weight_files
-from .vocabulary import copy_tokenizer, load_tokenizer
+from .hub import ADAPTER, SENTENCEPIECE_FILES, TOKENIZER_FILES, fingerprint, locate, read_json, weight_files
+from .tokenizer_files import copy_tokenizer, load_tokenizer
 
 ABLATED_KEY = "layertap_ablate"
-"""In the config.json of a checkpoint that `finetune` saved."""
+"""The key in config.json under which `finetune` records the ablations that it trained with."""
 _PROBE_TOKENS = 32
 
 
 def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *, as_module: bool = False) -> Model:
-    """`model` is a hub id, a folder, or a live torch module that comes with its `tokenizer`."""
+    """Load `model`, which is a hub id, a folder, or a live torch module that comes with its `tokenizer`.
+
+    With `as_module`, transformers loads the model even if layertap's own forward pass could run it.
+    """
     if not isinstance(model, str | os.PathLike):
-        return _borrow(model, revision, tokenizer)
+        return _load_live_module(model, revision, tokenizer)
     if tokenizer is not None:
         raise InputError("tokenizer= goes with a live torch module. Leave it out, or save it in the model's folder.")
     name = os.fspath(model)
@@ -56,7 +58,9 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         network, unsupported = _read_network(name, family, config, weights), None
     except Unsupported as error:
         network, unsupported = None, str(error)
-    module = load_module(folder, name, unsupported or "--backend transformers") if as_module or not network else None
+    module = None
+    if as_module or not network:
+        module = load_module(folder, name, unsupported or "--backend transformers")
     tokenizer, respaced = load_tokenizer(folder, name, family if network else None, config)
     if module:
         states, causal = _probe(module, tokenizer)
@@ -65,18 +69,28 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         depth, width, causal = network.depth, network.width, network.causal
     others = (folder / file for file in ("config.json", *TOKENIZER_FILES, *SENTENCEPIECE_FILES))
     digest = fingerprint([*weights, *(file for file in others if file.is_file())])
-    card = ModelCard(
-        name, commit, digest, family, depth, width, network.neurons if network else None, respaced=respaced
+    neurons = network.neurons if network else None
+    loaded = Model(
+        ModelCard(name, commit, digest, family, depth, width, neurons, respaced=respaced),
+        tokenizer,
+        weights=replace(network, head=None) if network and not module else None,
+        module=module,
+        ablated=_trained_ablations(name, config, network),
+        head=network.head if network and not module else None,
+        unsupported=unsupported,
+        folder=folder,
+        causal=causal,
     )
-    body, head = (None, None) if module or not network else (replace(network, head=None), network.head)
-    loaded = Model(card, tokenizer, body, module, _remembered(name, config, network), head, unsupported, folder, causal)
     check_vocabulary(name, tokenizer, loaded.vocabulary)
     return loaded
 
 
-def _remembered(name: str, config: dict[str, Any], network: Network | None) -> tuple[str, ...]:
-    """The weights have the last word, since somebody may have trained the checkpoint further."""
-    if not network or config.get(ABLATED_KEY) != ["position"] or (attention := network.attention(1)).rotary:
+def _trained_ablations(name: str, config: dict[str, Any], network: Network | None) -> tuple[str, ...]:
+    """Return the ablations that config.json records, if the weights agree. Someone may have trained them further."""
+    if not network or config.get(ABLATED_KEY) != ["position"]:
+        return ()
+    attention = network.attention(1)
+    if attention.rotary:
         return ()
     tables = network.embeddings.positions, attention.relative_bias and attention.relative_bias.weight
     if any(table.load().any() for table in tables if table):
@@ -88,6 +102,7 @@ def _remembered(name: str, config: dict[str, Any], network: Network | None) -> t
 
 
 def _read_network(name: str, family: str, config: dict[str, Any], weights: Any) -> Network:
+    """Read the network, and turn the errors that a nonsensical config.json causes into one message."""
     try:
         if (network := read_network(family, config, weights)).depth:
             return network
@@ -98,7 +113,7 @@ def _read_network(name: str, family: str, config: dict[str, Any], weights: Any) 
     raise InputError(f"The sizes in the config.json of {name} make no sense. Save or download the model again.")
 
 
-def _borrow(module: Any, revision: str | None, tokenizer: Any) -> Model:
+def _load_live_module(module: Any, revision: str | None, tokenizer: Any) -> Model:
     if not hasattr(module, "named_modules"):
         raise InputError(f"The model is a {type(module).__name__}. Give a hub id, a folder or a torch module.")
     if tokenizer is None or revision is not None:
@@ -117,12 +132,14 @@ def _borrow(module: Any, revision: str | None, tokenizer: Any) -> Model:
 
 
 def _probe(body: TorchModule, tokenizer: Tokenizer) -> tuple[Floats, bool]:
-    """The module's states for one sentence, and whether it is causal."""
+    """Run one sentence through the module. Returns its states, and whether the module is causal."""
     ids = tokenizer(english_texts()[-1:], special=True).truncated(min(_PROBE_TOKENS, body.max_length)).ids
-    return (states := body.probe(ids)), body.is_causal(ids, states)
+    states = body.probe(ids)
+    return states, body.is_causal(ids, states)
 
 
 def check_vocabulary(name: str, tokenizer: Tokenizer, embedded: int | None) -> None:
+    """Raise an error if the tokenizer can give an id that the model has no embedding for."""
     if embedded and tokenizer.largest_id >= embedded:
         raise InputError(
             f"The tokenizer of {name} has {tokenizer.largest_id + 1} tokens, and the model embeds {embedded}. "

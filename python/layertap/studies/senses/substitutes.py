@@ -1,15 +1,16 @@
-"""The words that a masked model would put in an occurrence's place, after Amrami and Goldberg (2019)."""
+"""Substitutes: the words that a masked model would put in an occurrence's place (Amrami and Goldberg, 2019)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import erf, expit
 
 from layertap.stores.store import Store
 from layertap.views.contexts import Context
 from layertap.views.view import View
+from layertap_engine.backends.onnx.backend import OnnxHead
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import corpus_in_memory
@@ -18,46 +19,49 @@ from layertap_engine.models.model import Model
 from layertap_engine.models.network import Head
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
+from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.cosines import unit_rows
 
-_LIKELIEST, _NAMES = 100, 5
-_MOST_WEIGHT = 2
-"""In logits above the least likely that is kept. So the word itself, which always leads, counts like any other."""
-_ACTIVATIONS = {
-    "gelu": lambda x: x * (1 + erf(x / 2**0.5)) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
-    "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * expit(x),
-}
+_KEPT_TOKENS = 100
+"""Each occurrence keeps this many of its likeliest tokens."""
+_MAX_WEIGHT = 2
+"""A token's weight is its logit above the least likely kept token, up to this limit.
+
+The limit makes the word itself, which always leads by far, count no more than other good substitutes.
+"""
+_NAMES = 5
+"""How many substitutes name a cluster."""
+_BATCH = 64
+"""How many occurrences go through the head at once."""
 
 
 def has_substitutes(model: Model) -> bool:
+    """Return whether the model is a masked one, with its head and a mask token."""
     return bool(model.head and not model.network.causal and model.tokenizer.id_of("mask") is not None)
 
 
 @dataclass(frozen=True, eq=False)
 class Substitutes:
+    """The substitutes of some occurrences, over the tokens that any of them keeps."""
+
     weights: Floats
-    """(occurrences, tokens), in unit rows."""
+    """The weight of each token for each occurrence, (occurrences, tokens). Each row has unit length."""
     words: list[str | None]
-    """Of each token. None for one that would make a poor name."""
+    """The word that each token spells, or None if it would make a poor name for a cluster."""
 
     @classmethod
     def of(cls, model: Model, head: Head, contexts: Sequence[Context], threads: int | None) -> Self:
-        """Logits are summed over two runs. The masked one gives what fits the context, and the other what is alike."""
-        ids, logits = _likeliest(head, _states(model, head, contexts, threads))
-        tokens, places = np.unique(ids, return_inverse=True)
+        """Find the substitutes of the word in each of the `contexts`."""
+        masked, unmasked = _last_layer(model, contexts, threads)
+        ids, logits = _likeliest(model, head, masked, unmasked, threads)
+        tokens, columns = np.unique(ids, return_inverse=True)
         weights = np.zeros((len(ids), len(tokens)), np.float32)
-        np.put_along_axis(weights, places, np.minimum(logits - logits.min(axis=1, keepdims=True), _MOST_WEIGHT), 1)
-        spaced, own = model.tokenizer.spaced_ids, {one.text.casefold() for one in contexts}
-        is_whole = np.isin(tokens, spaced) | (not len(spaced))
-        words = [(token or "").lstrip("Ġ▁ ") for token in model.tokenizer.strings(tokens).to_pylist()]
-        is_fit = is_whole & [word.isalpha() and not {word.casefold(), word[:-1].casefold()} & own for word in words]
-        return cls(unit_rows(weights), [word if fit else None for word, fit in zip(words, is_fit, strict=True)])
+        np.put_along_axis(weights, columns, np.minimum(logits - logits.min(axis=1, keepdims=True), _MAX_WEIGHT), 1)
+        return cls(unit_rows(weights), _names(model, tokens, contexts))
 
     def typical(self, members: Bools) -> tuple[str, ...]:
-        """Those that these occurrences have more than the others."""
+        """Return the substitutes that the `members` of a cluster favour most, compared with the other occurrences."""
         if not members.any():
             return ()
         lead = self.weights[members].mean(axis=0) - self.weights[~members].sum(axis=0) / max(1, np.sum(~members))
@@ -65,8 +69,12 @@ class Substitutes:
         return tuple(filter(None, words))[:_NAMES]
 
 
-def _states(model: Model, head: Head, contexts: Sequence[Context], threads: int | None) -> Floats:
-    """What the head multiplies with the vocabulary. A word of several tokens has only its masked run, twice."""
+def _last_layer(model: Model, contexts: Sequence[Context], threads: int | None) -> tuple[Floats, Floats]:
+    """Return each occurrence's vector with the word masked, and with the word in place.
+
+    The masked vector predicts the words that fit the context, and the other one the words that resemble this word.
+    A word of several tokens has no single prediction, so it gets its masked vector both times.
+    """
     mask = model.tokenizer.roles["mask"]
     rows = [
         {"text": one.before + word + one.after, "spans": [{"start": len(one.before), "end": len(one.before + word)}]}
@@ -75,23 +83,42 @@ def _states(model: Model, head: Head, contexts: Sequence[Context], threads: int 
     ]
     flags = ExtractorFlags(unit="span", spans="spans", layers=-1, control_tokens="feed", threads=threads)
     run = View(run_in_memory(Extractor.of(flags, model), corpus_in_memory(rows, Columns()), Reading()))
-    x = Store(run).vectors(-1)
-    if head.transform:
-        dense, activation, norm = head.transform
-        x = _ACTIVATIONS[activation](x @ dense.weight.load().T + (dense.bias.load() if dense.bias else 0))
-        x -= x.mean(axis=1, keepdims=True) * norm.centred
-        x *= norm.weight.load() / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + norm.epsilon)
-        x += norm.bias.load() if norm.bias else 0
+    vectors = Store(run).vectors(-1)
+    masked, unmasked = vectors[::2], vectors[1::2]
     is_one_token = np.asarray(run.table(["n_tokens"])["n_tokens"])[1::2, None] == 1
-    return np.asarray(x[::2] + np.where(is_one_token, x[1::2], x[::2]), np.float32)
+    return masked, np.where(is_one_token, unmasked, masked)
 
 
-def _likeliest(head: Head, states: Floats) -> tuple[Ints, Floats]:
-    """Some tokens for each state, and their logits. The head's bias is left out: it favours frequent words."""
-    ids, logits, first = np.empty((len(states), 0), np.int64), states[:, :0], 0
-    for part in head.slices:
-        ids = np.hstack([ids, np.tile(np.arange(first, first := first + part.outputs), (len(states), 1))])
-        logits = np.hstack([logits, states @ part.weight.load().T])
-        kept = np.argpartition(-logits, min(_LIKELIEST, logits.shape[1] - 1), axis=1)[:, :_LIKELIEST]
-        ids, logits = np.take_along_axis(ids, kept, 1), np.take_along_axis(logits, kept, 1)
-    return ids, logits
+def _likeliest(model: Model, head: Head, masked: Floats, unmasked: Floats, threads: int | None) -> tuple[Ints, Floats]:
+    """Return each occurrence's likeliest tokens and their logits, which are summed over its two vectors.
+
+    The head's output bias is left out, because it favours frequent words.
+    """
+    unbiased = OnnxHead(model, replace(head, slices=tuple(replace(w, bias=None) for w in head.slices)))
+
+    def run_batch(first: int) -> tuple[Ints, Floats]:
+        rows = slice(first, first + _BATCH)
+        logits = unbiased.logits(masked[rows]) + unbiased.logits(unmasked[rows])
+        count = min(_KEPT_TOKENS, logits.shape[1])
+        ids = np.argpartition(logits, -count, axis=1)[:, -count:].copy()  # a view would keep the whole array alive
+        return ids, np.take_along_axis(logits, ids, 1)
+
+    with ThreadPoolExecutor(threads or usable_threads()) as pool:
+        ids, logits = zip(*pool.map(run_batch, range(0, len(masked), _BATCH)), strict=True)
+    return np.concatenate(ids), np.concatenate(logits)
+
+
+def _names(model: Model, tokens: Ints, contexts: Sequence[Context]) -> list[str | None]:
+    """Return the word of each token, or None unless it is a whole word of letters other than the studied word.
+
+    The studied word with one more letter, such as its plural, is left out too.
+    """
+    spaced = model.tokenizer.spaced_ids
+    starts_a_word = np.isin(tokens, spaced) if len(spaced) else np.ones(len(tokens), bool)
+    studied = {one.text.casefold() for one in contexts}
+    names: list[str | None] = []
+    for token, is_start in zip(model.tokenizer.strings(tokens).to_pylist(), starts_a_word, strict=True):
+        word = (token or "").lstrip("Ġ▁ ")
+        is_studied = word.casefold() in studied or word[:-1].casefold() in studied
+        names.append(word if is_start and word.isalpha() and not is_studied else None)
+    return names

@@ -26,16 +26,27 @@ _ROLES = {
     "pad": ("[PAD]", "<pad>"),
     "unk": ("[UNK]",),
 }
-"""What each is called where the files do not say."""
-_WITH_OWN_CODE = {"bartpho", "bertjapanese", "bertweet", "byt5", "flaubert", "phobert", "rocbert", "roformer", "xlm"}
-"""These split or clean text in Python, so a tokenizer.json cannot describe them."""
+"""The usual spellings of each special token, for when the files do not name it."""
+_PYTHON_TOKENIZERS = {
+    "bartpho",
+    "bertjapanese",
+    "bertweet",
+    "byt5",
+    "flaubert",
+    "phobert",
+    "rocbert",
+    "roformer",
+    "xlm",
+}
+"""These tokenizers split or clean text in Python, so a tokenizer.json cannot describe them."""
 _TOKEN_SETTINGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(folder: Path, name: str, family: str | None, model_config: dict[str, Any]) -> tuple[Tokenizer, bool]:
-    """For a `family` that runs without torch, so does its tokenizer, unless it has only a SentencePiece file.
+    """Return the tokenizer of a model, and the value of `ModelCard.respaced`.
 
-    Also returns `ModelCard.respaced`.
+    `family` is None if the model runs in transformers, which then loads the tokenizer too. Otherwise the tokenizer is
+    built without transformers, unless its files are of another kind, such as a SentencePiece file alone.
     """
     config = read_optional(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
@@ -47,22 +58,22 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
     kind = named.lower().removesuffix("fast").removesuffix("tokenizer").replace("-", "")
     respaced = False
     try:
-        if family and "tokenizer.json" in present and kind not in _WITH_OWN_CODE:
+        if family and "tokenizer.json" in present and kind not in _PYTHON_TOKENIZERS:
             inner = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            respaced = _modernise(inner, family, kind, config)
+            respaced = _update_space_handling(inner, family, kind, config)
         elif family and "vocab.txt" in present and kind in ("bert", "distilbert", "electra"):
-            inner = _word_pieces(folder, name, config)
+            inner = _wordpiece_tokenizer(folder, name, config)
         elif family and {"vocab.json", "merges.txt"} <= present and kind in ("gpt2", "roberta"):
-            inner = _byte_pairs(folder)
+            inner = _bpe_tokenizer(folder)
         else:
             transformers = require("transformers", f"{name} has a tokenizer that layertap cannot build itself")
             return copy_tokenizer(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)), False
         if kind in ("pretrained", "tokenizersbackend"):  # with no class of its own, its tokenizer.json decides this
             config.pop("add_prefix_space", None)
         _configure(inner, folder, config)
-        roles = {role: _token(inner, config, role) for role in _ROLES}
+        roles = {role: _token_for(inner, config, role) for role in _ROLES}
         if "tokenizer.json" not in present:
-            inner.post_processor = _wrapping(inner, kind, roles, config)
+            inner.post_processor = _post_processor(inner, kind, roles, config)
         file = folder / CHAT_TEMPLATE
         template = file.read_text("utf-8") if file.is_file() else config.get("chat_template")
         return Tokenizer(inner, roles, _chat_template(template, config)), respaced
@@ -71,14 +82,14 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
     except Exception as error:  # tokenizers raises nothing more specific
         remedy = (
             f"{named} cannot say where its tokens lie in the text. Use a model with another tokenizer"
-            if kind in _WITH_OWN_CODE
+            if kind in _PYTHON_TOKENIZERS
             else f"{first_line(error)}. Save it again"
         )
         raise InputError(f"Cannot read the tokenizer of {name}: {remedy}.") from error
 
 
 def copy_tokenizer(tokenizer: Any) -> Tokenizer:
-    """From one of transformers' or of tokenizers', which is left as it was."""
+    """Copy a tokenizer from the transformers or the tokenizers library. The original is left as it was."""
     inner = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(inner, tokenizers.Tokenizer):
         raise InputError(
@@ -87,19 +98,19 @@ def copy_tokenizer(tokenizer: Any) -> Tokenizer:
         )
     inner, given = tokenizers.Tokenizer.from_str(inner.to_str()), getattr(tokenizer, "special_tokens_map", {})
     chat = _chat_template(getattr(tokenizer, "chat_template", None), given)
-    return Tokenizer(inner, {role: _token(inner, given, role) for role in _ROLES}, chat)
+    return Tokenizer(inner, {role: _token_for(inner, given, role) for role in _ROLES}, chat)
 
 
 def _chat_template(given: Any, config: dict[str, Any]) -> ChatTemplate | None:
-    """Of several named templates, the default."""
+    """Return the chat template, if there is one. Of several named templates, the default one is used."""
     named = {one["name"]: one["template"] for one in given} if isinstance(given, list) else given
-    tokens = {f"{role}_token": _content(entry) for role in _ROLES if (entry := config.get(f"{role}_token"))}
+    tokens = {f"{role}_token_for": _content(entry) for role in _ROLES if (entry := config.get(f"{role}_token_for"))}
     source = named.get("default") if isinstance(named, dict) else named
     return ChatTemplate(source, tokens) if source and isinstance(source, str) else None
 
 
-def _modernise(inner: tokenizers.Tokenizer, family: str, kind: str, config: dict[str, Any]) -> bool:
-    """transformers replaces how the older files of some families treat spaces. Returns `ModelCard.respaced`."""
+def _update_space_handling(inner: tokenizers.Tokenizer, family: str, kind: str, config: dict[str, Any]) -> bool:
+    """Change how an older tokenizer.json treats spaces, as transformers does. Returns `ModelCard.respaced`."""
     prefixed, splitter = config.get("add_prefix_space") is not False, inner.pre_tokenizer
     if kind == "t5":
         inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
@@ -109,7 +120,7 @@ def _modernise(inner: tokenizers.Tokenizer, family: str, kind: str, config: dict
         inner.normalizer = _character_map(inner.normalizer)
         return isinstance(splitter, pre_tokenizers.Metaspace)
     elif kind == "llama" and getattr(inner.model, "byte_fallback", False):
-        if family == "mistral":  # transformers passes over the class that such a model names, and reads the file
+        if family == "mistral":  # transformers ignores the class that such a model names, and follows the file
             return not isinstance(splitter, pre_tokenizers.Metaspace)
         scheme = "never" if not prefixed else "always" if config.get("legacy") else "first"
         inner.normalizer, inner.pre_tokenizer = None, pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
@@ -117,13 +128,13 @@ def _modernise(inner: tokenizers.Tokenizer, family: str, kind: str, config: dict
 
 
 def _character_map(normalizer: Any) -> Any:
-    """SentencePiece's own table of characters, which is the only step that transformers keeps."""
+    """Return SentencePiece's table of characters, which is the only step of the normalizer that transformers keeps."""
     steps = list(normalizer) if isinstance(normalizer, normalizers.Sequence) else [normalizer]
     return next((step for step in steps if isinstance(step, normalizers.Precompiled)), None)
 
 
 def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]) -> None:
-    """Where tokenizer_config.json and tokenizer.json disagree, transformers follows the first."""
+    """Apply tokenizer_config.json and the added tokens. As in transformers, they override tokenizer.json."""
     if isinstance(inner.normalizer, normalizers.BertNormalizer):
         for setting, attribute in _NORMALIZER_SETTINGS.items():
             if setting in config:
@@ -137,38 +148,40 @@ def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]
         if token["content"] not in known:
             inner.add_tokens([tokenizers.AddedToken(**{key: token[key] for key in _TOKEN_SETTINGS if key in token})])
     marked = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
-    named: list[str | None] = [_content(entry) for role in _ROLES if (entry := config.get(f"{role}_token"))]
-    if not marked:  # a bare vocabulary does not say which they are
-        named += [*(_token(inner, config, role) for role in _ROLES), "<s>", "</s>", "<pad>", "<mask>"]
+    named: list[str | None] = [_content(entry) for role in _ROLES if (entry := config.get(f"{role}_token_for"))]
+    if not marked:  # a bare vocabulary does not say which tokens are special
+        named += [*(_token_for(inner, config, role) for role in _ROLES), "<s>", "</s>", "<pad>", "<mask>"]
     for extra in (config.get(key) or () for key in ("additional_special_tokens", "extra_special_tokens")):
         named += map(_content, extra.values() if isinstance(extra, dict) else extra)
     inner.add_special_tokens([one for one in named if one and one not in marked and inner.token_to_id(one) is not None])
 
 
-def _token(inner: tokenizers.Tokenizer, config: dict[str, Any], role: str) -> str | None:
+def _token_for(inner: tokenizers.Tokenizer, config: dict[str, Any], role: str) -> str | None:
+    """Return the special token for a role: the one that the config names, or else a usual one in the vocabulary."""
     usual = (token for token in _ROLES[role] if inner.token_to_id(token) is not None)
-    return _content(entry) if (entry := config.get(f"{role}_token")) else next(usual, None)
+    return _content(entry) if (entry := config.get(f"{role}_token_for")) else next(usual, None)
 
 
 def _content(entry: object) -> str:
     return str(entry["content"] if isinstance(entry, dict) else entry)
 
 
-def _wrapping(inner: tokenizers.Tokenizer, kind: str, roles: dict[str, str | None], config: dict[str, Any]) -> Any:
-    """The special tokens around a text."""
+def _post_processor(
+    inner: tokenizers.Tokenizer, kind: str, roles: dict[str, str | None], config: dict[str, Any]
+) -> Any:
+    """Return the step that puts special tokens around a text, for a tokenizer that has no tokenizer.json."""
     ids = {role: (token, inner.token_to_id(token)) for role, token in roles.items() if token}
     if kind == "roberta":
         return processors.RobertaProcessing(ids["sep"], ids["cls"], add_prefix_space=False)
     if kind != "gpt2":
         return processors.BertProcessing(ids["sep"], ids["cls"])
     before, after = ([ids[role]] if config.get(f"add_{role}_token") and role in ids else [] for role in ("bos", "eos"))
-    first, second = (
-        [f"{piece}:{side}" for piece in (*dict(before), text, *dict(after))] for side, text in enumerate(["$A", "$B"])
-    )
+    first = [f"{item}:0" for item in (*dict(before), "$A", *dict(after))]
+    second = [f"{item}:1" for item in (*dict(before), "$B", *dict(after))]
     return processors.TemplateProcessing(first, first + second, list(dict(before + after).items()))
 
 
-def _word_pieces(folder: Path, name: str, config: dict[str, Any]) -> tokenizers.Tokenizer:
+def _wordpiece_tokenizer(folder: Path, name: str, config: dict[str, Any]) -> tokenizers.Tokenizer:
     model = tokenizers.models.WordPiece.from_file(
         str(folder / "vocab.txt"), unk_token=_content(config.get("unk_token") or "[UNK]")
     )
@@ -183,7 +196,7 @@ def _word_pieces(folder: Path, name: str, config: dict[str, Any]) -> tokenizers.
     return inner
 
 
-def _byte_pairs(folder: Path) -> tokenizers.Tokenizer:
+def _bpe_tokenizer(folder: Path) -> tokenizers.Tokenizer:
     inner = tokenizers.Tokenizer(
         tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
     )

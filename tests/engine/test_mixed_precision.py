@@ -1,4 +1,4 @@
-"""The guard on the native back end's error, and the mix of products that it leads to."""
+"""The native back end's accuracy check, and the precisions that it chooses for the matrix products."""
 
 import json
 import shutil
@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import layertap
-from layertap_engine.backends import ladder
+from layertap_engine.backends.native import mixed_precision
 from layertap_engine.corpus.sample import calibrating_texts, checking_texts
-from layertap_kernels.assembler import usable_tiles
+from layertap_kernels.tiles import usable_tiles
 from reference import TEXTS, all_layers, random_lines, save_tiny_bert, snapshot, worst_error
 
 pytestmark = pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
@@ -74,7 +74,7 @@ def test_a_constant_huge_dimension_is_centred_away(tmp_path):
     assert (info.backend, info.mix, error < 1e-3) == ("native", None, True)
 
 
-def test_only_the_products_that_need_it_move_up(delicate):
+def test_only_the_products_that_need_it_get_more_precision(delicate):
     assert error_of(delicate, TEXTS, layers="0-1")[0].mix is None
     info, error = error_of(delicate, random_lines(50))
     assert (info.backend, info.mix["mlp_out_2"]) == ("native", "float32")
@@ -92,22 +92,22 @@ def test_a_model_that_fails_on_the_sample_alone_runs_in_float32(cli, write, tmp_
     assert (json.loads(result.out)["error"], set(json.loads(result.out)["mix"].values())) == (None, {"float32"})
 
 
-def test_a_mix_gives_the_same_bits_in_any_company(delicate):
+def test_mixed_precision_gives_the_same_bits_in_any_batch(delicate):
     texts = random_lines(40)
     together, alone = (layertap.Encoder(delicate, dtype="float32", threads=threads) for threads in (3, 1))
     expected = np.hstack([all_layers(alone.encode(text)) for text in texts])
     np.testing.assert_array_equal(all_layers(together.encode(texts)), expected)
 
 
-def test_the_best_buy_goes_first_and_the_finer_rung_before_float32():
+def test_the_cheapest_gain_comes_first_and_fine_before_float32():
     shares, sizes = {"large": np.array([4.0]), "small": np.array([4.0]), "calm": np.array([1.0])}, {"large": 4}
-    mixes = [ladder._cheapest(shares, {"small": 1, "calm": 4} | sizes, allowed) for allowed in (9, 7, 0)]
+    mixes = [mixed_precision._cheapest(shares, {"small": 1, "calm": 4} | sizes, allowed) for allowed in (9, 7, 0)]
     assert mixes == [{}, {"small": "fine"}, dict.fromkeys(shares, "float32")]
 
 
 def test_special_rows_need_more_room(bert, monkeypatch):
-    monkeypatch.setattr(ladder.Ladder, "_by_layer", lambda self, mix: (3e-4 if mix else 8e-4,))
-    monkeypatch.setattr(ladder, "cached_json", lambda name, make: {"mlp_in_1": "fine"})
+    monkeypatch.setattr(mixed_precision.PrecisionSearch, "_layer_errors", lambda self, mix: (3e-4 if mix else 8e-4,))
+    monkeypatch.setattr(mixed_precision, "cached_json", lambda name, make: {"mlp_in_1": "fine"})
     stores = (layertap.Encoder(bert, layers=1, special=special).encode("yes") for special in ("drop", "keep"))
     assert [layertap.info(store).mix for store in stores] == [None, {"mlp_in_1": "fine"}]
 
@@ -117,7 +117,7 @@ def test_a_store_resumes_with_its_own_mix_to_the_same_bytes(delicate, write, tmp
     expected = snapshot(layertap.extract(corpus, path, model=delicate).path)
     shutil.rmtree(path / "rows")
     monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "another machine"))
-    monkeypatch.setattr(ladder.Ladder, "_climb", lambda self: pytest.fail("the store has a mix"))
+    monkeypatch.setattr(mixed_precision.PrecisionSearch, "_search", lambda self: pytest.fail("the store has a mix"))
     assert snapshot(layertap.extract(corpus, path, model=delicate, threads=1).path) == expected
     assert layertap.info(path).mix
     assert "will differ" not in caplog.text

@@ -1,0 +1,179 @@
+"""The accuracy check: run a built-in sample, and measure how far a back end's vectors are from those of float32.
+
+The error of a tap is relative: the norm of the differences over the norm of the true vectors. It is measured on the
+same kind of rows that the run will store.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from layertap_engine.config.options import Options
+from layertap_engine.corpus.block import blocks_of
+from layertap_engine.corpus.record import Record
+from layertap_engine.corpus.sample import checking_texts
+from layertap_engine.models.model import Model
+from layertap_engine.system.publish import publishing
+from layertap_engine.tokenize.batch import PackedBatch
+from layertap_engine.tokenize.jobs import pack_jobs
+from layertap_engine.tokenize.rows import lay_out_rows
+from layertap_kernels.arrays import Doubles, Floats
+from layertap_kernels.moments import Moments
+from layertap_kernels.ragged import offsets_of, places, ranges
+from .cache import cached_file, entry_for, key_of
+from .device import DeviceBackend
+from .onnx.backend import OnnxBackend
+from .protocol import Finished
+
+FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
+"""The largest errors that `--precision fast` and `--precision exact` allow in a layer."""
+FLOAT16_ERROR = 2.1e-4
+"""The root mean square of the error that storing in float16, with its 11 bits, adds."""
+_LONG_TOKENS = 640
+
+Vectors = list[list[Floats]]
+"""Pooled vectors, indexed by batch and then by tap."""
+
+
+class Sample:
+    """The built-in texts as batches, with the kind of rows that a run with these options would store.
+
+    Every layer is tapped, so that one cached measurement serves every choice of layers. A GPU has other kernels for
+    long inputs, so its sample also has a batch of those (`with_long`).
+    """
+
+    def __init__(self, model: Model, options: Options, *, with_long: bool = False) -> None:
+        self._model, self._with_long = model, with_long
+        # Options that hardly affect the error get fixed values, so that runs which differ in them share a measurement.
+        self._options = msgspec.structs.replace(
+            options,
+            layers=options.layers if options.is_scoring else tuple(range(model.network.depth + 1)),
+            unit="word" if options.spans else options.unit,
+            long="window" if options.long == "error" else options.long,
+            score=options.score if options.is_scoring else None,
+            precision="fast",
+            dtype="float16",
+            no_vectors=False,
+            spans=None,
+            boundary="none",
+            control_tokens="text",
+            spacing="spaces",
+            prompt=None,
+            frame=None,
+            truncation_side="right",
+            conventions=1,
+        )
+        self.taps = self._options.taps
+        self.maximum = options.pool == "max"
+        self.key = key_of(self._options, with_long)
+        self.stored = [self.taps.index(tap) for tap in options.taps]
+        """The indices in `taps` of the taps that the run stores."""
+
+    @cached_property
+    def batches(self) -> list[PackedBatch]:
+        """Two batches, which can run side by side, and then the batch of long inputs if there is one."""
+        tokenizer = self._model.tokenizer.following(self._options)
+        batches = []
+        for half in (0, 1):
+            records = (Record(text, number=number) for number, text in enumerate(checking_texts()[half::2]))
+            for block in blocks_of(records, self._options.word_rule):
+                rows = lay_out_rows(block, tokenizer, self._options)
+                batches += [job.batch for job in pack_jobs(rows, slice(0, len(rows.table)), 1 << 30)]
+        if self._with_long:
+            batches.append(self._long_batch(batches[0]))
+        if self._options.mask or self._options.is_scoring:
+            return list(map(self._with_masks_or_targets, batches))
+        return batches
+
+    def _long_batch(self, short: PackedBatch) -> PackedBatch:
+        """Make two long inputs by repeating the tokens of the `short` ones. Every fourth token is a row."""
+        longest = min(self._options.max_length, _LONG_TOKENS)
+        lengths = np.array([longest, max(1, longest // 3)])
+        ids = np.resize(short.ids, lengths.sum())
+        rows = np.arange(1, lengths.sum() - 1, 4)
+        return PackedBatch(ids, places(lengths), 0 * ids, offsets_of(lengths), rows, rows + 1)
+
+    def _with_masks_or_targets(self, batch: PackedBatch) -> PackedBatch:
+        """Prepare a batch as `--mask` or `--score` would.
+
+        A real run masks each row in its own copy of the input. That would take too long here, so every fifth row is
+        masked in a single copy.
+        """
+        if self._options.score == "surprisal":
+            return replace(batch, targets=batch.ids.take(batch.stops, mode="clip"))
+        starts, stops, ids = batch.starts[2::5], batch.stops[2::5], batch.ids.copy()
+        ids[ranges(starts, stops - starts)] = self._model.tokenizer.id_of("mask") or 0
+        targets = batch.ids[starts] if self._options.is_scoring else None
+        return replace(batch, ids=ids, starts=starts, stops=stops, targets=targets)
+
+
+def tap_errors(found: Vectors, expected: Vectors, batches: Sequence[PackedBatch]) -> Doubles:
+    """Return each tap's relative error.
+
+    GPT-2's first token is so large that it would hide the others' errors. So the error is measured both with and
+    without the rows that start an input, and the larger counts.
+    """
+    later = np.concatenate([batch.positions[batch.starts] > 0 for batch in batches])
+    errors = []
+    for ours, true in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
+        with np.errstate(all="ignore"):
+            exact = np.concatenate(true, dtype=np.float64)
+            wrong = np.square(np.concatenate(ours) - exact).sum(axis=1)
+            size = np.square(exact).sum(axis=1)
+            errors.append(np.max([wrong[rows].sum() / (size[rows].sum() or 1) for rows in (slice(None), later)]))
+    return np.nan_to_num(np.sqrt(errors), nan=np.inf, posinf=np.inf)
+
+
+def layer_errors(errors: Iterable[float], options: Options) -> tuple[float, ...]:
+    """Given each tap's error, return the worst in each layer, with the error of float16 storage added."""
+    paired = list(zip(options.taps, errors, strict=True))
+    worst = (max(error for tap, error in paired if tap.layer == layer) for layer in options.layers)
+    storage_error = FLOAT16_ERROR if (options.precision, options.dtype) == ("fast", "float16") else 0
+    return tuple(math.hypot(error, storage_error) for error in worst)
+
+
+def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tuple[float, ...]:
+    """Return each stored layer's error on a GPU. It is infinite if the device gets the statistics or the cast wrong.
+
+    The result is never cached, since a driver or a library may have changed since the last run.
+    """
+    sample = Sample(model, options, with_long=True)
+    found = list(map(backend.run, sample.batches))
+    expected = _reference(model, sample)
+    short = tap_errors(found[:-1], expected[:-1], sample.batches[:-1])
+    long = tap_errors(found[-1:], expected[-1:], sample.batches[-1:])
+    errors = np.maximum(short, long)
+    batch = sample.batches[0]
+    if not options.is_scoring and (finished := backend.finish(batch, np.arange(len(batch.starts)))):
+        for tap, values in enumerate(found[0]):
+            if not _is_finished_right(finished, tap, values):
+                errors[tap] = np.inf
+    return layer_errors(errors, options)
+
+
+def _is_finished_right(finished: Finished, tap: int, values: Floats) -> bool:
+    """Return whether a tap's statistics and stored vectors from the device agree with its pooled `values`."""
+    moments, true = finished.moments[tap], Moments.of(values)
+    room = 1e-4 * len(values) * true.mean**2  # every row may be the same, as [CLS] is in layer 0
+    pairs = [(moments.deviations + room, true.deviations + room), (moments.unit_squares, true.unit_squares)]
+    if finished.vectors:
+        pairs.append((finished.vectors[tap].astype(np.float64), values.astype(np.float64)))
+    return all(np.linalg.norm(ours - theirs) <= FAST_LIMIT * np.linalg.norm(theirs) for ours, theirs in pairs)
+
+
+def _reference(model: Model, sample: Sample) -> Vectors:
+    """Return the sample's float32 vectors for the stored taps. ONNX Runtime computes them once, on the CPU."""
+
+    def write(path: Path) -> None:
+        backend = OnnxBackend(model, sample.taps, maximum=sample.maximum)
+        with publishing(path) as draft, draft.open("wb") as file:
+            np.savez(file, *(vectors for batch in sample.batches for vectors in backend.run(batch)))
+
+    with np.load(cached_file(f"{entry_for(model, 'reference')}/{sample.key}.npz", write)) as saved:
+        firsts = range(0, len(saved), len(sample.taps))
+        return [[saved[f"arr_{first + tap}"] for tap in sample.stored] for first in firsts]
