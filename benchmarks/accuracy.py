@@ -11,7 +11,7 @@ import layertap
 
 
 def reference(model, tokenizer, start_token, text, spans):
-    """(layers, words, width)."""
+    """Return the reference vectors of one record, as (layers, words, width)."""
     encoding = tokenizer(text, return_offsets_mapping=True, split_special_tokens=True)
     lead = [tokenizer.convert_tokens_to_ids(start_token)] if start_token else []
     ids, (starts, ends) = lead + encoding.input_ids, torch.tensor([(0, 0)] * len(lead) + encoding.offset_mapping).T

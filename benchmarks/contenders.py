@@ -78,7 +78,7 @@ class Loop:
         return np.load(folder / "vectors.npy")
 
     def compute(self, lines, ids):
-        """For each record, each layer's token vectors; and the seconds spent inside the model."""
+        """Return each record's token vectors in each layer, and the seconds spent inside the model."""
         groups = self.group([len(one) for one in ids])
         batches = [
             dict(self.tokenizer.pad({"input_ids": [ids[n] for n in group]}, return_tensors="np")) for group in groups
@@ -92,7 +92,7 @@ class Loop:
         return states, seconds
 
     def group(self, lengths):
-        """Longest first, within a budget of padded tokens."""
+        """Group the records into batches, longest first, within a budget of padded tokens."""
         queue, groups = sorted(range(len(lengths)), key=lambda number: -lengths[number]), []
         while queue:
             size = max(1, self.setup.batch_tokens // lengths[queue[0]])
@@ -101,7 +101,7 @@ class Loop:
         return groups
 
     def forward_all(self, batches):
-        """One single-threaded batch on each core."""
+        """Run one single-threaded batch on each core."""
         with ThreadPoolExecutor(self.setup.threads) as pool:
             return list(pool.map(self.forward, batches))
 
@@ -136,7 +136,7 @@ class TransformersInOrder(TransformersSorted):
 
 
 class SentenceTransformers(Loop):
-    """It sorts by itself. Its batch size is the token budget over the mean length."""
+    """This library sorts its inputs itself. Its batch size is the token budget over the mean length."""
 
     def __init__(self, setup: Setup):
         import torch

@@ -28,7 +28,7 @@ TORCH = (
 
 
 def steps(device, corpus):
-    """Each with its share of the time. What one leaves over goes to the rest, so the longest comes last."""
+    """Return the steps, each with its share of the time. Unused time goes to later steps, so the longest is last."""
     python, is_real = [sys.executable], device != "cpu"
     bench = [*python, "-m", "layertap", "bench", "--device", device, "--model", "random", "--seconds", "8"]
     race = [*python, "benchmarks/race_gpu.py", corpus, "--device", device, "--rounds", "2" if is_real else "1"]
@@ -61,7 +61,7 @@ def steps(device, corpus):
 
 
 def run(command, seconds):
-    """Whether it passed, how it ended, and what it printed."""
+    """Run one step, and return whether it passed, how it ended, and what it printed."""
     if not shutil.which(command[0]):
         return False, "not installed", ""
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}

@@ -27,11 +27,11 @@ from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.store.tables import read_batches, to_column, to_matrix, write_batches
 
 GROUP = 4096
-"""Sentences that the peer sorts, and writes as one file."""
+"""How many sentences the peer sorts together and writes as one file."""
 
 
 class Peer:
-    """It pools and restores the order on the device, copies to pinned memory, and writes on other threads."""
+    """The peer pools and restores the order on the device, copies to pinned memory, and writes on other threads."""
 
     def __init__(self, model, device, no_vectors):
         self.dtype = torch.float32 if device == "cpu" else torch.float16
@@ -53,7 +53,7 @@ class Peer:
                 future.result()
 
     def prepare(self, sentences):
-        """Padded batches, longest first, with each token's row; and the number of rows. Padding has one more."""
+        """Return padded batches, longest first, with each token's row, and the row count. Padding gets a spare row."""
         encodings = self.tokenizer(sentences, is_split_into_words=True, truncation=False).encodings
         firsts, batches = np.cumsum([0, *map(len, sentences)]), []
         queue = sorted(range(len(sentences)), key=lambda number: -len(encodings[number]))
@@ -93,7 +93,7 @@ class Peer:
 
 
 def lap(run, corpus, sink):
-    """The seconds, the bytes written, and the last layer of the first rows."""
+    """Return the seconds, the bytes written, and the last layer of the first rows."""
     with tempfile.TemporaryDirectory(dir=sink) as folder:
         start = time.perf_counter()
         run(corpus, Path(folder))

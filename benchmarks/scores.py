@@ -20,13 +20,13 @@ METRICS = {"pll": "original", "pll-l2r": "within_word_l2r"}
 
 
 def sentences_of(path: Path):
-    """Each good one, and then its bad one."""
+    """Return the sentences, with each acceptable one followed by its unacceptable partner."""
     pairs = map(json.loads, path.read_text().splitlines())
     return [pair[key] for pair in pairs for key in ("sentence_good", "sentence_bad")]
 
 
 class Minicons:
-    """On sentences that are sorted by length. With `side_by_side`, one single-threaded batch runs on each core."""
+    """Run minicons on sentences sorted by length. With `side_by_side`, each core runs one single-threaded batch."""
 
     def __init__(self, model: str, score: str):
         from minicons import scorer

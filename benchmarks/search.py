@@ -20,7 +20,7 @@ PART_ROWS, WIDTH, TOP = 168_000, 768, 10
 
 
 def ours(path, row):
-    """The seconds, the scores, and the process's peak of resident MB."""
+    """Return the seconds, the scores, and the process's peak resident memory in MB."""
     start = time.perf_counter()
     hits = layertap.search(path, row=row, top=TOP).layers[0].hits
     seconds, status = time.perf_counter() - start, Path("/proc/self/status").read_text()

@@ -52,13 +52,13 @@ def quantise_row(
     gives zeros and a scale of NaN, so that it spoils its own results and no others.
     """
 
-    def moved(k: int) -> Vector:  # dividing by 64 first keeps the sums of huge values finite
+    def transformed(k: int) -> Vector:  # dividing by 64 first keeps the sums of huge values finite
         return fma(load(x, (row, k)), load(affine, (0, k)), load(affine, (1, k))) * (1 / 64)
 
     peaks = splat(0)
     for j in range(0, len(out), GROUP):
-        a, b = moved(first + j), moved(first + j + LANES)
-        c, d = moved(first + j + 2 * LANES), moved(first + j + 3 * LANES)
+        a, b = transformed(first + j), transformed(first + j + LANES)
+        c, d = transformed(first + j + 2 * LANES), transformed(first + j + 3 * LANES)
         a, b, c, d = a + b, a - b, c + d, c - d
         a, b, c, d = hadamard(a + c), hadamard(b + d), hadamard(a - c), hadamard(b - d)
         store(rotated, (j,), a)

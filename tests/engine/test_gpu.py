@@ -48,13 +48,14 @@ CUDA_KERNELS = {
     **dict.fromkeys(["Cos", "ReduceMean", "Sigmoid", "Sin"], frozenset({F16, F32})),
     **dict.fromkeys(["MultiHeadAttention", "PackedMultiHeadAttention"], frozenset({F16, F32})),
 }
-"""Of those four types, what CUDAExecutionProvider takes as the first input at opset 20: see docs/OperatorKernels.md in
-microsoft/onnxruntime."""
+"""Which of those four types each operator takes as its first input on CUDAExecutionProvider, at opset 20.
+See docs/OperatorKernels.md in microsoft/onnxruntime.
+"""
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, tiny):
-    """Gentler weights than the other tests', which float16 can follow."""
+    """Tiny models with smaller weights than in the other tests, so that float16 is accurate enough for them."""
 
     def soften(model):
         for weight in model.parameters():
@@ -72,7 +73,7 @@ def models(tmp_path_factory, tiny):
 
 
 def plain_varlen(*arguments, signature=inspect.signature(varlen.varlen_attn), **keywords):  # noqa: B008
-    """What the kernel promises, called as the kernel must be."""
+    """Compute what torch's variable-length attention promises, and check that it is called as it must be."""
     given = signature.bind(*arguments, **keywords).arguments
     query, key, value, offsets = (given[name] for name in ("query", "key", "value", "cu_seq_q"))
     assert (query.dtype, offsets.dtype, given["max_q"]) == (torch.float16, torch.int32, offsets.diff().max())
@@ -181,7 +182,7 @@ def interpreted_kernels():
     ],
 )
 def test_the_triton_kernels_equal_torch(models, family, half, options, device):
-    """Without a GPU, Triton interprets them."""
+    """Without a GPU, Triton's interpreter runs the kernels."""
     fused = interpreted_kernels() if device is None else pytest.importorskip(FUSED)
     options = msgspec.structs.replace(OPTIONS, **options)
     runner = torch_runner.TorchRunner(load_model(models[family]).network, options, device, half=half)
@@ -267,7 +268,7 @@ def test_the_triton_kernels_compile_for_hopper():
 
 @pytest.mark.parametrize("daemon", [False, True])
 def test_other_processes_tokenize_alike(gpu, models, tmp_path, monkeypatch, daemon):
-    """Also a control token that is typed in the text, and across the joins of blocks."""
+    """The corpus has several blocks, and a control token that is typed in the text."""
     monkeypatch.setattr("layertap_engine.corpus.block.BLOCK_CHARACTERS", 200)
     monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "cache"))  # the built-in sample is cut into blocks too
     lines, options = [*LINES, "the [SEP] cat"], {"model": models["bert"], "part_rows": 150, "precision": "exact"}

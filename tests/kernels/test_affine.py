@@ -24,9 +24,9 @@ def test_a_constant_dimension_becomes_zero():
 
 @pytest.mark.parametrize("step", ["removed", "matrix"])
 def test_a_carried_covariance_is_that_of_the_outputs(step):
-    chance = np.random.default_rng(0)
-    values = (chance.normal(size=(200, 6)) @ chance.normal(size=(6, 6))).astype(np.float32)
-    steps = {"removed": np.linalg.qr(chance.normal(size=(6, 2)))[0].T, "matrix": chance.normal(size=(6, 6))}
-    affine = Affine(chance.normal(size=6), chance.random(6), **{step: steps[step].astype(np.float32)})
+    rng = np.random.default_rng(0)
+    values = (rng.normal(size=(200, 6)) @ rng.normal(size=(6, 6))).astype(np.float32)
+    steps = {"removed": np.linalg.qr(rng.normal(size=(6, 2)))[0].T, "matrix": rng.normal(size=(6, 6))}
+    affine = Affine(rng.normal(size=6), rng.random(6), **{step: steps[step].astype(np.float32)})
     affine.apply(values, out := np.empty_like(values))
     np.testing.assert_allclose(affine.carry(np.cov(values.T)), np.cov(out.T), atol=1e-4)

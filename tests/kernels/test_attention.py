@@ -28,12 +28,12 @@ def run(query, key, value, offsets, heads, bias=None):
     [(1, 1, 1, False), (26, 1, 2, True), (64, 1, 4, False), (32, 30, 1, False)],
 )
 def test_attention_equals_numpy(size, sharpness, group, biased, reach):
-    offsets, chance = np.cumsum([0, 131, 1, 5, 6, 7, 16, 17]), np.random.default_rng(0)
-    query = chance.standard_normal((offsets[-1], 4 * size + 3), np.float32)
-    key, value = chance.standard_normal((2, offsets[-1], 4 // group * size), np.float32)
+    offsets, rng = np.cumsum([0, 131, 1, 5, 6, 7, 16, 17]), np.random.default_rng(0)
+    query = rng.standard_normal((offsets[-1], 4 * size + 3), np.float32)
+    key, value = rng.standard_normal((2, offsets[-1], 4 // group * size), np.float32)
     heads, bias = (
         Heads(4, group, size, sharpness * size**-0.5, *reach),
-        chance.standard_normal((4, 2 * FAR + 1), np.float32),
+        rng.standard_normal((4, 2 * FAR + 1), np.float32),
     )
     found = run(query, key, value, offsets, heads, bias if biased else None)
     assert not found[:, 4 * size :].any()

@@ -5,8 +5,8 @@ from layertap_kernels.cosines import UnitSums, add_rows, unit_rows
 
 
 def test_sums_give_the_mean_cosine_over_all_pairs():
-    chance = np.random.default_rng(0)
-    rows, groups = chance.normal(1, 1, (60, 19)).astype(np.float32), chance.integers(-1, 2, 60)
+    rng = np.random.default_rng(0)
+    rows, groups = rng.normal(1, 1, (60, 19)).astype(np.float32), rng.integers(-1, 2, 60)
     rows[0], groups[0], groups[1] = 0, 0, 2
     units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
     np.testing.assert_allclose(unit_rows(rows), units, atol=1e-7)

@@ -9,11 +9,11 @@ from layertap_kernels.moments import Moments
 @pytest.mark.parametrize("summed", [False, True])
 @pytest.mark.parametrize(("sides", "join"), [(1, "concat"), (2, "concat"), (2, "difference"), (2, "product")])
 def test_equals_numpy(dtype, summed, sides, join):
-    chance = np.random.default_rng(0)
-    sources = chance.standard_normal((sides, 3, 20, 37)).astype(dtype)
+    rng = np.random.default_rng(0)
+    sources = rng.standard_normal((sides, 3, 20, 37)).astype(dtype)
     sources.flags.writeable = False
-    rows, places = chance.integers(20, size=(50, sides)), chance.permutation(50)
-    shift, scale = chance.standard_normal((2, 3, 37), np.float32)
+    rows, places = rng.integers(20, size=(50, sides)), rng.permutation(50)
+    shift, scale = rng.standard_normal((2, 3, 37), np.float32)
     terms = [(sources[side][:, rows[:, side]] - shift[:, None]) * scale[:, None] for side in range(sides)]
     vectors = [own.sum(axis=0) if summed else np.hstack(own) for own in terms]
     expected = {"concat": np.hstack(vectors), "difference": vectors[0] - vectors[-1], "product": np.prod(vectors, 0)}[

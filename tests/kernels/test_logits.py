@@ -7,8 +7,8 @@ from layertap_kernels.activations import log_sum_exp
 
 @pytest.mark.parametrize("centre", [0, -300, 300])
 def test_log_sums_equal_scipy(centre):
-    chance = np.random.default_rng(0)
-    logits, classes = np.zeros((4, 128), np.float32), (chance.random((3, 100)) < [[1], [0.3], [0]]).astype(np.float32)
-    logits[:, :100] = centre + 5 * chance.standard_normal((4, 100))
+    rng = np.random.default_rng(0)
+    logits, classes = np.zeros((4, 128), np.float32), (rng.random((3, 100)) < [[1], [0.3], [0]]).astype(np.float32)
+    logits[:, :100] = centre + 5 * rng.standard_normal((4, 100))
     expected = logsumexp(logits[:, None, :100].astype(np.float64), axis=2, b=classes)
     np.testing.assert_allclose(log_sum_exp(logits, classes), expected, atol=1e-5)

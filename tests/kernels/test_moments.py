@@ -28,7 +28,7 @@ def test_moments_equal_numpy_and_anisotropy_equals_all_pairs(count):
 
 def test_streamed_equals_whole():
     rows = sample(500)
-    streamed = sum((Moments.of(piece) for piece in np.split(rows, [0, 1, 8, 8, 301])), Moments.empty(13))
+    streamed = sum((Moments.of(batch) for batch in np.split(rows, [0, 1, 8, 8, 301])), Moments.empty(13))
     whole = Moments.of(rows)
     for name in ("count", "norm_sum", "mean", "std", "contributions"):
         np.testing.assert_allclose(getattr(streamed, name), getattr(whole, name), rtol=1e-11, atol=1e-14)

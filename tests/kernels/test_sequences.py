@@ -20,13 +20,13 @@ def test_first_copies(runs):
 
 
 @given(st.lists(st.text(), min_size=1), st.randoms())
-def test_cutting_utf8_equals_slicing(texts, chance):
-    owners = [chance.randrange(len(texts)) for _ in range(10)]
-    spans = [sorted(chance.randint(0, len(texts[owner])) for _ in range(2)) for owner in owners]
+def test_cutting_utf8_equals_slicing(texts, rng):
+    owners = [rng.randrange(len(texts)) for _ in range(10)]
+    spans = [sorted(rng.randint(0, len(texts[owner])) for _ in range(2)) for owner in owners]
     data, offsets = np.frombuffer("".join(texts).encode(), np.uint8), offsets_of([len(one.encode()) for one in texts])
     places = byte_places(data, offsets, np.repeat(owners, 2), np.ravel(spans))
     cut, bounds = gather(data, places[::2], places[1::2])
-    found = [piece.tobytes().decode() for piece in np.split(cut, bounds[1:-1])]
+    found = [word.tobytes().decode() for word in np.split(cut, bounds[1:-1])]
     assert found == [texts[owner][start:stop] for owner, (start, stop) in zip(owners, spans, strict=True)]
 
 

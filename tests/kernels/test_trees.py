@@ -7,15 +7,15 @@ from layertap_kernels.trees import spanning_tree, tree_distances
 
 @pytest.mark.parametrize("size", [1, 2, 30])
 def test_equal_scipy(size):
-    chance = np.random.default_rng(size)
-    heads = np.array([-1, *(chance.integers(word) for word in range(1, size))])
+    rng = np.random.default_rng(size)
+    heads = np.array([-1, *(rng.integers(word) for word in range(1, size))])
     arcs = np.zeros((size, size))
     arcs[np.arange(1, size), heads[1:]] = 1
     distances = tree_distances(heads)
     np.testing.assert_array_equal(distances, csgraph.shortest_path(arcs, directed=False))
     np.testing.assert_array_equal(spanning_tree(distances), heads)
 
-    weights = chance.random((size, size), np.float32)
+    weights = rng.random((size, size), np.float32)
     weights += weights.T
     length = weights[np.arange(1, size), spanning_tree(weights)[1:]].sum()
     assert length == pytest.approx(csgraph.minimum_spanning_tree(weights).sum())

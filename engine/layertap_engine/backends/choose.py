@@ -32,7 +32,7 @@ BACKENDS: dict[BackendName, Abilities] = {
 GPU_ORDER: tuple[BackendName, ...] = ("torch", "onnx", "transformers")
 """The order of preference on a GPU. None has been timed on one, and the CPU tests cover more of torch's code."""
 FLOAT16_LIMIT = 0.75 * FAST_LIMIT
-"""The limit on the sample. It leaves less room than int16's, since float16's error depends less on the text."""
+"""The limit on the sample. It leaves less room than int16 gets, since float16's error depends less on the text."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Llama, and the families that add a window, biases or a norm of the heads to it."""
+"""Llama, and the families that add a sliding window, biases, or a norm on each head's queries and keys."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -104,7 +104,7 @@ def copy_tokenizer(tokenizer: Any) -> Tokenizer:
 def _chat_template(given: Any, config: dict[str, Any]) -> ChatTemplate | None:
     """Return the chat template, if there is one. Of several named templates, the default one is used."""
     named = {one["name"]: one["template"] for one in given} if isinstance(given, list) else given
-    tokens = {f"{role}_token_for": _content(entry) for role in _ROLES if (entry := config.get(f"{role}_token_for"))}
+    tokens = {f"{role}_token": _content(entry) for role in _ROLES if (entry := config.get(f"{role}_token"))}
     source = named.get("default") if isinstance(named, dict) else named
     return ChatTemplate(source, tokens) if source and isinstance(source, str) else None
 
@@ -148,7 +148,7 @@ def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]
         if token["content"] not in known:
             inner.add_tokens([tokenizers.AddedToken(**{key: token[key] for key in _TOKEN_SETTINGS if key in token})])
     marked = {token.content for token in inner.get_added_tokens_decoder().values() if token.special}
-    named: list[str | None] = [_content(entry) for role in _ROLES if (entry := config.get(f"{role}_token_for"))]
+    named: list[str | None] = [_content(entry) for role in _ROLES if (entry := config.get(f"{role}_token"))]
     if not marked:  # a bare vocabulary does not say which tokens are special
         named += [*(_token_for(inner, config, role) for role in _ROLES), "<s>", "</s>", "<pad>", "<mask>"]
     for extra in (config.get(key) or () for key in ("additional_special_tokens", "extra_special_tokens")):
@@ -159,7 +159,7 @@ def _configure(inner: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]
 def _token_for(inner: tokenizers.Tokenizer, config: dict[str, Any], role: str) -> str | None:
     """Return the special token for a role: the one that the config names, or else a usual one in the vocabulary."""
     usual = (token for token in _ROLES[role] if inner.token_to_id(token) is not None)
-    return _content(entry) if (entry := config.get(f"{role}_token_for")) else next(usual, None)
+    return _content(entry) if (entry := config.get(f"{role}_token")) else next(usual, None)
 
 
 def _content(entry: object) -> str:
