@@ -26,7 +26,7 @@ def sentences_of(path: Path):
 
 
 class Minicons:
-    """Run minicons on sentences sorted by length. With `side_by_side`, each core runs one single-threaded batch."""
+    """minicons, on sentences sorted by length. With `side_by_side`, each core runs one single-threaded batch."""
 
     def __init__(self, model: str, score: str):
         from minicons import scorer

@@ -1,6 +1,4 @@
-"""Statistics that take one pass over the rows: means, variances, the exact mean cosine of all pairs, and
-covariances.
-"""
+"""Statistics that take one pass over the rows: means, variances, covariances and the mean cosine of all pairs."""
 
 from dataclasses import dataclass
 from typing import Self

@@ -1,6 +1,4 @@
-"""Ragged arrays, in which many runs of values lie end to end and offsets say where each starts, and searches
-in them.
-"""
+"""Build and search ragged arrays, in which many runs of values lie end to end and offsets say where each starts."""
 
 import numpy as np
 from numpy.typing import ArrayLike

@@ -81,9 +81,8 @@ class DeviceBackend:
         self._limit = batch_tokens
 
     def run(self, batch: PackedBatch) -> list[Floats]:
-        sub_batches = self._run_sub_batches(
-            batch, np.zeros(0, np.int64)
-        )  # with no whole rows, every span comes back pooled
+        # With no whole rows, every span comes back pooled.
+        sub_batches = self._run_sub_batches(batch, np.zeros(0, np.int64))
         return _concatenate_taps([[tap for group in results for tap in group.partials] for results, *_ in sub_batches])
 
     def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:

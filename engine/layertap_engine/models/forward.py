@@ -50,9 +50,7 @@ class Ops(Protocol[X]):
         """Emit `x`, which has `width` columns, as the tap called `name`."""
 
     def score(self, name: str, logits: Iterable[X], head: Head) -> None:
-        """Emit the `SCORE_COLUMNS` of each span, which is one token. The `logits` come one slice of the head
-        at a time.
-        """
+        """Emit the `SCORE_COLUMNS` of each span, which is one token. The `logits` come one slice at a time."""
 
 
 @dataclass(frozen=True)

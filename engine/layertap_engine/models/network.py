@@ -222,9 +222,7 @@ class Block:
 
     @property
     def products(self) -> dict[str, tuple[Linear, ...]]:
-        """The block's matrix products, in the order that they run. A product is the linear layers that share
-        an input.
-        """
+        """The block's matrix products, in the order that they run. Layers that share an input form one product."""
         return {
             "attn_in": (self.query, self.key, self.value),
             "attn_out": (self.attention_out,),
@@ -272,9 +270,7 @@ class Network:
 
     @property
     def pre_norm(self) -> bool:
-        """Whether blocks normalise the input of attention and of the MLP, as GPT-2's do, and not the output,
-        as BERT's.
-        """
+        """Whether blocks normalise the input of attention and the MLP, like GPT-2, and not the output, like BERT."""
         return self.final_norm is not None
 
     @property

@@ -71,9 +71,7 @@ class TorchModule:
             return list(self._module(**tensors, output_hidden_states=True, return_dict=True).hidden_states)
 
     def probe(self, ids: Ints) -> Floats:
-        """Run one input, and return its states as (layers, tokens, width). Raises an error if the module cannot give
-        them.
-        """
+        """Return one input's states as (layers, tokens, width). Raises an error if the module cannot give them."""
         try:
             states = self.hidden_states(ids[None], np.zeros_like(ids)[None], np.ones((1, len(ids)), bool))
             shapes = {tuple(layer.shape[:-1]) for layer in states}

@@ -63,9 +63,7 @@ class NativeModel:
             self._fastest |= packed_products(model, head, None, self._statistics)
 
     def weights(self, mix: Mix) -> NativeWeights:
-        """Return the weights with the products that `mix` names in its precisions, and the others in the
-        fastest form.
-        """
+        """Return the weights, with each product in the precision that `mix` gives it, or else in the fastest form."""
         packed = dict(self._fastest)
         for name, precision in mix.items():
             packed |= packed_products(self._model, [name], precision, self._statistics)

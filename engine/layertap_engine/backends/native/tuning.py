@@ -68,9 +68,7 @@ def sample_products(network: Network) -> Callable[[Variant], int]:
 
 
 def _fastest_of(run: Callable[[Variant], int], variants: Sequence[Variant]) -> Variant:
-    """Return the first variant, unless another is clearly faster. They take turns, so that other load slows
-    all alike.
-    """
+    """Return the first variant, unless another is clearly faster. They take turns, so other load slows all alike."""
     seconds: dict[Variant, list[float]] = {variant: [] for variant in variants}
     deadline = math.inf
     for attempt in range(40):

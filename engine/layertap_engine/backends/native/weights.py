@@ -59,9 +59,7 @@ class NativeWeights:
         return self.tables[tensor.name]
 
     def product(self, name: str) -> Packed:
-        """Return a product's weights. If it is not in `packed`, they are read from the checkpoint as float32, each
-        time.
-        """
+        """Return a product's weights. Unless it is in `packed`, they are read from the checkpoint, as float32."""
         return self.packed.get(name) or _pack(self.network.products[name], None)
 
 

@@ -69,10 +69,10 @@ class TorchWeights:
 
 
 def indices_of(batch: PackedBatch, whole: Ints, partials: Ints, *, packed: bool) -> dict[str, Ints]:
-    """Return the index arrays that `TorchOps` needs. They are computed on the host, so that it never waits for the
-    device.
+    """Return the index arrays that `TorchOps` needs.
 
-    `members` lists the tokens of every span, end to end, and `bags` has the offset at which each span starts there.
+    They are computed on the host, so that the host never waits for the device. `members` lists the tokens of every
+    span, end to end, and `bags` has the offset at which each span starts there.
     """
     spans = np.append(whole, partials)
     starts, lengths = batch.starts[spans], (batch.stops - batch.starts)[spans]

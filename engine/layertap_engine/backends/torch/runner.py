@@ -60,9 +60,7 @@ class TorchRunner:
             self.ops, self.packed = unfused
 
     def check_long_inputs(self) -> None:
-        """Compare packed attention with a grid on inputs longer than any window. If they differ, use a grid from now
-        on.
-        """
+        """Compare packed attention with a grid, on inputs longer than any window. If they differ, use the grid."""
         if not self.packed:
             return
         windows = (block.attention.window or 0 for block in self._weights.network.blocks)
@@ -107,9 +105,7 @@ class TorchRunner:
         raise OutOfMemory
 
     def _on_device(self) -> Any:
-        """Make the runner's GPU the current one. Every thread starts on GPU 0, and would otherwise take
-        memory there.
-        """
+        """Make the runner's GPU the current one. Every thread starts on GPU 0, and would take memory there."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def _run(self, batch: PackedBatch, indices: Mapping[str, Any], whole: int) -> list[Results]:
