@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layertap_kernels.featurize import Recipe, featurize
+from layertap_kernels.featurize import FeatureRecipe, featurize
 from layertap_kernels.moments import Moments
 
 
@@ -9,17 +9,17 @@ from layertap_kernels.moments import Moments
 @pytest.mark.parametrize("summed", [False, True])
 @pytest.mark.parametrize(("sides", "join"), [(1, "concat"), (2, "concat"), (2, "difference"), (2, "product")])
 def test_equals_numpy(dtype, summed, sides, join):
-    chance = np.random.default_rng(0)
-    sources = chance.standard_normal((sides, 3, 20, 37)).astype(dtype)
+    rng = np.random.default_rng(0)
+    sources = rng.standard_normal((sides, 3, 20, 37)).astype(dtype)
     sources.flags.writeable = False
-    rows, places = chance.integers(20, size=(50, sides)), chance.permutation(50)
-    shift, scale = chance.standard_normal((2, 3, 37), np.float32)
+    rows, places = rng.integers(20, size=(50, sides)), rng.permutation(50)
+    shift, scale = rng.standard_normal((2, 3, 37), np.float32)
     terms = [(sources[side][:, rows[:, side]] - shift[:, None]) * scale[:, None] for side in range(sides)]
     vectors = [own.sum(axis=0) if summed else np.hstack(own) for own in terms]
     expected = {"concat": np.hstack(vectors), "difference": vectors[0] - vectors[-1], "product": np.prod(vectors, 0)}[
         join
     ]
-    recipe, out = Recipe(shift, scale, summed, join), np.empty_like(expected)
+    recipe, out = FeatureRecipe(shift, scale, summed, join), np.empty_like(expected)
     featurize(sources, rows, recipe, out, places)
     np.testing.assert_allclose(out[places], expected, atol=1e-5)
 
@@ -31,4 +31,4 @@ def test_equals_numpy(dtype, summed, sides, join):
 def test_nothing_outside_the_arrays_is_touched(row, place, step):
     layer, ones = np.zeros((4, 8 * step), np.float32)[:, ::step], np.ones((1, 8), np.float32)
     with pytest.raises(ValueError, match="do not fit"):
-        featurize([[layer]], np.array([[row]]), Recipe(ones, ones), ones.copy(), np.array([place]))
+        featurize([[layer]], np.array([[row]]), FeatureRecipe(ones, ones), ones.copy(), np.array([place]))
