@@ -1,7 +1,7 @@
 from .analysis.anisotropy import Dimension as Dimension, LayerAnisotropy as LayerAnisotropy
 from .analysis.results import CodeLength as CodeLength, Sizes as Sizes
 from .benchmark.bench import Bench as Bench, Workload as Workload, bench as bench
-from .caching.cache import Cache as Cache, CacheEntry as CacheEntry, cache as cache
+from .caching import Cache as Cache, CacheEntry as CacheEntry, cache as cache
 from .errors import InputError as InputError, LayertapError as LayertapError
 from .exports.convert import convert as convert
 from .exports.onnx import export_onnx as export_onnx

@@ -1,9 +1,12 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import layertap
 from layertap.benchmark import random_bert
 from layertap.output import progress
 from reference import TREEBANK, snapshot
@@ -91,6 +94,41 @@ def test_help_imports_nothing_heavy():
     assert b"--layers" in result.stdout
     assert b"click" in result.stderr
     assert b"numpy" not in result.stderr
+
+
+def test_the_results_of_every_release_print_without_heavy_imports():
+    program = """
+import pathlib, pickle, sys
+from layertap.output.text import to_text
+from layertap.reporting.saved import load_result
+
+released = pathlib.Path(sys.argv[1])
+results = [load_result(str(file)) for file in released.glob("*/results/*.json")]
+for file in released.glob("*/pickles/results.pickle"):
+    results += [result for result, _ in pickle.loads(file.read_bytes()).values()]
+assert len(results) > 30 and all(to_text(result.sheet()) for result in results)
+print({"matplotlib", "sklearn", "pandas"} & sys.modules.keys())
+"""
+    released = Path(__file__).parents[1] / "released"
+    result = subprocess.run([sys.executable, "-c", program, released], capture_output=True, text=True)
+    assert result.stdout == "set()\n", result.stderr
+
+
+@pytest.mark.parametrize(
+    ("mix", "score", "text"),
+    [
+        ({"mlp_in_1": "float32", "mlp_in_2": "float32"}, None, "2 of the blocks' 12 matrix products run in float32"),
+        ({"attn_in_1": "fine"}, None, "1 of the blocks' 12 matrix products runs in int16 with finer scales"),
+        (
+            {"attn_in_1": "fine", "head_3": "float32"},
+            "pll",
+            "1 matrix product runs in float32, and 1 in int16 with finer scales",
+        ),
+    ],
+)
+def test_the_summary_says_which_products_need_more_precision(treebank, mix, score, text):
+    info = layertap.info(treebank())
+    assert replace(info, mix=mix, options=info.options | {"score": score}).sheet().facts["precision"] == text
 
 
 def test_bench_states_speed_against_gemm(cli, bert):

@@ -3,6 +3,8 @@ import json
 import os
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -14,9 +16,9 @@ from playwright.sync_api import expect, sync_playwright
 from scipy.spatial.distance import pdist
 
 import layertap
-from layertap.output.charts import PALETTE
-from layertap.output.serialise import to_json
-from layertap.reporting.registry import load_result
+from layertap.output.results import to_json
+from layertap.output.sheet import PALETTE
+from layertap.reporting.saved import load_result
 from reference import random_lines
 
 HOSTILE = 'the mouse </script><b>ran</b> <!-- & &amp; <img src=x onerror="alert(1)"> $data'
@@ -161,10 +163,18 @@ def test_a_saved_figure_stands_alone(page, bert):
     assert (text.count("H(T|R) in bits"), "Probe for upos" in text, bert.name in text) == (2, True, True)
 
 
-def test_the_probe_table_marks_the_best_layer_and_explains_itself(page):
-    table = page.locator("#section-2 .scroll").first
-    assert table.locator("td", has_text="(best)").count() == 1
-    expect(table.locator(".note")).to_contain_text("a random label for each word type")
+def test_the_probe_table_names_the_best_layer_and_explains_itself(page, made):
+    best = min(load_result(made.page.with_name("upos.json")).layers, key=lambda layer: layer.h_t_given_r)
+    layers, controls = page.locator("#section-2 .table").all()
+    expect(layers.locator(".note")).to_contain_text(f"Best layer by H(T|R): {best.layer}.")
+    expect(controls.locator(".note")).to_contain_text("a random label for each word type")
+
+
+def test_the_page_shows_every_fact_and_cell_of_a_sheet(page, made):
+    sheet = load_result(made.page.with_name("upos.json")).sheet()
+    assert page.locator("#section-2 dd").all_text_contents() == list(sheet.facts.values())
+    cells = [cell for table in sheet.tables for row in table.rows for cell in row]
+    assert page.locator("#section-2 td").all_text_contents() == cells
 
 
 def test_an_isolated_label_and_the_zoom_outlast_the_slider(page):
@@ -224,7 +234,7 @@ def test_a_neurons_highest_rows_are_shown(browser, cli, bert, write, tmp_path):
         assert page.locator("h2").text_content() == "Search for dimension 5"
         _, row, context = page.locator("td").all_text_contents()[:3]
     assert int(row) == store.at("neurons").vectors(2)[:, 5].argmax()
-    assert context.replace("[", "").replace("]", "") == HOSTILE
+    assert context == HOSTILE
 
 
 def test_figures_are_saved_and_words_are_suggested(cli, made, drawn, tmp_path):
@@ -234,6 +244,14 @@ def test_figures_are_saved_and_words_are_suggested(cli, made, drawn, tmp_path):
     assert names == [f"{stem}.{kind}" for stem in ("01-senses-of-mouse", "02-geometry") for kind in ("png", "svg")]
     assert sum(map(len, drawn[0]["Layer 3, raw"].dots)) == len(made.store.select(text="mouse"))
     assert "--overwrite" in cli(*command).err
+
+
+def test_figures_leave_out_a_section_that_has_no_chart(tmp_path):
+    intact = load_result(Path(__file__).parents[1] / "released/cb9e66e/results/finetune.json")
+    results = [intact, replace(intact, ablate=("position",))]
+    page = layertap.report(None, tmp_path / "a.html", results=results, figures=tmp_path / "figures")
+    assert "With and without position" in page.read_text()
+    assert len(list((tmp_path / "figures").glob("*.png"))) == 2
 
 
 def test_a_saved_result_loads_as_it_was(made, tmp_path):

@@ -5,14 +5,25 @@ from dataclasses import dataclass
 from typing import SupportsFloat
 
 Interval = tuple[float, float]
-"""95%, from resampling the tested records. It does not cover the luck of training."""
+"""A 95% confidence interval, from resampling the tested records. It does not cover the randomness of training."""
+
+NEAR_ISOTROPIC = 0.005
+"""Below this anisotropy, a dimension's share of it means little, and tables leave the share out."""
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The number of examples in each split."""
+
     train: int
     dev: int
     test: int
+
+
+def describe_splits(sizes: Sizes, folds: int = 1) -> str:
+    if folds > 1:
+        return f"{sizes.test:,} tested in {folds} folds, each with about {sizes.train:,} train and {sizes.dev:,} dev"
+    return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
 
 
 @dataclass(frozen=True)
@@ -21,8 +32,9 @@ class CodeLength:
 
     bits: float
     compression: float
-    """The cost of a uniform code, over `bits`."""
+    """The cost of a uniform code, divided by `bits`."""
 
 
 def finite(value: SupportsFloat) -> float | None:
+    """Return the value as a float, or None if it is NaN or infinite, which JSON cannot hold."""
     return float(value) if math.isfinite(value) else None

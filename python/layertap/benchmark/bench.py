@@ -1,20 +1,19 @@
-"""`layertap.bench`."""
+"""`layertap.bench`, which times whole extractions and compares them with what the hardware can do."""
 
-import os
 import random
 import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from layertap.flags.tools import BenchFlags
-from layertap.output.notebook import Shown
+from layertap.output.results import Result
+from layertap.output.sheet import Sheet, Table, counted
 from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.config.choices import DEFAULT_MODEL
 from layertap_engine.config.declare import takes
@@ -37,13 +36,13 @@ from layertap_engine.system.gpus import gpu_name, parse_device, require_cuda_tor
 from layertap_engine.system.hardware import processor_name
 from layertap_kernels.arrays import Ints
 from layertap_kernels.jit import target
-from .cpu_rates import CpuRates, int16_rates
-from .gpu_rates import GpuRates
 from .random_bert import save_random_bert
+from .rates import CpuRates, GpuRates, disk_rate, int16_rates
 
-_WORKLOADS = {"sentences": (4, 24), "paragraphs": (80, 200)}  # words in a record
+_WORKLOADS = {"sentences": (4, 24), "paragraphs": (80, 200)}
+"""The fewest and the most words in a record of each workload."""
 _ROUNDS = 3
-_MOST_BYTES = 4 << 30
+_MAX_STORE_BYTES = 4 << 30
 RANDOM = "random"
 
 
@@ -51,22 +50,22 @@ RANDOM = "random"
 class Workload:
     name: str
     tokens: int
-    """In one round."""
+    """The number of tokens in one round."""
     tokens_per_second: float
     gflops: float
-    """The model's arithmetic, at that speed."""
+    """The rate of the model's arithmetic at that speed."""
     of_gemm: float
-    """`gflops` over the device's matrix product rate."""
+    """`gflops` as a share of the device's rate in bare matrix products (GEMM)."""
     gb_per_second: float
-    """Of vectors stored."""
+    """The rate at which vectors are stored."""
     of_output: float | None
-    """That, over the slower of the disk's rate and a GPU's copy rate. None with `no_vectors`."""
+    """That rate as a share of the disk's, or of a GPU's copy rate if that is lower. It is None with `no_vectors`."""
     limit: str | None = None
-    """The stage that the others waited for longest: planning, tokenizing, the model or writing."""
+    """The slowest stage, which the others waited for longest: planning, tokenizing, the model or writing."""
 
 
 @dataclass(frozen=True)
-class Bench(Shown):
+class Bench(Result):
     model: str
     backend: str
     processor: str
@@ -74,19 +73,56 @@ class Bench(Shown):
     threads: int
     startup_seconds: float
     gemm_gflops: float
-    """In float32, or in float16 on a GPU that computes in it."""
+    """The rate of bare matrix products in float32, or in float16 on a GPU that computes in it."""
     copy_gb_per_second: float | None
-    """From a GPU to pinned memory."""
+    """The rate of copying from a GPU to pinned memory."""
     disk_gb_per_second: float
-    """Of plain writes to the temporary folder, synced."""
+    """The rate of plain, synced writes to the temporary folder."""
     workloads: tuple[Workload, ...]
     variant: str | None = None
-    """On the native back end: the tile and the stripe that were fastest on this processor."""
+    """The variant of the native back end's kernel (its tile and stripe) that was fastest on this processor."""
     product_gops: float | None = None
-    """Of its int16 product, on one core."""
+    """The rate of that variant's int16 matrix product, on one core."""
     peak_gops: float | None = None
-    """Of that core in int16, in registers. Strassen's method lets the product reach 8/7 of it."""
+    """That core's peak int16 rate, in registers. Strassen's method lets the product reach 8/7 of it."""
     of_peak: float | None = None
+    """`product_gops` as a share of `peak_gops`."""
+
+    def sheet(self) -> Sheet:
+        int16 = ""
+        if self.variant:
+            int16 = f"{self.product_gops:,.0f} GOP/s on one core, {self.of_peak:.0%} of its peak ({self.variant})"
+        facts = {
+            "model": f"{self.model}, {self.backend} back end, ready in {self.startup_seconds:.1f} s",
+            "processor": f"{self.processor}, {counted(self.threads, 'thread')}",
+            "GPU": self.gpu or "",
+            "GEMM": f"{self.gemm_gflops:,.1f} GFLOP/s in bare matrix products",
+            "int16": int16,
+            "copy": f"{self.copy_gb_per_second:.1f} GB/s to the host" if self.copy_gb_per_second else "",
+            "disk": f"{self.disk_gb_per_second:.2f} GB/s",
+        }
+        rows = [
+            [
+                one.name,
+                f"{one.tokens_per_second:,.0f}",
+                f"{one.gflops:,.1f}",
+                f"{one.of_gemm:.0%}",
+                f"{one.gb_per_second:.3f}",
+                "" if one.of_output is None else f"{one.of_output:.0%}",
+                one.limit or "",
+            ]
+            for one in self.workloads
+        ]
+        headers = ["workload", "tokens/s", "GFLOP/s", "of GEMM", "GB/s", "of copy or disk", "slowest stage"]
+        return Sheet("Benchmark", facts, [Table(headers, rows, align="<>>>>><")])
+
+
+class _Round(NamedTuple):
+    """One timed extraction. Rounds sort by their time."""
+
+    seconds: float
+    rows: int
+    slowest_stage: str
 
 
 @takes(BenchFlags)
@@ -102,7 +138,8 @@ def bench(flags: BenchFlags) -> Bench:
     if parse_device(flags.device) and flags.backend != "native":
         require_cuda_torch("bench measures a GPU's own rates through torch (or give --device cpu)")
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
-        if made_up := model == RANDOM or (model == DEFAULT_MODEL and not _is_at_hand(revision)):
+        is_random = model == RANDOM or (model == DEFAULT_MODEL and not _default_model_is_available(revision))
+        if is_random:
             model, revision = save_random_bert(Path(folder), english_texts()), None
         start = time.perf_counter()
         extractor = Extractor.of(ExtractorFlags.of(flags, model=model, revision=revision))
@@ -110,10 +147,10 @@ def bench(flags: BenchFlags) -> Bench:
         startup = time.perf_counter() - start
         # The arithmetic is counted from a network's weights, which a torch module hides.
         network = extractor.model.weights or load_model(model, revision).network_for("bench")
-        return _measure(extractor, network, RANDOM if made_up else extractor.model.card.name, startup, flags.seconds)
+        return _measure(extractor, network, RANDOM if is_random else extractor.model.card.name, startup, flags.seconds)
 
 
-def _is_at_hand(revision: str | None) -> bool:
+def _default_model_is_available(revision: str | None) -> bool:
     try:
         locate(DEFAULT_MODEL, revision)
     except InputError:
@@ -123,34 +160,51 @@ def _is_at_hand(revision: str | None) -> bool:
 
 
 def _measure(extractor: Extractor, network: Network, name: str, startup: float, seconds: float) -> Bench:
-    gpus, each = extractor.choice.gpus, seconds / (len(_WORKLOADS) * (_ROUNDS + 1))
+    """Time each workload, and measure the hardware between the rounds."""
+    gpus = extractor.choice.gpus
+    each = seconds / (len(_WORKLOADS) * (_ROUNDS + 1))  # the time for one round
     gemm = GpuRates(gpus[0], half=extractor.choice.error is not None) if gpus else CpuRates(extractor.threads)
     row_bytes = 0 if extractor.options.no_vectors else extractor.vector_bytes
-    gemm_rates, rounds = [gemm.rate(each / 8)], {}
+    gemm_rates = [gemm.rate(each / 8)]
+    timed = {}
     for workload, lengths in _WORKLOADS.items():
-        _time(extractor, list(_records(1, lengths)))  # compiles the kernels, if need be
+        _time(extractor, list(_records(1, lengths)))  # This compiles the kernels, if need be.
+        # A short trial shows how many words fill a round.
         words = (10_000 if gpus else 400) * extractor.threads
-        words = max(words, round(words * each / _time(extractor, list(_records(words, lengths)))[0]))
-        texts = list(_records(min(words, _MOST_BYTES // max(1, row_bytes)), lengths))
-        laps = []
+        trial = _time(extractor, list(_records(words, lengths)))
+        words = max(words, round(words * each / trial.seconds))
+        texts = list(_records(min(words, _MAX_STORE_BYTES // max(1, row_bytes)), lengths))
+        rounds = []
         for _ in range(_ROUNDS):
-            laps.append(_time(extractor, texts))
+            rounds.append(_time(extractor, texts))
             gemm_rates.append(gemm.rate(each / 8))
-        rounds[workload] = extractor.tokenizer(texts, special=True).lengths, *statistics.median_low(laps)
+        timed[workload] = extractor.tokenizer(texts, special=True).lengths, statistics.median_low(rounds)
 
-    peak, workloads = statistics.median(gemm_rates), []
-    disk, copy = disk_rate(extractor.lanes, each / 4), gemm.copy_rate(each / 8) if isinstance(gemm, GpuRates) else None
-    for workload, (tokens, elapsed, rows, limit) in rounds.items():
-        flops, output = _flops(network, max(extractor.options.layers), tokens) / elapsed, rows * row_bytes / elapsed
-        of_output, count = output / min(disk, copy or disk) if row_bytes else None, int(tokens.sum())
+    gemm_rate = statistics.median(gemm_rates)
+    disk = disk_rate(extractor.lanes, each / 4)
+    copy = gemm.copy_rate(each / 8) if isinstance(gemm, GpuRates) else None
+    workloads = []
+    for workload, (token_counts, median) in timed.items():
+        tokens = int(token_counts.sum())
+        flop_rate = _flops(network, max(extractor.options.layers), token_counts) / median.seconds
+        output_rate = median.rows * row_bytes / median.seconds
         workloads.append(
-            Workload(workload, count, count / elapsed, flops / 1e9, flops / peak, output / 1e9, of_output, limit)
+            Workload(
+                name=workload,
+                tokens=tokens,
+                tokens_per_second=tokens / median.seconds,
+                gflops=flop_rate / 1e9,
+                of_gemm=flop_rate / gemm_rate,
+                gb_per_second=output_rate / 1e9,
+                of_output=output_rate / min(disk, copy or disk) if row_bytes else None,
+                limit=median.slowest_stage,
+            )
         )
     int16: dict[str, Any] = {}
     if isinstance(backend := extractor.backend, NativeBackend):
-        product, most = int16_rates(backend, each / 2)
-        int16 = {"variant": backend.variant.name, "product_gops": product / 1e9, "peak_gops": most / 1e9}
-        int16["of_peak"] = product / most
+        product, peak = int16_rates(backend, each / 2)
+        int16 = {"variant": backend.variant.name, "product_gops": product / 1e9, "peak_gops": peak / 1e9}
+        int16["of_peak"] = product / peak
     return Bench(
         model=name,
         backend=extractor.backend.name,
@@ -158,7 +212,7 @@ def _measure(extractor: Extractor, network: Network, name: str, startup: float, 
         gpu=gpu_name(gpus[0]) if gpus else None,
         threads=extractor.threads,
         startup_seconds=startup,
-        gemm_gflops=peak / 1e9,
+        gemm_gflops=gemm_rate / 1e9,
         copy_gb_per_second=copy and copy / 1e9,
         disk_gb_per_second=disk / 1e9,
         workloads=tuple(workloads),
@@ -166,31 +220,18 @@ def _measure(extractor: Extractor, network: Network, name: str, startup: float, 
     )
 
 
-def disk_rate(threads: int, seconds: float) -> float:
-    """Bytes a second, when each thread writes and syncs one file after another in the temporary folder."""
-    data, start = np.random.default_rng(0).bytes(32 << 20), time.perf_counter()
-
-    def write(_: int) -> int:
-        written = 0
-        while not written or time.perf_counter() - start < seconds:
-            with tempfile.TemporaryFile(buffering=0) as file:
-                written += sum(file.write(data) for _ in range(4))
-                os.fsync(file.fileno())
-        return written
-
-    with ThreadPoolExecutor(threads) as pool:
-        return sum(pool.map(write, range(threads))) / (time.perf_counter() - start)
-
-
 def _records(words: int, lengths: tuple[int, int]) -> Iterator[str]:
-    vocabulary, chance = " ".join(english_texts()).split(), random.Random(0)
+    """Yield records of random English words, until they hold at least `words` in all."""
+    vocabulary = " ".join(english_texts()).split()
+    rng = random.Random(0)
     while words > 0:
-        words -= (length := chance.randint(*lengths))
-        yield " ".join(chance.choices(vocabulary, k=length))
+        length = rng.randint(*lengths)
+        words -= length
+        yield " ".join(rng.choices(vocabulary, k=length))
 
 
 def extract_with(extractor: Extractor, file: Path, path: Path, waits: Waits | None = None) -> int:
-    """What `extract` does to make a new store, once its model is loaded. Returns how many rows it has."""
+    """Make a new store as `extract` does, with a model that is already loaded. Returns the number of rows."""
     waits = waits or Waits()
     with open_corpus(file, CorpusFlags(input_format="text")) as corpus, claim(storage := storage_at(path)):
         plan_store(storage, corpus, extractor, extractor.request(Reading()), None, waits=waits)
@@ -199,20 +240,26 @@ def extract_with(extractor: Extractor, file: Path, path: Path, waits: Waits | No
     return store.manifest.rows
 
 
-def _time(extractor: Extractor, texts: list[str]) -> tuple[float, int, str]:
-    """The seconds from a text file to a finished store, its rows, and the stage that limited it."""
+def _time(extractor: Extractor, texts: list[str]) -> _Round:
+    """Time one extraction, from a text file to a finished store."""
     with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
-        (file := Path(folder, "corpus.txt")).write_text("\n".join(texts), encoding="utf-8")
+        file = Path(folder, "corpus.txt")
+        file.write_text("\n".join(texts), encoding="utf-8")
+        waits = Waits()
         start = time.perf_counter()
-        rows = extract_with(extractor, file, Path(folder, "store"), waits := Waits())
-        return time.perf_counter() - start, rows, waits.limit[0]
+        rows = extract_with(extractor, file, Path(folder, "store"), waits)
+        return _Round(time.perf_counter() - start, rows, waits.limit[0])
 
 
 def _flops(network: Network, depth: int, lengths: Ints) -> float:
-    """Two for each multiply and add, in the linear layers and in attention's two products."""
-    weights = sum(np.prod(w.weight.shape) for block in network.blocks[:depth] for w in block.linears)
-    attentions = (block.attention for block in network.blocks[:depth])
-    seen = ((one.width, network.max_length if one.window is None else 2 * one.window + 1) for one in attentions)
-    return float(
-        2.0 * weights * lengths.sum() + sum(4.0 * width * lengths @ np.minimum(lengths, keys) for width, keys in seen)
-    )
+    """Count the model's floating-point operations on inputs of these lengths.
+
+    Each multiply-add counts as two, in the linear layers and in attention's two products.
+    """
+    total = 0.0
+    for block in network.blocks[:depth]:
+        weights = sum(np.prod(linear.weight.shape) for linear in block.linears)
+        window = block.attention.window
+        keys = np.minimum(lengths, network.max_length if window is None else 2 * window + 1)
+        total += 2.0 * weights * lengths.sum() + 4.0 * block.attention.width * lengths @ keys
+    return float(total)

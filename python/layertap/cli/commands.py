@@ -1,7 +1,10 @@
-"""All the commands. Each passes its flags to the function of the same name, and shows the result."""
+"""All the commands. Each passes its flags to the function of the same name, and prints the result."""
 
+import gc
 import logging
+import sys
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import click
@@ -11,10 +14,8 @@ from layertap.flags import studies, tools
 from layertap_engine.config.declare import Flags, dashed
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
-from layertap_engine.system.errors import log
+from layertap_engine.system.errors import log, printable
 from .options import Command
-from .results import show_result
-from .startup import load_engine
 
 FLAGS: dict[str, type[Flags]] = {
     "extract": ExtractFlags,
@@ -42,28 +43,30 @@ def _run(function: str, flags: dict[str, Any], as_json: bool) -> None:
     if flags.get("quiet"):
         log.setLevel(logging.WARNING)
     if function == "extract":
-        load_engine()
-        show_result(layertap.info(layertap.extract(**flags)), as_json)
+        _import_engine_quickly()
+        _print_result(layertap.info(layertap.extract(**flags)), as_json)
     elif function == "info":
-        _info(flags, as_json)
+        _run_info(flags, as_json)
     else:
-        show_result(getattr(layertap, function)(**flags), as_json)
+        _print_result(getattr(layertap, function)(**flags), as_json)
 
 
-def _info(flags: dict[str, Any], as_json: bool) -> None:
+def _run_info(flags: dict[str, Any], as_json: bool) -> None:
     """Describe the store, and then fail if --verify or --audit has found a fault."""
     from layertap_engine.store.plans import DamagedManifest
 
     try:
         result = layertap.info(**flags)
     except DamagedManifest as error:
-        raise layertap.LayertapError(str(error)) if flags.get("verify") else error from None
-    show_result(result, as_json)
+        if flags.get("verify"):  # Damage is then a finding, with exit code 1, and not bad input.
+            raise layertap.LayertapError(str(error)) from None
+        raise
+    _print_result(result, as_json)
     if flags.get("verify") and not result.complete:
         parts = format_layers(sorted({*result.missing_parts, *(result.damaged_parts or ())}))
         lost = ", ".join([f"parts {parts}", *result.damaged_files] if parts else result.damaged_files)
-        again = "`layertap label --overwrite`" if lost.startswith("labels/") else "`layertap extract`"
-        raise layertap.LayertapError(f"Missing or damaged: {lost}. Run the same {again} to rebuild them.")
+        command = "`layertap label --overwrite`" if lost.startswith("labels/") else "`layertap extract`"
+        raise layertap.LayertapError(f"Missing or damaged: {lost}. Run the same {command} to rebuild them.")
     if (audit := result.audit) and audit.error > audit.limit:
         raise layertap.LayertapError(
             f"The audited rows are off by {audit.error:.1e}, over the limit of {audit.limit:.0e}. "
@@ -71,13 +74,51 @@ def _info(flags: dict[str, Any], as_json: bool) -> None:
         )
 
 
-class _InOrderOfUse(click.Group):
+def _print_result(result: object, as_json: bool) -> None:
+    """Print what a command's function returned, which is either a `Result` or the path that it wrote."""
+    from layertap.output.results import Result, to_json
+    from layertap.output.text import to_text
+
+    if isinstance(result, Result):
+        click.echo(to_json(result) if as_json else to_text(result.sheet()))
+    else:
+        click.echo(to_json({"path": str(result)}) if as_json else printable(str(result)))
+
+
+class _HideOptionalImports:
+    """An import hook that hides pandas and SciPy.
+
+    pyarrow imports pandas if it can, which takes half a second, and Numba imports SciPy. Extraction needs neither.
+    """
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name in ("pandas", "scipy"):
+            raise ModuleNotFoundError(name)
+
+
+def _import_engine_quickly() -> None:
+    """Import what `extract` needs. These shortcuts affect the whole process, so only the command line takes them."""
+    gc.disable()  # Imports make many objects and little garbage.
+    hook = _HideOptionalImports()
+    sys.meta_path.insert(0, hook)
+    try:
+        import_module("pyarrow").array([])  # pyarrow looks for pandas when it makes its first array.
+        import_module("layertap.running.extract")
+    finally:
+        sys.meta_path.remove(hook)
+        gc.freeze()
+        gc.enable()
+
+
+class _UnsortedGroup(click.Group):
+    """A group whose help lists the commands in the order given. click itself would sort them."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
 
 @click.group(
-    cls=_InOrderOfUse,
+    cls=_UnsortedGroup,
     commands=[Command(dashed(function), flags, partial(_run, function)) for function, flags in FLAGS.items()],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )

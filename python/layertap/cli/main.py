@@ -1,30 +1,42 @@
-"""The entry point: notices to standard error, and every expected failure as one line and an exit code."""
+"""The program's entry point. It sends notices to standard error, and turns each expected failure or signal into one
+line and an exit code.
+"""
 
 import io
 import logging
+import os
+import signal
 import sys
+import threading
 from typing import NoReturn
 
 import click
 
 from layertap_engine.system.errors import InputError, LayertapError, log, printable
 from .commands import commands
-from .stopping import Terminated, stop_on_signals
+
+_GRACE_SECONDS = 3
+"""How long the work may take to unwind after a signal."""
 
 
-class _Notices(logging.Handler):
+class _Terminated(KeyboardInterrupt):
+    """Raised on SIGTERM, so that it unwinds the work just as Ctrl-C does."""
+
+
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
         click.echo(prefix + record.getMessage(), err=True)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Without `arguments`, it takes the process to be its own."""
+    """Run one command. Without `arguments`, read them from `sys.argv`, and handle the process's signals too."""
     if arguments is None:
-        stop_on_signals()
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file may be in an encoding that lacks some letters
+        _stop_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The output's encoding may lack some of the letters to be printed.
         sys.stdout.reconfigure(errors="backslashreplace")
-    log.addHandler(notices := _Notices())
+    notices = _NoticeHandler()
+    log.addHandler(notices)
     log.setLevel(logging.INFO)
     try:
         commands.main(arguments, prog_name="layertap", standalone_mode=False)
@@ -40,7 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(str(error), 1)
     except (click.Abort, KeyboardInterrupt) as stop:
         click.echo("Interrupted.", err=True)
-        sys.exit(143 if isinstance(stop.__cause__ or stop, Terminated) else 130)
+        sys.exit(143 if isinstance(stop.__cause__ or stop, _Terminated) else 130)
     finally:
         log.removeHandler(notices)
 
@@ -48,3 +60,26 @@ def main(arguments: list[str] | None = None) -> None:
 def _fail(message: str, code: int) -> NoReturn:
     click.echo(f"Error: {printable(message)}", err=True)
     sys.exit(code)
+
+
+def _stop_on_signals() -> None:
+    """End the process promptly and cleanly on Ctrl-C, or on the SIGTERM that a scheduler sends."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:  # A shell makes a background job ignore Ctrl-C.
+            signal.signal(number, _on_signal)
+
+
+def _on_signal(number: int, frame: object) -> None:
+    timer = threading.Timer(_GRACE_SECONDS, _exit_now, [128 + number])
+    timer.daemon = True
+    timer.start()
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+
+def _exit_now(code: int) -> None:
+    """Exit without waiting for threads, since one may wait a minute for a stalled server. Stores survive a kill."""
+    from layertap_engine.system.publish import remove_live_drafts
+
+    remove_live_drafts()
+    sys.stderr.flush()
+    os._exit(code)

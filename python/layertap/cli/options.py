@@ -26,7 +26,8 @@ class Command(click.Command):
         self._declared, self._run = flags.declared, run
 
     def invoke(self, ctx: click.Context) -> None:
-        as_json, given = ctx.params.pop("as_json"), {}
+        as_json = ctx.params.pop("as_json")
+        given = {}
         for name, value in ctx.params.items():
             if self._declared[name].is_required or ctx.get_parameter_source(name) != click.core.ParameterSource.DEFAULT:
                 given[name] = value
@@ -45,6 +46,7 @@ class Command(click.Command):
 
 
 def _parameter(declared: Declaration) -> click.Parameter:
+    """Make the click argument or option for one flag."""
     name, flag = declared.name, declared.flag
     if isinstance(flag, Argument) and flag.metavar and flag.metavar.endswith("..."):
         return click.Argument([name], nargs=-1, required=True, type=locate, metavar=flag.metavar)
@@ -56,7 +58,8 @@ def _parameter(declared: Declaration) -> click.Parameter:
     settings |= {"metavar": flag.metavar, "help": flag.help}
     if declared.types == (bool,):
         return click.Option(spellings, is_flag=True, **settings)
-    if (is_list := isinstance(declared.default, tuple)) or declared.is_corpus or flag.several:
+    is_list = isinstance(declared.default, tuple)
+    if is_list or declared.is_corpus or flag.several:
         settings["help"] += " Repeatable."
         return click.Option(spellings, multiple=True, **settings) if is_list else _OneOrSeveral(spellings, **settings)
     if declared.choices:
@@ -75,18 +78,21 @@ class _Once(click.Option):
         parser.add_option(obj=self, opts=self.opts, dest=self.name, action="append")
 
     def consume_value(self, ctx: click.Context, opts: Mapping[str, Any]) -> Any:
-        if isinstance(given := opts.get(name := str(self.name)), list):
+        name = str(self.name)
+        given = opts.get(name)
+        if isinstance(given, list):
             opts = {name: given[0] if len(set(given)) == 1 else self.several(given, ctx)}
         return super().consume_value(ctx, opts)
 
     def several(self, values: list[str], ctx: click.Context) -> list[str]:
+        """Handle an option that was given with different values."""
         raise click.UsageError(
             f"{self.opts[-1]} is given {len(values)} times ({', '.join(map(ascii, values)):.200}). Give it once.", ctx
         )
 
 
 class _OneOrSeveral(_Once):
-    """An option that gives one value, or a list if it is repeated: of columns, or else of files or stores."""
+    """An option that gives one value, or a list if it is repeated. The list holds columns, files or stores."""
 
     def several(self, values: list[str], ctx: click.Context) -> list[str]:
         return values

@@ -1,4 +1,4 @@
-"""Draw a sheet into a picture, with matplotlib."""
+"""Render a sheet's charts as a figure in a file, with matplotlib."""
 
 import math
 import textwrap
@@ -10,72 +10,78 @@ import numpy as np
 
 from layertap_engine.storage.locations import Location
 from layertap_engine.system.extras import require
-from .charts import PALETTE, Dots, Heatmap, Lines, Sheet
 from .files import writing
+from .sheet import PALETTE, Heatmap, LineChart, Scatter, Sheet
 
 SUFFIXES = (".png", ".svg", ".pdf")
-_MOST_TICKS = 14
+_MAX_TICKS = 14
+_SETTINGS = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}
+"""Users' text is never read as a formula, and a PDF embeds TrueType fonts."""
 
 
-def figure_class() -> Any:
-    """pyplot is never imported, so no window opens and the caller's figures are left alone."""
-    return require("matplotlib.figure", "This draws a figure", "plot").Figure
+def require_matplotlib() -> Any:
+    """Import matplotlib, or raise an error that says how to install it.
+
+    pyplot is never imported, so no window opens and the caller's figures are left alone.
+    """
+    require("matplotlib.figure", "This draws a figure", "plot")
+    return require("matplotlib", "This draws a figure", "plot")
 
 
 def draw(sheet: Sheet, path: Location) -> None:
+    """Draw the sheet's charts side by side, and save them in the format that the path's suffix names."""
+    matplotlib = require_matplotlib()
     count = len(sheet.charts)
     columns = 2 if count == 4 else min(3, count)
-    rows, settings = math.ceil(count / columns), {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42}
-    with require("matplotlib", "This draws a figure", "plot").rc_context(settings), warnings.catch_warnings():
+    rows = math.ceil(count / columns)
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = figure_class()(figsize=(max(6.5, 4.6 * columns), 0.6 + 4 * rows), layout="constrained")
-        heading = [
-            textwrap.fill(_printable(text), int(10 * figure.get_figwidth())) for text in (sheet.title, sheet.subtitle)
-        ]
+        figure = matplotlib.figure.Figure(figsize=(max(6.5, 4.6 * columns), 0.6 + 4 * rows), layout="constrained")
+        line_length = int(10 * figure.get_figwidth())
+        heading = [textwrap.fill(_printable(text), line_length) for text in (sheet.title, sheet.caption)]
         figure.suptitle("\n".join(heading), fontsize=11)
-        maps = [chart for chart in sheet.charts if isinstance(chart, Dots)]
-        has_one_legend = count == len(maps) > 1 and all(chart.names == maps[0].names for chart in maps)
-        for place, chart in enumerate(sheet.charts, 1):
-            axes = figure.add_subplot(rows, columns, place)
+        scatters = [chart for chart in sheet.charts if isinstance(chart, Scatter)]
+        share_a_legend = count == len(scatters) > 1 and all(chart.names == scatters[0].names for chart in scatters)
+        for number, chart in enumerate(sheet.charts, 1):
+            axes = figure.add_subplot(rows, columns, number)
             axes.set_title(_printable(chart.title), fontsize="medium", loc="left")
             axes.spines[["top", "right"]].set_visible(False)
             match chart:
-                case Lines():
+                case LineChart():
                     _draw_lines(axes, chart)
                 case Heatmap():
                     _draw_heatmap(axes, chart)
-                case Dots() if not has_one_legend:
-                    _legend(axes, _draw_dots(axes, chart), chart.names)
-                case Dots():
-                    handles = _draw_dots(axes, chart)
-        if has_one_legend:
-            figure.legend(handles, _shown(maps[0].names), loc="outside right center", frameon=False)
+                case Scatter():
+                    handles = _draw_scatter(axes, chart)
+                    if not share_a_legend:
+                        _add_legend(axes, handles, chart.names)
+        if share_a_legend:
+            figure.legend(handles, _legend_labels(scatters[0].names), loc="outside right center", frameon=False)
         with writing(path) as draft:
             figure.savefig(draft, format=path.suffix[1:].lower(), dpi=150)
 
 
-def _draw_lines(axes: Any, chart: Lines) -> None:
+def _draw_lines(axes: Any, chart: LineChart) -> None:
     handles = []
-    for place, line in enumerate(chart.lines):
-        colour = PALETTE[(place if line.colour is None else line.colour) % len(PALETTE)]
+    for index, line in enumerate(chart.lines):
+        colour = PALETTE[(index if line.colour is None else line.colour) % len(PALETTE)]
         style = "o--" if line.dashed else "o-"
-        handles += axes.plot(
-            np.array(line.values, float), style, color=colour, markersize=3.5 * (len(line.values) < 40)
-        )
+        marker_size = 3.5 if len(line.values) < 40 else 0
+        handles += axes.plot(np.array(line.values, float), style, color=colour, markersize=marker_size)
         if len(line.intervals) > 1:
-            axes.fill_between(
-                range(len(line.values)), *zip(*line.intervals, strict=True), color=colour, alpha=0.2, lw=0
-            )
+            lows, highs = zip(*line.intervals, strict=True)
+            axes.fill_between(range(len(line.values)), lows, highs, color=colour, alpha=0.2, lw=0)
         elif line.intervals:
             axes.vlines(0, *line.intervals[0], color=colour)
     handles += [axes.axhline(level, color="grey", linestyle=":") for level in chart.levels.values()]
-    _mark(axes.xaxis, chart.x_label, chart.ticks)
+    _label_axis(axes.xaxis, chart.x_label, chart.ticks)
     axes.set_ylabel(textwrap.fill(_printable(chart.y_label), 36))
     axes.ticklabel_format(axis="y", useOffset=False)
-    if np.ptp(limits := axes.get_ylim()) < 1e-3 * abs(limits[1]):  # or rounding error would fill the chart
-        axes.set_ylim(sorted(limits[1] * np.array([0.99, 1.01])))
+    bottom, top = axes.get_ylim()
+    if abs(top - bottom) < 1e-3 * abs(top):  # Widen the axis of a flat line, or rounding error would fill the chart.
+        axes.set_ylim(sorted([0.99 * top, 1.01 * top]))
     axes.grid(axis="y", alpha=0.25)
-    _legend(axes, handles, [*(line.name for line in chart.lines), *chart.levels])
+    _add_legend(axes, handles, [*(line.name for line in chart.lines), *chart.levels])
 
 
 def _draw_heatmap(axes: Any, chart: Heatmap) -> None:
@@ -83,11 +89,12 @@ def _draw_heatmap(axes: Any, chart: Heatmap) -> None:
     colours = "RdBu_r" if low and low < 0 else "viridis"
     image = axes.imshow(np.array(chart.values, float), colours, origin="lower", aspect="auto", vmin=low, vmax=high)
     axes.figure.colorbar(image, ax=axes)
-    _mark(axes.xaxis, chart.x_label, chart.x_ticks)
-    _mark(axes.yaxis, chart.y_label, chart.y_ticks)
+    _label_axis(axes.xaxis, chart.x_label, chart.x_ticks)
+    _label_axis(axes.yaxis, chart.y_label, chart.y_ticks)
 
 
-def _draw_dots(axes: Any, chart: Dots) -> list[Any]:
+def _draw_scatter(axes: Any, chart: Scatter) -> list[Any]:
+    """Draw the points, and return a handle for each group's entry in the legend."""
     points, groups = np.array(chart.points), np.array(chart.groups)
     handles = [
         axes.scatter(*points[groups == group].T, s=22, color=PALETTE[colour % len(PALETTE)], alpha=0.8, lw=0)
@@ -100,30 +107,39 @@ def _draw_dots(axes: Any, chart: Dots) -> list[Any]:
     return handles
 
 
-def _mark(axis: Any, label: str, ticks: Sequence[str]) -> None:
-    places = range(0, len(ticks), math.ceil(len(ticks) / _MOST_TICKS) or 1)
-    axis.set_ticks(places, [_printable(ticks[place])[-30:] for place in places])
+def _label_axis(axis: Any, label: str, ticks: Sequence[str]) -> None:
+    """Set the axis's label, and as many of its ticks as there is room for."""
+    positions = range(0, len(ticks), math.ceil(len(ticks) / _MAX_TICKS) or 1)
+    axis.set_ticks(positions, [_printable(ticks[position])[-30:] for position in positions])
     axis.set_label_text(label)
-    if axis.axis_name == "x" and sum(len(ticks[place]) for place in places) > 40:
+    if axis.axis_name == "x" and sum(len(ticks[position]) for position in positions) > 40:
         axis.set_tick_params(labelrotation=60)
 
 
-def _legend(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
-    """Under the chart, where it covers nothing."""
+def _add_legend(axes: Any, handles: Sequence[Any], names: Sequence[str]) -> None:
+    """Put a legend under the chart, where it covers nothing."""
     from matplotlib.transforms import offset_copy
 
-    if handles:
-        shown = _shown(names)
-        drop = 0.92 if axes.get_xticklabels()[0].get_rotation() else 0.42  # in inches, past the axis's labels
-        place = {"bbox_to_anchor": (0.5, 0), "bbox_transform": offset_copy(axes.transAxes, axes.figure, y=-drop)}
-        columns = max(1, 52 // (max(map(len, shown)) + 7))
-        axes.legend(handles, shown, loc="upper center", ncols=columns, frameon=False, fontsize="small", **place)
+    if not handles:
+        return
+    labels = _legend_labels(names)
+    inches_below = 0.92 if axes.get_xticklabels()[0].get_rotation() else 0.42  # enough to clear the tick labels
+    axes.legend(
+        handles,
+        labels,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        bbox_transform=offset_copy(axes.transAxes, axes.figure, y=-inches_below),
+        ncols=max(1, 52 // (max(map(len, labels)) + 7)),
+        frameon=False,
+        fontsize="small",
+    )
 
 
-def _shown(names: Sequence[str]) -> list[str]:
+def _legend_labels(names: Sequence[str]) -> list[str]:
     return [_printable(name)[:60] for name in names]
 
 
 def _printable(text: str) -> str:
-    """An SVG file cannot hold control characters."""
-    return "".join(one if one.isprintable() or one == "\n" else " " for one in text)
+    """Replace control characters by spaces, since an SVG file cannot hold them."""
+    return "".join(character if character.isprintable() or character == "\n" else " " for character in text)

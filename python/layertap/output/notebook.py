@@ -1,68 +1,97 @@
-"""A result's short form in a notebook: its plain fields, and a table for each list of layers or the like."""
+"""Render a sheet for a notebook, as text and as HTML. Long tables are cut short."""
 
-import dataclasses
 import html
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-_ROWS, _COLUMNS, _CHARACTERS = 30, 12, 80
+from layertap_engine.system.errors import printable
+from .sheet import Cell, Sheet, Table, counted
+from .text import cell_text, to_text
 
-Table = Sequence[Sequence[str]]
-"""Its first row names the columns."""
-
-
-class Shown:
-    """For a dataclass."""
-
-    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
-        facts, tables = {}, {}
-        for name, value in _fields(self).items():
-            if isinstance(value, tuple) and value and dataclasses.is_dataclass(value[0]):
-                tables[name] = table_of([_fields(one) for one in value[:_ROWS]], len(value))
-            elif value is not None and value != ():
-                facts[name] = value
-        return bundle(type(self).__name__, facts, tables)
+_MAX_TABLES = 12
+_MAX_ROWS = 30
+_MAX_COLUMNS = 16
+_MAX_CHARACTERS = 200
+_MAX_PREVIEW_COLUMNS = 12
+_MAX_PREVIEW_CHARACTERS = 80
 
 
-def table_of(rows: Sequence[Mapping[str, Any]], total: int) -> Table:
-    """Of the first `rows` of so many. It leaves out what is nested, or always missing."""
-    names = [name for name in rows[0] if any(isinstance(row[name], str | int | float) for row in rows)][:_COLUMNS]
-    rest = [[f"and {total - len(rows):,} more", *[""] * (len(names) - 1)]] * (total > len(rows))
-    return [names, *([_short(row[name]) for name in names] for row in rows), *rest]
+def to_mimebundle(sheet: Sheet) -> dict[str, str]:
+    """Return the sheet in the two forms that Jupyter chooses from."""
+    short = _shorten(sheet)
+    return {"text/plain": f"{printable(short.title)}\n\n{to_text(short)}", "text/html": to_html(short)}
 
 
-def bundle(title: str, facts: Mapping[str, object], tables: Mapping[str, Table]) -> dict[str, str]:
-    """As plain text and as HTML."""
-    captioned = [(title, [[name, _short(value)] for name, value in facts.items()]), *tables.items()]
-    texts, pages = [], []
-    for number, (caption, rows) in enumerate(captioned):
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        texts.append("\n".join([caption, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]))
-        lines = (_html_row(row, "th" if number and not place else "td") for place, row in enumerate(rows))
-        pages.append(f"<table><caption>{_escaped(caption)}</caption>{''.join(lines)}</table>")
-    return {"text/plain": "\n\n".join(texts), "text/html": f"<div class='tex2jax_ignore'>{''.join(pages)}</div>"}
+def to_html(sheet: Sheet) -> str:
+    """Return the sheet's title, facts and tables as HTML, without shortening them."""
+    parts = [f"<p><b>{_escape(sheet.title)}</b></p>"]
+    if sheet.facts:
+        rows = [_html_row(fact, "<<", "td") for fact in sheet.facts.items()]
+        parts.append(f"<table>{''.join(rows)}</table>")
+    for table in sheet.tables:
+        if table.title:
+            parts.append(f"<p>{_escape(table.title)}</p>")
+        if table.rows:
+            rows = [_html_row(row, table.align, "td") for row in table.rows]
+            parts.append(f"<table>{_html_row(table.headers, table.align, 'th')}{''.join(rows)}</table>")
+        parts += [f"<p><small>{_escape(note)}</small></p>" for note in table.notes]
+    return f"<div class='tex2jax_ignore'>{''.join(parts)}</div>"
 
 
-def _html_row(cells: Sequence[str], tag: str) -> str:
-    return f"<tr>{''.join(f'<{tag}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+def preview_table(rows: Sequence[Mapping[str, Any]], total: int) -> Table:
+    """Make a table of the first few of `total` rows. Columns that are nested, or always null, are left out."""
+    names = [name for name in rows[0] if any(isinstance(row[name], str | int | float) for row in rows)]
+    names = names[:_MAX_PREVIEW_COLUMNS]
+    cells = [[_preview_cell(row[name]) for name in names] for row in rows]
+    notes = [f"… and {counted(total - len(rows), 'more row')}"] if total > len(rows) else []
+    return Table(names, cells, align="<", notes=notes)
 
 
-def _escaped(text: str) -> str:
-    """A notebook would take what lies between dollar signs for a formula."""
+table_of = preview_table  # MOVED
+
+
+def bundle(title: str, facts: Mapping[str, str], tables: Mapping[str, Table]) -> dict[str, str]:
+    """Only `Store._repr_html_` still calls this. It goes once that calls `to_html`."""
+    return to_mimebundle(Sheet(title, facts, list(tables.values())))
+
+
+def _preview_cell(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return _cut(" ".join(str(value).split()), _MAX_PREVIEW_CHARACTERS)
+
+
+def _shorten(sheet: Sheet) -> Sheet:
+    tables = [_shorten_table(table) for table in sheet.tables[:_MAX_TABLES]]
+    if hidden := len(sheet.tables) - len(tables):
+        tables.append(Table([], [], notes=[f"… and {counted(hidden, 'more table')}"]))
+    facts = {name: _cut(value, _MAX_CHARACTERS) for name, value in sheet.facts.items()}
+    return replace(sheet, facts=facts, tables=tables)
+
+
+def _shorten_table(table: Table) -> Table:
+    headers = table.headers[:_MAX_COLUMNS]
+    rows = [[_cut(cell_text(cell), _MAX_CHARACTERS) for cell in row[:_MAX_COLUMNS]] for row in table.rows[:_MAX_ROWS]]
+    hidden = {"more row": len(table.rows) - len(rows), "more column": len(table.headers) - len(headers)}
+    notes = [f"… and {counted(count, noun)}" for noun, count in hidden.items() if count]
+    return replace(table, headers=headers, rows=rows, notes=[*notes, *table.notes])
+
+
+def _cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def _html_row(cells: Sequence[Cell], align: str, tag: str) -> str:
+    parts = []
+    for cell, side in zip(cells, align, strict=True):
+        style = "text-align:left" if side == "<" else "text-align:right"
+        parts.append(f"<{tag} style='{style}'>{_escape(cell_text(cell))}</{tag}>")
+    return f"<tr>{''.join(parts)}</tr>"
+
+
+def _escape(text: str) -> str:
+    """Escape markup, and isolate dollar signs, since a notebook would take the text between two for a formula."""
     return html.escape(text).replace("$", "<span>$</span>")
-
-
-def _fields(result: Any) -> dict[str, Any]:
-    return {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-
-
-def _short(value: object) -> str:
-    if dataclasses.is_dataclass(value):
-        value = _fields(value)
-    if isinstance(value, Mapping):
-        text = ", ".join(f"{key} {_short(inner)}" for key, inner in list(value.items())[:_ROWS])
-    elif isinstance(value, tuple | list):
-        text = ", ".join(map(_short, value[:_ROWS]))
-    else:
-        text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
-    return text if len(text) <= _CHARACTERS else text[: _CHARACTERS - 1] + "…"

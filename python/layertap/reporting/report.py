@@ -1,18 +1,23 @@
-"""`layertap.report`."""
+"""`layertap.report`, which puts sense maps, geometry and saved results into one HTML file."""
 
+import base64
+import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from importlib import resources
 from pathlib import Path
+from string import Template
 
 from layertap.analysis.groups import Groups
 from layertap.analysis.spaces import Space, layers_of, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.flags.tools import ReportFlags
-from layertap.output.charts import PALETTE, Sheet, ticks_of
-from layertap.output.drawing import draw, figure_class
+from layertap.output.drawing import draw, require_matplotlib
 from layertap.output.files import check_output, writing
+from layertap.output.results import SavedResult, to_json
+from layertap.output.sheet import PALETTE, Sheet, layer_names
 from layertap.stores.store import Store, view_of
 from layertap.studies.geometry.geometry import fingerprint_of, geometry
 from layertap.studies.geometry.results import Geometry
@@ -20,128 +25,160 @@ from layertap.views.choices import transform_name, unless_none
 from layertap.views.selection import words_in_order
 from layertap.views.transforms import TransformSpec
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.config.choices import PathLike, as_list
+from layertap_engine.config.choices import as_list
 from layertap_engine.config.declare import takes
 from layertap_engine.config.taps import place_name
 from layertap_engine.storage.locations import Location, locate_output
 from layertap_engine.system.errors import InputError
-from .page import plotly_script, render_page
-from .registry import SHEETS, load_result, sheets_of
+from layertap_engine.system.extras import require
+from .saved import RESULT_CLASSES, load_result, sheets_of
 
 _FIGURE_FORMATS = (".png", ".svg")
+_SCRIPTS = ("charts.js", "sense_map.js", "page.js")
 
 
 @takes(ReportFlags)
 def report(flags: ReportFlags) -> Path | str:
     """Write one HTML page that works offline, and return its path. `results` also takes what functions returned."""
-    path, seed = check_output(flags.output, "-o", [".html", ".htm"], overwrite=flags.overwrite), flags.seed
-    plotly_script()
-    given = _load(flags.results)
-    asked = [TransformSpec.parse(flags.transform).name] if unless_none(flags.transform) else []
-    if flags.store is None:
-        if not given or flags.words or flags.word or flags.by or flags.where or flags.fit_on is not None:
-            raise InputError("Give a STORE, or else only --results.")
-        sheets = sheets_of(given)
-        names = _figure_names(flags.figures, [sheet.title for sheet in sheets], overwrite=flags.overwrite)
-        return _write(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets}, sheets, names)
-    from . import sense_maps  # it imports scikit-learn, which a page of results does without
-
-    view = view_of(flags.store, flags.where)
-    view.require_vectors()
-    raw, wanted = raw_spaces(view, flags), words_in_order(flags.words, flags.word)
-    vocabulary = Vocabulary(view, flags.match, wanted if wanted or view.options.unit == "sentence" else None)
-    mapped = sense_maps.settle_words(vocabulary, wanted, raw[-1], seed)
-    if flags.by:
-        Groups.of(view, view.numbers, flags.by, "by")
-    measured = _saved_geometry(given, fingerprint_of(view, flags.fit_on), asked, raw)
-    given = [one for one in given if one is not measured]
-    titles = [*(f"senses of {one}" for one in mapped), "geometry", *(sheet.title for sheet in sheets_of(given))]
-    names = _figure_names(flags.figures, titles, overwrite=flags.overwrite)
-
-    variants = [raw, *(transformed(raw, name, flags.fit_on) for name in asked)]
-    shared = {name: getattr(flags, name) for name in ("combine", "fit_on", "match", "seed", "threads", "quiet")}
-    measured = measured or geometry(
-        Store(view), layers=layers_of(raw), sites=[space.site for space in raw], transform=asked, **shared
-    )
-    total = len(variants) * len(raw) * len(mapped)
-    with workers(f"Mapping {', '.join(mapped) or 'no word'}", total, flags) as pool:
-        maps = pool.run(
-            [
-                partial(sense_maps.sense_map, one, vocabulary, variants, flags.by, seed, pool.ticker("maps"))
-                for one in mapped
-            ]
-        )
-
-    maps, sheets = sense_maps.with_shared_colours(maps), sheets_of([measured, *given])
-    ticks, variant_names = ticks_of(raw), ["raw", *map(transform_name, asked)]
-    data = {
-        "title": view.contents.path.name if view.contents.path else "A store in memory",
-        "facts": [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"],
-        "layers": ticks,
-        "variants": variant_names,
-        "anisotropy": _anisotropy(measured, asked, raw),
-        "coloured": f"Colours show {flags.by}." if flags.by else f"Colours are the clusters of raw layer {ticks[-1]}.",
-        "maps": maps,
-        "sheets": sheets,
-    }
-    return _write(
-        path,
-        data,
-        [*(sense_maps.map_sheet(one, ticks, variant_names, view.model.name) for one in maps), *sheets],
-        names,
-    )
-
-
-def _write(
-    path: Location, data: Mapping[str, object], drawn: Sequence[Sheet], names: Sequence[Sequence[Location]]
-) -> Location:
-    """The page, and the figures that have `names`."""
-    with writing(path) as draft:
-        draft.write_bytes(render_page({"palette": PALETTE, **data}).encode())
-    for sheet, files in zip(drawn, names, strict=False):
-        for file in files:
-            draw(sheet, file)
+    path = check_output(flags.output, "-o", [".html", ".htm"], overwrite=flags.overwrite)
+    _plotly_script()  # Fail before any work if Plotly is missing.
+    results = [_as_result(given) for given in as_list(flags.results)]
+    transforms = [TransformSpec.parse(flags.transform).name] if unless_none(flags.transform) else []
+    if flags.store is not None:
+        _report_on_store(path, results, transforms, flags)
+        return path
+    if not results or flags.words or flags.word or flags.by or flags.where or flags.fit_on is not None:
+        raise InputError("Give a STORE, or else only --results.")
+    sheets = sheets_of(results)
+    figure_files = _figure_files(flags, [sheet.title for sheet in sheets if sheet.charts])
+    _write_page(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets})
+    _draw_figures(sheets, figure_files)
     return path
 
 
-def _load(results: object) -> list[object]:
-    loaded = []
-    for one in as_list(results):
-        loaded.append(load_result(os.fspath(one)) if isinstance(one, str | os.PathLike) else one)
-        if type(loaded[-1]) not in SHEETS:
-            known = ", ".join(kind.__name__ for kind in SHEETS)
-            raise InputError(f"The report cannot draw a {type(one).__name__}. Give a file, or one of: {known}.")
-    return loaded
+def _report_on_store(path: Location, results: list[SavedResult], transforms: list[str], flags: ReportFlags) -> None:
+    """Write a page with the store's sense maps and geometry, followed by the results."""
+    from . import sense_maps  # It imports scikit-learn, which a page of results alone does not need.
+
+    # Check every flag before the slow work starts.
+    assert flags.store is not None
+    view = view_of(flags.store, flags.where)
+    view.require_vectors()
+    raw = raw_spaces(view, flags)
+    wanted = words_in_order(flags.words, flags.word)
+    vocabulary = Vocabulary(view, flags.match, wanted if wanted or view.options.unit == "sentence" else None)
+    words = sense_maps.choose_words(vocabulary, wanted, raw[-1], flags.seed)
+    if flags.by:
+        Groups.of(view, view.numbers, flags.by, "by")  # This raises if the column cannot be used.
+    measured = _reusable_geometry(results, fingerprint_of(view, flags.fit_on), transforms, raw)
+    result_sheets = sheets_of([result for result in results if result is not measured])
+    titles = [f"senses of {word}" for word in words]
+    titles += ["geometry", *(sheet.title for sheet in result_sheets if sheet.charts)]
+    figure_files = _figure_files(flags, titles)
+
+    variants = [raw, *(transformed(raw, name, flags.fit_on) for name in transforms)]
+    if measured is None:
+        shared = {name: getattr(flags, name) for name in ("combine", "fit_on", "match", "seed", "threads", "quiet")}
+        sites = [space.site for space in raw]
+        measured = geometry(Store(view), layers=layers_of(raw), sites=sites, transform=transforms, **shared)
+    with workers(f"Mapping {', '.join(words) or 'no word'}", len(variants) * len(raw) * len(words), flags) as pool:
+        maps = pool.run(
+            [
+                partial(sense_maps.sense_map, word, vocabulary, variants, flags.by, flags.seed, pool.ticker("maps"))
+                for word in words
+            ]
+        )
+    maps = sense_maps.with_shared_colours(maps)
+
+    sheets = [measured.sheet(), *result_sheets]
+    layers = layer_names(raw)
+    variant_names = ["raw", *map(transform_name, transforms)]
+    colours = f"Colours show {flags.by}." if flags.by else f"Colours are the clusters of raw layer {layers[-1]}."
+    data = {
+        "title": view.contents.path.name if view.contents.path else "A store in memory",
+        "facts": [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"],
+        "layers": layers,
+        "variants": variant_names,
+        "anisotropy": _anisotropy(measured, transforms, raw),
+        "colours_note": colours,
+        "maps": maps,
+        "sheets": sheets,
+    }
+    _write_page(path, data)
+    map_sheets = [sense_maps.map_sheet(one, layers, variant_names, view.model.name) for one in maps]
+    _draw_figures([*map_sheets, *sheets], figure_files)
 
 
-def _saved_geometry(
-    given: Sequence[object], fingerprint: str, transforms: Sequence[str], raw: Sequence[Space]
+def _as_result(given: object) -> SavedResult:
+    """Load a result from its file, or check one that a function returned."""
+    if isinstance(given, str | os.PathLike):
+        return load_result(os.fspath(given))
+    if not isinstance(given, RESULT_CLASSES):
+        known = ", ".join(one.__name__ for one in RESULT_CLASSES)
+        raise InputError(f"The report cannot draw a {type(given).__name__}. Give a file, or one of: {known}.")
+    return given
+
+
+def _reusable_geometry(
+    results: Sequence[SavedResult], fingerprint: str, transforms: Sequence[str], raw: Sequence[Space]
 ) -> Geometry | None:
-    """One that holds all that the page would measure."""
-    alike = (one for one in given if isinstance(one, Geometry) and one.fingerprint == fingerprint)
-    whole = (one for one in alike if {*ticks_of(raw)} <= {*ticks_of(one.layers)})
-    return next((one for one in whole if {*transforms} <= one.transformed.keys()), None)
-
-
-def _figure_names(folder: PathLike | None, titles: Sequence[str], *, overwrite: bool) -> list[list[Location]]:
-    """The files of each figure."""
-    if folder is None:
-        return []
-    figure_class()
-    stems = [
-        "-".join([f"{place:02}", *re.findall(r"\w+", title.lower()[:50])]) for place, title in enumerate(titles, 1)
-    ]
-    return [
-        [
-            check_output(locate_output(folder) / (stem + suffix), "--figures", overwrite=overwrite)
-            for suffix in _FIGURE_FORMATS
-        ]
-        for stem in stems
-    ]
+    """Return a geometry among the results that already holds everything that the page would measure."""
+    for result in results:
+        if isinstance(result, Geometry) and result.fingerprint == fingerprint:
+            has_the_layers = set(layer_names(raw)) <= set(layer_names(result.layers))
+            if has_the_layers and set(transforms) <= result.transformed.keys():
+                return result
+    return None
 
 
 def _anisotropy(measured: Geometry, transforms: Sequence[str], spaces: Sequence[Space]) -> list[list[float]]:
-    """Raw and transformed, by layer."""
+    """Return the anisotropy of each layer: first a list for the raw vectors, and then one for each transform."""
     variants = measured.layers, *(measured.transformed[name] for name in transforms)
-    by_layer = [{place_name(one): one.anisotropy for one in variant} for variant in variants]
+    by_layer = [{place_name(layer): layer.anisotropy for layer in variant} for variant in variants]
     return [[variant[space.name] for space in spaces] for variant in by_layer]
+
+
+def _plotly_script() -> str:
+    script: str = require("plotly.offline", "The report draws with Plotly", "plot").get_plotlyjs()
+    return script
+
+
+def _write_page(path: Location, data: Mapping[str, object]) -> None:
+    """Put the data, our scripts and plotly.js into one HTML file.
+
+    Users' text reaches the page only as JSON, which the scripts insert as text. The page's content security policy
+    lets only the two scripts run, by their hashes, and lets nothing load.
+    """
+    assets = resources.files(__package__) / "assets"
+    scripts = {"plotly": _plotly_script(), "script": "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)}
+    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values())
+    page = Template((assets / "page.html").read_text("utf-8")).substitute(
+        scripts,
+        allowed=" ".join(f"'sha256-{digest}'" for digest in digests),
+        style=(assets / "page.css").read_text("utf-8"),
+        data=to_json({"palette": PALETTE, **data}).replace("<", "\\u003c"),
+    )
+    with writing(path) as draft:
+        draft.write_bytes(page.encode())
+
+
+def _figure_files(flags: ReportFlags, titles: Sequence[str]) -> list[list[Location]]:
+    """Return the files that `--figures` will write for each title, after checking that they can be written."""
+    if flags.figures is None:
+        return []
+    require_matplotlib()
+    folder = locate_output(flags.figures)
+    files = []
+    for number, title in enumerate(titles, 1):
+        stem = "-".join([f"{number:02}", *re.findall(r"\w+", title.lower()[:50])])
+        paths = [folder / (stem + suffix) for suffix in _FIGURE_FORMATS]
+        files.append([check_output(path, "--figures", overwrite=flags.overwrite) for path in paths])
+    return files
+
+
+def _draw_figures(sheets: Sequence[Sheet], figure_files: Sequence[Sequence[Location]]) -> None:
+    """Draw each sheet that has charts. `figure_files` is empty without `--figures`, and then nothing is drawn."""
+    with_charts = [sheet for sheet in sheets if sheet.charts]
+    for sheet, files in zip(with_charts, figure_files, strict=False):
+        for file in files:
+            draw(sheet, file)

@@ -1,4 +1,4 @@
-"""The numbers behind the report's sense maps."""
+"""Compute the report's sense maps. A map has a dot for each occurrence of a word, and a frame for each layer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import numpy as np
 from layertap.analysis.groups import Groups
 from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
-from layertap.output.charts import PALETTE, Dots, Sheet
+from layertap.output.sheet import PALETTE, Scatter, Sheet
 from layertap.studies.senses.clusters import by_linkage
 from layertap.studies.senses.maps import plane_of, turned_towards
 from layertap.views.contexts import contexts_of
@@ -18,9 +18,16 @@ from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, unit_rows
 
-MOST_WORDS, MOST_DOTS = 40, 1000
+_MAX_WORDS = 40
+_MAX_DOTS = 1000
 _QUOTES = 4
-_CANDIDATES, _CANDIDATE_ROWS, _LEAST_ROWS, _SUGGESTED = 40, 150, 10, 6
+"""How many sentences the legend quotes, shared among its colours."""
+
+# To suggest words, cluster a sample of each frequent word's occurrences, and keep those with the clearest clusters.
+_CANDIDATES = 40
+_ROWS_PER_CANDIDATE = 150
+_MIN_OCCURRENCES = 10
+_SUGGESTIONS = 6
 
 
 @dataclass(frozen=True)
@@ -29,43 +36,57 @@ class Frame:
 
     points: list[tuple[float, float]]
     cosine: float | None
-    """The mean between two of the occurrences."""
-    shown: float | None
-    """The share of their variance that lies in the map."""
+    """The mean cosine between two of the occurrences."""
+    explained: float | None
+    """The share of the occurrences' variance that lies in the map's plane."""
 
 
 @dataclass(frozen=True)
 class Colour:
+    """One entry of a map's legend: a cluster, or a value of the column `by`."""
+
     name: str
     count: int
     typical: list[int]
     """The dots that are nearest to the mean of those with this colour."""
-    place: int = 0
-    """In the palette."""
+    palette_index: int = 0
 
 
 @dataclass(frozen=True)
 class SenseMap:
     word: str
     count: int
+    """How often the word occurs. The dots may be only a sample."""
     contexts: list[tuple[str, str, str]]
     """For each dot: the text before the word, the word, and the text after it."""
     groups: list[int]
-    """Each dot's place in `colours`."""
+    """For each dot, its index into `colours`."""
     colours: list[Colour]
     frames: list[list[Frame]]
-    """Raw and transformed, each by layer."""
+    """A frame for each layer: first a list for the raw vectors, and then one for each transform."""
 
 
-def suggest_words(vocabulary: Vocabulary, space: Space, seed: int) -> list[str]:
-    """Of the commonest words of four letters or more, those that fall most clearly into clusters."""
-    frequent = vocabulary.words[: vocabulary.seen(_LEAST_ROWS)]
+def choose_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, seed: int) -> list[str]:
+    """Return the words to map: those `wanted`, or else those that the store was filtered for, or else suggestions."""
+    if len(wanted) > _MAX_WORDS:
+        raise InputError(f"--words names {len(wanted)} words, and a page holds {_MAX_WORDS}. Name fewer.")
+    if wanted:
+        numbers = dict.fromkeys(vocabulary.require(word, "--words") for word in wanted)
+        return [vocabulary.words[number] for number in numbers]
+    if vocabulary.view.contents.manifest.reading.words and len(vocabulary) <= _MAX_WORDS:
+        return vocabulary.words
+    return _suggest_words(vocabulary, last, seed)
+
+
+def _suggest_words(vocabulary: Vocabulary, space: Space, seed: int) -> list[str]:
+    """Return the words that fall most clearly into clusters, among the commonest with four letters or more."""
+    frequent = vocabulary.words[: vocabulary.seen(_MIN_OCCURRENCES)]
     words = [word for word in frequent if len(word) > 3 and word.isalpha()][:_CANDIDATES] or frequent[:_CANDIDATES]
     numbers = np.array(list(map(vocabulary.number, words)), np.int64)
-    rows, owners = sample_groups(vocabulary.occurrences(numbers), _CANDIDATE_ROWS, seed)
+    rows, word_of_row = sample_groups(vocabulary.occurrences(numbers), _ROWS_PER_CANDIDATE, seed)
     units = unit_rows(space.reader().vectors(rows))
-    scores = [by_linkage(units[owners == place], None).silhouette or 0.0 for place in range(len(words))]
-    return [words[place] for place in np.argsort(np.negative(scores), kind="stable")[:_SUGGESTED]]
+    scores = [by_linkage(units[word_of_row == index], None).silhouette or 0.0 for index in range(len(words))]
+    return [words[index] for index in np.argsort(np.negative(scores), kind="stable")[:_SUGGESTIONS]]
 
 
 def sense_map(
@@ -76,90 +97,102 @@ def sense_map(
     seed: int,
     tick: Callable[[float], None],
 ) -> SenseMap:
-    """`variants` holds the raw spaces and the transformed ones. Colours are the raw last layer's senses, or `by`."""
-    view, number = vocabulary.view, vocabulary.number(word)
-    rows = sample_groups(vocabulary.occurrences(np.array([number])), MOST_DOTS, seed)[0]
+    """Map one word in every layer. `variants` holds the raw spaces, and then those under each transform.
+
+    The colours show the column `by`, or else the clusters of the last raw layer.
+    """
+    view = vocabulary.view
+    number = vocabulary.number(word)
+    rows = sample_groups(vocabulary.occurrences(np.array([number])), _MAX_DOTS, seed)[0]
     last = unit_rows(variants[0][-1].reader().vectors(rows))
-    groups, names = _by_column(Groups.of(view, rows, by, "by"), by) if by else _by_sense(last)
+    groups, names = _group_by_column(Groups.of(view, rows, by, "by"), by) if by else _group_by_cluster(last)
     colours = []
     for group, name in enumerate(names):
         members = np.flatnonzero(groups == group)
         typical = members[np.argsort(-last[members] @ last[members].sum(axis=0), kind="stable")]
         colours.append(Colour(name, len(members), typical[: max(1, _QUOTES // len(names))].tolist()))
 
-    frames, anchor = [], last @ plane_of(last)
+    # From the last layer down, each frame is rotated to match the one above, so that the slider moves dots smoothly.
+    frames = []
+    last_points = last @ plane_of(last)
     for spaces in variants:
-        guide, backwards = anchor, []
+        points = last_points
+        backwards = []
         for space in reversed(spaces):
-            guide, frame = _frame(unit_rows(space.reader().vectors(rows)), guide)
+            points, frame = _frame(unit_rows(space.reader().vectors(rows)), points)
             backwards.append(frame)
             tick(1)
         frames.append(backwards[::-1])
-    contexts = contexts_of(view, rows)
-    texts = [(one.before, one.text, one.after) for one in map(contexts.__getitem__, rows.tolist())]
-    return SenseMap(word, int(vocabulary.counts[number]), texts, groups.tolist(), colours, frames)
+    by_row = contexts_of(view, rows)
+    contexts = [(by_row[row].before, by_row[row].text, by_row[row].after) for row in rows.tolist()]
+    return SenseMap(word, int(vocabulary.counts[number]), contexts, groups.tolist(), colours, frames)
 
 
-def with_shared_colours(maps: Sequence[SenseMap]) -> list[SenseMap]:
-    """A label keeps its colour from word to word. Once the palette has run out, labels that never meet share one."""
-    places, coloured = dict[str, int](), []
-    for one in maps:
-        own: dict[str, int] = {}
-        for name in sorted((colour.name for colour in one.colours), key=lambda name: name not in places):
-            free = [place for place in range(len(PALETTE)) if place not in own.values()]
-            own[name] = places[name] if places.get(name) in free else min(free, key=list(places.values()).count)
-            places.setdefault(name, own[name])
-        coloured.append(replace(one, colours=[replace(colour, place=own[colour.name]) for colour in one.colours]))
-    return coloured
-
-
-def map_sheet(mapped: SenseMap, layers: Sequence[str], variants: Sequence[str], model: str) -> Sheet:
-    """For a file, which has no slider: the first, the middle and the last layer."""
-    names, places = [colour.name for colour in mapped.colours], sorted({0, len(layers) // 2, len(layers) - 1})
-    points = np.concatenate([frames[place].points for frames in mapped.frames for place in places])
-    reach, colours = 1.08 * float(np.abs(points).max()) or 0.1, [colour.place for colour in mapped.colours]
-    charts = [
-        Dots(
-            f"Layer {layers[place]}, {variant}",
-            *(frames[place].points, mapped.groups, names),
-            ranges=[(-reach, reach)] * 2,
-            colours=colours,
-        )
-        for variant, frames in zip(variants, mapped.frames, strict=True)
-        for place in places
-    ]
-    return Sheet(f"Senses of “{mapped.word}”", model, charts)
-
-
-def _frame(units: Floats, guide: Doubles) -> tuple[Doubles, Frame]:
-    centred, sums = units - units.mean(axis=0), UnitSums(1, units.shape[1])
+def _frame(units: Floats, points_above: Doubles) -> tuple[Doubles, Frame]:
+    """Project one layer onto its plane, rotated to match `points_above`. Returns the unrounded points too."""
+    centred = units - units.mean(axis=0)
+    points = turned_towards(centred @ plane_of(units), points_above)
+    variance = float(np.vdot(centred, centred))
+    explained = float(np.vdot(points, points) / variance) if variance > 1e-9 else None
+    sums = UnitSums(1, units.shape[1])
     sums.add(units, np.zeros(len(units), np.int64))
-    points, variance = turned_towards(centred @ plane_of(units), guide), float(np.vdot(centred, centred))
-    shown = float(np.vdot(points, points) / variance) if variance > 1e-9 else None
-    return points, Frame([(x, y) for x, y in points.round(4).tolist()], finite(sums.within()[0]), shown)
+    return points, Frame([(x, y) for x, y in points.round(4).tolist()], finite(sums.within()[0]), explained)
 
 
-def _by_sense(units: Floats) -> tuple[Ints, list[str]]:
+def _group_by_cluster(units: Floats) -> tuple[Ints, list[str]]:
+    """Return each dot's group, and the groups' names."""
     found = by_linkage(units, None)
     return found.labels, [f"cluster {sense}" for sense in range(len(found.centres))]
 
 
-def _by_column(labels: Groups, by: str) -> tuple[Ints, list[str]]:
-    """The commonest values get a colour each, and the rest share one."""
+def _group_by_column(labels: Groups, by: str) -> tuple[Ints, list[str]]:
+    """Return each dot's group, and the groups' names. The commonest values get one each, and the rest share one."""
     counts = np.bincount(labels.numbers + 1)[1:]
     kept = np.sort(np.argsort(-counts, kind="stable")[: len(PALETTE) - 1])
-    coloured = np.isin(labels.numbers, kept)
-    names = [labels.names[number] for number in kept] + [f"another {by}, or none"] * (not coloured.all())
-    return np.where(coloured, np.searchsorted(kept, labels.numbers), len(kept)), names
+    is_kept = np.isin(labels.numbers, kept)
+    names = [labels.names[number] for number in kept]
+    if not is_kept.all():
+        names.append(f"another {by}, or none")
+    return np.where(is_kept, np.searchsorted(kept, labels.numbers), len(kept)), names
 
 
-def settle_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, seed: int) -> list[str]:
-    """Those that are `wanted`, or else those that the store was filtered for, or else some suggestions."""
-    if len(wanted) > MOST_WORDS:
-        raise InputError(f"--words names {len(wanted)} words, and a page holds {MOST_WORDS}. Name fewer.")
-    if wanted:
-        numbers = dict.fromkeys(vocabulary.require(word, "--words") for word in wanted)
-        return [vocabulary.words[number] for number in numbers]
-    if vocabulary.view.contents.manifest.reading.words and len(vocabulary) <= MOST_WORDS:
-        return vocabulary.words
-    return suggest_words(vocabulary, last, seed)
+def with_shared_colours(maps: Sequence[SenseMap]) -> list[SenseMap]:
+    """Give each label the same colour in every map, as far as the palette allows.
+
+    Once the palette has run out, labels that are not in the same map share a colour.
+    """
+    usual: dict[str, int] = {}  # the palette index that each label was first given
+    coloured = []
+    for one in maps:
+        chosen: dict[str, int] = {}
+        known_first = sorted((colour.name for colour in one.colours), key=lambda name: name not in usual)
+        for name in known_first:
+            free = [index for index in range(len(PALETTE)) if index not in chosen.values()]
+            if usual.get(name) in free:
+                chosen[name] = usual[name]
+            else:
+                chosen[name] = min(free, key=list(usual.values()).count)  # the least used
+                usual.setdefault(name, chosen[name])
+        colours = [replace(colour, palette_index=chosen[colour.name]) for colour in one.colours]
+        coloured.append(replace(one, colours=colours))
+    return coloured
+
+
+def map_sheet(word_map: SenseMap, layers: Sequence[str], variants: Sequence[str], model: str) -> Sheet:
+    """Describe a map for a figure. A figure has no slider, so it shows the first, the middle and the last layer."""
+    shown = sorted({0, len(layers) // 2, len(layers) - 1})
+    points = np.concatenate([frames[index].points for frames in word_map.frames for index in shown])
+    limit = 1.08 * float(np.abs(points).max()) or 0.1
+    charts = [
+        Scatter(
+            f"Layer {layers[index]}, {variant}",
+            frames[index].points,
+            word_map.groups,
+            names=[colour.name for colour in word_map.colours],
+            ranges=[(-limit, limit), (-limit, limit)],
+            colours=[colour.palette_index for colour in word_map.colours],
+        )
+        for variant, frames in zip(variants, word_map.frames, strict=True)
+        for index in shown
+    ]
+    return Sheet(f"Senses of “{word_map.word}”", charts=charts, caption=model)

@@ -1,11 +1,17 @@
-"""`layertap.info`."""
+"""`layertap.info`, which describes a store. `layertap extract` ends by printing the same description."""
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from layertap.flags.shared import within_threads
 from layertap.flags.tools import InfoFlags
-from layertap.output.notebook import Shown
-from layertap_engine.config.declare import takes
+from layertap.output.results import Result
+from layertap.output.sheet import Sheet, counted
+from layertap_engine.config.ablations import SEEDED
+from layertap_engine.config.declare import dashed, takes
+from layertap_engine.config.layers import format_layers
 from layertap_engine.config.options import Mix
 from layertap_engine.pipeline.audit import Audit as Audit, audit_store
 from layertap_engine.storage.choose import storage_at
@@ -20,12 +26,12 @@ from .store import Store, view_of
 
 @dataclass(frozen=True)
 class Counts:
-    """What the finished parts hold."""
+    """Counts of what a store's finished parts hold."""
 
     records: int
     words: int
     tokens: int
-    """Special tokens included. A token in two overlapping windows counts once."""
+    """This includes special tokens. A token in two overlapping windows counts once."""
     unknown: int
     """Words with an unknown token."""
     dropped: int
@@ -43,76 +49,179 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Info(Shown):
+class Info(Result):
     path: str | None
     complete: bool
     model: str
     revision: str | None
     backend: str
     device: str
-    """cpu or cuda."""
+    """Either "cpu" or "cuda"."""
     error: tuple[float, ...] | None
-    """For each of `layers`, as measured on a sample. None in float32, or if the plan was made without its GPU."""
+    """Each layer's error on a sample. This is None in float32, or if a run for GPUs was planned without one."""
     inputs: tuple[str, ...]
     rows: int
-    """As planned, whether finished or not."""
+    """The number of rows that are planned, whether they are finished or not."""
     layers: tuple[int, ...]
     width: int
-    """Of the first of the sites, which `options` lists."""
+    """The width of the vectors at the first site. `options` lists the sites."""
     columns: tuple[str, ...]
-    """Of the rows, apart from the vectors. Empty until the first part is finished."""
+    """The rows' columns, apart from the vectors. This is empty until the first part is finished."""
     options: dict[str, object]
     """The other keywords of `extract` that decided the contents."""
     counts: Counts
     parts: int
     missing_parts: tuple[int, ...]
     damaged_parts: tuple[int, ...] | None
-    """Those whose files no longer match their checksums, or None without `verify`."""
+    """The parts whose files no longer match their checksums, or None without `verify`."""
     unmatched_words: tuple[str, ...]
-    """Those of `--words` that had no hits."""
+    """The words given to `--words` that never occur."""
     bytes: int
-    """On disk."""
+    """The size on disk."""
     mix: Mix | None = None
-    """On the native back end, the products that needed more bits than its fastest form has."""
+    """On the native back end, the matrix products that needed more precision than its fastest form has."""
     audit: Audit | None = None
     damaged_files: tuple[str, ...] = ()
-    """With `verify`: those that belong to no part, which are lists of skipped records, and labels."""
+    """The damaged files that belong to no part: lists of skipped records, and labels. Only `verify` finds them."""
     unfinished_append: tuple[str, ...] = ()
-    """Its inputs. All else describes the store without it."""
+    """The inputs of an unfinished append. All other fields describe the store without that append."""
     start_token: str | None = None
-    """What a causal model read before each record."""
+    """The token that a causal model read before each record."""
+
+    def sheet(self) -> Sheet:
+        from rich import filesize  # Importing this module should not import rich.
+
+        counts = self.counts
+        options: Mapping[str, Any] = self.options
+        appending = _first_few(self.unfinished_append)
+        ablated = _first_few(options["ablate"])
+        if any(ablation in SEEDED for ablation in options["ablate"]):
+            ablated += f" (seed {options['seed']})"
+        vectors = "statistics only" if options["no_vectors"] else options["dtype"]
+        typed = f" ({counts.typed:,} typed control tokens)" if counts.typed else ""
+        facts = {
+            "store": f"{self.path or 'in memory'} ({_describe_state(self)})",
+            "files": f"{filesize.decimal(self.bytes)} in {counted(self.parts, options['format'] + ' part')}",
+            "input": _first_few(self.inputs),
+            "appending": f"{appending} (unfinished, and not counted here)" if appending else "",
+            "model": f"{self.model} at {self.revision[:12]}" if self.revision else self.model,
+            "back end": f"{self.backend} on {self.device}, {_describe_error(self)}",
+            "precision": _describe_mix(self),
+            "options": _describe_options(options),
+            "start token": self.start_token or "",
+            "prompt": repr(options["prompt"]) if options.get("prompt") else "",
+            "ablated": ablated,
+            "filters": " ".join(
+                f"--{name} {_first_few(options[name])}" for name in ("words", "where") if options[name]
+            ),
+            "no hits": _first_few(self.unmatched_words),
+            "layers": f"{format_layers(self.layers)}, width {self.width}, {vectors}",
+            "sites": "" if options["sites"] == ("layer",) else _first_few(options["sites"]),
+            "rows": f"{self.rows:,}, one for each {options['unit']}",
+            "columns": " ".join(self.columns),
+            "records": f"{counts.records:,} ({counts.windowed:,} windowed, {counts.truncated:,} truncated; "
+            f"{counts.blank_lines:,} blank lines and {counts.skipped:,} bad records skipped)",
+            "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
+            "tokens": f"{counts.tokens:,}{typed}",
+        }
+        if audit := self.audit:
+            facts["audit"] = (
+                f"worst layer's error {audit.error:.1e} on {audit.rows:,} rows; of single rows, "
+                f"99% within {audit.row_error_p99:.1e} and all within {audit.row_error_max:.1e}"
+            )
+        return Sheet("Store", facts)
+
+
+def _describe_state(store: Info) -> str:
+    if store.damaged_parts:
+        return f"damaged parts {format_layers(store.damaged_parts)}"
+    if store.damaged_files:
+        return f"damaged {store.damaged_files[0]}"
+    if store.missing_parts:
+        return f"unfinished, missing parts {format_layers(store.missing_parts)}"
+    return "complete" if store.damaged_parts is None else "complete, and every checksum matches"
+
+
+def _describe_error(store: Info) -> str:
+    if store.error:
+        return f"worst layer's error {max(store.error):.1e} on a sample"
+    return "checked by each worker" if (store.device, store.options["precision"]) == ("cuda", "fast") else "float32"
+
+
+def _describe_mix(store: Info) -> str:
+    """Say how many matrix products need more precision than the native back end's fastest form has."""
+    if not store.mix:
+        return ""
+    # Every block has four products. A store does not record how many lie outside the blocks, as in a scoring head.
+    only_blocks = not store.options["score"] and all(name.startswith(("attn_", "mlp_")) for name in store.mix)
+    total = f" of the blocks' {4 * max(store.layers)}" if only_blocks else ""
+    counts = Counter(store.mix.values())
+    forms = {"float32": counts["float32"], "int16 with finer scales": counts["fine"]}
+    (form, count), *others = [(form, count) for form, count in forms.items() if count]
+    noun = "product" if count == 1 and not total else "products"
+    text = f"{count}{total} matrix {noun} {'runs' if count == 1 else 'run'} in {form}"
+    return text + "".join(f", and {count} in {form}" for form, count in others)
+
+
+def _describe_options(options: Mapping[str, Any]) -> str:
+    """Spell the options as flags: always the main ones, and the others only where they change something."""
+    names = ["pool", "special", "word_rule", "long", "max_length", "precision"]
+    for name in ("recipe", "score", "boundary", "spacing", "control_tokens"):
+        if options.get(name) not in (None, "none", "spaces", "text", "auto"):  # An older pickle lacks some of them.
+            names.append(name)
+    flags = [f"--{dashed(name)} {options[name]}" for name in names]
+    if options["mask"]:
+        flags.append("--mask")
+    return " ".join(flags)
+
+
+def _first_few(names: Sequence[str]) -> str:
+    listed = ", ".join(names[:5])
+    return f"{listed} and {len(names) - 5:,} more" if len(names) > 5 else listed
 
 
 @takes(InfoFlags)
 @within_threads
 def info(flags: InfoFlags) -> Info:
-    """What a store holds, and how it was made. It need not be finished."""
+    """Return what a store holds, and how it was made. The store need not be finished."""
     if flags.model and not flags.audit:
         raise InputError("--model is for running --audit. Add that, or leave this out.")
-    whole = (
-        view_of(flags.store).contents
-        if isinstance(flags.store, Store | list | tuple)
-        else with_stored_labels(StoreFolder.open(storage_at(flags.store)))
-    )
-    contents, labels = unwrapped(whole)
+    if isinstance(flags.store, Store | list | tuple):
+        with_labels = view_of(flags.store).contents
+    else:
+        with_labels = with_stored_labels(StoreFolder.open(storage_at(flags.store)))
+    contents, labels = unwrapped(with_labels)
     if isinstance(contents, Joined):
         raise InputError(f"info describes one store, and {contents.name} are several. Ask for each by itself.")
     manifest = contents.manifest
-    missing, damaged, files, size, typical = [], [], [], 0, 0
+    missing, damaged, damaged_files = [], [], []
+    size = 0
+    schema_part = 0  # the part that the names of the columns are read from
     appending: tuple[str, ...] = ()
     if isinstance(contents, StoreFolder):
-        missing, typical = contents.missing_parts(), contents.widest_part
+        missing = contents.missing_parts()
+        schema_part = contents.widest_part
         if flags.verify:
             damaged = sorted({*contents.damaged_parts(), *contents.damaged_records(missing)})
-            files = list(map(skipped_name, contents.damaged_skips()))
-            files += [one.name for one in labels if isinstance(one, LabelFile) and not one.is_intact]
+            damaged_files = list(map(skipped_name, contents.damaged_skips()))
+            damaged_files += [one.name for one in labels if isinstance(one, LabelFile) and not one.is_intact]
         appending = tuple(file.path for file in contents.pending.manifest.inputs) if contents.pending else ()
         size = sum(sum(part_files(contents.storage, folder).values()) for folder in PART_FOLDERS)
-    counts, vectors = contents.counts(), manifest.columns
-    counts["blank_lines"], counts["skipped"] = manifest.blank_lines, manifest.skipped
+    counts = contents.counts()
+    counts["blank_lines"] = manifest.blank_lines
+    counts["skipped"] = manifest.skipped
+    vectors = manifest.columns
+    columns: tuple[str, ...] = ()
+    if schema_part not in missing + damaged:
+        schema = contents.schema if damaged_files else with_labels.schema
+        columns = tuple(name for name in schema.names if name not in vectors)
+    audit = None
+    if flags.audit:
+        finished = sorted(set(range(len(manifest.parts))) - set(missing))
+        audit = audit_store(contents, finished, flags.model, flags.threads)
     return Info(
         path=None if contents.path is None else str(contents.path),
-        complete=not (missing or damaged or files),
+        complete=not (missing or damaged or damaged_files),
         model=manifest.model.name,
         revision=manifest.model.revision,
         backend=manifest.backend,
@@ -122,9 +231,7 @@ def info(flags: InfoFlags) -> Info:
         rows=manifest.rows,
         layers=manifest.options.layers,
         width=next(iter(vectors.values())),
-        columns=()
-        if typical in missing + damaged
-        else tuple(name for name in (contents if files else whole).schema.names if name not in vectors),
+        columns=columns,
         options={name: value for name, value in manifest.flags.items() if name != "layers"},
         counts=Counts(**{field.name: counts[field.name] for field in fields(Counts)}),
         parts=len(manifest.parts),
@@ -133,10 +240,8 @@ def info(flags: InfoFlags) -> Info:
         unmatched_words=manifest.unmatched_words,
         bytes=size,
         mix=manifest.mix,
-        audit=audit_store(contents, sorted(set(range(len(manifest.parts))) - set(missing)), flags.model, flags.threads)
-        if flags.audit
-        else None,
-        damaged_files=tuple(files),
+        audit=audit,
+        damaged_files=tuple(damaged_files),
         unfinished_append=appending,
         start_token=manifest.start_token,
     )

@@ -1,10 +1,11 @@
-"""`layertap.label`."""
+"""`layertap.label`, which adds a table's columns to a store."""
 
 from dataclasses import dataclass
 
 from layertap.flags.shared import within_threads
 from layertap.flags.tools import LabelFlags
-from layertap.output.notebook import Shown
+from layertap.output.results import Result
+from layertap.output.sheet import Sheet
 from layertap.views.labelling import TableLabels, read_labels
 from layertap_engine.config.declare import takes
 from layertap_engine.corpus.readers.source import check_encoding
@@ -16,37 +17,50 @@ from .store import view_of
 
 
 @dataclass(frozen=True)
-class Labelled(Shown):
+class Labelled(Result):
     columns: dict[str, str]
-    """The new ones, and their Arrow types."""
+    """The Arrow type of each new column, by name."""
     on: tuple[str, ...]
     rows: int
-    """How many of the store's found a match."""
+    """The number of the store's rows that found a match in the table."""
     unmatched_rows: int
-    """The store's others. They hold null."""
+    """The number of the store's rows that found none. Their new columns hold null."""
     unmatched_keys: int
-    """The table's rows that matched none."""
+    """The number of the table's rows that matched no row of the store."""
+
+    def sheet(self) -> Sheet:
+        facts = {
+            "added": ", ".join(f"{name} ({kind})" for name, kind in self.columns.items()) or "nothing",
+            "on": ", ".join(self.on),
+            "rows": f"{self.rows:,} matched, {self.unmatched_rows:,} did not",
+            "unused": f"{self.unmatched_keys:,} of the table's rows",
+        }
+        return Sheet("Labels", facts)
 
 
 @takes(LabelFlags)
 @within_threads
 def label(flags: LabelFlags) -> Labelled:
-    """Join a table's other columns to a store's rows, for good. No vector is written again.
+    """Join a table's other columns to a store's rows, and save them in the store. No vector is written again.
 
-    Open the store again to see them. `Store.with_labels` does the same without writing.
+    Open the store again to see the new columns. `Store.with_labels` does the same without writing.
     """
     check_encoding(flags.encoding)
     view = view_of(flags.store)
-    if not isinstance(folder := unwrapped(view.contents)[0], StoreFolder):
+    folder = unwrapped(view.contents)[0]
+    if not isinstance(folder, StoreFolder):
         raise InputError("Labels are written into one store's folder. Label each by itself, or use with_labels.")
-    given, seen = read_labels(flags.table, flags.on, flags.encoding, flags.sheet, flags.as_text), label_entries(folder)
-    contents = with_stored_labels(folder, seen)  # as it is on disk now
-    view = view.over(without_damaged_labels(contents, given.columns.column_names) if flags.overwrite else contents)
+    given = read_labels(flags.table, flags.on, flags.encoding, flags.sheet, flags.as_text)
+    seen = label_entries(folder)
+    contents = with_stored_labels(folder, seen)  # Labels may have been added since the store was opened.
+    if flags.overwrite:
+        contents = without_damaged_labels(contents, given.columns.column_names)
+    view = view.over(contents)
     labels = TableLabels(view, given, flags.on, fold=flags.match == "casefold", overwrite=flags.overwrite)
     if names := labels.columns.schema.names:
         write_labels(folder, labels, names, seen, overwrite=flags.overwrite)
     else:
-        list(labels)  # it must still agree
+        list(labels)  # Reading the labels checks that the columns which the store has too agree with it.
         log.warning("%s has no column that %s lacks, so nothing changes.", given.name, view.name)
     columns = {field.name: str(field.type) for field in labels.columns.schema}
     return Labelled(columns, labels.keys, labels.rows, len(view) - labels.rows, labels.unused)

@@ -1,51 +1,53 @@
-// Draw the charts of output/charts.py with Plotly.
+// Draw the charts of output/sheet.py with Plotly. This script, sense_map.js and page.js are joined in that order.
+"use strict";
 
 const GRID = "#edf0f5";
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
 
-// Plotly reads some tags in its labels.
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const colourOf = (place) => report.palette[place % report.palette.length];
-const placesOf = (values) => values.map((_, place) => place);
+// Plotly reads some HTML tags in its labels, so users' text must be escaped.
+const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const colourOf = (index) => report.palette[index % report.palette.length];
+const indicesOf = (values) => values.map((_, index) => index);
 
-function layoutOf(own) {
+function layoutOf(overrides) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5b6575" };
   const legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom", itemdoubleclick: false };
-  return { font, legend, margin: { l: 8, r: 8, t: 8, b: 8 }, ...own };
+  return { font, legend, margin: { l: 8, r: 8, t: 8, b: 8 }, ...overrides };
 }
 
-const titleOf = (label) => ({ text: plain(label), standoff: 6 });
+const titleOf = (label) => ({ text: escaped(label), standoff: 6 });
 
 function axisOf(label, ticks) {
   const step = Math.ceil(ticks.length / 14);
-  const tickvals = placesOf(ticks).filter((place) => place % step === 0);
-  const ticktext = tickvals.map((place) => plain(ticks[place].slice(-30)));
+  const tickvals = indicesOf(ticks).filter((index) => index % step === 0);
+  const ticktext = tickvals.map((index) => escaped(ticks[index].slice(-30)));
   const look = { automargin: true, fixedrange: true, showgrid: false, zeroline: false, ticklabeloverflow: "allow" };
   return { title: titleOf(label), tickvals, ticktext, range: [-0.5, ticks.length - 0.5], ...look };
 }
 
+// Each of the next three functions returns Plotly's traces and layout for one kind of chart.
 function drawLines(chart) {
-  const x = placesOf(chart.ticks);
-  const traces = chart.lines.flatMap((own, place) => {
-    const color = colourOf(own.colour ?? place);
-    const line = { color, width: 2, dash: own.dashed ? "dot" : "solid" };
+  const x = indicesOf(chart.ticks);
+  const traces = chart.lines.flatMap((series, index) => {
+    const color = colourOf(series.colour ?? index);
+    const line = { color, width: 2, dash: series.dashed ? "dot" : "solid" };
     const mode = x.length < 40 ? "lines+markers" : "lines";
-    const trace = { x, y: own.values, name: plain(own.name), mode, line, marker: { size: 5 }, legendgroup: place };
-    if (!own.intervals.length) return [trace];
-    const edge = (side) => own.intervals.map((interval) => interval[side]);
+    const trace = { x, y: series.values, name: escaped(series.name), mode, line, marker: { size: 5 }, legendgroup: index };
+    if (!series.intervals.length) return [trace];
+    const edge = (side) => series.intervals.map((interval) => interval[side]);
     const outline = { x: [...x, ...[...x].reverse()], y: [...edge(0), ...edge(1).reverse()] };
     const look = { fill: "toself", fillcolor: `${color}26`, mode: "lines", line: { color: `${color}26`, width: 1 } };
-    return [{ ...outline, ...look, legendgroup: place, showlegend: false, hoverinfo: "skip" }, trace];
+    return [{ ...outline, ...look, legendgroup: index, showlegend: false, hoverinfo: "skip" }, trace];
   });
   for (const [name, level] of Object.entries(chart.levels)) {
     const line = { color: "#8892a0", width: 1, dash: "dash" };
-    traces.push({ x: [-0.3, x.length - 0.7], y: [level, level], name: plain(name), mode: "lines", line, hoverinfo: "skip" });
+    traces.push({ x: [-0.3, x.length - 0.7], y: [level, level], name: escaped(name), mode: "lines", line, hoverinfo: "skip" });
   }
   const yaxis = { automargin: true, fixedrange: true, gridcolor: GRID, zerolinecolor: "#d5dae2", hoverformat: ".4f" };
   yaxis.title = titleOf(chart.y_label);
   const values = traces.flatMap(({ y }) => y).filter((value) => value !== null);
   const [low, high] = [Math.min(...values), Math.max(...values)];
-  if (high - low < 0.002) yaxis.range = [low - 0.01, high + 0.01]; // or rounding error would fill the chart
+  if (high - low < 0.002) yaxis.range = [low - 0.01, high + 0.01]; // Otherwise rounding error would fill the chart.
   return [traces, { xaxis: axisOf(chart.x_label, chart.ticks), yaxis, showlegend: true, hovermode: "x unified" }];
 }
 
@@ -54,19 +56,19 @@ function drawHeatmap(chart) {
   const colorbar = { thickness: 10, outlinewidth: 0 };
   const trace = { type: "heatmap", z: chart.values, zmin, zmax, colorscale: zmin < 0 ? "RdBu" : "Viridis", colorbar };
   if (chart.x_ticks.length * chart.y_ticks.length <= 20000) {
-    trace.text = chart.y_ticks.map((y) => chart.x_ticks.map((x) => `${plain(y)}, ${plain(x)}`));
+    trace.text = chart.y_ticks.map((y) => chart.x_ticks.map((x) => `${escaped(y)}, ${escaped(x)}`));
   }
   trace.hovertemplate = `${trace.text ? "%{text}: " : ""}%{z:.3f}<extra></extra>`;
   return [[trace], { xaxis: axisOf(chart.x_label, chart.x_ticks), yaxis: axisOf(chart.y_label, chart.y_ticks) }];
 }
 
-function drawDots({ points, groups, names, colours, ranges, x_label, y_label }) {
+function drawScatter({ points, groups, names, colours, ranges, x_label, y_label }) {
   const size = points.length > 300 ? 7 : 12;
   const traces = names.map((name, group) => {
-    const dots = placesOf(points).filter((dot) => groups[dot] === group);
+    const dots = indicesOf(points).filter((dot) => groups[dot] === group);
     const [x, y] = [0, 1].map((side) => dots.map((dot) => points[dot][side]));
     const marker = { color: colourOf(colours?.[group] ?? group), size, opacity: 0.85, line: { color: "#fff", width: 1 } };
-    return { x, y, customdata: dots, name: plain(name), mode: "markers", marker, hoverinfo: "none" };
+    return { x, y, customdata: dots, name: escaped(name), mode: "markers", marker, hoverinfo: "none" };
   });
   const [xaxis, yaxis] = [x_label, y_label].map((label, side) => {
     return { title: titleOf(label), range: ranges?.[side], gridcolor: GRID, zerolinecolor: GRID, automargin: true };
@@ -74,12 +76,12 @@ function drawDots({ points, groups, names, colours, ranges, x_label, y_label }) 
   return [traces, { xaxis, yaxis: { ...yaxis, scaleanchor: "x" }, showlegend: true, hovermode: "closest" }];
 }
 
-// Buttons that download a plot as it stands. `describe` gives its title, and what a reader needs to know besides.
+// Return buttons that download a plot as it looks now. `describe` returns its title and its caption.
 function saveButtons(plot, describe) {
   function save(format) {
     const [name, details] = describe();
     const lines = details.match(/\S.{0,109}(?=\s|$)|\S{110}/gu) ?? [];
-    const text = [plain(name), ...lines.map((line) => `<span style="font-size:12px">${plain(line)}</span>`)].join("<br>");
+    const text = [escaped(name), ...lines.map((line) => `<span style="font-size:12px">${escaped(line)}</span>`)].join("<br>");
     const [top, font] = [56 + 21 * lines.length, { color: "#1c2330", size: 16 }];
     const size = { width: 860, height: 440 + top, scale: format === "png" ? 2 : 1 };
     const title = { text, font, x: 0.02, y: 1 - 28 / size.height, yanchor: "top" };
@@ -94,14 +96,14 @@ function saveButtons(plot, describe) {
   return element("span", { className: "save" }, button("png"), button("svg"));
 }
 
-// Returns the chart's card, and what draws it once that is on the page.
+// Return the chart's card, and a function that draws the chart once the card is on the page.
 function cardOf(chart, sheet) {
   const plot = element("div", { className: "plot" });
-  const save = saveButtons(plot, () => [chart.title, `${sheet.title}. ${sheet.subtitle}`]);
+  const save = saveButtons(plot, () => [chart.title, `${sheet.title}. ${sheet.caption}`]);
   const heading = element("div", { className: "heading" }, element("h3", {}, chart.title), save);
   const card = element("div", { className: "card" }, heading, element("p", { className: "note" }, chart.note), plot);
   function draw() {
-    const [traces, layout] = { lines: drawLines, heatmap: drawHeatmap, dots: drawDots }[chart.kind](chart);
+    const [traces, layout] = { lines: drawLines, heatmap: drawHeatmap, scatter: drawScatter }[chart.kind](chart);
     return Plotly.newPlot(plot, traces, layoutOf(layout), CONFIG);
   }
   return { card, draw };

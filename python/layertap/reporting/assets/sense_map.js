@@ -1,13 +1,20 @@
 // The sense map: one dot for each occurrence, under a layer slider and two switches.
 
-function sentenceOf([before, word, after]) {
-  return element("p", { className: "sentence", dir: "auto" }, before, element("mark", {}, word), after);
+// A row of buttons, of which one is pressed. `choose` is called with the index of the one that is clicked.
+function switchOf(id, label, names, pressed, choose) {
+  const buttons = names.map((name, index) => element("button", { onclick: () => choose(press(index)) }, name));
+  function press(chosen) {
+    buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === chosen));
+    return chosen;
+  }
+  press(pressed);
+  return element("div", { id, className: "switch", role: "group", ariaLabel: label }, ...buttons);
 }
 
-function shortened([before, word, after], reach = 55) {
+function shortened([before, word, after], length = 55) {
   const [left, right] = [[...before], [...after]];
-  const lead = left.length > reach ? `…${left.slice(-reach).join("")}` : before;
-  return [lead, word, right.length > reach ? `${right.slice(0, reach).join("")}…` : after];
+  const lead = left.length > length ? `…${left.slice(-length).join("")}` : before;
+  return [lead, word, right.length > length ? `${right.slice(0, length).join("")}…` : after];
 }
 
 function meterOf(label, cosine) {
@@ -18,13 +25,13 @@ function meterOf(label, cosine) {
 }
 
 function legendOf(map, choose) {
-  return map.colours.map(({ name, count, typical, place }, group) => {
+  return map.colours.map(({ name, count, typical, palette_index }, group) => {
     const properties = { title: "Show these alone. With Shift, hide them", onclick: (event) => choose(group, event) };
-    properties.onkeydown = (event) => event.key !== "Enter" || choose(group, event); // Firefox's click would lose the Shift
+    properties.onkeydown = (event) => event.key !== "Enter" || choose(group, event); // Firefox's click would lose Shift.
     const heading = element("button", properties, element("b", {}, name), element("span", { className: "soft" }, ` · ${count}`));
     const sentences = typical.map((dot) => sentenceOf(shortened(map.contexts[dot])));
     const entry = element("div", { className: "colour" }, heading, ...sentences);
-    entry.style.borderColor = colourOf(place);
+    entry.style.borderColor = colourOf(palette_index);
     return entry;
   });
 }
@@ -33,7 +40,7 @@ function legendOf(map, choose) {
 function rangesOf(map) {
   const points = map.frames.flat().flatMap((frame) => frame.points);
   return [0, 1].map((side) => {
-    const [low, high] = [Math.min, Math.max].map((pick) => points.reduce((so, point) => pick(so, point[side]), 0));
+    const [low, high] = [Math.min, Math.max].map((pick) => points.reduce((extreme, point) => pick(extreme, point[side]), 0));
     const margin = 0.06 * (high - low) || 0.1;
     return [low - margin, high + margin];
   });
@@ -44,7 +51,7 @@ const ARROWS = { ArrowRight: 1, ArrowDown: 1, ArrowLeft: -1, ArrowUp: -1 };
 
 function senseMapSection() {
   const state = { word: 0, layer: report.layers.length - 1, contextual: 1, variant: 0 };
-  const ariaLabel = "The map. The arrow keys read its sentences";
+  const ariaLabel = "The sense map. Use the arrow keys to read its sentences";
   const plot = element("div", { id: "map", tabIndex: 0, role: "application", ariaLabel });
   const tip = element("div", { id: "tip", role: "tooltip", hidden: true });
   const live = element("div", { ariaLive: "polite" }, tip);
@@ -56,16 +63,16 @@ function senseMapSection() {
     const map = report.maps[state.word];
     const frame = map.frames[state.variant][state.layer];
     const points = state.contextual ? frame.points : frame.points.map(() => [0, 0]);
-    const [names, places] = ["name", "place"].map((key) => map.colours.map((colour) => colour[key]));
+    const [names, paletteIndices] = ["name", "palette_index"].map((key) => map.colours.map((colour) => colour[key]));
     const ranges = structuredClone(state.zoom) ?? rangesOf(map);
-    const [traces, layout] = drawDots({ points, groups: map.groups, names, colours: places, ranges, ...AXES });
+    const [traces, layout] = drawScatter({ points, groups: map.groups, names, colours: paletteIndices, ranges, ...AXES });
     traces.forEach((trace, group) => (trace.visible = state.hidden.has(group) ? "legendonly" : true));
     colours.querySelectorAll("button").forEach((button, group) => (button.ariaPressed = !state.hidden.has(group)));
 
     const sampled = map.count > points.length ? `A sample of ${points.length} from ${map.count} occurrences. ` : "";
-    const shown = frame.shown === null ? "" : `The plane holds ${Math.round(100 * frame.shown)}% of the variance. `;
+    const explained = frame.explained === null ? "" : `The plane holds ${Math.round(100 * frame.explained)}% of the variance. `;
     const single = "A static vector, here the mean of all occurrences, is the same in every sentence. ";
-    caption.textContent = sampled + (state.contextual ? shown : single) + report.coloured;
+    caption.textContent = sampled + (state.contextual ? explained : single) + report.colours_note;
     layerName.textContent = slider.ariaValueText = `Layer ${report.layers[state.layer]}`;
     tip.hidden = true;
     const rows = state.contextual ? "rows" : "contextual rows";
@@ -81,14 +88,14 @@ function senseMapSection() {
     return draw(Object.assign(state, { word, hidden: new Set(), dot: -1, zoom: null }));
   }
 
-  // Shows one colour alone, or all again if it was alone. Shift hides or shows that one only.
+  // Show one colour alone, or all of them again if it was alone. With Shift, hide or show only that one.
   function chooseColour(group, { shiftKey }) {
-    const others = placesOf(report.maps[state.word].colours).filter((other) => other !== group);
+    const others = indicesOf(report.maps[state.word].colours).filter((other) => other !== group);
     const isAlone = !state.hidden.has(group) && state.hidden.size === others.length;
     if (!shiftKey) state.hidden = new Set(isAlone ? [] : others);
     else if (!state.hidden.delete(group)) state.hidden.add(group);
     draw();
-    return false; // or Plotly, or the button, would act on it too
+    return false; // Otherwise Plotly, or the button, would handle the event too.
   }
 
   function showTip(dot) {
@@ -98,7 +105,7 @@ function senseMapSection() {
     tip.replaceChildren(sentenceOf(contexts[(state.dot = dot)]), label);
     Object.assign(tip, { hidden: false }).style.left = 0;
     const drawn = [...plot.querySelectorAll(".scatterlayer .point")].find((point) => point.__data__.data === dot);
-    const [frame, box] = [plot, drawn ?? plot].map((node) => node.getBoundingClientRect()); // the zoom may leave it out
+    const [frame, box] = [plot, drawn ?? plot].map((node) => node.getBoundingClientRect()); // The dot may be outside the zoom.
     const [x, y] = [box.x + box.width / 2 - frame.x, box.y - frame.y];
     tip.style.left = `${Math.max(4, Math.min(x - tip.offsetWidth / 2, plot.offsetWidth - tip.offsetWidth))}px`;
     tip.style.top = `${y > tip.offsetHeight + 12 ? y - tip.offsetHeight - 6 : y + 26}px`;
@@ -108,7 +115,7 @@ function senseMapSection() {
   plot.onblur = () => (tip.hidden = true);
   plot.onkeydown = (event) => {
     const { groups } = report.maps[state.word];
-    const [dots, step] = [placesOf(groups).filter((dot) => !state.hidden.has(groups[dot])), ARROWS[event.key]];
+    const [dots, step] = [indicesOf(groups).filter((dot) => !state.hidden.has(groups[dot])), ARROWS[event.key]];
     if (event.key === "Escape") tip.hidden = true;
     if (!step || !dots.length) return;
     event.preventDefault();
@@ -135,13 +142,13 @@ function senseMapSection() {
   );
   const canvas = element("div", { className: "canvas" }, plot, live);
   const stage = element("div", { className: "stage" }, canvas, element("aside", {}, colours, meters, caption));
-  const subtitle = "One dot for each occurrence, on the plane where they differ most. Point at one to read it.";
+  const subtitle = "One dot for each occurrence, on the plane where they differ most. Point at a dot to read its sentence.";
   return {
-    section: sectionOf("Word senses", subtitle, element("div", { className: "card" }, controls, stage)),
+    section: sectionOf("Word senses", element("p", { className: "soft" }, subtitle), element("div", { className: "card" }, controls, stage)),
     async draw() {
       await showWord(0);
       for (const event of ["plotly_hover", "plotly_click"]) plot.on(event, ({ points }) => showTip(points[0].customdata));
-      plot.on("plotly_unhover", () => (tip.hidden ||= state.pointer !== "touch")); // a finger cannot linger
+      plot.on("plotly_unhover", () => (tip.hidden ||= state.pointer !== "touch")); // A finger cannot hover, so its tip stays.
       plot.on("plotly_relayout", (change) => {
         if (Object.keys(change).some((key) => key.includes("range"))) state.zoom = [plot.layout.xaxis.range, plot.layout.yaxis.range];
       });

@@ -1,29 +1,35 @@
-"""What `layertap.finetune` returns."""
+"""What `layertap.finetune` returns, and how it is shown."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
+from statistics import fmean
 from typing import Literal
 
-from layertap.analysis.results import Sizes
-from layertap.output.serialise import Saved
+from layertap.analysis.results import Sizes, describe_splits
+from layertap.output.results import SavedResult
+from layertap.output.sheet import Line, LineChart, Sheet, Table, counted, decimal
+from layertap_engine.config.ablations import ablated_name
 
 TaskName = Literal[
     "classification", "tagging", "answering", "multiple choice", "coreference", "selection", "summarisation"
 ]
 Scores = dict[str, float]
-"""From 0 to 1: `accuracy`; for BIO tags `f1`, `precision` and `recall` of whole spans too; for answers `f1` and
-`exact_match`; for coreference `f1`, `precision` and `recall`; for summaries `rouge1`, `rouge2` and `rougeL`."""
+"""Scores from 0 to 1, by name. Labels get `accuracy`, and BIO tags also the `f1`, `precision` and `recall` of whole
+spans. Answers get `f1` and `exact_match`. Coreference gets `f1`, `precision` and `recall`. Summaries get `rouge1`,
+`rouge2` and `rougeL`."""
 
 
 @dataclass(frozen=True)
 class Epoch:
     loss: float
-    """The mean over its training steps."""
+    """The mean loss over the epoch's training steps."""
     dev: Scores
 
 
 @dataclass(frozen=True)
 class FileScores:
-    """Of one of several test files."""
+    """The scores on one of several test files."""
 
     name: str
     examples: int
@@ -32,9 +38,9 @@ class FileScores:
 
 
 @dataclass(frozen=True)
-class Finetuned(Saved):
+class Finetuned(SavedResult):
     model: str
-    """The one that training started from."""
+    """The model that training started from."""
     output: str
     task: TaskName
     target: str | None
@@ -43,22 +49,126 @@ class Finetuned(Saved):
     batch_size: int
     learning_rate: float
     examples: Sizes
-    """Records, or questions."""
+    """The number of records in each split, or of questions for the task of answering."""
     metric: str
-    """The score that chose the epoch."""
+    """The name of the dev score that chose the best epoch."""
     epochs: tuple[Epoch, ...]
     best_epoch: int
-    """From 1. Its weights are the ones that were saved and tested."""
+    """The epoch whose weights were saved and tested, counted from 1."""
     test: Scores
     majority: float | None
     """The test accuracy of always giving the commonest training label."""
     baseline: str | None = None
-    """What gets `baseline_test`, with no model."""
+    """The name of the simple rule, using no model, that scores `baseline_test`."""
     baseline_test: Scores = field(default_factory=dict)
     tests: tuple[FileScores, ...] = ()
-    """Empty unless there are several. `test` is of all together."""
+    """The scores on each test file, if there are several. `test` then covers all of them together."""
     depth: int | None = None
-    """Of the new encoder that was trained on the model's word embeddings, if one was."""
+    """The number of layers, if a new encoder was trained on the model's word embeddings."""
     heads: int | None = None
     data: str | None = None
     """A hash of the training and the test split, as the model read them."""
+
+    def sheet(self) -> Sheet:
+        model = _model_name(self)
+        facts = {
+            "task": _task_name(self),
+            "model": f"{model}, without position embeddings" if self.ablate else model,
+            "examples": describe_splits(self.examples),
+            "saved": f"epoch {self.best_epoch}, in {self.output}",
+        }
+
+        def row(name: str, scores: Scores, loss: str = "") -> list[str]:
+            return [name, loss, *(decimal(scores.get(metric), 4) for metric in self.test)]
+
+        rows = [row(f"dev, epoch {number}", one.dev, decimal(one.loss, 4)) for number, one in enumerate(self.epochs, 1)]
+        rows.append(row("test", self.test))
+        rows += [row(f"  {file.name}", file.scores) for file in self.tests]
+        if baseline := _baseline_scores(self):
+            rows.append(row(f"test, by {self.baseline or 'the commonest label'}", baseline))
+        table = Table(["", "training loss", *self.test], rows, align="<>")
+
+        ticks = [str(number) for number, _ in enumerate(self.epochs, 1)]
+        dev_lines = [Line(metric, [epoch.dev[metric] for epoch in self.epochs]) for metric in self.test]
+        charts = [
+            LineChart("Dev scores", ticks, dev_lines, x_label="epoch"),
+            LineChart("Training loss", ticks, [Line("loss", [epoch.loss for epoch in self.epochs])], x_label="epoch"),
+        ]
+        caption = f"{ablated_name(model, self.ablate)}, {self.examples.train:,} training examples"
+        return Sheet(f"Fine-tuning for {self.target or self.task}", facts, [table], charts, caption)
+
+
+def ablation_sheet(results: Sequence[Finetuned]) -> Sheet | None:
+    """Compare the runs that were made both with and without position embeddings. Returns None if there are none."""
+    experiments: dict[tuple[object, ...], list[Finetuned]] = {}
+    for run in results:
+        test_files = tuple(file.name for file in run.tests)
+        key = run.task, run.target, _model_name(run), run.examples, run.data, test_files
+        experiments.setdefault(key, []).append(run)
+    rows: list[list[str]] = []
+    for runs in experiments.values():
+        if len({run.ablate for run in runs}) == 2:
+            rows += _ablation_rows(runs)
+    if not rows:
+        return None
+    table = Table(
+        ["task", "model", "score", "with position", "without", "change", "baseline"],
+        rows,
+        align="<<<>",
+        title="Test scores after fine-tuning",
+        notes=["Each side has its best settings by dev score, and the mean over their seeds."],
+    )
+    return Sheet("With and without position", tables=[table])
+
+
+def _ablation_rows(runs: Sequence[Finetuned]) -> Iterator[list[str]]:
+    """Yield a row for each test file of one experiment."""
+    first = runs[0]
+    metric = first.metric
+    intact = _best_settings([run for run in runs if not run.ablate])
+    ablated = _best_settings([run for run in runs if run.ablate])
+
+    def row(name: str, intact_scores: list[Scores], ablated_scores: list[Scores], baseline: Scores) -> list[str]:
+        with_position = fmean(scores[metric] for scores in intact_scores)
+        without = fmean(scores[metric] for scores in ablated_scores)
+        figures = with_position, without, without - with_position, baseline.get(metric)
+        return [name, _model_name(first), metric, *map(decimal, figures)]
+
+    if not first.tests:
+        yield row(
+            _task_name(first), [run.test for run in intact], [run.test for run in ablated], _baseline_scores(first)
+        )
+    for index, file in enumerate(first.tests):
+        yield row(
+            f"{_task_name(first)}, on {PurePath(file.name).name}",
+            [run.tests[index].scores for run in intact],
+            [run.tests[index].scores for run in ablated],
+            file.baseline,
+        )
+
+
+def _best_settings(runs: Sequence[Finetuned]) -> list[Finetuned]:
+    """Group the runs that differ only in their seed, and return the group with the best mean dev score."""
+    groups: dict[tuple[float, ...], list[Finetuned]] = {}
+    for run in runs:
+        groups.setdefault((run.learning_rate, run.batch_size, len(run.epochs)), []).append(run)
+
+    def dev_score(group: list[Finetuned]) -> float:
+        return fmean(run.epochs[run.best_epoch - 1].dev[run.metric] for run in group)
+
+    return max(groups.values(), key=dev_score)
+
+
+def _baseline_scores(result: Finetuned) -> Scores:
+    """Return the baseline's test scores. The first release saved only `majority`."""
+    return result.baseline_test or ({} if result.majority is None else {"accuracy": result.majority})
+
+
+def _task_name(result: Finetuned) -> str:
+    return f"{result.task} of {result.target}" if result.target else result.task
+
+
+def _model_name(result: Finetuned) -> str:
+    if result.depth:
+        return f"depth {result.depth} and {counted(result.heads or 0, 'head')} on the embeddings of {result.model}"
+    return result.model

@@ -1,28 +1,33 @@
-"""What `layertap.probe` returns. Entropies are in bits, and measured on the test split unless they say otherwise."""
+"""What `layertap.probe` returns. `sheet.py` says how it is shown.
+
+T is the target, and R a layer's vector. Entropies are in bits, and measured on the test split unless stated otherwise.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from layertap.analysis.results import CodeLength, Interval, Sizes
-from layertap.output.serialise import Saved
+from layertap.output.results import SavedResult
+from layertap.output.sheet import Sheet
 from layertap.views.choices import Join, Kind
 from layertap_engine.config.layers import Layer
 from layertap_engine.config.taps import Site
 from layertap_engine.system.extras import require
+from .sheet import probe_sheet, probes_sheet, regression_sheet, structure_sheet
 
 
 @dataclass(frozen=True)
 class Control:
     name: str
-    """As it was given."""
+    """The control, as it was given to `--control`."""
     accuracy: float
     h_t_given_r: float
     gain: float
     """The control's `h_t_given_r` minus the layer's. A control task has other labels, so read its selectivity."""
     gain_interval: Interval
     selectivity: float | None
-    """For a control task: the layer's accuracy minus the control's."""
+    """The layer's accuracy minus the control's. Only a control task has this."""
     accuracy_interval: Interval | None = None
     h_t_given_r_interval: Interval | None = None
 
@@ -46,28 +51,28 @@ class LayerProbe:
     """The probe's cross-entropy, which bounds H(T|R) from above."""
     h_t_given_r_interval: Interval
     mi: float
-    """The test split's H(T) minus that. Where `mi_pooled` is None, this is the pooled figure: see `mi_test`."""
+    """The test split's H(T) minus `h_t_given_r`. In older results, which lack `mi_pooled`, it uses the pooled H(T)."""
     mi_interval: Interval
     dev_loss: float
     settings: dict[str, float]
-    """Of the probe that was kept."""
+    """The hyperparameters of the probe that was kept."""
     controls: tuple[Control, ...]
     conditional: Conditional | None
     mdl: CodeLength | None
     site: Site = "layer"
     mi_test: float | None = None
-    """The test split's H(T) minus `h_t_given_r`, also in the saved results whose `mi` is pooled."""
+    """The test split's H(T) minus `h_t_given_r`, even in older results whose `mi` is pooled."""
     converged: bool = True
-    """False if its dev loss was still falling when training stopped."""
+    """This is False if the probe's dev loss was still falling when training stopped."""
     mi_pooled: float | None = None
     """`h_t`, which is counted over all splits, minus `h_t_given_r`."""
 
 
 @dataclass(frozen=True)
-class Probe(Saved):
+class Probe(SavedResult):
     model: str
     stores: dict[str, str]
-    """The path of each split that has one."""
+    """The path of the store of each split that has its own."""
     target: str
     exclude: tuple[str, ...]
     kind: Kind
@@ -82,17 +87,20 @@ class Probe(Saved):
     majority: float
     """The accuracy of always giving the commonest training label."""
     h_t: float
-    """By counting over all three splits, as is `h_t_given_word`."""
+    """The pooled H(T), counted over all three splits. `h_t_given_word` is counted likewise."""
     h_t_given_word: float
     layers: tuple[LayerProbe, ...]
     h_t_test: float | None = None
-    """By counting over the test split alone."""
+    """H(T), counted over the test split alone."""
     unit: str = "word"
     """What the store's rows stand for."""
     names: dict[str, str] = field(default_factory=dict)
-    """What the figures call the target and the controls."""
+    """The names that `--name` gave to the target, the probe and the controls."""
     folds: int = 1
-    """With several, the figures are over all held-out examples, and `examples` has one fold's train and dev."""
+    """With several folds, figures cover all held-out examples, and `examples` has one fold's train and dev sizes."""
+
+    def sheet(self) -> Sheet:
+        return probe_sheet(self)
 
 
 @dataclass(frozen=True)
@@ -113,18 +121,18 @@ class LayerRegression:
     """1 minus the squared error over the test split's own variance."""
     r2_interval: Interval
     spearman: float | None
-    """None if the predictions or the values are all alike."""
+    """This is None if the predictions, or the true values, are all equal."""
     dev_loss: float
     """The mean squared error."""
     alpha: float
-    """The penalty, on standardised features."""
+    """The ridge penalty, on standardised features."""
     controls: tuple[RegressionControl, ...]
     beyond_layer_0: float | None
-    """With `conditional`: the `r2` that the layer adds."""
+    """The `r2` that the layer adds to layer 0. It is measured only with `conditional`."""
 
 
 @dataclass(frozen=True)
-class Regression(Saved):
+class Regression(SavedResult):
     model: str
     stores: dict[str, str]
     target: str
@@ -138,39 +146,47 @@ class Regression(Saved):
     names: dict[str, str]
     folds: int = 1
 
+    def sheet(self) -> Sheet:
+        return regression_sheet(self)
+
 
 @dataclass(frozen=True)
 class Spread:
-    """One figure, over the seeds."""
+    """The mean and standard deviation of one figure over the seeds."""
 
     target: str
     series: str
-    """The word probe, or a control as it was given."""
+    """Either "probe", or a control as it was given."""
     site: Site
     layer: Layer
     measure: str
     mean: float
     std: float | None
-    """The sample standard deviation. None for one seed."""
+    """The sample standard deviation, or None if there is only one seed."""
 
 
 @dataclass(frozen=True)
-class Probes(Saved):
-    """Of several targets or seeds."""
+class Probes(SavedResult):
+    """The results for several targets or several seeds."""
 
     summary: tuple[Spread, ...]
     probes: tuple[Probe, ...]
-    """One for each target and seed."""
+    """There is one run for each target and seed, either here or in `regressions`."""
     regressions: tuple[Regression, ...]
 
+    def sheet(self) -> Sheet:
+        return probes_sheet(self)
+
     def to_pandas(self) -> Any:
-        """A row for each target, seed, series, site, layer and measure, with its `value`."""
+        """Return a data frame with a row for each target, seed, series, site, layer and measure, with its `value`."""
         pandas = require("pandas", "to_pandas makes a data frame", "pandas")
         runs: list[Probe | Regression] = [*self.probes, *self.regressions]
         return pandas.DataFrame([one._asdict() for run in runs for one in figures_of(run)])
 
 
 class Figure(NamedTuple):
+    """One number from one run, which is a row of `Probes.to_pandas` and of the file that `--table` writes."""
+
     target: str
     seed: int
     series: str
@@ -181,12 +197,13 @@ class Figure(NamedTuple):
 
 
 def figures_of(run: Probe | Regression) -> Iterator[Figure]:
+    """Yield every measure that the run has, for each layer's probe and for each of its controls."""
     measures = ("accuracy", "h_t_given_r", "mi", "mi_test", "mi_pooled", "r2", "spearman", "gain")
     for layer in run.layers:
-        for series, holder in (("probe", layer), *((control.name, control) for control in layer.controls)):
-            values = ((measure, getattr(holder, measure, None)) for measure in measures)
-            place = run.target, run.seed, series, layer.site, layer.layer
-            yield from (Figure(*place, measure, value) for measure, value in values if value is not None)
+        for series, scores in [("probe", layer), *((control.name, control) for control in layer.controls)]:
+            for measure in measures:
+                if (value := getattr(scores, measure, None)) is not None:
+                    yield Figure(run.target, run.seed, series, layer.site, layer.layer, measure, value)
 
 
 @dataclass(frozen=True)
@@ -196,18 +213,21 @@ class LayerStructure:
     """The share of the tree's arcs, undirected and without punctuation, in the predicted minimum spanning tree."""
     uuas_interval: Interval
     spearman: float | None
-    """Between true and predicted distances. None if no test sentence has 5 to 50 words."""
+    """The correlation of true and predicted distances, or None if no test sentence has 5 to 50 words."""
     dev_loss: float
     site: Site = "layer"
 
 
 @dataclass(frozen=True)
-class StructuralProbe(Saved):
+class StructuralProbe(SavedResult):
     model: str
     rank: int
     seed: int
     sentences: Sizes
     chain_uuas: float
-    """Of joining each word to the next."""
+    """The UUAS of a baseline that joins each word to the next."""
     layers: tuple[LayerStructure, ...]
     folds: int = 1
+
+    def sheet(self) -> Sheet:
+        return structure_sheet(self)

@@ -1,1 +1,0 @@
-"""Show and prune what layertap keeps between runs."""
