@@ -10,8 +10,8 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
 import layertap
-from layertap.analysis.probing.bits import BITS, SHARE, entropy, interval
-from layertap.analysis.probing.measurements import are_measurements
+from layertap.analysis.probing.scores import NOT_NEGATIVE, ZERO_TO_ONE, bootstrap_interval, entropy
+from layertap.analysis.probing.task import are_measurements
 from reference import random_lines
 
 
@@ -78,9 +78,10 @@ def test_trees_and_positions_are_cross_validated_too(treebank):
 
 
 def test_no_interval_has_zero_width():
-    assert interval(np.ones(80), np.arange(80), 0, SHARE) == pytest.approx((0.954, 1), abs=1e-3)  # Wilson's
-    assert interval(np.zeros(8), np.arange(8), 0, BITS) == pytest.approx((0, 0.324), abs=1e-3)
-    assert interval(np.arange(50) % 2, np.zeros(50, int), 0, SHARE) == (0, 1)
+    wilsons = pytest.approx((0.954, 1), abs=1e-3)
+    assert bootstrap_interval(np.ones(80), np.arange(80), 0, ZERO_TO_ONE) == wilsons
+    assert bootstrap_interval(np.zeros(8), np.arange(8), 0, NOT_NEGATIVE) == pytest.approx((0, 0.324), abs=1e-3)
+    assert bootstrap_interval(np.arange(50) % 2, np.zeros(50, int), 0, ZERO_TO_ONE) == (0, 1)
 
 
 def test_mutual_information_is_that_of_the_test_split(treebank):

@@ -9,15 +9,15 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import layertap
 from layertap.reporting.registry import load_result
 from layertap.studies.position import embeddings
-from layertap.studies.position.moves import make_moves, sample_sentences
-from layertap.studies.position.networks import SCRATCH, WIDTH, Pointer
+from layertap.studies.position.pointer import SCRATCH_ENCODERS, WIDTH, Pointer
+from layertap.studies.position.reordering import make_moves, sample_sentences
 from layertap_engine.corpus.record import Record
 from reference import WORDS, load, save_tiny_bert
 
 
 def test_position_is_read_from_a_layer_unless_it_was_taken_away(bert, cli, tmp_path):
-    chance = random.Random(0)
-    lines = [" ".join(chance.choices(WORDS, k=8)) for _ in range(150)]
+    rng = random.Random(0)
+    lines = [" ".join(rng.choices(WORDS, k=8)) for _ in range(150)]
     plain = layertap.extract(lines, tmp_path / "a", model=bert, layers="0-1", sites="layer,neurons", quiet=True)
     result = json.loads(cli("position", plain.path, "--json").out)
     assert [(one["site"], one["layer"]) for one in result["layers"]] == [("layer", 0), ("layer", 1), ("neurons", 1)]
@@ -55,8 +55,8 @@ def test_position_embeddings_are_measured_as_scikit_learn_would(bert, cli, tmp_p
 
 
 def test_a_move_can_be_undone_from_its_labels_and_splits_share_no_sentence():
-    chance = random.Random(0)
-    records = [Record(chance.sample(WORDS, chance.randint(2, 9))) for _ in range(100)]
+    rng = random.Random(0)
+    records = [Record(rng.sample(WORDS, rng.randint(2, 9))) for _ in range(100)]
     splits = sample_sentences(records * 2, 40, seed=0)
     assert (list(map(len, splits)), len({one for split in splits for one in split})) == ([32, 4, 4], 40)
     for sentence, move in zip(splits[0] * 3, make_moves(splits[0], 96, np.random.default_rng(0)), strict=True):
@@ -65,25 +65,25 @@ def test_a_move_can_be_undone_from_its_labels_and_splits_share_no_sentence():
         assert tuple(words) == sentence != move.words
 
 
-@pytest.mark.parametrize("kind", SCRATCH)
+@pytest.mark.parametrize("kind", SCRATCH_ENCODERS)
 def test_padding_does_not_reach_an_encoder(kind):
-    network, words = Pointer(WIDTH, SCRATCH[kind](9)), torch.tensor([[1, 2, 3, 8, 8], [4, 5, 6, 7, 1]])
+    network, words = Pointer(WIDTH, SCRATCH_ENCODERS[kind](9)), torch.tensor([[1, 2, 3, 8, 8], [4, 5, 6, 7, 1]])
     batched, alone = network(words, words == 8), network(words[:1, :3], words[:1, :3] == 8)
     torch.testing.assert_close(batched[0, :3], alone[0], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_moved_word_is_found_only_with_positions(bert, cli, write, tmp_path, monkeypatch, device):
-    monkeypatch.setattr("layertap.studies.position.reordering._SCRATCH_EPOCHS", 1)
-    chance = random.Random(0)
-    lines = [" ".join(chance.choice(WORDS[2 * slot : 2 * slot + 2]) for slot in range(6)) for _ in range(300)]
+    monkeypatch.setattr("layertap.studies.position.reordering._SCRATCH_EPOCH_FACTOR", 1)
+    rng = random.Random(0)
+    lines = [" ".join(rng.choice(WORDS[2 * slot : 2 * slot + 2]) for slot in range(6)) for _ in range(300)]
     flags = "--model", bert, "--layers", 0, "--examples", 1000, "--epochs", 5, "-o", tmp_path / "a.json"
     shown = cli("position", "--reordering", write("a.txt", "\n".join(lines)), *flags, "--device", device)
     result = load_result(tmp_path / "a.json")
     assert "recurrent, from scratch" in shown.out
     assert (result.chance.insert, result.chance.both) == pytest.approx((1 / 6, 1 / 20))
     assert min(result.layers[0].scores.original, *(own.both for own in result.scratch.values())) > 0.7
-    monkeypatch.setattr("layertap.studies.position.reordering.SCRATCH", {})
+    monkeypatch.setattr("layertap.studies.position.reordering.SCRATCH_ENCODERS", {})
     blind = layertap.position(reordering=lines, model=bert, layers=0, examples=1000, epochs=5, ablate="position")
     assert blind.layers[0].scores.original < 0.45
 

@@ -10,12 +10,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import layertap
-from layertap.analysis.probing import batches, inputs
-from layertap.analysis.probing.bits import interval
-from layertap.analysis.probing.classify import Labelled, ProbeTrainer
+from layertap.analysis.probing import inputs
+from layertap.analysis.probing.classify import LabelledInputs, ProbeTrainer
+from layertap.analysis.probing.linear import Spectrum
 from layertap.analysis.probing.networks import torch_gradient
-from layertap.analysis.probing.spectrum import Spectrum
-from layertap.studies.probe.sentences import Trees
+from layertap.analysis.probing.scores import bootstrap_interval
+from layertap.studies.probe.structural import Trees
 from layertap_kernels.featurize import Recipe
 from layertap_kernels.softmax import softmax_gradient
 from reference import random_lines, random_treebank, save_tiny_bert
@@ -67,20 +67,20 @@ def test_the_linear_probe_is_as_good_as_a_tuned_logistic_regression(probe, split
 
 def in_memory(X):
     recipe = Recipe(np.zeros_like(X[:1]), np.ones_like(X[:1]))
-    return inputs.Vectors((inputs.StaticVectors(X, recipe),), np.arange(len(X))[:, None])
+    return inputs.VectorInputs((inputs.MemoryReader(X, recipe),), np.arange(len(X))[:, None])
 
 
 @pytest.mark.parametrize("weakest", [0.1, 0.001])
 def test_a_label_is_found_where_the_features_barely_vary(weakest):
-    chance = np.random.default_rng(0)
-    causes = chance.normal(size=(7000, 60))
-    y = (3 * causes[:, -4:] + chance.gumbel(size=(7000, 4))).argmax(axis=1)
-    X = causes * np.geomspace(1, weakest, 60) @ np.linalg.qr(chance.normal(size=(60, 60)))[0]
+    rng = np.random.default_rng(0)
+    causes = rng.normal(size=(7000, 60))
+    y = (3 * causes[:, -4:] + rng.gumbel(size=(7000, 4))).argmax(axis=1)
+    X = causes * np.geomspace(1, weakest, 60) @ np.linalg.qr(rng.normal(size=(60, 60)))[0]
     X = ((X - X[:5000].mean(axis=0)) / X[:5000].std(axis=0)).astype(np.float32)
-    train, dev = Labelled(in_memory(X[:5000]), y[:5000]), Labelled(in_memory(X[5000:]), y[5000:])
-    trainer = ProbeTrainer(4, None, 0, "cpu", lambda done: None, lambda jobs: [job() for job in jobs])
+    train, dev = LabelledInputs(in_memory(X[:5000]), y[:5000]), LabelledInputs(in_memory(X[5000:]), y[5000:])
+    trainer = ProbeTrainer(class_count=4, seed=0, device="cpu", tick=lambda done: None)
     optimum = LogisticRegression(C=1e6).fit(causes[:5000], y[:5000]).predict_proba(causes[5000:])
-    found = trainer.search(train, dev, dev)
+    found = trainer.run_trial(train, dev, dev)
     assert found.converged
     assert found.curve[-1] < log_loss(y[5000:], optimum) / math.log(2) + 0.002
 
@@ -88,25 +88,25 @@ def test_a_label_is_found_where_the_features_barely_vary(weakest):
 @pytest.mark.parametrize("rows", [12, 400])
 def test_the_spectrum_solves_with_the_covariance(rows):
     """With few rows, the weaker half of their axes count as one level."""
-    chance = np.random.default_rng(0)
-    X, slopes = chance.standard_normal((rows, 30), np.float32), chance.standard_normal((1, 30), np.float32)
+    rng = np.random.default_rng(0)
+    X, slopes = rng.standard_normal((rows, 30), np.float32), rng.standard_normal((1, 30), np.float32)
     variances, axes = np.linalg.eigh(X.T @ X / rows)
     covariance = axes * np.maximum(variances, variances[-rows // 2 :][0]) @ axes.T
-    solved = Spectrum.of(in_memory(X), chance).solve(slopes, np.float32([2]), np.float32([0.5]))
+    solved = Spectrum.of(in_memory(X), rng).solve(slopes, np.float32([2]), np.float32([0.5]))
     np.testing.assert_allclose(solved[0], np.linalg.solve(2 * covariance + 0.5 * np.eye(30), slopes[0]), atol=1e-4)
 
 
 def test_saving_up_small_errors_changes_the_gradient_little():
-    chance = np.random.default_rng(0)
-    weights, values = chance.standard_normal((40, 11), np.float32), 1 + chance.standard_normal((5000, 10), np.float32)
-    given = weights / 5, values, chance.integers(40, size=5000)
+    rng = np.random.default_rng(0)
+    weights, values = rng.standard_normal((40, 11), np.float32), 1 + rng.standard_normal((5000, 10), np.float32)
+    given = weights / 5, values, rng.integers(40, size=5000)
     rough, exact = softmax_gradient(*given)[0], softmax_gradient(*given, grain=0)[0]
     assert 0 < np.linalg.norm(rough - exact) < 0.01 * np.linalg.norm(exact)
 
 
 def test_torch_gives_the_same_gradient():
-    chance = np.random.default_rng(0)
-    given = *(chance.standard_normal(shape, np.float32) for shape in [(3, 11), (64, 10)]), chance.integers(3, size=64)
+    rng = np.random.default_rng(0)
+    given = *(rng.standard_normal(shape, np.float32) for shape in [(3, 11), (64, 10)]), rng.integers(3, size=64)
     for ours, theirs in zip(softmax_gradient(*given, grain=0), torch_gradient("cpu", *given), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
@@ -114,7 +114,7 @@ def test_torch_gives_the_same_gradient():
 @pytest.mark.parametrize("target", ["upos", "deprel"])
 def test_layers_in_memory_give_as_good_a_probe_as_the_store(probe, monkeypatch, target):
     held = probe(target=target).layers[0]
-    monkeypatch.setattr(batches, "_HELD_BYTES", 0)
+    monkeypatch.setattr(inputs, "_MAX_CACHED_BYTES", 0)
     assert probe(target=target).layers[0].dev_loss == pytest.approx(held.dev_loss, abs=0.005)
 
 
@@ -219,7 +219,7 @@ def test_noise_does_not_compress_and_tags_do(probe):
 
 def test_intervals_resample_whole_records():
     values = np.random.default_rng(0).standard_normal(400)
-    low, high = interval(np.repeat(values, 25), np.repeat(np.arange(400), 25), seed=0)
+    low, high = bootstrap_interval(np.repeat(values, 25), np.repeat(np.arange(400), 25), seed=0)
     assert (high - low) / 2 == pytest.approx(1.96 * values.std() / 20, rel=0.1)
 
 
@@ -254,7 +254,7 @@ def test_the_structural_probe_beats_a_chain(probe, device):
 def test_tree_scores_equal_scipy():
     trees = Trees(np.array([0, 6]), np.array([2, 2, 3, -1, 3, 3]), np.array([True] * 5 + [False]))
     assert [np.sum(one) for one in trees.score([trees.distances(0)])] == pytest.approx([4, 4, 6, 1])
-    (chain,) = trees.chain()
+    (chain,) = trees.chain_distances()
     rho = np.mean([stats.spearmanr(*rows).statistic for rows in zip(chain, trees.distances(0), strict=True)])
     assert [np.sum(one) for one in trees.score([chain])] == pytest.approx([3, 4, 6, rho])
 
@@ -338,7 +338,7 @@ def test_a_failure_stops_every_other_trial(probe, monkeypatch):
     def fail(*arguments):
         raise layertap.LayertapError("the first failure")
 
-    monkeypatch.setattr("layertap.analysis.probing.networks.Mlp.step", fail)
+    monkeypatch.setattr("layertap.analysis.probing.networks.MlpProbe.step", fail)
     with pytest.raises(layertap.LayertapError, match="the first failure"):
         probe(probe="mlp", trials=8, layers="all", threads=2)
 
@@ -367,6 +367,6 @@ def test_no_pair_has_a_record_in_another_split(bert, caplog):
     assert "4 of 4 test records also occur in train" in caplog.text
 
 
-def test_the_labels_to_exclude_may_be_an_iterator(probe):
-    result = probe(exclude=iter(["PUNCT"]), layers=0)
+def test_the_targets_and_the_labels_to_exclude_may_be_iterators(probe):
+    result = probe(target=iter(["upos"]), exclude=iter(["PUNCT"]), layers=0)
     assert (result.exclude, result.classes) == (("PUNCT",), 4)

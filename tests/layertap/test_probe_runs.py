@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 
 import layertap
-from layertap.analysis.probing import journal
+from layertap.analysis.probing import search
 from reference import random_lines
 
 SPLITS = ["TRAIN"] * 300 + ["Validation"] * 60 + ["test"] * 60
@@ -125,11 +125,9 @@ def test_the_test_split_has_its_own_entropy(splits):
 
 
 def test_a_search_goes_on_after_an_interruption(splits, monkeypatch, tmp_path):
-    options, recall, ran = (
-        splits | {"target": "upos", "layers": 1, "probe": "mlp", "trials": 3},
-        journal.Journal.recall,
-        [],
-    )
+    options = splits | {"target": "upos", "layers": 1, "probe": "mlp", "trials": 3}
+    load_or_run = search.Journal.load_or_run
+    ran = []
 
     def noted(self, number, run):
         def interrupted():
@@ -138,11 +136,11 @@ def test_a_search_goes_on_after_an_interruption(splits, monkeypatch, tmp_path):
                 raise KeyboardInterrupt
             return run()
 
-        return recall(self, number, interrupted)
+        return load_or_run(self, number, interrupted)
 
-    monkeypatch.setattr(journal, "cache_root", lambda: tmp_path)
+    monkeypatch.setattr(search, "cache_root", lambda: tmp_path)
     whole = layertap.probe(**options)
-    monkeypatch.setattr(journal.Journal, "recall", noted)
+    monkeypatch.setattr(search.Journal, "load_or_run", noted)
     with pytest.raises(KeyboardInterrupt):
         layertap.probe(**options)
     assert layertap.probe(**options) == whole

@@ -1,1 +1,1 @@
-"""What the studies share."""
+"""The code that several studies share: choosing vectors, splitting data, running jobs and training probes."""

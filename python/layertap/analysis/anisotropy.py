@@ -1,4 +1,4 @@
-"""A space's anisotropy, and the dimensions that make it."""
+"""Measure a layer's anisotropy, and find the dimensions that contribute most to it."""
 
 from dataclasses import dataclass
 
@@ -15,17 +15,21 @@ from .spaces import Space
 
 @dataclass(frozen=True)
 class Dimension:
+    """One dimension of a layer's vectors."""
+
     dim: int
     share: float
-    """Its contribution over the anisotropy. This means little when the anisotropy is near zero."""
+    """The dimension's contribution divided by the anisotropy. This means little when the anisotropy is near zero."""
     mean: float
     std: float
 
 
 @dataclass(frozen=True)
 class LayerAnisotropy:
+    """How far a layer's vectors all point the same way."""
+
     layer: Layer
-    """A number or, for combined layers, a name such as `sum(9-12)`."""
+    """The layer's number or, for combined layers, a name such as `sum(9-12)`."""
     anisotropy: float
     """The mean cosine over all pairs of rows."""
     mean_norm: float
@@ -35,6 +39,7 @@ class LayerAnisotropy:
 
 
 def require_a_pair(view: View, rows: int) -> None:
+    """Refuse a view with fewer than two valid rows, since a cosine needs a pair."""
     if rows < 2:
         remedy = (
             "Extract more text." if view.chosen is None else "Check --where, and repeat it to allow several values."
@@ -43,6 +48,7 @@ def require_a_pair(view: View, rows: int) -> None:
 
 
 def rank_dimensions(space: Space, moments: Moments, top: int | None) -> LayerAnisotropy:
+    """Return a space's anisotropy with its `top` dimensions, or with all of them if `top` is None."""
     statistics = describe(moments)
     shares = statistics.contributions / (statistics.anisotropy or np.inf)
     dimensions = (

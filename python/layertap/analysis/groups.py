@@ -1,4 +1,4 @@
-"""A column's values for some rows, as numbered groups."""
+"""Group rows by their value in a column, such as a sense label or a year."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,26 +17,29 @@ from layertap_kernels.arrays import Ints
 @dataclass(frozen=True, eq=False)
 class Groups:
     names: list[str]
-    """In the order of the values. Numbers that are stored as text are in the order of the numbers."""
+    """The distinct values, sorted. Numbers that are stored as text are sorted as numbers."""
     numbers: Ints
-    """Each row's place in `names`, or -1 if it has no value."""
+    """Each row's index in `names`, or -1 if it has no value."""
 
     @classmethod
     def of(cls, view: View, rows: Ints, column: str, flag: str) -> Self:
+        """Group the `rows` by a column. Errors blame the `flag` that named it. Null, NaN and "" count as no value."""
         values = column_of(view.whole, column, flag).take(rows)
         check_labels(values, column, flag)
-        values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
         distinct = pc.unique(values.filter(pc.invert(values.is_null(nan_is_null=True))))
         distinct = distinct.filter(pc.not_equal(distinct.cast(pa.large_string()), ""))
         if not len(distinct):
             raise InputError(f"{view.name} has no {column} for any of these rows. Check --{flag}.")
         distinct = distinct.sort()
-        with suppress(pa.ArrowException):
+        with suppress(pa.ArrowException):  # the values may not be numbers
             distinct = distinct.take(pc.sort_indices(distinct.cast(pa.float64())))
         numbers = np.asarray(pc.index_in(values, distinct).fill_null(-1), np.int64)
         return cls(distinct.cast(pa.large_string()).to_pylist(), numbers)
 
     def tally(self, rows: Ints) -> dict[str, int]:
-        """How often each value occurs in these rows, the commonest first."""
+        """Count how often each value occurs in these rows, and put the commonest first."""
         counts = np.bincount(self.numbers[rows] + 1, minlength=len(self.names) + 1)[1:]
-        return {self.names[at]: int(counts[at]) for at in np.argsort(-counts, kind="stable") if counts[at]}
+        commonest_first = np.argsort(-counts, kind="stable")
+        return {self.names[group]: int(counts[group]) for group in commonest_first if counts[group]}

@@ -1,4 +1,4 @@
-"""What a study measures: the vectors of one layer at one site, or those of some layers combined, as transformed."""
+"""Turn `--layers`, `--sites`, `--combine` and `--transform` into the vector spaces that a study measures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,10 +16,15 @@ from layertap_engine.config.taps import Site, place_name
 
 @dataclass(frozen=True, eq=False)
 class Space:
+    """A store's vectors at one site: those of one layer or of several combined, after any transform."""
+
     layer: Layer
+    """What results call the space: a layer's number, or a name such as `sum(9-12)`."""
     view: View
     layers: tuple[int, ...]
+    """The stored layers that are read."""
     scaling: Scaling
+    """The fitted transform of each layer. It is empty for raw vectors."""
     combine: Combine
 
     @property
@@ -36,21 +41,24 @@ class Space:
 
     @property
     def block_rows(self) -> int:
+        """The number of rows to read at a time."""
         return max(256, BLOCK_VALUES // self.width)
 
     def on(self, view: View) -> "Space":
-        """Another store's rows, under the same fitted transform."""
-        (view := view.at(self.site)).resolve(self.layers)
+        """Return the same layers of another store, under the transform that was fitted for this one."""
+        view = view.at(self.site)
+        view.resolve(self.layers)  # raises if the store lacks one of them
         return replace(self, view=view)
 
     def reader(self) -> Gatherer:
-        """It keeps some of the store mapped, so drop it when done."""
+        """Return a reader of the vectors. It keeps some of the store mapped in memory, so drop it when done."""
         return Gatherer(self.view, self.layers, recipe_for(self.view, self.layers, self.scaling, self.combine))
 
 
 def raw_spaces(view: View, flags: SpaceFlags) -> list[Space]:
-    """Site by site, in layer order."""
-    spaces, combine = [], flags.combine
+    """Return the spaces that the flags choose, without any transform, ordered by site and then by layer."""
+    spaces = []
+    combine = flags.combine
     for at_site, chosen in view.by_site(flags.sites, flags.layers):
         chosen = tuple(sorted(chosen))
         if combine and len(chosen) > 1:
@@ -61,6 +69,7 @@ def raw_spaces(view: View, flags: SpaceFlags) -> list[Space]:
 
 
 def transformed(spaces: Sequence[Space], transform: Transform | None, fit_on: Store | PathLike | None) -> list[Space]:
+    """Return the spaces with the transform fitted for each of their layers."""
     fitted = []
     for view, group in by_view(spaces):
         scaling = scaling_for(view, layers_of(group), transform, fit_on)
@@ -69,7 +78,7 @@ def transformed(spaces: Sequence[Space], transform: Transform | None, fit_on: St
 
 
 def by_view(spaces: Sequence[Space]) -> list[tuple[View, list[Space]]]:
-    """Those of each site."""
+    """Group the spaces by site, and return each group with the view that it reads."""
     return [(view, list(group)) for view, group in groupby(spaces, lambda space: space.view)]
 
 

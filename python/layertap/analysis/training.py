@@ -1,4 +1,4 @@
-"""What the studies that train on torch share: the device, and batches with little padding."""
+"""Choose the device and make the batches, for the studies that train with torch."""
 
 import numpy as np
 
@@ -6,27 +6,32 @@ from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, parse_device, require_cuda_torch
 from layertap_kernels.arrays import Ints
 
-_SORTED_BATCHES = 20
+_BATCHES_SORTED_TOGETHER = 20
 
 
 def torch_device(device: str) -> str:
-    """As torch names it."""
+    """Return torch's name for `--device`. If torch cannot use the GPU, `auto` falls back to the CPU."""
     gpus = parse_device(device)
+    if not gpus:
+        return "cpu"
     try:
-        if gpus:
-            require_cuda_torch("This is to train on a GPU")
+        require_cuda_torch("This is to train on a GPU")
     except InputError as error:
         if device_kind(device) != "auto":
             raise
         log.warning("There is a GPU, but this runs on the CPU. %s", error)
         return "cpu"
-    return f"cuda:{gpus[0]}" if gpus else "cpu"
+    return f"cuda:{gpus[0]}"
 
 
-def length_batches(lengths: Ints, size: int, chance: np.random.Generator | None = None) -> list[Ints]:
-    """Every example once, beside others of about its length. With a `chance`, each call mixes them anew."""
-    order = np.arange(len(lengths)) if chance is None else chance.permutation(len(lengths))
-    pools = np.split(order, range(size * _SORTED_BATCHES, len(order), size * _SORTED_BATCHES))
+def length_batches(lengths: Ints, size: int, rng: np.random.Generator | None = None) -> list[Ints]:
+    """Divide the examples' indices into batches of similar length, which need little padding.
+
+    With an `rng`, each call makes different batches and returns them in a random order.
+    """
+    order = np.arange(len(lengths)) if rng is None else rng.permutation(len(lengths))
+    pool_size = size * _BATCHES_SORTED_TOGETHER
+    pools = np.split(order, range(pool_size, len(order), pool_size))
     order = np.concatenate([pool[np.argsort(lengths[pool], kind="stable")] for pool in pools])
     batches = np.split(order, range(size, len(order), size))
-    return batches if chance is None else [batches[at] for at in chance.permutation(len(batches))]
+    return batches if rng is None else [batches[index] for index in rng.permutation(len(batches))]

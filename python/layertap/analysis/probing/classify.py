@@ -1,216 +1,196 @@
-"""Train a classifier on some inputs, search for the best, and score it in bits."""
+"""Train one classifier, linear or an MLP, and measure its cross-entropy and its code length in bits."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-from typing import Any, Protocol, cast
+from itertools import pairwise
+from typing import Any, Protocol, Self, cast
 
 import numpy as np
 
+from layertap.analysis.results import CodeLength
+from layertap.analysis.workers import Tick
 from layertap.features.gather import WINDOW_BYTES, blocks
-from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
-from .architecture import Architecture, architectures
-from .batches import repeated, reshuffled
-from .descent import Trained, descend
-from .inputs import ProbeInputs, Vectors, Words
-from .journal import Journal
-from .linear import LinearProbe, Predictor, WordLinear
-from .spectrum import Spectrum
+from layertap_kernels.arrays import Bools, Ints
+from .descent import GiveUp, Trained, descend
+from .inputs import ProbeInputs, VectorInputs, WordInputs, repeated_batches, reshuffled_batches
+from .linear import LinearProbe, Predictor, Spectrum, WordLinearProbe
+from .scores import Predictions
+from .search import MlpSettings, Trial
 
-_FAIR_TRIAL = 40_000
-"""A trial is not given up before it has seen this many examples."""
-_WIDEST_WAVE = 32
-_LINEAR_BATCH = 2048
+_MAX_LINEAR_BATCH = 2048
+_CODE_BLOCK_PERCENTAGES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.25, 12.5, 25, 50, 100)
+"""Where the blocks of the online code end, as percentages of the training split."""
 
 
 class Learner(Protocol):
+    """A classifier in training: a `LinearProbe`, a `WordLinearProbe` or an `MlpProbe`."""
+
     def step(self, batch: Any, labels: Ints, /) -> None: ...
 
     def snapshot(self) -> Predictor: ...
 
 
 @dataclass(frozen=True, eq=False)
-class Labelled:
+class LabelledInputs:
+    """The inputs of one split, and their class ids."""
+
     inputs: ProbeInputs
     labels: Ints
 
-    def take(self, chosen: Ints | Bools) -> "Labelled":
-        return Labelled(self.inputs.take(chosen), self.labels[chosen])
-
-
-@dataclass(frozen=True, eq=False)
-class Predictions:
-    """For each example that was tested."""
-
-    bits: Doubles
-    predicted: Ints
-    correct: Bools
-    logs: Floats | None = None
-    """If they were asked for: (examples, classes), the logarithm of each probability."""
-
-    @classmethod
-    def averaged(cls, members: Sequence["Predictions"], labels: Ints) -> "Predictions":
-        """Of the classifier whose logits are the mean of theirs. The mean of linear probes is a linear probe."""
-        from scipy.special import log_softmax
-
-        logs = log_softmax(np.mean([cast(Floats, one.logs) for one in members], axis=0, dtype=np.float64), axis=1)
-        predicted = logs.argmax(axis=1)
-        return cls(-logs[np.arange(len(labels)), labels] / math.log(2), predicted, predicted == labels)
-
-    @classmethod
-    def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
-        return cls(
-            *(np.concatenate([getattr(one, name) for one in parts]) for name in ("bits", "predicted", "correct"))
-        )
+    def take(self, chosen: Ints | Bools) -> Self:
+        return type(self)(self.inputs.take(chosen), self.labels[chosen])
 
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """A label that training lacks gets the probability 1 / (examples + classes), as under add-one smoothing."""
+    """A trained probe.
+
+    It has logits only for the classes that it saw in training. Any other class gets the probability
+    1 / (training examples + classes), as under add-one smoothing.
+    """
 
     predict: Predictor
-    seen: Ints
-    """The class of each logit."""
-    classes: int
-    examples: int
+    seen_classes: Ints
+    """The class id of each logit, in ascending order."""
+    class_count: int
+    train_size: int
 
-    def score(self, test: Labelled, *, with_logs: bool = False) -> Predictions:
-        unseen = 1 / (self.examples + self.classes)
-        seen_bits = -math.log2(1 - unseen * (self.classes - len(self.seen)))
-        places = np.minimum(np.searchsorted(self.seen, test.labels), len(self.seen) - 1)
-        nats, predicted = np.empty(len(places)), np.empty(len(places), np.int64)
-        logs = np.full((len(places), self.classes), math.log(unseen), np.float32) if with_logs else None
-        for block in blocks(len(places), max(test.inputs.width, len(self.seen))):
+    def score(self, test: LabelledInputs, *, keep_probabilities: bool = False) -> Predictions:
+        seen, count = self.seen_classes, len(test.labels)
+        unseen_probability = 1 / (self.train_size + self.class_count)
+        smoothing_bits = -math.log2(1 - unseen_probability * (self.class_count - len(seen)))
+        true_logit = np.minimum(np.searchsorted(seen, test.labels), len(seen) - 1)
+        is_seen = seen[true_logit] == test.labels
+
+        nats = np.empty(count)
+        predicted = np.empty(count, np.int64)
+        log_probabilities = None
+        if keep_probabilities:
+            log_probabilities = np.full((count, self.class_count), math.log(unseen_probability), np.float32)
+        for block in blocks(count, max(test.inputs.width, len(seen))):
             logits = self.predict(test.inputs.read(block))
-            best, each = logits.argmax(axis=1), np.arange(len(logits))
-            logits -= logits[each, best][:, None]
-            totals = np.log(np.exp(np.maximum(logits, -60)).sum(axis=1))
-            nats[block], predicted[block] = totals - logits[each, places[block]], self.seen[best]
-            if logs is not None:
-                logs[block, self.seen] = logits - totals[:, None] - seen_bits * math.log(2)
-        bits = np.where(self.seen[places] == test.labels, nats / math.log(2) + seen_bits, -math.log2(unseen))
-        return Predictions(bits, predicted, predicted == test.labels, logs)
+            rows = np.arange(len(logits))
+            best = logits.argmax(axis=1)
+            logits -= logits[rows, best][:, None]
+            log_totals = np.log(np.exp(np.maximum(logits, -60)).sum(axis=1))
+            nats[block] = log_totals - logits[rows, true_logit[block]]
+            predicted[block] = seen[best]
+            if log_probabilities is not None:
+                log_probabilities[block, seen] = logits - log_totals[:, None] - smoothing_bits * math.log(2)
 
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    """A classifier that has been trained and tested."""
-
-    scores: Predictions
-    curve: list[float]
-    """The best dev loss up to each look."""
-    steps: int
-    converged: bool
-    architecture: Architecture | None
-
-    @property
-    def settings(self) -> dict[str, float]:
-        shape = asdict(self.architecture) if self.architecture else {}
-        return {name: value for name, value in shape.items() if name != "embedding"} | {"steps": self.steps}
+        bits = np.where(is_seen, nats / math.log(2) + smoothing_bits, -math.log2(unseen_probability))
+        return Predictions(bits, predicted, predicted == test.labels, log_probabilities)
 
 
 @dataclass(frozen=True)
 class ProbeTrainer:
-    classes: int
-    trials: int | None
-    """How many MLPs to try. None for a linear probe."""
+    """Trains classifiers for one task. Where a method takes `mlp`, None asks for a linear probe."""
+
+    class_count: int
     seed: int
     device: str
-    tick: Callable[[float], None]
-    """Called with the trials done, and with 0 between steps. It raises to stop the work."""
-    run: Callable[[Sequence[Callable[[], Any]]], list[Any]]
-    """Runs some trials at once."""
-    with_logs: bool = False
-    """Whether its predictions are to be averaged with others."""
+    tick: Tick
+    """It is called with 0 after each step, which lets it stop the training."""
+    keep_probabilities: bool = False
+    """Whether the test predictions keep every class's probability, so that they can be averaged with others."""
 
-    def search(self, train: Labelled, dev: Labelled, test: Labelled, journal: Journal | None = None) -> Trial:
-        """The best by dev loss.
+    def run_trial(
+        self,
+        train: LabelledInputs,
+        dev: LabelledInputs,
+        test: LabelledInputs,
+        mlp: MlpSettings | None = None,
+        give_up: GiveUp | None = None,
+    ) -> Trial:
+        """Train a classifier, and test it."""
+        trained = self._fit(train, dev, mlp, give_up)
+        predictions = trained.model.score(test, keep_probabilities=self.keep_probabilities)
+        return Trial(predictions, trained.curve, trained.steps, trained.converged, mlp)
 
-        Trials run in waves of 2, 2, 4, 8 and so on. One is given up if, after as many steps, it trails two thirds of
-        those in earlier waves. So nothing depends on which trial finishes first.
+    def code_length(
+        self, train: LabelledInputs, dev: LabelledInputs, records: Ints, mlp: MlpSettings | None
+    ) -> CodeLength:
+        """Measure the online code length of the training labels (Voita and Titov 2020).
+
+        The `records` are sent in a random order. The first block of examples is sent in a uniform code, and each later
+        block is coded by a probe that was trained on all the blocks before it.
         """
-        shapes = [None] if self.trials is None else list(islice(architectures(self.seed), self.trials))
-        size, curves, best = self._batch_size(train.inputs), list[list[float]](), list[Trial]()
+        record_indices = np.unique(records, return_inverse=True)[1]
+        record_ranks = np.random.default_rng(self.seed).permutation(record_indices.max() + 1)
+        order = np.argsort(record_ranks[record_indices], kind="stable")
+        block_ends = sorted({max(1, int(len(order) * percentage / 100)) for percentage in _CODE_BLOCK_PERCENTAGES})
+        uniform_bits = math.log2(self.class_count)
+        bits = block_ends[0] * uniform_bits
+        for start, end in pairwise(block_ends):
+            already_sent, block = train.take(np.sort(order[:start])), train.take(np.sort(order[start:end]))
+            bits += float(self._fit(already_sent, dev, mlp).model.score(block).bits.sum())
+        return CodeLength(bits, len(order) * uniform_bits / bits)
 
-        def hopeless(steps: int, curve: list[float]) -> bool:
-            rivals = [other[: len(curve)][-1] for other in curves]
-            return bool(steps * size >= _FAIR_TRIAL and rivals and curve[-1] > np.quantile(rivals, 1 / 3))
-
-        def trial(shape: Architecture | None) -> Trial:
-            trained = self._train(train, dev, shape, hopeless)
-            scores = trained.model.score(test, with_logs=self.with_logs)
-            return Trial(scores, trained.curve, trained.steps, trained.converged, shape)
-
-        def recalled(number: int) -> Trial:
-            found = journal.recall(number, partial(trial, shapes[number])) if journal else trial(shapes[number])
-            self.tick(1)
-            return found
-
-        while wave := range(len(curves), len(shapes))[: min(max(2, len(curves)), _WIDEST_WAVE)]:
-            for found in self.run([partial(recalled, number) for number in wave]):
-                best = [min([*best, found], key=lambda one: one.curve[-1])]
-                curves.append(found.curve)
-        return best[0]
-
-    def fit(self, train: Labelled, dev: Labelled, shape: Architecture | None) -> Classifier:
-        return self._train(train, dev, shape, lambda steps, curve: False).model
-
-    def _batch_size(self, inputs: ProbeInputs) -> int:
-        if self.trials is None and isinstance(inputs, Vectors):
-            most = min(_LINEAR_BATCH, WINDOW_BYTES // (4 * inputs.width))
-            return math.ceil(len(inputs) / math.ceil(len(inputs) / most))
-        return 128 if len(inputs) < 50_000 else 256 if self.trials is None else 512
-
-    def _train(
-        self, train: Labelled, dev: Labelled, shape: Architecture | None, hopeless: Callable[[int, list[float]], bool]
+    def _fit(
+        self, train: LabelledInputs, dev: LabelledInputs, mlp: MlpSettings | None, give_up: GiveUp | None = None
     ) -> Trained[Classifier]:
-        seen, labels, counts = np.unique(train.labels, return_inverse=True, return_counts=True)
-        size, chance = self._batch_size(train.inputs), np.random.default_rng(self.seed)
-        learner = self._learner(train.inputs, counts, shape, size, chance)
+        seen_classes, labels, class_counts = np.unique(train.labels, return_inverse=True, return_counts=True)
+        size = batch_size(train.inputs, linear=mlp is None)
+        rng = np.random.default_rng(self.seed)
+        learner = self._make_learner(train.inputs, class_counts, mlp, size, rng)
         if isinstance(learner, LinearProbe):
-            batches = repeated(cast(Vectors, train.inputs), size, self.seed)
+            batches = repeated_batches(cast(VectorInputs, train.inputs), size, self.seed)
         else:
-            batches = reshuffled(train.inputs, size, chance)
+            batches = reshuffled_batches(train.inputs, size, rng)
 
         def steps() -> Iterator[None]:
-            for batch, chosen in batches:
-                learner.step(batch, labels[chosen])
-                del batch  # or its window would outlive the reading of the next
+            for batch, indices in batches:
+                learner.step(batch, labels[indices])
+                del batch  # or it would keep its window of features in memory while the next window is read
                 self.tick(0)
                 yield
 
         def classifier(predict: Predictor) -> Classifier:
-            return Classifier(predict, seen, self.classes, len(labels))
+            return Classifier(predict, seen_classes, self.class_count, len(labels))
 
-        run = partial(
+        train_until_done = partial(
             descend,
             steps(),
             learner.snapshot,
-            lambda predict: float(classifier(predict).score(dev).bits.mean()),
-            epoch=math.ceil(len(labels) / size),
+            lambda predict: classifier(predict).score(dev).cross_entropy,
+            steps_per_epoch=math.ceil(len(labels) / size),
             dev_batches=math.ceil(len(dev.labels) / size),
-            hopeless=hopeless,
+            give_up=give_up,
         )
         if isinstance(learner, LinearProbe):
-            best = learner.in_stages(run)
+            best = learner.train_in_stages(train_until_done)
+        elif isinstance(learner, WordLinearProbe):
+            best = train_until_done(max_steps=10_000)  # a step on one-hot words costs little
         else:
-            best = run(most_steps=10_000 if shape is None else 2000)  # a step on one-hot words costs little
-        return Trained(classifier(best.model), best.dev_loss, best.steps, best.curve, best.converged)
+            best = train_until_done()
+        return Trained(classifier(best.model), best.steps, best.curve, best.converged)
 
-    def _learner(
-        self, inputs: ProbeInputs, counts: Ints, shape: Architecture | None, size: int, chance: np.random.Generator
+    def _make_learner(
+        self, inputs: ProbeInputs, class_counts: Ints, mlp: MlpSettings | None, size: int, rng: np.random.Generator
     ) -> Learner:
-        log_prior = np.log(counts / counts.sum()).astype(np.float32)
-        if shape:
-            from .networks import Mlp
+        log_prior = np.log(class_counts / class_counts.sum()).astype(np.float32)
+        if mlp:
+            from .networks import MlpProbe
 
-            return Mlp(inputs, log_prior, shape, math.ceil(len(inputs) / size), self.seed, self.device)
-        if isinstance(inputs, Words):
-            return WordLinear(inputs, log_prior)
+            return MlpProbe(inputs, log_prior, mlp, math.ceil(len(inputs) / size), self.seed, self.device)
+        if isinstance(inputs, WordInputs):
+            return WordLinearProbe(inputs, log_prior)
+        spectrum = Spectrum.of(inputs, rng)
         if self.device == "cpu":
-            return LinearProbe(Spectrum.of(inputs, chance), counts, size)
+            return LinearProbe(spectrum, class_counts, size)
         from .networks import torch_gradient
 
-        return LinearProbe(Spectrum.of(inputs, chance), counts, size, partial(torch_gradient, self.device))
+        return LinearProbe(spectrum, class_counts, size, partial(torch_gradient, self.device))
+
+
+def batch_size(train: ProbeInputs, *, linear: bool) -> int:
+    """Choose the number of examples in a training batch. A linear probe on vectors takes large, even batches."""
+    if linear and isinstance(train, VectorInputs):
+        largest = min(_MAX_LINEAR_BATCH, WINDOW_BYTES // (4 * train.width))
+        batches = math.ceil(len(train) / largest)
+        return math.ceil(len(train) / batches)
+    if len(train) < 50_000:
+        return 128
+    return 256 if linear else 512

@@ -1,33 +1,41 @@
-"""The one training loop: take steps, look at the dev loss now and then, and keep the best that was seen."""
+"""The training loop of every probe: take steps, evaluate on the dev split now and then, and keep the best model."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-GROWTH = 1.25
-"""Looks grow apart by this factor, so the rule for stopping means the same at any size."""
-PATIENCE, LEAST_GAIN = 2, 0.001
-LEAST_STEPS = 50
-MOST_EPOCHS = 50
+_EVALUATION_GROWTH = 0.25
+"""Between evaluations, the number of steps grows by at least this share. So early stopping suits data of any size."""
+_PATIENCE = 2
+_MIN_GAIN = 0.001
+_MIN_STEPS = 50
+_MAX_EPOCHS = 50
 
 Model = TypeVar("Model")
+GiveUp = Callable[[int, list[float]], bool]
+"""Decides, from the steps taken and the learning curve so far, whether to abandon training."""
 
 
 @dataclass(frozen=True)
 class Trained(Generic[Model]):
-    model: Model
-    dev_loss: float
-    steps: int
-    """At which it was kept."""
-    curve: list[float]
-    """The best dev loss up to each look."""
-    converged: bool
-    """Whether it had stopped gaining."""
+    """The model that had the lowest dev loss, and how training went."""
 
-    def then(self, more: "Trained[Model]") -> "Trained[Model]":
-        """`more` went on from this model."""
-        return replace(more, steps=self.steps + more.steps, curve=self.curve + more.curve[1:])
+    model: Model
+    steps: int
+    """The number of steps after which the model was kept."""
+    curve: list[float]
+    """The lowest dev loss so far, at each evaluation."""
+    converged: bool
+    """Whether the dev loss had stopped falling when training ended."""
+
+    @property
+    def dev_loss(self) -> float:
+        return self.curve[-1]
+
+    def followed_by(self, later: "Trained[Model]") -> "Trained[Model]":
+        """Join this training to a `later` one that started from its model."""
+        return replace(later, steps=self.steps + later.steps, curve=self.curve + later.curve[1:])
 
 
 def descend(
@@ -35,36 +43,46 @@ def descend(
     snapshot: Callable[[], Model],
     dev_loss: Callable[[Model], float],
     *,
-    epoch: int,
+    steps_per_epoch: int,
     dev_batches: int,
-    most_steps: int = 2000,
-    hopeless: Callable[[int, list[float]], bool] = lambda taken, curve: False,
+    max_steps: int = 2000,
+    give_up: GiveUp | None = None,
     stride: int = 1,
-    least_gain: Callable[[float], float] = lambda loss: LEAST_GAIN,
+    min_gain: Callable[[float], float] = lambda loss: _MIN_GAIN,
 ) -> Trained[Model]:
-    """Advancing `steps` takes one. Stops once `PATIENCE` looks together have gained less than `least_gain` each.
+    """Train with early stopping. Advancing `steps` takes one step, and `snapshot` copies the model as it stands.
 
-    It also stops, gaining or not, once it has passed both `MOST_EPOCHS` and `most_steps`.
-    Looks are a multiple of `stride` steps apart.
-    The untrained model counts too: where there is nothing to learn, it wins.
+    Training has converged once the last `_PATIENCE` evaluations have gained less than `min_gain(loss)` on average. It
+    also ends, converged or not, once it has passed both `_MAX_EPOCHS` and `max_steps`. Evaluations are a multiple of
+    `stride` steps apart. The untrained model is evaluated too, and it wins where there is nothing to learn.
     """
-    best = snapshot()
-    curve, best_steps, taken = [dev_loss(best)], 0, 0
-    spacing = min(epoch, 2 * dev_batches)  # so that looking costs less than learning
+    best, best_steps = snapshot(), 0
+    curve = [dev_loss(best)]
+    taken = 0
+    min_gap = min(steps_per_epoch, 2 * dev_batches)  # so that evaluating costs less than training
+    step_limit = max(_MAX_EPOCHS * steps_per_epoch, max_steps)
     while True:
-        for _ in range(more := stride * max(1, round(max(spacing, math.ceil(taken * (GROWTH - 1))) / stride))):
+        gap = max(min_gap, math.ceil(taken * _EVALUATION_GROWTH))
+        gap = stride * max(1, round(gap / stride))
+        for _ in range(gap):
             next(steps)
-        taken += more
-        if (loss := dev_loss(model := snapshot())) < curve[-1]:
+        taken += gap
+
+        model = snapshot()
+        loss = dev_loss(model)
+        if loss < curve[-1]:
             best, best_steps = model, taken
         curve.append(min(curve[-1], loss))
-        stalled = (
-            taken >= LEAST_STEPS and curve[PATIENCE:] and curve[-1 - PATIENCE] - curve[-1] < PATIENCE * least_gain(loss)
-        )
-        if stalled or taken >= max(MOST_EPOCHS * epoch, most_steps) or hopeless(taken, curve):
-            return Trained(best, curve[-1], best_steps, curve, bool(stalled))
+
+        may_stop = taken >= _MIN_STEPS and len(curve) > _PATIENCE
+        converged = may_stop and curve[-1 - _PATIENCE] - curve[-1] < _PATIENCE * min_gain(loss)
+        if converged or taken >= step_limit or (give_up and give_up(taken, curve)):
+            return Trained(best, best_steps, curve, converged)
 
 
-def averaging(step: int) -> float:
-    """The weight of a step, from 1, in the running average of the parameters. The last fifth of them count most."""
+def averaging_weight(step: int) -> float:
+    """Return the weight of a step, counted from 1, in the running average of the parameters.
+
+    The last fifth of the steps count most.
+    """
     return 4 / (step + 3)

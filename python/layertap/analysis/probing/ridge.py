@@ -6,80 +6,98 @@ from typing import cast
 
 import numpy as np
 
+from layertap.analysis.workers import Tick
 from layertap.features.gather import BLOCK_VALUES, blocks
 from layertap_kernels.arrays import Doubles
 from layertap_kernels.covariance import Covariance
 from layertap_kernels.ragged import owners
-from .inputs import Bags, ProbeInputs, Vectors, Words
+from .inputs import Bags, ProbeInputs, VectorInputs, WordInputs
 
-_PENALTIES = 10.0 ** np.arange(-6, 3.1, 0.25)
-"""For each example, on features of variance 1."""
-_WORD_PENALTIES = 10.0 ** np.arange(-3, 3.1, 0.5)
+_PENALTIES_PER_EXAMPLE = 10.0 ** np.arange(-6, 3.1, 0.25)
+"""The penalties to try on features of variance 1. Times the number of examples, they are scikit-learn's alphas."""
+_WORD_ALPHAS = 10.0 ** np.arange(-3, 3.1, 0.5)
+
+_Predict = Callable[[ProbeInputs, slice], Doubles]
+"""Predicts some inputs under a slice of the penalties, and returns (examples, penalties)."""
 
 
 @dataclass(frozen=True, eq=False)
-class Regressed:
+class RidgeOutcome:
     predicted: Doubles
-    """For the test split."""
+    """The prediction for each test example."""
     dev_loss: float
-    """The mean squared error."""
+    """The mean squared error on the dev split."""
     alpha: float
-    """As scikit-learn's `Ridge` takes it."""
+    """The chosen penalty, as scikit-learn's `Ridge` takes it."""
 
 
-def regress(inputs: Sequence[ProbeInputs], values: Sequence[Doubles], tick: Callable[[float], None]) -> Regressed:
-    """Given train, dev and test."""
+def regress(inputs: Sequence[ProbeInputs], values: Sequence[Doubles], tick: Tick) -> RidgeOutcome:
+    """Fit every penalty, and test the best. `inputs` and `values` are those of train, dev and test."""
     train, dev, test = inputs
-    alphas, predict = _of_words(train, values[0]) if isinstance(train, Words) else _of_vectors(train, values[0], tick)
-    losses = np.square(predict(dev, slice(None)) - values[1][:, None]).mean(axis=0)
-    best = int(losses.argmin())
-    return Regressed(predict(test, slice(best, best + 1))[:, 0], float(losses[best]), float(alphas[best]))
-
-
-Predict = Callable[[ProbeInputs, slice], Doubles]
-"""(examples, penalties), for some of the penalties."""
-
-
-def _of_vectors(train: Vectors, values: Doubles, tick: Callable[[float], None]) -> tuple[Doubles, Predict]:
-    """One pass gives the covariances, and one eigendecomposition then solves for every penalty."""
-    own, cross, centred = Covariance(), np.zeros(train.width), values - values.mean()
-    if len(train) < train.width and len(train) * train.width <= BLOCK_VALUES:  # the examples span a smaller space
-        mean = (few := train.read(slice(None)).astype(np.float64)).mean(axis=0)
-        variances, axes = np.linalg.eigh((few := few - mean) @ few.T / len(train))
-        weights = few.T @ _solved(variances, axes, centred / len(train))
+    train_values, dev_values, _ = values
+    if isinstance(train, WordInputs):
+        alphas, predict = _WORD_ALPHAS, _fit_words(train, train_values)
     else:
-        for block in blocks(len(train), train.width):
-            own.add(features := train.read(block))
-            cross += centred[block] @ features / len(train)
-            tick(0)
-        mean, weights = own.mean(), _solved(*np.linalg.eigh(own.matrix()), cross)
+        alphas, predict = _PENALTIES_PER_EXAMPLE * len(train), _fit_vectors(train, train_values, tick)
+    losses = np.square(predict(dev, slice(None)) - dev_values[:, None]).mean(axis=0)
+    best = int(losses.argmin())
+    return RidgeOutcome(predict(test, slice(best, best + 1))[:, 0], float(losses[best]), float(alphas[best]))
 
-    def predict(inputs: ProbeInputs, chosen: slice) -> Doubles:
-        read = cast(Vectors, inputs).read
-        by_block = [(read(block) - mean) @ weights[:, chosen] for block in blocks(len(inputs), inputs.width)]
+
+def _fit_vectors(train: VectorInputs, values: Doubles, tick: Tick) -> _Predict:
+    """Fit all the penalties with one pass over the features and one eigendecomposition."""
+    count, width = len(train), train.width
+    centred_values = values - values.mean()
+    if count < width and count * width <= BLOCK_VALUES:  # the dual problem is the smaller
+        whole = train.read(slice(None)).astype(np.float64)
+        mean = whole.mean(axis=0)
+        centred = whole - mean
+        weights = centred.T @ _solve_for_each_penalty(centred @ centred.T / count, centred_values / count)
+    else:
+        covariance = Covariance()
+        cross_covariance = np.zeros(width)
+        for block in blocks(count, width):
+            features = train.read(block)
+            covariance.add(features)
+            cross_covariance += centred_values[block] @ features / count
+            tick(0)
+        mean = covariance.mean()
+        weights = _solve_for_each_penalty(covariance.matrix(), cross_covariance)
+
+    def predict(inputs: ProbeInputs, penalties: slice) -> Doubles:
+        read = cast(VectorInputs, inputs).read
+        by_block = [(read(block) - mean) @ weights[:, penalties] for block in blocks(len(inputs), width)]
         return np.asarray(np.concatenate(by_block) + values.mean())
 
-    return _PENALTIES * len(train), predict
+    return predict
 
 
-def _solved(variances: Doubles, axes: Doubles, right: Doubles) -> Doubles:
-    """(matrix + penalty)⁻¹ right, with a column for each penalty, from the matrix's eigendecomposition."""
-    return np.asarray(axes @ ((axes.T @ right)[:, None] / (np.maximum(variances, 0)[:, None] + _PENALTIES)))
+def _solve_for_each_penalty(matrix: Doubles, vector: Doubles) -> Doubles:
+    """Return (matrix + penalty * I)⁻¹ vector, with a column for each penalty. The matrix must be symmetric."""
+    eigenvalues, eigenvectors = np.linalg.eigh(matrix)
+    penalised = np.maximum(eigenvalues, 0)[:, None] + _PENALTIES_PER_EXAMPLE
+    return np.asarray(eigenvectors @ ((eigenvectors.T @ vector)[:, None] / penalised))
 
 
-def _of_words(train: Words, values: Doubles) -> tuple[Doubles, Predict]:
-    """Each word type has a weight for each side, and a text is the mean of its words."""
+def _fit_words(train: WordInputs, values: Doubles) -> _Predict:
+    """Fit a weight for each word type on each side. A text of several words gets the mean of their weights."""
     from scipy import sparse
     from sklearn.linear_model import Ridge
 
-    def counts(inputs: ProbeInputs) -> sparse.csr_array:
-        bags, size = cast(Bags, inputs.read(slice(None))), len(train.rare)
-        lengths, bag = np.diff(bags.offsets), owners(np.diff(bags.offsets))
-        places = bag // bags.sides, bag % bags.sides * size + bags.words
-        return sparse.csr_array((1 / lengths[bag], places), (len(bags), bags.sides * size))
+    def design_matrix(inputs: ProbeInputs) -> sparse.csr_array:
+        bags = cast(Bags, inputs.read(slice(None)))
+        lengths = np.diff(bags.offsets)
+        bag_of_word = owners(lengths)
+        example, side = np.divmod(bag_of_word, bags.sides)
+        column = side * train.vocabulary_size + bags.words
+        shape = len(bags), bags.sides * train.vocabulary_size
+        return sparse.csr_array((1 / lengths[bag_of_word], (example, column)), shape)
 
-    known = counts(train)
-    models = [Ridge(alpha, solver="sparse_cg", tol=1e-6).fit(known, values) for alpha in _WORD_PENALTIES]
-    return _WORD_PENALTIES, lambda inputs, chosen: np.column_stack(
-        [one.predict(counts(inputs)) for one in models[chosen]]
-    )
+    train_matrix = design_matrix(train)
+    models = [Ridge(alpha, solver="sparse_cg", tol=1e-6).fit(train_matrix, values) for alpha in _WORD_ALPHAS]
+
+    def predict(inputs: ProbeInputs, penalties: slice) -> Doubles:
+        matrix = design_matrix(inputs)
+        return np.column_stack([model.predict(matrix) for model in models[penalties]])
+
+    return predict

@@ -1,1 +1,6 @@
-"""Where a model keeps word order: in its layers, in its position embeddings, and in detecting a moved word."""
+"""Find where a model keeps word order, by one of three studies.
+
+position.py     chooses the study, and probes a store for absolute position
+embeddings.py   compares position embeddings
+reordering.py   builds the task of finding a moved word, for which pointer.py trains the networks
+"""

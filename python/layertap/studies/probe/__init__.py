@@ -1,1 +1,10 @@
-"""What each layer says about a label or a tree, beside controls."""
+"""Measure what each layer says about a label or a dependency tree.
+
+    probe.py        checks the flags, and runs the study. Start reading here.
+    labels.py       lists the probes for one target, and turns their outcomes into a result
+    controls.py     the inputs of `--control store:PATH` and `--control vectors:FILE`
+    structural.py   `--probe structural`
+    tables.py       `--predictions` and `--table`
+
+The probes for labels are trained by `layertap.analysis.probing`.
+"""

@@ -1,111 +1,299 @@
-"""Probe for one target under one seed: its examples, and which probes to train."""
+"""Probe for a label: find the examples, list the probes to train, and turn their outcomes into a result."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from layertap.analysis.folds import Round, make_design
-from layertap.analysis.probing.featurizer import Featurizer
-from layertap.analysis.probing.fits import Fit
-from layertap.analysis.probing.inputs import ProbeInputs, Vectors
-from layertap.analysis.probing.task import RegressionTask, task_for
+from layertap.analysis.probing.inputs import Featurizer, VectorInputs
+from layertap.analysis.probing.ridge import RidgeOutcome
+from layertap.analysis.probing.scores import (
+    NOT_NEGATIVE,
+    ZERO_TO_ONE,
+    bootstrap_interval,
+    conditional_entropy,
+    r2_with_interval,
+    self_information,
+)
+from layertap.analysis.probing.task import ClassificationTask, RegressionTask, make_task
+from layertap.analysis.probing.train import ClassifierOutcome, MakeInputs, ProbeSpec
+from layertap.analysis.results import Interval
 from layertap.analysis.spaces import Space
-from layertap.analysis.splits import SPLITS
+from layertap.analysis.splits import SPLITS, TrainDevTest, plan_splits
 from layertap.features.examples import Examples, excluded_labels, find_examples, settle_kind
 from layertap.features.pairs import Pairs
-from layertap.flags.studies import TRIALS, ProbeFlags
-from layertap.views.choices import Exclude
+from layertap.flags.studies import ProbeFlags
 from layertap.views.view import View
 from layertap_engine.system.errors import InputError, log
-from .controls import OtherStores, open_other_stores, static_inputs
+from .controls import ControlStores, open_control_stores, static_vector_inputs
+from .results import (
+    Conditional,
+    Control,
+    LayerProbe,
+    LayerRegression,
+    Probe,
+    Probes,
+    Regression,
+    RegressionControl,
+    Spread,
+    figures_of,
+)
 
-BASELINE = "0"
+
+class _RegressionScores(NamedTuple):
+    r2: float
+    r2_interval: Interval
+    spearman: float | None
 
 
 class LabelStudy:
-    def __init__(self, views: dict[str, View], target: str, flags: ProbeFlags, featurizer: Featurizer) -> None:
-        self.flags, self._featurizer = flags, featurizer
-        self.spaces = self._featurizer.spaces(list(views.values()))
-        self.trials = (flags.trials or TRIALS) if flags.probe == "mlp" else None
-        self.kind = settle_kind(flags.kind, target, has_pairs=bool(flags.pairs))
-        self.views, pairs = _pairs_by_split(flags.pairs, views, divided=bool(flags.split_by))
-        stores = {name: open_other_stores(name, self.views) for name in flags.control if name.startswith("store:")}
-        examples = {}
-        for split, view in self.views.items():
-            valid = np.all([view.whole.valid, *(other.views[split].valid for other in stores.values())], axis=0)
-            examples[split] = find_examples(view, self.kind, target, pairs.get(split), flags.exclude, valid)
-        _warn_of_idle_exclusions(examples, flags.exclude, target)
-        self.task = task = task_for(make_design(self.views, examples, flags.seed, flags.folds), target, flags.task)
+    """The probes for one target under one seed. Train all of its `probes`, and pass their outcomes to `result`."""
 
-        if isinstance(task, RegressionTask) and (unfit := flags.changed(["probe", "mdl"])):
+    def __init__(self, views: dict[str, View], target: str, flags: ProbeFlags, featurizer: Featurizer) -> None:
+        self._flags = flags
+        self._featurizer = featurizer
+        self._spaces = featurizer.spaces(list(views.values()))
+        self._kind = settle_kind(flags.kind, target, has_pairs=bool(flags.pairs))
+        self._views, pairs = _pairs_by_split(flags.pairs, views, is_split_by_column=bool(flags.split_by))
+        self._control_stores = {
+            control: open_control_stores(control, self._views)
+            for control in flags.control
+            if control.startswith("store:")
+        }
+        plan = plan_splits(self._views, self._find_examples(target, pairs), flags.seed, flags.folds)
+        self.task = make_task(plan, target, flags.task)
+        if isinstance(self.task, RegressionTask) and (unused := flags.changed(["probe", "mdl"])):
             raise InputError(
-                f"{target} is regressed by ridge, which has no --{unfit[0]}. Leave it out, or give --task classify."
+                f"{target} is regressed by ridge, which has no --{unused[0]}. Leave it out, or give --task classify."
             )
 
-        self.fits: dict[Hashable, Fit] = {}
-        """By key. A control that does not depend on the layer is trained once."""
-        self.controls: dict[str, dict[str, Hashable]] = {space.name: {} for space in self.spaces}
-        for space in self.spaces:
-            inputs = partial(featurizer.vectors, space.site, space.layers)
-            self.fits[space.name] = Fit(f"layer {space.name}", inputs, task.labels, flags.mdl)
-        if flags.conditional:
-            self._add_conditional()
-        for name in flags.control:
-            self._add_control(name, stores.get(name))
+        self.layer_probes = {
+            space: self._spec(f"layer {space.name}", self._inputs_of(space), mdl=flags.mdl) for space in self._spaces
+        }
+        self._conditional_probes = self._plan_conditional() if flags.conditional else {}
+        """For each space but layer 0: the probe on layer 0 alone, and the probe on both."""
+        self._control_probes = {control: self._plan_control(control) for control in flags.control}
+        """For each control: the probe that each space is compared with."""
 
-    def _add_control(self, control: str, stores: OtherStores | None) -> None:
-        task, flags = self.task, self.flags
-        static = static_inputs(control, task, flags.join) if control.startswith("vectors:") else None
-        labels = task.control_labels(flags.seed) if control == "task" else task.labels
-        for space in self.spaces:
-            inputs: Callable[[Round], Sequence[ProbeInputs]] = static or task.words
-            same, place = (space.site, space.layers), None
-            if stores:
-                place = stores.place_for(space)
-                inputs = partial(stores.vectors, Featurizer(flags.but(fit_on=None), flags.join), *place)
-            elif control == "task":
-                inputs, place = partial(self._featurizer.vectors, *same), same
-            self.controls[space.name][control] = control, place
-            self.fits[control, place] = Fit(control + f", layer {space.name}" * (place == same), inputs, labels)
+    @property
+    def probes(self) -> list[ProbeSpec]:
+        """Every probe that is to be trained. One that serves several layers is listed once."""
+        probes = list(self.layer_probes.values())
+        probes += [probe for pair in self._conditional_probes.values() for probe in pair]
+        probes += [probe for by_space in self._control_probes.values() for probe in by_space.values()]
+        return list(dict.fromkeys(probes))
 
-    def _add_conditional(self) -> None:
-        for view in self.views.values():
-            view.at("layer").resolve(0)
-        self.fits.setdefault(
-            BASELINE, Fit("layer 0", partial(self._featurizer.vectors, "layer", (0,)), self.task.labels)
+    def _find_examples(self, target: str, pairs: Mapping[str, Pairs]) -> dict[str, Examples]:
+        """Return each split's examples. Their rows must have tokens in the probed store and in every control store."""
+        exclude = self._flags.exclude
+        examples = {}
+        for split, view in self._views.items():
+            stores = [view.whole, *(control.views[split] for control in self._control_stores.values())]
+            valid = np.all([store.valid for store in stores], axis=0)
+            examples[split] = find_examples(view, self._kind, target, pairs.get(split), exclude, valid)
+        found = {label for split in examples.values() for label in split.excluded}
+        if absent := [label for label in excluded_labels(exclude) if label not in found]:
+            log.warning(
+                "No %s is %s, so that --exclude does nothing. Repeat the flag for several.", target, ", ".join(absent)
+            )
+        return examples
+
+    def _spec(self, title: str, make_inputs: MakeInputs, *, mdl: bool = False) -> ProbeSpec:
+        return ProbeSpec(title, self.task, make_inputs, self.task.labels, self._flags.seed, mdl)
+
+    def _inputs_of(self, space: Space) -> MakeInputs:
+        return partial(self._featurizer.vectors, space.site, space.layers)
+
+    def _plan_conditional(self) -> dict[Space, tuple[ProbeSpec, ProbeSpec]]:
+        for view in self._views.values():
+            view.at("layer").resolve(0)  # raises if the store lacks layer 0
+        layer_0_inputs = partial(self._featurizer.vectors, "layer", (0,))
+
+        def both_inputs(space: Space, splits: TrainDevTest) -> list[VectorInputs]:
+            by_split = zip(
+                self._featurizer.vectors(space.site, space.layers, splits), layer_0_inputs(splits), strict=True
+            )
+            return [VectorInputs(layer.readers + layer_0.readers, layer.rows) for layer, layer_0 in by_split]
+
+        by_name = {space.name: probe for space, probe in self.layer_probes.items()}
+        baseline = by_name.get("0") or self._spec("layer 0", layer_0_inputs)
+        return {
+            space: (baseline, self._spec(f"layers {space.name} and 0", partial(both_inputs, space)))
+            for space in self._spaces
+            if space.name != "0"
+        }
+
+    def _plan_control(self, control: str) -> dict[Space, ProbeSpec]:
+        """Return the control's probe for each space. A control that does not depend on the layer is trained once."""
+        if control == "task":
+            seed = self._flags.seed
+            labels = self.task.control_labels(seed)
+            return {
+                space: ProbeSpec(f"task, layer {space.name}", self.task, self._inputs_of(space), labels, seed)
+                for space in self._spaces
+            }
+        if control in self._control_stores:
+            return self._plan_store_control(control, self._control_stores[control])
+        if control == "identity":
+            probe = self._spec(control, self.task.word_inputs)
+        else:
+            probe = self._spec(control, static_vector_inputs(control, self.task, self._flags.join))
+        return dict.fromkeys(self._spaces, probe)
+
+    def _plan_store_control(self, control: str, stores: ControlStores) -> dict[Space, ProbeSpec]:
+        # --fit-on names a store of the probed model, so the control's transform is fitted on its own training split.
+        featurizer = Featurizer(self._flags.but(fit_on=None), self._flags.join)
+        by_layers, by_space = {}, {}
+        for space in self._spaces:
+            site, layers = stores.layers_for(space)
+            if (site, layers) not in by_layers:
+                title = control if stores.fixed_layers else f"{control}, layer {space.name}"
+                by_layers[site, layers] = self._spec(title, partial(stores.vectors, featurizer, site, layers))
+            by_space[space] = by_layers[site, layers]
+        return by_space
+
+    def result(
+        self, outcomes: Mapping[ProbeSpec, Any], trials: int | None, names: dict[str, str]
+    ) -> Probe | Regression:
+        """Score the study's probes. The result also records the number of `trials`, and the `names` for charts."""
+        task, flags, train = self.task, self._flags, self._views["train"]
+        common: dict[str, Any] = {
+            "model": train.model.name,
+            "unit": train.options.unit,
+            "stores": {split: view.name for split, view in self._views.items()},
+            "target": task.target,
+            "exclude": tuple(excluded_labels(flags.exclude)),
+            "kind": self._kind,
+            "join": flags.join,
+            "seed": flags.seed,
+            "examples": task.plan.sizes,
+            "folds": len(task.plan.folds),
+            "names": names,
+        }
+        if not isinstance(task, ClassificationTask):
+            return Regression(**common, layers=tuple(self._score_regression(space, outcomes) for space in self._spaces))
+        return Probe(
+            **common,
+            probe=flags.probe,
+            trials=trials,
+            classes=len(task.classes),
+            unseen=len(task.unseen),
+            majority=task.majority_accuracy,
+            h_t=task.pooled_entropy,
+            h_t_test=task.test_entropy,
+            h_t_given_word=conditional_entropy(task.labels, task.text_ids[:, 0]),
+            layers=tuple(self._score_classifier(task, space, outcomes) for space in self._spaces),
         )
-        for space in self.spaces:
-            if (name := space.name) != BASELINE:
-                self.fits["both", name] = Fit(f"layers {name} and 0", partial(self._both, space), self.task.labels)
 
-    def _both(self, space: Space, splits: Round) -> list[Vectors]:
-        vectors = self._featurizer.vectors
-        pairs = zip(vectors(space.site, space.layers, splits), vectors("layer", (0,), splits), strict=True)
-        return [Vectors(layer.readers + baseline.readers, layer.rows) for layer, baseline in pairs]
+    def _score_classifier(
+        self, task: ClassificationTask, space: Space, outcomes: Mapping[ProbeSpec, ClassifierOutcome]
+    ) -> LayerProbe:
+        interval = partial(bootstrap_interval, records=task.plan.test_records, seed=self._flags.seed)
+        outcome = outcomes[self.layer_probes[space]]
+        layer = outcome.predictions
+
+        controls = []
+        for name, by_space in self._control_probes.items():
+            control = outcomes[by_space[space]].predictions
+            controls.append(
+                Control(
+                    name=name,
+                    accuracy=control.accuracy,
+                    accuracy_interval=interval(control.correct, limits=ZERO_TO_ONE),
+                    h_t_given_r=control.cross_entropy,
+                    h_t_given_r_interval=interval(control.bits, limits=NOT_NEGATIVE),
+                    gain=control.cross_entropy - layer.cross_entropy,
+                    gain_interval=interval(control.bits - layer.bits),
+                    selectivity=layer.accuracy - control.accuracy if name == "task" else None,
+                )
+            )
+
+        conditional = None
+        if space in self._conditional_probes:
+            baseline, both = (outcomes[probe].predictions for probe in self._conditional_probes[space])
+            gains = baseline.bits - both.bits
+            conditional = Conditional(baseline.cross_entropy, both.cross_entropy, float(gains.mean()), interval(gains))
+
+        return LayerProbe(
+            layer=space.layer,
+            site=space.site,
+            accuracy=layer.accuracy,
+            accuracy_interval=interval(layer.correct, limits=ZERO_TO_ONE),
+            h_t_given_r=layer.cross_entropy,
+            h_t_given_r_interval=interval(layer.bits, limits=NOT_NEGATIVE),
+            mi=task.test_entropy - layer.cross_entropy,
+            mi_interval=interval(self_information(task.labels[task.plan.test_indices]) - layer.bits),
+            mi_pooled=task.pooled_entropy - layer.cross_entropy,
+            mi_test=task.test_entropy - layer.cross_entropy,
+            dev_loss=outcome.dev_loss,
+            converged=outcome.converged,
+            settings=outcome.settings,
+            controls=tuple(controls),
+            conditional=conditional,
+            mdl=outcome.mdl,
+        )
+
+    def _score_regression(self, space: Space, outcomes: Mapping[ProbeSpec, RidgeOutcome]) -> LayerRegression:
+        from scipy.stats import spearmanr
+
+        plan = self.task.plan
+
+        def score(probe: ProbeSpec) -> _RegressionScores:
+            true, predicted = probe.labels[plan.test_indices], outcomes[probe].predicted
+            r2, interval = r2_with_interval(true, predicted, plan.test_records, self._flags.seed)
+            both_vary = np.ptp(true) > 0 and np.ptp(predicted) > 0
+            return _RegressionScores(r2, interval, float(spearmanr(true, predicted).statistic) if both_vary else None)
+
+        outcome = outcomes[self.layer_probes[space]]
+        layer = score(self.layer_probes[space])
+        controls = []
+        for name, by_space in self._control_probes.items():
+            control = score(by_space[space])
+            controls.append(RegressionControl(name, *control, gain=layer.r2 - control.r2))
+        beyond_layer_0 = None
+        if space in self._conditional_probes:
+            baseline, both = self._conditional_probes[space]
+            beyond_layer_0 = score(both).r2 - score(baseline).r2
+        return LayerRegression(
+            space.layer, space.site, *layer, outcome.dev_loss, outcome.alpha, tuple(controls), beyond_layer_0
+        )
+
+
+def over_seeds(runs: Sequence[Probe | Regression]) -> Probes:
+    """Gather the results of several targets or seeds, with each score's mean and deviation over the seeds."""
+    by_score: dict[Any, list[float]] = {}
+    for run in runs:
+        for score in figures_of(run):
+            key = score.target, score.series, score.site, score.layer, score.measure
+            by_score.setdefault(key, []).append(score.value)
+    summary = []
+    for (target, series, site, layer, measure), values in by_score.items():
+        deviation = statistics.stdev(values) if len(values) > 1 else None
+        summary.append(Spread(target, series, site, layer, measure, statistics.fmean(values), deviation))
+    return Probes(
+        summary=tuple(summary),
+        probes=tuple(run for run in runs if isinstance(run, Probe)),
+        regressions=tuple(run for run in runs if isinstance(run, Regression)),
+    )
 
 
 def _pairs_by_split(
-    pairs: Sequence[Any], views: dict[str, View], *, divided: bool
+    pairs: Sequence[Any], views: dict[str, View], *, is_split_by_column: bool
 ) -> tuple[dict[str, View], dict[str, Pairs]]:
-    """A split that the pairs name, and that has no store, reads the training store."""
+    """Read `--pairs`, and return each split's view and each split's pairs.
+
+    A table of pairs may name a split that has no store. That split then reads the training store.
+    """
     if len(pairs) not in (0, 1, len(views)):
         raise InputError(
             f"There are {len(views)} stores and {len(pairs)} --pairs. Give one for each: {', '.join(views)}."
         )
-    tables = list(map(Pairs.read, pairs))
-    if len(tables) == 1 and divided:  # a pair then goes with its first row
+    tables = [Pairs.read(table) for table in pairs]
+    if len(tables) == 1 and is_split_by_column:  # each pair belongs to the split of its first row
         return views, dict.fromkeys(views, tables[0])
-    if len(tables) == 1 and (len(views) > 1 or tables[0].splits):
+    if len(tables) == 1 and (len(views) > 1 or tables[0].splits):  # the table's `split` column decides
         views = {name: views.get(name, views["train"]) for name in SPLITS if name in views or name in tables[0].splits}
         return views, {split: tables[0].of_split(split) for split in views}
     return views, dict(zip(views, tables, strict=False))
-
-
-def _warn_of_idle_exclusions(examples: Mapping[str, Examples], exclude: Exclude, target: str) -> None:
-    met = {label for split in examples.values() for label in split.excluded}
-    if idle := [label for label in excluded_labels(exclude) if label not in met]:
-        log.warning(
-            "No %s is %s, so that --exclude does nothing. Repeat the flag for several.", target, ", ".join(idle)
-        )
