@@ -109,7 +109,7 @@ class ProbeTask:
             )
 
 
-class ClassificationTask(ProbeTask):
+class ClassificationProbeTask(ProbeTask):
     """A task whose labels are indices in `classes`."""
 
     def __init__(self, plan: SplitPlan, target: str) -> None:
@@ -141,7 +141,7 @@ class ClassificationTask(ProbeTask):
             log.warning("%d test examples have a label that training lacks, such as: %s.", len(self.unseen), names)
 
 
-class RegressionTask(ProbeTask):
+class RegressionProbeTask(ProbeTask):
     """A task whose labels are finite numbers."""
 
     def __init__(self, plan: SplitPlan, target: str) -> None:
@@ -161,13 +161,13 @@ class RegressionTask(ProbeTask):
 def make_task(plan: SplitPlan, target: str, task_flag: str) -> ProbeTask:
     """Return the kind of task that `--task` names or, for `auto`, the kind that suits the labels."""
     if task_flag == "regress":
-        return RegressionTask(plan, target)
+        return RegressionProbeTask(plan, target)
     view = plan.given[0].view
     columns = [*view.row_columns, *view.record_columns]
     if task_flag == "auto" and are_measurements(_labels_by_store(plan), target, columns):
         log.info("%s holds measurements, so this is a regression. For classes, give --task classify.", target)
-        return RegressionTask(plan, target)
-    return ClassificationTask(plan, target)
+        return RegressionProbeTask(plan, target)
+    return ClassificationProbeTask(plan, target)
 
 
 def are_measurements(labels: Sequence[pa.Array], target: str, columns: Sequence[str]) -> bool:

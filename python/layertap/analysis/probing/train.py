@@ -23,7 +23,7 @@ from .inputs import ProbeInputs
 from .ridge import RidgeOutcome, regress
 from .scores import Predictions
 from .search import Journal, search_mlps
-from .task import ClassificationTask, Labels, ProbeTask
+from .task import ClassificationProbeTask, Labels, ProbeTask
 
 MakeInputs = Callable[[TrainDevTest], Sequence[ProbeInputs]]
 """Returns a probe's inputs for train, dev and test."""
@@ -68,7 +68,7 @@ def train_probes(
 ) -> dict[ProbeSpec, Any]:
     """Train and test the probes. Classifiers are linear or, given `trials`, the best of that many MLPs.
 
-    A probe's outcome is a `ClassifierOutcome` if its task is a `ClassificationTask`, and otherwise a `RidgeOutcome`.
+    Each probe's outcome is a `ClassifierOutcome` or, if its task is a regression, a `RidgeOutcome`.
     """
     total = 0
     for probe in probes:
@@ -123,7 +123,7 @@ class _ProbeRunner:
         tick = self._pool.ticker(probe.title)
         inputs = probe.make_inputs(splits)
         labels = [probe.labels[split.indices] for split in splits]
-        if not isinstance(probe.task, ClassificationTask):
+        if not isinstance(probe.task, ClassificationProbeTask):
             outcome = regress(inputs, labels, tick)
             tick(1)
             return outcome

@@ -4,7 +4,7 @@ from functools import partial
 
 from layertap.analysis.probing.inputs import Featurizer
 from layertap.analysis.probing.scores import ZERO_TO_ONE, bootstrap_interval
-from layertap.analysis.probing.task import ClassificationTask
+from layertap.analysis.probing.task import ClassificationProbeTask
 from layertap.analysis.probing.train import ProbeSpec, probe_device, train_probes
 from layertap.analysis.saving import Saver
 from layertap.analysis.splits import plan_splits
@@ -66,7 +66,7 @@ def probe_positions(store: StoreOrPath, flags: AbsoluteFlags) -> PositionProbe:
     spaces = featurizer.spaces([view])
     examples = find_examples(view, "word", f"{OWN}position", None, ())
     plan = plan_splits({"train": view}, {"train": examples}, flags.seed, flags.folds)
-    task = ClassificationTask(plan, "position")
+    task = ClassificationProbeTask(plan, "position")
 
     probes = []
     for space in spaces:

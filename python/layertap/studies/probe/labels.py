@@ -17,7 +17,7 @@ from layertap.analysis.probing.scores import (
     r2_with_interval,
     self_information,
 )
-from layertap.analysis.probing.task import ClassificationTask, RegressionTask, make_task
+from layertap.analysis.probing.task import ClassificationProbeTask, RegressionProbeTask, make_task
 from layertap.analysis.probing.train import ClassifierOutcome, MakeInputs, ProbeSpec
 from layertap.analysis.results import Interval
 from layertap.analysis.spaces import Space
@@ -64,7 +64,7 @@ class LabelStudy:
         }
         plan = plan_splits(self._views, self._find_examples(target, pairs), flags.seed, flags.folds)
         self.task = make_task(plan, target, flags.task)
-        if isinstance(self.task, RegressionTask) and (unused := flags.changed(["probe", "mdl"])):
+        if isinstance(self.task, RegressionProbeTask) and (unused := flags.changed(["probe", "mdl"])):
             raise InputError(
                 f"{target} is regressed by ridge, which has no --{unused[0]}. Leave it out, or give --task classify."
             )
@@ -172,7 +172,7 @@ class LabelStudy:
             "folds": len(task.plan.folds),
             "names": names,
         }
-        if not isinstance(task, ClassificationTask):
+        if not isinstance(task, ClassificationProbeTask):
             return Regression(**common, layers=tuple(self._score_regression(space, outcomes) for space in self._spaces))
         return Probe(
             **common,
@@ -188,7 +188,7 @@ class LabelStudy:
         )
 
     def _score_classifier(
-        self, task: ClassificationTask, space: Space, outcomes: Mapping[ProbeSpec, ClassifierOutcome]
+        self, task: ClassificationProbeTask, space: Space, outcomes: Mapping[ProbeSpec, ClassifierOutcome]
     ) -> LayerProbe:
         interval = partial(bootstrap_interval, records=task.plan.test_records, seed=self._flags.seed)
         outcome = outcomes[self.layer_probes[space]]

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from layertap.analysis.probing.ridge import RidgeOutcome
-from layertap.analysis.probing.task import ClassificationTask, Labels, ProbeTask
+from layertap.analysis.probing.task import ClassificationProbeTask, Labels, ProbeTask
 from layertap.analysis.probing.train import Outcome
 from layertap.analysis.spaces import Space
 from layertap.output.files import writing
@@ -74,7 +74,7 @@ def _example_columns(task: ProbeTask) -> dict[str, Any]:
 
 def _label_values(task: ProbeTask, labels: Labels) -> pa.Array:
     """Turn class ids into the classes' names. Measurements stay as they are."""
-    return task.classes.take(labels) if isinstance(task, ClassificationTask) else pa.array(labels)
+    return task.classes.take(labels) if isinstance(task, ClassificationProbeTask) else pa.array(labels)
 
 
 def _save_table(path: Location, batches: Iterable[pa.RecordBatch]) -> None:
