@@ -10,12 +10,10 @@ import transformers
 import layertap
 from hooked import save_tiny_gpt2
 from layertap.reporting.registry import load_result
-from layertap.studies.finetune.answering import Answering
+from layertap.studies.finetune.answering import SQUAD_FORMAT, AnsweringTask, answer_scores
 from layertap.studies.finetune.examples import read_examples
-from layertap.studies.finetune.labelled import labelled_task
-from layertap.studies.finetune.scores import answer_scores, span_scores
-from layertap.studies.finetune.squad import QUESTIONS
-from layertap.studies.finetune.task import complete_splits
+from layertap.studies.finetune.labelled import labelled_task, span_scores
+from layertap.studies.finetune.task import Splits, complete_splits
 from layertap_engine.config.flags import CorpusFlags, ExtractorFlags
 from layertap_engine.corpus.record import Record
 from layertap_engine.models.loading.load import load_model
@@ -32,25 +30,25 @@ def small(tmp_path_factory):
 
 
 def read_questions(inputs, flags):
-    return read_examples(inputs, flags, QUESTIONS)
+    return read_examples(inputs, flags, SQUAD_FORMAT)
 
 
-def fillers(chance, count):
-    return chance.choices([word for word in WORDS if word not in ("cat", "mouse")], k=count)
+def fillers(rng, count):
+    return rng.choices([word for word in WORDS if word not in ("cat", "mouse")], k=count)
 
 
 def who_is_first(count):
     """Both classes have the same words, so only their order tells."""
-    chance = random.Random(0)
+    rng = random.Random(0)
     orders = [["cat", "mouse"], ["mouse", "cat"]]
-    return [{"words": orders[n % 2] + fillers(chance, 4), "first": orders[n % 2][0]} for n in range(count)]
+    return [{"words": orders[n % 2] + fillers(rng, 4), "first": orders[n % 2][0]} for n in range(count)]
 
 
 def squad(count, length):
-    chance, paragraphs = random.Random(0), []
+    rng, paragraphs = random.Random(0), []
     for _ in range(count):
-        words = fillers(chance, length)
-        words.insert(chance.randrange(length), "Cat mouse")
+        words = fillers(rng, length)
+        words.insert(rng.randrange(length), "Cat mouse")
         answers = [{"text": "Cat mouse", "answer_start": (context := " ".join(words)).index("Cat")}]
         paragraphs.append({"context": context, "qas": [{"question": "the cat?", "answers": answers}]})
     return {"data": [{"paragraphs": paragraphs}]}
@@ -81,11 +79,8 @@ def test_word_order_is_learnt_only_with_positions_and_the_checkpoint_remembers(s
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 def test_the_saved_checkpoint_gives_the_reported_score_for_pairs(small, bert, tmp_path, family):
-    model, chance = small if family == "bert" else save_tiny_gpt2(tmp_path / "gpt2", bert), random.Random(1)
-    rows = [
-        {"a": " ".join(fillers(chance, n % 5 + 1)), "b": chance.choice(WORDS), "y": chance.randrange(3)}
-        for n in range(140)
-    ]
+    model, rng = small if family == "bert" else save_tiny_gpt2(tmp_path / "gpt2", bert), random.Random(1)
+    rows = [{"a": " ".join(fillers(rng, n % 5 + 1)), "b": rng.choice(WORDS), "y": rng.randrange(3)} for n in range(140)]
     options = {"train": rows[:60], "dev": rows[60:80], "test": rows[80:], "text_column": "a", "pair_column": "b"}
     state = torch.get_rng_state()
     result = layertap.finetune(**options, target="y", model=model, output=tmp_path / "a", **QUICK)
@@ -106,8 +101,8 @@ def test_the_saved_checkpoint_gives_the_reported_score_for_pairs(small, bert, tm
 
 
 def test_tags_are_learnt_and_scored_as_spans(small, cli, write, tmp_path):
-    chance, tags = random.Random(0), {"cat": "B-PET", "mouse": "I-PET"}
-    sentences = [[*fillers(chance, chance.randint(1, 4)), "cat", "mouse", *fillers(chance, 3)] for _ in range(200)]
+    rng, tags = random.Random(0), {"cat": "B-PET", "mouse": "I-PET"}
+    sentences = [[*fillers(rng, rng.randint(1, 4)), "cat", "mouse", *fillers(rng, 3)] for _ in range(200)]
     corpus = write(
         "a.conll", "\n\n".join("\n".join(f"{word}\t{tags.get(word, 'O')}" for word in one) for one in sentences)
     )
@@ -121,8 +116,8 @@ def test_every_word_of_a_long_record_is_tagged_once(small):
     words = ["the", "otters", "\u00ad", "cat"] * 9
     record = Record(words, labels={"tag": ["A", "B", "A", "C"] * 9})
     extractor = Extractor.of(ExtractorFlags(model=small, max_length=10))
-    task = labelled_task([[record]] * 3, "tag", extractor.model.tokenizer, extractor.options)
-    windows, vocabulary = task.splits[0].windows, extractor.model.tokenizer
+    task = labelled_task(Splits([record], [record], [record]), "tag", extractor.model.tokenizer, extractor.options)
+    windows, vocabulary = task.splits.train.inputs, extractor.model.tokenizer
     tagged = [
         (token, task.classes[label])
         for one in windows
@@ -130,7 +125,7 @@ def test_every_word_of_a_long_record_is_tagged_once(small):
         if label >= 0
     ]
     assert tagged == [("the", "A"), ("otter", "B"), ("cat", "C")] * 9
-    assert task.splits[0].score([np.eye(3)[np.maximum(one.labels, 0)] for one in windows]) == {"accuracy": 1}
+    assert task.splits.train.score([np.eye(3)[np.maximum(one.labels, 0)] for one in windows]) == {"accuracy": 1}
 
 
 def test_spans_are_scored_as_conlleval_does():
@@ -148,12 +143,12 @@ def test_answers_are_scored_as_squad_does():
 def test_answers_keep_their_places_in_windows(small, write):
     questions = read_questions(write("a.json", json.dumps(squad(20, 40))), READER)
     tokenizer = load_model(small).tokenizer
-    split = Answering([questions] * 3, tokenizer, 16).splits[0]
+    split = AnsweringTask(Splits(questions, questions, questions), tokenizer, 16).splits.train
     answers = {
-        " ".join(tokenizer.strings(one.ids[one.labels[0] : one.labels[1] + 1]).to_pylist()) for one in split.windows
+        " ".join(tokenizer.strings(one.ids[one.labels[0] : one.labels[1] + 1]).to_pylist()) for one in split.inputs
     }
-    assert (answers, max(len(one.ids) for one in split.windows)) == ({"[CLS]", "cat mouse"}, 16)
-    assert split.score([np.eye(len(one.ids))[:, one.labels] for one in split.windows]) == {"f1": 1, "exact_match": 1}
+    assert (answers, max(len(one.ids) for one in split.inputs)) == ({"[CLS]", "cat mouse"}, 16)
+    assert split.score([np.eye(len(one.ids))[:, one.labels] for one in split.inputs]) == {"f1": 1, "exact_match": 1}
 
 
 def test_answers_are_learnt_from_nested_and_flat_files(small, write, tmp_path):
@@ -173,7 +168,7 @@ def test_answers_are_learnt_from_nested_and_flat_files(small, write, tmp_path):
 
 
 def test_no_text_is_in_two_splits():
-    splits = complete_splits([list(range(200)), None, None], lambda item: item // 4, seed=0)
+    splits = complete_splits(list(range(200)), None, None, lambda item: item // 4, seed=0)
     assert list(map(len, splits)) == [160, 20, 20]
     assert sum(len({item // 4 for item in split}) for split in splits) == 50
 
@@ -191,7 +186,7 @@ def test_only_a_checkpoint_of_ours_is_replaced_and_an_interruption_keeps_the_bes
     before = snapshot(tmp_path / "a")
     with monkeypatch.context() as patch:
         patch.setattr(
-            "layertap.studies.finetune.finetune.log", SimpleNamespace(info=lambda *_: 1 / 0)
+            "layertap.studies.finetune.training.log", SimpleNamespace(info=lambda *_: 1 / 0)
         )  # it is called after each epoch
         with pytest.raises(ZeroDivisionError):
             layertap.finetune(who_is_first(30), output=tmp_path / "a", overwrite=True, **options)

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +13,12 @@ from rouge_score.rouge_scorer import RougeScorer
 
 import layertap
 from layertap.reporting.registry import load_result, sheets_of
-from layertap.studies.finetune import resuming
-from layertap.studies.finetune.choosing import Choice, choices_in
-from layertap.studies.finetune.coreference import Coreference, Mention, mentions_in
+from layertap.studies.finetune.choosing import Choice, choice_format
+from layertap.studies.finetune.coreference import CoreferenceTask, Mention, mention_format
 from layertap.studies.finetune.examples import read_examples
-from layertap.studies.finetune.rouge import Rouge
-from layertap.studies.finetune.selecting import Document, Selecting, documents_in
-from layertap.studies.finetune.trainer import Trainer
+from layertap.studies.finetune.summaries import Document, Rouge, SelectionTask, document_format
+from layertap.studies.finetune.task import Splits
+from layertap.studies.finetune.training import StateFile, Trainer
 from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.models.loading.load import load_model
 from reference import WORDS, save_tiny_bert
@@ -37,40 +37,40 @@ def small(tmp_path_factory):
     return save_tiny_bert(tmp_path_factory.mktemp("small"), num_hidden_layers=1, edit=plain, **calm)
 
 
-def choose(chance):
+def choose(rng):
     """Each ending has a word of its own. Or without position they would tie, and rounding error would choose."""
-    label, extras = chance.randrange(3), chance.sample(WORDS[8:], 3)
+    label, extras = rng.randrange(3), rng.sample(WORDS[8:], 3)
     endings = [f"{'cat mouse' if at == label else 'mouse cat'} {extra}" for at, extra in enumerate(extras)]
-    return {"context": " ".join(chance.sample(WORDS[2:7], 4)), "endings": endings, "label": label}
+    return {"context": " ".join(rng.sample(WORDS[2:7], 4)), "endings": endings, "label": label}
 
 
-def coreference(chance):
+def coreference(rng):
     """It is whoever comes first."""
-    first, second, *rest = chance.sample(WORDS, 4)
+    first, second, *rest = rng.sample(WORDS, 4)
     spans = [[0, len(first)], [len(first) + 1, len(first) + 1 + len(second)]]
-    text, label = " ".join([first, second, *rest, "x"]), chance.randrange(2)
+    text, label = " ".join([first, second, *rest, "x"]), rng.randrange(2)
     return {"text": text, "mention": [len(text) - 1, len(text)], "candidates": spans[:: 1 - 2 * label], "label": label}
 
 
-def select(chance):
+def select(rng):
     """The summary is the second sentence."""
-    words = chance.sample(WORDS, 6)
+    words = rng.sample(WORDS, 6)
     sentences = [" ".join(words[at : at + 2]) for at in (0, 2, 4)]
     return {"sentences": sentences, "summary": sentences[1]}
 
 
-def summarise(chance):
-    words = chance.sample(WORDS, 5)
+def summarise(rng):
+    words = rng.sample(WORDS, 5)
     return {"text": " ".join(words), "summary": words[0]}
 
 
-def tag(chance):
-    return {"words": chance.sample(WORDS, 4), "tag": list("ABCD")}
+def tag(rng):
+    return {"words": rng.sample(WORDS, 4), "tag": list("ABCD")}
 
 
 def rows(make, count=600):
-    chance = random.Random(0)
-    return [make(chance) for _ in range(count)]
+    rng = random.Random(0)
+    return [make(rng) for _ in range(count)]
 
 
 @pytest.mark.parametrize("make", [choose, coreference, select, summarise])
@@ -128,14 +128,14 @@ def test_a_resumed_run_equals_an_uninterrupted_one(small, tmp_path, monkeypatch,
     corpus = {"train": rows(choose, 80), "dev": rows(choose, 20), "test": rows(choose, 20)}
     whole = layertap.finetune(**corpus, output=tmp_path / "whole", **options)
 
-    def mortal(self, windows):
-        taken.append(self.taken)
+    def interrupted_step(self, batch):
+        taken.append(self.steps_taken)
         if len(taken) == killed_at + 1:
             raise KeyboardInterrupt
-        return step(self, windows)
+        return step(self, batch)
 
-    monkeypatch.setattr(Trainer, "_step", mortal)
-    monkeypatch.setattr(resuming.Resumer, "save_if_due", resuming.Resumer.save)
+    monkeypatch.setattr(Trainer, "_step", interrupted_step)
+    monkeypatch.setattr(StateFile, "save_if_due", StateFile.save)
     with pytest.raises(KeyboardInterrupt):
         layertap.finetune(**corpus, output=tmp_path / "a", **options)
     with pytest.raises(layertap.InputError, match="unfinished run that has other flags"):
@@ -145,6 +145,28 @@ def test_a_resumed_run_equals_an_uninterrupted_one(small, tmp_path, monkeypatch,
     assert (resumed.epochs, resumed.test) == (whole.epochs, whole.test)
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("a", "whole")}) == 1
     assert [path.name for path in tmp_path.glob("a*/training*")] == []
+
+
+def test_the_state_file_has_the_names_and_the_key_of_release_cb9e66e(tmp_path, monkeypatch):
+    """A run that was interrupted under that release resumes only if these stay as they are."""
+
+    def save_and_stop(self):
+        self.save()
+        raise KeyboardInterrupt
+
+    release = Path(__file__).parents[1] / "released/cb9e66e"
+    options = {"target": "upos", "model": release / "model", "epochs": 3, **QUICK, "batch_size": 4}
+    monkeypatch.setattr(StateFile, "save_if_due", save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        layertap.finetune(release / "treebank.conllu", output=tmp_path / "a", **options)
+    saved = torch.load(tmp_path / "a.partial/training.pt")
+    assert set(saved) == {"course", "weights", "best", "optimiser", "dropout", "key"}
+    assert set(saved["course"]) == {"order", "losses", "epochs", "best_epoch"}
+    assert saved["key"] == (
+        "['tagging', ['ADJ', 'DET', 'NOUN', 'PUNCT', 'VERB'], [3, 4, 0.005, 0, None, None], "
+        "'c0e13ac3991f58359c4dea8992054682', "
+        "('ff1b48899ed76721f92fb4c1620afca5601785b358c0a56547dda2f501db126b', (), False)]"
+    )
 
 
 def test_rouge_equals_rouge_scores_own():
@@ -163,8 +185,8 @@ def test_candidates_keep_their_tokens_and_are_counted_as_gap_does(small):
     tokenizer, text = load_model(small).tokenizer, "yes " * 30 + "otters eat, x, cat" + " in" * 30
     truths = [(True, False), (False, True), (False, False), (True, False)]
     mentions = [Mention(text, (132, 133), ((120, 126), (135, 138)), truth) for truth in truths]
-    split = Coreference([mentions] * 3, tokenizer, 18).splits[0]
-    window = split.windows[0]
+    split = CoreferenceTask(Splits(mentions, mentions, mentions), tokenizer, 18).splits.train
+    window = split.inputs[0]
     words = np.array(tokenizer.strings(window.ids).to_pylist())
     assert (len(words), *(list(words[window.labels == one]) for one in (1, 0))) == (18, ["otter", "##s"], ["cat"])
     first = 9 * np.eye(2)[np.maximum(window.labels, 0)]  # two right, two wrong, and one missed
@@ -177,8 +199,8 @@ def test_sentences_are_labelled_by_their_summary(small):
     document = Document(
         ("the cat ran.", "", "otters eat fish", "yes", "price rose"), None, ("Otters eat. Prices rose.",)
     )
-    task = Selecting([[document]] * 3, tokenizer, 48)
-    window = task.splits[0].windows[0]
+    task = SelectionTask(Splits([document], [document], [document]), tokenizer, 48)
+    window = task.splits.train.inputs[0]
     selected = tokenizer.strings(window.ids[window.labels == 1]).to_pylist()
     assert (selected, task.baseline) == (["otter", "##s", "eat", "fish", "price", "rose"], "the first 2 sentences")
 
@@ -193,42 +215,47 @@ CHOICE, MENTION = (
 
 
 @pytest.mark.parametrize(
-    ("layout", "name", "content", "expected"),
+    ("make_format", "name", "content", "expected"),
     [
-        (choices_in, "a.csv", SWAG, CHOICE),
-        (choices_in, "a.csv", "Title\n\nContext;Ending1;Ending2;Label\nHe sat.;The cat ran.;The cat fed.;B\n", CHOICE),
-        (choices_in, "a.tsv", "context\tendings\tlabel\nHe sat.\t['The cat ran.', 'The cat fed.']\t1.0\n", CHOICE),
-        (choices_in, "a.csv", "context,ending1,ending2,label\nHe sat.,The cat ran.,The cat fed.,2\n", CHOICE),
+        (choice_format, "a.csv", SWAG, CHOICE),
         (
-            documents_in,
+            choice_format,
+            "a.csv",
+            "Title\n\nContext;Ending1;Ending2;Label\nHe sat.;The cat ran.;The cat fed.;B\n",
+            CHOICE,
+        ),
+        (choice_format, "a.tsv", "context\tendings\tlabel\nHe sat.\t['The cat ran.', 'The cat fed.']\t1.0\n", CHOICE),
+        (choice_format, "a.csv", "context,ending1,ending2,label\nHe sat.,The cat ran.,The cat fed.,2\n", CHOICE),
+        (
+            document_format,
             "a.csv",
             "source,text,labels\nWire,It ran. We sat.,0 1\n",
             Document(("It ran.", "We sat."), (False, True), ("We sat.",)),
         ),
-        (mentions_in, "a.tsv", GAP, MENTION),
-        (mentions_in, "a.tsv", GAP.replace("-o", " O").replace("-c", "_c"), MENTION),
+        (mention_format, "a.tsv", GAP, MENTION),
+        (mention_format, "a.tsv", GAP.replace("-o", " O").replace("-c", "_c"), MENTION),
         (
-            mentions_in,
+            mention_format,
             "a.jsonl",
             '{"text": "Al, Bo: he", "mention": [8, 10], "candidates": [[0, 2], [4, 6]], "label": [0, 1]}',
             MENTION,
         ),
         (
-            documents_in,
+            document_format,
             "a.jsonl",
             '{"source": ["A b.", "C d."], "source_labels": [0, 1]}',
             Document(("A b.", "C d."), (False, True), ("C d.",)),
         ),
         (
-            documents_in,
+            document_format,
             "a.csv",
             "article,highlights\nIt ran. We sat.,Sat\n",
             Document(("It ran.", "We sat."), None, ("Sat",)),
         ),
     ],
 )
-def test_layouts(write, layout, name, content, expected):
-    assert read_examples(write(name, content), CorpusFlags(), layout(None, None)) == [expected]
+def test_example_formats(write, make_format, name, content, expected):
+    assert read_examples(write(name, content), CorpusFlags(), make_format(None, None)) == [expected]
 
 
 @pytest.mark.parametrize(

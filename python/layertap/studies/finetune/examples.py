@@ -1,11 +1,14 @@
-"""Read the examples of a task whose rows have fields of their own, such as questions or endings."""
+"""Read the examples of a task whose rows have fields of their own, such as a question or a list of endings.
+
+The corpus's readers turn files into rows. Each task has an `ExampleFormat`, which turns a row into one of its examples.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from layertap_engine.config.choices import Inputs, column_names
 from layertap_engine.config.flags import CorpusFlags
@@ -21,121 +24,153 @@ from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Blank, Fault
 from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError, log
+from .task import Example
 
-Example = TypeVar("Example")
+_TRUE = ("true", "1", "yes")
+_FALSE = ("false", "0", "no")
 
 
 class BadExample(Exception):
-    """Holds the rest of a sentence that starts with the example's place."""
+    """A row is not a valid example. The message is the rest of a sentence that starts with the row's place."""
 
 
 @dataclass(frozen=True)
 class Fields:
-    """One row. Each method takes the names that a field may have, in any letter case. A hyphen may be _ or a space."""
+    """The fields of one row.
+
+    A field is looked up by all the names that it may have. Letter case does not matter, and a hyphen in a name also
+    matches an underscore or a space.
+    """
 
     values: dict[str, Any]
-    shape: str
-    """What a row should look like."""
+    description: str
+    """What a row should look like. It ends the error messages."""
 
     def find(self, *names: str) -> Any:
-        spellings = (name.replace("-", joint) for name in names for joint in "-_ ")
-        found = (self.values[own] for name in spellings if (own := find_name(name, self.values)))
-        return next((value for value in found if value is not None and value != ""), None)
+        """Return the first of these fields that is not empty, or None."""
+        for name in names:
+            for separator in "-_ ":
+                key = find_name(name.replace("-", separator), self.values)
+                if key and self.values[key] is not None and self.values[key] != "":
+                    return self.values[key]
+        return None
 
-    def get(self, *names: str) -> Any:
-        """A list that was written into a cell is a list again."""
-        if (value := self.find(*names)) is None:
-            raise BadExample(f'has no "{names[0]}". {self.shape}')
-        return value if not isinstance(value, str) or (items := parse_list(value)) is None else items
+    def require(self, *names: str) -> Any:
+        """Return the first of these fields that is not empty. A list that was written into a cell is parsed."""
+        value = self.find(*names)
+        if value is None:
+            raise BadExample(f'has no "{names[0]}". {self.description}')
+        items = parse_list(value) if isinstance(value, str) else None
+        return value if items is None else items
 
     def text(self, *names: str) -> str:
-        return self.as_text(self.find(*names) or self.get(*names), names[0])
+        """Return a required field as text, even if it looks like a list."""
+        return self.as_text(self.find(*names) or self.require(*names), names[0])
 
     def as_text(self, value: object, name: str) -> str:
-        if not isinstance(value, str | int | float) or not (text := str(value)).strip():
-            raise BadExample(f"has {value!r:.40} in its {name}, where a text belongs. {self.shape}")
+        if not isinstance(value, str | int | float) or not str(value).strip():
+            raise BadExample(f"has {value!r:.40} in its {name}, where a text belongs. {self.description}")
+        text = str(value)
         if check_value(text, 0) or "\0" in text:
             raise BadExample("holds something that is not text. Check --encoding, or use --on-error skip.")
         return text
 
-    def as_number(self, value: object, name: str) -> int:
+    def as_integer(self, value: object, name: str) -> int:
         with suppress(ValueError, OverflowError):
-            if (number := float(str(value))) == int(number):
+            number = float(str(value))
+            if number == int(number):
                 return int(number)
-        raise BadExample(f"has {value!r:.40} in its {name}, where a whole number belongs. {self.shape}")
+        raise BadExample(f"has {value!r:.40} in its {name}, where a whole number belongs. {self.description}")
 
-    def as_truth(self, value: object, name: str) -> bool:
-        if (word := str(value).strip().lower().removesuffix(".0")) not in ("true", "1", "yes", "false", "0", "no"):
-            raise BadExample(f"has {value!r:.40} in its {name}, where true or false belongs. {self.shape}")
-        return word in ("true", "1", "yes")
+    def as_boolean(self, value: object, name: str) -> bool:
+        word = str(value).strip().lower().removesuffix(".0")
+        if word not in _TRUE + _FALSE:
+            raise BadExample(f"has {value!r:.40} in its {name}, where true or false belongs. {self.description}")
+        return word in _TRUE
 
 
 @dataclass(frozen=True)
-class Layout(Generic[Example]):
+class ExampleFormat(Generic[Example]):
+    """How one task's examples are written in a file."""
+
     noun: str
-    keys: Sequence[str]
-    """A table's header is the line that has one of these."""
-    shape: str
+    """What messages call an example, such as "question"."""
+    header_names: Sequence[str]
+    """A table's header is the line that has one of these column names."""
+    description: str
+    """What a row should look like, for error messages."""
     parse: Callable[[Fields], Example]
-    unnest: Callable[[Source], list[Row] | None] = lambda source: None
-    """For a JSON file that is no list of rows."""
+    read_nested: Callable[[Source], list[Row] | None] = lambda source: None
+    """Reads a JSON file whose examples are nested inside one object. It returns None for any other file."""
 
 
-def read_examples(inputs: Inputs, flags: CorpusFlags, layout: Layout[Example]) -> list[Example]:
-    given: Any = [locate(inputs)] if isinstance(inputs, str | os.PathLike) else inputs
-    examples, faults = [], []
+def read_examples(inputs: Inputs, flags: CorpusFlags, example_format: ExampleFormat[Example]) -> list[Example]:
+    """Read the examples in some files, or in a corpus in memory. --on-error says whether a bad one stops the run."""
+    corpus: Any = [locate(inputs)] if isinstance(inputs, str | os.PathLike) else inputs
+    noun, description = example_format.noun, example_format.description
+    examples, problems = [], []
     with ExitStack() as stack:
-        files = expand(given if names_files(given) else (), stack)
+        files = expand(corpus if names_files(corpus) else (), stack)
         sources = [Source(file.path, file.url or str(file.path), flags.encoding, flags.sheet) for file in files]
-        for place, row in _in_files(sources, flags, layout) if sources else _in_memory(given, layout):
+        rows = _rows_in_files(sources, flags, example_format) if sources else _rows_in_memory(corpus, noun)
+        for place, row in rows:
+            values = row if isinstance(row, dict) else {}
             try:
                 if isinstance(row, Fault):
                     raise BadExample(row.reason)
-                examples.append(layout.parse(Fields(row if isinstance(row, dict) else {}, layout.shape)))
+                examples.append(example_format.parse(Fields(values, description)))
             except BadExample as error:
-                with_id = f" (id {row['id']!s:.40})" if isinstance(row, dict) and "id" in row else ""
-                faults.append(f"{place}{with_id} {error}")
+                identifier = f" (id {values['id']!s:.40})" if "id" in values else ""
+                problems.append(f"{place}{identifier} {error}")
                 if flags.on_error == "stop":
-                    raise InputError(faults[0]) from None
+                    raise InputError(problems[0]) from None
     if not examples:
-        raise InputError(f"No {layout.noun} can be read. {faults[0] if faults else layout.shape}")
-    if faults:
-        log.warning("Skipped %d bad %ss. The first: %s", len(faults), layout.noun, faults[0])
+        raise InputError(f"No {noun} can be read. {problems[0] if problems else description}")
+    if problems:
+        log.warning("Skipped %d bad %ss. The first: %s", len(problems), noun, problems[0])
     return examples
 
 
-def _in_memory(corpus: Any, layout: Layout[Example]) -> Iterator[tuple[str, Any]]:
+def _rows_in_memory(corpus: Any, noun: str) -> Iterator[tuple[str, Any]]:
+    """Yield each row's place, for messages, and its fields or its `Fault`."""
     for number, row in enumerate(read_objects(corpus), 1):
-        yield f"The corpus, {layout.noun} {number}", row[1] if isinstance(row, tuple) else row
+        yield f"The corpus, {noun} {number}", row[1] if isinstance(row, tuple) else row
 
 
-def _in_files(sources: Sequence[Source], flags: CorpusFlags, layout: Layout[Example]) -> Iterator[tuple[str, Any]]:
-    """Each row's place, and its fields or its fault."""
+def _rows_in_files(
+    sources: Sequence[Source], flags: CorpusFlags, example_format: ExampleFormat[Example]
+) -> Iterator[tuple[str, Any]]:
+    """Yield each row's place, for messages, and its fields or its `Fault`."""
     for source in sources:
         try:
-            nested = layout.unnest(source) if flags.input_format in ("auto", "json") else None
-            word, rows = ("line", iter(nested)) if nested is not None else _rows(source, flags, layout)
+            unit, rows = _open_rows(source, flags, example_format)
             for number, row in enumerate((row for row in rows if not isinstance(row, Blank)), 1):
                 line, value = row if isinstance(row, tuple) else (row.line, row)
-                yield f"{source.name}, {layout.noun} {number}" + f", in {word} {line}," * bool(line), value
+                place = f"{source.name}, {example_format.noun} {number}"
+                yield f"{place}, in {unit} {line}," if line else place, value
         except Fault as fault:
             raise InputError(f"{source.name}, line {fault.line} {fault.reason}") from None
 
 
-def _rows(source: Source, flags: CorpusFlags, layout: Layout[Example]) -> tuple[str, Iterator[Row]]:
-    """What the file is counted in, and its rows."""
-    for key in layout.keys:
-        columns = Columns(key, flag=None, names=column_names(flags.columns))
-        kind = detect_format(source, columns) if flags.input_format == "auto" else flags.input_format
-        if kind in ("text", "tagged", "conll", "conllu"):
-            raise InputError(f"{source.name} is read as {kind}. {layout.shape}")
-        check_flags(source.name, kind, {"--columns": flags.columns, "--sheet": flags.sheet})
+def _open_rows(source: Source, flags: CorpusFlags, example_format: ExampleFormat[Example]) -> tuple[str, Iterator[Row]]:
+    """Return the word for a place in the file, which is "line" or "row", and the file's rows."""
+    if flags.input_format in ("auto", "json") and (nested := example_format.read_nested(source)) is not None:
+        return "line", iter(nested)
+    for name in example_format.header_names:
+        columns = Columns(name, flag=None, names=column_names(flags.columns))
+        file_format = detect_format(source, columns) if flags.input_format == "auto" else flags.input_format
+        if file_format in ("text", "tagged", "conll", "conllu"):
+            raise InputError(f"{source.name} is read as {file_format}. {example_format.description}")
+        check_flags(source.name, file_format, {"--columns": flags.columns, "--sheet": flags.sheet})
         try:
-            first = next(rows := read_rows(source, kind, columns), Blank())
-            return "row" if kind in COUNTED_IN_ROWS else "line", chain([first], rows)
+            rows = read_rows(source, file_format, columns)
+            first = next(rows, Blank())  # a reader looks for the header only when its first row is asked for
         except InputError as error:
             if "has no column named" not in str(error):
                 raise
+        else:
+            return "row" if file_format in COUNTED_IN_ROWS else "line", chain([first], rows)
     raise InputError(
-        f'{source.name} has no column named "{layout.keys[0]}". {layout.shape} Without a header, give --columns.'
+        f'{source.name} has no column named "{example_format.header_names[0]}". {example_format.description} '
+        "Without a header, give --columns."
     )
