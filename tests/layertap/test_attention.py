@@ -91,12 +91,12 @@ def test_each_pattern_is_told_from_the_others():
     examples = [vertical, diagonal, (vertical + diagonal) / 2, block, np.ones((20, 20))]
     query = np.hstack([np.log(one + 1e-6) for one in examples]).astype(np.float32) * 20**0.5
     key = np.tile(np.eye(20, dtype=np.float32), 5)
-    found = InputProfiler(special, segments)(query, key, SelfAttention.plain(100, 5, causal=False))[2]
+    found = InputProfiler(special, segments).profile(query, key, SelfAttention.plain(100, 5, causal=False))[2]
     assert [PATTERNS[at] for at in found] == list(PATTERNS)
     for causal in (False, True):  # uniform attention has no pattern, however short the input
-        profile = InputProfiler(np.array([True, False, True]), np.zeros(3, int))
+        profiler = InputProfiler(np.array([True, False, True]), np.zeros(3, int))
         assert (
-            PATTERNS[profile(*np.zeros((2, 3, 4), np.float32), SelfAttention.plain(4, 1, causal=causal))[2][0]]
+            PATTERNS[profiler.profile(*np.zeros((2, 3, 4), np.float32), SelfAttention.plain(4, 1, causal=causal))[2][0]]
             == "heterogeneous"
         )
 

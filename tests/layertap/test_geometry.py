@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 
 import layertap
 from layertap.studies.geometry import measure
-from layertap.studies.geometry.ratings import Ratings
+from layertap.studies.geometry.wordsim import Ratings
 from reference import WORDS, save_tiny_bert
 
 
@@ -82,9 +82,9 @@ def test_small_blocks_and_extra_passes_change_nothing(treebank, monkeypatch):
 
 
 def test_word_similarity_and_its_coverage(treebank, write, cli):
-    store, chance = treebank(), np.random.default_rng(0)
+    store, rng = treebank(), np.random.default_rng(0)
     vectors, words, _ = valid_rows(store, 3, "zscore")
-    pairs = [(*chance.choice(sorted(set(words) & set(WORDS)), 2, replace=False), chance.integers(5)) for _ in range(9)]
+    pairs = [(*rng.choice(sorted(set(words) & set(WORDS)), 2, replace=False), rng.integers(5)) for _ in range(9)]
     file = write("pairs.txt", "".join(f"{a.upper()};{b};{score} \r\n" for a, b, score in [*pairs, ("the", "zebra", 1)]))
     result = json.loads(cli("geometry", store.path, "--layers", 3, "--wordsim", file, "--json").out)
     ours = [np.prod([units(vectors[words == word].mean(axis=0)) for word in pair[:2]], axis=0).sum() for pair in pairs]

@@ -8,10 +8,8 @@ from scipy.spatial.distance import cdist, jensenshannon
 from sklearn.metrics import adjusted_rand_score, silhouette_score
 
 import layertap
-from layertap.studies.senses.agreement import agreement
-from layertap.studies.senses.clusters import by_kmeans, by_linkage
-from layertap.studies.senses.maps import plane_of
-from layertap.studies.senses.silhouette import silhouette
+from layertap.studies.senses.clusters import by_kmeans, by_linkage, silhouette
+from layertap.studies.senses.induction import agreement, principal_plane
 from layertap.studies.senses.substitutes import Substitutes
 from layertap.views.contexts import Context
 from layertap_engine.models.loading.load import load_model
@@ -22,9 +20,9 @@ MICE = (Path(__file__).parents[2] / "examples/mouse.txt").read_text().splitlines
 
 
 def blobs(count):
-    chance = np.random.default_rng(count)
-    labels = chance.integers(count, size=120)
-    return unit_rows((chance.normal(size=(count, 200))[labels] + chance.normal(size=(120, 200))).astype("f")), labels
+    rng = np.random.default_rng(count)
+    labels = rng.integers(count, size=120)
+    return unit_rows((rng.normal(size=(count, 200))[labels] + rng.normal(size=(120, 200))).astype("f")), labels
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +46,10 @@ def test_planted_clusters_are_counted_and_found(count):
 
 
 def test_linkage_finds_a_rare_sense_beside_strays_and_a_rogue_dimension():
-    chance, labels = np.random.default_rng(0), np.repeat([0, 1], [285, 15])
-    vectors = chance.normal(size=(2, 200))[labels] + chance.normal(size=(300, 200))
-    vectors[:2] = chance.normal(size=(2, 200))
-    vectors[:, 0] = chance.choice([-30, 30], 300)
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1], [285, 15])
+    vectors = rng.normal(size=(2, 200))[labels] + rng.normal(size=(300, 200))
+    vectors[:2] = rng.normal(size=(2, 200))
+    vectors[:, 0] = rng.choice([-30, 30], 300)
     units = unit_rows(vectors)
     assert adjusted_rand_score(by_linkage(units, None).labels[2:], labels[2:]) == 1
     assert adjusted_rand_score(by_kmeans(units, None, 0).labels, labels) < 0.5
@@ -114,7 +112,7 @@ def test_the_silhouette_equals_scikit_learns():
 def test_the_map_is_the_principal_plane():
     units = blobs(3)[0]
     axes = np.linalg.svd(units - units.mean(axis=0))[2][:2]
-    np.testing.assert_allclose(abs(axes @ plane_of(units)), np.eye(2), atol=1e-3)
+    np.testing.assert_allclose(abs(axes @ principal_plane(units)), np.eye(2), atol=1e-3)
 
 
 @pytest.mark.parametrize("rows", [1, 30])

@@ -1,1 +1,1 @@
-"""What each attention head looks at."""
+"""Measure what each attention head attends to."""

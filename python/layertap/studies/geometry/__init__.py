@@ -1,1 +1,1 @@
-"""The shape of the vectors: `geometry` for one store, and `compare` for two."""
+"""The geometry of the vectors: `geometry` measures one store, and `compare` sets two side by side."""

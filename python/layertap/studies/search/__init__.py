@@ -1,1 +1,1 @@
-"""The rows that are nearest to one, or highest in a dimension."""
+"""Find the rows that are nearest to a query, or that have the highest values in a dimension."""

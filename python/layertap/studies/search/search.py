@@ -1,6 +1,7 @@
-"""`layertap.search`."""
+"""`layertap.search`: score every row of a store as it streams by, and keep the best."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,91 +23,133 @@ from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.nearest import Best, cosines_with
 from .results import Hit, LayerSearch, Search
 
+_MAX_THREADS = 8
+
+
+class _Query(NamedTuple):
+    """The row whose neighbours are sought."""
+
+    view: View
+    """A whole store: the one that is searched or, for --sentence, a store of that sentence."""
+    row: int
+
 
 @takes(SearchFlags)
 def search(flags: SearchFlags) -> Search:
-    """The rows with the highest cosine to a `row`, or to a `word` in a new `sentence`; or the highest value in a `dim`.
+    """Find the rows with the highest cosine to a `row` or to a `word` in a new `sentence`, or the highest in a `dim`.
 
-    The search is exact, and streams the store. `where` chooses among the hits, and renumbers no row.
+    The search is exact, and streams the store. `where` limits which rows can be found, and does not renumber them.
     """
-    if [flags.row, flags.sentence, flags.dim].count(None) != 2:
-        raise InputError("Say what to look for with one of --row N, --sentence TEXT --word WORD, and --dim D.")
-    if flags.sentence is None and (unused := flags.changed(["word", "model"])):
-        raise InputError(f"--{unused[0]} goes with --sentence. Add that, or leave this out.")
-    given = view_of(flags.store)
-    given.require_vectors()
-    view = given.select(conditions) if (conditions := parse_where(flags.where)) else given
-    spaces, query = raw_spaces(view, flags), _query(given, flags)
-    if flags.dim is not None and flags.dim >= (narrowest := min(space.width for space in spaces)):
-        raise InputError(f"--dim cannot be {flags.dim}. Choose from 0 to {narrowest - 1}, or other --sites.")
-    found, left_out = [], query[1] if query and flags.row is not None else -1
-    for space in (spaces := transformed(spaces, flags.transform, flags.fit_on)):
-        vector = space.on(query[0]).reader().vectors(np.array([query[1]]))[0] if query else None
-        score = _scorer(vector, flags.dim or 0)
-        found.append(
-            _best_rows(space, score, min(flags.top, max(1, len(view))), left_out, flags.threads or usable_threads())
-        )
-    contexts = contexts_of(view, np.concatenate([rows for rows, _ in found]))
+    _check_flags(flags)
+    store = view_of(flags.store)
+    store.require_vectors()
+    conditions = parse_where(flags.where)
+    searched = store.select(conditions) if conditions else store
+    spaces = raw_spaces(searched, flags)
+    query = _find_query(store, flags)
+    width = min(space.width for space in spaces)
+    if flags.dim is not None and flags.dim >= width:
+        raise InputError(f"--dim cannot be {flags.dim}. Choose from 0 to {width - 1}, or other --sites.")
+    spaces = transformed(spaces, flags.transform, flags.fit_on)
 
-    def hits(rows: Ints, scores: Floats) -> tuple[Hit, ...]:
-        numbers = rows if given.chosen is None else np.searchsorted(given.numbers, rows)
-        described = zip(numbers.tolist(), map(contexts.__getitem__, rows.tolist()), scores.tolist(), strict=True)
-        return tuple(Hit(number, one.record, one.text, _quoted(one), score) for number, one, score in described)
+    top = min(flags.top, max(1, len(searched)))
+    own_row = query.row if query and flags.row is not None else -1  # a row is never its own hit
+    threads = min(flags.threads or usable_threads(), _MAX_THREADS)
+    found = [_best_rows(space, _scorer(space, query, flags.dim), top, own_row, threads) for space in spaces]
 
+    contexts = contexts_of(searched, np.concatenate([rows for rows, _ in found]))
+    layers = tuple(
+        LayerSearch(space.layer, space.site, _hits(store, rows, scores, contexts))
+        for space, (rows, scores) in zip(spaces, found, strict=True)
+    )
     return Search(
-        view.model.name,
-        _quoted(contexts_of(query[0], np.array([query[1]]))[query[1]]) if query else f"dimension {flags.dim}",
-        unless_none(flags.transform),
-        tuple(LayerSearch(space.layer, space.site, hits(*own)) for space, own in zip(spaces, found, strict=True)),
+        model=searched.model.name,
+        query=_describe_query(query) if query else f"dimension {flags.dim}",
+        transform=unless_none(flags.transform),
+        layers=layers,
     )
 
 
-def _query(view: View, flags: SearchFlags) -> tuple[View, int] | None:
-    """A whole store, and its row."""
+def _check_flags(flags: SearchFlags) -> None:
+    queries = [value for value in (flags.row, flags.sentence, flags.dim) if value is not None]
+    if len(queries) != 1:
+        raise InputError("Say what to look for with one of --row N, --sentence TEXT --word WORD, and --dim D.")
+    if flags.sentence is None and (unused := flags.changed(["word", "model"])):
+        raise InputError(f"--{unused[0]} goes with --sentence. Add that, or leave this out.")
+
+
+def _find_query(store: View, flags: SearchFlags) -> _Query | None:
+    """Return the row that --row or --sentence names, or None for --dim."""
     if flags.sentence is not None:
-        if (view.options.unit == "sentence") == bool(flags.word):
-            remedy = "Leave out --word." if flags.word else "Say which word of --sentence is meant, with --word."
-            raise InputError(f"{view.name} has a row for each {view.options.unit}. {remedy}")
-        return encode_word(view, flags.sentence, [flags.word or flags.sentence], "casefold", flags.model)
+        needs_word = store.options.unit != "sentence"
+        if needs_word != bool(flags.word):
+            remedy = "Say which word of --sentence is meant, with --word." if needs_word else "Leave out --word."
+            raise InputError(f"{store.name} has a row for each {store.options.unit}. {remedy}")
+        return _Query(*encode_word(store, flags.sentence, [flags.word or flags.sentence], "casefold", flags.model))
     if flags.row is None:
         return None
-    if flags.row >= len(view):
-        raise InputError(f"--row cannot be {flags.row}: {view.name} has {len(view):,} rows, counted from 0.")
-    row = flags.row if view.chosen is None else int(view.numbers[flags.row])
-    if not any(True for _ in view.only(np.array([row])).walk([], 1)):
+    if flags.row >= len(store):
+        raise InputError(f"--row cannot be {flags.row}: {store.name} has {len(store):,} rows, counted from 0.")
+    row = flags.row if store.chosen is None else int(store.numbers[flags.row])
+    has_vector = any(True for _ in store.only(np.array([row])).walk([], 1))  # a walk skips rows that have none
+    if not has_vector:
         raise InputError(f"Row {flags.row} has no tokens, and so no vector. Choose another --row.")
-    return view.whole, row
+    return _Query(store.whole, row)
 
 
-def _scorer(query: Floats | None, dim: int) -> Callable[[Stored], Floats]:
+def _scorer(space: Space, query: _Query | None, dim: int | None) -> Callable[[Stored], Floats]:
+    """Return a function that scores vectors: by their cosine with the query, or else by their value in `dim`."""
     if query is None:
         return lambda vectors: vectors[:, dim].astype(np.float32)
-    return lambda vectors: cosines_with(vectors, query)
+    query_vector = space.on(query.view).reader().vectors(np.array([query.row]))[0]
+    return lambda vectors: cosines_with(vectors, query_vector)
 
 
 def _best_rows(
-    space: Space, score: Callable[[Stored], Floats], top: int, left_out: int, threads: int
+    space: Space, score: Callable[[Stored], Floats], top: int, excluded_row: int, threads: int
 ) -> tuple[Ints, Floats]:
-    """One raw layer is scored where it lies. Anything else is put together first, a block at a time."""
-    view, best = space.view, Best(top)
-    read = space.reader() if space.scaling or len(space.layers) > 1 else None
-    columns = ["n_tokens", *([] if read else [view.column(space.layers[0])])]
+    """Return the best rows, as numbered in the whole store, and their scores.
 
-    def scored(piece: tuple[int, Bools, pa.RecordBatch]) -> tuple[Floats, int, Bools]:
-        start, chosen, batch = piece
-        allowed = chosen & (np.asarray(batch["n_tokens"]) > 0) & (np.arange(start, start + len(batch)) != left_out)
-        if not read:
-            return score(to_matrix(batch[columns[1]])), start, allowed
-        scores, rows = np.zeros(len(batch), np.float32), np.flatnonzero(allowed)
-        for first in range(0, len(rows), space.block_rows):
-            block = rows[first : first + space.block_rows]
-            scores[block] = score(read.vectors(start + block))
-        return scores, start, allowed
+    A single raw layer is scored in place, with no copy. Transformed or combined layers are built a block at a time.
+    """
+    view = space.view
+    vector_column = view.column(space.layers[0])
+    reader = space.reader() if space.scaling or len(space.layers) > 1 else None
+    columns = ["n_tokens"] if reader else ["n_tokens", vector_column]
 
-    for offer in ahead(scored, view.masked(columns, mapped=True), min(threads, 8)):
-        best.offer(*offer)
+    def score_batch(item: tuple[int, Bools, pa.RecordBatch]) -> tuple[Floats, int, Bools]:
+        """Return a batch's scores, the number of its first row, and whether each row may be a hit."""
+        first_row, selected, batch = item
+        has_tokens = np.asarray(batch["n_tokens"]) > 0
+        allowed = selected & has_tokens & (np.arange(first_row, first_row + len(batch)) != excluded_row)
+        if not reader:
+            return score(to_matrix(batch[vector_column])), first_row, allowed
+        scores = np.zeros(len(batch), np.float32)
+        rows = np.flatnonzero(allowed)
+        for start in range(0, len(rows), space.block_rows):
+            block = rows[start : start + space.block_rows]
+            scores[block] = score(reader.vectors(first_row + block))
+        return scores, first_row, allowed
+
+    best = Best(top)
+    for scores, first_row, allowed in ahead(score_batch, view.masked(columns, mapped=True), threads):
+        best.offer(scores, first_row, allowed)
     return best.ranked()
 
 
-def _quoted(context: Context) -> str:
+def _hits(store: View, rows: Ints, scores: Floats, contexts: dict[int, Context]) -> tuple[Hit, ...]:
+    """Describe some rows of the whole store. If the caller gave a selection from it, a hit has its number there."""
+    numbers = rows if store.chosen is None else np.searchsorted(store.numbers, rows)
+    hits = []
+    for row, number, score in zip(rows.tolist(), numbers.tolist(), scores.tolist(), strict=True):
+        context = contexts[row]
+        hits.append(Hit(number, context.record, context.text, _bracketed(context), score))
+    return tuple(hits)
+
+
+def _describe_query(query: _Query) -> str:
+    return _bracketed(contexts_of(query.view, np.array([query.row]))[query.row])
+
+
+def _bracketed(context: Context) -> str:
     return f"{context.before}[{context.text}]{context.after}"

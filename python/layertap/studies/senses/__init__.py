@@ -1,1 +1,1 @@
-"""The senses of a word: cluster, disambiguate, follow between groups, and search."""
+"""The senses of a word: cluster its occurrences, disambiguate them, and compare their use between groups."""

@@ -1,121 +1,215 @@
-"""Cluster one word's occurrences in one space, and describe the clusters."""
+"""Sense induction: cluster one word's occurrences in one space, and describe the clusters.
+
+The description has example sentences, a map, the agreement with gold senses, and the change between groups.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import combinations, pairwise
 
 import numpy as np
+from scipy.linalg import orthogonal_procrustes
+from scipy.spatial.distance import jensenshannon
+from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics.cluster import contingency_matrix
+from sklearn.utils.extmath import randomized_svd
 
 from layertap.analysis.groups import Groups
+from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
 from layertap.features.gather import blocks
 from layertap.views.contexts import Context
 from layertap.views.view import View
-from layertap_kernels.arrays import Floats, Ints
+from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, unit_rows
-from .agreement import agreement
-from .change import changes
-from .clusters import by_kmeans, by_linkage, by_substitutes
-from .maps import plane_of
-from .results import LayerSenses, Occurrence, Sense
+from .clusters import Clustering, by_kmeans, by_linkage, by_substitutes
+from .results import Change, Group, LayerSenses, Occurrence, Sense
 from .substitutes import Substitutes
 
-FITTED_ROWS = 2000
+_CLUSTERED_ROWS = 2000
+"""The size of the sample whose vectors are clustered."""
+_MAX_GROUPS_FOR_ALL_PAIRS = 10
 
 
 @dataclass(frozen=True, eq=False)
 class WordStudy:
-    """What is asked about a word, in every layer."""
+    """A word's occurrences and what is asked about them. This is the same for every layer."""
 
     rows: Ints
+    """Each occurrence's row in the whole store."""
     clusters: int | None
-    target: Groups | None
-    by: Groups | None
+    """The number of clusters, if --clusters fixes it."""
+    gold: Groups | None
+    """Each occurrence's value of --target."""
+    groups: Groups | None
+    """Each occurrence's value of --by."""
     query: tuple[View, int] | None
+    """A store of --sentence, and the word's row in it."""
     top: int
     seed: int
     substitutes: Substitutes | None = None
-    """Of the `sample` of their number."""
+    """If it has those of n occurrences, they are the occurrences of `sample(n)`."""
 
     def sample(self, size: int) -> Ints:
-        """Places in `rows`."""
+        """Return up to `size` random positions in `rows`, in order. Every call with that size gives the same."""
         return np.sort(np.random.default_rng(self.seed).permutation(len(self.rows))[:size])
 
 
 class Induction:
-    """A sample is clustered. Then every other occurrence streams by, and joins the nearest centre."""
+    """The senses of a word in one space. A sample is clustered, and every other occurrence joins the nearest centre."""
 
     def __init__(self, space: Space, study: WordStudy, method: str, tick: Callable[[float], None]) -> None:
-        self._space, self._study, self._method = space, study, method
-        read, rows, by = space.reader().vectors, study.rows, study.by
-        weights = study.substitutes.weights if study.substitutes and method == "substitutes" else None
-        sample = unit_rows(read(rows[fitted := study.sample(FITTED_ROWS if weights is None else len(weights))]))
-        if weights is not None:
-            self._clustering = by_substitutes(sample, weights, study.clusters)
-        elif method == "kmeans":
-            self._clustering = by_kmeans(sample, study.clusters, study.seed)
+        self._space = space
+        self._study = study
+        self._method = method
+        count = len(study.rows)
+        self.assigned = np.full(count, -1)
+        """Each occurrence's sense."""
+        self.points = np.empty((count, 2))
+        """Each occurrence's place on the map."""
+        self._centre_cosines = np.empty(count, np.float32)
+        self._query_cosines = np.empty(count, np.float32)
+        self._group_sums = UnitSums(len(study.groups.names) if study.groups else 0, space.width)
+
+        read = space.reader().vectors
+        self._clustering, plane = self._cluster_sample(read)
+        self._measure_occurrences(read, plane, tick)
+
+        self._members = [np.flatnonzero(self.assigned == sense) for sense in range(len(self._clustering.centres))]
+        self._typical = [members[self._top(self._centre_cosines[members])] for members in self._members]
+        self._outliers = self._top(-self._centre_cosines)[: count // 5]  # among a few occurrences, none stands out
+        self._nearest = self._top(self._query_cosines) if study.query else np.empty(0, np.int64)
+
+    def _cluster_sample(self, read: Callable[[Ints], Floats]) -> tuple[Clustering, Doubles]:
+        """Assign the occurrences of a sample. Return their clustering, and the plane of the map."""
+        study = self._study
+        substitutes = study.substitutes if self._method == "substitutes" else None
+        sample = study.sample(len(substitutes.weights) if substitutes else _CLUSTERED_ROWS)
+        units = unit_rows(read(study.rows[sample]))
+        if substitutes:
+            clustering = by_substitutes(units, substitutes.weights, study.clusters)
+        elif self._method == "kmeans":
+            clustering = by_kmeans(units, study.clusters, study.seed)
         else:
-            self._clustering = by_linkage(sample, study.clusters)
-        plane, asked = plane_of(sample), np.zeros(space.width, np.float32)
+            clustering = by_linkage(units, study.clusters)
+        self.assigned[sample] = clustering.labels
+        return clustering, principal_plane(units)
+
+    def _measure_occurrences(
+        self, read: Callable[[Ints], Floats], plane: Doubles, tick: Callable[[float], None]
+    ) -> None:
+        """Read all occurrences, a block at a time. Assign those outside the sample, and put each on the map."""
+        study, space = self._study, self._space
+        query = np.zeros(space.width, np.float32)
         if study.query:
             view, row = study.query
-            asked = unit_rows(space.on(view).reader().vectors(np.array([row])))[0]
-
-        self.assigned, self.points = np.full(len(rows), -1), np.empty((len(rows), 2))
-        self.assigned[fitted] = self._clustering.labels
-        self._fit, self._likeness = np.empty(len(rows), np.float32), np.empty(len(rows), np.float32)
-        self._sums = UnitSums(len(by.names) if by else 0, space.width)
-        for block in blocks(len(rows), space.width):
-            units = unit_rows(read(rows[block]))
-            cosines, known = self._clustering.cosines(units), self.assigned[block]
-            self.assigned[block] = np.where(known < 0, cosines.argmax(axis=1), known)
-            self._fit[block] = cosines[np.arange(len(units)), self.assigned[block]]
-            self.points[block], self._likeness[block] = units @ plane, units @ asked
-            if by:
-                self._sums.add(units, by.numbers[block])
+            query = unit_rows(space.on(view).reader().vectors(np.array([row])))[0]
+        for block in blocks(len(study.rows), space.width):
+            units = unit_rows(read(study.rows[block]))
+            cosines = self._clustering.cosines(units)
+            senses = np.where(self.assigned[block] < 0, cosines.argmax(axis=1), self.assigned[block])
+            self.assigned[block] = senses
+            self._centre_cosines[block] = cosines[np.arange(len(units)), senses]
+            self._query_cosines[block] = units @ query
+            self.points[block] = units @ plane
+            if study.groups:
+                self._group_sums.add(units, study.groups.numbers[block])
             tick(0)
         self.points -= self.points.mean(axis=0)
 
-        self._members = [np.flatnonzero(self.assigned == sense) for sense in range(len(self._clustering.centres))]
-        self._typical = [members[self._highest(self._fit[members])] for members in self._members]
-        self._outliers = self._highest(-self._fit)[: len(rows) // 5]  # among few, none stands out
-        self._nearest = self._highest(self._likeness) if study.query else np.empty(0, np.int64)
+    def _top(self, scores: Floats) -> Ints:
+        """Return the positions of the --top highest scores."""
+        return np.argsort(-scores, kind="stable")[: self._study.top]
 
     @property
-    def quoted(self) -> Ints:
+    def quoted_rows(self) -> Ints:
         """The rows whose contexts `describe` needs."""
         return self._study.rows.take(np.concatenate([*self._typical, self._outliers, self._nearest]))
 
     def describe(self, contexts: dict[int, Context], accuracy: float | None) -> LayerSenses:
-        rows, target, by = self._study.rows, self._study.target, self._study.by
+        """Return this layer's result. `accuracy` is that of disambiguation, if there was a test store."""
+        study = self._study
 
-        def quote(chosen: Ints, cosines: Floats) -> tuple[Occurrence, ...]:
-            return tuple(Occurrence(*contexts[rows[at]], int(self.assigned[at]), float(cosines[at])) for at in chosen)
+        def quote(positions: Ints, cosines: Floats) -> tuple[Occurrence, ...]:
+            return tuple(
+                Occurrence(*contexts[study.rows[position]], int(self.assigned[position]), float(cosines[position]))
+                for position in positions
+            )
 
-        adjusted_rand, b_cubed = agreement(self.assigned, target.numbers) if target else (None, None)
-        groups, changed = changes(by, self.assigned, len(self._members), self._sums) if by else ((), ())
+        senses = tuple(
+            Sense(
+                count=len(members),
+                typical=quote(self._typical[sense], self._centre_cosines),
+                labels=study.gold.tally(members) if study.gold else {},
+                substitutes=self._typical_substitutes(sense),
+            )
+            for sense, members in enumerate(self._members)
+        )
+        adjusted_rand, b_cubed = agreement(self.assigned, study.gold.numbers) if study.gold else (None, None)
+        groups, changes = self._compare_groups(study.groups) if study.groups else ((), ())
         return LayerSenses(
             layer=self._space.layer,
             site=self._space.site,
-            senses=tuple(
-                Sense(
-                    len(members), quote(typical, self._fit), target.tally(members) if target else {}, self._name(number)
-                )
-                for number, (members, typical) in enumerate(zip(self._members, self._typical, strict=True))
-            ),
+            senses=senses,
             silhouette=self._clustering.silhouette,
-            outliers=quote(self._outliers, self._fit),
+            outliers=quote(self._outliers, self._centre_cosines),
             adjusted_rand=adjusted_rand,
             b_cubed=b_cubed,
             method=self._method,
             accuracy=accuracy,
             groups=groups,
-            changes=changed,
-            nearest=quote(self._nearest, self._likeness),
+            changes=changes,
+            nearest=quote(self._nearest, self._query_cosines),
         )
 
-    def _name(self, sense: int) -> tuple[str, ...]:
-        known = self._study.substitutes
-        return known.typical(self.assigned[self._study.sample(len(known.weights))] == sense) if known else ()
+    def _typical_substitutes(self, sense: int) -> tuple[str, ...]:
+        substitutes = self._study.substitutes
+        if not substitutes:
+            return ()
+        sample = self._study.sample(len(substitutes.weights))
+        return substitutes.typical(self.assigned[sample] == sense)
 
-    def _highest(self, cosines: Floats) -> Ints:
-        return np.argsort(-cosines, kind="stable")[: self._study.top]
+    def _compare_groups(self, groups: Groups) -> tuple[tuple[Group, ...], tuple[Change, ...]]:
+        """Measure the change of meaning between groups of occurrences, after Giulianelli et al. (2020).
+
+        Every two groups are compared. If there are many, each is compared only with the next.
+        """
+        sums, names = self._group_sums, groups.names
+        counts = np.zeros((len(names), len(self._members)))
+        in_a_group = groups.numbers >= 0
+        np.add.at(counts, (groups.numbers[in_a_group], self.assigned[in_a_group]), 1)
+        shares = counts / counts.sum(axis=1, keepdims=True)
+        described = tuple(
+            Group(name, int(count), tuple(own_shares.tolist()), finite(1 - cosine))
+            for name, count, own_shares, cosine in zip(names, sums.counts, shares, sums.within(), strict=True)
+        )
+
+        numbers = range(len(names))
+        pairs = combinations(numbers, 2) if len(names) <= _MAX_GROUPS_FOR_ALL_PAIRS else pairwise(numbers)
+        changes = []
+        for first, second in pairs:
+            # SciPy gives the divergence's square root, which is NaN if rounding has left it just below zero.
+            divergence = np.nan_to_num(jensenshannon(shares[first], shares[second], base=2)) ** 2
+            changes.append(Change(names[first], names[second], float(divergence), 1 - sums.between(first, second)))
+        return described, tuple(changes)
+
+
+def agreement(clusters: Ints, gold: Ints) -> tuple[float, float]:
+    """Return the adjusted Rand index and the B-cubed F score. An occurrence whose gold sense is -1 is left out."""
+    has_gold = gold >= 0
+    clusters, gold = clusters[has_gold], gold[has_gold]
+    counts = contingency_matrix(clusters, gold).astype(np.float64)  # (clusters, gold senses)
+    precision = np.sum(counts**2 / counts.sum(axis=1, keepdims=True)) / len(gold)
+    recall = np.sum(counts**2 / counts.sum(axis=0, keepdims=True)) / len(gold)
+    return float(adjusted_rand_score(clusters, gold)), float(2 * precision * recall / (precision + recall))
+
+
+def principal_plane(units: Floats) -> Doubles:
+    """Return the first two principal directions, as columns. With one row or one dimension, the second is zero."""
+    directions = randomized_svd(units - units.mean(axis=0), 2, n_iter=8, random_state=0)[2]
+    return np.pad(directions.T.astype(np.float64), [(0, 0), (0, 2 - len(directions))])
+
+
+def rotate_towards(points: Doubles, other: Doubles) -> Doubles:
+    """Rotate or mirror a map to lie as near to another as it can, so that a dot can be followed between the two."""
+    return np.asarray(points @ orthogonal_procrustes(points, other)[0])
