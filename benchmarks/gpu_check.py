@@ -81,8 +81,8 @@ def main():
     if not find_spec("layertap"):
         sys.exit(f"{sys.executable} has no layertap. Name a Python that has: make gpu-check PYTHON=.venv/bin/python")
     from layertap_engine.corpus.sample import english_texts
+    from layertap_engine.system.cpus import processor_name, usable_threads
     from layertap_engine.system.gpus import gpu_count
-    from layertap_engine.system.hardware import processor_name, usable_threads
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="cpu checks this script")

@@ -58,7 +58,7 @@ def stand_in(model):
     from layertap_engine.config.options import Options
     from layertap_engine.models.loading.load import load_model
     from layertap_engine.pipeline.extractor import Extractor
-    from layertap_engine.system.hardware import usable_threads
+    from layertap_engine.system.cpus import usable_threads
 
     settings = "word", "mean", "drop", "punctuation", "window", 512, "fast", "float16", True
     extractor = Extractor(
@@ -80,9 +80,9 @@ def extract(model, corpus, scratch, device_rate=None):
     from layertap_engine.corpus.corpus import open_corpus
     from layertap_engine.pipeline.compute import compute_parts
     from layertap_engine.pipeline.plan import plan_store
-    from layertap_engine.storage.choose import storage_at
-    from layertap_engine.store.claim import claim
+    from layertap_engine.storage.storage import storage_at
     from layertap_engine.store.folder import StoreFolder
+    from layertap_engine.store.writing import claim
 
     extractor, device = extractors[model] = extractors.get(model) or stand_in(model)
     vars(extractor.tokenizer).pop("_by_word", None)
@@ -114,7 +114,7 @@ def write(scratch):
     import pyarrow as pa
 
     from layertap_engine.store.tables import to_column, write_batches
-    from layertap_engine.system.publish import publishing
+    from layertap_engine.system.files import publishing
 
     vectors = np.random.default_rng(0).integers(1 << 14, size=(PART_ROWS, WIDTH), dtype=np.uint16).view(np.float16)
     layers = [vectors.copy() for _ in range(LAYERS)]

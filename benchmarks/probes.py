@@ -19,7 +19,7 @@ from sklearn.metrics import log_loss
 from threadpoolctl import threadpool_limits
 
 import layertap
-from layertap_engine.system.hardware import usable_threads
+from layertap_engine.system.cpus import usable_threads
 
 PENALTIES, TOLERANCES, SLACK = (0.003, 0.01, 0.03), (3e-3, 1e-3, 3e-4, 1e-4), 0.005
 

@@ -89,7 +89,7 @@ def show(name: str, workload: dict):
 def main():
     from chart import draw
     from layertap_engine.config.choices import DEFAULT_MODEL
-    from layertap_engine.system.hardware import processor_name, usable_threads
+    from layertap_engine.system.cpus import processor_name, usable_threads
     from layertap_kernels.cache import cache_root
     from workloads import sample
 

@@ -19,8 +19,8 @@ import torch
 import transformers
 
 from layertap.benchmark.bench import disk_rate, extract_with
-from layertap.benchmark.gpu_rates import GpuRates
 from layertap.benchmark.random_bert import save_random_bert
+from layertap.benchmark.rates import GpuRates
 from layertap_engine.config.flags import CorpusFlags, ExtractorFlags
 from layertap_engine.corpus.corpus import open_corpus
 from layertap_engine.pipeline.extractor import Extractor
@@ -151,7 +151,7 @@ def main():
         ours, theirs = (to_matrix(own[2]).astype(np.float32) for own in rounds[0])
         print(f"Their last layers differ by {np.linalg.norm(ours - theirs[: len(ours)]) / np.linalg.norm(ours):.1e}")
     tempfile.tempdir = arguments.sink
-    print(f"The sink takes {disk_rate(extractor.lanes, 2) / 1e9:.2f} GB/s")
+    print(f"The sink takes {disk_rate(extractor.parts_at_once, 2) / 1e9:.2f} GB/s")
     if extractor.choice.gpus:
         card = GpuRates(extractor.choice.gpus[0], half=True)
         print(

@@ -17,13 +17,13 @@ import pyarrow as pa
 import layertap
 from layertap_engine.config.options import Options
 from layertap_engine.models.model import ModelCard
-from layertap_engine.storage.choose import storage_at
-from layertap_engine.store.commit import commit_part
+from layertap_engine.storage.storage import storage_at
+from layertap_engine.store.contents import Summary
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.layout import MANIFEST, part_name
-from layertap_engine.store.manifest import Manifest, Part, to_text
-from layertap_engine.store.summary import Summary
+from layertap_engine.store.manifest import Manifest, Part, to_json
 from layertap_engine.store.tables import to_column, write_batches
+from layertap_engine.store.writing import commit_part
 from layertap_kernels.moments import Moments
 
 RECORD_ROWS = 20
@@ -59,7 +59,7 @@ def make_up(path, parts, part_rows, width, layers=1, chunks=1, file_format="arro
         skipped=0,
         unmatched_words=(),
     )
-    storage.create_text(MANIFEST, to_text(manifest))
+    storage.create_text(MANIFEST, to_json(manifest))
     store, vectors = StoreFolder.open(storage), rng.standard_normal((part_rows // chunks, width), np.float32)
     ones, summary = np.ones(part_rows, np.int32), Summary(dict.fromkeys(manifest.columns, Moments.of(vectors)))
     columns = {"index": index, "text": pa.array(["a"] * part_rows), "start": index, "end": index}

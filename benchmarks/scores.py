@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import layertap
-from layertap_engine.system.hardware import usable_threads
+from layertap_engine.system.cpus import usable_threads
 
 METRICS = {"pll": "original", "pll-l2r": "within_word_l2r"}
 

@@ -180,6 +180,3 @@ def _widen_at(addresses: Ints, like: NDArray[Any], out: Floats) -> None:
         source, row = pointer_to(addresses[i], like), out[i]
         for j in range(len(row)):
             row[j] = as_float32(source[j])
-
-
-Recipe = FeatureRecipe  # MOVED

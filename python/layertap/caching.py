@@ -8,7 +8,7 @@ from rich import filesize
 from layertap.flags.tools import CacheFlags
 from layertap.output.results import Result
 from layertap.output.sheet import Sheet, Table
-from layertap_engine.backends import cache_entries
+from layertap_engine.backends import cache as model_cache
 from layertap_engine.config.declare import takes
 from layertap_engine.system.errors import InputError
 from layertap_kernels.cache import cache_root
@@ -61,11 +61,11 @@ def cache(flags: CacheFlags) -> Cache:
     """Return what the cache holds, after any pruning. Whatever is removed is made again when it is needed."""
     if flags.prune and flags.clear:
         raise InputError("--clear removes all that --prune would. Give one of the two.")
-    limit = cache_entries.limit_bytes()
-    removed = cache_entries.prune(0 if flags.clear else max(1, limit)) if flags.prune or flags.clear else []
+    limit = model_cache.limit_bytes()
+    removed = model_cache.prune(0 if flags.clear else max(1, limit)) if flags.prune or flags.clear else []
     entries = tuple(
         CacheEntry(one.model, one.kind, one.bytes, f"{datetime.fromtimestamp(one.used):%Y-%m-%dT%H:%M}", one.is_current)
-        for one in cache_entries.list_entries()
+        for one in model_cache.list_entries()
     )
     size = sum(entry.bytes for entry in entries)
     return Cache(str(cache_root()), size, limit, entries, removed_bytes=sum(entry.bytes for entry in removed))

@@ -25,8 +25,8 @@ from layertap_engine.backends.onnx import cuda as onnx_cuda
 from layertap_engine.backends.onnx.backend import import_runtime, open_session
 from layertap_engine.backends.onnx.cuda import trace_for_cuda
 from layertap_engine.backends.torch import ops as torch_ops, runner as torch_runner
+from layertap_engine.config.layers import taps_of
 from layertap_engine.config.options import Options
-from layertap_engine.config.taps import taps_of
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.ragged import offsets_of, places
@@ -276,7 +276,7 @@ def test_other_processes_tokenize_alike(gpu, models, tmp_path, monkeypatch, daem
     if daemon:
         monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
     else:
-        monkeypatch.setattr("layertap_engine.pipeline.layout.lay_out_rows", None)  # in this process
+        monkeypatch.setattr("layertap_engine.pipeline.batching.lay_out_rows", None)  # in this process
     found = layertap.extract(lines, tmp_path / "gpu", device="cuda:0", threads=3, **options)
     assert found.rows.equals(expected.rows)
     assert worst_error(all_layers(found), all_layers(expected)) < 1e-5

@@ -112,7 +112,7 @@ def test_special_rows_need_more_room(bert, monkeypatch):
     assert [layertap.info(store).mix for store in stores] == [None, {"mlp_in_1": "fine"}]
 
 
-def test_a_store_resumes_with_its_own_mix_to_the_same_bytes(delicate, write, tmp_path, monkeypatch, caplog):
+def test_a_store_resumes_with_its_own_mix_to_the_same_bytes(delicate, write, tmp_path, monkeypatch):
     corpus, path = write("a.txt", "\n".join(TEXTS)), tmp_path / "store"
     expected = snapshot(layertap.extract(corpus, path, model=delicate).path)
     shutil.rmtree(path / "rows")
@@ -120,15 +120,14 @@ def test_a_store_resumes_with_its_own_mix_to_the_same_bytes(delicate, write, tmp
     monkeypatch.setattr(mixed_precision.PrecisionSearch, "_search", lambda self: pytest.fail("the store has a mix"))
     assert snapshot(layertap.extract(corpus, path, model=delicate, threads=1).path) == expected
     assert layertap.info(path).mix
-    assert "will differ" not in caplog.text
 
 
-def test_a_native_store_that_the_first_release_began_is_finished_with_a_warning(cli, tmp_path, monkeypatch):
+def test_a_native_store_that_the_first_release_began_is_finished(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(TESTS / "released/d54b843", tmp_path / "release"))
     shutil.copytree(TESTS / "stores/unfinished-native-of-format-1", "store")
     assert (layertap.info("store").backend, layertap.info("store").missing_parts) == ("native", (1,))
     result = cli("extract", "treebank.conllu", "-o", "store", "--model", "model")
-    assert (result.code, "their bytes will differ" in result.err) == (0, True)
+    assert result.code == 0
     assert layertap.open("store").rows == layertap.open("stores/arrow").rows
     info = layertap.info("store", verify=True, audit=True)
     assert (info.complete, info.audit.error < 1e-3) == (True, True)

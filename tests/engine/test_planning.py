@@ -13,7 +13,6 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import layertap
-from layertap_engine.corpus import block, inputs as corpus_inputs, stretches, tidy
 from layertap_engine.corpus.corpus import Tally, read_records
 from layertap_engine.corpus.inputs import FileInput
 from layertap_engine.corpus.readers.columns import Columns
@@ -47,10 +46,10 @@ EDITS = [
 def both_ways(text, kind):
     """Check that the fast path agrees with the general reader. Returns None if it declines the text."""
     piece = FileInput(
-        Source(text.encode(errors="surrogateescape"), "a", first_line=7), kind, Columns(), "line", {}, True
+        Source(text.encode(errors="surrogateescape"), "a", first_line=7, is_cut=True), kind, Columns(), "line", {}
     )
-    with mock.patch.object(block, "BLOCK_CHARACTERS", 60), mock.patch.object(tidy, "BLOCK_CHARACTERS", 60):
-        if not (fast := tidy.read_tidy(piece, "punctuation")):
+    with mock.patch.object(block, "BLOCK_CHARACTERS", 60), mock.patch.object(fast_path, "BLOCK_CHARACTERS", 60):
+        if not (fast := fast_path.parse_in_kernels(piece, "punctuation")):
             return None
         blocks = list(block.blocks_of(read_records([piece], tally := Tally(), None), "punctuation"))
         assert (fast.block_starts[: len(blocks)], fast.blank_lines) == (
@@ -111,11 +110,11 @@ def plan(bert, write, tmp_path, monkeypatch):
         for number in range(12):
             write(f"d/{number}.txt", "\n".join(random_lines(number, seed=number)))
         with monkeypatch.context() as patch:
-            patch.setattr(stretches, "PIECE_BYTES", {"text": 3000, "conllu": 5000})
-            patch.setattr(stretches, "SMALL_BYTES", 500)
+            patch.setattr(raw_blocks, "RAW_BLOCK_BYTES", {"text": 3000, "conllu": 5000})
+            patch.setattr(raw_blocks, "SMALL_BYTES", 500)
             patch.setattr(scan, "MIN_BYTES_FOR_PROCESSES", 0)
             if not threads:
-                patch.setattr(scan, "stretches_of", lambda inputs, stack: [list(inputs)])
+                patch.setattr(scan, "raw_blocks_of", lambda inputs, stack: [list(inputs)])
             elif threads > 1 and sys.platform == "linux":  # the other processes must have done it
                 read_by_record = scan.RawBlockReader.read_by_record
                 patch.setattr(
@@ -157,7 +156,7 @@ def test_the_first_error_is_the_same(plan, inputs):
 
 
 def test_the_first_kinds_of_comment_keep_every_value_in_later_raw_blocks(bert, write, tmp_path, monkeypatch):
-    monkeypatch.setattr(stretches, "PIECE_BYTES", {"conllu": 3500})
+    monkeypatch.setattr(raw_blocks, "RAW_BLOCK_BYTES", {"conllu": 3500})
     file = write("a.conllu", "".join(f"# k{n % 100} = x\n1\tcat" + "\t_" * 8 + "\n\n" for n in range(1000)))
     rows = layertap.extract(file, tmp_path / "store", model=bert, layers=0).records
     kept = {name: len(rows) - rows[name].null_count for name in rows.column_names if name[1:].isdigit()}

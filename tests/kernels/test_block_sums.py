@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from layertap_engine.store.checks import BlockSums
+from layertap_engine.store.checks import PageSums
 from layertap_kernels.block_sums import BLOCK, block_sums
 
 DATA = np.random.default_rng(0).bytes(3 * BLOCK + 77)
@@ -23,7 +23,7 @@ def test_sums_equal_their_definition(own):
 
 @pytest.mark.parametrize("step", [5, BLOCK, BLOCK + 5])
 def test_streamed_equals_whole(step):
-    streamed = BlockSums()
+    streamed = PageSums()
     for start in range(0, len(DATA), step):
         streamed.update(memoryview(DATA)[start : start + step])
     assert np.frombuffer(streamed.digest(), "<u8").tolist() == by_definition(DATA)

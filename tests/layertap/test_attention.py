@@ -5,10 +5,10 @@ import pytest
 
 import layertap
 from hooked import hooked, save_tiny_gpt2
-from layertap.reporting.registry import load_result
+from layertap.reporting.saved import load_result
 from layertap.studies.attention.profile import InputProfiler
 from layertap.studies.attention.results import PATTERNS
-from layertap_engine.models.attention import SelfAttention
+from layertap_engine.models.network import SelfAttention
 from reference import TEXTS, load, save_tiny_bert
 from tiny import NEWER, fed_ids, ids_of
 

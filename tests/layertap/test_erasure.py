@@ -9,7 +9,7 @@ import torch
 from concept_erasure import LeaceEraser
 
 import layertap
-from layertap.output.serialise import to_json
+from layertap.output.results import to_json
 
 
 def eraser_of(vectors, concept):

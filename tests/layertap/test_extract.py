@@ -15,10 +15,9 @@ import xxhash
 import layertap
 from layertap_engine.corpus import block
 from layertap_engine.pipeline import compute
-from layertap_engine.storage.choose import storage_at
-from layertap_engine.storage.local import LocalStorage
-from layertap_engine.store import commit
-from layertap_engine.store.claim import claim
+from layertap_engine.storage.storage import LocalStorage, storage_at
+from layertap_engine.store import writing
+from layertap_engine.store.writing import claim
 from reference import TREEBANK, all_layers, random_lines, save_tiny_bert, snapshot, word_vectors, words_of, worst_error
 
 
@@ -133,7 +132,9 @@ def test_a_full_disk_loses_only_the_part_in_hand(extract, monkeypatch, tmp_path)
         layertap.open(tmp_path / "store")
 
     committed = []
-    monkeypatch.setattr(compute, "commit_part", lambda *given: (committed.append(given[1]), commit.commit_part(*given)))
+    monkeypatch.setattr(
+        compute, "commit_part", lambda *given: (committed.append(given[1]), writing.commit_part(*given))
+    )
     assert snapshot(extract(threads=1).path) == snapshot(whole.path)
     extract()
     assert committed == [2, 3, 4]

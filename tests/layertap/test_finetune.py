@@ -9,7 +9,7 @@ import transformers
 
 import layertap
 from hooked import save_tiny_gpt2
-from layertap.reporting.registry import load_result
+from layertap.reporting.saved import load_result
 from layertap.studies.finetune.answering import SQUAD_FORMAT, AnsweringTask, answer_scores
 from layertap.studies.finetune.examples import read_examples
 from layertap.studies.finetune.labelled import labelled_task, span_scores

@@ -20,8 +20,7 @@ import layertap
 from layertap.cli.main import main
 from layertap_engine.pipeline.processes import ProcessPool
 from layertap_engine.storage.locations import locate
-from layertap_engine.system.locks import discard, try_lock
-from layertap_engine.system.publish import publishing
+from layertap_engine.system.files import discard_lock, publishing, try_lock
 from reference import read_corpus
 
 STALLING = """
@@ -85,7 +84,7 @@ import sys, time
 from contextlib import closing
 from pathlib import Path
 from layertap_engine.pipeline.processes import ProcessPool
-from layertap_engine.system.publish import drafting
+from layertap_engine.system.files import drafting
 
 def write_for_ever(worker, path):
     grandchildren = ProcessPool("a b", 1)
@@ -146,7 +145,7 @@ def contend(folder, overlaps):
                 (folder / "inside").rmdir()
             except OSError:
                 overlaps.value += 1
-            discard(lock)
+            discard_lock(lock)
 
 
 def test_no_two_processes_hold_a_lock_that_is_being_discarded(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import layertap
-from layertap.reporting.registry import load_result
+from layertap.reporting.saved import load_result
 from layertap.studies.position import embeddings
 from layertap.studies.position.pointer import SCRATCH_ENCODERS, WIDTH, Pointer
 from layertap.studies.position.reordering import make_moves, sample_sentences

@@ -16,7 +16,7 @@ from layertap.analysis.probing.linear import Spectrum
 from layertap.analysis.probing.networks import torch_gradient
 from layertap.analysis.probing.scores import bootstrap_interval
 from layertap.studies.probe.structural import Trees
-from layertap_kernels.featurize import Recipe
+from layertap_kernels.featurize import FeatureRecipe
 from layertap_kernels.softmax import softmax_gradient
 from reference import random_lines, random_treebank, save_tiny_bert
 
@@ -66,7 +66,7 @@ def test_the_linear_probe_is_as_good_as_a_tuned_logistic_regression(probe, split
 
 
 def in_memory(X):
-    recipe = Recipe(np.zeros_like(X[:1]), np.ones_like(X[:1]))
+    recipe = FeatureRecipe(np.zeros_like(X[:1]), np.ones_like(X[:1]))
     return inputs.VectorInputs((inputs.MemoryReader(X, recipe),), np.arange(len(X))[:, None])
 
 

@@ -16,8 +16,7 @@ import torch
 
 import layertap
 import object_storage
-from layertap_engine.pipeline import fill, run
-from layertap_engine.pipeline.launchers import ray as cluster
+from layertap_engine.pipeline import cluster, compute, run
 from layertap_engine.storage.storage import storage_at
 from layertap_engine.store import state, writing
 from reference import assert_same_store, random_lines, random_treebank, save_tiny_bert, snapshot
@@ -215,7 +214,7 @@ def on_another_machine(monkeypatch, tmp_path, owner, name, work):
 
 
 def test_of_two_planners_one_wins(extract, monkeypatch, tmp_path, url):
-    on_another_machine(monkeypatch, tmp_path, fill, "plan_store", lambda: extract("b.conllu"))
+    on_another_machine(monkeypatch, tmp_path, run, "plan_store", lambda: extract("b.conllu"))
     with pytest.raises(layertap.InputError, match=r"made with the input b\.conllu"):
         extract()
     assert layertap.info(url, verify=True).complete
@@ -223,14 +222,14 @@ def test_of_two_planners_one_wins(extract, monkeypatch, tmp_path, url):
 
 def test_two_appends_at_once_both_land(extract, monkeypatch, tmp_path, url):
     extract()
-    on_another_machine(monkeypatch, tmp_path, fill, "plan_store", lambda: extract(["the cat"], append=True))
+    on_another_machine(monkeypatch, tmp_path, run, "plan_store", lambda: extract(["the cat"], append=True))
     assert extract(["a fish"], append=True).records["text"].to_pylist()[-2:] == ["the cat", "a fish"]
 
 
 def test_an_append_that_is_committed_meanwhile_is_not_given_up(extract, monkeypatch, tmp_path):
     extract()
     extract(["the cat"], append=True, plan=True)
-    on_another_machine(monkeypatch, tmp_path, fill, "plan_store", lambda: extract(["the cat"], append=True))
+    on_another_machine(monkeypatch, tmp_path, run, "plan_store", lambda: extract(["the cat"], append=True))
     assert extract(["a fish"], append=True, overwrite=True).records["text"].to_pylist()[-2:] == ["the cat", "a fish"]
 
 
@@ -247,7 +246,7 @@ def test_two_workers_on_one_part_leave_it_whole(extract, monkeypatch, tmp_path, 
 
 def test_a_worker_never_writes_into_a_store_that_replaced_its_own(extract, monkeypatch, tmp_path, url):
     on_another_machine(
-        monkeypatch, tmp_path, run, "commit_part", lambda: extract(pool="max", overwrite=True, plan=True)
+        monkeypatch, tmp_path, compute, "commit_part", lambda: extract(pool="max", overwrite=True, plan=True)
     )
     with pytest.raises(layertap.InputError, match="has been replaced"):
         extract(threads=1)

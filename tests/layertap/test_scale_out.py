@@ -15,7 +15,8 @@ import pytest
 
 import layertap
 from layertap_engine.pipeline import cluster, launch
-from layertap_engine.store.locks import discard, lock_part, working
+from layertap_engine.store.writing import lock_part, worker_lock
+from layertap_engine.system.files import discard_lock
 from reference import random_lines, snapshot
 
 
@@ -102,14 +103,14 @@ def test_mistakes_touch_nothing(extract, store, options, names):
 
 def test_a_live_shard_keeps_its_store_and_its_part(extract, store, expected):
     extract(plan=True)
-    with working(store / "tmp"):
+    with worker_lock(store / "tmp"):
         for options in ({}, {"overwrite": True}):
             with pytest.raises(layertap.InputError, match="Another process"):
                 extract(**options)
         lock = lock_part(store / "tmp", 2)
         with pytest.raises(layertap.LayertapError, match="computing parts 2"):
             extract(shard="0/2")
-        discard(lock)
+        discard_lock(lock)
     assert contents(extract().path) == expected
 
 
@@ -199,7 +200,7 @@ class TestRay:
                 while not (store / "done/part-00000000.json").exists():
                     time.sleep(0.01)
                 time.sleep(0.5)
-                discard(lock)
+                discard_lock(lock)
 
             threading.Thread(target=release, args=[lock_part(store / "tmp", 1)], daemon=True).start()
             return run(*arguments)
@@ -208,7 +209,7 @@ class TestRay:
         assert contents(extract(ray="local").path) == expected
 
     def test_its_workers_plan(self, ray, extract, bert, corpus, store, monkeypatch, tmp_path):
-        monkeypatch.setattr("layertap_engine.corpus.stretches.PIECE_BYTES", {"text": 5000})
+        monkeypatch.setattr("layertap_engine.corpus.raw_blocks.RAW_BLOCK_BYTES", {"text": 5000})
         monkeypatch.setattr("layertap_engine.pipeline.scan.MIN_BYTES_FOR_PROCESSES", 0)
         alone = layertap.extract(corpus, tmp_path / "alone", model=bert, part_rows=300, threads=1)
         monkeypatch.setattr("layertap_engine.pipeline.scan.count_rows", None)  # in this process

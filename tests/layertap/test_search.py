@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import layertap
-from layertap_kernels.nearest import Best
+from layertap_kernels.cosines import TopScores
 from reference import TREEBANK
 
 
@@ -24,7 +24,7 @@ def cosines(vectors, query):
 @given(st.lists(st.tuples(st.integers(-3, 3), st.booleans())), st.integers(1, 9), st.integers(0, 20))
 def test_the_heap_equals_a_stable_sort(offers, count, cut):
     scores, allowed = np.array([one for one, _ in offers], np.float32), np.array([one for _, one in offers], bool)
-    (best := Best(count)).offer(scores[:cut], 0, allowed[:cut])
+    (best := TopScores(count)).offer(scores[:cut], 0, allowed[:cut])
     best.offer(scores[cut:], cut, allowed[cut:])
     assert best.ranked()[0].tolist() == [row for row in np.argsort(-scores, kind="stable") if allowed[row]][:count]
 
@@ -63,7 +63,7 @@ def test_a_word_in_a_new_sentence(treebank, cli):
     first = found["layers"][0]["hits"][0]
     assert (first["score"], first["text"], first["context"]) == (pytest.approx(1, abs=1e-4), word, found["query"])
     assert found["query"] == text.replace(word, f"[{word}]", 1)
-    assert f"row {first['row']}" in cli("search", store.path, "--sentence", text, "--word", word).out
+    assert f" {first['row']}  " in cli("search", store.path, "--sentence", text, "--word", word).out
     assert layertap.search(treebank(unit="sentence"), sentence=text).layers[-1].hits[0].text == text
 
 

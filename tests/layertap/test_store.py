@@ -250,5 +250,5 @@ def test_a_part_with_an_edited_marker_is_missing(store, tmp_path, edit):
 
 
 def test_a_later_release_opens_an_earlier_format(store, monkeypatch):
-    monkeypatch.setattr("layertap_engine.store.plans.FORMAT_VERSION", 99)
+    monkeypatch.setattr("layertap_engine.store.state.FORMAT_VERSION", 99)
     assert layertap.open(store.path).rows == store.rows

@@ -12,7 +12,7 @@ import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
 import layertap
-from layertap.reporting.registry import load_result, sheets_of
+from layertap.reporting.saved import load_result, sheets_of
 from layertap.studies.finetune.choosing import Choice, choice_format
 from layertap.studies.finetune.coreference import CoreferenceTask, Mention, mention_format
 from layertap.studies.finetune.examples import read_examples

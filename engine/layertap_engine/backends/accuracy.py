@@ -18,9 +18,9 @@ from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.sample import checking_texts
 from layertap_engine.models.model import Model
-from layertap_engine.system.publish import publishing
+from layertap_engine.system.files import publishing
 from layertap_engine.tokenize.batch import PackedBatch
-from layertap_engine.tokenize.jobs import pack_jobs
+from layertap_engine.tokenize.row_batches import pack_rows
 from layertap_engine.tokenize.rows import lay_out_rows
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.moments import Moments
@@ -83,7 +83,7 @@ class Sample:
             records = (Record(text, number=number) for number, text in enumerate(checking_texts()[half::2]))
             for block in blocks_of(records, self._options.word_rule):
                 rows = lay_out_rows(block, tokenizer, self._options)
-                batches += [job.batch for job in pack_jobs(rows, slice(0, len(rows.table)), 1 << 30)]
+                batches += [row_batch.batch for row_batch in pack_rows(rows, slice(0, len(rows.table)), 1 << 30)]
         if self._with_long:
             batches.append(self._long_batch(batches[0]))
         if self._options.mask or self._options.is_scoring:

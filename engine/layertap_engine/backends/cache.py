@@ -28,8 +28,7 @@ import layertap_engine
 import layertap_kernels
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
-from layertap_engine.system.locks import discard, is_any_held
-from layertap_engine.system.publish import checksum, publish_text
+from layertap_engine.system.files import checksum, discard_lock, is_any_held, publish_text
 from layertap_kernels.cache import cache_root, source_key
 
 LIMIT_VARIABLE = "LAYERTAP_CACHE_GB"
@@ -87,7 +86,7 @@ def _hold(entry: str, model: Model) -> None:
     def release() -> None:
         _held.discard(key)
         if os.getpid() == process:  # a forked child shares the lock, and must leave it alone
-            discard(lock)
+            discard_lock(lock)
 
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True)

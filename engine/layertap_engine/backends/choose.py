@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from layertap_engine.config.choices import BackendName, Device
-from layertap_engine.config.options import Mix, Options
+from layertap_engine.config.options import Options, PrecisionMix
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import InputError, LayertapError, first_line, log
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, LayertapError, first_line, log, require
 from layertap_engine.system.gpus import device_kind, parse_device, require_cuda_torch
 from .accuracy import EXACT_LIMIT, FAST_LIMIT, device_errors
 from .device import GRID_TOKENS, PACKED_TOKENS, DeviceBackend, Runner
@@ -44,7 +43,7 @@ class Placement:
     threads: int = 1
     remote: bool = False
     """Whether other machines will run the model, so that this one needs no GPU."""
-    mix: Mix | None = None
+    mix: PrecisionMix | None = None
     """The precisions of the matrix products in the store that is being resumed."""
 
 
@@ -57,7 +56,7 @@ class Choice:
     """The measured error of each requested layer, or None if the back end computes in float32."""
     gpus: tuple[int, ...] = ()
     """The back end runs on the first of these GPUs. Each of the others gets a process of its own."""
-    mix: Mix | None = None
+    mix: PrecisionMix | None = None
     """On the native back end, the matrix products that need more precision than its fastest form has."""
 
 

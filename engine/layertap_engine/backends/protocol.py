@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from layertap_engine.config.choices import BackendName
-from layertap_engine.config.taps import SCORE, SITES
+from layertap_engine.config.layers import SCORE, SITES
 from layertap_engine.models.model import Form
 from layertap_engine.models.network import Network
 from layertap_engine.tokenize.batch import PackedBatch
@@ -57,10 +57,6 @@ class Finished:
     """The whole rows, in the storage type. The list is empty if the run stores no vectors."""
     partials: list[Floats]
     """The pooled vectors of the partial spans, in float32."""
-
-    @property  # TEMPORARY: delete once the pipeline reads `partials`
-    def pieces(self) -> list[Floats]:
-        return self.partials
 
 
 @runtime_checkable

@@ -49,7 +49,3 @@ def ablated_name(model: str, ablations: Iterable[str]) -> str:
     """Return the model's name for display, followed by its ablations if it has any."""
     listing = ", ".join(ablations)
     return f"{model} (ablated: {listing})" if listing else model
-
-
-OF_THE_INPUT = INPUT_ABLATIONS  # MOVED
-SEEDED = RANDOM_ABLATIONS  # MOVED

@@ -120,6 +120,3 @@ def label_files(labels: LabelFiles) -> dict[str, list[str]]:
             raise InputError(f"--labels cannot be {shown!r}. Name the column too, as in --labels tag=FILE.")
         files.setdefault(name.strip(), []).append(path)
     return files
-
-
-listed = split_commas  # MOVED

@@ -33,8 +33,7 @@ from .choices import (
     WordRule,
 )
 from .declare import Argument, Flag, Flags, PythonOnly
-from .layers import Layers
-from .taps import SITES, Sites
+from .layers import SITES, Layers, Sites
 
 SITE_NAMES = ",".join(SITES)
 

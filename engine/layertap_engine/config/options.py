@@ -159,8 +159,6 @@ class Options(Recorded, frozen=True):
         absent = {"start_token": TEMPLATE, "recipe": "none", "prompt": ""}
         return self.flags | {name: getattr(self, name) or value for name, value in absent.items()}
 
-    spelt_out = explicit_flags  # MOVED
-
     @property
     def is_scoring(self) -> bool:
         return self.taps[0].site == SCORE
@@ -200,8 +198,3 @@ class Reading(Recorded, frozen=True):
     labels: tuple[str, ...] = ()
     """The names of the columns that `--labels` adds."""
     group_by: tuple[str, ...] = ()
-
-
-shown = format_flag_value  # MOVED
-Rung = ProductPrecision  # MOVED
-Mix = PrecisionMix  # MOVED

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_kernels.arrays import Doubles
 from .values import EXACT_IN_FLOAT
 

@@ -10,8 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from layertap_engine.config.choices import Match, split_where
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import Match, find_name, split_where
 from layertap_engine.config.options import Reading
 from layertap_engine.system.errors import InputError
 from .block import column_name

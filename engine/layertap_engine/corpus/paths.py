@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from layertap_engine.config.choices import PathLike
-from layertap_engine.storage.download import download
+from layertap_engine.storage.client import download
 from layertap_engine.storage.locations import Url, is_url, locate, without_secrets
 from layertap_engine.system.errors import InputError, log
 from .readers.detect import format_by_name

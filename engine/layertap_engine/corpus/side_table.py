@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.choices import Inputs
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import Inputs, find_name
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from .cells import DECIMAL, WHOLE, all_match, changed_as_float, may_be_thousands, thousands_pattern

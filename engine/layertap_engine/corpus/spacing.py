@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of
 from .block import LISTS, OWN_FORM, laid_out, struct_lists, text_bounds, text_columns, word_counts

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.system.errors import InputError
 from .cells import parse_list, split_feature, value_of
 from .record import Fault, Record, Span

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from layertap_engine.config.ablations import OF_THE_INPUT, ablated_heads, ablated_neurons
+from layertap_engine.config.ablations import INPUT_ABLATIONS, ablated_heads, ablated_neurons
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
 from .model import Model
@@ -28,7 +28,7 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
     Ablations of the input are applied while tokenizing, and those that the checkpoint was trained with are in its
     weights already. Both kinds are skipped here.
     """
-    applied = tuple(name for name in ablations if name not in (*OF_THE_INPUT, *model.ablated))
+    applied = tuple(name for name in ablations if name not in (*INPUT_ABLATIONS, *model.ablated))
     if not applied:
         return model
     network, card, head = model.network_for(f"--ablate {applied[0]}"), model.card, model.head

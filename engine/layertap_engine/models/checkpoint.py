@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from layertap_engine.system.errors import InputError, first_line
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, first_line, require
 from layertap_kernels.arrays import Floats
 from .network import Linear, Norm, Tensor
 

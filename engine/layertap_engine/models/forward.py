@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from layertap_engine.config.taps import SCORE, Tap
+from layertap_engine.config.layers import SCORE, Tap
 from layertap_kernels.arrays import Floats
 from .network import Activation, Block, Embeddings, Head, Linear, Network, Norm, Rotary, SelfAttention
 

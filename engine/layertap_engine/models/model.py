@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from layertap_engine.config.layers import Tap
 from layertap_engine.config.options import Count, Options, Recorded
-from layertap_engine.config.taps import Tap
 from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .families.registry import FAMILIES

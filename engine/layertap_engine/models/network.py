@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from layertap_engine.config.taps import SCORE
+from layertap_engine.config.layers import SCORE
 from layertap_kernels.arrays import Floats, Ints
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from layertap_engine.system.errors import InputError, LayertapError, first_line, log
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, LayertapError, first_line, log, require
 from layertap_kernels.arrays import Bools, Floats, Ints
 
 _USUAL_LENGTH = 512

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap_engine.backends.accuracy import EXACT_LIMIT, FAST_LIMIT
 from layertap_engine.backends.choose import Placement
-from layertap_engine.backends.guard import EXACT_LIMIT, FAST_LIMIT
 from layertap_engine.config.choices import BackendName, PathLike
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.tables import to_matrix
+from layertap_engine.system.cpus import usable_threads
 from layertap_engine.system.errors import InputError, LayertapError
-from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Doubles
 from .compute import compute_blocks
 from .extractor import Extractor, reload_extractor

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.config.ablations import OF_THE_INPUT
+from layertap_engine.config.ablations import INPUT_ABLATIONS
 from layertap_engine.config.options import Options
 from layertap_engine.tokenize.row_batches import RowBatch, pack_rows
 from layertap_engine.tokenize.rows import Rows, lay_out_rows
@@ -56,9 +56,9 @@ class Batcher:
     def _split(self, rows: Rows) -> Iterator[slice]:
         """Yield the rows of each chunk. A chunk ends between two records, unless one record alone is too large."""
         total, limit = len(rows.table), self.chunk_rows
-        if total and set(self.options.ablate) & set(OF_THE_INPUT):
+        if total and set(self.options.ablate) & set(INPUT_ABLATIONS):
             # These ablations move words apart, so a row may need a partial vector for each of its words.
-            partials = rows.stretches.owner(rows.stops - 1) - rows.stretches.owner(rows.firsts) + 1
+            partials = rows.window_map.owner(rows.stops - 1) - rows.window_map.owner(rows.firsts) + 1
             partials_per_row = int(partials[rows.firsts < rows.stops].sum()) // total
             limit = max(1, limit // max(1, partials_per_row))
         record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)

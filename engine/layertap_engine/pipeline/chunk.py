@@ -12,7 +12,7 @@ import pyarrow as pa
 from layertap_engine.backends.protocol import Finisher
 from layertap_engine.config.choices import Pool
 from layertap_engine.corpus.block import beside_scores
-from layertap_engine.store.summary import Summary
+from layertap_engine.store.contents import Summary
 from layertap_engine.store.tables import to_column
 from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.row_batches import RowBatch
@@ -66,7 +66,7 @@ class Chunk:
     def start(self, pool: Executor, advance: Advance) -> None:
         """Submit every batch to the `pool` of threads. They fill different rows, so any number may run at once."""
         batches, scoring = self._tokenized.batches, self._tokenized.scoring
-        scoring_batches = scoring.jobs if scoring else []
+        scoring_batches = scoring.batches if scoring else []
         rows_per_token = self._rows / max(1, sum(batch.tokens for batch in (*batches, *scoring_batches)))
 
         def run_and_report(run: Callable[[RowBatch], Result], batch: RowBatch) -> Result:
@@ -117,7 +117,7 @@ class Chunk:
                 else:
                     self._vectors[name][row_batch.rows[spans_by_row]] = vectors
             summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
-            partial_vectors = finished.pieces
+            partial_vectors = finished.partials
         else:
             pooled = backend.run(batch)
             whole_vectors = [layer[is_whole] for layer in pooled] if is_partial.any() else pooled

@@ -13,10 +13,9 @@ from unittest import mock
 from layertap_engine.backends.choose import BACKENDS
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.system.errors import InputError, LayertapError, first_line, log
-from layertap_engine.system.extras import require
+from layertap_engine.system.cpus import usable_threads
+from layertap_engine.system.errors import InputError, LayertapError, first_line, log, require
 from layertap_engine.system.gpus import device_kind
-from layertap_engine.system.hardware import usable_threads
 from .extractor import Extractor
 from .launch import PartWorker
 from .processes import Item, Worker

@@ -20,11 +20,10 @@ import pyarrow as pa
 from filelock import BaseFileLock
 
 from layertap_engine.corpus.block import BLOCK_CHARACTERS, joined
-from layertap_engine.store.commit import commit_part
+from layertap_engine.store.contents import Summary
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.locks import lock_part
-from layertap_engine.store.summary import Summary
-from layertap_engine.system.locks import discard
+from layertap_engine.store.writing import commit_part, lock_part
+from layertap_engine.system.files import discard_lock
 from .batching import Batcher, TokenizedChunk
 from .chunk import Chunk, ChunkResult
 from .extractor import Extractor
@@ -152,7 +151,7 @@ def _work_through(waiting: deque[int], store: StoreFolder, stages: _Stages, stop
                 return
             if lock := lock_part(store.storage.drafts, part):
                 if store.marker(part):
-                    discard(lock)
+                    discard_lock(lock)
                 else:
                     locked.append((part, lock))
                     yield store.blocks(part)
@@ -171,10 +170,10 @@ def _work_through(waiting: deque[int], store: StoreFolder, stages: _Stages, stop
                 part, lock = locked[0]
                 commit_part(store, part, chunks, stages.extractor.hardware)
                 locked.popleft()
-                discard(lock)
+                discard_lock(lock)
     finally:
         for _, lock in locked:
-            discard(lock)
+            discard_lock(lock)
 
 
 def _read_ahead(items: Iterator[Item], waits: Waits) -> Generator[Item, None, None]:

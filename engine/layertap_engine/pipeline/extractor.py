@@ -9,8 +9,7 @@ from typing import Any, Self, cast
 import msgspec
 import numpy as np
 
-from layertap_engine.backends.choose import Choice, Placement, able_backends, choose_backend
-from layertap_engine.backends.gpu import likely_backend
+from layertap_engine.backends.choose import Choice, Placement, able_backends, choose_backend, likely_backend
 from layertap_engine.backends.protocol import Backend
 from layertap_engine.config.choices import Format, PathLike
 from layertap_engine.config.flags import ExtractorFlags
@@ -21,9 +20,9 @@ from layertap_engine.models.loading.recipe import SentenceRecipe, read_recipe
 from layertap_engine.models.model import Model, ModelCard
 from layertap_engine.models.network import Head
 from layertap_engine.store.manifest import Manifest, Request
+from layertap_engine.system.cpus import processor_name, usable_threads
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
-from layertap_engine.system.hardware import processor_name, usable_threads
 from layertap_engine.tokenize.scoring import token_classes
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .batching import Batcher
@@ -154,8 +153,6 @@ class Extractor:
         """How many parts are tokenized and written at once. On a CPU, the model needs most of the cores."""
         spare_threads = self.threads if self.choice.gpus else self.threads // 4
         return max(1, min(MAX_PARTS_AT_ONCE, spare_threads))
-
-    lanes = parts_at_once  # MOVED
 
     @cached_property
     def batcher(self) -> Batcher:

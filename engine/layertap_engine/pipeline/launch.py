@@ -14,9 +14,9 @@ from typing import NamedTuple, Protocol, Self
 from layertap_engine.backends.choose import Placement
 from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.models.loading.load import load_model
-from layertap_engine.storage.choose import storage_at
+from layertap_engine.storage.storage import storage_at
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.locks import working
+from layertap_engine.store.writing import worker_lock
 from layertap_engine.system.errors import InputError, LayertapError, first_line, log
 from layertap_engine.system.gpus import device_kind, gpu_count
 from .audit import check_finished_rows
@@ -83,7 +83,7 @@ class PartWorker:
             if self.progress:
                 self.progress.send((rows, tokens))  # so short a message is written atomically
 
-        with working(store.storage.drafts):
+        with worker_lock(store.storage.drafts):
             waits = compute_parts(extractor, store, parts, advance)
         yield WorkDone(sum(token_counts), waits.seconds)
 

@@ -18,21 +18,20 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.corpus.corpus import Corpus, Skipped
-from layertap_engine.storage.protocol import Storage
-from layertap_engine.store.claim import abandon_append, clear
+from layertap_engine.storage.storage import Storage
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.label_files import with_stored_labels
-from layertap_engine.store.labelled import label_columns
-from layertap_engine.store.layout import FOLDERS, part_name, plan_name, skipped_name
-from layertap_engine.store.manifest import Part, Request, from_text, to_text
+from layertap_engine.store.labels import label_columns, with_stored_labels
+from layertap_engine.store.layout import REQUIRED_FOLDERS, part_name, plan_name, skipped_name
+from layertap_engine.store.manifest import Part, Request, from_json, to_json
 from layertap_engine.store.tables import write_batches
-from layertap_engine.system.ahead import ahead
+from layertap_engine.store.writing import abandon_append, delete_store
+from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, first_line, log
-from layertap_engine.system.publish import checksum
+from layertap_engine.system.files import checksum
 from layertap_kernels.arrays import Doubles, Ints
 from .extractor import Extractor
 from .progress import Waits
@@ -91,7 +90,7 @@ def plan_store(
                 loading_seconds = time.perf_counter() - before_loading
                 files = zip(blocks_by_part, map(new_records_draft, count(first_part)), strict=False)
                 writers = min(_MAX_WRITERS, extractor.threads)
-                parts = list(ahead(lambda file: _write_records(*file, request), files, writers))
+                parts = list(map_ahead(lambda file: _write_records(*file, request), files, writers))
 
         manifest = scan.manifest(parts, corpus, part_rows)
         if manifest.skipped:
@@ -104,14 +103,14 @@ def plan_store(
             if append_to.pending and not abandon_append(append_to):
                 return False
         elif overwrite or storage.is_local:
-            clear(storage)
+            delete_store(storage)
 
         if storage.is_local:
-            for folder in FOLDERS:
+            for folder in REQUIRED_FOLDERS:
                 Path(storage.absolute, folder).mkdir(exist_ok=True)
-        won = storage.create_text(plan_name(plan_number), to_text(manifest))
+        won = storage.create_text(plan_name(plan_number), to_json(manifest))
         if won:
-            list(ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
+            list(map_ahead(lambda name: storage.put(name, drafts[name]), drafts, storage.requests))
     if waits:
         waits.add({"planning": time.perf_counter() - started - loading_seconds})
     return won
@@ -120,7 +119,7 @@ def plan_store(
 def _check_recordable(request: Request) -> None:
     """Refuse keywords that would give a manifest which cannot be read back."""
     try:
-        msgspec.convert(from_text(to_text(request)), Request)
+        msgspec.convert(from_json(to_json(request)), Request)
     except (TypeError, msgspec.ValidationError) as error:
         raise InputError(f"A store cannot record these keywords ({first_line(error)}). Give plain values.") from error
 

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO, Any, Generic, Protocol, TypeVar
 
 from layertap_engine.system.errors import LayertapError
-from layertap_engine.system.publish import remove_live_drafts
+from layertap_engine.system.files import remove_live_drafts
 
 Worker = TypeVar("Worker", covariant=True)
 Item = TypeVar("Item")

@@ -38,8 +38,6 @@ class Waits:
         stage: Stage = max(self.seconds, key=self.seconds.__getitem__, default="the model")
         return stage, self.seconds[stage] / (sum(self.seconds.values()) or 1)
 
-    limit = slowest_stage  # MOVED
-
 
 Advance = Callable[[float, int], None]
 """A callback that is told, from any thread, how many more rows and tokens are done."""

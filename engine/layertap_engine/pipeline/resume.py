@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import msgspec
 
 from layertap_engine.backends.choose import Placement
+from layertap_engine.config.choices import find_name
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractFlags
-from layertap_engine.config.names import find_name
-from layertap_engine.config.options import CONVENTIONS, Reading, shown
+from layertap_engine.config.options import CONVENTIONS, Reading, format_flag_value
 from layertap_engine.corpus.corpus import Corpus
 from layertap_engine.corpus.inputs import InputFile
 from layertap_engine.corpus.readers.columns import TEXT_NAMES
-from layertap_engine.storage.protocol import Storage
-from layertap_engine.store.claim import existing_store
-from layertap_engine.store.conventions import Conventions, unrepeatable
+from layertap_engine.storage.storage import Storage
+from layertap_engine.store.conventions import Conventions, unrepeatable_rule
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Manifest, Request
+from layertap_engine.store.writing import existing_store
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, gpu_count
 from .extractor import Extractor
@@ -65,13 +65,13 @@ def take_over_flags(storage: Storage, flags: ExtractFlags, reading: Reading) -> 
     if flags.append:
         if not flags.is_given("model") and manifest.model.name.startswith("<"):
             raise InputError(f"{store.path} was made with a live module. Give it again, as model and tokenizer.")
-        stored = manifest.flags | manifest.options.spelt_out
+        stored = manifest.flags | manifest.options.explicit_flags
         stored |= {"model": manifest.model.name, "part_rows": manifest.part_rows}
         del stored["labels"]  # they belong to one input
         if flags.is_given("word"):
             del stored["words"]
     elif manifest.options.conventions < CONVENTIONS:
-        stored = {name: manifest.options.spelt_out[name] for name in _FEEDING_FLAGS}
+        stored = {name: manifest.options.explicit_flags[name] for name in _FEEDING_FLAGS}
     taken = {name: value for name, value in stored.items() if not flags.is_given(name)}
     taken_reading = {name: value for name, value in taken.items() if name in Reading.__struct_fields__}
     return Settings(
@@ -132,7 +132,7 @@ def changes_since_release(store: StoreFolder, extractor: Extractor, given_flags:
 
 def check_repeatable(store: StoreFolder, extractor: Extractor) -> None:
     """Refuse to compute rows for a store whose rules this release can no longer follow."""
-    if rule := unrepeatable(store.manifest, respaced=extractor.card.respaced):
+    if rule := unrepeatable_rule(store.manifest, respaced=extractor.card.respaced):
         raise InputError(
             f"{store.path} was made by an earlier release, and {rule} changed since. New rows would not be like its "
             "own. It still opens. To extract anew, choose another -o, or give --overwrite without --append."
@@ -172,7 +172,7 @@ def _differing_settings(planned: Manifest, asked: Request, placement: Placement)
     else:
         for (name, was), now in zip(planned.flags.items(), asked.flags.values(), strict=True):
             if was != now:
-                yield f"--{dashed(name)} {shown(name, was):.60} (now {shown(name, now):.60})"
+                yield f"--{dashed(name)} {format_flag_value(name, was):.60} (now {format_flag_value(name, now):.60})"
     if placement.backend not in ("auto", planned.backend):
         yield f"--backend {planned.backend} (now {placement.backend})"
     if (device := device_kind(placement.device)) not in ("auto", planned.device):

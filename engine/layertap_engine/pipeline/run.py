@@ -14,15 +14,11 @@ from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.layers import format_layers
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.corpus import Corpus, open_corpus
-from layertap_engine.pipeline.compute import compute_parts as run_parts  # MOVED  # noqa
-from layertap_engine.storage.choose import storage_at
-from layertap_engine.storage.protocol import Storage
-from layertap_engine.store.claim import abandon_append, claim
-from layertap_engine.store.commit import commit_append
+from layertap_engine.storage.storage import Storage, storage_at
 from layertap_engine.store.contents import MemoryContents
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.locks import working
 from layertap_engine.store.manifest import Part
+from layertap_engine.store.writing import abandon_append, claim, commit_append, worker_lock
 from layertap_engine.system.errors import InputError, LayertapError, first_line, log
 from .compute import compute_blocks
 from .extractor import Extractor
@@ -281,7 +277,7 @@ class _Run:
     def _admit_other_shards(self) -> None:
         """Exchange the claim for a worker's lock. That lets other shards in, and still keeps out any other run."""
         with self._locks.pop_all():
-            self._locks.enter_context(working(self._storage.drafts))
+            self._locks.enter_context(worker_lock(self._storage.drafts))
 
     def _repair(self, store: StoreFolder, share: Sequence[int]) -> list[int]:
         """Mark damaged parts as missing, and restore any lost files of the plan. Returns the missing parts."""

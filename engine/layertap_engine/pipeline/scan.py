@@ -33,23 +33,22 @@ from layertap_engine.corpus.block import (
     word_spans,
 )
 from layertap_engine.corpus.corpus import Corpus, Skipped, Tally, read_records
+from layertap_engine.corpus.fast_path import parse_in_kernels
 from layertap_engine.corpus.filters import Filter
 from layertap_engine.corpus.inputs import FileInput
+from layertap_engine.corpus.raw_blocks import RawBlock, in_memory, known_size, raw_blocks_of, size_of_raw_block
 from layertap_engine.corpus.readers.conllu import MAX_COMMENT_COLUMNS, TOO_MANY_COMMENTS
 from layertap_engine.corpus.record import Multiword
 from layertap_engine.corpus.spacing import as_written, multiwords_of
 from layertap_engine.corpus.spans import SpanFinder
-from layertap_engine.corpus.stretches import Stretch, in_memory, known_size, size_of_stretch, stretches_of
-from layertap_engine.corpus.strings import utf8_of
-from layertap_engine.corpus.tidy import read_tidy
+from layertap_engine.corpus.values import utf8_of
 from layertap_engine.corpus.words import KeepingWhole, Rule
 from layertap_engine.store.manifest import Manifest, Part, Request
-from layertap_engine.system.ahead import ahead
+from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, LayertapError, log
-from layertap_engine.tokenize.rows import count_rows, tokens_for_planning
+from layertap_engine.tokenize.rows import count_rows, tokens_for_planning, tokens_with_rows
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
-from layertap_engine.tokenize.units import tokens_with_rows
 from layertap_kernels.arrays import Ints
 from .processes import Executor, ProcessPool, can_start_processes
 
@@ -97,12 +96,12 @@ class RawBlockReader:
         rule = self.options.word_rule
         return KeepingWhole(self.tokenizer.typed.all) if rule == "punctuation" else rule
 
-    def read_fast(self, raw_block: Stretch) -> list[Event] | None:
+    def read_fast(self, raw_block: RawBlock) -> list[Event] | None:
         """Parse the raw block in a kernel, mostly without the GIL. Returns None if it needs the general reader."""
         file, rule = raw_block[0], self.word_rule
         if not isinstance(file, FileInput) or self.options.spans or not Filter(self.reading, rule).is_idle:
             return None
-        parsed = read_tidy(file, rule)
+        parsed = parse_in_kernels(file, rule)
         if not parsed:
             return None
         end = EndOfRawBlock(Tally(Counter({file.name: len(parsed.records)}), parsed.blank_lines))
@@ -113,7 +112,7 @@ class RawBlockReader:
         except LayertapError as error:
             return [error]
 
-    def read_by_record(self, raw_block: Stretch) -> Iterator[Event]:
+    def read_by_record(self, raw_block: RawBlock) -> Iterator[Event]:
         """Read the raw block with the general reader of its format."""
         skipped: list[Skipped] = []
         on_skip = skipped.append if self.reading.on_error == "skip" else None
@@ -130,7 +129,7 @@ class RawBlockReader:
         except LayertapError as error:
             yield error
 
-    def read_in_worker(self, raw_block: Stretch) -> Iterator[Event]:
+    def read_in_worker(self, raw_block: RawBlock) -> Iterator[Event]:
         """Read the raw block in another process. Nobody sees the log there, so warnings are yielded as events."""
         warnings = _WarningCollector()
         log.addHandler(warnings)
@@ -203,14 +202,14 @@ class Readers:
         count = min(threads, _MAX_LOCAL_READERS)
         return cls(count, partial(ProcessPool, scratch=scratch) if count > 1 and can_start_processes() else None)
 
-    def read(self, reader: RawBlockReader, corpus: Corpus) -> Iterator[tuple[Stretch, Iterable[Event]]]:
+    def read(self, reader: RawBlockReader, corpus: Corpus) -> Iterator[tuple[RawBlock, Iterable[Event]]]:
         """Yield each raw block with its events, in corpus order."""
         corpus_bytes = known_size(corpus.members)
         threads = self.count if corpus_bytes else 1
         executor = None
 
-        def events_of(raw_block: Stretch) -> Iterable[Event]:
-            size = size_of_stretch(raw_block) if executor else None  # there is none if only this process can read it
+        def events_of(raw_block: RawBlock) -> Iterable[Event]:
+            size = size_of_raw_block(raw_block) if executor else None  # there is none if only this process can read it
             if executor and self.is_remote and size and size <= _MAX_REMOTE_BYTES:
                 return executor.call(RawBlockReader.read_in_worker, in_memory(raw_block))
             if events := reader.read_fast(raw_block):  # threads are enough for this
@@ -222,10 +221,10 @@ class Readers:
         with ExitStack() as stack:
             if self.start_executor and corpus_bytes >= MIN_BYTES_FOR_PROCESSES:
                 executor = stack.enter_context(closing(self.start_executor(reader, self.count)))
-            if threads > 1 and size_of_stretch(corpus.members):
+            if threads > 1 and size_of_raw_block(corpus.members):
                 stack.enter_context(_hashing_inputs(corpus))
             under_way = threads + 1 if threads > 1 else 1
-            yield from ahead(lambda raw: (raw, events_of(raw)), stretches_of(corpus.members, stack), under_way)
+            yield from map_ahead(lambda raw: (raw, events_of(raw)), raw_blocks_of(corpus.members, stack), under_way)
 
 
 @contextmanager
@@ -320,7 +319,7 @@ class CorpusScan:
             next_record=corpus.first_record + self._tally.records.total(),
         )
 
-    def _read_raw_blocks(self, corpus: Corpus) -> Iterable[tuple[Stretch, Iterable[Event]]]:
+    def _read_raw_blocks(self, corpus: Corpus) -> Iterable[tuple[RawBlock, Iterable[Event]]]:
         request = self._request
         # Sampling and finding spans must see the whole corpus as one raw block. Stores of format 1 were read in that
         # way too, and their blocks must come out the same when they are restored.
@@ -329,7 +328,7 @@ class CorpusScan:
             return [(corpus.members, self._reader.read_by_record(corpus.members))]
         return self._readers.read(self._reader, corpus)
 
-    def _accept(self, counted: CountedRecords, raw_block: Stretch, first_record: int) -> pa.RecordBatch:
+    def _accept(self, counted: CountedRecords, raw_block: RawBlock, first_record: int) -> pa.RecordBatch:
         """Give the records their final numbers, and add them to the schema and the hash."""
         numbers = np.asarray(counted.records["record"]) + first_record
         block = counted.records.set_column(0, "record", pa.array(numbers))

@@ -5,13 +5,12 @@ from typing import Any
 
 import msgspec
 
-from layertap_engine.config.ablations import SEEDED, parse_ablations
+from layertap_engine.config.ablations import RANDOM_ABLATIONS, parse_ablations
 from layertap_engine.config.choices import TEMPLATE
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractorFlags
-from layertap_engine.config.layers import parse_layers
+from layertap_engine.config.layers import parse_layers, parse_sites
 from layertap_engine.config.options import CONVENTIONS, Frame, Options
-from layertap_engine.config.taps import parse_sites
 from layertap_engine.models.loading.recipe import SentenceRecipe, has_recipe, named_prompts, read_recipe
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
@@ -62,7 +61,7 @@ def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe |
         "layers": layers,
         "sites": sites,
         "ablate": ablations,
-        "seed": flags.seed if set(ablations) & set(SEEDED) else 0,
+        "seed": flags.seed if set(ablations) & set(RANDOM_ABLATIONS) else 0,
         "max_length": flags.max_length or model.max_length,
         "dtype": flags.dtype or ("float32" if needs_float32 else "float16"),
         "no_vectors": bool(flags.no_vectors),

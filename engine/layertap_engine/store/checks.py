@@ -146,6 +146,3 @@ def _page_count(size: int) -> int:
 
 def _page_sums(data: memoryview) -> bytes:
     return block_sums(data).astype("<u8").tobytes()
-
-
-BlockSums = PageSums  # MOVED

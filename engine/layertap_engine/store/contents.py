@@ -20,7 +20,6 @@ from numpy.typing import NDArray
 from layertap_engine.corpus.block import BlockSchema
 from layertap_engine.corpus.corpus import Skipped
 from layertap_engine.storage.locations import Location
-from layertap_kernels.arrays import Ints
 from layertap_kernels.moments import Moments
 from .manifest import Manifest, merge_manifests
 from .tables import avoid_rounding, cast_to_schema, merge_schemas, to_numbers
@@ -114,15 +113,8 @@ class Contents(Protocol):
     def chunks(self, parts: Parts = None) -> Iterator[StoredChunk]:
         """Yield the chunks in corpus order. Each part has at least one, though it may be empty."""
 
-    pieces = chunks  # MOVED
-
-    def arrays(
-        self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
-    ) -> list[NDArray[Any]]:
-        """Return some rows of a chunk's vector columns or `n_tokens`, read-only, and memory-mapped where possible.
-
-        A caller that will look at only a few of these rows can list them in `used`. The others may then go unverified.
-        """
+    def arrays(self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
+        """Return some rows of a chunk's vector columns or `n_tokens`, read-only, and mapped where possible."""
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         """Yield the records in blocks, which all have the same schema."""
@@ -165,11 +157,7 @@ class MemoryContents:
     def chunks(self, parts: Parts = None) -> Iterator[StoredChunk]:
         return (StoredChunk(0, number, len(batch)) for number, batch in enumerate(self.batches))
 
-    pieces = chunks  # MOVED
-
-    def arrays(
-        self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
-    ) -> list[NDArray[Any]]:
+    def arrays(self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
         return [to_numbers(self.batches[chunk.number][name])[rows] for name in columns]
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
@@ -234,14 +222,10 @@ class JoinedContents:
             for chunk in store.chunks(own_parts):
                 yield replace(chunk, part=chunk.part + self._first_parts[index])
 
-    pieces = chunks  # MOVED
-
-    def arrays(
-        self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
-    ) -> list[NDArray[Any]]:
+    def arrays(self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
         index = int(np.searchsorted(self._first_parts, chunk.part, "right")) - 1
         own_chunk = replace(chunk, part=chunk.part - self._first_parts[index])
-        return self._stores[index].arrays(own_chunk, columns, rows, used)
+        return self._stores[index].arrays(own_chunk, columns, rows)
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         schema = self._block_schema
@@ -279,6 +263,3 @@ class JoinedContents:
         if column < 0:
             return batch
         return batch.set_column(column, batch.field(column), pc.add(batch["record"], self._first_records[index]))
-
-
-Piece = StoredChunk  # MOVED

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from layertap_engine.config.choices import TEMPLATE, find_name
 from layertap_engine.config.options import CONVENTIONS, Frame, Options
-from layertap_engine.corpus.features import FEATURE_COLUMNS
+from layertap_engine.corpus.cells import FEATURE_COLUMNS
 from layertap_engine.corpus.spacing import MISC
 from .contents import Contents
 from .manifest import Manifest
@@ -96,7 +96,3 @@ def _changed_rules(manifest: Manifest) -> Iterator[str]:
         yield "the rules for --score"
     if any("=" in clause and find_name(clause.partition("=")[0], FEATURE_COLUMNS) for clause in manifest.reading.where):
         yield "the matching of features by --where"
-
-
-OPTIONS = CONVENTION_OPTIONS  # MOVED
-unrepeatable = unrepeatable_rule  # MOVED

@@ -19,7 +19,6 @@ from layertap_engine.corpus.corpus import Skipped
 from layertap_engine.storage.storage import Storage
 from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, first_line
-from layertap_kernels.arrays import Ints
 from layertap_kernels.moments import Moments
 from .checks import Checks
 from .contents import ALL_ROWS, Parts, StoredChunk, Summary, moments_from_arrow
@@ -27,11 +26,6 @@ from .layout import CHECKS, skipped_name
 from .state import Plan, StoreState
 from .table_file import TableFile, open_table
 from .tables import avoid_rounding, cast_to_schema, read_batches
-
-_READ_AHEAD_BYTES = 256 << 20
-_TYPICAL_CHUNK_BYTES = 48 << 20
-_FEW_ROWS = 2000
-"""A local store with no more rows than this is read without a second thread."""
 
 
 class StoreFolder(StoreState):
@@ -117,16 +111,7 @@ class StoreFolder(StoreState):
                 batch = file.batch(chunk.number, present)
             return batch if mapped else pa.concat_batches([batch])  # this makes a copy
 
-        return map_ahead(read, self.chunks(parts), self._chunks_at_once(columns))
-
-    def _chunks_at_once(self, columns: Sequence[str]) -> int:
-        """Return how many chunks to read at a time, if these columns are wanted."""
-        widths = self.manifest.columns
-        chunk_bytes = _TYPICAL_CHUNK_BYTES * sum(widths.get(name, 0) for name in columns) // sum(widths.values())
-        # On a disk, a second thread can verify the next chunk while this one is in use. That pays only for large ones.
-        is_large = chunk_bytes > _TYPICAL_CHUNK_BYTES // 4 and self.manifest.rows > _FEW_ROWS
-        threads = max(self.requests, 2 if is_large else 1)
-        return min(threads, _READ_AHEAD_BYTES // (1 + chunk_bytes))
+        return map_ahead(read, self.chunks(parts), self.requests)
 
     def chunks(self, parts: Parts = None) -> Iterator[StoredChunk]:
         parts = parts or self.parts
@@ -135,14 +120,10 @@ class StoreFolder(StoreState):
             for number, length in enumerate(file.lengths):
                 yield StoredChunk(part, number, length)
 
-    pieces = chunks  # MOVED
-
-    def arrays(
-        self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS, used: Ints | None = None
-    ) -> list[NDArray[Any]]:
+    def arrays(self, chunk: StoredChunk, columns: Sequence[str], rows: slice = ALL_ROWS) -> list[NDArray[Any]]:
         file = self._rows_file(chunk.part)
         with self._reading_rows(chunk.part, columns):
-            return file.arrays(chunk.number, columns, rows, used)
+            return file.arrays(chunk.number, columns, rows)
 
     def records(self, parts: Parts = None) -> Iterator[pa.RecordBatch]:
         blocks = self.blocks_of(parts or self.parts)

@@ -69,6 +69,3 @@ def has_parts(storage: Storage) -> bool:
         return not storage.is_local
     has_records = any(storage.exists(part_name("records", 0, file_format)) for file_format in ("arrow", "parquet"))
     return has_records and (not storage.is_local or storage.exists("done") or storage.exists(MANIFEST))
-
-
-FOLDERS = REQUIRED_FOLDERS  # MOVED

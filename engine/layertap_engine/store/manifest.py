@@ -159,8 +159,3 @@ def from_json(text: str | bytes) -> Any:
         return fields
 
     return json.loads(text, object_hook=clear_false_names)
-
-
-JOINER = HASH_SEPARATOR  # MOVED
-to_text = to_json  # MOVED
-from_text = from_json  # MOVED

@@ -17,7 +17,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from layertap_engine.storage.storage import Storage
-from layertap_kernels.arrays import Ints
 from .checks import ByteRanges, Checks
 from .tables import to_numbers
 
@@ -44,7 +43,7 @@ class TableFile(Protocol):
     def batch(self, number: int, columns: Sequence[str]) -> pa.RecordBatch:
         """Return some columns of one batch. The result may keep the file memory-mapped for as long as it is in use."""
 
-    def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
+    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
         """Return some rows of one batch, for columns of numbers or vectors without nulls. See `Contents.arrays`."""
 
 
@@ -139,10 +138,10 @@ class _ArrowFile:
             message = pa.ipc.read_message(file.buffer[message_start:])
             return pa.ipc.read_record_batch(message, self.schema).select(columns)
 
-    def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
+    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
         first_row, stop_row, _ = rows.indices(self.lengths[number])
         headers = [self._schema_range, self._ranges[number, -1].tolist()]
-        arrays = []
+        arrays, wanted = [], []
         with self._open() as file:
             for index in map(self._column_index, columns):
                 dtype, shape = _dtype_and_row_shape(self.schema.field(index).type)
@@ -151,11 +150,9 @@ class _ArrowFile:
                 start, stop = column_start + first_row * row_bytes, column_start + stop_row * row_bytes
                 if stop > len(file.buffer):
                     raise OSError("it is cut short")
-                wanted = [(start, stop)]
-                if used is not None and self._storage.is_local:
-                    wanted = [(offset, offset + row_bytes) for offset in (start + row_bytes * used).tolist()]
-                file.fetch_and_verify(wanted, self._checks, headers)
+                wanted.append((start, stop))
                 arrays.append(np.frombuffer(file.buffer[start:stop], dtype).reshape(-1, *shape))
+            file.fetch_and_verify(wanted, self._checks, headers)  # the arrays are views of the bytes that this fills
         return arrays
 
     def _column_index(self, name: str) -> int:
@@ -210,7 +207,7 @@ class _ParquetFile:
         batches = table.to_batches()
         return batches[0] if batches else pa.RecordBatch.from_pylist([], table.schema)
 
-    def arrays(self, number: int, columns: Sequence[str], rows: slice, used: Ints | None) -> list[NDArray[Any]]:
+    def arrays(self, number: int, columns: Sequence[str], rows: slice) -> list[NDArray[Any]]:
         return [to_numbers(column)[rows] for column in self.batch(number, columns).columns]
 
 

@@ -139,9 +139,3 @@ class RowReader:
             self._unread = pa.concat_batches(batches) if len(batches) > 1 else batches[0]
         taken, self._unread = self._unread[:length], self._unread[length:]
         return taken
-
-
-conformed = cast_to_schema  # MOVED
-Rows = RowReader  # MOVED
-widened = merge_schemas  # MOVED
-holding = avoid_rounding  # MOVED

@@ -7,8 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from layertap_kernels.arrays import Bools, Ints
-from layertap_kernels.ragged import offsets_of, places, ranges
-from layertap_kernels.sequences import first_copies
+from layertap_kernels.ragged import first_copies, offsets_of, places, ranges
 from .tokens import Tokens
 from .windows import Windows
 
@@ -53,7 +52,7 @@ class Spans:
     windows: Ints
     starts: Ints
     stops: Ints
-    hidden: tuple[Ints, Ints] | None = None
+    masked: tuple[Ints, Ints] | None = None
     """For each span, the start and the stop of the positions that are masked while it is computed."""
     targets: Ints | None = None
     """When scoring, the id whose surprisal is wanted at each span."""
@@ -94,7 +93,7 @@ def with_masks(spans: Spans, firsts: Ints, stops: Ints, tokens: Tokens, windows:
     records = windows.records[spans.windows]
     lowest = np.minimum(spans.starts, tokens.leads[records])
     highest = np.maximum(spans.stops, windows.lengths[spans.windows] - tokens.trails[records])
-    return replace(spans, hidden=(np.maximum(firsts, lowest), np.minimum(stops, highest)))
+    return replace(spans, masked=(np.maximum(firsts, lowest), np.minimum(stops, highest)))
 
 
 def pack_spans(
@@ -121,7 +120,7 @@ def pack_spans(
     span_originals = originals[(np.cumsum(is_needed) - 1)[spans.windows]]
 
     # Spans share an input if they have the same original window and the same mask.
-    mask_starts, mask_stops = spans.hidden or np.zeros((2, len(span_originals)), np.int64)
+    mask_starts, mask_stops = spans.masked or np.zeros((2, len(span_originals)), np.int64)
     radix = 1 + int(mask_stops.max(initial=0))
     keys = (span_originals * radix + mask_starts) * radix + mask_stops
     by_input = np.argsort(keys, kind="stable")
@@ -178,7 +177,3 @@ def inputs_of(tokens: Tokens, windows: Windows, members: Ints, lengths: Ints | N
     trailing = np.maximum(lengths - windows.lengths[members] + trails, 0)
     sources[ranges(offsets[1:] - trailing, trailing)] = ranges(tokens.offsets[records + 1] - trails, trailing)
     return sources, places(lengths), offsets
-
-
-Copies = LazyBatch  # MOVED
-hiding = with_masks  # MOVED

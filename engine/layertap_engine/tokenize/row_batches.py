@@ -7,7 +7,7 @@ import numpy as np
 
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import owners, ranges
-from .batch import Copies, PackedBatch, Spans, hiding, pack_spans
+from .batch import LazyBatch, PackedBatch, Spans, pack_spans, with_masks
 from .rows import Rows
 
 
@@ -15,7 +15,7 @@ from .rows import Rows
 class RowBatch:
     """A batch, together with the rows that its spans belong to. The back end sees only the batch."""
 
-    inputs: PackedBatch | Copies
+    inputs: PackedBatch | LazyBatch
     rows: Ints
     """The row of each span. If a row's two spans are stored side by side, they are numbered 2 * row and 2 * row + 1."""
     whole: Bools
@@ -44,7 +44,7 @@ def pack_rows(
 
     # A run is a sequence of tokens that stand side by side in one input of the model. A span that covers several runs
     # is split, so that each of its splits lies in one.
-    runs = rows.stretches
+    runs = rows.window_map
     first_runs = runs.owner(firsts)
     n_splits = runs.owner(stops - 1) - first_runs + 1
     span_of_split = owners(n_splits)
@@ -60,7 +60,7 @@ def pack_rows(
     )
     if mask_id is not None:
         first, stop = (bounds[chosen][row_of_split, 0] - origins for bounds in rows.extents)
-        splits = hiding(splits, first, stop, rows.tokens, rows.windows)
+        splits = with_masks(splits, first, stop, rows.tokens, rows.windows)
     for copies, members, tokens in pack_spans(rows.tokens, rows.windows, splits, budget, least, mask_id or 0):
-        inputs = copies if splits.hidden else copies.batch()
+        inputs = copies if splits.masked else copies.batch()
         yield RowBatch(inputs, row_numbers[members], whole[members], tokens)

@@ -21,7 +21,7 @@ from layertap_engine.corpus.block import (
     word_counts,
     word_spans,
 )
-from layertap_engine.corpus.strings import strings_of, utf8_of
+from layertap_engine.corpus.values import strings_of, utf8_of
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, places
@@ -50,7 +50,7 @@ class Rows:
     """The tokens that count towards each row's score. No token counts for two words."""
     apart: bool
     """Whether the vectors of a row's two spans are concatenated, and not pooled together."""
-    stretches: WindowMap
+    window_map: WindowMap
     """Says which window each token's vector comes from, and from which position."""
     tokens: Tokens
     """The tokens that the model is given, after any ablation. The windows are cut from these."""
@@ -338,6 +338,3 @@ def _labels(block: pa.RecordBatch, words: Ints | None = None, column: str = "wor
         return labels
     indices = pa.array(words, mask=words < 0)
     return {name: values.take(indices) for name, values in labels.items()}
-
-
-from layertap_engine.tokenize.rearrange import rearranged as rearranged  # MOVED  # noqa

@@ -11,7 +11,7 @@ from layertap_engine.config.options import Options
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.ragged import offsets_of, owners, ranges
 from .batch import Spans, pack_spans, with_masks
-from .jobs import Job
+from .row_batches import RowBatch
 from .rows import Rows
 from .tokenizer import Tokenizer
 from .tokens import FIRST, SECOND, Tokens
@@ -39,7 +39,7 @@ def token_classes(tokenizer: Tokenizer, vocabulary: int) -> Floats:
 class Scoring:
     """The batches that score one chunk, and the terms that turn their results into the surprisal of each row."""
 
-    jobs: list[Job]
+    batches: list[RowBatch]
     """The batches. Their `rows` are the numbers of predictions, not of the chunk's rows."""
     terms: Ints
     """(4, terms): for each term, its row, its prediction, the prediction's column, and its sign."""
@@ -50,7 +50,7 @@ class Scoring:
     def surprisals(self, results: list[Floats]) -> Doubles:
         """Return the surprisal of each row, given the result of each batch."""
         table = np.zeros((self.predictions, 3))
-        for batch, result in zip(self.jobs, results, strict=True):
+        for batch, result in zip(self.batches, results, strict=True):
             table[batch.rows] = result
         rows, predictions, columns, signs = self.terms
         return np.bincount(rows, table[predictions, columns] * signs, len(self.has_score)).astype(np.float64)
@@ -74,7 +74,9 @@ def pack_scoring(rows: Rows, chosen: slice, tokenizer: Tokenizer, options: Optio
     if not causal:
         spans = with_masks(spans, positions, _mask_stops(tokens, predicted_at) - origins, tokens, windows)
     packed = pack_spans(tokens, windows, spans, budget, least, tokenizer.id_of("mask") or 0, causal=causal)
-    batches = [Job(batch, predictions, np.ones(len(predictions), bool), count) for batch, predictions, count in packed]
+    batches = [
+        RowBatch(batch, predictions, np.ones(len(predictions), bool), count) for batch, predictions, count in packed
+    ]
     return Scoring(batches, terms, len(predicted_at), has_score)
 
 

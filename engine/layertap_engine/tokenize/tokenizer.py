@@ -18,7 +18,7 @@ import tokenizers
 from tokenizers import normalizers
 
 from layertap_engine.config.options import Frame, Options
-from layertap_engine.corpus.typed import TypedTokens, begin_with
+from layertap_engine.corpus.control_tokens import TypedTokens, begin_with
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, ranges
 from .prompts import ChatTemplate, Splice

@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from layertap_engine.corpus.block import laid_out, text_bounds, text_columns
 from layertap_kernels.arrays import Bools, Ints
-from layertap_kernels.ragged import covered, offsets_of, owners, places
-from layertap_kernels.sequences import count_up_to
+from layertap_kernels.ragged import count_up_to, covered, offsets_of, owners, places
 
 RUNS = 5
 LEAD, FIRST, BETWEEN, SECOND, TRAIL = range(RUNS)

@@ -12,8 +12,7 @@ from typing import Self
 import numpy as np
 
 from layertap_kernels.arrays import Ints
-from layertap_kernels.ragged import owners, places
-from layertap_kernels.sequences import count_up_to
+from layertap_kernels.ragged import count_up_to, owners, places
 from .tokens import Tokens
 
 
@@ -88,6 +87,3 @@ class WindowMap:
     def position(self, token: Ints) -> Ints:
         """Return each token's position in the window that its vector comes from."""
         return token - self.origins[self.owner(token)]
-
-
-Stretches = WindowMap  # MOVED

@@ -11,11 +11,10 @@ import pyarrow as pa
 import regex
 import tokenizers
 
-from layertap_engine.corpus.strings import strings_of, utf8_of
+from layertap_engine.corpus.values import strings_of, utf8_of
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.lexicon import Lexicon
-from layertap_kernels.ragged import offsets_of, owners, ranges
-from layertap_kernels.sequences import count_up_to
+from layertap_kernels.ragged import count_up_to, offsets_of, owners, ranges
 from layertap_kernels.utf8 import MARK, TAME, WILD, Kinds, split_at_spaces
 
 Encoded = tuple[Ints, Ints, Ints]
@@ -158,6 +157,3 @@ class WordCache:
         if category == "M":
             return MARK
         return TAME if len(normalised) == 3 and not _JOINS_A_SPACE.match(character) else WILD
-
-
-parts_at_spaces = splits_at_spaces  # MOVED

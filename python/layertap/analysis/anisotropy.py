@@ -6,8 +6,7 @@ import numpy as np
 
 from layertap.stores.store import describe
 from layertap.views.view import View
-from layertap_engine.config.layers import Layer
-from layertap_engine.config.taps import Site
+from layertap_engine.config.layers import Layer, Site
 from layertap_engine.system.errors import InputError
 from layertap_kernels.moments import Moments
 from .spaces import Space

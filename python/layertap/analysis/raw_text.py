@@ -14,7 +14,7 @@ from layertap_engine.corpus.corpus import Skipped, corpus_in_memory, open_corpus
 from layertap_engine.corpus.filters import word_key
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.record import Record
-from layertap_engine.pipeline.reload import reload_extractor
+from layertap_engine.pipeline.extractor import reload_extractor
 from layertap_engine.pipeline.run import run_in_memory
 from layertap_engine.system.errors import InputError, log
 

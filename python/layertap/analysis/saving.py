@@ -19,7 +19,7 @@ class Saver:
         if flags.plot:
             require_matplotlib()
 
-    def save(self, result: AnyResult, _ignored: object = None) -> AnyResult:
+    def save(self, result: AnyResult) -> AnyResult:
         """Write the files that the flags asked for, and return the result."""
         if self._output:
             with writing(self._output) as draft:

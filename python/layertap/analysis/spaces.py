@@ -10,8 +10,7 @@ from layertap.stores.store import Store, scaling_for
 from layertap.views.choices import Combine, Transform
 from layertap.views.view import Scaling, View
 from layertap_engine.config.choices import PathLike
-from layertap_engine.config.layers import Layer, format_layers
-from layertap_engine.config.taps import Site, place_name
+from layertap_engine.config.layers import Layer, Site, format_layers, place_name
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from layertap.flags.shared import WorkFlags
 from layertap.output.progress import Step, progress
-from layertap_engine.system.extras import require
-from layertap_engine.system.hardware import torch_threads, usable_threads
+from layertap_engine.system.cpus import torch_threads, usable_threads
+from layertap_engine.system.errors import require
 
 Result = TypeVar("Result")
 Tick = Callable[[float], None]

@@ -24,16 +24,16 @@ from layertap_engine.corpus.sample import english_texts
 from layertap_engine.models.loading.hub import locate
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.network import Network
+from layertap_engine.pipeline.compute import compute_parts
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.plan import plan_store
-from layertap_engine.pipeline.run import run_parts
-from layertap_engine.pipeline.waits import Waits
-from layertap_engine.storage.choose import storage_at
-from layertap_engine.store.claim import claim
+from layertap_engine.pipeline.progress import Waits
+from layertap_engine.storage.storage import storage_at
 from layertap_engine.store.folder import StoreFolder
+from layertap_engine.store.writing import claim
+from layertap_engine.system.cpus import processor_name
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import gpu_name, parse_device, require_cuda_torch
-from layertap_engine.system.hardware import processor_name
 from layertap_kernels.arrays import Ints
 from layertap_kernels.jit import target
 from .random_bert import save_random_bert
@@ -181,7 +181,7 @@ def _measure(extractor: Extractor, network: Network, name: str, startup: float, 
         timed[workload] = extractor.tokenizer(texts, special=True).lengths, statistics.median_low(rounds)
 
     gemm_rate = statistics.median(gemm_rates)
-    disk = disk_rate(extractor.lanes, each / 4)
+    disk = disk_rate(extractor.parts_at_once, each / 4)
     copy = gemm.copy_rate(each / 8) if isinstance(gemm, GpuRates) else None
     workloads = []
     for workload, (token_counts, median) in timed.items():
@@ -236,7 +236,7 @@ def extract_with(extractor: Extractor, file: Path, path: Path, waits: Waits | No
     with open_corpus(file, CorpusFlags(input_format="text")) as corpus, claim(storage := storage_at(path)):
         plan_store(storage, corpus, extractor, extractor.request(Reading()), None, waits=waits)
         store = StoreFolder.open(storage)
-        waits.add(run_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None).seconds)
+        waits.add(compute_parts(extractor, store, store.missing_parts(), lambda rows, tokens: None).seconds)
     return store.manifest.rows
 
 
@@ -248,7 +248,7 @@ def _time(extractor: Extractor, texts: list[str]) -> _Round:
         waits = Waits()
         start = time.perf_counter()
         rows = extract_with(extractor, file, Path(folder, "store"), waits)
-        return _Round(time.perf_counter() - start, rows, waits.limit[0])
+        return _Round(time.perf_counter() - start, rows, waits.slowest_stage[0])
 
 
 def _flops(network: Network, depth: int, lengths: Ints) -> float:

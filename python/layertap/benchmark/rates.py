@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.backends.native.tuning import sample_products
 from layertap_engine.backends.onnx.backend import open_session
-from layertap_kernels.assembler import register_rate, usable_tiles
+from layertap_kernels.tiles import register_rate, usable_tiles
 
 _ROWS, _INPUTS, _OUTPUTS = 512, 768, 3072
 """The shape of BERT-base's largest matrix product, for a batch of 512 tokens."""

@@ -53,7 +53,7 @@ def _run(function: str, flags: dict[str, Any], as_json: bool) -> None:
 
 def _run_info(flags: dict[str, Any], as_json: bool) -> None:
     """Describe the store, and then fail if --verify or --audit has found a fault."""
-    from layertap_engine.store.plans import DamagedManifest
+    from layertap_engine.store.state import DamagedManifest
 
     try:
         result = layertap.info(**flags)

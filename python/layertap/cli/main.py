@@ -78,7 +78,7 @@ def _on_signal(number: int, frame: object) -> None:
 
 def _exit_now(code: int) -> None:
     """Exit without waiting for threads, since one may wait a minute for a stalled server. Stores survive a kill."""
-    from layertap_engine.system.publish import remove_live_drafts
+    from layertap_engine.system.files import remove_live_drafts
 
     remove_live_drafts()
     sys.stderr.flush()

@@ -11,7 +11,7 @@ from layertap.stores.store import scaling_for, view_of
 from layertap.views.choices import transform_or_none
 from layertap.views.view import View, means_all
 from layertap_engine.config.declare import takes
-from layertap_engine.config.taps import Site
+from layertap_engine.config.layers import Site
 from layertap_engine.storage.locations import Location, locate_output
 from layertap_engine.system.errors import InputError, log
 from .arrays import write_npz, write_table

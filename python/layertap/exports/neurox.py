@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from layertap.views.view import View
-from layertap_engine.system.errors import InputError, log
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, log, require
 from layertap_kernels.arrays import Ints
 from .selected import Selected
 

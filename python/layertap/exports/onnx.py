@@ -7,12 +7,11 @@ from layertap.flags.tools import ExportOnnxFlags
 from layertap.output.files import local_folder, names_in
 from layertap_engine.backends.onnx.graph import trace
 from layertap_engine.config.declare import takes
-from layertap_engine.config.layers import parse_layers
-from layertap_engine.config.taps import taps_of
+from layertap_engine.config.layers import parse_layers, taps_of
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.storage.locations import locate_output
 from layertap_engine.system.errors import InputError, LayertapError
-from layertap_engine.system.publish import publish_text
+from layertap_engine.system.files import publish_text
 
 _GRAPH, _WEIGHTS, _TOKENIZER = "model.onnx", "model.onnx.data", "tokenizer.json"
 

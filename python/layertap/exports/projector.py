@@ -9,9 +9,9 @@ import numpy as np
 
 from layertap.output.files import check_output, names_in, writing
 from layertap.views.view import View
-from layertap_engine.config.taps import SITES
-from layertap_engine.storage.choose import storage_at
+from layertap_engine.config.layers import SITES
 from layertap_engine.storage.locations import Location
+from layertap_engine.storage.storage import storage_at
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.decimals import decimal_rows
 from .selected import Labels, Selected

@@ -14,7 +14,7 @@ from layertap.output.files import check_output, local_folder, names_in
 from layertap.views.view import View
 from layertap_engine.storage.locations import Location
 from layertap_engine.system.errors import InputError, LayertapError, first_line, log
-from layertap_engine.system.publish import checksum, publish_text, publishing
+from layertap_engine.system.files import checksum, publish_text, publishing
 from .selected import Selected
 
 CONTEXT_SIZE = 128

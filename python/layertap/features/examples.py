@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from layertap.views.choices import Exclude, Kind
 from layertap.views.selection import feature_values
 from layertap.views.view import View
-from layertap_engine.config.choices import as_list, check_choice
-from layertap_engine.config.names import find_name
-from layertap_engine.corpus.features import split_feature
+from layertap_engine.config.choices import as_list, check_choice, find_name
+from layertap_engine.corpus.cells import split_feature
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Ints
 from .pairs import Pairs

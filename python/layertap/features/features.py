@@ -10,9 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from layertap_engine.config.choices import check_whole
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.extras import require
-from layertap_engine.system.hardware import usable_threads
+from layertap_engine.system.cpus import usable_threads
+from layertap_engine.system.errors import InputError, require
 from layertap_kernels.arrays import Floats, Ints
 from .examples import Examples
 from .gather import Gatherer

@@ -5,17 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from layertap.features.sampler import (
-    WINDOW_BYTES as WINDOW_BYTES,  # MOVED
-    shuffled_windows as shuffled_windows,  # MOVED
-)
 from layertap.views.choices import Combine, Join
 from layertap.views.reader import StoredRows, VectorReader
 from layertap.views.view import Scaling, View
 from layertap_engine.config.choices import check_choice
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.featurize import Recipe, featurize
+from layertap_kernels.featurize import FeatureRecipe, featurize
 from layertap_kernels.moments import Moments
 from layertap_kernels.ragged import owners
 
@@ -32,7 +28,7 @@ def recipe_for(
     combine: Combine = "concat",
     join: Join = "concat",
     weights: Sequence[float] | None = None,
-) -> Recipe:
+) -> FeatureRecipe:
     """Describe to the kernel how to transform the `layers`, weight and combine them, and join the rows of a pair."""
     check_choice("combine", combine, Combine)
     check_choice("join", join, Join)
@@ -53,7 +49,7 @@ def recipe_for(
         for index, transform in enumerate(transforms):
             shift[index], scale[index] = transform.shift, transform.scale
     scale *= factors[:, None]
-    return Recipe(shift.astype(np.float32), scale.astype(np.float32), combine != "concat", join, before=before)
+    return FeatureRecipe(shift.astype(np.float32), scale.astype(np.float32), combine != "concat", join, before=before)
 
 
 class Gatherer:
@@ -62,13 +58,13 @@ class Gatherer:
     Give `scattered` if successive calls will jump about the store, so that more of the store is kept open.
     """
 
-    def __init__(self, view: View, layers: Sequence[int], recipe: Recipe, *, scattered: bool = False) -> None:
+    def __init__(self, view: View, layers: Sequence[int], recipe: FeatureRecipe, *, scattered: bool = False) -> None:
         view.require_vectors()
         self.view, self.layers, self.recipe = view, tuple(layers), recipe
         columns = [view.column(layer) for layer in layers]
         self._reader = VectorReader(view.contents, columns, cache="large" if scattered else "small")
 
-    def following(self, recipe: Recipe) -> "Gatherer":
+    def following(self, recipe: FeatureRecipe) -> "Gatherer":
         """Return a gatherer of the same layers that follows another `recipe`."""
         return Gatherer(self.view, self.layers, recipe)
 

@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from layertap.views.view import View
-from layertap_engine.config.choices import Inputs
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import Inputs, find_name
 from layertap_engine.corpus.side_table import SideTable
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Ints

@@ -7,7 +7,7 @@ import numpy as np
 from layertap.views.reader import VectorReader, min_read_rows
 from layertap.views.view import Scaling, View
 from layertap_kernels.arrays import Floats, Ints
-from layertap_kernels.stack import Stack
+from layertap_kernels.featurize import Stack
 from .sampler import RUNS_PER_WINDOW, WHOLE_PASS, Sampler, Share
 
 _WINDOW_BYTES, _MAX_WINDOW_ROWS = 128 << 20, 1 << 20

@@ -8,8 +8,8 @@ from layertap.views.choices import Combine
 from layertap_engine.config.choices import PathLike
 from layertap_engine.config.declare import Argument, Flag, Flags
 from layertap_engine.config.flags import SITE_NAMES, LayersFlag, QuietFlag, ThreadsFlag, WhereFlag
-from layertap_engine.config.taps import Sites
-from layertap_engine.system.hardware import limited_threads
+from layertap_engine.config.layers import Sites
+from layertap_engine.system.cpus import limited_threads
 
 if TYPE_CHECKING:
     from layertap.stores.store import Store

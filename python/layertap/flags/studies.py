@@ -22,7 +22,7 @@ from layertap_engine.config.flags import (
     SpacingFlag,
     StartTokenFlag,
 )
-from layertap_engine.config.taps import Sites
+from layertap_engine.config.layers import Sites
 from .shared import TRANSFORMS, CombineFlag, SpaceFlags, StoreArgument, StoreOrPath, StudyFlags, WorkFlags
 
 ProbeName = Literal["linear", "mlp", "structural"]

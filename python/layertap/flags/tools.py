@@ -125,7 +125,7 @@ class ConvertFlags(SpaceFlags, WorkFlags):
     context_size: Annotated[int | None, Flag("For saelens: the number of rows in each sequence. By default 128.")] = (
         None
     )
-    seed: Annotated[int, Flag("The seed for the projector's sample, if there are over 100,000 rows.", minimum=None)] = 0
+    seed: Annotated[int, Flag("The seed for the projector's sample, if there are over 100,000 rows.", minimum=0)] = 0
     overwrite: OverwriteFlag = False
 
 

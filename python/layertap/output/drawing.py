@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from layertap_engine.storage.locations import Location
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import require
 from .files import writing
 from .sheet import PALETTE, Heatmap, LineChart, Scatter, Sheet
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from layertap_engine.config.choices import PathLike
-from layertap_engine.storage.choose import storage_at
 from layertap_engine.storage.locations import Location, Url, locate_output
+from layertap_engine.storage.storage import storage_at
 from layertap_engine.store.layout import APPENDS, LABELS, MANIFEST, PART_FOLDERS
 from layertap_engine.system.errors import InputError, LayertapError, first_line
-from layertap_engine.system.publish import guarded_draft, publishing
+from layertap_engine.system.files import locked_draft, publishing
 
 
 def check_output(output: PathLike, flag: str, suffixes: Sequence[str] = (), *, overwrite: bool) -> Location:
@@ -88,7 +88,7 @@ def local_folder(folder: Location, last: str = "") -> Iterator[Path]:
         return
     drafts = storage_at(folder).drafts
     drafts.mkdir(exist_ok=True)
-    with guarded_draft(drafts / "result") as temporary:
+    with locked_draft(drafts / "result") as temporary:
         temporary.mkdir()
         yield temporary
         upload(temporary, folder, last)

@@ -48,14 +48,6 @@ def preview_table(rows: Sequence[Mapping[str, Any]], total: int) -> Table:
     return Table(names, cells, align="<", notes=notes)
 
 
-table_of = preview_table  # MOVED
-
-
-def bundle(title: str, facts: Mapping[str, str], tables: Mapping[str, Table]) -> dict[str, str]:
-    """Only `Store._repr_html_` still calls this. It goes once that calls `to_html`."""
-    return to_mimebundle(Sheet(title, facts, list(tables.values())))
-
-
 def _preview_cell(value: object) -> str:
     if value is None:
         return ""

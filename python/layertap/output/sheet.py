@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from layertap_engine.config.taps import Placed, place_name
+from layertap_engine.config.layers import HasSiteAndLayer, place_name
 
 PALETTE = ("#2a6fdb", "#e8710a", "#1a9c6b", "#c2378f", "#7d55c7", "#a88400", "#0e9bb5", "#d23c3c", "#6b7a2a", "#7a6a5f")
 
@@ -138,7 +138,7 @@ class Sheet:
         object.__setattr__(self, "facts", {name: value for name, value in self.facts.items() if value})
 
 
-def layer_names(layers: Iterable[Placed]) -> list[str]:
+def layer_names(layers: Iterable[HasSiteAndLayer]) -> list[str]:
     """Return the name of each layer for an axis or a table, such as `3` or `neurons 3`."""
     return [place_name(layer) for layer in layers]
 

@@ -21,16 +21,15 @@ from layertap.output.sheet import PALETTE, Sheet, layer_names
 from layertap.stores.store import Store, view_of
 from layertap.studies.geometry.geometry import fingerprint_of, geometry
 from layertap.studies.geometry.results import Geometry
-from layertap.views.choices import transform_name, unless_none
+from layertap.views.choices import transform_name, transform_or_none
 from layertap.views.selection import words_in_order
 from layertap.views.transforms import TransformSpec
 from layertap.views.vocabulary import Vocabulary
 from layertap_engine.config.choices import as_list
 from layertap_engine.config.declare import takes
-from layertap_engine.config.taps import place_name
+from layertap_engine.config.layers import place_name
 from layertap_engine.storage.locations import Location, locate_output
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, require
 from .saved import RESULT_CLASSES, load_result, sheets_of
 
 _FIGURE_FORMATS = (".png", ".svg")
@@ -43,7 +42,7 @@ def report(flags: ReportFlags) -> Path | str:
     path = check_output(flags.output, "-o", [".html", ".htm"], overwrite=flags.overwrite)
     _plotly_script()  # Fail before any work if Plotly is missing.
     results = [_as_result(given) for given in as_list(flags.results)]
-    transforms = [TransformSpec.parse(flags.transform).name] if unless_none(flags.transform) else []
+    transforms = [TransformSpec.parse(flags.transform).name] if transform_or_none(flags.transform) else []
     if flags.store is not None:
         _report_on_store(path, results, transforms, flags)
         return path

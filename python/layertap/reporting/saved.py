@@ -17,8 +17,8 @@ from layertap.studies.position.results import PositionEmbeddings, PositionProbe,
 from layertap.studies.probe.results import Probe, Probes, Regression, StructuralProbe
 from layertap.studies.search.results import Search
 from layertap.studies.senses.results import Senses
-from layertap_engine.storage.choose import storage_at
 from layertap_engine.storage.locations import locate_output
+from layertap_engine.storage.storage import storage_at
 from layertap_engine.system.errors import InputError, first_line
 
 RESULT_CLASSES: tuple[type[SavedResult], ...] = (

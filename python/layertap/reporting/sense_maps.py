@@ -10,7 +10,7 @@ from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
 from layertap.output.sheet import PALETTE, Scatter, Sheet
 from layertap.studies.senses.clusters import by_linkage
-from layertap.studies.senses.maps import plane_of, turned_towards
+from layertap.studies.senses.induction import principal_plane, rotate_towards
 from layertap.views.contexts import contexts_of
 from layertap.views.sampling import sample_groups
 from layertap.views.vocabulary import Vocabulary
@@ -114,7 +114,7 @@ def sense_map(
 
     # From the last layer down, each frame is rotated to match the one above, so that the slider moves dots smoothly.
     frames = []
-    last_points = last @ plane_of(last)
+    last_points = last @ principal_plane(last)
     for spaces in variants:
         points = last_points
         backwards = []
@@ -131,7 +131,7 @@ def sense_map(
 def _frame(units: Floats, points_above: Doubles) -> tuple[Doubles, Frame]:
     """Project one layer onto its plane, rotated to match `points_above`. Returns the unrounded points too."""
     centred = units - units.mean(axis=0)
-    points = turned_towards(centred @ plane_of(units), points_above)
+    points = rotate_towards(centred @ principal_plane(units), points_above)
     variance = float(np.vdot(centred, centred))
     explained = float(np.vdot(points, points) / variance) if variance > 1e-9 else None
     sums = UnitSums(1, units.shape[1])

@@ -13,7 +13,7 @@ from layertap_engine.config.flags import ExtractFlags
 from layertap_engine.config.options import Reading
 from layertap_engine.corpus.readers.columns import grouping
 from layertap_engine.pipeline.run import run_to_store
-from layertap_engine.store.label_files import with_stored_labels
+from layertap_engine.store.labels import with_stored_labels
 
 
 @takes(ExtractFlags)

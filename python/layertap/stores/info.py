@@ -9,16 +9,15 @@ from layertap.flags.shared import within_threads
 from layertap.flags.tools import InfoFlags
 from layertap.output.results import Result
 from layertap.output.sheet import Sheet, counted
-from layertap_engine.config.ablations import SEEDED
+from layertap_engine.config.ablations import RANDOM_ABLATIONS
 from layertap_engine.config.declare import dashed, takes
 from layertap_engine.config.layers import format_layers
-from layertap_engine.config.options import Mix
+from layertap_engine.config.options import PrecisionMix
 from layertap_engine.pipeline.audit import Audit as Audit, audit_store
-from layertap_engine.storage.choose import storage_at
+from layertap_engine.storage.storage import storage_at
+from layertap_engine.store.contents import JoinedContents
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.joined import Joined
-from layertap_engine.store.label_files import LabelFile, with_stored_labels
-from layertap_engine.store.labelled import unwrapped
+from layertap_engine.store.labels import LabelFile, split_labels, with_stored_labels
 from layertap_engine.store.layout import PART_FOLDERS, part_files, skipped_name
 from layertap_engine.system.errors import InputError
 from .store import Store, view_of
@@ -78,7 +77,7 @@ class Info(Result):
     """The words given to `--words` that never occur."""
     bytes: int
     """The size on disk."""
-    mix: Mix | None = None
+    mix: PrecisionMix | None = None
     """On the native back end, the matrix products that needed more precision than its fastest form has."""
     audit: Audit | None = None
     damaged_files: tuple[str, ...] = ()
@@ -95,7 +94,7 @@ class Info(Result):
         options: Mapping[str, Any] = self.options
         appending = _first_few(self.unfinished_append)
         ablated = _first_few(options["ablate"])
-        if any(ablation in SEEDED for ablation in options["ablate"]):
+        if any(ablation in RANDOM_ABLATIONS for ablation in options["ablate"]):
             ablated += f" (seed {options['seed']})"
         vectors = "statistics only" if options["no_vectors"] else options["dtype"]
         typed = f" ({counts.typed:,} typed control tokens)" if counts.typed else ""
@@ -190,8 +189,8 @@ def info(flags: InfoFlags) -> Info:
         with_labels = view_of(flags.store).contents
     else:
         with_labels = with_stored_labels(StoreFolder.open(storage_at(flags.store)))
-    contents, labels = unwrapped(with_labels)
-    if isinstance(contents, Joined):
+    contents, labels = split_labels(with_labels)
+    if isinstance(contents, JoinedContents):
         raise InputError(f"info describes one store, and {contents.name} are several. Ask for each by itself.")
     manifest = contents.manifest
     missing, damaged, damaged_files = [], [], []

@@ -10,8 +10,13 @@ from layertap.views.labelling import TableLabels, read_labels
 from layertap_engine.config.declare import takes
 from layertap_engine.corpus.readers.source import check_encoding
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.label_files import label_entries, with_stored_labels, without_damaged_labels, write_labels
-from layertap_engine.store.labelled import unwrapped
+from layertap_engine.store.labels import (
+    label_entries,
+    split_labels,
+    with_stored_labels,
+    without_damaged_labels,
+    write_labels,
+)
 from layertap_engine.system.errors import InputError, log
 from .store import view_of
 
@@ -47,7 +52,7 @@ def label(flags: LabelFlags) -> Labelled:
     """
     check_encoding(flags.encoding)
     view = view_of(flags.store)
-    folder = unwrapped(view.contents)[0]
+    folder = split_labels(view.contents)[0]
     if not isinstance(folder, StoreFolder):
         raise InputError("Labels are written into one store's folder. Label each by itself, or use with_labels.")
     given = read_labels(flags.table, flags.on, flags.encoding, flags.sheet, flags.as_text)

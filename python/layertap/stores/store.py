@@ -17,7 +17,8 @@ from layertap.features.gather import Gatherer, recipe_for
 from layertap.features.pairs import Pairs
 from layertap.features.stream import BatchStream
 from layertap.flags.tools import KeyMatch
-from layertap.output.notebook import bundle, table_of
+from layertap.output.notebook import preview_table, to_html
+from layertap.output.sheet import Sheet
 from layertap.views.choices import Combine, Exclude, Join, Kind, Transform, transform_or_none
 from layertap.views.compatibility import joined
 from layertap.views.labelling import TableLabels, read_labels, with_arrays, with_table
@@ -25,15 +26,12 @@ from layertap.views.selection import parse_where
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import Scaling, View
 from layertap_engine.config.choices import Inputs, Names, PathLike, Where, check_choice, check_whole
-from layertap_engine.config.layers import Layers, format_layers
-from layertap_engine.config.taps import Site
-from layertap_engine.storage.choose import storage_at
+from layertap_engine.config.layers import Layers, Site, format_layers
+from layertap_engine.storage.storage import storage_at
 from layertap_engine.store.contents import Contents, MemoryContents
 from layertap_engine.store.folder import StoreFolder
-from layertap_engine.store.label_files import with_stored_labels
-from layertap_engine.store.labelled import unwrapped
-from layertap_engine.system.errors import InputError, log
-from layertap_engine.system.extras import require
+from layertap_engine.store.labels import split_labels, with_stored_labels
+from layertap_engine.system.errors import InputError, log, require
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
 
@@ -78,7 +76,7 @@ class Store:
     def __repr__(self) -> str:
         rows, layers = f"{len(self):,} {self._view.options.unit} rows", format_layers(self.layers)
         site = "layers" if self._view.site == "layer" else self._view.site
-        name = "in memory" if isinstance(unwrapped(self._view.contents)[0], MemoryContents) else self._view.name
+        name = "in memory" if isinstance(split_labels(self._view.contents)[0], MemoryContents) else self._view.name
         return f"<Store {name}: {rows}, {site} {layers} of {self._view.model.name}>"
 
     def _repr_html_(self) -> str:
@@ -86,8 +84,8 @@ class Store:
             first = next(filter(len, self._view.scan(self._view.row_columns)), None)
         except InputError:  # the store is unfinished
             first = None
-        tables = {"rows": table_of(first[:_SHOWN_ROWS].to_pylist(), len(self))} if first else {}
-        return bundle(repr(self).strip("<>"), {}, tables)["text/html"]
+        tables = [preview_table(first[:_SHOWN_ROWS].to_pylist(), len(self))] if first else []
+        return to_html(Sheet(repr(self).strip("<>"), tables=tables))
 
     @property
     def path(self) -> Path | str | None:
@@ -339,7 +337,7 @@ def _open_finished(path: PathLike) -> Contents:
     if folder.pending:
         log.warning("%s has an unfinished append, which is left out.", folder.path)
     contents = with_stored_labels(folder)
-    if stale := [one.columns[0] for one in unwrapped(contents)[1] if one.parts < len(folder.parts)]:
+    if stale := [one.columns[0] for one in split_labels(contents)[1] if one.parts < len(folder.parts)]:
         log.warning(
             "%s has grown since it was labelled with %s. `layertap label --overwrite` covers it all.",
             folder.path,

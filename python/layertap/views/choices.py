@@ -48,6 +48,3 @@ def transform_or_none(transform: Transform | None) -> str | None:
 def transform_name(transform: str | None) -> str:
     """Return the word that tables and charts use for vectors under this transform."""
     return "z-scored" if transform == "zscore" else transform_or_none(transform) or "raw"
-
-
-unless_none = transform_or_none  # MOVED

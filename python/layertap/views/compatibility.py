@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from layertap_engine.config.declare import dashed
-from layertap_engine.config.options import shown
-from layertap_engine.store.conventions import OPTIONS
-from layertap_engine.store.joined import Joined
-from layertap_engine.store.manifest import JOINER
+from layertap_engine.config.options import format_flag_value
+from layertap_engine.store.contents import JoinedContents
+from layertap_engine.store.conventions import CONVENTION_OPTIONS
+from layertap_engine.store.manifest import HASH_SEPARATOR
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from .view import RowMask, View
@@ -100,7 +100,7 @@ def row_difference(view: View, other: View) -> str | None:
         if len(unequal := np.flatnonzero(ours != theirs)):
             row = unequal[0]
             return f'the {column} of row {row} is "{theirs[row]!s:.40}" against "{ours[row]!s:.40}"'
-    is_grown_or_joined = any(JOINER in rows_hash for rows_hash in hashes)
+    is_grown_or_joined = any(HASH_SEPARATOR in rows_hash for rows_hash in hashes)
     return None if is_grown_or_joined and _have_same_texts(view, other) else "they come from other texts"
 
 
@@ -121,7 +121,7 @@ def joined(views: Sequence[View]) -> View:
     for view in views[1:]:
         if found := "; ".join(_differences(first, view)):
             raise InputError(f"{first.name} and {view.name} differ in {found}. Extract them alike.")
-    whole = View(Joined([view.contents for view in views])).at(first.site)
+    whole = View(JoinedContents([view.contents for view in views])).at(first.site)
     if all(view.chosen is None for view in views):
         return whole
     masks = (view.mask_of(part) for view in views for part in range(len(view.sizes)))
@@ -135,8 +135,8 @@ def _differences(first: View, second: View) -> Iterator[str]:
         yield "the model's weights or recipe" if names[0] == names[1] else f"--model ({names[0]} and {names[1]})"
         return
     for name, ours in msgspec.structs.asdict(first.options).items():
-        if name not in OPTIONS and ours != (theirs := getattr(second.options, name)):
-            yield f"--{dashed(name)} ({shown(name, ours)} and {shown(name, theirs)})"
+        if name not in CONVENTION_OPTIONS and ours != (theirs := getattr(second.options, name)):
+            yield f"--{dashed(name)} ({format_flag_value(name, ours)} and {format_flag_value(name, theirs)})"
     yield from feeding_differences(first, second)
     if first.site != second.site:
         yield f"the site in view ({first.site} and {second.site})"

@@ -10,8 +10,8 @@ from layertap_engine.system.errors import InputError
 from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.cosines import add_rows
-from layertap_kernels.covariance import Covariance
 from layertap_kernels.half import widen
+from layertap_kernels.moments import Covariance
 from .view import View
 
 _BLOCK_VALUES = 1 << 21

@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.choices import Names, column_names
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import Names, column_names, find_name
 from layertap_engine.corpus.readers.columns import no_such_column
 from layertap_engine.corpus.side_table import SideTable
 from layertap_engine.system.errors import InputError, first_line

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.config.choices import Inputs, Names, as_list, column_names
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import Inputs, Names, as_list, column_names, find_name
 from layertap_engine.corpus.block import column_name
 from layertap_engine.corpus.side_table import SideTable
-from layertap_engine.store.labelled import LabelsInMemory, WithLabels, label_columns
+from layertap_engine.store.labels import LabelsInMemory, WithLabels, label_columns
 from layertap_engine.system.errors import InputError, first_line, log
 from .join import TableJoin, parse_on, row_numbers
 from .view import View

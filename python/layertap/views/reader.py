@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_engine.store.contents import Contents, Piece
-from layertap_engine.system.ahead import ahead
+from layertap_engine.store.contents import Contents, StoredChunk
+from layertap_engine.system.cpus import map_ahead
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of
 
@@ -43,7 +43,7 @@ class StoredRows(NamedTuple):
 class _Request(NamedTuple):
     """Some rows of one chunk that are to be read together."""
 
-    chunk: Piece
+    chunk: StoredChunk
     chunk_start: int
     """The number that the chunk's first row has in the whole store."""
     rows: Ints
@@ -68,9 +68,9 @@ class VectorReader:
         self._values_read = max(1, sum(manifest.columns.get(name, 0) for name in columns))
         """How many values of each row this reader reads."""
         self._values_stored = sum(manifest.columns.values())
-        self._cache: dict[Piece, Arrays] = {}
+        self._cache: dict[StoredChunk, Arrays] = {}
         """The least recently used chunk comes first."""
-        self._rows_requested: Counter[Piece] = Counter()
+        self._rows_requested: Counter[StoredChunk] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cache": {}}
@@ -81,7 +81,7 @@ class VectorReader:
         # On a disk, a thread that checks the next chunk while this one is in use pays only for large reads.
         if 4 * self._values_read > self._values_stored and self._part_starts[-1] > _SMALL_STORE_ROWS:
             threads = max(threads, 2)
-        return ahead(self._fetch, self._requests(parts, rows_of), min(threads, self._most_chunks_at_once))
+        return map_ahead(self._fetch, self._requests(parts, rows_of), min(threads, self._most_chunks_at_once))
 
     def read(self, rows: Ints) -> list[StoredRows]:
         """Read some `rows` of the whole store, which must be distinct and in ascending order."""
@@ -93,7 +93,7 @@ class VectorReader:
             requests = (shorter for request in requests for shorter in self._split_at_gaps(request))
         else:  # whole chunks are read
             threads = min(threads, self._most_chunks_at_once)
-        return list(ahead(self._fetch, requests, threads))
+        return list(map_ahead(self._fetch, requests, threads))
 
     @property
     def _most_chunks_at_once(self) -> int:
@@ -104,7 +104,7 @@ class VectorReader:
         """Yield a request for each chunk that holds some of the wanted rows."""
         if not parts:
             return
-        for part, chunks in groupby(self._contents.pieces(parts), lambda chunk: chunk.part):
+        for part, chunks in groupby(self._contents.chunks(parts), lambda chunk: chunk.part):
             rows, start = rows_of(part), int(self._part_starts[part])
             for chunk in chunks:
                 if count := rows.searchsorted(start + chunk.rows):
@@ -134,7 +134,7 @@ class VectorReader:
             return StoredRows(rows, [array.take(indices, axis=0) for array in arrays], np.arange(len(rows)))
         return StoredRows(rows, arrays, indices)
 
-    def _cached(self, chunk: Piece, rows_wanted: int) -> Arrays | None:
+    def _cached(self, chunk: StoredChunk, rows_wanted: int) -> Arrays | None:
         """Return a whole chunk from the cache, reading it if need be. Returns None if it is not worth caching."""
         if not self._cache_size:
             return None

@@ -7,9 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.choices import PathLike, Where, as_list, split_where
-from layertap_engine.config.names import find_name
-from layertap_engine.corpus.features import FEATURE_COLUMNS, has_features, has_value, value_of
+from layertap_engine.config.choices import PathLike, Where, as_list, find_name, split_where
+from layertap_engine.corpus.cells import FEATURE_COLUMNS, has_features, has_value, value_of
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
 from layertap_engine.system.errors import InputError

@@ -11,8 +11,7 @@ from layertap_engine.config.choices import DType
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Doubles
-from layertap_kernels.covariance import Covariance
-from layertap_kernels.moments import Moments
+from layertap_kernels.moments import Covariance, Moments
 from .choices import Matrix, transform_or_none
 from .compatibility import feeding_differences, pooling_differences, random_seed, warn_of_ablations
 from .erasure import fit_erasure

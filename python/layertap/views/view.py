@@ -9,14 +9,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from layertap_engine.config.layers import Layers, format_layers, parse_layers
-from layertap_engine.config.names import find_name
-from layertap_engine.config.taps import Site, Sites, Tap, parse_sites, taps_of
+from layertap_engine.config.choices import find_name
+from layertap_engine.config.layers import Layers, Site, Sites, Tap, format_layers, parse_layers, parse_sites, taps_of
 from layertap_engine.corpus.block import LISTS, beside_scores
-from layertap_engine.corpus.features import features_of, split_feature
+from layertap_engine.corpus.cells import features_of, split_feature
 from layertap_engine.store.contents import Contents
 from layertap_engine.store.conventions import Conventions
-from layertap_engine.store.tables import Rows
+from layertap_engine.store.tables import RowReader
 from layertap_engine.system.errors import InputError
 from layertap_kernels.affine import Affine
 from layertap_kernels.arrays import Bools, Floats, Ints
@@ -292,14 +291,14 @@ class View:
         """
         if of_records:
             stored = self.record_columns[name]
-            rows = Rows(self.contents.rows(["record"], mapped=True))
-            records = Rows(block.select(["record", stored]) for block in self.contents.records())
+            rows = RowReader(self.contents.rows(["record"], mapped=True))
+            records = RowReader(block.select(["record", stored]) for block in self.contents.records())
             for part in self.contents.manifest.parts:
                 numbers, values = records.take(part.records).columns
                 yield function(values)[np.searchsorted(numbers, rows.take(part.rows)["record"])]
             return
         column, feature = split_feature(name, self.row_columns) or (name, None)
-        rows = Rows(self.contents.rows([column], mapped=True))
+        rows = RowReader(self.contents.rows([column], mapped=True))
         for size in self.sizes:
             cells = rows.take(size)[column]
             yield function(cells if feature is None else feature_values(cells, feature))
@@ -312,11 +311,11 @@ class View:
         """Yield some `columns` of the view's rows, one chunk at a time."""
         if self.chosen is None:
             return self.contents.rows(columns)
-        return (batch.filter(chosen) for _, chosen, batch in self.masked(columns))
+        return (batch.filter(chosen) for _, chosen, batch in self._masked(columns))
 
     def walk(self, columns: Sequence[str], size: int) -> Iterator[tuple[Ints, pa.RecordBatch]]:
         """Yield the valid rows' numbers in the whole store, with their `columns`, at most `size` rows at a time."""
-        for start, chosen, batch in self.masked(list(dict.fromkeys(["n_tokens", *columns]))):
+        for start, chosen, batch in self._masked(list(dict.fromkeys(["n_tokens", *columns]))):
             kept = chosen & (np.asarray(batch["n_tokens"]) > 0)
             rows = start + np.flatnonzero(kept)
             if not kept.all():
@@ -324,11 +323,11 @@ class View:
             for first in range(0, len(rows), size):
                 yield rows[first : first + size], batch[first : first + size]
 
-    def masked(self, columns: Sequence[str], *, mapped: bool = False) -> Iterator[tuple[int, Bools, pa.RecordBatch]]:
+    def _masked(self, columns: Sequence[str]) -> Iterator[tuple[int, Bools, pa.RecordBatch]]:
         """Yield each chunk of `parts_to_read`: its first row's number, which rows the view has, and its columns."""
         parts = iter(self.parts_to_read)
         mask, start = np.empty(0, bool), 0  # the mask covers what is left of the current part
-        for batch in self.contents.rows(columns, mapped=mapped, parts=self.parts_to_read):
+        for batch in self.contents.rows(columns, parts=self.parts_to_read):
             if len(batch) > len(mask):
                 part = next(parts)
                 mask, start = self.mask_of(part), int(self._part_starts[part])

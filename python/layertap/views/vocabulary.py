@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layertap_engine.config.choices import Match
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import Match, find_name
 from layertap_engine.corpus.filters import word_key
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Ints

@@ -12,8 +12,8 @@ import numpy as np
 
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
 from layertap_engine.config.choices import BackendName
-from layertap_engine.config.options import Mix, Options
-from layertap_engine.config.taps import SCORE, Tap
+from layertap_engine.config.layers import SCORE, Tap
+from layertap_engine.config.options import Options, PrecisionMix
 from layertap_engine.corpus.sample import calibrating_texts
 from layertap_engine.models.ablated import without_ablations
 from layertap_engine.models.model import Model
@@ -62,7 +62,7 @@ class NativeModel:
         if head := [name for name in model.network.products if name not in body]:
             self._fastest |= packed_products(model, head, None, self._statistics)
 
-    def weights(self, mix: Mix) -> NativeWeights:
+    def weights(self, mix: PrecisionMix) -> NativeWeights:
         """Return the weights, with each product in the precision that `mix` gives it, or else in the fastest form."""
         packed = dict(self._fastest)
         for name, precision in mix.items():

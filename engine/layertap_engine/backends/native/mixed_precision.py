@@ -20,7 +20,7 @@ import numpy as np
 
 from layertap_engine.backends.accuracy import FAST_LIMIT, FLOAT16_ERROR, Sample, Vectors, layer_errors, tap_errors
 from layertap_engine.backends.cache import cached_json, entry_for, key_of
-from layertap_engine.config.options import Mix, Options, Rung
+from layertap_engine.config.options import Options, PrecisionMix, ProductPrecision
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import log
 from layertap_engine.tokenize.batch import PackedBatch
@@ -36,8 +36,8 @@ SPECIAL_LIMIT = FAST_LIMIT / 3
 """The limit if special tokens get rows. In BERT's last blocks, an occasional [SEP] magnifies any error."""
 
 # The time and the squared error of a product in each precision, relative to the fastest form, which is None.
-_TIME: dict[Rung | None, float] = {None: 1, "fine": 1.2, "float32": 2.5}
-_SQUARED_ERROR: dict[Rung | None, float] = {None: 1, "fine": 0.42, "float32": 0}
+_TIME: dict[ProductPrecision | None, float] = {None: 1, "fine": 1.2, "float32": 2.5}
+_SQUARED_ERROR: dict[ProductPrecision | None, float] = {None: 1, "fine": 0.42, "float32": 0}
 _NOISE = 4e-3
 """About 16 times a product's rounding error: enough to drown the other products' errors, but still linear in effect."""
 
@@ -52,7 +52,7 @@ class PrecisionSearch:
         self._limit = SPECIAL_LIMIT if options.special == "keep" else SAMPLE_LIMIT
         self._folder = entry_for(model, "native")
 
-    def open(self, planned: Mix | None) -> tuple[NativeBackend, Mix | None, tuple[float, ...] | None]:
+    def open(self, planned: PrecisionMix | None) -> tuple[NativeBackend, PrecisionMix | None, tuple[float, ...] | None]:
         """Return the back end, its mix, and each stored layer's error.
 
         `planned` is the mix of the store that is being resumed. It is kept if it still passes the check.
@@ -68,10 +68,10 @@ class PrecisionSearch:
         log.warning("%s gives NaN or infinity on the built-in sample, so it runs in float32.", self._model.card.name)
         return backend, mix, None
 
-    def _layer_errors(self, mix: Mix) -> tuple[float, ...]:
+    def _layer_errors(self, mix: PrecisionMix) -> tuple[float, ...]:
         return layer_errors(self._tap_errors(mix), self._options)
 
-    def _tap_errors(self, mix: Mix) -> Doubles:
+    def _tap_errors(self, mix: PrecisionMix) -> Doubles:
         """Return the error that a mix gives in each tap that the run stores."""
 
         def measure() -> list[float]:
@@ -93,7 +93,7 @@ class PrecisionSearch:
         with ThreadPoolExecutor(self._threads) as pool:
             return list(pool.map(run, self._sample.batches))
 
-    def _search(self) -> Mix:
+    def _search(self) -> PrecisionMix:
         """Return a cheap mix that passes the check, or else float32 for every product that runs."""
         log.info("Some of its matrix products need more precision. Finding out which. This happens once.")
         depth = max(self._options.layers)
@@ -150,23 +150,25 @@ class _NoisyOps(NativeOps):
         return super()._multiply(name, x, activation, residual)
 
 
-def _cheapest(shares: Mapping[str, Doubles], sizes: Mapping[str, int], allowed: float) -> Mix:
+def _cheapest(shares: Mapping[str, Doubles], sizes: Mapping[str, int], allowed: float) -> PrecisionMix:
     """Raise precisions greedily, until no tap's predicted squared error is over `allowed`.
 
     `shares` has each product's part of each tap's squared error, and `sizes` has its number of weights. Each step
     makes the change that removes the most error for the time that it adds.
     """
-    mix: Mix = {}
+    mix: PrecisionMix = {}
 
-    def excess(trial: Mix) -> float:
+    def excess(trial: PrecisionMix) -> float:
         squares = sum(share * _SQUARED_ERROR[trial.get(name)] for name, share in shares.items())
         return float(np.maximum(squares - allowed, 0).sum())
 
-    def gain_for_cost(name: str, precision: Rung) -> float:
+    def gain_for_cost(name: str, precision: ProductPrecision) -> float:
         cost = sizes[name] * (_TIME[precision] - _TIME[mix.get(name)])
         return (remaining - excess(mix | {name: precision})) / cost if cost > 0 else 0
 
     while remaining := excess(mix):
-        name, precision = max(itertools.product(shares, get_args(Rung)), key=lambda step: gain_for_cost(*step))
+        name, precision = max(
+            itertools.product(shares, get_args(ProductPrecision)), key=lambda step: gain_for_cost(*step)
+        )
         mix[name] = precision
     return {name: mix[name] for name in shares if name in mix}

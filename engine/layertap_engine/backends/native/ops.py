@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from layertap_engine.config.taps import Tap
+from layertap_engine.config.layers import Tap
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import Activation, Embeddings, Head, Linear, Norm, Rotary, SelfAttention
 from layertap_engine.tokenize.batch import PackedBatch

@@ -12,7 +12,7 @@ import layertap_kernels
 from layertap_engine.backends.cache import cached_json, key_of
 from layertap_engine.backends.protocol import batch_tokens_for
 from layertap_engine.models.network import Network
-from layertap_engine.system.hardware import processor_name
+from layertap_engine.system.cpus import processor_name
 from layertap_kernels.arrays import aligned, aligned_copy, pad_columns
 from layertap_kernels.cache import source_key
 from layertap_kernels.jit import target

@@ -15,16 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, entry_for
-from layertap_engine.config.options import Rung
+from layertap_engine.config.options import ProductPrecision
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Linear, Network, Tensor
-from layertap_engine.system.publish import publishing
+from layertap_engine.system.files import publishing
 from layertap_kernels.arrays import CACHE_LINE, Floats, pad_columns
 from layertap_kernels.product import FLOAT_BLOCK, Operands, identity_affine, pack_weights
 from layertap_kernels.quantise import BLOCK, GROUP
 from layertap_kernels.ragged import offsets_of
 
-_BLOCK_SIZES: dict[Rung | None, int | None] = {None: BLOCK, "fine": 256, "float32": None}
+_BLOCK_SIZES: dict[ProductPrecision | None, int | None] = {None: BLOCK, "fine": 256, "float32": None}
 """How many inputs share one int16 scale in each precision. A smaller block leaves each value more bits."""
 _INPUT_FLOOR, _WEIGHT_FLOOR = 0.5, 0.3
 
@@ -76,7 +76,7 @@ def float_weights(model: Model) -> NativeWeights:
 
 
 def packed_products(
-    model: Model, names: Sequence[str], precision: Rung | None, statistics: Callable[[], ChannelStatistics]
+    model: Model, names: Sequence[str], precision: ProductPrecision | None, statistics: Callable[[], ChannelStatistics]
 ) -> dict[str, Packed]:
     """Return the named products packed in one precision, where None is the fastest. They share one cached file."""
     products, block = model.network.products, _BLOCK_SIZES[precision]

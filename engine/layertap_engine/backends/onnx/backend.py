@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from layertap_engine.backends.cache import cached_file, entry_for, key_of
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
 from layertap_engine.config.choices import BackendName
-from layertap_engine.config.taps import SCORE, Tap
+from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Head
 from layertap_engine.system.errors import log

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from layertap_engine.models.network import Tensor
-from layertap_engine.system.publish import publishing
+from layertap_engine.system.files import publishing
 
 _ALIGNMENT = 1 << 16  # the coarsest offset that any system needs to map a file
 FLOAT32 = np.dtype("<f4")

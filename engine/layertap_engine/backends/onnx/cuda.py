@@ -20,8 +20,8 @@ from onnx import TensorProto, helper
 from layertap_engine.backends.cache import cached_file, entry_for
 from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of, results_of
 from layertap_engine.config.choices import BackendName
+from layertap_engine.config.layers import Tap, group_by_width, taps_of
 from layertap_engine.config.options import Options
-from layertap_engine.config.taps import Tap, by_width, taps_of
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Activation, Linear, Network, Norm, Rotary, SelfAttention
@@ -260,7 +260,7 @@ def trace_for_cuda(
     """Build the graph for a GPU. It declares only the inputs that it uses."""
     ops = CudaOps(network, data_file, half=half, maximum=options.pool == "max")
     Forward(ops, network, taps).run()
-    for same_width in by_width(taps):
+    for same_width in group_by_width(taps):
         ops.finish(same_width, options)
     used = ops.graph.used
     ops.graph.inputs = [

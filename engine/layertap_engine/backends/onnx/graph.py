@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from onnx import TensorProto, helper
 
-from layertap_engine.config.taps import Tap
+from layertap_engine.config.layers import Tap
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import (
     SCORE_COLUMNS,

@@ -15,8 +15,8 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 
 from layertap_engine.backends.device import grid_of
+from layertap_engine.config.layers import group_by_width
 from layertap_engine.config.options import Options
-from layertap_engine.config.taps import by_width
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import (
     Activation,
@@ -120,7 +120,7 @@ class TorchOps:
         network, options, whole = self._weights.network, self._options, self._batch.whole
         empty = partial(torch.empty, device=self._indices["ids"].device)
         stacks = []
-        for same_width in by_width(options.taps):
+        for same_width in group_by_width(options.taps):
             width = network.width_at(same_width[0].site)
             partials = len(self._indices["bags"]) - 1 - whole
             shapes = [(self._pooling_programs(), 5, width), (whole,), (partials, width)]

@@ -12,8 +12,8 @@ from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, res
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.models.network import Network
+from layertap_engine.system.cpus import torch_threads
 from layertap_engine.system.errors import LayertapError, first_line, log
-from layertap_engine.system.hardware import torch_threads
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, places

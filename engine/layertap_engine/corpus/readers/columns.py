@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from layertap_engine.config.choices import Names, column_names
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import Names, column_names, find_name
 from layertap_engine.corpus.record import MAX_COLUMNS
 from layertap_engine.system.errors import InputError
 

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.corpus.record import Fault, Item, Record
 from layertap_engine.system.errors import InputError, log
 from .columns import SKIP, WORD_NAMES, Columns, no_such_column

@@ -10,7 +10,7 @@ import shlex
 from itertools import pairwise
 from pathlib import PurePath
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.system.errors import InputError, log
 from .columns import WORD_NAMES, Columns
 from .conll import Shape, has_tagged_sentences, looks_like_conll

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.corpus.cells import parse_list
 from layertap_engine.corpus.record import (
     MAX_RECORD_BYTES,

@@ -22,7 +22,7 @@ import pyarrow as pa
 from layertap_engine.config.choices import PathLike
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, is_too_large
 from layertap_engine.corpus.values import strings_of
-from layertap_engine.storage.download import download
+from layertap_engine.storage.client import download
 from layertap_engine.storage.locations import locate, without_secrets
 from layertap_engine.system.errors import InputError, LayertapError, first_line
 from layertap_kernels.arrays import Bytes

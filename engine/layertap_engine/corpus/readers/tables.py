@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.corpus.record import MAX_COLUMNS, Blank, Fault, Row
 from layertap_engine.system.errors import InputError, log
 from .columns import SKIP, TEXT_NAMES, Columns, no_such_column, repeated

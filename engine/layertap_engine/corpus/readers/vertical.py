@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.corpus.record import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, Item, Record, size_of
 from layertap_engine.system.errors import InputError
 from .columns import SKIP, WORD_NAMES, Columns, no_such_column, repeated

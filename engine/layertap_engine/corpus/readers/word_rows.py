@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.corpus.record import MAX_RECORD_BYTES, TOO_LARGE, Blank, Fault, Item, Record, Row, size_of
 from layertap_engine.system.errors import InputError
 from .columns import Columns, no_such_column

@@ -8,7 +8,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.corpus.record import (
     MAX_RECORD_BYTES,
     TOO_LARGE,

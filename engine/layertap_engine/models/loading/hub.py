@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from layertap_engine.system.errors import InputError, first_line
-from layertap_engine.system.publish import publish_text
+from layertap_engine.system.files import publish_text
 from layertap_kernels.cache import cache_root
 
 TOKENIZER_FILES = (

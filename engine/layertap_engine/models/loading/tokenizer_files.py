@@ -6,9 +6,8 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers, processors
 
-from layertap_engine.system.errors import InputError, first_line, log
-from layertap_engine.system.extras import require
-from layertap_engine.tokenize.chat import ChatTemplate
+from layertap_engine.system.errors import InputError, first_line, log, require
+from layertap_engine.tokenize.prompts import ChatTemplate
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .hub import CHAT_TEMPLATE, SENTENCEPIECE_FILES, read_optional
 

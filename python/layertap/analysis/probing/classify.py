@@ -11,7 +11,8 @@ import numpy as np
 
 from layertap.analysis.results import CodeLength
 from layertap.analysis.workers import Tick
-from layertap.features.gather import WINDOW_BYTES, blocks
+from layertap.features.gather import blocks
+from layertap.features.sampler import WINDOW_BYTES
 from layertap_kernels.arrays import Bools, Ints
 from .descent import GiveUp, Trained, descend
 from .inputs import ProbeInputs, VectorInputs, WordInputs, repeated_batches, reshuffled_batches

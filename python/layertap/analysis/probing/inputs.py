@@ -13,15 +13,16 @@ import xxhash
 
 from layertap.analysis.spaces import Space, by_view, layers_of, raw_spaces
 from layertap.analysis.splits import DataSplit
-from layertap.features.gather import Gatherer, blocks, measure, recipe_for, shuffled_windows
+from layertap.features.gather import Gatherer, blocks, measure, recipe_for
+from layertap.features.sampler import shuffled_windows
 from layertap.flags.shared import SpaceFlags
 from layertap.stores.store import settle_transform, view_of
-from layertap.views.choices import Join, unless_none
+from layertap.views.choices import Join, transform_or_none
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import Scaling, View
-from layertap_engine.config.taps import Site
+from layertap_engine.config.layers import Site
 from layertap_kernels.arrays import Bools, Floats, Ints
-from layertap_kernels.featurize import Recipe, featurize
+from layertap_kernels.featurize import FeatureRecipe, featurize
 from layertap_kernels.half import narrow
 from layertap_kernels.ragged import offsets_of, ranges
 
@@ -35,7 +36,7 @@ class FeatureReader(Protocol):
     """Turns (examples, sides) row numbers into features. A `Gatherer` does so for a store."""
 
     @property
-    def recipe(self) -> Recipe: ...
+    def recipe(self) -> FeatureRecipe: ...
 
     def __call__(self, rows: Ints) -> Floats: ...
 
@@ -45,7 +46,7 @@ class MemoryReader:
     """A `FeatureReader` for vectors that are in memory, such as static word vectors."""
 
     vectors: Floats
-    recipe: Recipe
+    recipe: FeatureRecipe
 
     def __call__(self, rows: Ints) -> Floats:
         out = np.empty((len(rows), self.recipe.width(rows.shape[1])), np.float32)
@@ -53,7 +54,7 @@ class MemoryReader:
         return out
 
 
-def standardising_recipe(reader: FeatureReader, train_rows: Ints) -> Recipe:
+def standardising_recipe(reader: FeatureReader, train_rows: Ints) -> FeatureRecipe:
     """Extend the reader's recipe so that every feature has mean 0 and deviation 1 on the training rows."""
     moments = measure(reader, train_rows, reader.recipe.width(train_rows.shape[1]))
     return reader.recipe.standardising(moments)
@@ -90,7 +91,7 @@ class Featurizer:
 
     flags: SpaceFlags
     join: Join = "concat"
-    _recipes: dict[Hashable, Recipe] = field(default_factory=dict)
+    _recipes: dict[Hashable, FeatureRecipe] = field(default_factory=dict)
     """The recipes fitted so far. Targets and seeds that train on the same rows share them."""
 
     def spaces(self, views: Sequence[View]) -> list[Space]:
@@ -108,12 +109,12 @@ class Featurizer:
         recipe = self._fitted_recipe(site, layers, splits[0])
         return [VectorInputs((Gatherer(split.view.at(site), layers, recipe),), split.examples.rows) for split in splits]
 
-    def _fitted_recipe(self, site: Site, layers: Sequence[int], train: DataSplit) -> Recipe:
+    def _fitted_recipe(self, site: Site, layers: Sequence[int], train: DataSplit) -> FeatureRecipe:
         view, rows = train.view.at(site).whole, train.examples.rows
         key = view, tuple(layers), rows.shape, xxhash.xxh3_128_digest(rows.tobytes())
         if key not in self._recipes:
             scaling: Scaling = {}
-            if unless_none(self.flags.transform):
+            if transform_or_none(self.flags.transform):
                 fit_on = view.only(rows) if self.flags.fit_on is None else view_of(self.flags.fit_on).at(site)
                 scaling = dict(TransformSpec.parse(self.flags.transform).fit(fit_on, layers, view))
             recipe = recipe_for(view, layers, scaling, self.flags.combine or "concat", self.join)

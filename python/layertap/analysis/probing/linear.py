@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from layertap.features.gather import WINDOW_BYTES, shuffled_windows
+from layertap.features.sampler import WINDOW_BYTES, shuffled_windows
 from layertap_kernels.arrays import Floats, Ints, Stored
 from layertap_kernels.softmax import bag_logits, bag_steps, softmax_gradient
 from .descent import Trained

@@ -9,7 +9,7 @@ import numpy as np
 from layertap.analysis.workers import Tick
 from layertap.features.gather import BLOCK_VALUES, blocks
 from layertap_kernels.arrays import Doubles
-from layertap_kernels.covariance import Covariance
+from layertap_kernels.moments import Covariance
 from layertap_kernels.ragged import owners
 from .inputs import Bags, ProbeInputs, VectorInputs, WordInputs
 

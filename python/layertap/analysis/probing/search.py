@@ -15,8 +15,8 @@ import xxhash
 
 from layertap.analysis.workers import Workers
 from layertap.features.gather import blocks
-from layertap_engine.system.hardware import processor_name
-from layertap_engine.system.publish import publishing
+from layertap_engine.system.cpus import processor_name
+from layertap_engine.system.files import publishing
 from layertap_kernels.arrays import Ints
 from layertap_kernels.cache import cache_root
 from .descent import GiveUp

@@ -13,13 +13,13 @@ from layertap.analysis.splits import MAX_CLASSES, SplitPlan, TrainDevTest
 from layertap.features.features import class_numbers
 from layertap.views.compatibility import record_texts
 from layertap.views.view import View
-from layertap_engine.config.names import find_name
-from layertap_engine.corpus.numerals import (
+from layertap_engine.config.choices import find_name
+from layertap_engine.corpus.cells import (
+    changed_as_float,
     may_be_a_numbering,
     names_a_code,
     names_a_quantity,
     numbers_in,
-    spoilt_as_float,
     trimmed_texts,
     words_of_name,
 )
@@ -185,7 +185,7 @@ def are_measurements(labels: Sequence[pa.Array], target: str, columns: Sequence[
     if np.any(distinct % 1):
         # Text such as 1.1, 1.10 and 2.1 may be the numbering of word senses.
         texts = pc.replace_substring(trimmed_texts(labels).filter(is_number), ",", ".")
-        are_codes = (names_a_code(target) and may_be_a_numbering(texts, target)) or spoilt_as_float(texts, target)
+        are_codes = (names_a_code(target) and may_be_a_numbering(texts, target)) or changed_as_float(texts, target)
         if are_codes and labels[0].type == pa.string():
             log.info(_TAKEN_FOR_CODES, target)
             return False

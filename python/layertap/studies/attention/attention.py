@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from layertap.analysis.corpora import open_records
+from layertap.analysis.raw_text import open_records
 from layertap.analysis.saving import Saver
 from layertap.analysis.workers import workers
 from layertap.flags.studies import AttentionFlags
 from layertap.output.files import check_output
 from layertap_engine.config.ablations import parse_ablations
-from layertap_engine.config.choices import as_list, listed
+from layertap_engine.config.choices import as_list, split_commas
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.corpus.block import block_of, groups_of, place_of, text_columns
@@ -27,13 +27,12 @@ from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.network import Network
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.system.errors import InputError, log
-from layertap_engine.tokenize.align import Alignment
-from layertap_engine.tokenize.rows import fit_tokens, rearranged, tokens_for_planning
-from layertap_engine.tokenize.tokens import Tokens
+from layertap_engine.tokenize.rearrange import rearranged
+from layertap_engine.tokenize.rows import fit_tokens, tokens_for_planning
+from layertap_engine.tokenize.tokens import Alignment, Tokens
 from layertap_kernels.ragged import owners
 from .profile import MEASURES, BatchProfiler, Totals, open_maps_file
 from .results import PATTERNS, Attention, Head, HeadSimilarity, ModelAttention
-from .sheet import attention_sheet
 
 _MAX_RANGE = 100_000
 """The most records in one range of --records."""
@@ -80,7 +79,7 @@ def attention(flags: AttentionFlags) -> Attention:
         models=tuple(_describe_model(one, model, layers, totals, counts) for model, one in enumerate(extractors)),
         similarity=_head_similarities(layers, totals, counts) if len(extractors) == 2 else (),
     )
-    return saver.save(result, attention_sheet)
+    return saver.save(result)
 
 
 def _parse_records(flags: AttentionFlags) -> frozenset[int]:
@@ -89,7 +88,7 @@ def _parse_records(flags: AttentionFlags) -> frozenset[int]:
         raise InputError("--records chooses the records whose maps go into the file --maps. Give both, or neither.")
     if flags.records is None:
         return frozenset()
-    return frozenset(number for item in listed(flags.records) for number in _parse_range(item))
+    return frozenset(number for item in split_commas(flags.records) for number in _parse_range(item))
 
 
 def _parse_range(item: str) -> range:

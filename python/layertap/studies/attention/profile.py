@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from layertap.output.files import writing
 from layertap_engine.backends.onnx.backend import OnnxBackend
-from layertap_engine.config.taps import taps_of
-from layertap_engine.models.attention import SelfAttention
+from layertap_engine.config.layers import taps_of
+from layertap_engine.models.network import SelfAttention
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.storage.locations import Location
 from layertap_engine.system.errors import InputError

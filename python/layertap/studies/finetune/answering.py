@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layertap_engine.corpus.readers.rows import Row
 from layertap_engine.corpus.readers.source import Source
-from layertap_engine.corpus.record import Fault
+from layertap_engine.corpus.record import Fault, Row
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import FIRST, SECOND, TRAIL, Tokens

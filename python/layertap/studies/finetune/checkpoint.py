@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from layertap.output.files import names_in, upload
-from layertap.output.serialise import to_json
+from layertap.output.results import to_json
 from layertap_engine.config.choices import PathLike
 from layertap_engine.models.loading.hub import SENTENCEPIECE_FILES, TOKENIZER_FILES
-from layertap_engine.storage.choose import storage_at
 from layertap_engine.storage.locations import Location, locate_output
+from layertap_engine.storage.storage import storage_at
 from layertap_engine.system.errors import InputError, LayertapError, first_line
 from .results import Finetuned
 

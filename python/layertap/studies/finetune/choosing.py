@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_kernels.arrays import Floats
 from .examples import BadExample, ExampleFormat, Fields

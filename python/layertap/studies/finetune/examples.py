@@ -10,18 +10,16 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic
 
-from layertap_engine.config.choices import Inputs, column_names
+from layertap_engine.config.choices import Inputs, column_names, find_name
 from layertap_engine.config.flags import CorpusFlags
-from layertap_engine.config.names import find_name
-from layertap_engine.corpus.lists import parse_list
+from layertap_engine.corpus.cells import parse_list
 from layertap_engine.corpus.paths import expand, names_files
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.readers.detect import detect_format
 from layertap_engine.corpus.readers.formats import COUNTED_IN_ROWS, check_flags, read_rows
 from layertap_engine.corpus.readers.objects import read_objects
-from layertap_engine.corpus.readers.rows import Row, check_value
 from layertap_engine.corpus.readers.source import Source
-from layertap_engine.corpus.record import Blank, Fault
+from layertap_engine.corpus.record import Blank, Fault, Row, check_value
 from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError, log
 from .task import Example

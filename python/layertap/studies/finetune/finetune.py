@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from layertap.analysis.corpora import open_records
+from layertap.analysis.raw_text import open_records
 from layertap.analysis.results import Sizes
 from layertap.analysis.saving import Saver
 from layertap.analysis.training import torch_device
@@ -27,9 +27,8 @@ from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.model import Model
 from layertap_engine.models.torch_module import quietly
 from layertap_engine.pipeline.settle import settle_options
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.extras import require
-from layertap_engine.system.hardware import usable_threads
+from layertap_engine.system.cpus import usable_threads
+from layertap_engine.system.errors import InputError, require
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .answering import SQUAD_FORMAT, AnsweringTask
 from .checkpoint import CheckpointFolder
@@ -38,7 +37,6 @@ from .coreference import CoreferenceTask, mention_format
 from .examples import ExampleFormat, read_examples
 from .labelled import labelled_task
 from .results import Epoch, FileScores, Finetuned, Scores
-from .sheet import finetune_sheet
 from .summaries import SelectionTask, SummarisationTask, article_format, document_format
 from .task import Example, FinetuneTask, Splits, complete_splits, hash_splits
 
@@ -90,7 +88,7 @@ def finetune(flags: FinetuneFlags) -> Finetuned:
         file_scores=file_scores,
     )
     folder.finish(result)
-    return saver.save(result, finetune_sheet)
+    return saver.save(result)
 
 
 def _check_flags(flags: FinetuneFlags, ablate: Sequence[str]) -> None:

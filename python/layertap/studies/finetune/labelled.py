@@ -11,17 +11,17 @@ import msgspec
 import numpy as np
 
 from layertap.analysis.splits import MAX_CLASSES
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.spans import TAG, spans_from_tags
 from layertap_engine.system.errors import InputError, log
-from layertap_engine.tokenize.align import Alignment
 from layertap_engine.tokenize.batch import inputs_of
 from layertap_engine.tokenize.rows import fit_tokens, tokens_for_planning
 from layertap_engine.tokenize.tokenizer import Tokenizer
-from layertap_engine.tokenize.windows import Stretches, Windows
+from layertap_engine.tokenize.tokens import Alignment
+from layertap_engine.tokenize.windows import WindowMap, Windows
 from layertap_kernels.arrays import Floats
 from .results import Scores, TaskName
 from .task import IGNORED, EncodedSplit, FinetuneTask, HeadName, ModelInput, Splits, warn_of_truncation
@@ -220,7 +220,7 @@ class TaggingTask(_LabelledTask):
             words = Alignment.of(block, tokens)
             has_tokens = words.firsts < words.stops
             firsts = words.firsts[has_tokens]
-            stretches = Stretches.of(windows)
+            stretches = WindowMap.of(windows)
             located = zip(first_window + stretches.owner(firsts), stretches.position(firsts), strict=True)
             first_tokens += [next(located) if has_token else None for has_token in has_tokens]
         return inputs, first_tokens

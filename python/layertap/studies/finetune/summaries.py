@@ -15,8 +15,7 @@ import numpy as np
 
 from layertap_engine.corpus.filters import word_key
 from layertap_engine.corpus.words import locate_words
-from layertap_engine.system.errors import InputError, log
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, log, require
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import FIRST
 from layertap_kernels.arrays import Floats, Ints

@@ -13,9 +13,9 @@ import torch
 from layertap.analysis.training import length_batches
 from layertap.flags.studies import FinetuneFlags
 from layertap.output.progress import progress
+from layertap_engine.system.cpus import torch_threads
 from layertap_engine.system.errors import InputError, LayertapError, first_line, log
-from layertap_engine.system.hardware import torch_threads
-from layertap_engine.system.publish import publishing, remove_drafts
+from layertap_engine.system.files import publishing, remove_drafts
 from layertap_kernels.arrays import Ints
 from .checkpoint import CheckpointFolder
 from .modules import BatchRunner

@@ -18,7 +18,7 @@ from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import Workers, workers
 from layertap.flags.studies import CompareFlags
 from layertap.stores.store import view_of
-from layertap.views.choices import unless_none
+from layertap.views.choices import transform_or_none
 from layertap.views.compatibility import row_difference
 from layertap.views.sampling import sample_rows
 from layertap.views.view import View
@@ -27,10 +27,9 @@ from layertap_engine.config.declare import takes
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.cosines import unit_rows
-from layertap_kernels.covariance import Covariance
+from layertap_kernels.moments import Covariance
 from .measure import rank_words
 from .results import Comparison, LayerComparison
-from .sheet import comparison_sheet
 
 
 @takes(CompareFlags)
@@ -58,7 +57,7 @@ def compare(flags: CompareFlags) -> Comparison:
     result = Comparison(
         stores=(first.name, second.name),
         models=(first.model.name, second.model.name),
-        transform=unless_none(flags.transform),
+        transform=transform_or_none(flags.transform),
         rows=vocabulary.rows,
         layers=tuple(by_layer),
         first_layers=tuple(space.name for space in first_spaces),
@@ -66,7 +65,7 @@ def compare(flags: CompareFlags) -> Comparison:
         cka=across_layers,
         cka_rows=len(sample),
     )
-    return saver.save(result, comparison_sheet)
+    return saver.save(result)
 
 
 def _common_rows(first: View, second: View) -> tuple[View, View]:

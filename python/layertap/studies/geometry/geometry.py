@@ -12,7 +12,7 @@ from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.flags.studies import GeometryFlags
 from layertap.stores.store import Store, settle_transform, view_of
-from layertap.views.choices import unless_none
+from layertap.views.choices import transform_or_none
 from layertap.views.transforms import TransformSpec
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
@@ -22,7 +22,6 @@ from layertap_engine.config.options import Options
 from layertap_engine.system.errors import InputError
 from .measure import SpaceMeter
 from .results import Geometry, LayerGeometry
-from .sheet import geometry_sheet
 from .wordsim import Ratings, WordSimilarity
 
 _ALWAYS_HASHED = ("spans", "sites", "ablate", "seed")
@@ -65,12 +64,12 @@ def geometry(flags: GeometryFlags) -> Geometry:
         transformed=dict(zip(transforms, under_transforms, strict=True)),
         fingerprint=fingerprint_of(view, flags.fit_on),
     )
-    return saver.save(result, geometry_sheet)
+    return saver.save(result)
 
 
 def _transform_names(view: View, flags: GeometryFlags) -> list[str]:
     """Return the transforms to measure beside the raw vectors, each once and in its standard spelling."""
-    given = [name for name in as_list(unless_none(flags.transform)) if unless_none(name) is not None]
+    given = [name for name in as_list(transform_or_none(flags.transform)) if transform_or_none(name) is not None]
     if not given:
         settle_transform(view, (), None, flags.fit_on)  # this refuses --fit-on, which would do nothing
     return list(dict.fromkeys(TransformSpec.parse(name).name for name in given))

@@ -15,8 +15,7 @@ from layertap.views.sampling import sample_groups, sample_rows
 from layertap.views.vocabulary import Vocabulary
 from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, add_rows, unit_rows
-from layertap_kernels.covariance import Covariance
-from layertap_kernels.moments import Moments
+from layertap_kernels.moments import Covariance, Moments
 from .results import LayerGeometry, WordCosine
 from .wordsim import WordSimilarity, correlation
 

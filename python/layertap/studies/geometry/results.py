@@ -12,8 +12,7 @@ from layertap.analysis.results import NEAR_ISOTROPIC
 from layertap.output.results import SavedResult
 from layertap.output.sheet import Chart, Heatmap, Line, LineChart, Sheet, Table, decimal, layer_names, without_empty
 from layertap.views.choices import transform_name
-from layertap_engine.config.layers import Layer
-from layertap_engine.config.taps import Site, place_name
+from layertap_engine.config.layers import Layer, Site, place_name
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from layertap.views.vocabulary import Vocabulary
 from layertap_engine.config.choices import PathLike
-from layertap_engine.corpus.numerals import numbers_in
+from layertap_engine.corpus.cells import numbers_in
 from layertap_engine.corpus.side_table import SideTable
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Doubles, Ints

@@ -14,11 +14,9 @@ from layertap.flags.studies import AbsoluteFlags, EmbeddingFlags, PositionFlags,
 from layertap.stores.store import view_of
 from layertap_engine.config.choices import as_list
 from layertap_engine.config.declare import Flags, takes
-from layertap_engine.system.errors import InputError
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, require
 from .embeddings import compare_tables
 from .results import LayerPosition, PositionEmbeddings, PositionProbe, Reordering
-from .sheet import embeddings_sheet, position_sheet, reordering_sheet
 
 
 @takes(PositionFlags)
@@ -33,17 +31,17 @@ def position(flags: PositionFlags) -> PositionProbe | PositionEmbeddings | Reord
     saver = Saver(flags)
     if flags.store is not None:
         _refuse_unused_flags(flags, AbsoluteFlags, "a STORE")
-        return saver.save(probe_positions(flags.store, flags), position_sheet)
+        return saver.save(probe_positions(flags.store, flags))
     if flags.reordering is not None:
         _refuse_unused_flags(flags, ReorderingFlags, "--reordering")
         require("torch", "--reordering trains networks")
         from .reordering import detect_moves
 
-        return saver.save(detect_moves(flags), reordering_sheet)
+        return saver.save(detect_moves(flags))
     if not flags.model:
         raise InputError("Give a STORE to probe, each --model whose position embeddings to compare, or --reordering.")
     _refuse_unused_flags(flags, EmbeddingFlags, "--model by itself")
-    return saver.save(compare_tables(flags), embeddings_sheet)
+    return saver.save(compare_tables(flags))
 
 
 def _refuse_unused_flags(flags: PositionFlags, study: type[Flags], chosen_by: str) -> None:

@@ -6,8 +6,7 @@ from layertap.analysis.results import Interval, Sizes, describe_splits
 from layertap.output.results import SavedResult
 from layertap.output.sheet import Heatmap, Line, LineChart, Sheet, Table, decimal, layer_names, with_interval
 from layertap_engine.config.ablations import ablated_name
-from layertap_engine.config.layers import Layer
-from layertap_engine.config.taps import Site, place_name
+from layertap_engine.config.layers import Layer, Site, place_name
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,12 @@ from layertap.views.choices import Join
 from layertap.views.compatibility import check_alike, row_difference
 from layertap.views.view import View
 from layertap_engine.config.choices import as_list
-from layertap_engine.config.layers import format_layers
-from layertap_engine.config.taps import Site
+from layertap_engine.config.layers import Site, format_layers
 from layertap_engine.corpus.readers.source import Source
 from layertap_engine.corpus.record import Fault
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Floats
-from layertap_kernels.featurize import Recipe
+from layertap_kernels.featurize import FeatureRecipe
 from layertap_kernels.ragged import owners
 
 _WORDS_AT_A_TIME = 1 << 14
@@ -114,7 +113,7 @@ def static_vector_inputs(control: str, task: ProbeTask, join: Join) -> MakeInput
     coverage = 100 * words_found[task.text_ids].sum() / lengths[task.text_ids].sum()
     log.info("%s covers %.1f%% of the words.", file, coverage)
 
-    unscaled = Recipe(np.zeros_like(text_vectors[:1]), np.ones_like(text_vectors[:1]), join=join)
+    unscaled = FeatureRecipe(np.zeros_like(text_vectors[:1]), np.ones_like(text_vectors[:1]), join=join)
 
     def make_inputs(splits: TrainDevTest) -> list[VectorInputs]:
         recipe = standardising_recipe(MemoryReader(text_vectors, unscaled), task.text_ids[splits.train.indices])

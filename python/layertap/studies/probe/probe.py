@@ -16,12 +16,11 @@ from layertap.views.view import View
 from layertap_engine.config.choices import Inputs, as_list
 from layertap_engine.config.declare import takes
 from layertap_engine.storage.locations import Location
-from layertap_engine.system.errors import InputError, log
-from layertap_engine.system.extras import require
+from layertap_engine.system.errors import InputError, log, require
 from .controls import parse_controls
 from .labels import LabelStudy, over_seeds
 from .results import Probe, Probes, Regression, StructuralProbe
-from .sheet import parse_names, probe_sheet, structure_sheet
+from .sheet import parse_names
 from .tables import SUFFIXES, save_predictions, save_scores
 
 _FLAGS_OF_PROBES = {
@@ -76,14 +75,14 @@ def probe(flags: ProbeFlags) -> Probe | Regression | Probes | StructuralProbe:
     if flags.probe == "structural":
         from .structural import probe_trees
 
-        return saver.save(probe_trees(views, flags), structure_sheet)
+        return saver.save(probe_trees(views, flags))
 
     trials = (flags.trials or TRIALS) if flags.probe == "mlp" else None
     studies = _plan_studies(views, targets, flags)
     outcomes = train_probes([spec for study in studies for spec in study.probes], flags, flags.device, trials)
     runs = [study.result(outcomes, trials, names) for study in studies]
 
-    result = saver.save(runs[0] if len(runs) == 1 else over_seeds(runs), probe_sheet)
+    result = saver.save(runs[0] if len(runs) == 1 else over_seeds(runs))
     if table_path:
         save_scores(table_path, runs)
     if predictions_path:

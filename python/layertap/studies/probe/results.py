@@ -11,9 +11,8 @@ from layertap.analysis.results import CodeLength, Interval, Sizes
 from layertap.output.results import SavedResult
 from layertap.output.sheet import Sheet
 from layertap.views.choices import Join, Kind
-from layertap_engine.config.layers import Layer
-from layertap_engine.config.taps import Site
-from layertap_engine.system.extras import require
+from layertap_engine.config.layers import Layer, Site
+from layertap_engine.system.errors import require
 from .sheet import probe_sheet, probes_sheet, regression_sheet, structure_sheet
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from layertap.analysis.results import describe_splits
 from layertap.output.sheet import Line, LineChart, Sheet, Table, decimal, layer_names, with_interval
 from layertap_engine.config.choices import as_list
-from layertap_engine.config.taps import place_name
+from layertap_engine.config.layers import place_name
 from layertap_engine.system.errors import InputError
 
 if TYPE_CHECKING:

@@ -23,11 +23,11 @@ from layertap.analysis.spaces import Space
 from layertap.analysis.splits import DataSplit, plan_splits
 from layertap.analysis.workers import Tick, workers
 from layertap.features.examples import Examples, find_heads
-from layertap.features.gather import shuffled_windows
+from layertap.features.sampler import shuffled_windows
 from layertap.flags.studies import RANK, ProbeFlags
 from layertap.views.selection import matches
 from layertap.views.view import View
-from layertap_engine.config.names import find_name
+from layertap_engine.config.choices import find_name
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.ragged import offsets_of, ranges

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from layertap.output.results import SavedResult
 from layertap.output.sheet import Cell, Line, LineChart, Quote, Sheet, Table, decimal
 from layertap.views.choices import transform_name
-from layertap_engine.config.layers import Layer
-from layertap_engine.config.taps import Site, place_name
+from layertap_engine.config.layers import Layer, Site, place_name
 
 
 @dataclass(frozen=True)

@@ -4,23 +4,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from layertap.analysis.query import encode_word
+from layertap.analysis.raw_text import encode_word
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.flags.studies import SearchFlags
 from layertap.stores.store import view_of
-from layertap.views.choices import unless_none
+from layertap.views.choices import transform_or_none
 from layertap.views.contexts import Context, contexts_of
+from layertap.views.reader import StoredRows
 from layertap.views.selection import parse_where
 from layertap.views.view import View
 from layertap_engine.config.declare import takes
-from layertap_engine.store.tables import to_matrix
-from layertap_engine.system.ahead import ahead
+from layertap_engine.system.cpus import map_ahead, usable_threads
 from layertap_engine.system.errors import InputError
-from layertap_engine.system.hardware import usable_threads
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
-from layertap_kernels.nearest import Best, cosines_with
+from layertap_kernels.cosines import TopScores, cosines_with
 from .results import Hit, LayerSearch, Search
 
 _MAX_THREADS = 8
@@ -65,7 +63,7 @@ def search(flags: SearchFlags) -> Search:
     return Search(
         model=searched.model.name,
         query=_describe_query(query) if query else f"dimension {flags.dim}",
-        transform=unless_none(flags.transform),
+        transform=transform_or_none(flags.transform),
         layers=layers,
     )
 
@@ -112,27 +110,27 @@ def _best_rows(
 
     A single raw layer is scored in place, with no copy. Transformed or combined layers are built a block at a time.
     """
-    view = space.view
-    vector_column = view.column(space.layers[0])
     reader = space.reader() if space.scaling or len(space.layers) > 1 else None
-    columns = ["n_tokens"] if reader else ["n_tokens", vector_column]
 
-    def score_batch(item: tuple[int, Bools, pa.RecordBatch]) -> tuple[Floats, int, Bools]:
-        """Return a batch's scores, the number of its first row, and whether each row may be a hit."""
-        first_row, selected, batch = item
-        has_tokens = np.asarray(batch["n_tokens"]) > 0
-        allowed = selected & has_tokens & (np.arange(first_row, first_row + len(batch)) != excluded_row)
-        if not reader:
-            return score(to_matrix(batch[vector_column])), first_row, allowed
-        scores = np.zeros(len(batch), np.float32)
-        rows = np.flatnonzero(allowed)
-        for start in range(0, len(rows), space.block_rows):
-            block = rows[start : start + space.block_rows]
-            scores[block] = score(reader.vectors(first_row + block))
+    def score_chunk(chunk: StoredRows) -> tuple[Floats, int, Bools]:
+        """Return the scores of consecutive rows, the number of the first, and whether each row may be a hit."""
+        first_row = int(chunk.rows[0])
+        scores = np.zeros(chunk.rows[-1] + 1 - first_row, np.float32)
+        n_tokens = chunk.arrays[-1]
+        rows = chunk.rows[(n_tokens > 0) & (chunk.rows != excluded_row)]
+        if reader:
+            for start in range(0, len(rows), space.block_rows):
+                block = rows[start : start + space.block_rows]
+                scores[block - first_row] = score(reader.vectors(block))
+        else:
+            scores[chunk.rows - first_row] = score(chunk.arrays[0])
+        allowed = np.zeros(len(scores), bool)
+        allowed[rows - first_row] = True
         return scores, first_row, allowed
 
-    best = Best(top)
-    for scores, first_row, allowed in ahead(score_batch, view.masked(columns, mapped=True), threads):
+    chunks = space.view.scan_vectors([] if reader else space.layers)
+    best = TopScores(top)
+    for scores, first_row, allowed in map_ahead(score_chunk, chunks, threads):
         best.offer(scores, first_row, allowed)
     return best.ranked()
 

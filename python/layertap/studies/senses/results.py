@@ -18,8 +18,7 @@ from layertap.output.sheet import (
     without_empty,
 )
 from layertap.views.choices import transform_name
-from layertap_engine.config.layers import Layer
-from layertap_engine.config.taps import Site, place_name
+from layertap_engine.config.layers import Layer, Site, place_name
 
 
 @dataclass(frozen=True)

@@ -7,28 +7,27 @@ from functools import partial
 import numpy as np
 
 from layertap.analysis.groups import Groups
-from layertap.analysis.query import encode_word
+from layertap.analysis.raw_text import encode_word
 from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.flags.studies import SensesFlags
 from layertap.stores.store import view_of
-from layertap.views.choices import unless_none
+from layertap.views.choices import transform_or_none
 from layertap.views.compatibility import check_alike
 from layertap.views.contexts import contexts_of
 from layertap.views.selection import words_in_order
 from layertap.views.view import View
 from layertap.views.vocabulary import Vocabulary
 from layertap_engine.config.declare import takes
-from layertap_engine.config.taps import place_name
+from layertap_engine.config.layers import place_name
 from layertap_engine.models.model import Model
-from layertap_engine.pipeline.reload import reload_model
+from layertap_engine.pipeline.extractor import reload_model
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from .disambiguation import Disambiguation
 from .induction import Induction, WordStudy, agreement
 from .results import LayerSenses, OneCluster, Senses
-from .sheet import senses_sheet
 from .substitutes import Substitutes, has_substitutes
 
 _MAX_GROUPS = 1000
@@ -72,7 +71,7 @@ def senses(flags: SensesFlags) -> Senses:
         store=view.name,
         model=view.model.name,
         word=flags.word,
-        transform=unless_none(flags.transform),
+        transform=transform_or_none(flags.transform),
         occurrences=occurrences,
         accuracy=layers[-1].accuracy,
         tested=disambiguation.tested if disambiguation else 0,
@@ -84,7 +83,7 @@ def senses(flags: SensesFlags) -> Senses:
         points=tuple((x, y) for x, y in last.points.round(4).tolist()) if last else (),
         one_cluster=_one_cluster_scores(study.gold) if study and study.gold else None,
     )
-    return saver.save(result, senses_sheet)
+    return saver.save(result)
 
 
 def _the_word(flags: SensesFlags) -> str | None:
@@ -202,7 +201,7 @@ def _method(space: Space, flags: SensesFlags, *, with_substitutes: bool) -> str:
     if flags.method != "auto":
         return flags.method
     has_last_layer = space.site == "layer" and space.view.model.depth in space.layers
-    is_raw = not unless_none(flags.transform)
+    is_raw = not transform_or_none(flags.transform)
     return "substitutes" if with_substitutes and has_last_layer and is_raw else "linkage"
 
 

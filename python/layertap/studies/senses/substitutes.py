@@ -19,7 +19,7 @@ from layertap_engine.models.model import Model
 from layertap_engine.models.network import Head
 from layertap_engine.pipeline.extractor import Extractor
 from layertap_engine.pipeline.run import run_in_memory
-from layertap_engine.system.hardware import usable_threads
+from layertap_engine.system.cpus import usable_threads
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.cosines import unit_rows
 

@@ -11,9 +11,9 @@ from layertap.flags.studies import StatsFlags
 from layertap.output.results import Result
 from layertap.output.sheet import Sheet, Table, decimal
 from layertap.stores.store import view_of
-from layertap.views.choices import Transform, transform_name, unless_none
+from layertap.views.choices import Transform, transform_name, transform_or_none
 from layertap_engine.config.declare import takes
-from layertap_engine.config.taps import place_name
+from layertap_engine.config.layers import place_name
 from layertap_kernels.moments import Moments
 
 
@@ -55,4 +55,4 @@ def stats(flags: StatsFlags) -> Stats:
     count = next(iter(measured.values())).count
     require_a_pair(view, count)
     layers = tuple(rank_dimensions(space, moments, flags.top) for space, moments in measured.items())
-    return Stats(count, unless_none(flags.transform), layers)
+    return Stats(count, transform_or_none(flags.transform), layers)

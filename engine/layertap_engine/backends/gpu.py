@@ -1,1 +1,0 @@
-from layertap_engine.backends.choose import likely_backend as likely_backend  # MOVED

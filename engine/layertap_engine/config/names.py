@@ -1,1 +1,0 @@
-from layertap_engine.config.choices import find_name as find_name  # MOVED

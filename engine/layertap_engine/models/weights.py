@@ -1,1 +1,0 @@
-from layertap_engine.models.network import Tensor as Tensor  # MOVED

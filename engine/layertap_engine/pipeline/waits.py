@@ -1,1 +1,0 @@
-from layertap_engine.pipeline.progress import Waits as Waits  # MOVED

@@ -1,1 +1,0 @@
-from layertap_engine.storage.client import download as download  # MOVED

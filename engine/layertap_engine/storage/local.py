@@ -1,1 +1,0 @@
-from layertap_engine.storage.storage import LocalStorage as LocalStorage  # MOVED

@@ -1,1 +1,0 @@
-from layertap_engine.storage.storage import RemoteStorage as RemoteStorage  # MOVED

@@ -1,1 +1,0 @@
-from layertap_engine.store.contents import JoinedContents as Joined  # MOVED  # noqa

@@ -1,1 +1,0 @@
-from layertap_engine.store.state import StoreState as PlannedStore  # MOVED  # noqa

@@ -1,1 +1,0 @@
-from layertap_engine.system.errors import require as require  # MOVED

@@ -1,1 +1,0 @@
-from layertap_engine.tokenize.tokens import Alignment as Alignment  # MOVED

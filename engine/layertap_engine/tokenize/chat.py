@@ -1,1 +1,0 @@
-from layertap_engine.tokenize.prompts import ChatTemplate as ChatTemplate  # MOVED

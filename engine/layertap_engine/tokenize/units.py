@@ -1,1 +1,0 @@
-from layertap_engine.tokenize.rows import tokens_with_rows as tokens_with_rows  # MOVED

@@ -1,1 +1,0 @@
-from layertap_kernels.moments import Covariance as Covariance  # MOVED

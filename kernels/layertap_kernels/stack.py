@@ -1,1 +1,0 @@
-from layertap_kernels.featurize import Stack as Stack  # MOVED

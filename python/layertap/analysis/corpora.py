@@ -1,1 +1,0 @@
-from layertap.analysis.raw_text import open_records as open_records  # MOVED

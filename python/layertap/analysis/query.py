@@ -1,1 +1,0 @@
-from layertap.analysis.raw_text import encode_word as encode_word  # MOVED

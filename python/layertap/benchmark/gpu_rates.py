@@ -1,1 +1,0 @@
-from layertap.benchmark.rates import GpuRates as GpuRates  # MOVED

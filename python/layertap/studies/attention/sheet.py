@@ -1,1 +1,0 @@
-from layertap.studies.attention.results import Attention as attention_sheet  # MOVED  # noqa: F401

@@ -1,1 +1,0 @@
-from layertap.studies.finetune.results import Finetuned as finetune_sheet  # MOVED  # noqa: F401

@@ -1,1 +1,0 @@
-from layertap.studies.senses.results import Senses as senses_sheet  # MOVED  # noqa: F401
