@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import layertap
+from layertap_engine.corpus import block, fast_path, inputs as corpus_inputs, raw_blocks
 from layertap_engine.corpus.corpus import Tally, read_records
 from layertap_engine.corpus.inputs import FileInput
 from layertap_engine.corpus.readers.columns import Columns
