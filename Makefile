@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The packages are installed without byte code. Unless Python may save it, each process that a test starts compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test format bench-setup gpu-check
+.PHONY: demo lint quick test format bench-setup gpu-check
 
 demo: .venv/demo.stamp
 	$(BIN)/layertap extract examples/mouse.txt -o demo.store --overwrite
@@ -12,11 +12,16 @@ demo: .venv/demo.stamp
 	$(BIN)/layertap senses demo.store --word mouse --layers -1
 	$(BIN)/layertap report demo.store -o demo.html --words mouse --overwrite
 
-test: .venv/test.stamp
+lint: .venv/test.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick: lint
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test: lint
 	$(BIN)/pytest -n 2
 
 format: .venv/test.stamp

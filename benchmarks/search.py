@@ -38,7 +38,7 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
     ):
-        make_up(path := Path(folder, "store"), arguments.parts, PART_ROWS, WIDTH, pieces=6)
+        make_up(path := Path(folder, "store"), arguments.parts, PART_ROWS, WIDTH, chunks=6)
         index, rounds = faiss.IndexFlatIP(WIDTH), []
         for batch in layertap.open(path).batches(0):
             faiss.normalize_L2(batch.vectors[0])

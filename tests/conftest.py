@@ -19,6 +19,19 @@ if not gpu_count():
     os.environ["TRITON_INTERPRET"] = "1"  # its kernels then run on NumPy
 
 
+SLOW_FILES = {
+    *("convert", "defaults", "extract", "families", "finetune", "folds", "gpu", "probe", "probe_runs", "released"),
+    *("released_docs", "remote", "report", "rows", "scale_out", "scores", "writers"),
+}
+"""`make quick` leaves out these files of tests, and any test that downloads a model."""
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") in SLOW_FILES or "pretrained" in item.fixturenames:
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("there is no GPU")

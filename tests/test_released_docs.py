@@ -84,6 +84,12 @@ def save_models(folder):
     SentenceTransformer(modules=steps, device="cpu").save(str(encoder), create_model_card=False)
 
 
+def treebank(sentences, seed):
+    """A random treebank with lemmas, and with the words that the examples look for."""
+    text = random_treebank(sentences, seed).replace("\twell\t", "\tright\t").replace("\teat\t", "\tlike\t")
+    return re.sub(r"(?m)^(\d+)\t(\S+)\t_", r"\1\t\2\t\2", text)
+
+
 def write_corpora(folder):
     lines = [f"the mouse {' '.join(line.split()[:3])} bank" for line in random_lines(60)]
     entities = [{"words": ["the", "cat", word], "spans": [[0, 2, "A"], [2, 3, "B"], [1, 2, "C"]]} for word in lines]
@@ -92,14 +98,12 @@ def write_corpora(folder):
         for at, line in enumerate(lines)
     ]
     treebanks = "train", "dev", "test", "more", "en_ewt-ud-dev", "en", "fr", "zh"
-    files = {
-        f"{name}.conllu": random_treebank(200 if name == "dev" else 50, seed) for seed, name in enumerate(treebanks)
-    }
+    files = {f"{name}.conllu": treebank(120 if name == "dev" else 50, seed) for seed, name in enumerate(treebanks)}
     files |= dict.fromkeys(["corpus.txt", "corpus/a.txt", "wiki/a.txt", "stories.txt", "pairs.txt"], "\n".join(lines))
     files |= {
         "few.conllu": random_treebank(3),
         "pairs.csv": "text,second\nthe cat ran,it ran\nOtters eat,fish\n",
-        "reviews.csv": "text,label\n" + "".join(f"{line},{'ab'[at % 2]}\n" for at, line in enumerate(lines)),
+        "reviews.csv": "text,label\n" + "".join(f'"{line}",{"ab"[at % 2]}\n' for at, line in enumerate(lines)),
         "wnut17train.conll": "the\tO\ncat\tB-animal\n\nOtters\tB-animal\neat\tO\n",
         "SimLex-999.txt": "cat\tmouse\t7\ncat\tfish\t4\nran\teat\t2\nthe\trose\t0\n",
         "frequencies.csv": "word,count\nthe,9\ncat,2\n",
@@ -123,7 +127,11 @@ def names_assumed(page):
     names = {"layertap": layertap}
     if page == "growing":
         store = layertap.open("news.store")
-        names |= {"store": store, "array": np.arange(len(store)), "frame": pd.DataFrame({"lemma": ["_"], "rank": [1]})}
+        names |= {
+            "store": store,
+            "array": np.arange(len(store)),
+            "frame": pd.DataFrame({"lemma": ["cat"], "rank": [1]}),
+        }
     if page == "models":
         names["module"] = transformers.AutoModel.from_pretrained(BERT)
         names["tokenizer"] = transformers.AutoTokenizer.from_pretrained(BERT)

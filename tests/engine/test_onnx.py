@@ -9,6 +9,8 @@ import onnx
 import pytest
 
 import layertap
+from layertap_engine.backends.onnx.builder import GraphBuilder
+from layertap_engine.models.network import Tensor
 from reference import hidden_states, load, save_tiny_bert, snapshot, worst_error
 
 ENCODE = "import layertap, sys; print(layertap.Encoder(sys.argv[1], precision='exact').encode('yes').vectors(3).sum())"
@@ -69,3 +71,9 @@ def test_padding_stays_hidden_from_huge_attention_scores(tmp_path):
     encoder = layertap.Encoder(save_tiny_bert(tmp_path, edit=sharpen), precision="exact")
     batched = encoder.encode(["the cat ran", "a b c d e f g"]).select(record=0)
     np.testing.assert_allclose(batched.vectors(1), encoder.encode("the cat ran").vectors(1), atol=1e-5)
+
+
+def test_a_weight_that_blocks_share_is_stored_once():
+    builder, tensor = GraphBuilder("weights.bin"), Tensor("shared", (4,), lambda: np.ones(4, np.float32))
+    builder.node("Add", builder.weight(tensor), builder.weight(tensor))
+    assert len(onnx.load_from_string(builder.serialise()).graph.initializer) == 1

@@ -3,6 +3,7 @@
 import gzip
 import json
 import queue
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -174,3 +175,13 @@ def test_an_error_does_not_wait_for_the_hashes(bert, write, tmp_path, monkeypatc
     hasher = hashers.get(timeout=60)
     assert (hasher.is_alive(), hasher.daemon) == (True, True)
     done.set()
+
+
+def test_a_child_process_ignores_modules_in_the_working_folder(tmp_path):
+    (tmp_path / "work").mkdir()
+    (tmp_path / "work/random.py").write_text("raise SystemExit('the user's own file')")
+    (tmp_path / "script.py").write_text(
+        "from layertap_engine.pipeline.processes import ProcessPool\n"
+        "pool = ProcessPool('a b', 1)\nprint(*pool.call(str.split, ' '))\npool.close()"
+    )
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], cwd=tmp_path / "work").strip() == b"a b"

@@ -63,6 +63,6 @@ def test_tokenizing_each_word_once_changes_nothing(tokenizer, texts):
 )
 def test_a_tokenizer_that_reaches_across_spaces_gets_whole_texts(bert, change):
     inner = Tokenizer.from_str(load_model(bert).tokenizer.to_json())
-    assert word_cache.parts_at_spaces(inner)
+    assert word_cache.splits_at_spaces(inner)
     change(inner)
-    assert not word_cache.parts_at_spaces(inner)
+    assert not word_cache.splits_at_spaces(inner)

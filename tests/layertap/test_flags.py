@@ -131,3 +131,20 @@ def test_threads_hold_while_a_command_works_and_no_longer(treebank, monkeypatch)
 def test_a_flag_at_its_default_still_counts_as_given():
     flags = ExtractorFlags(special="drop", long=None).but(unit="token")
     assert [flags.is_given(name) for name in ("special", "unit", "long", "pool")] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: layertap.stats(None), layertap.InputError, "`store` cannot be None"),
+        (lambda: layertap.Encoder(mask="no"), layertap.InputError, "--mask cannot be 'no'"),
+        (lambda: layertap.stats("a.store", layer=3), TypeError, r"^stats\(\): .* keyword argument 'layer'"),
+    ],
+)
+def test_a_wrong_call_is_explained(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_none_leaves_out_the_transform_of_geometry(treebank):
+    assert layertap.geometry(treebank(), layers=1, transform=None).transformed == {}

@@ -7,6 +7,7 @@ the options of the command (see `layertap.cli.options`). Commands share flags by
 import dataclasses
 import functools
 import inspect
+import numbers
 import os
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -99,6 +100,12 @@ class Declaration:
         if value is None and not self.is_required:
             return self.default
         option = dashed(self.name)
+        if value is None:
+            raise InputError(f"The argument `{self.name}` cannot be None. {self.flag.help}")
+        if self.types == (bool,) and value not in (True, False):
+            raise InputError(f"--{option} cannot be {value!r}. Give True or False.")
+        if self.types == (float,) and not isinstance(value, numbers.Real):
+            raise InputError(f"--{option} cannot be {value!r}. Give a number.")
         if not self.is_corpus:  # a corpus's files may have any names, and its texts are checked as they are read
             for text in _texts_in(value):
                 check_utf8(f"--{option}" if type(self.flag) is Flag else f"The {self.name}", text)
@@ -189,6 +196,7 @@ def takes(
     def decorate(function: Callable[[Declared], Result]) -> Callable[Parameters, Result]:
         @functools.wraps(function)
         def public(*positional: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+            _check_call(public, *positional, **keywords)
             return function(flags(*positional, **keywords))
 
         _describe(public, cast(type[Flags], flags))
@@ -205,12 +213,21 @@ def method_takes(
     def decorate(method: Callable[[Instance, Declared], Result]) -> Callable[Concatenate[Instance, Parameters], Result]:
         @functools.wraps(method)
         def public(self: Instance, /, *positional: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+            _check_call(public, self, *positional, **keywords)
             return method(self, flags(*positional, **keywords))
 
         _describe(public, cast(type[Flags], flags))
         return public
 
     return decorate
+
+
+def _check_call(function: Any, /, *positional: Any, **keywords: Any) -> None:
+    """Raise the `TypeError` of a wrong call under the public function's name, and not that of its flags."""
+    try:
+        function.__signature__.bind(*positional, **keywords)
+    except TypeError as error:
+        raise TypeError(f"{function.__qualname__}(): {error}") from None
 
 
 def _describe(function: Any, flags: type[Flags]) -> None:

@@ -177,7 +177,8 @@ class TokenFlags(Flags, group="What the model reads"):
     special: Annotated[
         Special,
         Flag(
-            "What happens to [CLS], [SEP] and the start token. drop feeds them but gives them no row. none feeds none."
+            "What happens to [CLS], [SEP] and the start token. drop feeds them but gives them no row. "
+            "none leaves them out."
         ),
     ] = "drop"
     start_token: StartTokenFlag = None

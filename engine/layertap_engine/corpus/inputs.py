@@ -18,7 +18,7 @@ from layertap_engine.config.flags import CorpusFlags, InputFlags
 from layertap_engine.config.options import Recorded
 from layertap_engine.storage.locations import locate
 from layertap_engine.system.errors import InputError
-from .paths import STANDARD_INPUT, Found, expand, names_files
+from .paths import STANDARD_INPUT, CorpusFile, expand, is_list_of_paths
 from .readers.columnar import with_class_names
 from .readers.columns import Columns, grouping
 from .readers.detect import detect_format, format_by_name
@@ -94,7 +94,7 @@ def open_inputs(inputs: Inputs, flags: CorpusFlags, stack: ExitStack, optional: 
     labels = label_files(flags.labels) if isinstance(flags, InputFlags) else {}
     if isinstance(inputs, str | os.PathLike):
         inputs = [locate(inputs)]
-    if not names_files(inputs):
+    if not is_list_of_paths(inputs):
         reading = _ReadingFlags.for_format(flags, optional, "python")
         check_flags(_PYTHON_INPUT_NAME, "python", reading.used | {"--labels": labels})
         return [_spool_objects(inputs, stack.enter_context(tempfile.TemporaryFile()), reading.columns)]
@@ -155,7 +155,9 @@ def input_in_memory(objects: Iterable[Any], columns: Columns) -> Input:
     return _python_input(lambda: read_objects(objects), objects, columns, "")
 
 
-def _label_files_by_input(texts: list[Found], labels: dict[str, list[str]], stack: ExitStack) -> list[dict[str, Found]]:
+def _label_files_by_input(
+    texts: list[CorpusFile], labels: dict[str, list[str]], stack: ExitStack
+) -> list[dict[str, CorpusFile]]:
     """Return the label files that go with each of the `texts`, by the name of their column."""
     files = {name: list(expand(paths, stack)) for name, paths in labels.items()}
     for name, found in files.items():
@@ -167,7 +169,7 @@ def _label_files_by_input(texts: list[Found], labels: dict[str, list[str]], stac
     return [{name: found[number] for name, found in files.items()} for number in range(len(texts))]
 
 
-def _source(found: Found, flags: CorpusFlags, stack: ExitStack) -> Source:
+def _source(found: CorpusFile, flags: CorpusFlags, stack: ExitStack) -> Source:
     """Return the source for a file. Standard input and other pipes are spooled."""
     path = found.path
     name = "<stdin>" if path == STANDARD_INPUT else found.url or os.fsencode(path).decode(errors="replace")

@@ -24,7 +24,7 @@ _METADATA = re.compile(
 )
 
 
-class Found(NamedTuple):
+class CorpusFile(NamedTuple):
     """A file that is part of a corpus."""
 
     path: Path
@@ -34,7 +34,7 @@ class Found(NamedTuple):
     """Where the file came from, if `path` is a downloaded copy."""
 
 
-def names_files(corpus: object) -> bool:
+def is_list_of_paths(corpus: object) -> bool:
     """Return whether `corpus` is a list of paths, and not of texts.
 
     It is if all the items exist, or one is a `Path` or looks like the name of a corpus file. Texts may be web addresses
@@ -49,7 +49,7 @@ def names_files(corpus: object) -> bool:
     return any(named) or all(_exists(one) or _is_corpus_url(one) for one in corpus)
 
 
-def expand(paths: Iterable[PathLike], stack: ExitStack) -> Iterator[Found]:
+def expand(paths: Iterable[PathLike], stack: ExitStack) -> Iterator[CorpusFile]:
     """Yield the files that the paths name, in the order given. The files of one folder or glob are sorted by name.
 
     Downloads last until the `stack` closes.
@@ -83,9 +83,9 @@ def _is_corpus_url(text: str) -> bool:
     )
 
 
-def _files_of(match: Path, url: str | None) -> list[Found]:
+def _files_of(match: Path, url: str | None) -> list[CorpusFile]:
     if not match.is_dir():
-        return [Found(match, url=url)]
+        return [CorpusFile(match, url=url)]
     files = _corpus_files(match, url or str(match))
     return [one._replace(url=f"{url}/{one.path.relative_to(match).as_posix()}") for one in files] if url else files
 
@@ -94,7 +94,7 @@ def _exists(path: PathLike) -> bool:
     return os.path.exists(path)  # noqa: PTH110  (Path.exists raises for a name that is too long)
 
 
-def _corpus_files(folder: Path, name: str) -> list[Found]:
+def _corpus_files(folder: Path, name: str) -> list[CorpusFile]:
     """Return a folder's files of known kinds, and warn of the rest.
 
     Workbooks count only if there is nothing else, since one among other files is seldom part of the corpus.
@@ -114,7 +114,7 @@ def _corpus_files(folder: Path, name: str) -> list[Found]:
     return known
 
 
-def _walk(folder: Path) -> Iterator[Found]:
+def _walk(folder: Path) -> Iterator[CorpusFile]:
     """Yield a folder's files, sorted by name.
 
     Hidden files are left out, and so are stores, which may be this run's own.
@@ -124,13 +124,13 @@ def _walk(folder: Path) -> Iterator[Found]:
         return
     if _SAVED_DICT in names:
         for split in _listed(folder / _SAVED_DICT, "splits"):
-            yield from (Found(path, split.name) for path in _listed(split / "state.json", "_data_files"))
+            yield from (CorpusFile(path, split.name) for path in _listed(split / "state.json", "_data_files"))
     elif {_SAVED_INFO, "state.json"} <= names:  # its folder may hold cached copies too
-        yield from map(Found, _listed(folder / "state.json", "_data_files"))
+        yield from map(CorpusFile, _listed(folder / "state.json", "_data_files"))
     else:
         for entry in (folder / name for name in sorted(names)):
             if not entry.is_dir():
-                yield Found(entry)
+                yield CorpusFile(entry)
             elif not entry.is_symlink():
                 yield from _walk(entry)
 

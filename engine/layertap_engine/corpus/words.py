@@ -28,7 +28,8 @@ _RULES = {
     "whitespace": regex.compile(r"\S+"),
 }
 
-# Most characters can be judged alone. A text with an awkward one, or with a mark outside a word, goes to `_RULES`.
+# A kernel splits most texts, by the kind of each character. The patterns in `_RULES` split a text that has a character
+# whose neighbours matter, or a combining mark outside a word.
 _JOINS = r"[\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}]"
 _KIND = regex.compile(
     rf"(\s)|((?!{_JOINS}){_LETTER})|({_IN_A_WORD})|([\p{{GCB=Other}}\p{{GCB=Control}}])|(.)",
@@ -41,17 +42,17 @@ _KINDS = {
 }
 
 
-class KeepingWhole(NamedTuple):
+class ControlTokenRule(NamedTuple):
     """The rule `punctuation`, except that each of these control tokens is one word."""
 
     tokens: tuple[str, ...]
 
 
-Rule = WordRule | KeepingWhole
+Rule = WordRule | ControlTokenRule
 
 
 @functools.cache
-def _keeping_whole(tokens: tuple[str, ...]) -> regex.Pattern[str]:
+def _pattern_with(tokens: tuple[str, ...]) -> regex.Pattern[str]:
     plain = _RULES["punctuation"]
     return regex.compile(rf"\L<tokens>|{plain.pattern}", regex.VERSION1, tokens=tokens) if tokens else plain
 
@@ -75,7 +76,7 @@ def split_texts(texts: pa.Array, rule: Rule) -> tuple[Ints, Ints]:
     data, offsets = utf8_of(texts)
     kinds = _KINDS[rule if isinstance(rule, str) else "punctuation"]
     counts, spans, undecided = find_words(data, offsets, kinds.table_for(data))
-    if isinstance(rule, KeepingWhole) and rule.tokens:
+    if isinstance(rule, ControlTokenRule) and rule.tokens:
         undecided |= np.asarray(pc.match_substring_regex(texts, "|".join(map(literal, rule.tokens))))
     if not undecided.any():
         return counts, spans
@@ -102,7 +103,7 @@ def _locate_given_words(sentences: Sequence[Sequence[str]]) -> tuple[Ints, Ints]
 def locate_words(content: str | Sequence[str], rule: Rule) -> tuple[str, list[tuple[int, int]]]:
     """Return the text that the model sees, and each word's span in it, in code points."""
     if isinstance(content, str):
-        pattern = _RULES[rule] if isinstance(rule, str) else _keeping_whole(rule.tokens)
+        pattern = _RULES[rule] if isinstance(rule, str) else _pattern_with(rule.tokens)
         return content, [match.span() for match in pattern.finditer(content)]
     spans, start = [], 0
     for word in content:

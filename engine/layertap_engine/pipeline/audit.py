@@ -7,7 +7,6 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from layertap_engine.backends.accuracy import EXACT_LIMIT, FAST_LIMIT
 from layertap_engine.backends.choose import Placement
@@ -120,14 +119,20 @@ def _compare(
     tables, _ = compute_blocks(extractor, blocks)
     computed = pa.Table.from_batches(tables)
     records, keys = computed["record"].unique(), ["record", "index"]
-    batches = contents.rows([*keys, *extractor.columns], mapped=True, parts=parts)
-    stored = pa.Table.from_batches(batch.filter(pc.is_in(batch["record"], records)) for batch in batches)
-    if not stored.select(keys).equals(computed.select(keys)):
+    stored_keys, stored_vectors = [], []
+    for chunk, batch in zip(contents.chunks(parts), contents.rows(keys, parts=parts), strict=True):
+        rows = np.flatnonzero(np.isin(batch["record"], records))
+        stored_keys.append(batch.take(rows))
+        if len(rows):
+            arrays = contents.arrays(chunk, list(extractor.columns), slice(rows[0], rows[-1] + 1))
+            stored_vectors.append([array[rows - rows[0]] for array in arrays])
+    if not pa.Table.from_batches(stored_keys).equals(computed.select(keys)):
         return None
 
-    squared_errors, squared_norms = np.zeros((2, len(extractor.columns), len(stored)))
+    squared_errors, squared_norms = np.zeros((2, len(extractor.columns), len(computed)))
     for place, name in enumerate(extractor.columns):
-        old, new = (to_matrix(table[name].combine_chunks()).astype(np.float64) for table in (stored, computed))
+        old = np.concatenate([arrays[place] for arrays in stored_vectors], dtype=np.float64)
+        new = to_matrix(computed[name].combine_chunks()).astype(np.float64)
         squared_errors[place] = np.square(old - new).sum(axis=1)
         squared_norms[place] = np.square(new).sum(axis=1)
     return _Comparison(squared_errors, squared_norms, computed)

@@ -75,7 +75,7 @@ class ProcessPool(Generic[Worker]):
             timeout=_IDLE_SECONDS,
             initializer=_set_up_child,
             initargs=(worker, self._child_end),
-            env=dict(environment),
+            env={**environment, "PYTHONSAFEPATH": "1"},  # or a user's random.py would replace Python's
         )
 
     def call(self, method: Callable[[Worker, Any], Iterable[Item]], argument: Any) -> Iterator[Item]:

@@ -19,7 +19,7 @@ from layertap_engine.store.contents import MemoryContents
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.manifest import Part
 from layertap_engine.store.writing import abandon_append, claim, commit_append, worker_lock
-from layertap_engine.system.errors import InputError, LayertapError, first_line, log
+from layertap_engine.system.errors import InputError, LayertapError, counted, first_line, log
 from .compute import compute_blocks
 from .extractor import Extractor
 from .launch import Launcher, LocalLauncher
@@ -217,8 +217,8 @@ class _Run:
         _warn_if_no_room(store, size)
         resuming = f"Resuming with {len(missing)} of {len(share)} parts left: " if len(missing) < len(share) else ""
         heading = (
-            f"{resuming}{rows:,} rows, about {filesize.decimal(size)} on disk "
-            f"({store.manifest.backend} back end, {where}, {threads} {'thread' if threads == 1 else 'threads'})"
+            f"{resuming}{counted(rows, 'row')}, about {filesize.decimal(size)} on disk "
+            f"({store.manifest.backend} back end, {where}, {counted(threads, 'thread')})"
         )
         with show_progress(heading, rows, self._waits) as advance:
             waits = self._launcher.compute(self._extractor, store, missing, advance)
@@ -227,7 +227,7 @@ class _Run:
     def commit(self, store: StoreFolder) -> None:
         """Show an append to readers, if all its parts are committed. A new store needs only its parts' own commits."""
         if store.plans[-1].is_pending and commit_append(store):
-            log.info("Appended %s rows to %s.", f"{store.plans[-1].manifest.rows:,}", self._path)
+            log.info("Appended %s to %s.", counted(store.plans[-1].manifest.rows, "row"), self._path)
 
     def report(self, store: StoreFolder, parts: Sequence[int]) -> None:
         """Say where the store stands, after a run that only planned, was one shard, or had nothing to do."""

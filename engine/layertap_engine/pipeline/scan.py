@@ -42,7 +42,7 @@ from layertap_engine.corpus.record import Multiword
 from layertap_engine.corpus.spacing import as_written, multiwords_of
 from layertap_engine.corpus.spans import SpanFinder
 from layertap_engine.corpus.values import utf8_of
-from layertap_engine.corpus.words import KeepingWhole, Rule
+from layertap_engine.corpus.words import ControlTokenRule, Rule
 from layertap_engine.store.manifest import Manifest, Part, Request
 from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, LayertapError, log
@@ -94,7 +94,7 @@ class RawBlockReader:
     @property
     def word_rule(self) -> Rule:
         rule = self.options.word_rule
-        return KeepingWhole(self.tokenizer.typed.all) if rule == "punctuation" else rule
+        return ControlTokenRule(self.tokenizer.typed.all) if rule == "punctuation" else rule
 
     def read_fast(self, raw_block: RawBlock) -> list[Event] | None:
         """Parse the raw block in a kernel, mostly without the GIL. Returns None if it needs the general reader."""

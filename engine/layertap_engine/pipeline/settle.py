@@ -107,7 +107,9 @@ def _with_recipe(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe) ->
         required["control_tokens"] = "feed"
     for flag, value in required.items():
         if flags.changed([flag]) and getattr(flags, flag) != value:
-            raise InputError(f"The recipe of {name} sets --{dashed(flag)} {value}. Leave that flag out, or --recipe.")
+            raise InputError(
+                f"The recipe of {name} sets --{dashed(flag)} {value}. Leave that flag out, or give --recipe none."
+            )
     if flags.score and flags.recipe == "auto":
         raise InputError(f"The recipe of {name} would change the text that is scored. Give --recipe none.")
     defaults = {"special": "keep", "long": recipe.inputs.long, "control_tokens": "feed", "start_token": TEMPLATE}
@@ -137,7 +139,7 @@ def _start_token(model: Model, flags: ExtractorFlags) -> str | None:
     if given and not model.causal:
         raise InputError(f"--start-token is for causal models, and {name} reads in both directions. Leave it out.")
     if given and flags.special == "none":
-        raise InputError("--special none feeds no start token. Leave it out, or --start-token.")
+        raise InputError("--special none feeds no start token. Give only one of it and --start-token.")
     if given and not is_embedded(given):
         raise InputError(
             f"--start-token cannot be {given!r}: {name} embeds no such token. Spell it as its vocabulary does."

@@ -51,6 +51,11 @@ def first_line(error: BaseException) -> str:
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
+def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, such as `1 part` or `1,200 parts`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def check_utf8(what: str, value: str | os.PathLike[str]) -> None:
     """Refuse a string that cannot be encoded as UTF-8, since neither Arrow nor JSON can hold it.
 

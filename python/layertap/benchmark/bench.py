@@ -13,7 +13,7 @@ import numpy as np
 
 from layertap.flags.tools import BenchFlags
 from layertap.output.results import Result
-from layertap.output.sheet import Sheet, Table, counted
+from layertap.output.sheet import Sheet, Table
 from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.config.choices import DEFAULT_MODEL
 from layertap_engine.config.declare import takes
@@ -32,7 +32,7 @@ from layertap_engine.storage.storage import storage_at
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.writing import claim
 from layertap_engine.system.cpus import processor_name
-from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.errors import InputError, counted, log
 from layertap_engine.system.gpus import gpu_name, parse_device, require_cuda_torch
 from layertap_kernels.arrays import Ints
 from layertap_kernels.jit import target

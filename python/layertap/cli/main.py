@@ -45,7 +45,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(2)
     except click.UsageError as error:
         hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        _fail(error.format_message() + hint, 2)
+        message = " ".join(error.format_message().split())
+        _fail(message + ("" if message.endswith((".", "?", ")")) else ".") + hint, 2)
     except InputError as error:
         _fail(str(error), 2)
     except (LayertapError, OSError) as error:

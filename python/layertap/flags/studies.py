@@ -26,7 +26,7 @@ from layertap_engine.config.layers import Sites
 from .shared import TRANSFORMS, CombineFlag, SpaceFlags, StoreArgument, StoreOrPath, StudyFlags, WorkFlags
 
 ProbeName = Literal["linear", "mlp", "structural"]
-TaskName = Literal["auto", "classify", "regress"]
+ProbeTaskFlag = Literal["auto", "classify", "regress"]
 Method = Literal["auto", "substitutes", "linkage", "kmeans"]
 TaskFlag = Literal["auto", "classify", "tag", "answer", "choose", "coreference", "select", "summarise"]
 
@@ -82,7 +82,7 @@ class ProbeFlags(SpaceFlags, StudyFlags):
             "The label to predict: upos, deprel, or any column of the rows, records or pairs.", "COLUMN", several=True
         ),
     ] = None
-    task: Annotated[TaskName, Flag("auto regresses on measurements, and otherwise classifies.")] = "auto"
+    task: Annotated[ProbeTaskFlag, Flag("auto regresses on measurements, and otherwise classifies.")] = "auto"
     exclude: Annotated[Exclude, Flag("Leave out the examples that have this label.", "LABEL")] = ()
     kind: Annotated[Kind | None, Flag("What an example is. By default a row, or for deprel a word and its head.")] = (
         None
@@ -121,13 +121,13 @@ class GeometryFlags(SpaceFlags, StudyFlags):
     layertap geometry dev.store
     layertap geometry dev.store --transform zscore --transform abtt:3 --wordsim SimLex-999.txt
 
-    "r² less K" is the squared correlation between cosines with and without the top K dimensions. "explainable" is the
-    share of a word's occurrences that their first singular value explains, on a sample. A figure in brackets is
+    "r² without top K" is the squared correlation between cosines with and without the top K dimensions. "explainable"
+    is the share of a word's occurrences that their first singular value explains, on a sample. A figure in brackets is
     adjusted, by subtracting the figure for all rows together.
     """
 
     store: StoreArgument = field(kw_only=False)
-    transform: Annotated[Any, Flag(f"A transform to measure beside the raw vectors: {TRANSFORMS}", "NAME")] = (
+    transform: Annotated[Any | None, Flag(f"A transform to measure beside the raw vectors: {TRANSFORMS}", "NAME")] = (
         "zscore",
     )
     wordsim: Annotated[
@@ -199,7 +199,7 @@ class SensesFlags(SpaceFlags, StudyFlags):
 
 
 class SearchFlags(SpaceFlags, WorkFlags):
-    """Find the rows nearest to one, or those where a dimension is highest.
+    """Find the nearest rows, or the highest in one dimension.
 
     \b
     layertap search dev.store --sentence "Click the mouse." --word mouse --layers 8

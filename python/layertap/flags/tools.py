@@ -81,7 +81,8 @@ class ReportFlags(SpaceFlags, WorkFlags):
     layertap report corpus.store -o report.html --words mouse,bank --results upos.json
     layertap report -o report.html --results heads.json --results tuned/finetune.json
 
-    The page works offline. It quotes the sentences of the words that it maps.
+    The page works offline. It quotes the sentences of the words that it maps, and those in any results of senses
+    and search.
     """
 
     store: Annotated[StoreOrPath | None, Argument("A store or its path, or None for a page of `results` alone.")] = (
@@ -158,7 +159,7 @@ class BenchFlags(WorkFlags):
 
 
 class CacheFlags(Flags):
-    """Show or prune the cache of packed weights and compiled kernels.
+    """Show or prune the cache of weights and compiled kernels.
 
     LAYERTAP_CACHE names its folder, and LAYERTAP_CACHE_GB its limit.
     """

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from layertap_engine.system.errors import printable
-from .sheet import Cell, Sheet, Table, counted
+from layertap_engine.system.errors import counted, printable
+from .sheet import Cell, Sheet, Table
 from .text import cell_text, to_text
 
 _MAX_TABLES = 12

@@ -158,8 +158,3 @@ def with_interval(value: float, interval: tuple[float, float]) -> str:
     low = math.floor(1000 * interval[0]) / 1000
     high = math.ceil(1000 * interval[1]) / 1000
     return f"{value:z.4f} [{low:z.3f}, {high:z.3f}]"
-
-
-def counted(count: int, noun: str) -> str:
-    """Format a count with its noun, such as `1 part` or `1,200 parts`."""
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

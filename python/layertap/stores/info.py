@@ -8,7 +8,7 @@ from typing import Any
 from layertap.flags.shared import within_threads
 from layertap.flags.tools import InfoFlags
 from layertap.output.results import Result
-from layertap.output.sheet import Sheet, counted
+from layertap.output.sheet import Sheet
 from layertap_engine.config.ablations import RANDOM_ABLATIONS
 from layertap_engine.config.declare import dashed, takes
 from layertap_engine.config.layers import format_layers
@@ -19,7 +19,7 @@ from layertap_engine.store.contents import JoinedContents
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.labels import LabelFile, split_labels, with_stored_labels
 from layertap_engine.store.layout import PART_FOLDERS, part_files, skipped_name
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, counted
 from .store import Store, view_of
 
 

@@ -31,7 +31,7 @@ from layertap_engine.storage.storage import storage_at
 from layertap_engine.store.contents import Contents, MemoryContents
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.labels import split_labels, with_stored_labels
-from layertap_engine.system.errors import InputError, log, require
+from layertap_engine.system.errors import InputError, counted, log, require
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
 from layertap_kernels.moments import Moments
 
@@ -74,7 +74,7 @@ class Store:
         return len(self._view)
 
     def __repr__(self) -> str:
-        rows, layers = f"{len(self):,} {self._view.options.unit} rows", format_layers(self.layers)
+        rows, layers = counted(len(self), f"{self._view.options.unit} row"), format_layers(self.layers)
         site = "layers" if self._view.site == "layer" else self._view.site
         name = "in memory" if isinstance(split_labels(self._view.contents)[0], MemoryContents) else self._view.name
         return f"<Store {name}: {rows}, {site} {layers} of {self._view.model.name}>"

@@ -20,7 +20,7 @@ from layertap_kernels.ragged import offsets_of
 MIN_READ_BYTES = 256 << 10
 """Reading this many bytes costs about as much as making one more request."""
 _FEW_ROWS = 32
-"""So few rows do not justify mapping and checking a whole chunk, or keeping a file mapped."""
+"""Up to this many rows are read and copied by themselves. For more, their whole chunk is mapped, checked and kept."""
 _CHUNK_BYTES, _READ_AHEAD_BYTES = 48 << 20, 256 << 20
 _SMALL_STORE_ROWS = 2000
 _CACHE_BYTES = {"small": 64 << 20, "large": 1 << 30}
@@ -89,7 +89,7 @@ class VectorReader:
         parts = np.flatnonzero(np.diff(bounds)).tolist()
         requests = self._requests(parts, lambda part: rows[bounds[part] : bounds[part + 1]])
         threads = self._contents.requests
-        if self._is_arrow and not self._cache_size:
+        if self._is_arrow and (not self._cache_size or (self._is_mapped and len(rows) <= _FEW_ROWS)):
             requests = (shorter for request in requests for shorter in self._split_at_gaps(request))
         else:  # whole chunks are read
             threads = min(threads, self._most_chunks_at_once)

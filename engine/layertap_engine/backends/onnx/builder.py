@@ -55,6 +55,8 @@ class GraphBuilder:
 
     def weight(self, tensor: Tensor, dtype: np.dtype[Any] = FLOAT32) -> str:
         """Give a tensor the next place in the data file. Its values are not read until `write_weights`."""
+        if tensor.name in self._weights:  # several blocks share it
+            return tensor.name
         length = dtype.itemsize * math.prod(tensor.shape)
         alignment = _ALIGNMENT if length >= _ALIGNMENT else 64
         offset = -(-self._size // alignment) * alignment

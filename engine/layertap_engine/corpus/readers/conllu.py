@@ -4,7 +4,7 @@ This reader defines the format and its errors. `corpus/fast_path.py` gives the s
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from layertap_engine.corpus.record import MAX_COLUMNS, Fault, Item, Multiword, Record
 from layertap_engine.system.errors import InputError, log
@@ -17,6 +17,7 @@ MAX_COMMENT_COLUMNS = 64
 TOO_MANY_COMMENTS = "%s has over %d kinds of comment. The first are kept."
 
 _STANDARD_COLUMNS = ("id", "form", *LABELS)
+_HEADS = ("head", "phead")
 _GLOBAL_COLUMNS = re.compile(r"#\s*global\.columns\s*=(.*)")
 _COMMENT = re.compile(r"#\s*(\w[\w.:\- ]{0,63}?)\s*=(.*)")
 _MULTIWORD_ID = re.compile(r"(\d{1,9})-(\d{1,9})")
@@ -54,6 +55,26 @@ def _with_first_comments(items: Iterator[Item], source: str) -> Iterator[Item]:
         yield item
 
 
+class _Labels(Mapping[str, Sequence[object]]):
+    """A sentence's columns of labels. Each is parsed when it is first read, since a filter may drop the sentence."""
+
+    def __init__(self, fields: Mapping[str, Sequence[str]], lines: Sequence[int]) -> None:
+        self._fields, self._lines = fields, lines
+        # Only a head can be at fault, and a fault must be raised while the sentence is being read.
+        self._parsed = {name: parse_labels(name, fields[name], lines) for name in _HEADS if name in fields}
+
+    def __getitem__(self, name: str) -> Sequence[object]:
+        if name not in self._parsed:
+            self._parsed[name] = parse_labels(name, self._fields[name], self._lines)
+        return self._parsed[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+
 class _Parser:
     """Parses a file's sentences in order. It follows the latest `global.columns`, unless --columns names them."""
 
@@ -69,6 +90,11 @@ class _Parser:
             raise InputError(f"{self._source}: {origin} must name each column once, and the words' column FORM.")
         self._form = self._names.index(form)
         self._id = self._names.index("id") if "id" in self._names else None
+        self._label_places = {
+            name: place
+            for place, name in enumerate(self._names)
+            if place not in (self._id, self._form) and name != SKIP
+        }
 
     def parse(self, sentence: Sentence) -> Record | None:
         """Return the sentence's record, or None if it has no words. A bad line raises its `Fault`."""
@@ -102,11 +128,7 @@ class _Parser:
         if not words:
             return None
         by_column = list(zip(*words, strict=True))
-        labels = {
-            name: parse_labels(name, by_column[place], word_lines)
-            for place, name in enumerate(self._names)
-            if place not in (self._id, self._form) and name != SKIP
-        }
+        labels = _Labels({name: by_column[place] for name, place in self._label_places.items()}, word_lines)
         multiwords = filter(None, (parse_multiword(*token, len(words)) for token in other_tokens))
         return Record(by_column[self._form], word_lines[0], comments, labels, multiwords=without_overlaps(multiwords))
 
@@ -142,7 +164,7 @@ def parse_comment(line: str) -> tuple[str, str] | None:
 def parse_labels(name: str, fields: Sequence[str], lines: Sequence[int]) -> Sequence[str | int | None]:
     """Return one column of a sentence's labels, with None for `_`. Heads become numbers."""
     labels = [None if field in ("_", "") else field for field in map(str.strip, fields)]
-    if name not in ("head", "phead"):
+    if name not in _HEADS:
         return labels
     for head, line in zip(labels, lines, strict=True):
         if head and not (head.isdecimal() and len(head) < 10 and int(head) <= len(labels)):

@@ -22,7 +22,7 @@ from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.corpus.block import block_of, groups_of, place_of, text_columns
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.spacing import as_written, multiwords_of
-from layertap_engine.corpus.words import KeepingWhole
+from layertap_engine.corpus.words import ControlTokenRule
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.models.network import Network
 from layertap_engine.pipeline.extractor import Extractor
@@ -129,7 +129,7 @@ def _default_max_length(network: Network) -> int:
 def _record_blocks(records: Iterator[Record], extractor: Extractor) -> Iterator[pa.RecordBatch]:
     """Group the records into the blocks that are tokenized at once, with their words spaced as `extract` does."""
     for group in groups_of(records):
-        block = block_of(group, KeepingWhole(extractor.tokenizer.typed.all))
+        block = block_of(group, ControlTokenRule(extractor.tokenizer.typed.all))
         yield as_written(block, multiwords_of(group, block)) if extractor.options.spacing == "written" else block
 
 

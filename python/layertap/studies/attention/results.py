@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from layertap.output.results import SavedResult
-from layertap.output.sheet import Chart, Heatmap, Line, LineChart, Sheet, Table, counted, decimal
+from layertap.output.sheet import Chart, Heatmap, Line, LineChart, Sheet, Table, decimal
 from layertap_engine.config.ablations import ablated_name
+from layertap_engine.system.errors import counted
 
 PATTERNS = ("vertical", "diagonal", "both", "block", "heterogeneous")
 
@@ -90,6 +91,8 @@ class Attention(SavedResult):
         names = " against ".join(ablated_name(model.model, model.ablate) for model in self.models)
         records = counted(self.records, "record")
         facts = {"model": names, "corpus": f"{records}, {self.tokens:,} tokens"}
+        if self.truncated:
+            facts["cut short"] = counted(self.truncated, "record")
         return Sheet("Attention", facts, tables, charts, caption=f"{names}, on {records}")
 
 

@@ -13,7 +13,7 @@ from typing import Any, Generic
 from layertap_engine.config.choices import Inputs, column_names, find_name
 from layertap_engine.config.flags import CorpusFlags
 from layertap_engine.corpus.cells import parse_list
-from layertap_engine.corpus.paths import expand, names_files
+from layertap_engine.corpus.paths import expand, is_list_of_paths
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.readers.detect import detect_format
 from layertap_engine.corpus.readers.formats import COUNTED_IN_ROWS, check_flags, read_rows
@@ -108,7 +108,7 @@ def read_examples(inputs: Inputs, flags: CorpusFlags, example_format: ExampleFor
     noun, description = example_format.noun, example_format.description
     examples, problems = [], []
     with ExitStack() as stack:
-        files = expand(corpus if names_files(corpus) else (), stack)
+        files = expand(corpus if is_list_of_paths(corpus) else (), stack)
         sources = [Source(file.path, file.url or str(file.path), flags.encoding, flags.sheet) for file in files]
         rows = _rows_in_files(sources, flags, example_format) if sources else _rows_in_memory(corpus, noun)
         for place, row in rows:

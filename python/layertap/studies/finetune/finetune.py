@@ -20,7 +20,7 @@ from layertap_engine.config.choices import TEMPLATE, Inputs, PathLike
 from layertap_engine.config.declare import takes
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Options
-from layertap_engine.corpus.paths import names_files
+from layertap_engine.corpus.paths import is_list_of_paths
 from layertap_engine.corpus.record import Record
 from layertap_engine.models.loading.hub import locate
 from layertap_engine.models.loading.load import load_model
@@ -193,7 +193,7 @@ def _read_splits(
 def _test_files(flags: FinetuneFlags) -> list[PathLike]:
     """Return the test files that are also scored one by one. There are none unless --test names several files."""
     files = list(flags.test) if isinstance(flags.test, list | tuple) else []
-    return files if len(files) > 1 and names_files(files) else []
+    return files if len(files) > 1 and is_list_of_paths(files) else []
 
 
 def _result(

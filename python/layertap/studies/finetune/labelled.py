@@ -220,8 +220,8 @@ class TaggingTask(_LabelledTask):
             words = Alignment.of(block, tokens)
             has_tokens = words.firsts < words.stops
             firsts = words.firsts[has_tokens]
-            stretches = WindowMap.of(windows)
-            located = zip(first_window + stretches.owner(firsts), stretches.position(firsts), strict=True)
+            window_map = WindowMap.of(windows)
+            located = zip(first_window + window_map.owner(firsts), window_map.position(firsts), strict=True)
             first_tokens += [next(located) if has_token else None for has_token in has_tokens]
         return inputs, first_tokens
 

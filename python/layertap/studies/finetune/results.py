@@ -8,8 +8,9 @@ from typing import Literal
 
 from layertap.analysis.results import Sizes, describe_splits
 from layertap.output.results import SavedResult
-from layertap.output.sheet import Line, LineChart, Sheet, Table, counted, decimal
+from layertap.output.sheet import Line, LineChart, Sheet, Table, decimal
 from layertap_engine.config.ablations import ablated_name
+from layertap_engine.system.errors import counted
 
 TaskName = Literal[
     "classification", "tagging", "answering", "multiple choice", "coreference", "selection", "summarisation"
@@ -75,7 +76,7 @@ class Finetuned(SavedResult):
             "task": _task_name(self),
             "model": f"{model}, without position embeddings" if self.ablate else model,
             "examples": describe_splits(self.examples),
-            "saved": f"epoch {self.best_epoch}, in {self.output}",
+            "saved": f"epoch {self.best_epoch}, in {PurePath(self.output).name}",
         }
 
         def row(name: str, scores: Scores, loss: str = "") -> list[str]:
@@ -83,7 +84,7 @@ class Finetuned(SavedResult):
 
         rows = [row(f"dev, epoch {number}", one.dev, decimal(one.loss, 4)) for number, one in enumerate(self.epochs, 1)]
         rows.append(row("test", self.test))
-        rows += [row(f"  {file.name}", file.scores) for file in self.tests]
+        rows += [row(f"  {PurePath(file.name).name}", file.scores) for file in self.tests]
         if baseline := _baseline_scores(self):
             rows.append(row(f"test, by {self.baseline or 'the commonest label'}", baseline))
         table = Table(["", "training loss", *self.test], rows, align="<>")

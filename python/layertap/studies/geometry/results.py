@@ -102,8 +102,8 @@ def _measures_table(variant: str, layers: Sequence[LayerGeometry]) -> Table:
     def with_adjusted(value: float | None, adjusted: float | None) -> str:
         return "-" if value is None else f"{decimal(value)} ({decimal(adjusted)})"
 
-    headers = ["layer", "anisotropy", "top dim (share)", "r² less 1", f"r² less {len(layers[0].r2)}", "IsoScore"]
-    headers += ["self-similarity", "intra-sentence", "explainable"]
+    headers = ["layer", "anisotropy", "top dim (share)", "r² without top 1", f"top {len(layers[0].r2)}"]
+    headers += ["IsoScore", "self-similarity", "intra-sentence", "explainable"]
     rows = [
         [
             place_name(one),
@@ -119,8 +119,8 @@ def _measures_table(variant: str, layers: Sequence[LayerGeometry]) -> Table:
         for one in layers
     ]
     notes = [
-        "“r² less N” compares the cosines with and without the top N dimensions.",
-        "In the last three columns, the figure in parentheses is adjusted for the anisotropy.",
+        "“r² without top N” compares the cosines with and without the top N dimensions.",
+        "In the last three columns, the figure in parentheses has that of all rows together subtracted.",
     ]
     return Table(headers, rows, title=variant, notes=notes if variant == "raw" else [])
 
@@ -208,9 +208,10 @@ class Comparison(SavedResult):
 
     def sheet(self) -> Sheet:
         transform = transform_name(self.transform)
+        stores = [PurePath(store).name for store in self.stores]
         facts = {
-            "first": f"{self.stores[0]} ({self.models[0]})",
-            "second": f"{self.stores[1]} ({self.models[1]})",
+            "first": f"{stores[0]} ({self.models[0]})",
+            "second": f"{stores[1]} ({self.models[1]})",
             "rows": f"{self.rows:,}, {transform}",
         }
         by_layer = []
@@ -245,5 +246,5 @@ class Comparison(SavedResult):
         ]
         first, second = self.models
         if first == second:
-            first, second = (PurePath(store).name for store in self.stores)
+            first, second = stores
         return Sheet("Comparison", facts, tables, charts, caption=f"{first} against {second}, {transform}")

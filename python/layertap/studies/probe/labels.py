@@ -38,7 +38,7 @@ from .results import (
     Regression,
     RegressionControl,
     Spread,
-    figures_of,
+    measurements_of,
 )
 
 
@@ -265,7 +265,7 @@ def over_seeds(runs: Sequence[Probe | Regression]) -> Probes:
     """Gather the results of several targets or seeds, with each score's mean and deviation over the seeds."""
     by_score: dict[Any, list[float]] = {}
     for run in runs:
-        for score in figures_of(run):
+        for score in measurements_of(run):
             key = score.target, score.series, score.site, score.layer, score.measure
             by_score.setdefault(key, []).append(score.value)
     summary = []

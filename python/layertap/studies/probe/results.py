@@ -180,10 +180,10 @@ class Probes(SavedResult):
         """Return a data frame with a row for each target, seed, series, site, layer and measure, with its `value`."""
         pandas = require("pandas", "to_pandas makes a data frame", "pandas")
         runs: list[Probe | Regression] = [*self.probes, *self.regressions]
-        return pandas.DataFrame([one._asdict() for run in runs for one in figures_of(run)])
+        return pandas.DataFrame([one._asdict() for run in runs for one in measurements_of(run)])
 
 
-class Figure(NamedTuple):
+class Measurement(NamedTuple):
     """One number from one run, which is a row of `Probes.to_pandas` and of the file that `--table` writes."""
 
     target: str
@@ -195,14 +195,14 @@ class Figure(NamedTuple):
     value: float
 
 
-def figures_of(run: Probe | Regression) -> Iterator[Figure]:
+def measurements_of(run: Probe | Regression) -> Iterator[Measurement]:
     """Yield every measure that the run has, for each layer's probe and for each of its controls."""
     measures = ("accuracy", "h_t_given_r", "mi", "mi_test", "mi_pooled", "r2", "spearman", "gain")
     for layer in run.layers:
         for series, scores in [("probe", layer), *((control.name, control) for control in layer.controls)]:
             for measure in measures:
                 if (value := getattr(scores, measure, None)) is not None:
-                    yield Figure(run.target, run.seed, series, layer.site, layer.layer, measure, value)
+                    yield Measurement(run.target, run.seed, series, layer.site, layer.layer, measure, value)
 
 
 @dataclass(frozen=True)

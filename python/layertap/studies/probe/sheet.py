@@ -14,7 +14,7 @@ from layertap.analysis.results import describe_splits
 from layertap.output.sheet import Line, LineChart, Sheet, Table, decimal, layer_names, with_interval
 from layertap_engine.config.choices import as_list
 from layertap_engine.config.layers import place_name
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, counted
 
 if TYPE_CHECKING:
     from .results import LayerProbe, Probe, Probes, Regression, Spread, StructuralProbe
@@ -62,7 +62,7 @@ def probe_sheet(run: Probe) -> Sheet:
         "H(T), pooled": "" if run.h_t_test is None else f"{run.h_t:.4f} bits",
         "H(T|word)": f"{run.h_t_given_word:.4f} bits",
     }
-    notes = _best_layer_notes([run], ["h_t_given_r", "accuracy"])
+    notes = _best_layer_notes([run], ["h_t_given_r", "accuracy"]) + _caveats([run])
     tables = [Table.from_dicts([_layer_cells(layer) for layer in run.layers], notes)]
     if run.layers[0].controls:
         tables.append(_controls_table(run))
@@ -86,7 +86,15 @@ def regression_sheet(run: Regression) -> Sheet:
         for layer in run.layers:
             control = layer.controls[index]
             r2 = with_interval(control.r2, control.r2_interval)
-            rows.append([control.name, place_name(layer), r2, decimal(control.spearman, 4), decimal(control.gain, 4)])
+            rows.append(
+                [
+                    _without_folders(control.name),
+                    place_name(layer),
+                    r2,
+                    decimal(control.spearman, 4),
+                    decimal(control.gain, 4),
+                ]
+            )
     notes = _best_layer_notes([run], ["r2", "spearman"]) + _control_notes(run)
     table = Table(["series", "layer", "R² [95%]", "Spearman", "gain"], rows, align="<>", notes=notes)
     caption = _caption(run, "ridge", targets=1, seeds=1)
@@ -111,7 +119,8 @@ def probes_sheet(result: Probes) -> Sheet:
         prefix = f"{name}: " if len(names) > 1 else ""
         if probes := [run for run in result.probes if run.target == target]:
             charts += _classification_charts(probes, prefix)
-            notes = _best_layer_notes(probes, ["h_t_given_r", "accuracy"]) + _control_notes(probes[0])
+            notes = _best_layer_notes(probes, ["h_t_given_r", "accuracy"]) + _caveats(probes)
+            notes += _control_notes(probes[0])
             if probes[0].layers[0].mi_pooled is None:  # See `LayerProbe.mi`.
                 notes.append("MI uses the H(T) of all splits together.")
         else:
@@ -161,6 +170,12 @@ def _series_names(run: Run) -> list[str]:
         default = _CONTROLS[kind][0] if is_only_one else PurePath(paths.split(",")[0]).name
         names.append(run.names.get(control, default))
     return names
+
+
+def _without_folders(series: str) -> str:
+    """Keep only the names of a control's files. A sheet may be shared, and folders often name their owner."""
+    kind, colon, paths = series.partition(":")
+    return kind + colon + ",".join(PurePath(path).name for path in paths.split(","))
 
 
 def _features(run: Run) -> str:
@@ -222,7 +237,7 @@ def _controls_table(run: Probe) -> Table:
             gain = "" if is_task else with_interval(control.gain, control.gain_interval)
             selectivity = decimal(control.selectivity, 4) if is_task else ""
             scores = decimal(control.accuracy, 4), decimal(control.h_t_given_r, 4)
-            rows.append([control.name, place_name(layer), *scores, gain, selectivity])
+            rows.append([_without_folders(control.name), place_name(layer), *scores, gain, selectivity])
     last_header = "selectivity" if any(row[-1] for row in rows) else ""
     headers = ["control", "layer", "accuracy", "H(T|R)", "gain [95%]", last_header]
     return Table(headers, rows, align="<>", notes=_control_notes(run))
@@ -239,7 +254,7 @@ def _summary_table(target: str, summary: Sequence[Spread], notes: Sequence[str])
             if header not in headers:
                 headers.append(header)
     rows = [
-        [series, layer, *(cells.get(header, "") for header in headers)]
+        [_without_folders(series), layer, *(cells.get(header, "") for header in headers)]
         for series, by_layer in by_series.items()
         for layer, cells in by_layer.items()
     ]
@@ -260,10 +275,19 @@ def _best_layer_notes(runs: Sequence[Run], measures: Sequence[str]) -> list[str]
     return [" ".join(parts)] if parts else []
 
 
+def _caveats(runs: Sequence[Probe]) -> list[str]:
+    notes = []
+    if unseen := max(run.unseen for run in runs):
+        notes.append(f"Training lacks the label of {counted(unseen, 'test example')}.")
+    if unfinished := dict.fromkeys(place_name(one) for run in runs for one in run.layers if not one.converged):
+        notes.append(f"The dev loss was still falling when training stopped, in these layers: {', '.join(unfinished)}.")
+    return notes
+
+
 def _control_notes(run: Run) -> list[str]:
     controls = [control.name for control in run.layers[0].controls]
     return [
-        f"{control} ({name}) is {_CONTROLS[control.partition(':')[0]][1]}."
+        f"{_without_folders(control)} ({name}) is {_CONTROLS[control.partition(':')[0]][1]}."
         for control, name in zip(controls, _series_names(run)[1:], strict=True)
     ]
 

@@ -17,7 +17,7 @@ from layertap.output.files import writing
 from layertap_engine.storage.locations import Location
 from layertap_engine.store.tables import write_batches
 from layertap_kernels.ragged import owners
-from .results import Probe, Regression, figures_of
+from .results import Probe, Regression, measurements_of
 
 SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")
 
@@ -29,7 +29,7 @@ def save_predictions(path: Location, task: ProbeTask, outcomes: Mapping[Space, O
 
 def save_scores(path: Location, runs: Iterable[Probe | Regression]) -> None:
     """Save a row for each score, with the same columns as `Probes.to_pandas`."""
-    rows = [score._asdict() for run in runs for score in figures_of(run)]
+    rows = [score._asdict() for run in runs for score in measurements_of(run)]
     if any(isinstance(row["layer"], str) for row in rows):  # a column cannot mix numbers with names like sum(9-12)
         rows = [row | {"layer": str(row["layer"])} for row in rows]
     _save_table(path, [pa.RecordBatch.from_pylist(rows)])

@@ -13,12 +13,12 @@ from layertap.output.sheet import (
     Scatter,
     Sheet,
     Table,
-    counted,
     decimal,
     without_empty,
 )
 from layertap.views.choices import transform_name
 from layertap_engine.config.layers import Layer, Site, place_name
+from layertap_engine.system.errors import counted
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,8 @@ class Senses(SavedResult):
         facts = {"model": model, "rows": f"{counted(self.occurrences, 'occurrence')} of {word}"}
         if self.tested:
             facts["tested"] = f"{self.tested:,}, where the commonest sense has accuracy {decimal(self.majority, 4)}"
+        if self.unseen:
+            facts["unseen"] = f"{self.unseen:,} of those count as wrong, since training lacks their word or sense"
         if baseline := self.one_cluster:
             scores = f"adjusted Rand {decimal(baseline.adjusted_rand)}, B-cubed {decimal(baseline.b_cubed)}"
             facts["baseline"] = f"one cluster would have {scores}"

@@ -103,7 +103,7 @@ def _likeliest(model: Model, head: Head, masked: Floats, unmasked: Floats, threa
         ids = np.argpartition(logits, -count, axis=1)[:, -count:].copy()  # a view would keep the whole array alive
         return ids, np.take_along_axis(logits, ids, 1)
 
-    with ThreadPoolExecutor(threads or usable_threads()) as pool:
+    with ThreadPoolExecutor(min(threads or usable_threads(), 4)) as pool:  # each batch holds a whole vocabulary
         ids, logits = zip(*pool.map(run_batch, range(0, len(masked), _BATCH)), strict=True)
     return np.concatenate(ids), np.concatenate(logits)
 
