@@ -98,7 +98,7 @@ def write_corpora(folder):
         for at, line in enumerate(lines)
     ]
     treebanks = "train", "dev", "test", "more", "en_ewt-ud-dev", "en", "fr", "zh"
-    files = {f"{name}.conllu": treebank(120 if name == "dev" else 50, seed) for seed, name in enumerate(treebanks)}
+    files = {f"{name}.conllu": treebank(200 if name == "dev" else 50, seed) for seed, name in enumerate(treebanks)}
     files |= dict.fromkeys(["corpus.txt", "corpus/a.txt", "wiki/a.txt", "stories.txt", "pairs.txt"], "\n".join(lines))
     files |= {
         "few.conllu": random_treebank(3),

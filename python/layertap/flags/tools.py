@@ -44,7 +44,7 @@ class InfoFlags(WorkFlags):
 
 
 class LabelFlags(WorkFlags):
-    """Join a table's columns to a store's rows, without running the model again.
+    """Add the columns of a table to the rows of a store.
 
     \b
     layertap label dev.store senses.csv
