@@ -15,6 +15,8 @@ Doubles = NDArray[np.float64]
 Stored = NDArray[np.float16 | np.float32]
 """Vectors in either of the types that a store may have."""
 Bytes = NDArray[np.uint8]
+BFLOAT16 = np.dtype(np.uint16)
+"""NumPy has no bfloat16, so such weights are held as their bits."""
 
 
 CACHE_LINE = 64
@@ -34,6 +36,13 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     memory = np.frombuffer(buffer, np.uint8)  # the base of every view
     weakref.finalize(memory, free.append, buffer)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
+
+
+def to_float32(values: NDArray[Any]) -> Floats:
+    """Return a contiguous float32 copy of weights of any floating-point type, or of `BFLOAT16`."""
+    if values.dtype == BFLOAT16:
+        return np.asarray(np.left_shift(values, 16, dtype=np.uint32, order="C").view(np.float32))
+    return np.array(values, np.float32, order="C")
 
 
 def pad_columns(values: Floats, multiple: int) -> Floats:

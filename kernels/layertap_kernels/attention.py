@@ -42,12 +42,20 @@ class Heads(NamedTuple):
 
 
 def attend(
-    query: Floats, key: Floats, value: Floats, offsets: Ints, heads: Heads, bias: Floats | None, out: Floats
+    query: Floats,
+    key: Floats,
+    value: Floats,
+    offsets: Ints,
+    heads: Heads,
+    bias: Floats | None,
+    out: Floats,
+    wanted: Ints | None = None,
 ) -> None:
     """For each input and each head, set out = softmax(query @ key.T * scale + bias) @ value.
 
     `bias` is (heads, 2 n + 1), indexed by the key's position minus the query's from -n up, where n is at least the
     length of the longest input. Each row must be contiguous. Work and memory grow only with what the queries see.
+    If `wanted` lists some tokens, the other rows of `out` may be left as they are.
     """
     lengths = np.diff(offsets)
     longest, size = int(lengths.max()), heads.size
@@ -63,7 +71,10 @@ def attend(
     scratch = tuple(aligned(shape, np.float32) for shape in shapes)
     for array in scratch:
         array.fill(0)  # even unused lanes must not hold subnormals, which are slow
-    _attend(query, key, value, offsets, tuple(heads), _masks(heads, bias, longest), scratch, out)
+    wanted_before = np.arange(len(out) + 1)
+    if wanted is not None:
+        wanted_before = np.searchsorted(np.sort(wanted), wanted_before)
+    _attend(query, key, value, offsets, wanted_before, tuple(heads), _masks(heads, bias, longest), scratch, out)
     out[:, heads.number * size :] = 0
 
 
@@ -84,6 +95,7 @@ def _attend(
     key: Floats,
     value: Floats,
     offsets: Ints,
+    wanted_before: Ints,
     heads: Any,
     masks: Masks,
     scratch: tuple[Floats, ...],
@@ -95,6 +107,8 @@ def _attend(
     gain = np.float32(LOG2_E * scale)  # the softmax then uses powers of two
     for number in range(len(offsets) - 1):
         start, length = offsets[number], offsets[number + 1] - offsets[number]
+        if wanted_before[start + length] == wanted_before[start]:
+            continue
         for head in range(head_count):
             first, shared = head * size, head // group * size
             if head % group == 0:
@@ -103,6 +117,8 @@ def _attend(
             # Take up to 32 queries from `top` on, as one or two `sides` of 16. They see `seen` keys from `low` on.
             for top in range(0, length, 2 * LANES):
                 count = min(2 * LANES, length - top)
+                if wanted_before[start + top + count] == wanted_before[start + top]:
+                    continue
                 low, sides = max(0, top - before), 1 + (count > LANES)
                 seen = min(length, top + count + after) - low
                 _copy(query, start + top, first, by_token, 0, 0, count, size, np.float32(1))

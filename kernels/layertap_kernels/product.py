@@ -1,13 +1,16 @@
-"""The native back end's matrix product, in int16 or float32, with the bias, activation and residual folded in.
+"""The native back end's matrix product in int16, with the bias, the activation and the residual folded in.
 
-The inputs are taken one block at a time. In int16, a block goes through four steps:
+The inputs are taken one block at a time. In the fastest form, a block goes through four steps:
 
 1. `quantise.py` rounds the tokens and the weights to int16. The weights are rounded only once, in `pack_weights`.
-2. Both are packed as the seven operands of one level of Strassen's method. Take the tokens in pairs, cut the block in
-   half, and cut each group of 64 outputs in half. That makes a 2 by 2 product of matrices, which Strassen does with
-   seven products instead of eight. In integers this is exact, so a token's result does not depend on its partner.
+2. Both become the seven operands of one level of Strassen's method. Take the tokens in pairs, cut the block in half,
+   and cut each group of 64 outputs in half. That makes a 2 by 2 product of matrices, which Strassen does with seven
+   products instead of eight. In integers this is exact, so a token's result does not depend on its partner. The
+   weights are stored as their four quarters, and each operand is formed just before it is used.
 3. The assembly code of `tiles.py` multiplies the operands.
 4. `_finish` combines the seven products, scales them back to float32, and adds them to the output.
+
+The `fine` precision leaves out Strassen's method, and gives the spare bits to the values.
 """
 
 import functools
@@ -20,70 +23,81 @@ from numpy.typing import NDArray
 from .activations import IDENTITY, activate
 from .arrays import Floats, Ints, aligned, pad_columns
 from .jit import inlined, kernel
-from .quantise import BLOCK, GROUP, quantise, quantise_row
-from .simd import LANES, Vector, cross_terms, fma, integer_total, load, pointer, prefetch, store, to_floats
+from .quantise import BLOCK, FINE_BLOCK, GROUP, quantise, quantise_row
+from .simd import LANES, Vector, add_pairs, cross_terms, fma, integer_total, load, pointer, prefetch, store, to_floats
 from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Tile, addresses, run_tile
 
-FLOAT_BLOCK = ROW_BYTES // 4
 Shorts = NDArray[np.int16]
 Words = NDArray[np.int32]
 
-_NO_SCALES, _NO_CROSS = np.empty(0, np.float32), np.empty(0, np.int32)
-_NO_RESIDUAL = np.empty((0, 0), np.float32)
+NO_RESIDUAL = np.empty((0, 0), np.float32)
+_NO_CROSS = np.empty(0, np.int32)
 Epilogue = tuple[Floats, bool, int, Floats]
 """What a block's last step needs: the bias, whether this is the first block, the activation and the residual."""
+
+_WEIGHT_OPERANDS = (0, 3, 1), (0, 0, 0), (1, 3, -1), (2, 0, -1), (3, 3, 0), (0, 1, 1), (2, 3, 1)
+"""Each of Strassen's operands of the weights is one quarter plus another times a sign. The quarters are numbered
+b11, b12, b21, b22, where the first digit is the half of the inputs and the second is the half of the outputs."""
 
 
 class Operands(NamedTuple):
     """The packed weights for one block of inputs."""
 
-    values: NDArray[Any]
-    """In int16, the shape is (groups of outputs, 7, pairs of inputs, 32 outputs, 2 inputs), as `pmaddwd` reads it.
-    In float32, it is (panels of outputs, inputs, 32 outputs).
+    values: Words
+    """Panels of (pairs of inputs, 32 outputs). Each int32 holds the two int16 of a pair, as `pmaddwd` reads them.
+    In the fastest form, each group of 64 outputs has four panels, which are its quarters.
     """
-    scales: Floats = _NO_SCALES
+    scales: Floats
     """The quantisation scale of each output."""
-    cross: Words = _NO_CROSS
-    """For each row of an operand, the term that Winograd's form must add: minus the sum of its a1 a2. See
-    `tiles.py`.
+    cross: Words
+    """For each row of a Strassen operand, the term that Winograd's form must add: minus the sum of its a1 a2. See
+    `tiles.py`. It is empty in the `fine` precision.
     """
 
+    @property
+    def is_fine(self) -> bool:
+        return not len(self.cross)
 
-def pack_weights(weight: Floats, block: int | None = BLOCK) -> list[Operands]:
-    """Pack the weights of y = x @ weight.T, in int16 blocks of this size, or in float32 if `block` is None.
+    @property
+    def inputs(self) -> int:
+        return int(self.values.shape[1]) * (2 if self.is_fine else 4)
+
+
+def pack_weights(weight: Floats, *, fine: bool = False, affine: Floats | None = None) -> list[Operands]:
+    """Pack the weights of y = x @ weight.T, after multiplying their columns by affine[0] and adding affine[1].
 
     The inputs and the outputs are both padded to multiples of 64.
     """
     if len(weight) % GROUP:
         weight = np.pad(weight, ((0, -len(weight) % GROUP), (0, 0)))
     weight = pad_columns(weight, GROUP)
-    if block is None:
-        panels = weight.reshape(-1, PANEL, weight.shape[1]).swapaxes(1, 2)
-        return [Operands(panels[:, first : first + size].copy()) for first, size in _blocks(weight, FLOAT_BLOCK)]
-    blocks = []
-    for first, size in _blocks(weight, block):
-        integers, scales = np.empty((len(weight), size), np.int16), np.empty(len(weight), np.float32)
-        quantise(weight, first, identity_affine(weight.shape[1]), np.empty(size, np.float32), integers, scales)
-        (b11, b12), (b21, b22) = integers.reshape(-1, 2, PANEL, 2, size // 2).transpose(3, 1, 0, 2, 4)
-        seven = np.stack([b11 + b22, b11, b12 - b22, b21 - b11, b22, b11 + b12, b21 + b22], axis=1)
-        seven = np.ascontiguousarray(seven)
-        cross = np.empty(seven.shape[:3], np.int32)
-        _cross_terms(seven.reshape(-1, size // 2), cross.reshape(-1))
-        # Viewing each pair of inputs as one int32 keeps the pair together while the axes are swapped.
-        values = seven.view(np.int32).swapaxes(2, 3).copy()[..., None].view(np.int16)
-        blocks.append(Operands(values, scales, cross))
-    return blocks
+    outputs, inputs = weight.shape
+    affine = identity_affine(inputs) if affine is None else affine
+    block = FINE_BLOCK if fine else BLOCK
+    packed = []
+    for first in range(0, inputs, block):
+        size = min(block, inputs - first)
+        integers, scales = np.empty((outputs, size), np.int16), np.empty(outputs, np.float32)
+        quantise(weight, first, affine, np.empty(size, np.float32), integers, scales, fine)
+        if fine:
+            panels = integers.view(np.int32).reshape(-1, PANEL, size // 2).swapaxes(1, 2).copy()
+            packed.append(Operands(panels, scales, _NO_CROSS))
+            continue
+        quarters = (
+            integers.reshape(-1, 2, PANEL, 2, size // 2).transpose(0, 3, 1, 2, 4).reshape(-1, 4, PANEL, size // 2)
+        )
+        quarters = np.ascontiguousarray(quarters)
+        cross = np.empty((len(quarters), 7, PANEL), np.int32)
+        _weight_cross_terms(quarters, np.empty((1, size // 2), np.int16), cross)
+        panels = quarters.view(np.int32).reshape(-1, PANEL, size // 4).swapaxes(1, 2).copy()
+        packed.append(Operands(panels, scales, cross))
+    return packed
 
 
 @functools.cache
 def identity_affine(width: int) -> Floats:
     """Return the scales and the shifts that leave an input as it is."""
     return np.repeat(np.array([[1], [0]], np.float32), width, axis=1)
-
-
-def _blocks(matrix: Floats, size: int) -> list[tuple[int, int]]:
-    """Return the first column and the width of each block of a matrix's columns."""
-    return [(first, min(size, matrix.shape[1] - first)) for first in range(0, matrix.shape[1], size)]
 
 
 @kernel
@@ -100,7 +114,7 @@ def _pack_tokens(x: Floats, first: int, affine: Floats, scratch: tuple[Floats, S
             row = min(2 * pair + side, len(x) - 1)
             for j in range(first, first + 2 * half, LANES):
                 prefetch(x, (row + 2, j))
-            scales[2 * pair + side] = quantise_row(x, row, first, affine, rotated, pair_integers[side])
+            scales[2 * pair + side] = quantise_row(x, row, first, affine, rotated, pair_integers[side], half < 0)
         for j in range(0, half, LANES):
             a11, a12 = load(pair_integers, (0, j)), load(pair_integers, (0, half + j))
             a21, a22 = load(pair_integers, (1, j)), load(pair_integers, (1, half + j))
@@ -124,9 +138,16 @@ def _cross_term(values: Shorts, row: int, count: int) -> np.int32:
 
 
 @kernel
-def _cross_terms(values: Shorts, out: Words) -> None:
-    for row in range(len(values)):
-        out[row] = _cross_term(values, row, values.shape[1])
+def _weight_cross_terms(quarters: Shorts, operand: Shorts, out: Words) -> None:
+    """Write the cross term of every row of the weights' operands. `operand` is scratch space for one row."""
+    for group in range(len(quarters)):
+        for p in range(7):
+            one, other, sign = _WEIGHT_OPERANDS[p]
+            for row in range(PANEL):
+                for j in range(0, operand.shape[1], LANES):
+                    added = load(quarters, (group, other, row, j)) * sign
+                    store(operand, (0, j), load(quarters, (group, one, row, j)) + added)
+                out[group, p, row] = _cross_term(operand, len(operand) - 1, operand.shape[1])
 
 
 class Variant(NamedTuple):
@@ -151,86 +172,114 @@ def multiply(
     residual: Floats | None = None,
     affine: Floats | None = None,
 ) -> None:
-    """Set out = activation(x @ weight.T + bias) + residual. All the arrays are as wide as the padded weights.
+    """Set out = activation((x * affine[0] + affine[1]) @ weight.T + bias) + residual.
 
-    In int16, x * affine[0] + affine[1] is multiplied in place of x. It is packed one stripe at a time, so that it is
-    still in the processor's cache when it is multiplied.
+    All the arrays are as wide as the padded weights. The tokens are packed one stripe at a time, so that they are
+    still in the processor's cache when they are multiplied.
     """
     if affine is None:
         affine = identity_affine(x.shape[1])
-    floats = weights[0].values.dtype == np.float32
-    sizes = [w.values.shape[1] if floats else 4 * w.values.shape[2] for w in weights]
-    outputs = len(weights[0].values) * (PANEL if floats else GROUP)
-    inputs_fit = x.shape[1] == sum(sizes) and affine.shape == (2, x.shape[1])
-    outputs_fit = out.shape == (len(x), outputs) and len(bias) == outputs
+    inputs_fit = x.shape[1] == sum(w.inputs for w in weights) and affine.shape == (2, x.shape[1])
+    outputs_fit = out.shape == (len(x), len(bias)) and len(bias) == len(weights[0].scales)
     if not (inputs_fit and outputs_fit) or (residual is not None and residual.shape != out.shape):
         raise ValueError("the input, the weights, the bias and the output differ in shape")
-    tile = variant.tile.for_floats() if floats else variant.tile
+    fine = weights[0].is_fine
+    tile = variant.tile.for_fine() if fine else variant.tile
     code = addresses(tile)
     rows = (variant.stripe + tile.rows) | 1  # odd, so that the seven operands fall in different cache sets
     values, sums = aligned((7, rows, BLOCK // 2), np.int16), aligned((7, rows, PANEL), np.int32)
-    packed = values, np.empty(2 * rows, np.float32), np.empty((7, rows), np.int32)
+    scales = np.empty(4 * rows, np.float32)
+    packed = values, scales, np.empty((7, rows), np.int32)
+    operand = aligned((BLOCK // 4, PANEL), np.int32)
     first = 0
-    for w, size in zip(weights, sizes, strict=True):
-        if first + size == x.shape[1]:  # only the last block applies the activation and adds the residual
-            epilogue = bias, first == 0, activation, _NO_RESIDUAL if residual is None else residual
+    for w in weights:
+        if first + w.inputs == x.shape[1]:  # only the last block applies the activation and adds the residual
+            epilogue = bias, first == 0, activation, NO_RESIDUAL if residual is None else residual
         else:
-            epilogue = bias, first == 0, IDENTITY, _NO_RESIDUAL
-        if floats:
-            a, totals = (one.view(np.float32).reshape(7 * rows, -1)[: 2 * variant.stripe] for one in (values, sums))
-            _float_product(code, tile.outputs, x, first, w.values, epilogue, a, totals, out)
+            epilogue = bias, first == 0, IDENTITY, NO_RESIDUAL
+        rotated = np.empty(w.inputs, np.float32)
+        if fine:
+            tokens = values.reshape(7 * rows, -1)[: 4 * variant.stripe], scales
+            totals = sums.view(np.float32).reshape(7 * rows, -1)
+            _fine_product(code, tile.outputs, (x, first, affine, rotated), tokens, w[:2], epilogue, totals, out)
         else:
-            source = x, first, affine, (np.empty(size, np.float32), np.empty((2, size), np.int16))
-            _int16_product(code, tile.outputs, variant.stripe, source, packed, tuple(w), epilogue, sums, out)
-        first += size
+            source = x, first, affine, (rotated, np.empty((2, w.inputs), np.int16))
+            _strassen_product(code, tile.outputs, variant.stripe, source, packed, (*w, operand), epilogue, sums, out)
+        first += w.inputs
 
 
 @kernel
-def _int16_product(
+def _strassen_product(
     code: Ints, width: int, stripe: int, source: Any, packed: Any, w: Any, epilogue: Epilogue, sums: Words, out: Floats
 ) -> None:
     """Add one block's product to `out`. `code` has the addresses of a tile that is `width` outputs wide."""
     x, first, affine, scratch = source
     a, x_scales, x_cross = packed
-    b, w_scales, w_cross = w
-    pairs, rows = (len(x) + 1) // 2, len(code)
+    b, w_scales, w_cross, operand = w
+    pairs, rows, size = (len(x) + 1) // 2, len(code), b.strides[0]
     height = rows * -(-pairs // (max(1, -(-pairs // stripe)) * rows))  # stripes of one size, in whole tiles
     for top in range(0, pairs, max(1, height)):
         count = min(height, pairs - top)
         _pack_tokens(x[2 * top : 2 * (top + count)], first, affine, scratch, packed)
-        for group in range(len(b)):
+        for group in range(len(w_cross)):
+            following = pointer(b, (4 * group + 4, 0, 0))
             for p in range(7):
-                operands = pointer(a, (p, 0, 0)), pointer(b, (group, p, 0, 0, 0)), pointer(sums, (p, 0, 0))
+                quarters, (one, other, sign) = b[4 * group :], _WEIGHT_OPERANDS[p]
+                panel = pointer(quarters, (one, 0, 0))
+                if sign:
+                    panel = pointer(operand, (0, 0))
+                    for step in range(b.shape[1]):
+                        for j in range(0, PANEL, LANES):
+                            formed = add_pairs(
+                                load(quarters, (one, step, j)), load(quarters, (other, step, j)), sign >> 1
+                            )
+                            store(operand, (step, j), formed)
+                operands = pointer(a, (p, 0, 0)), panel, pointer(sums, (p, 0, 0))
                 cross = pointer(x_cross, (p, 0)), pointer(w_cross, (group, p, 0))
-                _multiply_panel(code, width, count, b.strides[1], operands, cross)
+                ahead = following + 4 * size * p // 7, following + 4 * size * (p + 1) // 7
+                multiply_panel(code, width, (count, PANEL, size), operands, cross, ahead)
             _finish(sums, top, count, group, x_scales, w_scales, epilogue, out)
 
 
 @kernel
-def _float_product(
-    code: Ints, width: int, x: Floats, first: int, b: Floats, epilogue: Epilogue, a: Floats, sums: Floats, out: Floats
+def _fine_product(
+    code: Ints, width: int, source: Any, tokens: Any, w: Any, epilogue: Epilogue, sums: Floats, out: Floats
 ) -> None:
-    """Add one block's product to `out`, in float32. `a` and `sums` are scratch space."""
+    """Add one block's product to `out`, in the `fine` precision. `tokens` and `sums` are scratch space."""
+    x, first, affine, rotated = source
+    a, x_scales = tokens
+    b, w_scales = w
+    residual, size = epilogue[3], b.strides[0]
     for top in range(0, len(x), len(a)):
         count = min(len(a), len(x) - top)
-        for row in range(count):
-            for j in range(0, b.shape[1], LANES):
-                store(a, (row, j), load(x, (top + row, first + j)))
+        quantise(x[top : top + count], first, affine, rotated, a, x_scales, count > 0)
         for panel in range(len(b)):
-            operands = pointer(a, (0, 0)), pointer(b, (panel, 0, 0)), pointer(sums, (0, 0))
-            _multiply_panel(code, width, count, b.strides[0], operands, (0, 0))
-            for row in range(count):
-                for j in range(0, PANEL, LANES):
-                    before = _running_total(epilogue, out, top + row, panel * PANEL + j)
-                    _store_result(before + load(sums, (row, j)), epilogue, out, top + row, panel * PANEL + j)
+            left, weights = panel * PANEL, pointer(b, (panel, 0, 0))
+            for row in range(0, count, 4 * len(code)):  # so few rows that their sums stay in the L1 cache
+                rows = min(4 * len(code), count - row)
+                for i in range(top + row, top + row + rows):  # the hardware prefetcher misses this stride
+                    for j in range(left, left + PANEL, LANES):
+                        prefetch(out, (i, j))
+                        if len(residual):
+                            prefetch(residual, (i, j))
+                operands = pointer(a, (row, 0)), weights, pointer(sums, (0, 0))
+                ahead = weights + size, weights + 2 * size
+                multiply_panel(code, width, (rows, PANEL, size), operands, (size, size), ahead)
+                for i in range(rows):
+                    for j in range(0, PANEL, LANES):
+                        scaled = load(sums, (i, j)) * load(w_scales, (left + j,))
+                        _emit(scaled, x_scales[row + i], epilogue, out, top + row + i, left + j)
 
 
 @kernel
-def _multiply_panel(code: Ints, width: int, count: int, size: int, operands: Any, cross: Any) -> None:
-    """Multiply `count` rows by a panel of weights of `size` bytes, while prefetching the panel that follows it."""
-    (a, w, sums), (a_cross, w_cross) = operands, cross
-    ahead, last = w + size, w + 2 * size - size // 2  # each call of a tile prefetches half a panel
-    for column in range(0, STEP_BYTES, 4 * width):
+def multiply_panel(code: Ints, width: int, shape: Any, operands: Any, cross: Any, prefetched: Any) -> None:
+    """Multiply some rows by a panel. `shape` has their number, the panel's columns in use, and its size in bytes.
+
+    Meanwhile the memory between the two `prefetched` addresses is fetched, half a panel's worth in each call of a tile.
+    """
+    (count, columns, size), (a, w, sums), (a_cross, w_cross) = shape, operands, cross
+    ahead, last = prefetched[0], prefetched[1] - size // 2
+    for column in range(0, 4 * columns, 4 * width):
         for row in range(0, count, len(code)):
             left, right, result = a + row * ROW_BYTES, w + column, sums + row * STEP_BYTES + column
             arguments = left, right, w + size, ahead, result, a_cross + 4 * row, w_cross + column
@@ -246,10 +295,7 @@ def _finish(
     residual = epilogue[3]
 
     def emit(integers: Vector, row: int, column: int) -> None:
-        scaled = to_floats(integers) * load(w_scales, (column,))
-        _store_result(
-            fma(scaled, x_scales[row - 2 * top], _running_total(epilogue, out, row, column)), epilogue, out, row, column
-        )
+        _emit(to_floats(integers) * load(w_scales, (column,)), x_scales[row - 2 * top], epilogue, out, row, column)
 
     for pair in range(count):
         row = 2 * (top + pair)
@@ -272,12 +318,8 @@ def _finish(
 
 
 @inlined
-def _running_total(epilogue: Epilogue, out: Floats, row: int, column: int) -> Vector:
-    """Return what a block's product is added to: the bias for the first block, and the output so far for the others."""
-    return load(epilogue[0], (column,)) if epilogue[1] else load(out, (row, column))
-
-
-@inlined
-def _store_result(y: Vector, epilogue: Epilogue, out: Floats, row: int, column: int) -> None:
-    y, residual = activate(y, epilogue[2]), epilogue[3]
+def _emit(sums: Vector, scale: np.float32, epilogue: Epilogue, out: Floats, row: int, column: int) -> None:
+    """Add sums * scale to the bias, or after the first block to the output so far. Then apply the epilogue."""
+    bias, is_first, activation, residual = epilogue
+    y = activate(fma(sums, scale, load(bias, (column,)) if is_first else load(out, (row, column))), activation)
     store(out, (row, column), y + load(residual, (row, column)) if len(residual) else y)

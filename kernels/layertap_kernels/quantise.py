@@ -13,6 +13,9 @@ which adds under 1. Hence every block has a length under NORM + 15 = 46,315, and
 modulo 2**32 is exact, so a final sum that fits is right.
 
 No operand overflows. Strassen's operands add two values, and Winograd's form adds two operands: 4 * PEAK < 2**15.
+
+The `fine` precision uses neither of those methods, and moves its sums to float32 after every 16 values. So only each
+16 values need to stay within NORM, and each value within int16. That makes the rounding about four times as fine.
 """
 
 import numpy as np
@@ -29,6 +32,7 @@ from .simd import (
     largest,
     load,
     magnitude,
+    prefetch,
     round_to_int16,
     splat,
     store,
@@ -38,13 +42,14 @@ from .simd import (
 GROUP = 4 * LANES
 BLOCK = 768
 NORM, PEAK = 46_300, 8_191
+FINE_BLOCK, FINE_PEAK = 384, 32_766
 
 _TINY = np.float32(1e-33)  # PEAK over anything smaller would overflow; such rows just get fewer bits
 
 
 @kernel
 def quantise_row(
-    x: Floats, row: int, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16]
+    x: Floats, row: int, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], fine: bool
 ) -> np.float32:
     """Quantise len(out) values of x[row] * affine[0] + affine[1], from column `first`. `rotated` is scratch space.
 
@@ -66,17 +71,21 @@ def quantise_row(
         store(rotated, (j + 2 * LANES,), c)
         store(rotated, (j + 3 * LANES,), d)
         peaks = at_least(peaks, at_least(at_least(magnitude(a), magnitude(b)), at_least(magnitude(c), magnitude(d))))
-    gain = np.float32(PEAK) / max(largest(peaks), _TINY)
+    gain = np.float32(FINE_PEAK if fine else PEAK) / max(largest(peaks), _TINY)
 
-    squares = splat(0)
+    squares, longest = splat(0), np.float32(0)
     for j in range(0, len(out), LANES):
         scaled = load(rotated, (j,)) * gain
         squares = fma(scaled, scaled, squares)
+        if fine:
+            longest = max(longest, total(scaled * scaled))
     length = np.sqrt(total(squares))
     if not np.isfinite(length):
         for j in range(len(out)):
             out[j] = 0
         return np.float32(np.nan)
+    if fine:
+        length = np.sqrt(longest)
     if length > NORM:
         gain *= np.float32(NORM) / length
 
@@ -86,7 +95,11 @@ def quantise_row(
 
 
 @kernel
-def quantise(x: Floats, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], scales: Floats) -> None:
-    """Apply `quantise_row` to every row."""
+def quantise(
+    x: Floats, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], scales: Floats, fine: bool
+) -> None:
+    """Apply `quantise_row` to every row. The result has len(rotated) columns, and `out` may be wider."""
     for row in range(len(x)):
-        scales[row] = quantise_row(x, row, first, affine, rotated, out[row])
+        for j in range(first, first + len(rotated), LANES):
+            prefetch(x, (row + 2, j))
+        scales[row] = quantise_row(x, row, first, affine, rotated, out[row, : len(rotated)], fine)

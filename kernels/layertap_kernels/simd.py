@@ -116,6 +116,24 @@ def _type_transpose(typing_context: Any, source: Any, corner: Any, target: Any, 
     return types.void(source, corner, target, place), generate
 
 
+def _loader(stored: Any, widen: Emit) -> Any:
+    """Return a function for kernels that loads 16 values of the LLVM type `stored` from an address, as float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        place = builder.inttoptr(arguments[0], ir.VectorType(stored, LANES).as_pointer())
+        return widen(builder, builder.load(place, align=1), ir.VectorType(ir.FloatType(), LANES))
+
+    return intrinsic(lambda typing_context, place: (FLOATS(types.int64), generate))
+
+
+def _from_bfloat16(builder: Any, bits: Any, floats: Any) -> Any:
+    words = builder.zext(bits, ir.VectorType(I32, LANES))
+    return builder.bitcast(builder.shl(words, ir.Constant(words.type, [16] * LANES)), floats)
+
+
+float32s_at = _loader(ir.FloatType(), lambda builder, values, floats: values)
+float16s_at = _loader(ir.HalfType(), lambda builder, values, floats: builder.fpext(values, floats))
+bfloat16s_at = _loader(ir.IntType(16), _from_bfloat16)
 transpose = intrinsic(_type_transpose)
 """transpose(a, (i, j), b, (k, l)) sets b[k : k + 16, l : l + 16] to a[i : i + 16, j : j + 16].T."""
 pointer = intrinsic(_type_pointer)
@@ -269,6 +287,14 @@ def cross_terms(builder: Any, first: Any, second: Any) -> Any:
         later = builder.lshr(builder.bitcast(x, wide := ir.VectorType(ir.IntType(64), 4)), ir.Constant(wide, [32] * 4))
         halves.append(call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), x, builder.bitcast(later, x.type)))
     return builder.shuffle_vector(*halves, ir.Constant(_integers(32), list(range(LANES))))
+
+
+@_function(VectorType(types.int32))
+def add_pairs(builder: Any, x: Any, y: Any, sign: Any) -> Any:
+    """Return x + y, or x - y where `sign` is -1. Each int32 is taken as two separate int16. Otherwise `sign` is 0."""
+    halves = ir.VectorType(ir.IntType(16), 2 * LANES)
+    a, b, mask = (builder.bitcast(one, halves) for one in (x, y, sign))
+    return builder.bitcast(builder.add(a, builder.sub(builder.xor(b, mask), mask)), x.type)
 
 
 @_function(types.int32)

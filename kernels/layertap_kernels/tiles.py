@@ -58,6 +58,8 @@ class Tile:
     unroll: int = 1
     """How many pairs of steps one iteration of the loop takes."""
     floats: bool = False
+    fine: bool = False
+    """Whether the int32 sums are added to float32 sums after each iteration, so that the values may be larger."""
 
     @property
     def name(self) -> str:
@@ -87,8 +89,16 @@ class Tile:
         """
         return "vbroadcastss" if self.floats or self.instructions == "avx2" else "vpbroadcastd"
 
-    def for_floats(self) -> "Tile":
-        return Tile("avx2", 6, 16, floats=True) if self.instructions == "avx2" else Tile("avx512", 12, 32, floats=True)
+    def for_floats(self, outputs: int = PANEL) -> "Tile":
+        """Return the float32 tile for the same processor, at most so many `outputs` wide."""
+        if self.instructions == "avx2":
+            return Tile("avx2", 6, 16, floats=True)
+        return Tile("avx512", 12, outputs, floats=True)
+
+    def for_fine(self) -> "Tile":
+        """Return the tile of the `fine` precision for the same processor. Its two sets of sums halve its rows."""
+        rows, outputs = (3, 16) if self.instructions == "avx2" else (6, 32)
+        return Tile(self.instructions, rows, outputs, unroll=4, fine=True)
 
 
 TILES = (
@@ -115,6 +125,7 @@ class _AssemblyWriter:
         self._columns = range(0, 4 * tile.outputs, 32 if tile.instructions == "avx2" else 64)  # in bytes
         free = [f"%{name}" for name in tile.registers]
         self._sums = {(row, column): free.pop() for row in self._rows for column in self._columns}
+        self._results = {cell: free.pop() for cell in self._sums} if tile.fine else self._sums
         del free[: (tile.rows - height) * len(self._columns)]
         self._pair = "w" in tile.winograd
         """Whether the values of two steps are needed at once, as in Winograd's form."""
@@ -127,18 +138,23 @@ class _AssemblyWriter:
         steps = 2 * self._tile.unroll
         cells = [cell for step in range(0, steps, 1 + self._pair) for cell in self._step(step)]
         return [
-            *(line for (row, column), total in self._sums.items() for line in self._start(row, column, total)),
+            *(line for (row, column), total in self._results.items() for line in self._start(row, column, total)),
             ".p2align 5",
             "1:",
             *(f"prefetcht1 {64 * step}({_AHEAD})" for step in range(steps) if self._loads),
             *self._schedule(cells),
+            *(line for cell in self._sums if self._tile.fine for line in self._move_to_floats(cell)),
             f"add $${4 * steps}, {_A}",
             f"add $${64 * steps}, {_AHEAD}",
             f"add $${STEP_BYTES * steps}, {_W}",
             f"cmp {_STOP}, {_W}",
             "jb 1b",
-            *(f"vmovups {total}, {row * STEP_BYTES + at}({_SUMS})" for (row, at), total in self._sums.items()),
+            *(f"vmovups {total}, {row * STEP_BYTES + at}({_SUMS})" for (row, at), total in self._results.items()),
         ]
+
+    def _move_to_floats(self, cell: tuple[int, int]) -> list[str]:
+        integers, floats = self._sums[cell], self._results[cell]
+        return [f"vcvtdq2ps {integers}, {integers}", f"vaddps {integers}, {floats}, {floats}"]
 
     def _is_winograd(self, row: int) -> bool:
         return self._tile.winograd[row % len(self._tile.winograd)] == "w"
@@ -165,6 +181,8 @@ class _AssemblyWriter:
                 if self._is_winograd(row):
                     sides = zip(self._values, reversed(weights), ("<0>", "<1>"), strict=True)
                     stages = [[f"vpaddw {w}, {a}, {spare}" for a, w, spare in sides], *self._add("<0>", "<1>", total)]
+                elif self._tile.fine and step == 0:
+                    stages = [[f"vpmaddwd {weights[0]}, {self._values[0]}, {total}"]]
                 else:
                     stages = [
                         stage for a, w in zip(self._values, weights, strict=False) for stage in self._add(a, w, total)

@@ -32,6 +32,8 @@ from .protocol import Finished
 
 FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
 """The largest errors that `--precision fast` and `--precision exact` allow in a layer."""
+ROW_LIMIT = 1e-2
+"""The largest error that `--precision fast` allows in a single row."""
 FLOAT16_ERROR = 2.1e-4
 """The root mean square of the error that storing in float16, with its 11 bits, adds."""
 _LONG_TOKENS = 640
@@ -73,6 +75,14 @@ class Sample:
         self.key = key_of(self._options, with_long)
         self.stored = [self.taps.index(tap) for tap in options.taps]
         """The indices in `taps` of the taps that the run stores."""
+
+    @cached_property
+    def specials(self) -> tuple[int, int]:
+        """How many special tokens come before a text, and how many after it."""
+        if self._options.special == "none":
+            return 0, 0
+        tokenizer = self._model.tokenizer.following(self._options)
+        return len(tokenizer.lead), tokenizer.special_count(paired=False) - len(tokenizer.lead)
 
     @cached_property
     def batches(self) -> list[PackedBatch]:
@@ -127,6 +137,26 @@ def tap_errors(found: Vectors, expected: Vectors, batches: Sequence[PackedBatch]
             size = np.square(exact).sum(axis=1)
             errors.append(np.max([wrong[rows].sum() / (size[rows].sum() or 1) for rows in (slice(None), later)]))
     return np.nan_to_num(np.sqrt(errors), nan=np.inf, posinf=np.inf)
+
+
+def rare_row_errors(found: Vectors, expected: Vectors) -> Doubles:
+    """Estimate for each tap the error that one row in 100,000 would pass.
+
+    The sample has only about a thousand tokens. So a Pareto tail is fitted to its worst twentieth, by Hill's method.
+    """
+    estimates = []
+    for ours, true in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
+        errors = np.sort(row_errors(np.concatenate(ours), np.concatenate(true)))
+        worst = np.maximum(errors[-max(1, len(errors) // 20) :], 1e-12)
+        with np.errstate(all="ignore"):
+            estimates.append(worst[0] * (100_000 / 20) ** np.log(worst / worst[0]).mean())
+    return np.nan_to_num(estimates, nan=np.inf, posinf=np.inf)
+
+
+def row_errors(found: Floats, expected: Floats) -> Doubles:
+    with np.errstate(all="ignore"):
+        exact = expected.astype(np.float64)
+        return np.asarray(np.linalg.norm(found - exact, axis=1) / np.maximum(np.linalg.norm(exact, axis=1), 1e-30))
 
 
 def layer_errors(errors: Iterable[float], options: Options) -> tuple[float, ...]:

@@ -43,8 +43,6 @@ class Placement:
     threads: int = 1
     remote: bool = False
     """Whether other machines will run the model, so that this one needs no GPU."""
-    mix: PrecisionMix | None = None
-    """The precisions of the matrix products in the store that is being resumed."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,8 @@ class Choice:
     """The back end runs on the first of these GPUs. Each of the others gets a process of its own."""
     mix: PrecisionMix | None = None
     """On the native back end, the matrix products that need more precision than its fastest form has."""
+    recomputed: float | None = None
+    """The share of the built-in sample's tokens that were computed again in float32, if the back end does that."""
 
 
 def able_backends(model: Model, options: Options, placement: Placement) -> list[BackendName]:
@@ -136,8 +136,8 @@ def _open_on_cpu(model: Model, options: Options, name: BackendName, placement: P
         runner = _torch_runner(model, options, None, half=False)
         return Choice(DeviceBackend(runner, batch_tokens_for(model.network), model.network))
     if name == "native":
-        backend, mix, errors = PrecisionSearch(model, options, placement.threads).open(placement.mix)
-        return Choice(backend, errors, mix=mix)
+        backend, mix, errors, recomputed = PrecisionSearch(model, options, placement.threads).open()
+        return Choice(backend, errors, mix=mix, recomputed=recomputed)
     return Choice(OnnxBackend(model, options.taps, maximum=options.pool == "max"))
 
 

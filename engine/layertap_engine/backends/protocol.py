@@ -43,6 +43,14 @@ class Backend(Protocol):
         """
 
 
+@runtime_checkable
+class Repairer(Protocol):
+    """A back end that computes its tokens at risk a second time, in float32."""
+
+    def run_and_count(self, batch: PackedBatch) -> tuple[list[Floats], int]:
+        """Like `run`, but also returns how many tokens were computed again."""
+
+
 @dataclass(frozen=True)
 class Finished:
     """What a `Finisher` returns for a batch. Each list has one entry for each tap.

@@ -83,9 +83,9 @@ def _reinitialised(part: Any, seed: int) -> Any:
         def zeros() -> Floats:
             return np.zeros(part.shape, np.float32)
 
-        return replace(part, load_rows=None, load=draw if len(part.shape) > 1 else zeros)
+        return replace(part, is_mapped=False, read=draw if len(part.shape) > 1 else zeros)
     if isinstance(part, Norm):
-        ones = replace(part.weight, load=lambda: np.ones(part.weight.shape, np.float32))
+        ones = replace(part.weight, is_mapped=False, read=lambda: np.ones(part.weight.shape, np.float32))
         return replace(part, weight=ones, bias=_reinitialised(part.bias, seed))
     if isinstance(part, tuple):
         return tuple(_reinitialised(one, seed) for one in part)

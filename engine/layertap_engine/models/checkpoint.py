@@ -1,17 +1,25 @@
 """Read a model's weights, one tensor at a time."""
 
-from collections.abc import Sequence
+import json
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import numpy as np
 import safetensors
+from numpy.typing import NDArray
 
-from layertap_engine.system.errors import InputError, first_line, require
-from layertap_kernels.arrays import Floats
+from layertap_engine.system.errors import InputError, LayertapError, first_line, require
+from layertap_kernels.arrays import BFLOAT16
 from .network import Linear, Norm, Tensor
+
+_TYPES = {"BF16": BFLOAT16, "F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
+_RESIDENT_BYTES = 1200 << 20
+"""A larger checkpoint's pages are given back after each use, so that the process never holds all of it."""
 
 
 class Checkpoint:
@@ -23,7 +31,10 @@ class Checkpoint:
 
     def __init__(self, files: Sequence[Path], anchor: str) -> None:
         self.folder = files[0].parent
-        read = _from_safetensors if files[0].suffix == ".safetensors" else _from_pickle
+        read: Callable[[Path], list[Tensor]] = _from_pickle
+        if files[0].suffix == ".safetensors":
+            size = sum(file.stat().st_size for file in files if file.exists())
+            read = partial(_from_safetensors, keep_pages=size <= _RESIDENT_BYTES)
         self._tensors = {_modern_name(tensor.name): tensor for file in files for tensor in read(file)}
         prefixes = sorted(name.removesuffix(anchor) for name in self._tensors if f".{name}".endswith(f".{anchor}"))
         if len(prefixes) == 2 and prefixes[0].startswith("decoder.") and prefixes[1] == "encoder.":
@@ -70,21 +81,45 @@ def _modern_name(name: str) -> str:
     return stem + dot + {"gamma": "weight", "beta": "bias"}.get(leaf, leaf)
 
 
-def _from_safetensors(path: Path) -> list[Tensor]:
-    def load(name: str, rows: slice | None = None) -> Floats:
-        with safetensors.safe_open(path, "np") as file:
-            if (kind := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
-                raise _quantised(name, path, kind)
-            if kind == "BF16":
-                import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, and takes up to two seconds)
-            return np.asarray(file.get_tensor(name) if rows is None else file.get_slice(name)[rows], np.float32)
+class _MappedFile:
+    """A safetensors file, mapped into memory. Runs read from it for as long as they last, and keep no copy."""
 
+    def __init__(self, path: Path, *, keep_pages: bool) -> None:
+        self._path, self._keep_pages = path, keep_pages or not hasattr(mmap, "MADV_DONTNEED")
+        with safetensors.safe_open(path, "np"):  # this validates the header, but offers no view of the values
+            pass
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._version = self._current_version()
+        self._memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._start = 8 + int.from_bytes(self._memory[:8], "little")
+        self.header: dict[str, Any] = json.loads(self._memory[8 : self._start])
+        self.header.pop("__metadata__", None)
+
+    def _current_version(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def read(self, name: str) -> NDArray[Any]:
+        entry = self.header[name]
+        if entry["dtype"] not in _TYPES:
+            raise _quantised(name, self._path, entry["dtype"])
+        if self._current_version() != self._version:
+            raise LayertapError(f"{self._path} has changed since the model was loaded. Load it again.")
+        start, stop = (self._start + offset for offset in entry["data_offsets"])
+        values = np.frombuffer(memoryview(self._memory)[start:stop], _TYPES[entry["dtype"]])
+        if not self._keep_pages:
+            start -= start % mmap.PAGESIZE
+            weakref.finalize(values, self._memory.madvise, mmap.MADV_DONTNEED, start, stop - start)
+        return values.reshape(entry["shape"])
+
+
+def _from_safetensors(path: Path, *, keep_pages: bool) -> list[Tensor]:
     try:
-        with safetensors.safe_open(path, "np") as file:
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-            return [Tensor(name, shape, partial(load, name), partial(load, name)) for name, shape in shapes.items()]
+        file = _MappedFile(path, keep_pages=keep_pages)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Save or download it again.") from error
+    return [Tensor(name, tuple(entry["shape"]), partial(file.read, name), True) for name, entry in file.header.items()]
 
 
 def _from_pickle(path: Path) -> list[Tensor]:
@@ -92,10 +127,12 @@ def _from_pickle(path: Path) -> list[Tensor]:
     run it.
     """
 
-    def load(name: str, values: Any, rows: slice | EllipsisType = ...) -> Floats:
+    def read(name: str, values: Any) -> NDArray[Any]:
         if not values.is_floating_point() or values.element_size() == 1:
             raise _quantised(name, path, values.dtype)
-        return np.asarray(values.detach()[rows].float().numpy())
+        if values.dtype == torch.bfloat16:
+            return np.asarray(values.detach().view(torch.int16).numpy().view(BFLOAT16))
+        return np.asarray(values.detach().numpy())
 
     torch = require("torch", f"{path} is in torch's own format")
     try:
@@ -103,7 +140,7 @@ def _from_pickle(path: Path) -> list[Tensor]:
             mappable = file.read(2) == b"PK"
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
         return [
-            Tensor(name, tuple(one.shape), partial(load, name, one), partial(load, name, one))
+            Tensor(name, tuple(one.shape), partial(read, name, one), one.is_contiguous())
             for name, one in state.items()
             if torch.is_tensor(one)
         ]

@@ -1,6 +1,6 @@
 """The one forward pass. A back end supplies the operations: it may run them, or write them down as a graph."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -60,18 +60,35 @@ class Forward(Generic[X]):
     ops: Ops[X]
     network: Network
     taps: Collection[Tap]
+    observe: Callable[[int, X, X], None] | None = None
+    """Is called in each block with its number, the MLP's input, and the stream that the MLP has been added to."""
+
+    @property
+    def depth(self) -> int:
+        """The last block that has a tap."""
+        return max(tap.layer for tap in self.taps)
 
     def run(self) -> None:
         """Emit the taps, and stop after the last block that has one."""
-        depth = max(tap.layer for tap in self.taps)
-        x = self._tap("layer", 0, self.embed())
-        for layer, block in enumerate(self.network.blocks[:depth], 1):
-            x = self.block(x, block, layer, last=layer == depth)
+        self.run_from(0, self.run_to(0))
+
+    def run_to(self, layer: int) -> X:
+        """Run the first blocks, and return this layer."""
+        return self._blocks(self._tap("layer", 0, self.embed()), 1, layer)
+
+    def run_from(self, layer: int, x: X) -> None:
+        """Given this layer, run what is left."""
+        x = self._blocks(x, layer + 1, self.depth)
+        if (head := self.network.head) and (tap := Tap(SCORE, self.depth)) in self.taps:
+            self.ops.score(tap.name, self.logits(x, head), head)
+
+    def _blocks(self, x: X, first: int, last: int) -> X:
+        for layer in range(first, last + 1):
+            x = self.block(x, self.network.blocks[layer - 1], layer, last=layer == self.depth)
             if self.network.final_norm and layer == self.network.depth:
                 x = self.ops.norm(x, self.network.final_norm)
             self._tap("layer", layer, x)
-        if (head := self.network.head) and (tap := Tap(SCORE, depth)) in self.taps:
-            self.ops.score(tap.name, self.logits(x, head), head)
+        return x
 
     def logits(self, x: X, head: Head) -> Iterator[X]:
         """Apply the head to the last layer. Each slice of the vocabulary is computed only when it is asked for."""
@@ -96,6 +113,8 @@ class Forward(Generic[X]):
             source = stream = self._norm(stream, block.attention_norm)
         neurons = self._tap("neurons", layer, self.neurons(source, block))
         stream = self._add_to_stream(stream, neurons, block.mlp_out, Tap("mlp_out", layer))
+        if self.observe:
+            self.observe(layer, source, stream)
         return stream if pre_norm else ops.norm(stream, block.mlp_norm)
 
     def attend(self, x: X, block: Block, layer: int) -> X:

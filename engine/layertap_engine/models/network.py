@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from layertap_engine.config.layers import SCORE
-from layertap_kernels.arrays import Floats, Ints
+from layertap_kernels.arrays import Floats, Ints, to_float32
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 SCORE_COLUMNS = 3
@@ -26,18 +27,21 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
-    load: Callable[[], Floats]
-    load_rows: Callable[[slice], Floats] | None = None
-    """Reads some rows without the others, if the file allows that."""
+    read: Callable[[], NDArray[Any]]
+    """Returns the values in the type that they are stored in, which may be `BFLOAT16`. Do not change them."""
+    is_mapped: bool = False
+    """Whether `read` only returns a view of the checkpoint, row by row, and so costs nothing."""
+
+    def load(self) -> Floats:
+        """Return a float32 copy of the values."""
+        return to_float32(self.read())
 
     def rows(self, start: int, stop: int) -> "Tensor":
-        def load() -> Floats:
-            return self.load_rows(slice(start, stop)) if self.load_rows else self.load()[start:stop]
-
-        return Tensor(f"{self.name}[{start}:{stop}]", (stop - start, *self.shape[1:]), load)
+        shape = stop - start, *self.shape[1:]
+        return Tensor(f"{self.name}[{start}:{stop}]", shape, lambda: self.read()[start:stop], self.is_mapped)
 
     def transposed(self) -> "Tensor":
-        return Tensor(f"{self.name}.T", self.shape[::-1], lambda: np.ascontiguousarray(self.load().T))
+        return Tensor(f"{self.name}.T", self.shape[::-1], lambda: self.read().T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +69,7 @@ class Linear:
             return Tensor(
                 f"{tensor.name}[{number}/{parts}]",
                 shape,
-                lambda: tensor.load().reshape(groups, parts, -1)[:, number].reshape(shape),
+                lambda: tensor.read().reshape(groups, parts, -1)[:, number].reshape(shape),
             )
 
         return [Linear(part(self.weight, number), self.bias and part(self.bias, number)) for number in range(parts)]
@@ -300,7 +304,7 @@ class Network:
         widths = {"neurons": self.neurons, "query": attention.width, "key": attention.key_width, SCORE: SCORE_COLUMNS}
         return widths.get(site, self.width)
 
-    @property
+    @cached_property
     def products(self) -> dict[str, tuple[Linear, ...]]:
         """Every matrix product by name, in the order that they run. A name ends with its layer, as in `mlp_out_3`."""
         found: dict[str, tuple[Linear, ...]] = {"projection_0": (self.projection,)} if self.projection else {}

@@ -9,12 +9,13 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.backends.protocol import Finisher
+from layertap_engine.backends.protocol import Backend, Finisher, Repairer
 from layertap_engine.config.choices import Pool
 from layertap_engine.corpus.block import beside_scores
 from layertap_engine.store.contents import Summary
 from layertap_engine.store.tables import to_column
 from layertap_engine.system.errors import InputError
+from layertap_engine.tokenize.batch import PackedBatch
 from layertap_engine.tokenize.row_batches import RowBatch
 from layertap_engine.tokenize.scoring import Scoring
 from layertap_kernels.arrays import Bools, Floats, Ints
@@ -56,7 +57,7 @@ class Chunk:
         stored = {} if extractor.options.no_vectors else extractor.columns
         self._vectors = {name: np.zeros((self._rows, width), extractor.options.dtype) for name, width in stored.items()}
         self._vector_results: list[Future[_BatchResult]] = []
-        self._score_results: list[Future[Floats]] = []
+        self._score_results: list[Future[tuple[Floats, Counter[str]]]] = []
 
     @property
     def batch_count(self) -> int:
@@ -87,19 +88,22 @@ class Chunk:
         summary.counts = Counter(self._tokenized.counts)
         for result in results:
             summary.add(result.summary)
+        for _, counts in scores:
+            summary.counts.update(counts)
         if any(len(result.partial_rows) for result in results):
             rows, layers = _join_partial_vectors(results, self._extractor.options.pool)
             summary.add(self._store_rows(rows, layers))
         table = self._tokenized.table
         if self._tokenized.scoring:
-            table = self._with_surprisals(self._tokenized.scoring, scores)
+            table = self._with_surprisals(self._tokenized.scoring, [bits for bits, _ in scores])
         for name, vectors in self._vectors.items():
             column = to_column(vectors)
             table = table.append_column(pa.field(name, column.type, nullable=False), column)
         return table, summary
 
-    def _compute_scores(self, row_batch: RowBatch) -> Floats:
-        return self._extractor.scorer.run(row_batch.batch)[0]
+    def _compute_scores(self, row_batch: RowBatch) -> tuple[Floats, Counter[str]]:
+        (scores,), counts = _run_and_count(self._extractor.scorer, row_batch.batch)
+        return scores, counts
 
     def _compute_vectors(self, row_batch: RowBatch) -> _BatchResult:
         backend, recipe, batch = self._extractor.backend, self._extractor.recipe, row_batch.batch
@@ -119,9 +123,10 @@ class Chunk:
             summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
             partial_vectors = finished.partials
         else:
-            pooled = backend.run(batch)
+            pooled, counts = _run_and_count(backend, batch)
             whole_vectors = [layer[is_whole] for layer in pooled] if is_partial.any() else pooled
             summary = self._store_rows(whole_rows, whole_vectors)
+            summary.counts = counts
             partial_vectors = [layer[is_partial] for layer in pooled]
         lengths = batch.stops - batch.starts
         return _BatchResult(summary, row_batch.rows[is_partial], lengths[is_partial], partial_vectors)
@@ -164,6 +169,14 @@ class Chunk:
     def _first_bad_record(self, rows: Ints, is_bad: Bools) -> int:
         """Return the number of the first record with a bad value. `is_bad` has a line for each of the `rows`."""
         return int(self._tokenized.table["record"][rows[is_bad.any(axis=1)].min()].as_py())
+
+
+def _run_and_count(backend: Backend, batch: PackedBatch) -> tuple[list[Floats], Counter[str]]:
+    """Run a batch. If the back end repairs tokens, also count those that it computed, and those computed again."""
+    if not isinstance(backend, Repairer):
+        return backend.run(batch), Counter()
+    vectors, recomputed = backend.run_and_count(batch)
+    return vectors, Counter(computed=len(batch.ids), recomputed=recomputed)
 
 
 def _join_partial_vectors(results: Sequence[_BatchResult], pool: Pool) -> tuple[Ints, list[Floats]]:

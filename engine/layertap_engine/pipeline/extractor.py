@@ -83,9 +83,7 @@ class Extractor:
         model, gpus = self.running, self.choice.gpus
         head = cast(Head, model.head)
         head = replace(head, classes=token_classes(self.tokenizer, sum(w.outputs for w in head.slices)))
-        placement = replace(
-            self.placement, backend=self.backend.name, device=f"cuda:{gpus[0]}" if gpus else "cpu", mix=None
-        )
+        placement = replace(self.placement, backend=self.backend.name, device=f"cuda:{gpus[0]}" if gpus else "cpu")
         with_head = replace(model, weights=replace(model.network, head=head))
         return choose_backend(with_head, self.options.for_scoring(model.card.depth), placement).backend
 
@@ -134,7 +132,8 @@ class Extractor:
         if self.options.score:
             _ = self.scorer
         device = "cuda" if self.choice.gpus or self.model.live_device == "cuda" else "cpu"
-        return {"backend": self.backend.name, "device": device, "error": self.choice.error, "mix": self.choice.mix}
+        measured = {"error": self.choice.error, "mix": self.choice.mix, "recomputed": self.choice.recomputed}
+        return {"backend": self.backend.name, "device": device} | measured
 
     @cached_property
     def hardware(self) -> dict[str, object]:

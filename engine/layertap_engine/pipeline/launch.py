@@ -114,7 +114,7 @@ class PartWorker:
         revision = None if Path(self.model).is_absolute() else manifest.model.revision
         model = load_model(self.model, revision, as_module=manifest.backend == "transformers")
         if model.card.matches(manifest.model):
-            placement = Placement(manifest.backend, self.device, self.threads, mix=manifest.mix)
+            placement = Placement(manifest.backend, self.device, self.threads)
             extractor = Extractor(model, manifest.options, placement)
             if extractor.card.matches(manifest.model):  # this card covers the recipe too
                 return extractor

@@ -115,7 +115,7 @@ def take_over_backend(extractor: Extractor, store: StoreFolder) -> Extractor:
     return replace(
         extractor,
         options=msgspec.structs.replace(extractor.options, **manifest.options.derived),
-        placement=replace(asked, backend=manifest.backend, device=device, mix=manifest.mix),
+        placement=replace(asked, backend=manifest.backend, device=device),
     )
 
 

@@ -81,6 +81,8 @@ class Manifest(Request, frozen=True, kw_only=True):
     """For an append, the checksum of the plan before it."""
     start_token: str | None = None
     """The token that a causal model read before each record. Version 1 of the conventions did not record it."""
+    recomputed: float | None = None
+    """The share of the built-in sample's tokens that were computed again in float32. Markers count the corpus's."""
 
     @property
     def rows(self) -> int:

@@ -45,6 +45,10 @@ class Counts:
     """Bad records that were passed over."""
     typed: int = 0
     """Control tokens that were typed in the text, and fed as the real ones."""
+    computed: int = 0
+    """Tokens that a fast precision computed, with every window and masked copy. Earlier stores did not count them."""
+    recomputed: int = 0
+    """Those of the `computed` tokens that were computed again in float32, as tokens at risk or their neighbours."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,9 @@ class Info(Result):
             "model": f"{self.model} at {self.revision[:12]}" if self.revision else self.model,
             "back end": f"{self.backend} on {self.device}, {_describe_error(self)}",
             "precision": _describe_mix(self),
+            "recomputed": f"{counts.recomputed / counts.computed:.2%} of the tokens, in float32"
+            if counts.computed
+            else "",
             "options": _describe_options(options),
             "start token": self.start_token or "",
             "prompt": repr(options["prompt"]) if options.get("prompt") else "",

@@ -1,174 +1,231 @@
-"""Choose a precision for each matrix product, so that the native back end passes the accuracy check at the least cost.
+"""Choose a precision for each block, so that the native back end keeps its limits at the least cost.
 
-A product runs in the fastest form of int16, in `fine` int16, or in `float32`. A mix, short for mixed precision, maps
-the name of each product that does not run in the fastest form to its precision. A store's manifest records it.
+A block runs in the fastest form of int16, in `fine` int16, or in `float32`. A mix, short for mixed precision, maps the
+name of each product that does not run in the fastest form to its precision. A store's manifest records it.
 
-The search starts with every product in the fastest form. If the error is then too large, it adds noise to one product
-at a time, to learn each one's share of the error. It then raises the precision of the products that remove the most
-error for their cost. The costs are fixed numbers, and the kernels give the same bits everywhere, so the mix does not
-depend on the processor.
+The choice has two steps, and both use the built-in sample:
+
+1. If the model has tokens at risk, the blocks up to the last watched one get the precision that is cheapest, once the
+   cost of computing those tokens again is counted.
+2. While the accuracy check fails, the blocks up to the failing one are made more precise.
+
+The costs are fixed numbers, and the kernels give the same bits everywhere, so the mix does not depend on the processor.
 """
 
-import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import get_args
+from typing import TypeVar
 
+import msgspec
 import numpy as np
 
-from layertap_engine.backends.accuracy import FAST_LIMIT, FLOAT16_ERROR, Sample, Vectors, layer_errors, tap_errors
+from layertap_engine.backends.accuracy import FAST_LIMIT, ROW_LIMIT, Sample, Vectors, layer_errors, rare_row_errors, tap_errors
 from layertap_engine.backends.cache import cached_json, entry_for, key_of
+from layertap_engine.backends.risk import RISK_LIMIT, Reading, Watch, WatchedBlock, candidates, narrowed, risks
+from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.config.options import Options, PrecisionMix, ProductPrecision
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import log
+from layertap_engine.system.progress import SlowStep
 from layertap_engine.tokenize.batch import PackedBatch
-from layertap_kernels.arrays import Doubles, Floats
-from layertap_kernels.product import Variant
-from .backend import NativeBackend, NativeModel
-from .ops import NativeOps
+from layertap_kernels.arrays import Floats
+from .backend import NativeBackend, NativeModel, product_stages
+from .repair import BatchRun, Repair
 from .weights import NativeWeights
 
-SAMPLE_LIMIT = FAST_LIMIT / 2
-"""The limit on the built-in sample leaves room, since a corpus can be harder on a model than the sample is."""
-SPECIAL_LIMIT = FAST_LIMIT / 3
-"""The limit if special tokens get rows. In BERT's last blocks, an occasional [SEP] magnifies any error."""
+Result = TypeVar("Result")
 
-# The time and the squared error of a product in each precision, relative to the fastest form, which is None.
-_TIME: dict[ProductPrecision | None, float] = {None: 1, "fine": 1.2, "float32": 2.5}
-_SQUARED_ERROR: dict[ProductPrecision | None, float] = {None: 1, "fine": 0.42, "float32": 0}
-_NOISE = 4e-3
-"""About 16 times a product's rounding error: enough to drown the other products' errors, but still linear in effect."""
+SAMPLE_LIMIT = FAST_LIMIT / 2
+"""The limit for a layer on the built-in sample. It leaves room, since a corpus can be harder than the sample is."""
+RARE_ROW_LIMIT = ROW_LIMIT / 2
+"""The limit on `rare_row_errors`. It leaves room, since that is an estimate from few rows."""
+
+_TIME: dict[ProductPrecision | None, float] = {None: 1, "fine": 1.25, "float32": 2.3}
+"""The time of a product in each precision, relative to the fastest form, which is None."""
+_FINE_GAIN = 4
+"""How many times smaller the error is in `fine` int16, at the least."""
+_LONGER_INPUTS = 2
+"""A token at risk has about this many times more neighbours in a corpus than in the sample's short texts."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What was chosen for one model and one set of options. It is cached as JSON."""
+
+    precisions: dict[int, ProductPrecision]
+    """The precision of each stage of `product_stages` that does not run in the fastest form."""
+    watched: dict[int, tuple[list[int], float]]
+    """Each watched block's neurons, and the usual length of its stream."""
+    risk_limit: float
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a plan gives on the sample, for each of the sample's taps."""
+
+    errors: list[float]
+    rare_rows: list[float]
+    recomputed: float
+    """The share of the sample's tokens that were computed again."""
 
 
 class PrecisionSearch:
-    """Finds the mix for one model and one set of options. Errors and mixes are cached."""
+    """Finds the plan for one model and one set of options."""
 
     def __init__(self, model: Model, options: Options, threads: int) -> None:
         self._model, self._options, self._threads = model, options, threads
         self._native = NativeModel(model, threads)
         self._sample = Sample(model, options)
-        self._limit = SPECIAL_LIMIT if options.special == "keep" else SAMPLE_LIMIT
         self._folder = entry_for(model, "native")
+        self._taps = list(self._sample.taps)
+        """The sample's taps. For scores, the last layer is added, so that its rows are checked too."""
+        self._stored = list(self._sample.stored)
+        if options.is_scoring:
+            self._stored.append(len(self._taps))
+            self._taps.append(Tap("layer", model.network.depth))
+        self._depth = max(options.layers)
+        self._stages = product_stages(model.network)
 
-    def open(self, planned: PrecisionMix | None) -> tuple[NativeBackend, PrecisionMix | None, tuple[float, ...] | None]:
-        """Return the back end, its mix, and each stored layer's error.
-
-        `planned` is the mix of the store that is being resumed. It is kept if it still passes the check.
-        """
-        mix = planned if planned and planned.keys() <= self._model.network.products.keys() else {}
-        if max(self._layer_errors(mix)) > self._limit:
-            key = key_of(self._sample.key, self._sample.stored, self._options.dtype)
-            mix = cached_json(f"{self._folder}/mix-{key}", self._search)
-        backend = NativeBackend(self._native.weights(mix), self._native.variant, self._options)
-        errors = self._layer_errors(mix)
+    def open(self) -> tuple[NativeBackend, PrecisionMix | None, tuple[float, ...] | None, float]:
+        """Return the back end, its mix, each stored layer's error, and the share of the sample that it repairs."""
+        plan = self._cached(Plan, "plan", (self._stored, self._options.dtype), self._search)
+        measured, mix = self._measure(plan), self._mix(plan)
+        weights = self._native.weights(mix, self._depth)
+        backend = NativeBackend(weights, self._native.variant, self._repair(plan), self._options)
+        errors = layer_errors([measured.errors[tap] for tap in self._sample.stored], self._options)
         if math.isfinite(max(errors)):
-            return backend, mix or None, errors
+            return backend, mix or None, errors, measured.recomputed
         log.warning("%s gives NaN or infinity on the built-in sample, so it runs in float32.", self._model.card.name)
-        return backend, mix, None
+        return backend, mix, None, 0
 
-    def _layer_errors(self, mix: PrecisionMix) -> tuple[float, ...]:
-        return layer_errors(self._tap_errors(mix), self._options)
+    def _cached(self, kind: type[Result], name: str, key: object, make: Callable[[], Result]) -> Result:
+        path = f"{self._folder}/{name}-{key_of(self._sample.key, key)}"
+        return msgspec.convert(cached_json(path, lambda: msgspec.to_builtins(make())), kind, str_keys=True)
 
-    def _tap_errors(self, mix: PrecisionMix) -> Doubles:
-        """Return the error that a mix gives in each tap that the run stores."""
+    def _mix(self, plan: Plan) -> PrecisionMix:
+        return {name: precision for stage, precision in plan.precisions.items() for name in self._stages[stage]}
 
-        def measure() -> list[float]:
-            errors = tap_errors(self._run(self._native.weights(mix)), self._reference, self._sample.batches)
-            return list(errors.tolist())
+    def _repair(self, plan: Plan) -> Repair:
+        network, options = self._model.network, self._options
+        watch = {layer: WatchedBlock(network, layer, *watched) for layer, watched in plan.watched.items()}
+        return Repair(watch, plan.risk_limit, self._sample.specials, options.special == "keep" or options.pool == "cls")
 
-        name = f"{self._folder}/error-{key_of(self._sample.key, sorted(mix.items()))}"
-        return np.array(cached_json(name, measure))[self._sample.stored]
+    def _up_to(self, last: int, precision: ProductPrecision) -> dict[int, ProductPrecision]:
+        return {stage: precision for stage in self._stages if stage <= last}
+
+    def _search(self) -> Plan:
+        plan = min(self._plans_for_risks(), key=self._cost)
+        while failures := self._failures(plan):
+            # Take the first of these steps that changes anything.
+            steps = (
+                self._up_to(failures[-1], "fine") | plan.precisions,
+                plan.precisions | {one: "float32" for one in self._stages if one == failures[0]},
+                plan.precisions | self._up_to(failures[0], "float32"),
+                self._up_to(max(map(self._stage_of, self._stored)), "float32"),
+            )
+            if (precisions := next((step for step in steps if step != plan.precisions), None)) is None:
+                break
+            plan = replace(plan, precisions=dict(sorted(precisions.items())))
+        return plan
+
+    def _plans_for_risks(self) -> Iterator[Plan]:
+        """Yield the ways to deal with tokens at risk: repairing them in either int16, or float32 for some blocks."""
+        watched = {layer: one for layer, one in self._watched.items() if layer <= self._depth}
+        yield Plan({}, watched, RISK_LIMIT)
+        if watched:
+            yield Plan(self._up_to(max(watched), "fine"), watched, _FINE_GAIN * RISK_LIMIT)
+        for last in watched:
+            later = {layer: one for layer, one in watched.items() if layer > last}
+            yield Plan(self._up_to(last, "float32"), later, RISK_LIMIT)
+
+    def _cost(self, plan: Plan) -> float:
+        """Return a plan's time for each token, in units of one block in the fastest form."""
+        first_pass = sum(_TIME[plan.precisions.get(layer)] for layer in range(1, self._depth + 1))
+        if not plan.watched:
+            return first_pass
+        repair, chosen = self._repair(plan), 0
+        for batch, readings in zip(self._batches, self._reference[1], strict=True):
+            chosen += len(repair.choose(batch, risks(repair.watch, readings), causal=self._model.causal)[0])
+        return first_pass + _LONGER_INPUTS * chosen / self._token_count * _TIME["float32"] * max(plan.watched)
+
+    def _failures(self, plan: Plan) -> list[int]:
+        """Return the stages whose stored taps fail the check."""
+        measured = self._measure(plan)
+        allowed = math.sqrt(SAMPLE_LIMIT**2 - layer_errors([0] * len(self._options.taps), self._options)[0] ** 2)
+        failed = (
+            tap for tap in self._stored if measured.errors[tap] > allowed or measured.rare_rows[tap] > RARE_ROW_LIMIT
+        )
+        return sorted(map(self._stage_of, failed))
+
+    def _stage_of(self, tap: int) -> int:
+        return self._taps[tap].layer + (self._taps[tap].site == SCORE)
+
+    def _measure(self, plan: Plan) -> Measured:
+        def measure() -> Measured:
+            expected = self._reference[0]
+            weights = self._native.weights(self._mix(plan), self._model.network.depth)
+            found, _, recomputed = self._run(weights, self._repair(plan), "Checking the accuracy of")
+            counts = [len(batch.starts) for batch in self._sample.batches]
+
+            def rows(vectors: Vectors, *, tokens: bool) -> Vectors:
+                cuts = (slice(count, None) if tokens else slice(count) for count in counts)
+                return [[tap[cut] for tap in taps] for taps, cut in zip(vectors, cuts, strict=True)]
+
+            errors = tap_errors(rows(found, tokens=False), rows(expected, tokens=False), self._sample.batches)
+            tokens = not self._options.is_scoring
+            rare_rows = rare_row_errors(rows(found, tokens=tokens), rows(expected, tokens=tokens))
+            rare_rows[[tap.site == SCORE for tap in self._taps]] = 0
+            return Measured(errors.tolist(), rare_rows.tolist(), recomputed / self._token_count)
+
+        return self._cached(Measured, "errors", plan, measure)
 
     @cached_property
-    def _reference(self) -> Vectors:
-        log.info("Checking int16 against float32 for %s. This happens once.", self._model.card.name)
-        return self._run(self._native.exact)
+    def _batches(self) -> list[PackedBatch]:
+        """The sample's batches. Unless they are for scores, each token is a span too, after the spans of the rows."""
+        if self._options.is_scoring:
+            return self._sample.batches
+        repair, batches = self._repair(Plan({}, {}, 0)), []
+        for batch in self._sample.batches:
+            tokens = np.flatnonzero(~repair.is_special(batch) | repair.specials_have_rows)
+            batches.append(
+                replace(batch, starts=np.append(batch.starts, tokens), stops=np.append(batch.stops, tokens + 1))
+            )
+        return batches
 
-    def _run(self, weights: NativeWeights) -> Vectors:
-        def run(batch: PackedBatch) -> list[Floats]:
-            return NativeOps(weights, self._native.variant, batch, self._sample.maximum).run(self._sample.taps)
+    @property
+    def _token_count(self) -> int:
+        return sum(len(batch.ids) for batch in self._batches)
 
-        with ThreadPoolExecutor(self._threads) as pool:
-            return list(pool.map(run, self._sample.batches))
+    @property
+    def _watched(self) -> dict[int, tuple[list[int], float]]:
+        def find() -> dict[int, tuple[list[int], float]]:
+            return {layer: (block.neurons, block.usual_length) for layer, block in self._reference[2].items()}
 
-    def _search(self) -> PrecisionMix:
-        """Return a cheap mix that passes the check, or else float32 for every product that runs."""
-        log.info("Some of its matrix products need more precision. Finding out which. This happens once.")
-        depth = max(self._options.layers)
-        sizes = {
-            name: sum(math.prod(w.weight.shape) for w in linears)
-            for name, linears in self._model.network.products.items()
-            if int(name.rpartition("_")[2]) <= depth
-        }
-        allowed = self._limit**2 - FLOAT16_ERROR**2
-        squares = self._tap_errors({}) ** 2
-        if np.isfinite(squares).all():
-            # Divide the measured error among the products, in proportion to the effect of noise in each.
-            effects = self._noise_effects(list(sizes))
-            total = np.maximum(sum(effects.values()), 1e-30)
-            shares = {name: effect * squares / total for name, effect in effects.items()}
-            for attempt in range(6):  # the shares only predict the error, so aim lower until the measurement passes
-                mix = _cheapest(shares, sizes, allowed * 0.9 * 0.7**attempt)
-                if max(self._layer_errors(mix)) <= self._limit:
-                    return mix
-        return dict.fromkeys(sizes, "float32")
+        return self._cached(dict[int, tuple[list[int], float]], "watched", None, find)
 
-    def _noise_effects(self, names: list[str]) -> dict[str, Doubles]:
-        """Return, for each of these products, the squared error that noise in it causes in each stored tap.
+    @cached_property
+    def _reference(self) -> tuple[Vectors, list[dict[int, Reading]], Watch]:
+        """Run the sample in float32. Returns its vectors, each batch's readings, and the blocks that need watching."""
+        watch = candidates(self._model, self._threads)
+        never = replace(self._repair(Plan({}, {}, math.inf)), watch=watch)
+        vectors, readings, _ = self._run(self._native.exact, never, "Running a sample in float32 on")
+        watch, readings = narrowed(watch, readings)
+        return vectors, readings, watch
 
-        The error is measured against the int16 run without noise, so that no product is blamed for those before it.
-        """
-        sample, weights = self._sample, self._native.weights({})
-        expected = [[vectors[tap] for tap in sample.stored] for vectors in self._run(weights)]
+    def _run(
+        self, weights: NativeWeights, repair: Repair, heading: str
+    ) -> tuple[Vectors, list[dict[int, Reading]], int]:
+        step = SlowStep(f"{heading} {self._model.card.name}", len(self._batches) * self._model.network.depth)
+        step.advance(0)
 
-        def effect(name: str) -> Doubles:
-            found = [
-                _NoisyOps(weights, self._native.variant, batch, sample.maximum, name).run(self._options.taps)
-                for batch in sample.batches
-            ]
-            return np.minimum(tap_errors(found, expected, sample.batches), 1e3) ** 2
+        def run(batch: PackedBatch) -> tuple[list[Floats], dict[int, Reading], int]:
+            one = BatchRun(weights, self._native.variant, batch, self._sample.maximum)
+            vectors, recomputed = one.run_and_repair(self._taps, repair, step.advance)
+            return vectors, one.readings, recomputed
 
         with ThreadPoolExecutor(self._threads) as pool:
-            return dict(zip(names, pool.map(effect, names), strict=True))
-
-
-class _NoisyOps(NativeOps):
-    """`NativeOps` that add noise to the input of the product called `name`."""
-
-    def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch, maximum: bool, name: str) -> None:
-        super().__init__(weights, variant, batch, maximum)
-        self._name = name
-
-    def _multiply(self, name: str, x: Floats, activation: int, residual: Floats | None) -> Floats:
-        if name == self._name:
-            scale, shift = self._weights.product(name).affine
-            size = np.sqrt(np.square(x * scale + shift).mean(axis=1, keepdims=True))
-            noise = np.random.default_rng(0).choice(np.array([-_NOISE, _NOISE], np.float32), x.shape)
-            x = x + noise * size / scale
-        return super()._multiply(name, x, activation, residual)
-
-
-def _cheapest(shares: Mapping[str, Doubles], sizes: Mapping[str, int], allowed: float) -> PrecisionMix:
-    """Raise precisions greedily, until no tap's predicted squared error is over `allowed`.
-
-    `shares` has each product's part of each tap's squared error, and `sizes` has its number of weights. Each step
-    makes the change that removes the most error for the time that it adds.
-    """
-    mix: PrecisionMix = {}
-
-    def excess(trial: PrecisionMix) -> float:
-        squares = sum(share * _SQUARED_ERROR[trial.get(name)] for name, share in shares.items())
-        return float(np.maximum(squares - allowed, 0).sum())
-
-    def gain_for_cost(name: str, precision: ProductPrecision) -> float:
-        cost = sizes[name] * (_TIME[precision] - _TIME[mix.get(name)])
-        return (remaining - excess(mix | {name: precision})) / cost if cost > 0 else 0
-
-    while remaining := excess(mix):
-        name, precision = max(
-            itertools.product(shares, get_args(ProductPrecision)), key=lambda step: gain_for_cost(*step)
-        )
-        mix[name] = precision
-    return {name: mix[name] for name in shares if name in mix}
+            vectors, readings, counts = zip(*pool.map(run, self._batches), strict=True)
+        return list(vectors), list(readings), sum(counts)

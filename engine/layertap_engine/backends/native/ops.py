@@ -15,12 +15,12 @@ from layertap_kernels import activations
 from layertap_kernels.activations import log_sum_exp
 from layertap_kernels.arrays import Floats, Ints, aligned
 from layertap_kernels.attention import Heads, attend, rotate
+from layertap_kernels.float_product import multiply_floats
 from layertap_kernels.norm import normalise, normalise_heads
 from layertap_kernels.pooling import pool
 from layertap_kernels.product import Variant, multiply
-from layertap_kernels.quantise import GROUP
 from layertap_kernels.ragged import covered, offsets_of
-from .weights import NativeWeights
+from .weights import NativeWeights, padded_bounds
 
 _ACTIVATIONS = {
     None: activations.IDENTITY,
@@ -37,7 +37,7 @@ class NativeOps:
     def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch, maximum: bool = False) -> None:
         self._weights, self._variant, self._batch, self._maximum = weights, variant, batch, maximum
         self._starts, self._stops = batch.starts, batch.stops
-        self._length_bound = 1 << int(batch.positions.max()).bit_length()
+        self._length_bound = 1 << int(np.diff(batch.offsets).max() - 1).bit_length()
         """A power of two that no input is longer than. Rounding up lets batches share their rotary and bias tables."""
         self.pooled: dict[str, Floats] = {}
         """The result of each tap that has been emitted, by its name."""
@@ -47,7 +47,7 @@ class NativeOps:
         return [self.pooled[tap.name] for tap in taps]
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> Floats:
-        x = self._weights.floats(embeddings.words)[self._batch.ids]
+        x = self._weights.word_embeddings(self._batch.ids)
         if embeddings.segments:
             x += self._weights.floats(embeddings.segments).take(self._batch.segments, axis=0, mode="clip")
         if embeddings.positions and positioned:
@@ -60,13 +60,15 @@ class NativeOps:
         return self._multiply(self._weights.names[w], x, _ACTIVATIONS[activation], residual)
 
     def linears(self, x: Floats, product: Sequence[Linear]) -> Sequence[Floats]:
-        bounds = offsets_of([w.outputs + -w.outputs % GROUP for w in product])
-        return np.split(self.linear(x, product[0]), bounds[1:-1], axis=1)
+        return np.split(self.linear(x, product[0]), padded_bounds(product)[1:-1], axis=1)
 
     def _multiply(self, name: str, x: Floats, activation: int, residual: Floats | None) -> Floats:
-        operands, bias, affine = self._weights.product(name)
-        out = aligned((len(x), len(bias)), np.float32)
-        multiply(self._variant, x, operands, bias, out, activation, residual, affine)
+        out = aligned((len(x), padded_bounds(self._weights.network.products[name])[-1]), np.float32)
+        if packed := self._weights.packed.get(name):
+            multiply(self._variant, x, packed.operands, packed.bias, out, activation, residual, packed.affine)
+        else:
+            for weight, bias, left in self._weights.in_float32(name):
+                multiply_floats(self._variant.tile, x, weight, bias, out, left, activation, residual)
         return out
 
     def add(self, x: Floats, y: Floats) -> Floats:
@@ -96,12 +98,17 @@ class NativeOps:
         return x
 
     def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
+        return self._attend(query, key, value, attention)
+
+    def _attend(
+        self, query: Floats, key: Floats, value: Floats, attention: SelfAttention, wanted: Ints | None = None
+    ) -> Floats:
         out = aligned(query.shape, np.float32)
         group = attention.heads // attention.key_heads
         before, after = attention.reach(self._length_bound)
         heads = Heads(attention.heads, group, attention.head_width, attention.scale, before, after)
         bias = _bias(attention, self._length_bound) if attention.relative_bias else None
-        attend(query, key, value, self._batch.offsets, heads, bias, out)
+        attend(query, key, value, self._batch.offsets, heads, bias, out, wanted)
         return out
 
     def prune(self, *matrices: Floats) -> tuple[Floats, ...]:
@@ -139,28 +146,19 @@ def _bias(attention: SelfAttention, length: int) -> Floats:
     return attention.bias(np.arange(-length, length + 1))
 
 
-class SharedPrefixOps(NativeOps):
-    """`NativeOps` for scoring with a causal model, which compute a prefix that several inputs share only once.
+def without_shared_prefixes(batch: PackedBatch) -> tuple[PackedBatch, Ints, Ints]:
+    """For scoring with a causal model, keep one token for each distinct prefix among the batch's inputs.
 
-    Each matrix has a row for each distinct prefix. Only attention, which costs little, sees the whole inputs. The
-    scores are the same, bit for bit, as without the sharing.
+    Returns that batch, the token that each of its rows stands for, and the row of each token. Its offsets are still
+    those of the whole inputs, which only attention sees.
     """
+    kept, rows = np.unique(_first_with_same_prefix(batch), return_inverse=True)
+    return replace(tokens_of(batch, kept), starts=rows[batch.starts], stops=rows[batch.starts] + 1), kept, rows
 
-    def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch) -> None:
-        # `_kept` has the token that each row stands for, and `_rows` has the row of each token.
-        self._kept, self._rows = np.unique(_first_with_same_prefix(batch), return_inverse=True)
-        distinct = replace(
-            batch,
-            ids=batch.ids[self._kept],
-            positions=batch.positions[self._kept],
-            segments=batch.segments[self._kept],
-            starts=self._rows[batch.starts],
-            stops=self._rows[batch.starts] + 1,
-        )
-        super().__init__(weights, variant, distinct)
 
-    def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
-        return super().attention(query[self._rows], key[self._rows], value[self._rows], attention)[self._kept]
+def tokens_of(batch: PackedBatch, tokens: Ints) -> PackedBatch:
+    """Return the batch with only these tokens' ids, positions and segments. Its other fields stay as they are."""
+    return replace(batch, ids=batch.ids[tokens], positions=batch.positions[tokens], segments=batch.segments[tokens])
 
 
 def _first_with_same_prefix(batch: PackedBatch) -> Ints:

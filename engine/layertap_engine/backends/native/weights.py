@@ -1,13 +1,14 @@
 """A model's weights in the form that the native kernels take.
 
-They are padded, quantised and packed once, and written to the cache. Runs then memory-map the files, so that processes
-share them.
+For int16 they are padded, quantised and packed once, and written to the cache. Runs then memory-map the files, so that
+processes share them. Embeddings, and weights for float32, are read from the checkpoint itself.
 """
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,18 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layertap_engine.backends.cache import cached_file, entry_for
-from layertap_engine.config.options import ProductPrecision
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Linear, Network, Tensor
 from layertap_engine.system.files import publishing
-from layertap_kernels.arrays import CACHE_LINE, Floats, pad_columns
-from layertap_kernels.product import FLOAT_BLOCK, Operands, identity_affine, pack_weights
-from layertap_kernels.quantise import BLOCK, GROUP
-from layertap_kernels.ragged import offsets_of
+from layertap_engine.system.progress import SlowStep
+from layertap_kernels.arrays import CACHE_LINE, Floats, Ints, pad_columns, to_float32
+from layertap_kernels.float_product import readable
+from layertap_kernels.product import Operands, pack_weights
+from layertap_kernels.quantise import GROUP
 
-_BLOCK_SIZES: dict[ProductPrecision | None, int | None] = {None: BLOCK, "fine": 256, "float32": None}
-"""How many inputs share one int16 scale in each precision. A smaller block leaves each value more bits."""
 _INPUT_FLOOR, _WEIGHT_FLOOR = 0.5, 0.3
+_ROWS_AT_ONCE = 256
+"""So few rows of a matrix stay in the processor's cache while they are converted and summed."""
 
 ChannelStatistics = Mapping[str, Floats]
 """The mean and the variance of each input channel, by the name of the product."""
@@ -34,7 +35,7 @@ NamedArrays = Iterator[tuple[str, NDArray[Any]]]
 
 
 class Packed(NamedTuple):
-    """The linear layers of one product, each padded to a multiple of 64 outputs, side by side."""
+    """The linear layers of one product in int16, each padded to a multiple of 64 outputs, side by side."""
 
     operands: list[Operands]
     bias: Floats
@@ -45,10 +46,10 @@ class Packed(NamedTuple):
 @dataclass(frozen=True)
 class NativeWeights:
     network: Network
-    tables: Mapping[str, Floats]
-    """The embeddings and the norms' weights by name, padded with zeros to a multiple of 64 columns."""
-    packed: Mapping[str, Packed]
-    """The products that have been packed, by name."""
+    packed: Mapping[str, Packed] = field(default_factory=dict)
+    """The products that run in int16, by name. The others are read from the checkpoint, and run in float32."""
+    copies: dict[Tensor, NDArray[Any]] = field(default_factory=dict)
+    """The tensors that had to be converted for the kernels. Each is converted when it is first needed."""
 
     @cached_property
     def names(self) -> dict[Linear, str]:
@@ -56,45 +57,57 @@ class NativeWeights:
         return {w: name for name, linears in self.network.products.items() for w in linears}
 
     def floats(self, tensor: Tensor) -> Floats:
-        return self.tables[tensor.name]
+        """Return a small tensor, padded with zeros to a multiple of 64 columns."""
+        if tensor not in self.copies:
+            self.copies[tensor] = pad_columns(tensor.load(), GROUP)
+        return self.copies[tensor]
 
-    def product(self, name: str) -> Packed:
-        """Return a product's weights. Unless it is in `packed`, they are read from the checkpoint, as float32."""
-        return self.packed.get(name) or _pack(self.network.products[name], None)
+    def word_embeddings(self, ids: Ints) -> Floats:
+        return pad_columns(to_float32(self._matrix(self.network.embeddings.words)[ids]), GROUP)
+
+    def in_float32(self, name: str) -> Iterator[tuple[NDArray[Any], Floats, int]]:
+        """Yield each linear layer of a product: its weights, its padded bias, and its first column in the result."""
+        linears = self.network.products[name]
+        bounds = padded_bounds(linears)
+        for w, left, right in zip(linears, bounds, bounds[1:], strict=False):
+            # A vocabulary's slices are too large to keep, and only the accuracy check is likely to want them.
+            weight = w.weight.read() if name.startswith("logits") else self._matrix(w.weight)
+            yield weight, self.floats(w.bias) if w.bias else np.zeros(right - left, np.float32), left
+
+    def _matrix(self, tensor: Tensor) -> NDArray[Any]:
+        if tensor.is_mapped:
+            return tensor.read()
+        if tensor not in self.copies:
+            self.copies[tensor] = readable(tensor.read())
+        return self.copies[tensor]
 
 
-def float_weights(model: Model) -> NativeWeights:
-    """Return weights that multiply in float32. They are slow, but need no second copy of the model in memory."""
-
-    def padded(tensors: Iterable[Tensor]) -> NamedArrays:
-        return ((tensor.name, pad_columns(tensor.load(), GROUP)) for tensor in tensors)
-
-    network = model.network
-    tables = cached_arrays(model, "tables", lambda: padded(replace(network, head=None).tables))
-    head_tables = dict(padded(tensor for tensor in network.tables if tensor.name not in tables))
-    return NativeWeights(network, tables | head_tables, packed={})
+def padded_bounds(linears: Sequence[Linear]) -> list[int]:
+    """Return the columns of a product's result at which each of its linear layers starts, and the last one ends."""
+    return [0, *accumulate(w.outputs + -w.outputs % GROUP for w in linears)]
 
 
 def packed_products(
-    model: Model, names: Sequence[str], precision: ProductPrecision | None, statistics: Callable[[], ChannelStatistics]
+    model: Model, names: Sequence[str], statistics: ChannelStatistics, step: SlowStep, *, fine: bool
 ) -> dict[str, Packed]:
-    """Return the named products packed in one precision, where None is the fastest. They share one cached file."""
-    products, block = model.network.products, _BLOCK_SIZES[precision]
+    """Return the named products in int16. They share one cached file, which is named after the first."""
 
     def arrays() -> NamedArrays:
         for name in names:
-            operands, bias, affine = _pack(products[name], block, statistics()[name])
+            operands, bias, affine = _pack(model.network.products[name], statistics[name], fine=fine)
+            step.advance()
             yield f"{name} bias", bias
             yield f"{name} affine", affine
             for number, one in enumerate(operands):
-                yield from ((f"{name} {number} {field}", array) for field, array in one._asdict().items())
+                yield from ((f"{name} {number} {part}", array) for part, array in one._asdict().items())
 
     def read(name: str) -> Packed:
-        count = -(-products[name][0].weight.shape[1] // (block or FLOAT_BLOCK))
-        operands = [Operands(*(found[f"{name} {n} {field}"] for field in Operands._fields)) for n in range(count)]
+        operands: list[Operands] = []
+        while f"{name} {len(operands)} values" in found:
+            operands.append(Operands(*(found[f"{name} {len(operands)} {part}"] for part in Operands._fields)))
         return Packed(operands, found[f"{name} bias"], found[f"{name} affine"])
 
-    found = cached_arrays(model, f"{precision or 'weights'}-{names[0]}", arrays)
+    found = cached_arrays(model, f"{'fine' if fine else 'weights'}-{names[0]}", arrays)
     return {name: read(name) for name in names}
 
 
@@ -104,28 +117,28 @@ def cached_arrays(model: Model, name: str, arrays: Callable[[], NamedArrays]) ->
     return _map_arrays(file)
 
 
-def _pack(linears: Sequence[Linear], block: int | None, statistics: Floats | None = None) -> Packed:
-    """Pack the linear layers of one product, in int16 blocks of this size or else in float32.
+def _pack(linears: Sequence[Linear], statistics: Floats, *, fine: bool) -> Packed:
+    """Pack the linear layers of one product.
 
     The rounding error of int16 grows with the norms of an input and of a row of weights, so both are made small. Each
     channel's mean moves into the bias. Each channel is then scaled, and its weights inversely, until the two are
     equally large. The floors keep a channel that was nearly constant in the calibration texts from being blown up.
     """
-    inputs = linears[0].weight.shape[1]
-    bounds = offsets_of([w.outputs + -w.outputs % GROUP for w in linears])
-    weight = np.zeros((bounds[-1], inputs + -inputs % GROUP), np.float32)
-    bias = np.zeros(bounds[-1], np.float32)
-    for w, first in zip(linears, bounds, strict=False):
-        weight[first : first + w.outputs, :inputs] = w.weight.load()
-        bias[first : first + w.outputs] = w.bias.load() if w.bias else 0
-    if not block or statistics is None:
-        return Packed(pack_weights(weight, block), bias, identity_affine(weight.shape[1]))
+    inputs, bounds = linears[0].weight.shape[1], padded_bounds(linears)
     mean, variance = statistics
-    ratio = _floored(np.square(weight).sum(axis=0), _WEIGHT_FLOOR, inputs) / _floored(variance, _INPUT_FLOOR, inputs)
-    scale = np.sqrt(np.sqrt(ratio))
-    moved = (weight * mean).sum(axis=1, dtype=np.float64)
-    weight /= scale
-    return Packed(pack_weights(weight, block), (bias + moved).astype(np.float32), np.stack([scale, -mean * scale]))
+    weight = np.zeros((bounds[-1], len(mean)), np.float32)
+    bias, squares = np.zeros(bounds[-1]), np.zeros(len(mean), np.float32)
+    for w, left in zip(linears, bounds, strict=False):
+        stored = w.weight.read()
+        for first in range(0, w.outputs, _ROWS_AT_ONCE):
+            own = slice(left + first, left + min(first + _ROWS_AT_ONCE, w.outputs))
+            weight[own, :inputs] = to_float32(stored[first : first + _ROWS_AT_ONCE])
+            squares += np.square(weight[own]).sum(axis=0)
+            bias[own] = (weight[own] * mean).sum(axis=1, dtype=np.float64)
+        bias[left : left + w.outputs] += w.bias.load() if w.bias else 0
+    scale = np.sqrt(np.sqrt(_floored(squares, _WEIGHT_FLOOR, inputs) / _floored(variance, _INPUT_FLOOR, inputs)))
+    operands = pack_weights(weight, fine=fine, affine=np.stack([1 / scale, 0 * scale]))
+    return Packed(operands, bias.astype(np.float32), np.stack([scale, -mean * scale]))
 
 
 def _floored(squares: Floats, floor: float, count: int) -> Floats:

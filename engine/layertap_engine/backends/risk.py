@@ -1,0 +1,168 @@
+"""Find the tokens whose rows a fast precision may get wrong, from a few numbers that the forward pass gives.
+
+Nearly all such tokens are on their way to becoming an attention sink. A few MLP neurons with very long weights do that
+work. They are off for most tokens and saturated for a sink, but in between they multiply the rounding error that
+reaches them, often in two or three blocks in a row.
+
+So those neurons are watched. For each token, their slopes give a block's gain: the norm of their Jacobian, from the
+MLP's normalised input to the stream, relative to the stream's length. A token's risk is the product of its gains.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from layertap_engine.models.model import Model
+from layertap_engine.models.network import Network
+from layertap_kernels.arrays import Doubles, Floats, to_float32
+from .cache import cached_json, entry_for
+
+RISK_LIMIT = 11.0
+"""In the fastest int16, a token with a higher risk is computed again. The error at this risk is about 2e-3."""
+_CANDIDATES = 16
+"""How many neurons of each block are considered."""
+_BLOCK_GAIN, _NEURON_GAIN = 12, 3
+"""A block is watched if a neuron reaches the first gain on the sample, and then so is each that reaches the second."""
+_ORDINARY_GAIN = 5
+"""A gain of this size adds about as much error as the token has already."""
+_SHARPNESS = {"gelu": 1.702, "gelu_tanh": 1.702, "silu": 1.0, "relu": 100.0}
+"""Each activation is close to x * sigmoid(sharpness * x)."""
+
+
+class Reading(NamedTuple):
+    """What a back end measures in one watched block, for each token."""
+
+    inputs: Floats
+    """(tokens, rows of `WatchedBlock.weight`): the watched neurons' values before the activation."""
+    lengths: Floats
+    """The norm of the stream, once the MLP has been added to it."""
+
+
+@dataclass(frozen=True)
+class WatchedBlock:
+    """The neurons that are watched in one block."""
+
+    network: Network
+    layer: int
+    neurons: list[int]
+    usual_length: float = 1.0
+    """The median of `Reading.lengths` on the built-in sample."""
+
+    @cached_property
+    def weight(self) -> Floats:
+        """The neurons' input weights. In a gated MLP, the rows of all their gates come before those of their values."""
+        linears = self.network.blocks[self.layer - 1].products["mlp_in"]
+        return np.concatenate([to_float32(w.weight.read()[self.neurons]) for w in linears])
+
+    @cached_property
+    def bias(self) -> Floats:
+        linears = self.network.blocks[self.layer - 1].products["mlp_in"]
+        zeros = np.zeros(len(self.neurons), np.float32)
+        return np.concatenate([w.bias.load()[self.neurons] if w.bias else zeros for w in linears])
+
+    @cached_property
+    def _overlaps(self) -> Doubles:
+        """The matrix M for which the squared norm of the Jacobian is slopes @ M @ slopes."""
+        block = self.network.blocks[self.layer - 1]
+        reads = self.weight.astype(np.float64) * _input_scales(self.network, self.layer)
+        writes = to_float32(block.mlp_out.weight.read()[:, self.neurons]).astype(np.float64)
+        writes = np.tile(writes, len(reads) // len(self.neurons))
+        return np.asarray((reads @ reads.T) * (writes.T @ writes) * self.network.width)
+
+    def _slopes(self, inputs: Floats) -> Doubles:
+        """Return the derivative of each neuron with respect to each of its inputs."""
+        gates, values = np.split(inputs.astype(np.float64), [len(self.neurons)], axis=1)
+        scaled = _SHARPNESS[self.network.activation] * gates
+        sigmoid = (1 + np.tanh(scaled / 2)) / 2
+        slopes = sigmoid * (1 + scaled * (1 - sigmoid))
+        return np.hstack([slopes * values, gates * sigmoid]) if values.size else slopes
+
+    def gains(self, reading: Reading) -> Doubles:
+        slopes = self._slopes(reading.inputs)
+        return np.asarray(np.sqrt(np.abs((slopes @ self._overlaps * slopes).sum(axis=1))) / reading.lengths)
+
+    def peak_gains(self, reading: Reading) -> Doubles:
+        """Return the highest gain of each neuron by itself, against the usual length of the stream.
+
+        Against that length a finished sink reveals its neurons, even if no token of the reading is halfway there.
+        """
+        squares = self._slopes(reading.inputs) ** 2 * self._overlaps.diagonal()
+        by_neuron = squares.reshape(len(squares), -1, len(self.neurons)).sum(axis=1)
+        return np.asarray(np.sqrt(by_neuron.max(axis=0)) / self.usual_length)
+
+
+Watch = dict[int, WatchedBlock]
+"""The watched blocks by their numbers, in ascending order."""
+
+
+def candidates(model: Model, threads: int) -> Watch:
+    """Return a few neurons of every block, chosen by their weights alone. `narrowed` then picks among them."""
+    network, layers = model.network, range(1, model.network.depth + 1)
+
+    def find() -> list[list[int]]:
+        with ThreadPoolExecutor(min(threads, 4)) as pool:  # each thread holds a matrix in float32
+            return list(pool.map(partial(_longest_neurons, network), layers))
+
+    found = cached_json(f"{entry_for(model, 'reference')}/candidates", find)
+    return {layer: WatchedBlock(network, layer, neurons) for layer, neurons in zip(layers, found, strict=True)}
+
+
+def narrowed(watch: Watch, batches: Sequence[Mapping[int, Reading]]) -> tuple[Watch, list[dict[int, Reading]]]:
+    """Keep the blocks and the neurons that matter, given the readings of each batch of the sample.
+
+    Returns them, and the readings of just those.
+    """
+    kept: Watch = {}
+    kept_readings: list[dict[int, Reading]] = [{} for _ in batches]
+    for layer, block in watch.items():
+        sample = Reading(*map(np.concatenate, zip(*(readings[layer] for readings in batches), strict=True)))
+        block = replace(block, usual_length=float(np.median(sample.lengths)))
+        with np.errstate(all="ignore"):
+            peaks = block.peak_gains(sample)
+        if _BLOCK_GAIN <= peaks.max() < math.inf:
+            matters = peaks >= _NEURON_GAIN
+            kept[layer] = replace(block, neurons=np.array(block.neurons)[matters].tolist())
+            columns = np.resize(matters, sample.inputs.shape[1])
+            for readings, own in zip(batches, kept_readings, strict=True):
+                own[layer] = Reading(readings[layer].inputs[:, columns], readings[layer].lengths)
+    return kept, kept_readings
+
+
+def _longest_neurons(network: Network, layer: int) -> list[int]:
+    """Return the neurons of a block for which the norms of the input and output weights have the largest product."""
+    block, scales = network.blocks[layer - 1], _input_scales(network, layer)
+    writes = block.mlp_out.weight.load()
+    sizes = np.einsum("ij,ij->j", writes, writes).astype(np.float64)
+    for w in block.products["mlp_in"]:
+        reads = w.weight.load()
+        reads *= scales
+        sizes *= np.einsum("ij,ij->i", reads, reads)
+    return sorted(np.argsort(-sizes, kind="stable")[:_CANDIDATES].tolist())
+
+
+def _input_scales(network: Network, layer: int) -> Floats:
+    """Return the weights of the norm that comes before a block's MLP."""
+    block = network.blocks[layer - 1]
+    norm = block.mlp_norm if network.pre_norm else block.attention_norm
+    return norm.weight.load() if norm else np.ones(network.width, np.float32)
+
+
+def risks(watch: Watch, readings: Mapping[int, Reading]) -> Doubles:
+    """Return each token's risk in the block where it is highest. It depends on that token's readings alone."""
+    carried: Doubles | float = 1.0
+    highest: Doubles | float = 0.0
+    with np.errstate(all="ignore"):
+        for layer, block in watch.items():
+            if not any(layer - gap in watch for gap in (1, 2)):  # blocks further apart have not been seen to compound
+                carried = 1.0
+            gains = block.gains(readings[layer])
+            highest = np.fmax(highest, carried * gains)
+            # Once the neurons dominate the stream, their error lies along it, and the next norm removes most of that.
+            passed_on = gains * np.minimum(1, block.usual_length / readings[layer].lengths)
+            carried = carried * np.hypot(1, passed_on / _ORDINARY_GAIN)
+    return np.asarray(highest)
