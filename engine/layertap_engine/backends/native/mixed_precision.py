@@ -117,19 +117,24 @@ class PrecisionSearch:
         return {stage: precision for stage in self._stages if stage <= last}
 
     def _search(self) -> Plan:
-        plan = min(self._plans_for_risks(), key=self._cost)
-        while failures := self._failures(plan):
-            # Take the first of these steps that changes anything.
-            steps = (
-                self._up_to(failures[-1], "fine") | plan.precisions,
-                plan.precisions | {one: "float32" for one in self._stages if one == failures[0]},
-                plan.precisions | self._up_to(failures[0], "float32"),
-                self._up_to(max(map(self._stage_of, self._stored)), "float32"),
-            )
-            if (precisions := next((step for step in steps if step != plan.precisions), None)) is None:
-                break
-            plan = replace(plan, precisions=dict(sorted(precisions.items())))
-        return plan
+        """Return the cheapest plan that passes the check. A plan that fails gives way to a more precise one."""
+        plans = {self._cost(plan): plan for plan in reversed(list(self._plans_for_risks()))}
+        while True:
+            plan = plans.pop(min(plans))
+            if not (failures := self._failures(plan)) or not (better := self._more_precise(plan, failures)):
+                return plan
+            plans[self._cost(better)] = better
+
+    def _more_precise(self, plan: Plan, failures: list[int]) -> Plan | None:
+        """Take the first of four steps that changes anything. Returns None if all is in float32 already."""
+        steps = (
+            self._up_to(failures[-1], "fine") | plan.precisions,
+            plan.precisions | {stage: "float32" for stage in self._stages if stage == failures[0]},
+            plan.precisions | self._up_to(failures[0], "float32"),
+            self._up_to(max(map(self._stage_of, self._stored)), "float32"),
+        )
+        changed = (dict(sorted(step.items())) for step in steps if step != plan.precisions)
+        return next((replace(plan, precisions=precisions) for precisions in changed), None)
 
     def _plans_for_risks(self) -> Iterator[Plan]:
         """Yield the ways to deal with tokens at risk: repairing them in either int16, or float32 for some blocks."""
