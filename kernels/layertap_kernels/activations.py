@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from .arrays import Doubles, Floats
-from .jit import kernel
+from .jit import kernel, subroutine
 from .simd import (
     LANES,
     Vector,
@@ -32,7 +32,7 @@ _TANH_SLOPE = -2 * math.sqrt(2 / math.pi) * LOG2_E
 _PADDING_LOGIT = -1e30
 
 
-@kernel
+@subroutine
 def exp2(x: Vector) -> Vector:
     """Compute 2**x within 3e-7, for x up to 127. It stops at 2**-60, so that no later product is a slow subnormal."""
     x = at_least(x, -60)
@@ -42,7 +42,7 @@ def exp2(x: Vector) -> Vector:
     return p * exponent_from_low_bits(shifted)
 
 
-@kernel
+@subroutine
 def gelu(x: Vector) -> Vector:
     """Compute x Φ(x) within 1e-6, as max(x, 0) - |x| Φ(-|x|). The polynomial is log2 Φ(-a) on [0, 6]."""
     a = at_most(magnitude(x), 6)
@@ -50,21 +50,21 @@ def gelu(x: Vector) -> Vector:
     return at_least(x, 0) - a * exp2(fma(p, a, -1))
 
 
-@kernel
+@subroutine
 def gelu_tanh(x: Vector) -> Vector:
     """Compute x (1 + tanh u) / 2 = x / (1 + exp(-2u)), where u = sqrt(2 / π) (x + 0.044715 x³)."""
     x = at_least(x, -9)
     return x / (1 + exp2(x * fma(x * x, 0.044715 * _TANH_SLOPE, _TANH_SLOPE)))
 
 
-@kernel
+@subroutine
 def silu(x: Vector) -> Vector:
     """Compute x / (1 + exp(-x))."""
     x = at_least(x, -40)
     return x / (1 + exp2(x * -LOG2_E))
 
 
-@kernel
+@subroutine
 def activate(x: Vector, activation: int) -> Vector:
     if activation == GELU:
         return gelu(x)

@@ -54,6 +54,12 @@ def pad_columns(values: Floats, multiple: int) -> Floats:
     return out
 
 
+def read_only(values: NDArray[Any]) -> NDArray[Any]:
+    """Mark an array as read-only, as mapped weights are. Numba compiles a kernel again for an array that differs."""
+    values.flags.writeable = False
+    return values
+
+
 def aligned_copy(values: NDArray[Any]) -> NDArray[Any]:
     out = aligned(values.shape, values.dtype)
     np.copyto(out, values)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .activations import LOG2_E, exp2
 from .arrays import Floats, Ints, aligned
-from .jit import inlined, kernel, target
+from .jit import inlined, kernel, subroutine, target
 from .simd import LANES, at_least, fma, load, prefetch, splat, store, transpose
 
 _ROWS = 6
@@ -159,7 +159,7 @@ def _copy(
             target[top + i, left + j] = source[row + i, column + j] * factor
 
 
-@kernel
+@subroutine
 def _multiply(a: Floats, rows: int, panels: Floats, depth: int, out: Floats) -> None:
     """Set out[p, :rows] = a[:rows, :depth] @ panels[p, :depth], for one or two panels. It may write five extra rows."""
     for row in range(0, rows, _ROWS):

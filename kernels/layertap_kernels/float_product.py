@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .activations import IDENTITY, activate
 from .arrays import BFLOAT16, Floats, Ints, aligned, pad_columns, to_float32
-from .jit import kernel
+from .jit import kernel, subroutine
 from .product import NO_RESIDUAL, multiply_panel
 from .simd import LANES, bfloat16s_at, float16s_at, float32s_at, load, pointer, splat, store, transpose
 from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Tile, addresses
@@ -82,7 +82,7 @@ def _multiply(tiles: Any, x: Floats, source: Any, epilogue: Any, scratch: Any, o
                         store(out, place, y + load(residual, place) if len(residual) else y)
 
 
-@kernel
+@subroutine
 def _multiply_rows(
     tiles: tuple[Ints, int, Ints, int],
     source: Any,

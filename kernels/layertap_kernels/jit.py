@@ -9,8 +9,10 @@ import contextlib
 import functools
 import hashlib
 import logging
+import math
 import pickle
 import sys
+import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -21,11 +23,17 @@ import numba
 import numpy as np
 from numba.core import compiler, serialize
 from numba.core.registry import cpu_target
+from numba.extending import register_jitable
 
 import layertap_kernels
 from .cache import cache_root, source_key
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+"""Kernels allocate nothing, so Numba's runtime is turned off. Threads would contend for its reference counts."""
+_REPORT_SECONDS = 3
+_loaded_modules: set[str] = set()
 
 
 def kernel(function: Function) -> Function:
@@ -38,9 +46,14 @@ def reduction(function: Function) -> Function:
     return _compile(function, fastmath={"reassoc", "contract"})
 
 
+def subroutine(function: Function) -> Function:
+    """Like `kernel`, for a function that only kernels call. It needs no entry from Python, so it compiles sooner."""
+    return cast(Function, register_jitable(fastmath=False, **_OPTIONS)(function))
+
+
 def inlined(function: Function) -> Function:
-    """Like `kernel`, but the function is inlined into each kernel that calls it."""
-    return _compile(function, fastmath=False, forceinline=True)
+    """Like `subroutine`, but the function is inlined into each kernel that calls it."""
+    return cast(Function, register_jitable(fastmath=False, forceinline=True, **_OPTIONS)(function))
 
 
 def target() -> tuple[str, str, str]:
@@ -48,18 +61,39 @@ def target() -> tuple[str, str, str]:
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
 
 
-def _compile(function: Function, fastmath: bool | set[str], **more: bool) -> Function:
-    # Kernels allocate nothing, so Numba's runtime is turned off. Threads would contend for its reference counts.
-    dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, error_model="numpy", _nrt=False, **more)
+def _compile(function: Function, fastmath: bool | set[str]) -> Function:
+    dispatcher = numba.njit(function, nogil=True, fastmath=fastmath, no_cfunc_wrapper=True, **_OPTIONS)
     dispatcher._cache = _CompiledCode(f"{function.__module__}.{function.__qualname__}")
     return cast(Function, dispatcher)
 
 
-@functools.cache
-def _announce(folder: Path) -> None:
-    """Say that kernels are being compiled, if none has been before. Later commands compile more of them silently."""
-    if not folder.exists():
-        logging.getLogger("layertap").info("Compiling kernels for this processor. This happens once.")
+def has_compiled(module: str) -> bool:
+    """Return whether a kernel of this module is in memory or in the cache."""
+    return module in _loaded_modules or any(_folder().glob(f"{module}.*"))
+
+
+class _Progress:
+    """Reports on compiling, if the cache had no kernel at first. Later commands compile a few more silently."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._reported_at = folder, math.inf
+        if not folder.exists():
+            self._report("Compiling kernels for this processor. This happens once.")
+
+    def advance(self) -> None:
+        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+            self._report(f"Compiling kernels: {len(list(self._folder.glob('*')))} done.")
+
+    def _report(self, message: str) -> None:
+        logging.getLogger("layertap").info(message)
+        self._reported_at = time.monotonic()
+
+
+_progress_in = functools.cache(_Progress)
+
+
+def _folder() -> Path:
+    return cache_root() / "kernels" / _build_key()
 
 
 @functools.cache
@@ -76,18 +110,19 @@ class _CompiledCode:
 
     @property
     def cache_path(self) -> Path:
-        return cache_root() / "kernels" / _build_key()
+        return _folder()
 
     def _entry(self, signature: object) -> Path:
         return self.cache_path / f"{self._name}-{hashlib.sha256(str(signature).encode()).hexdigest()[:16]}"
 
     def load_overload(self, signature: object, context: Any) -> Any:
+        _loaded_modules.add(self._name.rpartition(".")[0])
         entry = b""
         with contextlib.suppress(OSError):
             entry = self._entry(signature).read_bytes()
         checksum, payload = entry[:32], entry[32:]
         if hashlib.sha256(payload).digest() != checksum:
-            _announce(self.cache_path)
+            _progress_in(self.cache_path).advance()
             return None
         # Numba's own cache would refresh the context here. That loads the whole compiler, and takes half a second.
         return compiler.CompileResult._rebuild(context, *pickle.loads(payload))

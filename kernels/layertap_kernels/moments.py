@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from .arrays import Doubles, Floats, Ints
-from .jit import kernel, reduction
+from .jit import kernel, reduction, subroutine
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +119,7 @@ def _norm(row: Floats) -> float:
     return float(np.sqrt(total))
 
 
-@kernel
+@subroutine
 def _inverse(norm: float) -> float:
     return 1 / norm if norm > 0 else 0.0
 

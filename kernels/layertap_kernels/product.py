@@ -21,8 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .activations import IDENTITY, activate
-from .arrays import Floats, Ints, aligned, pad_columns
-from .jit import inlined, kernel
+from .arrays import Floats, Ints, aligned, pad_columns, read_only
+from .jit import inlined, kernel, subroutine
 from .quantise import BLOCK, FINE_BLOCK, GROUP, quantise, quantise_row
 from .simd import LANES, Vector, add_pairs, cross_terms, fma, integer_total, load, pointer, prefetch, store, to_floats
 from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Tile, addresses, run_tile
@@ -32,6 +32,7 @@ Words = NDArray[np.int32]
 
 NO_RESIDUAL = np.empty((0, 0), np.float32)
 _NO_CROSS = np.empty(0, np.int32)
+_FINE, _FASTEST = np.True_, np.False_  # Numba would compile `quantise_row` again for each literal True or False
 Epilogue = tuple[Floats, bool, int, Floats]
 """What a block's last step needs: the bias, whether this is the first block, the activation and the residual."""
 
@@ -72,7 +73,7 @@ def pack_weights(weight: Floats, *, fine: bool = False, affine: Floats | None = 
         weight = np.pad(weight, ((0, -len(weight) % GROUP), (0, 0)))
     weight = pad_columns(weight, GROUP)
     outputs, inputs = weight.shape
-    affine = identity_affine(inputs) if affine is None else affine
+    affine = identity_affine(inputs) if affine is None else read_only(affine.copy())
     block = FINE_BLOCK if fine else BLOCK
     packed = []
     for first in range(0, inputs, block):
@@ -91,16 +92,16 @@ def pack_weights(weight: Floats, *, fine: bool = False, affine: Floats | None = 
         _weight_cross_terms(quarters, np.empty((1, size // 2), np.int16), cross)
         panels = quarters.view(np.int32).reshape(-1, PANEL, size // 4).swapaxes(1, 2).copy()
         packed.append(Operands(panels, scales, cross))
-    return packed
+    return [Operands(*map(read_only, one)) for one in packed]
 
 
 @functools.cache
 def identity_affine(width: int) -> Floats:
     """Return the scales and the shifts that leave an input as it is."""
-    return np.repeat(np.array([[1], [0]], np.float32), width, axis=1)
+    return read_only(np.repeat(np.array([[1], [0]], np.float32), width, axis=1))
 
 
-@kernel
+@subroutine
 def _pack_tokens(x: Floats, first: int, affine: Floats, scratch: tuple[Floats, Shorts], packed: Any) -> None:
     """Quantise one block of x * affine[0] + affine[1], from column `first`, and pack it as Strassen's operands.
 
@@ -114,7 +115,7 @@ def _pack_tokens(x: Floats, first: int, affine: Floats, scratch: tuple[Floats, S
             row = min(2 * pair + side, len(x) - 1)
             for j in range(first, first + 2 * half, LANES):
                 prefetch(x, (row + 2, j))
-            scales[2 * pair + side] = quantise_row(x, row, first, affine, rotated, pair_integers[side], half < 0)
+            scales[2 * pair + side] = quantise_row(x, row, first, affine, rotated, pair_integers[side], _FASTEST)
         for j in range(0, half, LANES):
             a11, a12 = load(pair_integers, (0, j)), load(pair_integers, (0, half + j))
             a21, a22 = load(pair_integers, (1, j)), load(pair_integers, (1, half + j))
@@ -252,7 +253,7 @@ def _fine_product(
     residual, size = epilogue[3], b.strides[0]
     for top in range(0, len(x), len(a)):
         count = min(len(a), len(x) - top)
-        quantise(x[top : top + count], first, affine, rotated, a, x_scales, count > 0)
+        quantise(x[top : top + count], first, affine, rotated, a, x_scales, _FINE)
         for panel in range(len(b)):
             left, weights = panel * PANEL, pointer(b, (panel, 0, 0))
             for row in range(0, count, 4 * len(code)):  # so few rows that their sums stay in the L1 cache
@@ -271,7 +272,7 @@ def _fine_product(
                         _emit(scaled, x_scales[row + i], epilogue, out, top + row + i, left + j)
 
 
-@kernel
+@subroutine
 def multiply_panel(code: Ints, width: int, shape: Any, operands: Any, cross: Any, prefetched: Any) -> None:
     """Multiply some rows by a panel. `shape` has their number, the panel's columns in use, and its size in bytes.
 
@@ -287,7 +288,7 @@ def multiply_panel(code: Ints, width: int, shape: Any, operands: Any, cross: Any
             ahead = min(ahead + size // 2, last)
 
 
-@kernel
+@subroutine
 def _finish(
     sums: Words, top: int, count: int, group: int, x_scales: Floats, w_scales: Floats, epilogue: Epilogue, out: Floats
 ) -> None:

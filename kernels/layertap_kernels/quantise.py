@@ -15,7 +15,7 @@ modulo 2**32 is exact, so a final sum that fits is right.
 No operand overflows. Strassen's operands add two values, and Winograd's form adds two operands: 4 * PEAK < 2**15.
 
 The `fine` precision uses neither of those methods, and moves its sums to float32 after every 16 values. So only each
-16 values need to stay within NORM, and each value within int16. That makes the rounding about four times as fine.
+16 values need to stay within NORM, and each value within int16. That makes the rounding about five times as fine.
 """
 
 import numpy as np
@@ -44,12 +44,14 @@ BLOCK = 768
 NORM, PEAK = 46_300, 8_191
 FINE_BLOCK, FINE_PEAK = 384, 32_766
 
+Flag = bool | np.bool_
+
 _TINY = np.float32(1e-33)  # PEAK over anything smaller would overflow; such rows just get fewer bits
 
 
 @kernel
 def quantise_row(
-    x: Floats, row: int, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], fine: bool
+    x: Floats, row: int, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], fine: Flag
 ) -> np.float32:
     """Quantise len(out) values of x[row] * affine[0] + affine[1], from column `first`. `rotated` is scratch space.
 
@@ -96,7 +98,7 @@ def quantise_row(
 
 @kernel
 def quantise(
-    x: Floats, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], scales: Floats, fine: bool
+    x: Floats, first: int, affine: Floats, rotated: Floats, out: NDArray[np.int16], scales: Floats, fine: Flag
 ) -> None:
     """Apply `quantise_row` to every row. The result has len(rotated) columns, and `out` may be wider."""
     for row in range(len(x)):

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .arrays import Bools, Ints
-from .jit import kernel
+from .jit import kernel, subroutine
 
 
 def offsets_of(lengths: ArrayLike) -> Ints:
@@ -106,7 +106,7 @@ def _first_copies(values: Ints, offsets: Ints, slots: Ints, firsts: Ints) -> Non
         firsts[run] = slots[slot]
 
 
-@kernel
+@subroutine
 def _are_equal(values: Ints, offsets: Ints, one: int, other: int) -> bool:
     length, matched = offsets[one + 1] - offsets[one], 0
     if length != offsets[other + 1] - offsets[other]:

@@ -17,7 +17,12 @@ from layertap_engine.system.errors import InputError, LayertapError, first_line,
 from layertap_kernels.arrays import BFLOAT16
 from .network import Linear, Norm, Tensor
 
-_TYPES = {"BF16": BFLOAT16, "F16": np.dtype("<f2"), "F32": np.dtype("<f4"), "F64": np.dtype("<f8")}
+_TYPES: dict[str, np.dtype[Any]] = {
+    "BF16": BFLOAT16,
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
+}
 _RESIDENT_BYTES = 1200 << 20
 """A larger checkpoint's pages are given back after each use, so that the process never holds all of it."""
 

@@ -1,6 +1,7 @@
 """The `Extractor`: a model with its settled options, and the back end that runs it."""
 
 import hashlib
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -26,6 +27,7 @@ from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
 from layertap_engine.tokenize.scoring import token_classes
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .batching import Batcher
+from .precompile import compiling_ahead
 from .processes import ProcessPool
 from .settle import recipe_to_follow, settle_options, tokenizer_for
 
@@ -71,7 +73,9 @@ class Extractor:
     @cached_property
     def choice(self) -> Choice:
         """The back end and its device. Loading it takes time, so it is put off until the input has proved good."""
-        return choose_backend(self.running, self.options, self.placement)
+        is_native = able_backends(self.running, self.options, self.placement)[0] == "native"
+        with compiling_ahead() if is_native and self.threads > 1 else nullcontext():
+            return choose_backend(self.running, self.options, self.placement)
 
     @property
     def backend(self) -> Backend:

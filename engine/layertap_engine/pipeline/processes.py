@@ -1,7 +1,7 @@
 """The one interface for work in other processes, and its implementation for this machine. Ray's is in `cluster.py`.
 
 Three kinds of worker run behind it: a `RawBlockReader` while a store is planned, a `Batcher` that tokenizes for a GPU,
-and a `PartWorker` that computes parts on another GPU or another machine.
+and a `PartWorker` that computes parts on another GPU or another machine. On first use, one process also compiles.
 """
 
 import mmap

@@ -22,7 +22,15 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from layertap_engine.backends.accuracy import FAST_LIMIT, ROW_LIMIT, Sample, Vectors, layer_errors, rare_row_errors, tap_errors
+from layertap_engine.backends.accuracy import (
+    FAST_LIMIT,
+    ROW_LIMIT,
+    Sample,
+    Vectors,
+    layer_errors,
+    rare_row_errors,
+    tap_errors,
+)
 from layertap_engine.backends.cache import cached_json, entry_for, key_of
 from layertap_engine.backends.risk import RISK_LIMIT, Reading, Watch, WatchedBlock, candidates, narrowed, risks
 from layertap_engine.config.layers import SCORE, Tap
@@ -127,7 +135,7 @@ class PrecisionSearch:
 
     def _more_precise(self, plan: Plan, failures: list[int]) -> Plan | None:
         """Take the first of four steps that changes anything. Returns None if all is in float32 already."""
-        steps = (
+        steps: tuple[dict[int, ProductPrecision], ...] = (
             self._up_to(failures[-1], "fine") | plan.precisions,
             plan.precisions | {stage: "float32" for stage in self._stages if stage == failures[0]},
             plan.precisions | self._up_to(failures[0], "float32"),

@@ -13,18 +13,18 @@ from layertap_engine.backends.cache import cached_json, key_of
 from layertap_engine.backends.protocol import batch_tokens_for
 from layertap_engine.models.network import Network
 from layertap_engine.system.cpus import processor_name
-from layertap_kernels.arrays import aligned, aligned_copy, pad_columns
+from layertap_kernels.arrays import aligned, aligned_copy, pad_columns, read_only
 from layertap_kernels.cache import source_key
 from layertap_kernels.jit import target
-from layertap_kernels.product import Variant, multiply, pack_weights
+from layertap_kernels.product import Operands, Variant, multiply, pack_weights
 from layertap_kernels.quantise import GROUP
 from layertap_kernels.tiles import usable_tiles
 
 _STRIPES = (72, 36, 144)
 """The stripe sizes to try. The first is the default."""
-_SECONDS = 0.7
+_SECONDS = 0.25
 """The time for comparing the tiles, and again for comparing the stripes."""
-_MAX_WEIGHTS = 1 << 22
+_MAX_WEIGHTS = 1 << 20
 """A matrix with more weights than this is timed on its first outputs only."""
 
 
@@ -53,9 +53,9 @@ def sample_products(network: Network) -> Callable[[Variant], int]:
     products, operations = [], 0
     for outputs, inputs in _shapes(network):
         weight = rng.standard_normal((min(outputs, _MAX_WEIGHTS // inputs), inputs), np.float32)
-        packed = [one._replace(values=aligned_copy(one.values)) for one in pack_weights(weight)]
+        packed = [Operands(*(read_only(aligned_copy(array)) for array in one)) for one in pack_weights(weight)]
         x = pad_columns(rng.standard_normal((tokens, inputs), np.float32), GROUP)
-        bias = np.zeros(len(packed[0].scales), np.float32)
+        bias = read_only(np.zeros(len(packed[0].scales), np.float32))
         products.append((x, packed, bias, aligned((tokens, len(bias)), np.float32)))
         operations += 2 * tokens * weight.size
 
