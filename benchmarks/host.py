@@ -41,7 +41,7 @@ class NoModel:
     def __call__(self, batch, whole, partial):
         import numpy as np
 
-        from layertap_engine.backends.device import Results
+        from layertap_engine.backends.device import Outputs, Results
 
         if self.rate:
             with self.lock:  # as on a stream, a batch that is queued starts when the last one ends
@@ -49,12 +49,13 @@ class NoModel:
                 self.free_at = end = max(self.free_at, time.perf_counter()) + seconds
             time.sleep(max(0, end - time.perf_counter()))
         shapes = (LAYERS, 5, self.width), (LAYERS, len(whole)), (LAYERS, len(partial), self.width)
-        return [Results(*(np.ones(shape, np.float32) for shape in shapes))]
+        return Outputs([Results(*(np.ones(shape, np.float32) for shape in shapes))], {})
 
 
 def stand_in(model):
-    from layertap_engine.backends.choose import Choice, Placement
+    from layertap_engine.backends.choose import Placement
     from layertap_engine.backends.device import PACKED_TOKENS, DeviceBackend
+    from layertap_engine.backends.protocol import Choice
     from layertap_engine.config.options import Options
     from layertap_engine.models.loading.load import load_model
     from layertap_engine.pipeline.extractor import Extractor

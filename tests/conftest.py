@@ -87,6 +87,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def with_sink(tmp_path_factory):
+    """`with_sink(family)` is the folder of a tiny model that has tokens at risk."""
+    from tiny import save_with_sink
+
+    return functools.cache(lambda family: save_with_sink(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
 def pretrained():
     """Fetch a hub model. Without a connection the test is skipped, except in CI."""
     from layertap_engine.models.loading.hub import locate

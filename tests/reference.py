@@ -136,6 +136,13 @@ def worst_error(found, expected):
     return (np.linalg.norm(found - expected, axis=(1, 2)) / np.linalg.norm(expected, axis=(1, 2))).max()
 
 
+def worst_row_error(found, expected):
+    """The largest relative error of any row of two stores, in any layer and at any site."""
+    pairs = ((found.at(site), expected.at(site)) for site in found.sites)
+    vectors = ((all_layers(ours), all_layers(true)) for ours, true in pairs)
+    return max((np.linalg.norm(a - b, axis=2) / np.linalg.norm(b, axis=2)).max() for a, b in vectors)
+
+
 def snapshot(folder):
     """Everything under a folder, to show that nothing was touched."""
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}

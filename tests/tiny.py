@@ -64,6 +64,31 @@ def save_tiny(folder, family, gain=1, **settings):
     return folder
 
 
+def save_with_sink(folder, family):
+    """Neuron 7 of block 2 has long weights and is off for most tokens, like those that make an attention sink."""
+    depth = {"n_layer": 3} if family == "gpt2" else {"num_hidden_layers": 3, "mlp_bias": True}
+    model = FAMILIES[family][1].from_pretrained(save_tiny(folder, family, gain=0.4, **depth))
+    names = {
+        "roberta": ("intermediate.dense", "output.dense"),
+        "gpt2": ("mlp.c_fc", "mlp.c_proj"),
+        "llama": ("mlp.gate_proj", "mlp.down_proj"),
+    }
+    reads, writes = (
+        next(one for path, one in model.named_modules() if path.endswith(f".1.{name}")) for name in names[family]
+    )
+    tokenizer, inputs = transformers.AutoTokenizer.from_pretrained(folder), []
+    reads.register_forward_hook(lambda module, given, output: inputs.append(output[0, :, 7]))
+    with torch.no_grad():
+        rows, columns = (one.weight.T if family == "gpt2" else one.weight for one in (reads, writes))
+        rows[7] *= 150
+        columns[:, 7] *= 4
+        for line in random_lines(100, longest=30):
+            model(torch.tensor([tokenizer(line).input_ids[:40]]))
+        reads.bias[7] -= torch.cat(inputs).quantile(0.99)
+    model.save_pretrained(folder, max_shard_size="30KB")
+    return folder
+
+
 def ids_of(folder, text):
     return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
 

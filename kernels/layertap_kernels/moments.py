@@ -35,9 +35,8 @@ class Moments:
             return cls.empty(width)
         # Summing differences from the first row keeps a large mean from cancelling a small variance.
         shift = rows[0].astype(np.float64)
-        total, squares, unit_sum, unit_squares = np.zeros((4, width))
-        norm_sum = _accumulate(rows, shift, total, squares, unit_sum, unit_squares)
-        return cls.from_sums(count, norm_sum, shift, total, squares, unit_sum, unit_squares)
+        norm_sum, sums = shifted_sums(rows, shift)
+        return cls.from_sums(count, norm_sum, shift, *sums)
 
     @classmethod
     def from_sums(
@@ -90,6 +89,12 @@ class Moments:
         if self.count < 2:
             return np.full_like(self.mean, np.nan)
         return (self.unit_sum**2 - self.unit_squares) / float(self.count * (self.count - 1))
+
+
+def shifted_sums(rows: Floats, shift: Doubles) -> tuple[float, Doubles]:
+    """Return Σ‖x‖, and the four sums that follow `shift` in the arguments of `Moments.from_sums`."""
+    sums = np.zeros((4, len(shift)))
+    return _accumulate(rows, shift, *sums), sums
 
 
 @kernel

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from layertap_engine.backends.risk import WatchedBlock
 from layertap_engine.backends.torch import runner as torch_runner
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.pipeline.extractor import Extractor
@@ -117,12 +118,15 @@ def cuda(monkeypatch):
             starts + 1,
             starts if options.is_scoring else None,
         )
+        watched = {max(options.layers): WatchedBlock(network, max(options.layers), [0, 3])}
         with FakeTensorMode(allow_non_fake_inputs=True), Unguarded():
-            runner = torch_runner.TorchRunner(network, options, 0, half=half)
+            runner = torch_runner.TorchRunner(network, options, 0, half=half, watch=watched)
             runner(batch, np.arange(10), np.arange(10, 12))  # sends the tables that depend on the length
             with Watch() as watch:
-                results = runner(batch, np.arange(10), np.arange(10, 12))
+                results, readings, _ = runner(batch, np.arange(10), np.arange(10, 12))
         fetched = [one for own in results for one in vars(own).values() if one is not None]
+        fetched += [one for reading in readings.values() for one in reading]
+        assert [len(reading.lengths) for reading in readings.values()] == [26]
         assert watch.copies == [("cuda", True), *[("cpu", True)] * len(fetched)]
         assert "_local_scalar_dense" not in watch.calls
         assert {one.device.type for one in fetched} == {"cpu"}
@@ -155,7 +159,8 @@ def test_so_is_every_kind_of_run(cuda, tiny, family, flags):
 def test_flash_attention_is_used_only_if_torch_has_it(cuda, bert, flash):
     run = cuda(bert, flash=flash)
     assert any("varlen" in name for name in run.calls) == flash
-    assert sum(name in ("addmm", "linear") for name in run.calls) == 4 * run.depth  # one is for Q, K and V together
+    # Q, K and V take one product together, and the watched block's reading takes one more.
+    assert sum(name in ("addmm", "linear") for name in run.calls) == 4 * run.depth + 1
 
 
 def settings():

@@ -19,18 +19,19 @@ from onnx import TensorProto, helper
 from torch.nn.attention import varlen
 
 import layertap
-from layertap_engine.backends import choose
+from layertap_engine.backends import gpu as gpu_backends
 from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.onnx import cuda as onnx_cuda
 from layertap_engine.backends.onnx.backend import import_runtime, open_session
 from layertap_engine.backends.onnx.cuda import trace_for_cuda
+from layertap_engine.backends.risk import Repair
 from layertap_engine.backends.torch import ops as torch_ops, runner as torch_runner
 from layertap_engine.config.layers import taps_of
 from layertap_engine.config.options import Options
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.ragged import offsets_of, places
-from reference import all_layers, random_lines, randomise, save_tiny_bert, worst_error
+from reference import all_layers, random_lines, randomise, save_tiny_bert, worst_error, worst_row_error
 from tiny import NEWER
 
 LINES = [*random_lines(60), "the cat " * 40, "", "a"]
@@ -123,14 +124,14 @@ def emulated(fake_gpus, monkeypatch):
     """`--device cuda` runs on the CPU, in float16 and with packed attention."""
 
     class OnTheCpu(torch_runner.TorchRunner):
-        def __init__(self, network, options, gpu, *, half):
-            super().__init__(network, options, None, half=half)
+        def __init__(self, network, options, gpu, *, half, watch):
+            super().__init__(network, options, None, half=half, watch=watch)
             self.packed = half and not network.attention(1).relative_bias
             self.check_long_inputs()
 
     monkeypatch.setattr(torch_runner, "TorchRunner", OnTheCpu)
     monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
-    monkeypatch.setattr("layertap_engine.backends.choose.require_cuda_torch", lambda reason: None)
+    monkeypatch.setattr("layertap_engine.backends.gpu.require_cuda_torch", lambda reason: None)
     monkeypatch.setattr(onnx_cuda, "check_runtime", lambda: None)
     monkeypatch.setattr(
         onnx_cuda, "open_cuda_session", lambda g, folder, _: (open_session(unpacked(g), folder), ("cpu", 0))
@@ -192,7 +193,7 @@ def test_the_triton_kernels_equal_torch(models, family, half, options, device):
     batch = PackedBatch(ids, places(lengths), ids % 2, offsets_of(lengths), starts, stops)
     results = []
     for runner.ops, runner.packed in ((torch_ops.TorchOps, False), (fused.FusedOps, half)):
-        results.append(runner(batch, np.arange(19, 2, -1), np.arange(3)))
+        results.append(runner(batch, np.arange(19, 2, -1), np.arange(3)).results)
     for expected, found in zip(*results, strict=True):
         for name, values in vars(expected).items():
             if values is not None:
@@ -232,6 +233,42 @@ def test_scores_and_masks_equal_the_cpu(gpu, models, family, options):
     expected = layertap.Encoder(models[family], device="cpu", precision="exact", **options).encode(LINES)
     np.testing.assert_allclose(found.rows["surprisal"], expected.rows["surprisal"], rtol=2e-3)
     assert worst_error(all_layers(found), all_layers(expected)) < 2e-3
+
+
+@pytest.mark.parametrize("backend", ["torch", "onnx"])
+@pytest.mark.parametrize(
+    ("family", "options"), [("roberta", {"sites": "layer,neurons"}), ("llama", {"max_length": 20})]
+)
+def test_inputs_with_a_token_at_risk_run_again_in_float32(gpu, with_sink, monkeypatch, backend, family, options):
+    model, lines = with_sink(family), random_lines(200, longest=20, seed=5)
+    expected = layertap.Encoder(model, device="cpu", precision="exact", **options).encode(lines)
+    encoder = layertap.Encoder(model, device="cuda", backend=backend, **options)
+    found = encoder.encode(lines)
+    info = layertap.info(found)
+    assert info.error
+    assert 0 < info.counts.recomputed < info.counts.computed
+    stored = found.vectors(3).astype(float)
+    np.testing.assert_allclose(found.stats[3].mean, stored.mean(axis=0), atol=2e-4 * np.abs(stored).mean())
+    np.testing.assert_allclose(found.stats[3].std, stored.std(axis=0), rtol=2e-4)
+    monkeypatch.setattr(Repair, "excess", lambda self, batch, readings, causal: np.zeros(len(batch.ids)))
+    assert worst_row_error(found, expected) < min(5e-3, worst_row_error(encoder.encode(lines), expected) / 1.5)
+
+
+def test_scores_at_risk_run_again_on_the_cpu_if_float32_does_not_fit(emulated, with_sink, monkeypatch, caplog):
+    load = torch_ops.TorchWeights.__init__
+
+    def cramped(self, network, depth, device, dtype, watch):
+        if dtype == torch.float32:
+            raise torch.OutOfMemoryError("out of memory")
+        load(self, network, depth, device, dtype, watch)
+
+    monkeypatch.setattr(torch_ops.TorchWeights, "__init__", cramped)
+    options = {"model": with_sink("gpt2"), "score": "surprisal", "unit": "token", "layers": 0}
+    found = layertap.Encoder(device="cuda", backend="torch", **options).encode(LINES)
+    expected = layertap.Encoder(device="cpu", precision="exact", **options).encode(LINES)
+    assert "will run again on the CPU" in caplog.text
+    assert layertap.info(found).counts.recomputed
+    np.testing.assert_allclose(found.rows["surprisal"], expected.rows["surprisal"], atol=0.02)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_neox"])
@@ -320,7 +357,7 @@ def test_without_vectors_only_statistics_come_back(emulated, models, backend, tm
     monkeypatch.setattr(runner, "__call__", lambda *given: sizes.append(results := call(*given)) or results)
     options = {"model": models["bert"], "backend": backend, "device": "cuda:1"}
     bare = layertap.extract(LINES, tmp_path / "bare", no_vectors=True, **options)
-    assert (sizes[-1][0].vectors, sizes[-1][0].partials.shape[1]) == (None, 1)
+    assert (sizes[-1].results[0].vectors, sizes[-1].results[0].partials.shape[1]) == (None, 1)
     np.testing.assert_array_equal(bare.stats[3].std, layertap.extract(LINES, tmp_path / "full", **options).stats[3].std)
 
 
@@ -402,7 +439,7 @@ def test_a_maximum_hides_no_overflow(emulated, tiny, tmp_path, kind, place, valu
     model.wte.weight.data[7, 3] = value
     model.save_pretrained(folder)
     options, model = msgspec.structs.replace(OPTIONS, layers=(0,), pool="max"), load_model(folder)
-    runner = choose._gpu_runner(model, options, "onnx" if kind == "onnx" else "torch", 0, False)
+    runner = gpu_backends._gpu_runner(model, options, "onnx" if kind == "onnx" else "torch", 0, False)
     if kind == "triton":
         runner.ops = interpreted_kernels().FusedOps
     ids, one = np.where(np.arange(3) == place, 7, 9), np.zeros(1, int)

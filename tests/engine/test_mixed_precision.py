@@ -1,4 +1,4 @@
-"""The native back end's accuracy check, and the precisions that it chooses for the matrix products."""
+"""The native back end's accuracy check, and the precisions that it chooses for the blocks."""
 
 import json
 import shutil
@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import layertap
-from layertap_engine.backends.native import mixed_precision
 from layertap_engine.corpus.sample import calibrating_texts, checking_texts
 from layertap_kernels.tiles import usable_tiles
 from reference import TEXTS, all_layers, random_lines, save_tiny_bert, snapshot, worst_error
@@ -74,11 +73,11 @@ def test_a_constant_huge_dimension_is_centred_away(tmp_path):
     assert (info.backend, info.mix, error < 1e-3) == ("native", None, True)
 
 
-def test_only_the_products_that_need_it_get_more_precision(delicate):
+def test_only_the_blocks_that_need_it_get_more_precision(delicate):
     assert error_of(delicate, TEXTS, layers="0-1")[0].mix is None
     info, error = error_of(delicate, random_lines(50))
     assert (info.backend, info.mix["mlp_out_2"]) == ("native", "float32")
-    assert info.mix.keys() <= {"mlp_in_2", "mlp_out_2"}
+    assert {name[-1] for name, precision in info.mix.items() if precision == "float32"} == {"2"}
     assert max(error, *info.error) < 1e-3
 
 
@@ -99,25 +98,11 @@ def test_mixed_precision_gives_the_same_bits_in_any_batch(delicate):
     np.testing.assert_array_equal(all_layers(together.encode(texts)), expected)
 
 
-def test_the_cheapest_gain_comes_first_and_fine_before_float32():
-    shares, sizes = {"large": np.array([4.0]), "small": np.array([4.0]), "calm": np.array([1.0])}, {"large": 4}
-    mixes = [mixed_precision._cheapest(shares, {"small": 1, "calm": 4} | sizes, allowed) for allowed in (9, 7, 0)]
-    assert mixes == [{}, {"small": "fine"}, dict.fromkeys(shares, "float32")]
-
-
-def test_special_rows_need_more_room(bert, monkeypatch):
-    monkeypatch.setattr(mixed_precision.PrecisionSearch, "_layer_errors", lambda self, mix: (3e-4 if mix else 8e-4,))
-    monkeypatch.setattr(mixed_precision, "cached_json", lambda name, make: {"mlp_in_1": "fine"})
-    stores = (layertap.Encoder(bert, layers=1, special=special).encode("yes") for special in ("drop", "keep"))
-    assert [layertap.info(store).mix for store in stores] == [None, {"mlp_in_1": "fine"}]
-
-
-def test_a_store_resumes_with_its_own_mix_to_the_same_bytes(delicate, write, tmp_path, monkeypatch):
+def test_another_machine_finds_the_same_mix_and_resumes_to_the_same_bytes(delicate, write, tmp_path, monkeypatch):
     corpus, path = write("a.txt", "\n".join(TEXTS)), tmp_path / "store"
     expected = snapshot(layertap.extract(corpus, path, model=delicate).path)
     shutil.rmtree(path / "rows")
     monkeypatch.setenv("LAYERTAP_CACHE", str(tmp_path / "another machine"))
-    monkeypatch.setattr(mixed_precision.PrecisionSearch, "_search", lambda self: pytest.fail("the store has a mix"))
     assert snapshot(layertap.extract(corpus, path, model=delicate, threads=1).path) == expected
     assert layertap.info(path).mix
 

@@ -85,6 +85,16 @@ def test_the_tokenizer_config_decides_case_as_in_transformers(copy):
     assert layertap.info(layertap.Encoder(copy).encode("The mouse")).counts.unknown == 1
 
 
+def test_a_checkpoint_that_is_overwritten_in_place_is_noticed(copy):
+    """The native back end reads embeddings from the file itself, for as long as it runs."""
+    encoder, path = layertap.Encoder(copy), copy / "model.safetensors"
+    if encoder._extractor.backend.name != "native":
+        pytest.skip("needs AVX2")
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(layertap.LayertapError, match="has changed since the model was loaded"):
+        encoder.encode("yes")
+
+
 def test_the_hash_follows_contents_and_not_place(bert, copy):
     assert load_model(copy).card.hash == load_model(bert).card.hash
     edit_weights(copy, lambda weights: weights | {"embeddings.LayerNorm.bias": np.zeros(32, np.float32)})

@@ -75,8 +75,10 @@ def test_every_instruction_set_and_choice_of_layers_gives_the_same_bits(wide, en
 
 
 def test_a_repeated_sentence_runs_once_and_keeps_its_rows(bert, monkeypatch):
-    encoder, fed, run = layertap.Encoder(bert), [], NativeBackend.run
-    monkeypatch.setattr(NativeBackend, "run", lambda self, batch: fed.append(len(batch.ids)) or run(self, batch))
+    encoder, fed, run = layertap.Encoder(bert), [], NativeBackend.run_and_count
+    monkeypatch.setattr(
+        NativeBackend, "run_and_count", lambda self, batch: fed.append(len(batch.ids)) or run(self, batch)
+    )
     store = encoder.encode(["the cat", "yes", "The  cat", "the cat"])
     assert (sum(fed), store.stats[1].rows) == (4 + 3, 7)
     assert store.rows["text"].to_pylist() == ["the", "cat", "yes", "The", "cat", "the", "cat"]

@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import layertap_kernels
+from layertap_kernels.tiles import usable_tiles
 
 PROGRAM = """
 import numpy as np
@@ -46,3 +49,19 @@ def test_only_the_first_process_says_that_it_compiles(tmp_path):
         return subprocess.run(command, env=environment, capture_output=True, check=True).stderr.count(b"Compiling")
 
     assert [notices(PROGRAM), notices(PROGRAM.replace("float32", "float64"))] == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
+def test_what_is_compiled_ahead_is_what_a_run_needs(bert, tmp_path):
+    """A kernel that was compiled for other types of array would be compiled twice."""
+    program = f"""
+import layertap
+from layertap_engine.pipeline.precompile import compile_later_kernels
+compile_later_kernels()
+layertap.extract(["yes"], {str(tmp_path / "store")!r}, model={str(bert)!r}, threads=1)
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | {"LAYERTAP_CACHE": str(tmp_path)}, check=True)
+    names = [entry.name.rpartition("-")[0] for entry in tmp_path.glob("kernels/*/*")]
+    ahead = "attention._attend", "float_product._multiply", "norm._normalise", "pooling._pool", "half._narrow"
+    assert [names.count(f"layertap_kernels.{name}") for name in (*ahead, "product._strassen_product")] == [1] * 6

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from layertap_kernels import activations
-from layertap_kernels.arrays import pad_columns
+from layertap_kernels.arrays import pad_columns, to_float32
+from layertap_kernels.float_product import multiply_floats
 from layertap_kernels.product import Variant, identity_affine, multiply, pack_weights
-from layertap_kernels.quantise import BLOCK, PEAK, quantise
+from layertap_kernels.quantise import BLOCK, FINE_BLOCK, PEAK, quantise
 from layertap_kernels.tiles import TILES, register_rate, usable_tiles
 
 pytestmark = pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
@@ -23,18 +24,22 @@ def variant(request):
     return Variant(request.param, 36)
 
 
-def product(variant, x, weight, bias=None, activation=activations.IDENTITY, residual=None, block=BLOCK, affine=None):
+def product(variant, x, weight, bias=None, activation=activations.IDENTITY, residual=None, form="fastest", affine=None):
     bias = pad_columns(np.zeros(len(weight)) if bias is None else bias, 64)
     out = np.full((len(x) + 1, len(bias)), 7, np.float32)
     residual = None if residual is None else pad_columns(residual, 64)
-    multiply(variant, pad_columns(x, 64), pack_weights(weight, block), bias, out[:-1], activation, residual, affine)
+    if form == "float32":
+        multiply_floats(variant.tile, pad_columns(x, 64), weight, bias, out[:-1], 0, activation, residual)
+    else:
+        packed = pack_weights(weight, fine=form == "fine")
+        multiply(variant, pad_columns(x, 64), packed, bias, out[:-1], activation, residual, affine)
     assert (out[-1] == 7).all()
     return out[:-1, : len(weight)]
 
 
-def integers(x):
+def integers(x, fine=False):
     out, scales = np.empty(x.shape, np.int16), np.empty(len(x), np.float32)
-    quantise(x, 0, identity_affine(x.shape[1]), np.empty(x.shape[1], np.float32), out, scales)
+    quantise(x, 0, identity_affine(x.shape[1]), np.empty(x.shape[1], np.float32), out, scales, fine)
     return out.astype(np.int64), scales
 
 
@@ -52,8 +57,8 @@ def normal(*shape, seed=0):
     ("tokens", "inputs", "outputs"),
     [(1, 1, 1), (2, 64, 64), (7, 100, 33), (29, 768, 130), (301, 312, 70), (50, 1700, 64)],
 )
-@pytest.mark.parametrize(("block", "limit"), [(BLOCK, 1.5e-3), (256, 1.1e-3), (None, 5e-6)])
-def test_any_shape_is_close_to_numpy(variant, tokens, inputs, outputs, block, limit):
+@pytest.mark.parametrize(("form", "limit"), [("fastest", 1.5e-3), ("fine", 3e-4), ("float32", 5e-6)])
+def test_any_shape_is_close_to_numpy(variant, tokens, inputs, outputs, form, limit):
     x, weight, bias, residual = (
         normal(tokens, inputs),
         normal(outputs, inputs, seed=1),
@@ -61,16 +66,16 @@ def test_any_shape_is_close_to_numpy(variant, tokens, inputs, outputs, block, li
         normal(tokens, outputs),
     )
     expected = x.astype(np.float64) @ weight.T + bias + residual
-    found = product(variant, x, weight, bias, residual=residual, block=block)
+    found = product(variant, x, weight, bias, residual=residual, form=form)
     assert np.abs(found - expected).max() < limit * math.sqrt(inputs)
 
 
-@pytest.mark.parametrize("block", [BLOCK, 256, None])
-def test_every_tile_stripe_and_number_of_rows_gives_the_same_bits(block):
+@pytest.mark.parametrize("form", ["fastest", "fine", "float32"])
+def test_every_tile_stripe_and_number_of_rows_gives_the_same_bits(form):
     x, weight = normal(301, 832), normal(130, 832)
-    expected = product(Variant(usable_tiles()[0], 72), x, weight, block=block)
+    expected = product(Variant(usable_tiles()[0], 72), x, weight, form=form)
     for tile, stripe, count in itertools.product(usable_tiles(), (36, 144), [*range(1, 27), 73, 301]):
-        np.testing.assert_array_equal(product(Variant(tile, stripe), x[:count], weight, block=block), expected[:count])
+        np.testing.assert_array_equal(product(Variant(tile, stripe), x[:count], weight, form=form), expected[:count])
 
 
 def test_inputs_are_scaled_and_shifted_before_they_are_rounded(variant):
@@ -106,18 +111,40 @@ def test_the_worst_case_does_not_overflow(variant):
     np.testing.assert_array_equal(product(variant, x, weight), exact_product(x, weight))
 
 
-def test_zero_tiny_huge_and_non_finite_rows_spoil_no_other(variant):
+def test_the_worst_case_does_not_overflow_in_fine_int16(variant):
+    rotated = np.stack([np.ones(FINE_BLOCK), np.arange(FINE_BLOCK) % 16 < 2, np.sign(normal(FINE_BLOCK))])
+    x = (rotated.reshape(-1, 64) @ HADAMARD).reshape(-1, FINE_BLOCK).astype(np.float32)
+    a, _ = integers(x, fine=True)
+    assert 0.998 * 2**31 < np.square(a).reshape(-1, 16).sum(axis=1).max() < 2**31
+    expected = x.astype(np.float64) @ np.vstack([x, -x]).T
+    np.testing.assert_allclose(
+        product(variant, x, np.vstack([x, -x]), form="fine"), expected, atol=2e-4 * expected.max()
+    )
+
+
+@pytest.mark.parametrize("kind", ["float16", "bfloat16", "float64", "transposed"])
+def test_float32_reads_weights_of_any_type(variant, kind):
+    x, weight = normal(37, 208), normal(70, 208)
+    stored = {"bfloat16": (weight.view(np.uint32) >> 16).astype(np.uint16), "transposed": np.asfortranarray(weight)}
+    weight = stored[kind] if kind in stored else weight.astype(kind)
+    expected = product(variant, x, to_float32(weight), form="float32")
+    np.testing.assert_array_equal(product(variant, x, weight, form="float32"), expected)
+    np.testing.assert_allclose(expected, x @ normal(70, 208).T, atol=0.3)
+
+
+@pytest.mark.parametrize("form", ["fastest", "fine"])
+def test_zero_tiny_huge_and_non_finite_rows_spoil_no_other(variant, form):
     weight, sizes = normal(64, 128) / 100, np.array([1, 0, 1e-30, 1, 1e37, 1e-42, 1, 1, 1, 1, 1])
     x = (normal(len(sizes), 128) * sizes[:, None]).astype(np.float32)
     x[7, 5], x[8, 99], x[10] = np.nan, np.inf, -np.inf
-    found = product(variant, x, weight)
+    found = product(variant, x, weight, form=form)
     assert np.isnan(found[[7, 8, 10]]).all()
     assert not found[1].any()
     assert np.abs(found[5]).max() < 1e-38
     for row in (0, 2, 3, 4, 6, 9):
         expected = x[row].astype(np.float64) @ weight.T
         assert np.linalg.norm(found[row] - expected) < 4e-4 * np.linalg.norm(expected)
-        np.testing.assert_array_equal(found[row], product(variant, x[row : row + 1], weight)[0])
+        np.testing.assert_array_equal(found[row], product(variant, x[row : row + 1], weight, form=form)[0])
 
 
 @pytest.mark.parametrize(

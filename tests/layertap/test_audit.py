@@ -5,6 +5,7 @@ import pytest
 
 import layertap
 from layertap_engine.backends.onnx.backend import OnnxBackend
+from layertap_engine.tokenize.scoring import Scoring
 from reference import TEXTS, all_layers, load, random_lines, save_tiny_bert
 
 
@@ -45,6 +46,45 @@ def test_vectors_that_are_not_the_models_fail(bert, cli, write, tmp_path, monkey
     assert layertap.info(store, audit=True).audit.error == pytest.approx(0.01, rel=0.02)
     result = cli("info", store.path, "--audit")
     assert (result.code, "over the limit of 2e-03" in result.err) == (1, True)
+
+
+def test_one_wrong_row_fails_though_its_layer_passes(bert, cli, write, tmp_path, monkeypatch):
+    run, spoilt = OnnxBackend.run, []
+
+    def spoil_one_row(self, batch):
+        vectors = run(self, batch)
+        if not spoilt:
+            spoilt.append(True)
+            vectors[2][0] *= 1.02
+        return vectors
+
+    with monkeypatch.context() as patch:
+        patch.setattr(OnnxBackend, "run", spoil_one_row)
+        store = layertap.extract(random_lines(100), tmp_path / "store", model=bert, backend="onnx", threads=1)
+    result = cli("info", store.path, "--audit")
+    assert result.code == 1
+    assert result.err.startswith("Error: A single row is off by 2.0e-02, over the limit of 1e-02.")
+
+
+@pytest.mark.parametrize("no_vectors", [False, True])
+@pytest.mark.parametrize(
+    ("family", "options"), [("gpt2", {"score": "surprisal", "special": "none"}), ("roberta", {"score": "pll"})]
+)
+def test_scores_are_audited(tiny, cli, tmp_path, monkeypatch, family, options, no_vectors):
+    options = options | {"model": tiny(family), "unit": "token", "no_vectors": no_vectors}
+    found, true = (layertap.extract(TEXTS, tmp_path / one, precision=one, **options) for one in ("fast", "exact"))
+    audit = layertap.info(found, audit=True).audit
+    expected = np.nanmax(np.abs(np.asarray(found.rows["surprisal"]) - np.asarray(true.rows["surprisal"])))
+    assert (audit.score_error_max, audit.error is None, audit.faults) == (
+        pytest.approx(expected, rel=0.05),
+        no_vectors,
+        [],
+    )
+
+    surprisals = Scoring.surprisals
+    monkeypatch.setattr(Scoring, "surprisals", lambda self, scores: surprisals(self, scores) + 0.2)
+    result = cli("info", found.path, "--audit")
+    assert (result.code, "A score is off by 2.0e-01 bits a token" in result.err) == (1, True)
 
 
 def test_a_live_module_cannot_be_loaded_again(bert):

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import blocks_of
 from layertap_engine.corpus.record import Record
@@ -29,11 +31,14 @@ from .cache import cached_file, entry_for, key_of
 from .device import DeviceBackend
 from .onnx.backend import OnnxBackend
 from .protocol import Finished
+from .risk import Specials
 
 FAST_LIMIT, EXACT_LIMIT = 2e-3, 1e-5
 """The largest errors that `--precision fast` and `--precision exact` allow in a layer."""
 ROW_LIMIT = 1e-2
 """The largest error that `--precision fast` allows in a single row."""
+SCORE_LIMIT = 0.1
+"""The largest error that it allows in a token's score, in bits."""
 FLOAT16_ERROR = 2.1e-4
 """The root mean square of the error that storing in float16, with its 11 bits, adds."""
 _LONG_TOKENS = 640
@@ -77,12 +82,12 @@ class Sample:
         """The indices in `taps` of the taps that the run stores."""
 
     @cached_property
-    def specials(self) -> tuple[int, int]:
-        """How many special tokens come before a text, and how many after it."""
+    def specials(self) -> Specials:
         if self._options.special == "none":
-            return 0, 0
+            return Specials(0, 0, have_rows=False)
         tokenizer = self._model.tokenizer.following(self._options)
-        return len(tokenizer.lead), tokenizer.special_count(paired=False) - len(tokenizer.lead)
+        before, have_rows = len(tokenizer.lead), self._options.special == "keep" or self._options.pool == "cls"
+        return Specials(before, tokenizer.special_count(paired=False) - before, have_rows)
 
     @cached_property
     def batches(self) -> list[PackedBatch]:
@@ -99,6 +104,14 @@ class Sample:
         if self._options.mask or self._options.is_scoring:
             return list(map(self._with_masks_or_targets, batches))
         return batches
+
+    @cached_property
+    def token_batches(self) -> list[PackedBatch]:
+        """The two short batches, with a span for each token that can be part of a row. Scores have those already."""
+        if self._options.is_scoring:
+            return self.batches[:2]
+        tokens = [np.flatnonzero(~self.specials.among(batch) | self.specials.have_rows) for batch in self.batches[:2]]
+        return [replace(batch, starts=own, stops=own + 1) for batch, own in zip(self.batches, tokens, strict=False)]
 
     def _long_batch(self, short: PackedBatch) -> PackedBatch:
         """Make two long inputs by repeating the tokens of the `short` ones. Every fourth token is a row."""
@@ -132,31 +145,34 @@ def tap_errors(found: Vectors, expected: Vectors, batches: Sequence[PackedBatch]
     errors = []
     for ours, true in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
         with np.errstate(all="ignore"):
-            exact = np.concatenate(true, dtype=np.float64)
-            wrong = np.square(np.concatenate(ours) - exact).sum(axis=1)
-            size = np.square(exact).sum(axis=1)
+            exact = np.concatenate(true)
+            wrong, size = _squared_norms(np.concatenate(ours) - exact), _squared_norms(exact)
             errors.append(np.max([wrong[rows].sum() / (size[rows].sum() or 1) for rows in (slice(None), later)]))
     return np.nan_to_num(np.sqrt(errors), nan=np.inf, posinf=np.inf)
 
 
-def rare_row_errors(found: Vectors, expected: Vectors) -> Doubles:
-    """Estimate for each tap the error that one row in 100,000 would pass.
+def rare_row_errors(found: Vectors, expected: Vectors, taps: Sequence[Tap]) -> Doubles:
+    """Estimate each tap's error for one row in ten million. A score's error is scaled to have the limit of a row.
 
     The sample has only about a thousand tokens. So a Pareto tail is fitted to its worst twentieth, by Hill's method.
+    It looks so far out in order to weigh a heavy tail, which other kinds of text make heavier still.
     """
     estimates = []
-    for ours, true in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
-        errors = np.sort(row_errors(np.concatenate(ours), np.concatenate(true)))
-        worst = np.maximum(errors[-max(1, len(errors) // 20) :], 1e-12)
+    for tap, ours, true in zip(taps, zip(*found, strict=True), zip(*expected, strict=True), strict=True):
         with np.errstate(all="ignore"):
-            estimates.append(worst[0] * (100_000 / 20) ** np.log(worst / worst[0]).mean())
+            exact = np.concatenate(true)
+            differences = np.concatenate(ours) - exact
+            if tap.site == SCORE:
+                errors = np.abs(differences[:, 0]) * (ROW_LIMIT / SCORE_LIMIT)
+            else:
+                errors = np.sqrt(_squared_norms(differences) / np.maximum(_squared_norms(exact), 1e-60))
+            worst = np.maximum(np.sort(errors)[-max(1, len(errors) // 20) :], 1e-12)
+            estimates.append(worst[0] * (1e7 / 20) ** np.log(worst / worst[0]).mean())
     return np.nan_to_num(estimates, nan=np.inf, posinf=np.inf)
 
 
-def row_errors(found: Floats, expected: Floats) -> Doubles:
-    with np.errstate(all="ignore"):
-        exact = expected.astype(np.float64)
-        return np.asarray(np.linalg.norm(found - exact, axis=1) / np.maximum(np.linalg.norm(exact, axis=1), 1e-30))
+def _squared_norms(rows: Floats) -> Doubles:
+    return np.asarray(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
 
 
 def layer_errors(errors: Iterable[float], options: Options) -> tuple[float, ...]:
@@ -167,14 +183,28 @@ def layer_errors(errors: Iterable[float], options: Options) -> tuple[float, ...]
     return tuple(math.hypot(error, storage_error) for error in worst)
 
 
-def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tuple[float, ...]:
-    """Return each stored layer's error on a GPU. It is infinite if the device gets the statistics or the cast wrong.
+class DeviceErrors(NamedTuple):
+    layers: tuple[float, ...]
+    """Each stored layer's error."""
+    rare_row: float
+    """The largest of the `rare_row_errors`."""
+    recomputed: float
+    """The share of the sample's tokens that were computed again."""
 
-    The result is never cached, since a driver or a library may have changed since the last run.
+
+def device_errors(model: Model, options: Options, backend: DeviceBackend) -> DeviceErrors:
+    """Measure a back end on a GPU.
+
+    A layer's error is infinite if the device gets the statistics or the cast wrong. The result is never cached, since
+    a driver or a library may have changed since the last run.
     """
     sample = Sample(model, options, with_long=True)
     found = list(map(backend.run, sample.batches))
-    expected = _reference(model, sample)
+    reference = _reference(model, sample)
+    expected, expected_tokens = reference[: len(found)], reference[len(found) :]
+    tokens, counts = zip(*map(backend.run_and_count, sample.token_batches), strict=True)
+    rare_row = rare_row_errors(list(tokens), expected_tokens, options.taps).max()
+    recomputed = sum(counts) / sum(len(batch.ids) for batch in sample.token_batches)
     short = tap_errors(found[:-1], expected[:-1], sample.batches[:-1])
     long = tap_errors(found[-1:], expected[-1:], sample.batches[-1:])
     errors = np.maximum(short, long)
@@ -183,7 +213,7 @@ def device_errors(model: Model, options: Options, backend: DeviceBackend) -> tup
         for tap, values in enumerate(found[0]):
             if not _is_finished_right(finished, tap, values):
                 errors[tap] = np.inf
-    return layer_errors(errors, options)
+    return DeviceErrors(layer_errors(errors, options), rare_row, recomputed)
 
 
 def _is_finished_right(finished: Finished, tap: int, values: Floats) -> bool:
@@ -197,12 +227,17 @@ def _is_finished_right(finished: Finished, tap: int, values: Floats) -> bool:
 
 
 def _reference(model: Model, sample: Sample) -> Vectors:
-    """Return the sample's float32 vectors for the stored taps. ONNX Runtime computes them once, on the CPU."""
+    """Return the sample's float32 vectors for the stored taps, in its batches and then in its token batches.
+
+    ONNX Runtime computes them once, on the CPU.
+    """
 
     def write(path: Path) -> None:
         backend = OnnxBackend(model, sample.taps, maximum=sample.maximum)
         with publishing(path) as draft, draft.open("wb") as file:
-            np.savez(file, *(vectors for batch in sample.batches for vectors in backend.run(batch)))
+            np.savez(
+                file, *(vectors for batch in sample.batches + sample.token_batches for vectors in backend.run(batch))
+            )
 
     with np.load(cached_file(f"{entry_for(model, 'reference')}/{sample.key}.npz", write)) as saved:
         firsts = range(0, len(saved), len(sample.taps))

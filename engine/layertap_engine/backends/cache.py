@@ -20,8 +20,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from filelock import FileLock
 
 import layertap_engine
@@ -30,6 +31,8 @@ from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.files import checksum, discard_lock, is_any_held, publish_text
 from layertap_kernels.cache import cache_root, source_key
+
+Value = TypeVar("Value")
 
 LIMIT_VARIABLE = "LAYERTAP_CACHE_GB"
 DEFAULT_LIMIT_GB = 20
@@ -103,6 +106,11 @@ def cached_json(name: str, make: Callable[[], Any]) -> Any:
     """Return the cached value called `name`, and call `make` for it if the cache lacks it."""
     path = cached_file(f"{name}.json", lambda path: publish_text(path, json.dumps(make())))
     return json.loads(path.read_text())
+
+
+def cached_as(kind: type[Value], name: str, make: Callable[[], Value]) -> Value:
+    """Like `cached_json`, for a value of a type that msgspec can convert, such as a dataclass."""
+    return msgspec.convert(cached_json(name, lambda: msgspec.to_builtins(make())), kind, str_keys=True)
 
 
 def cached_file(name: str, write: Callable[[Path], None]) -> Path:

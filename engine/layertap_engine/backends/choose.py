@@ -1,24 +1,21 @@
-"""Choose the device and the back end for a run, and open that back end.
-
-On a GPU, a back end is used only after it has matched the CPU on the built-in sample.
-"""
+"""Choose the device and the back end for a run, and open that back end."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 
 from layertap_engine.config.choices import BackendName, Device
-from layertap_engine.config.options import Options, PrecisionMix
+from layertap_engine.config.options import Options
 from layertap_engine.models.families.registry import FAMILIES
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import InputError, LayertapError, first_line, log, require
-from layertap_engine.system.gpus import device_kind, parse_device, require_cuda_torch
-from .accuracy import EXACT_LIMIT, FAST_LIMIT, device_errors
-from .device import GRID_TOKENS, PACKED_TOKENS, DeviceBackend, Runner
+from layertap_engine.system.errors import InputError, LayertapError, log, require
+from layertap_engine.system.gpus import device_kind, parse_device
+from .device import DeviceBackend
+from .gpu import open_checked, torch_runner
 from .native.backend import NATIVE
 from .native.mixed_precision import PrecisionSearch
 from .onnx.backend import ONNX, OnnxBackend
-from .protocol import Abilities, Backend, batch_tokens_for
+from .protocol import Abilities, Choice, batch_tokens_for
 from .transformers import TRANSFORMERS, TransformersBackend
 
 BACKENDS: dict[BackendName, Abilities] = {
@@ -30,8 +27,6 @@ BACKENDS: dict[BackendName, Abilities] = {
 """Every back end, in order of preference on a CPU."""
 GPU_ORDER: tuple[BackendName, ...] = ("torch", "onnx", "transformers")
 """The order of preference on a GPU. None has been timed on one, and the CPU tests cover more of torch's code."""
-FLOAT16_LIMIT = 0.75 * FAST_LIMIT
-"""The limit on the sample. It leaves less room than int16 gets, since float16's error depends less on the text."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +38,6 @@ class Placement:
     threads: int = 1
     remote: bool = False
     """Whether other machines will run the model, so that this one needs no GPU."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A back end that has been opened, and what a store records about it."""
-
-    backend: Backend
-    error: tuple[float, ...] | None = None
-    """The measured error of each requested layer, or None if the back end computes in float32."""
-    gpus: tuple[int, ...] = ()
-    """The back end runs on the first of these GPUs. Each of the others gets a process of its own."""
-    mix: PrecisionMix | None = None
-    """On the native back end, the matrix products that need more precision than its fastest form has."""
-    recomputed: float | None = None
-    """The share of the built-in sample's tokens that were computed again in float32, if the back end does that."""
 
 
 def able_backends(model: Model, options: Options, placement: Placement) -> list[BackendName]:
@@ -120,12 +100,12 @@ def _open_on_gpu(model: Model, options: Options, names: Sequence[BackendName], g
     refusals = []
     for name in names:
         try:
-            backend, errors = _open_checked(model, options, name, gpus[0])
+            choice = open_checked(model, options, name, gpus[0])
         except LayertapError as error:
             refusals.append(error)
         else:
-            log.info("Using the %s back end on GPU %d, in %s.", name, gpus[0], "float16" if errors else "float32")
-            return Choice(backend, errors, gpus)
+            log.info("Using the %s back end on GPU %d, in %s.", name, gpus[0], "float16" if choice.error else "float32")
+            return replace(choice, gpus=gpus)
     raise type(refusals[-1])(" Or: ".join(map(str, refusals))) from refusals[-1]
 
 
@@ -133,7 +113,7 @@ def _open_on_cpu(model: Model, options: Options, name: BackendName, placement: P
     if name == "transformers":
         return Choice(TransformersBackend(model, options))
     if name == "torch":
-        runner = _torch_runner(model, options, None, half=False)
+        runner = torch_runner(model, options, None, half=False)
         return Choice(DeviceBackend(runner, batch_tokens_for(model.network), model.network))
     if name == "native":
         backend, mix, errors, recomputed = PrecisionSearch(model, options, placement.threads).open()
@@ -141,62 +121,7 @@ def _open_on_cpu(model: Model, options: Options, name: BackendName, placement: P
     return Choice(OnnxBackend(model, options.taps, maximum=options.pool == "max"))
 
 
-def _open_checked(
-    model: Model, options: Options, name: BackendName, gpu: int
-) -> tuple[Backend, tuple[float, ...] | None]:
-    """Open a back end on a GPU and check its accuracy. Also returns each layer's error, if it computes in float16.
-
-    With `--precision fast`, float16 is tried first, and then float32.
-    """
-    if name == "transformers":
-        return TransformersBackend(model, options, gpu), None
-    for half in (True, False) if options.precision == "fast" else (False,):
-        runner = _gpu_runner(model, options, name, gpu, half)
-        backend = DeviceBackend(runner, PACKED_TOKENS if runner.packed else GRID_TOKENS, model.network)
-        errors = device_errors(model, options, backend)
-        worst = max(errors)
-        if worst <= (FLOAT16_LIMIT if options.precision == "fast" else EXACT_LIMIT):
-            return backend, errors if half else None
-        del backend, runner  # frees the GPU's memory for the next attempt
-        if half:
-            log.warning(
-                "On a sample, float16 is off by %.1e for %s, so it cannot promise %.0e. Computing in float32 instead, "
-                "which is slower.",
-                worst,
-                model.card.name,
-                FAST_LIMIT,
-            )
-    raise LayertapError(
-        f"On a sample, the {name} back end on GPU {gpu} differs from the CPU by {worst:.1e}, even in float32. "
-        "Try the other --backend, or --device cpu."
-    )
-
-
 def likely_backend(able: Collection[BackendName]) -> BackendName:
     """Guess which back end a GPU will use. This is for a plan that is made on a machine without one."""
     cuda_build = any(metadata.distributions(name="torch")) and require("torch", "Planning for a GPU").version.cuda
     return next(name for name in GPU_ORDER if name in able and (name != "torch" or cuda_build or len(able) == 1))
-
-
-def _gpu_runner(model: Model, options: Options, name: BackendName, gpu: int, half: bool) -> Runner:
-    if name == "torch":
-        return _torch_runner(model, options, gpu, half=half)
-    from .onnx.cuda import OnnxRunner  # it imports onnx, which takes over a second
-
-    return OnnxRunner(model, options, gpu, half=half)
-
-
-def _torch_runner(model: Model, options: Options, gpu: int | None, *, half: bool) -> Runner:
-    if gpu is None:
-        require("torch.nn.attention.varlen", "--backend torch runs on torch 2.11 or later")
-    else:
-        require_cuda_torch("--backend torch runs on the GPU")
-    try:
-        from .torch.runner import TorchRunner  # it imports torch, which may be missing
-
-        return TorchRunner(model.network, options, gpu, half=half)
-    except (ImportError, RuntimeError) as error:
-        where = "the CPU" if gpu is None else f"GPU {gpu}"
-        raise LayertapError(
-            f"Cannot load the model on {where}: {first_line(error)}. It needs free memory, and torch 2.11 or later."
-        ) from error

@@ -7,7 +7,7 @@ each input is one row, padded to the length of the longest.
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.moments import Moments
 from .protocol import Finished
+from .risk import Reading, Watch
 
 GRID_TOKENS, PACKED_TOKENS = 1 << 17, 1 << 19
 """The size of a batch on a GPU, counted as if every input were as long as the longest. Only a grid pays for that."""
@@ -48,10 +49,21 @@ class Results:
     """The whole rows in the storage type, unless the run stores no vectors."""
 
 
-def results_of(outputs: Sequence[Any], options: Options) -> list[Results]:
-    """Group a flat list of a device's outputs into `Results`, one for each width."""
+class Outputs(NamedTuple):
+    """All that a `Runner` returns for a batch."""
+
+    results: list[Results]
+    """One for each width."""
+    readings: dict[int, Reading]
+    recomputed: int = 0
+
+
+def outputs_of(arrays: Sequence[Any], options: Options, watch: Watch) -> Outputs:
+    """Group a flat list of a device's arrays: the fields of each watched block's reading, and then of each result."""
+    readings = {layer: Reading(*arrays[2 * place : 2 * place + 2]) for place, layer in enumerate(watch)}
     fields = 3 if options.no_vectors else 4
-    return [Results(*outputs[first : first + fields]) for first in range(0, len(outputs), fields)]
+    firsts = range(2 * len(watch), len(arrays), fields)
+    return Outputs([Results(*arrays[first : first + fields]) for first in firsts], readings)
 
 
 class Runner(Protocol):
@@ -61,7 +73,7 @@ class Runner(Protocol):
     packed: bool
     """Whether attention is packed, and so needs no grid."""
 
-    def __call__(self, batch: PackedBatch, whole: Ints, partials: Ints) -> list[Results]:
+    def __call__(self, batch: PackedBatch, whole: Ints, partials: Ints) -> Outputs:
         """Run a batch. `whole` and `partials` are indices of its spans, and neither is empty.
 
         Raises `OutOfMemory` if the device cannot hold the batch.
@@ -81,15 +93,21 @@ class DeviceBackend:
         self._limit = batch_tokens
 
     def run(self, batch: PackedBatch) -> list[Floats]:
+        return self.run_and_count(batch)[0]
+
+    def run_and_count(self, batch: PackedBatch) -> tuple[list[Floats], int]:
         # With no whole rows, every span comes back pooled.
-        sub_batches = self._run_sub_batches(batch, np.zeros(0, np.int64))
-        return _concatenate_taps([[tap for group in results for tap in group.partials] for results, *_ in sub_batches])
+        sub_batches = [outputs for outputs, *_ in self._run_sub_batches(batch, np.zeros(0, np.int64))]
+        pooled = [[tap for group in outputs.results for tap in group.partials] for outputs in sub_batches]
+        return _concatenate_taps(pooled), sum(outputs.recomputed for outputs in sub_batches)
 
     def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
         moments: list[list[Moments]] = []
         vectors, partials, order = [], [], []
-        for results, places, partial_count in self._run_sub_batches(batch, whole):
-            count = len(places)
+        recomputed = 0
+        for outputs, places, partial_count in self._run_sub_batches(batch, whole):
+            results, count = outputs.results, len(places)
+            recomputed += outputs.recomputed
             if count and not all(map(_is_finite, results)):
                 return None
             moments.append([one for group in results for one in _moments(group, count)])
@@ -101,12 +119,12 @@ class DeviceBackend:
         else:
             rows = [tap[np.argsort(np.concatenate(order))] for tap in _concatenate_taps(vectors)]
         merged = [sum(tap[1:], tap[0]) for tap in zip(*moments, strict=True)]
-        return Finished(merged, rows, _concatenate_taps(partials))
+        return Finished(merged, rows, _concatenate_taps(partials), recomputed)
 
-    def _run_sub_batches(self, batch: PackedBatch, whole: Ints) -> Iterator[tuple[list[Results], Ints, int]]:
+    def _run_sub_batches(self, batch: PackedBatch, whole: Ints) -> Iterator[tuple[Outputs, Ints, int]]:
         """Run a batch, halving it again and again until the sub-batches fit on the device.
 
-        For each, yield its results, the places in `whole` of its whole rows, and its number of partial spans.
+        For each, yield its outputs, the places in `whole` of its whole rows, and its number of partial spans.
         """
         lengths = np.diff(batch.offsets)
         size = int(len(lengths) * lengths.max())
@@ -115,7 +133,7 @@ class DeviceBackend:
         if fits or len(lengths) == 1:
             partials = np.delete(np.arange(len(batch.starts)), whole)
             try:
-                results = self._runner(batch, _not_empty(whole), _not_empty(partials))
+                outputs = self._runner(batch, _not_empty(whole), _not_empty(partials))
             except OutOfMemory:
                 if len(lengths) == 1:
                     raise LayertapError(
@@ -125,14 +143,14 @@ class DeviceBackend:
                 log.warning("The GPU ran out of memory. Going on with batches of %d tokens.", size // 2)
                 self._limit = min(self._limit, size // 2)
             else:
-                yield results, np.arange(len(whole)), len(partials)
+                yield outputs, np.arange(len(whole)), len(partials)
                 return
-        for half, in_half in batch.halves():
+        for half, in_half in map(batch.inputs, np.array_split(np.arange(len(lengths)), 2)):
             if in_half.any():
                 own = np.flatnonzero(in_half[whole])
                 first_span = in_half.argmax()
-                for results, places, count in self._run_sub_batches(half, whole[own] - first_span):
-                    yield results, own[places], count
+                for outputs, places, count in self._run_sub_batches(half, whole[own] - first_span):
+                    yield outputs, own[places], count
 
 
 def _not_empty(spans: Ints) -> Ints:

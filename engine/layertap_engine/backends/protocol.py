@@ -6,6 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import SCORE, SITES
+from layertap_engine.config.options import PrecisionMix
 from layertap_engine.models.model import Form
 from layertap_engine.models.network import Network
 from layertap_engine.tokenize.batch import PackedBatch
@@ -43,6 +44,21 @@ class Backend(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class Choice:
+    """A back end that has been opened, and what a store records about it."""
+
+    backend: Backend
+    error: tuple[float, ...] | None = None
+    """The measured error of each requested layer, or None if the back end computes in float32."""
+    gpus: tuple[int, ...] = ()
+    """The back end runs on the first of these GPUs. Each of the others gets a process of its own."""
+    mix: PrecisionMix | None = None
+    """On the native back end, the matrix products that need more precision than its fastest form has."""
+    recomputed: float | None = None
+    """The share of the built-in sample's tokens that were computed again in float32, if the back end does that."""
+
+
 @runtime_checkable
 class Repairer(Protocol):
     """A back end that computes its tokens at risk a second time, in float32."""
@@ -65,6 +81,8 @@ class Finished:
     """The whole rows, in the storage type. The list is empty if the run stores no vectors."""
     partials: list[Floats]
     """The pooled vectors of the partial spans, in float32."""
+    recomputed: int
+    """How many of the batch's tokens were computed again."""
 
 
 @runtime_checkable

@@ -19,17 +19,20 @@ import numpy as np
 
 from layertap_engine.models.model import Model
 from layertap_engine.models.network import Network
-from layertap_kernels.arrays import Doubles, Floats, to_float32
+from layertap_engine.tokenize.batch import PackedBatch
+from layertap_kernels.arrays import Bools, Doubles, Floats, to_float32
 from .cache import cached_json, entry_for
 
-RISK_LIMIT = 11.0
-"""In the fastest int16, a token with a higher risk is computed again. The error at this risk is about 2e-3."""
+RISK_LIMITS = {"fastest": 6.0, "fine": 22.0, "float16": 5.0}
+"""In each precision, a token with a higher risk is computed again. The worst rows below it are off by about 5e-3."""
 _CANDIDATES = 16
 """How many neurons of each block are considered."""
 _BLOCK_GAIN, _NEURON_GAIN = 12, 3
 """A block is watched if a neuron reaches the first gain on the sample, and then so is each that reaches the second."""
 _ORDINARY_GAIN = 5
 """A gain of this size adds about as much error as the token has already."""
+_ROWLESS_DISCOUNT = 3.0
+"""A special token without a row matters only through the tokens that attend to it, so it may be this much riskier."""
 _SHARPNESS = {"gelu": 1.702, "gelu_tanh": 1.702, "silu": 1.0, "relu": 100.0}
 """Each activation is close to x * sigmoid(sharpness * x)."""
 
@@ -52,6 +55,9 @@ class WatchedBlock:
     neurons: list[int]
     usual_length: float = 1.0
     """The median of `Reading.lengths` on the built-in sample."""
+    discount: float = 1.0
+    """Gains are divided by this. It is over 1 if a tenth of the sample's tokens have more than an ordinary gain, since
+    the accuracy check then sees for itself what such gains do."""
 
     @cached_property
     def weight(self) -> Floats:
@@ -84,7 +90,9 @@ class WatchedBlock:
 
     def gains(self, reading: Reading) -> Doubles:
         slopes = self._slopes(reading.inputs)
-        return np.asarray(np.sqrt(np.abs((slopes @ self._overlaps * slopes).sum(axis=1))) / reading.lengths)
+        return np.asarray(
+            np.sqrt(np.abs((slopes @ self._overlaps * slopes).sum(axis=1))) / reading.lengths / self.discount
+        )
 
     def peak_gains(self, reading: Reading) -> Doubles:
         """Return the highest gain of each neuron by itself, against the usual length of the stream.
@@ -98,6 +106,16 @@ class WatchedBlock:
 
 Watch = dict[int, WatchedBlock]
 """The watched blocks by their numbers, in ascending order."""
+SavedWatch = dict[int, tuple[list[int], float, float]]
+"""A `Watch` as the cache holds it: each block's neurons, usual length and discount."""
+
+
+def to_saved(watch: Watch) -> SavedWatch:
+    return {layer: (block.neurons, block.usual_length, block.discount) for layer, block in watch.items()}
+
+
+def from_saved(network: Network, saved: SavedWatch) -> Watch:
+    return {layer: WatchedBlock(network, layer, *fields) for layer, fields in saved.items()}
 
 
 def candidates(model: Model, threads: int) -> Watch:
@@ -126,7 +144,8 @@ def narrowed(watch: Watch, batches: Sequence[Mapping[int, Reading]]) -> tuple[Wa
             peaks = block.peak_gains(sample)
         if _BLOCK_GAIN <= peaks.max() < math.inf:
             matters = peaks >= _NEURON_GAIN
-            kept[layer] = replace(block, neurons=np.array(block.neurons)[matters].tolist())
+            discount = max(1.0, float(np.quantile(block.gains(sample), 0.9)) / _ORDINARY_GAIN)
+            kept[layer] = replace(block, neurons=np.array(block.neurons)[matters].tolist(), discount=discount)
             columns = np.resize(matters, sample.inputs.shape[1])
             for readings, own in zip(batches, kept_readings, strict=True):
                 own[layer] = Reading(readings[layer].inputs[:, columns], readings[layer].lengths)
@@ -152,17 +171,49 @@ def _input_scales(network: Network, layer: int) -> Floats:
     return norm.weight.load() if norm else np.ones(network.width, np.float32)
 
 
-def risks(watch: Watch, readings: Mapping[int, Reading]) -> Doubles:
+class Specials(NamedTuple):
+    """The special tokens that every input has."""
+
+    before: int
+    after: int
+    have_rows: bool
+
+    def among(self, batch: PackedBatch) -> Bools:
+        (firsts, ends), tokens = batch.input_bounds(), np.arange(len(batch.ids))
+        return (tokens < firsts + self.before) | (tokens >= ends - self.after)
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The rule that says which tokens are at risk, and so must be computed again."""
+
+    watch: Watch
+    limit: float
+    """The highest risk that is left alone."""
+    specials: Specials
+
+    def excess(self, batch: PackedBatch, readings: Mapping[int, Reading], *, causal: bool) -> Doubles:
+        """Return each token's risk as a multiple of the highest that it may have."""
+        excess, is_special = _risks(self.watch, readings) / self.limit, self.specials.among(batch)
+        if not self.specials.have_rows:
+            excess = np.where(is_special, excess / _ROWLESS_DISCOUNT, excess)
+        if causal:  # a start token sees nothing else, so its error is always the one that the sample has shown
+            excess[is_special & (batch.positions == 0)] = 0
+        return excess
+
+
+def _risks(watch: Watch, readings: Mapping[int, Reading]) -> Doubles:
     """Return each token's risk in the block where it is highest. It depends on that token's readings alone."""
     carried: Doubles | float = 1.0
     highest: Doubles | float = 0.0
     with np.errstate(all="ignore"):
-        for layer, block in watch.items():
+        for layer, reading in readings.items():
+            block = watch[layer]
             if not any(layer - gap in watch for gap in (1, 2)):  # blocks further apart have not been seen to compound
                 carried = 1.0
-            gains = block.gains(readings[layer])
+            gains = block.gains(reading)
             highest = np.fmax(highest, carried * gains)
             # Once the neurons dominate the stream, their error lies along it, and the next norm removes most of that.
-            passed_on = gains * np.minimum(1, block.usual_length / readings[layer].lengths)
+            passed_on = gains * np.minimum(1, block.usual_length / reading.lengths)
             carried = carried * np.hypot(1, passed_on / _ORDINARY_GAIN)
     return np.asarray(highest)

@@ -163,6 +163,11 @@ class Options(Recorded, frozen=True):
     def is_scoring(self) -> bool:
         return self.taps[0].site == SCORE
 
+    @property
+    def keeps_single_rows(self) -> bool:
+        """Whether the back end's vectors or scores are kept for each row, and not only as statistics."""
+        return self.is_scoring or not self.no_vectors
+
     def for_scoring(self, depth: int) -> "Options":
         """Return the options for the second back end that `--score` needs, which runs the language-model head."""
         return msgspec.structs.replace(

@@ -1,18 +1,19 @@
-"""Check a store's vectors by computing a sample of its records again: for `--audit`, and before it is resumed."""
+"""Check a store's rows by computing a sample of its records again: for `--audit`, and before it is resumed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.backends.accuracy import EXACT_LIMIT, FAST_LIMIT
+from layertap_engine.backends.accuracy import EXACT_LIMIT, FAST_LIMIT, ROW_LIMIT, SCORE_LIMIT
 from layertap_engine.backends.choose import Placement
 from layertap_engine.config.choices import BackendName, PathLike
 from layertap_engine.corpus.block import text_lengths
 from layertap_engine.store.contents import Contents
+from layertap_engine.store.conventions import can_repeat_scores
 from layertap_engine.store.folder import StoreFolder
 from layertap_engine.store.tables import to_matrix
 from layertap_engine.system.cpus import usable_threads
@@ -25,6 +26,8 @@ RECORDS = 200
 """The largest number of records in a sample."""
 _AUDIT_PARTS = 8
 _AUDIT_CHARACTERS = 100_000
+_PLL_CHARACTERS = 3_000
+"""A pseudo-log-likelihood runs a whole record for each of its tokens, so its sample is smaller."""
 _SPOT_CHECK_CHARACTERS = 200
 _SPOT_CHECK_LIMIT = 0.2
 """No rounding error comes near this, even in a single row."""
@@ -32,17 +35,38 @@ _SPOT_CHECK_LIMIT = 0.2
 
 @dataclass(frozen=True)
 class Audit:
-    """The error of a sample of a store's vectors, measured as ‖stored - float32‖ / ‖float32‖."""
+    """The errors of a sample of a store's rows. That of vectors is measured as ‖stored - float32‖ / ‖float32‖.
+
+    An error is None if the store has no such values to audit.
+    """
 
     records: int
     rows: int
-    error: float
+    error: float | None
     """The error over all the sampled rows, in the worst layer."""
-    row_error_p99: float
+    row_error_p99: float | None
     """The 99th percentile of the errors of single rows, each in its worst layer."""
-    row_error_max: float
+    row_error_max: float | None
     limit: float
     """The largest `error` that the store's precision allows."""
+    row_limit: float = ROW_LIMIT
+    score_error_max: float | None = None
+    """The largest error of a row's score, in bits for each of its tokens."""
+    score_limit: float = SCORE_LIMIT
+
+    @property
+    def faults(self) -> list[str]:
+        """A sentence for each limit that was passed."""
+        checks = (
+            ("The audited rows are off by {:.1e}", self.error, self.limit),
+            ("A single row is off by {:.1e}", self.row_error_max, self.row_limit),
+            ("A score is off by {:.1e} bits a token", self.score_error_max, self.score_limit),
+        )
+        return [
+            f"{text.format(error)}, over the limit of {limit:.0e}."
+            for text, error, limit in checks
+            if error and error > limit
+        ]
 
 
 def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | None, threads: int | None) -> Audit:
@@ -51,17 +75,21 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
     The reference is ONNX Runtime on the CPU, or transformers for a model that only transformers runs.
     """
     manifest, rng = contents.manifest, np.random.default_rng(0)
-    if manifest.options.no_vectors:
-        raise InputError("--audit needs stored vectors, and this store was made with --no-vectors.")
+    score = manifest.options.score if can_repeat_scores(manifest.options) else None
+    if manifest.options.no_vectors and not score:
+        cause = "This release cannot repeat its scores" if manifest.options.score else "It has no scores"
+        raise InputError(f"--audit needs stored vectors or scores, and this store was made with --no-vectors. {cause}.")
     with_rows = [part for part in finished if manifest.parts[part].rows]
     parts = sorted(rng.permutation(with_rows)[:_AUDIT_PARTS].tolist())
-    blocks = _sample_records(contents, parts, rng, _AUDIT_CHARACTERS)
+    blocks = _sample_records(
+        contents, parts, rng, _PLL_CHARACTERS if score in ("pll", "pll-l2r") else _AUDIT_CHARACTERS
+    )
     if not blocks:
         raise InputError("--audit found no rows with tokens. If the store is unfinished, finish it first.")
 
     exact = msgspec.structs.replace(manifest.options, precision="exact", dtype="float32")
     limit = EXACT_LIMIT if manifest.options == exact else FAST_LIMIT
-    options = msgspec.structs.replace(exact, score=None, boundary="none")
+    options = exact if score else msgspec.structs.replace(exact, score=None, boundary="none")
     backend: BackendName = "transformers" if manifest.backend == "transformers" else "onnx"
     placement = Placement(backend, threads=threads or usable_threads())
     extractor = reload_extractor(manifest, options, placement, folder, "--audit")
@@ -69,13 +97,25 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
     if not comparison:
         raise LayertapError("The store's rows are not those of its records. Check it with --verify.")
 
-    squared_errors, squared_norms, rows = comparison
-    squared_errors = np.nan_to_num(squared_errors, nan=1e30, posinf=1e30)  # a damaged value may be anything
-    tiny = 1e-30
-    row_errors = np.sqrt(squared_errors / (squared_norms + tiny)).max(axis=0)[np.asarray(rows["n_tokens"]) > 0]
+    squared_errors, squared_norms, rows, stored_scores = comparison
+    tokens = np.asarray(rows["n_tokens"])
+    audit = Audit(len(rows["record"].unique()), int(np.count_nonzero(tokens)), None, None, None, limit)
+    if stored_scores is not None:
+        scores = np.asarray(rows["surprisal"], np.float64)  # a null becomes NaN
+        bits = np.where(np.isnan(scores) & np.isnan(stored_scores), 0, np.abs(scores - stored_scores))
+        audit = replace(audit, score_error_max=float((_finite(bits) / np.maximum(tokens, 1)).max()))
+    if manifest.options.no_vectors:
+        return audit
+    squared_errors, tiny = _finite(squared_errors), 1e-30
+    row_errors = np.sqrt(squared_errors / (squared_norms + tiny)).max(axis=0)[tokens > 0]
     error = float(np.sqrt(squared_errors.sum(axis=1) / (squared_norms.sum(axis=1) + tiny)).max())
     p99, worst = np.quantile(row_errors, [0.99, 1]).tolist()
-    return Audit(len(rows["record"].unique()), len(row_errors), error, p99, worst, limit)
+    return replace(audit, error=error, row_error_p99=p99, row_error_max=worst)
+
+
+def _finite(errors: Doubles) -> Doubles:
+    """A damaged value may be anything, and must count as a large error."""
+    return np.nan_to_num(errors, nan=1e30, posinf=1e30)
 
 
 def check_finished_rows(extractor: Extractor, store: StoreFolder) -> None:
@@ -110,6 +150,8 @@ class _Comparison(NamedTuple):
     """(vector columns, rows): the squared length of each new vector."""
     rows: pa.Table
     """The rows that were computed again."""
+    stored_scores: Doubles | None
+    """The store's score of each row, or NaN where it has none. This is None if no scores were computed."""
 
 
 def _compare(
@@ -119,23 +161,27 @@ def _compare(
     tables, _ = compute_blocks(extractor, blocks)
     computed = pa.Table.from_batches(tables)
     records, keys = computed["record"].unique(), ["record", "index"]
-    stored_keys, stored_vectors = [], []
-    for chunk, batch in zip(contents.chunks(parts), contents.rows(keys, parts=parts), strict=True):
+    columns = [] if extractor.options.no_vectors else list(extractor.columns)
+    wanted = [*keys, "surprisal"] if extractor.options.score else keys
+    stored_rows, stored_vectors = [], []
+    for chunk, batch in zip(contents.chunks(parts), contents.rows(wanted, parts=parts), strict=True):
         rows = np.flatnonzero(np.isin(batch["record"], records))
-        stored_keys.append(batch.take(rows))
-        if len(rows):
-            arrays = contents.arrays(chunk, list(extractor.columns), slice(rows[0], rows[-1] + 1))
+        stored_rows.append(batch.take(rows))
+        if len(rows) and columns:
+            arrays = contents.arrays(chunk, columns, slice(rows[0], rows[-1] + 1))
             stored_vectors.append([array[rows - rows[0]] for array in arrays])
-    if not pa.Table.from_batches(stored_keys).equals(computed.select(keys)):
+    stored = pa.Table.from_batches(stored_rows)
+    if not stored.select(keys).equals(computed.select(keys)):
         return None
 
-    squared_errors, squared_norms = np.zeros((2, len(extractor.columns), len(computed)))
-    for place, name in enumerate(extractor.columns):
+    squared_errors, squared_norms = np.zeros((2, len(columns), len(computed)))
+    for place, name in enumerate(columns):
         old = np.concatenate([arrays[place] for arrays in stored_vectors], dtype=np.float64)
         new = to_matrix(computed[name].combine_chunks()).astype(np.float64)
         squared_errors[place] = np.square(old - new).sum(axis=1)
         squared_norms[place] = np.square(new).sum(axis=1)
-    return _Comparison(squared_errors, squared_norms, computed)
+    scores = np.asarray(stored["surprisal"], np.float64) if extractor.options.score else None
+    return _Comparison(squared_errors, squared_norms, computed, scores)
 
 
 def _sample_records(

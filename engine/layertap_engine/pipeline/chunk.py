@@ -121,6 +121,7 @@ class Chunk:
                 else:
                     self._vectors[name][row_batch.rows[spans_by_row]] = vectors
             summary = Summary(dict(zip(self._extractor.columns, finished.moments, strict=True)))
+            summary.counts = Counter(computed=len(batch.ids), recomputed=finished.recomputed)
             partial_vectors = finished.partials
         else:
             pooled, counts = _run_and_count(backend, batch)

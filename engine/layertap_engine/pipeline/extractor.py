@@ -10,8 +10,8 @@ from typing import Any, Self, cast
 import msgspec
 import numpy as np
 
-from layertap_engine.backends.choose import Choice, Placement, able_backends, choose_backend, likely_backend
-from layertap_engine.backends.protocol import Backend
+from layertap_engine.backends.choose import Placement, able_backends, choose_backend, likely_backend
+from layertap_engine.backends.protocol import Backend, Choice
 from layertap_engine.config.choices import Format, PathLike
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Options, Reading

@@ -89,10 +89,19 @@ def unrepeatable_rule(manifest: Manifest, *, respaced: bool) -> str | None:
     return _TOKENIZER_RULE if respaced else next(_changed_rules(manifest), None)
 
 
+def can_repeat_scores(options: Options) -> bool:
+    """Return whether this release would give the scores that a store with these options has."""
+    return options.conventions == CONVENTIONS or not _has_changed_scores(options)
+
+
+def _has_changed_scores(options: Options) -> bool:
+    return bool(options.score and (options.score != "pll" or options.unit in ("word", "span")))
+
+
 def _changed_rules(manifest: Manifest) -> Iterator[str]:
     """Name the rules that have changed since version 1 and that affect this store, whichever version made it."""
     options = manifest.options
-    if options.score and (options.score != "pll" or options.unit in ("word", "span")):
+    if _has_changed_scores(options):
         yield "the rules for --score"
     if any("=" in clause and find_name(clause.partition("=")[0], FEATURE_COLUMNS) for clause in manifest.reading.where):
         yield "the matching of features by --where"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -27,22 +26,29 @@ class PackedBatch:
     targets: Ints | None = None
     """When scoring, each span is one token, and this is the id whose surprisal is wanted there."""
 
-    def halves(self) -> Iterator[tuple["PackedBatch", Bools]]:
-        """Yield a batch for each half of the inputs, together with a mask of the spans that belong to it."""
-        for first, stop in pairwise((0, len(self.offsets) // 2, len(self.offsets) - 1)):
-            offsets = self.offsets[first : stop + 1]
-            start, end = offsets[0], offsets[-1]
-            spans = (start <= self.starts) & (self.starts < end)
-            half = PackedBatch(
-                self.ids[start:end],
-                self.positions[start:end],
-                self.segments[start:end],
-                offsets - start,
-                self.starts[spans] - start,
-                self.stops[spans] - start,
-                None if self.targets is None else self.targets[spans],
-            )
-            yield half, spans
+    def inputs(self, chosen: Ints) -> tuple["PackedBatch", Bools]:
+        """Return a batch of the `chosen` inputs, which are in ascending order, and a mask of the spans that it has."""
+        lengths = np.diff(self.offsets)[chosen]
+        tokens = ranges(self.offsets[chosen], lengths)
+        new_token = np.full(len(self.ids), -1)
+        new_token[tokens] = np.arange(len(tokens))
+        spans = new_token[self.starts] >= 0
+        starts = new_token[self.starts[spans]]
+        batch = PackedBatch(
+            self.ids[tokens],
+            self.positions[tokens],
+            self.segments[tokens],
+            offsets_of(lengths),
+            starts,
+            starts + (self.stops - self.starts)[spans],
+            None if self.targets is None else self.targets[spans],
+        )
+        return batch, spans
+
+    def input_bounds(self) -> tuple[Ints, Ints]:
+        """Return where each token's input starts, and where it ends."""
+        lengths = np.diff(self.offsets)
+        return np.repeat(self.offsets[:-1], lengths), np.repeat(self.offsets[1:], lengths)
 
 
 @dataclass(frozen=True)

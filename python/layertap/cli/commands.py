@@ -67,10 +67,9 @@ def _run_info(flags: dict[str, Any], as_json: bool) -> None:
         lost = ", ".join([f"parts {parts}", *result.damaged_files] if parts else result.damaged_files)
         command = "`layertap label --overwrite`" if lost.startswith("labels/") else "`layertap extract`"
         raise layertap.LayertapError(f"Missing or damaged: {lost}. Run the same {command} to rebuild them.")
-    if (audit := result.audit) and audit.error > audit.limit:
+    if result.audit and (faults := result.audit.faults):
         raise layertap.LayertapError(
-            f"The audited rows are off by {audit.error:.1e}, over the limit of {audit.limit:.0e}. "
-            "Look for damage with --verify, or extract again with --precision exact."
+            f"{' '.join(faults)} Look for damage with --verify, or extract again with --precision exact."
         )
 
 

@@ -27,17 +27,15 @@ Export = Literal["arrow", "parquet", "npz", "neurox", "bert-jsonl", "projector",
 class InfoFlags(WorkFlags):
     """Show what a store holds, and how it was made.
 
-    With --verify, the exit code is 1 if anything is damaged or missing. With --audit, it is 1 if the error is over the
-    limit.
+    With --verify, the exit code is 1 if anything is damaged or missing. With --audit, it is 1 if a layer, a row or a
+    score is over its limit of error.
     """
 
     store: Annotated[StoreOrPath, Argument("A store, or its path. For a selection, the whole store is described.")] = (
         field(kw_only=False)
     )
     verify: Annotated[bool, Flag("Read every file, and check it against its checksum.")] = False
-    audit: Annotated[bool, Flag("Run a sample of the records again in float32, and measure the vectors' error.")] = (
-        False
-    )
+    audit: Annotated[bool, Flag("Run a sample of the records again in float32, and measure the errors.")] = False
     model: Annotated[
         PathLike | None, Flag("For --audit: where the store's model is, if it has moved.", "ID|FOLDER")
     ] = None

@@ -46,7 +46,7 @@ class Counts:
     typed: int = 0
     """Control tokens that were typed in the text, and fed as the real ones."""
     computed: int = 0
-    """Tokens that a fast precision computed, with every window and masked copy. Earlier stores did not count them."""
+    """Tokens that the model computed, with every window and masked copy. Earlier stores did not count them."""
     recomputed: int = 0
     """Those of the `computed` tokens that were computed again in float32, as tokens at risk or their neighbours."""
 
@@ -110,9 +110,7 @@ class Info(Result):
             "model": f"{self.model} at {self.revision[:12]}" if self.revision else self.model,
             "back end": f"{self.backend} on {self.device}, {_describe_error(self)}",
             "precision": _describe_mix(self),
-            "recomputed": f"{counts.recomputed / counts.computed:.2%} of the tokens, in float32"
-            if counts.computed
-            else "",
+            "recomputed": _describe_recomputed(self),
             "options": _describe_options(options),
             "start token": self.start_token or "",
             "prompt": repr(options["prompt"]) if options.get("prompt") else "",
@@ -130,11 +128,13 @@ class Info(Result):
             "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
             "tokens": f"{counts.tokens:,}{typed}",
         }
-        if audit := self.audit:
+        if (audit := self.audit) and audit.error is not None:
             facts["audit"] = (
                 f"worst layer's error {audit.error:.1e} on {audit.rows:,} rows; of single rows, "
                 f"99% within {audit.row_error_p99:.1e} and all within {audit.row_error_max:.1e}"
             )
+        if audit and audit.score_error_max is not None:
+            facts["score audit"] = f"all of {audit.rows:,} rows within {audit.score_error_max:.1e} bits a token"
         return Sheet("Store", facts)
 
 
@@ -154,6 +154,13 @@ def _describe_error(store: Info) -> str:
     return "checked by each worker" if (store.device, store.options["precision"]) == ("cuda", "fast") else "float32"
 
 
+def _describe_recomputed(store: Info) -> str:
+    counts = store.counts
+    if not counts.computed or _describe_error(store) == "float32":
+        return ""
+    return f"{counts.recomputed / counts.computed:.2%} of the tokens, in float32"
+
+
 def _describe_mix(store: Info) -> str:
     """Say how many matrix products need more precision than the native back end's fastest form has."""
     if not store.mix:
@@ -162,7 +169,7 @@ def _describe_mix(store: Info) -> str:
     only_blocks = not store.options["score"] and all(name.startswith(("attn_", "mlp_")) for name in store.mix)
     total = f" of the blocks' {4 * max(store.layers)}" if only_blocks else ""
     counts = Counter(store.mix.values())
-    forms = {"float32": counts["float32"], "int16 with finer scales": counts["fine"]}
+    forms = {"float32": counts["float32"], "fine int16": counts["fine"]}
     (form, count), *others = [(form, count) for form, count in forms.items() if count]
     noun = "product" if count == 1 and not total else "products"
     text = f"{count}{total} matrix {noun} {'runs' if count == 1 else 'run'} in {form}"

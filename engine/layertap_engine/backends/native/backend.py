@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
+from layertap_engine.backends.risk import Repair
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.config.options import Options, PrecisionMix
@@ -26,7 +27,7 @@ from layertap_kernels.product import Variant
 from layertap_kernels.ragged import places
 from layertap_kernels.tiles import usable_tiles
 from .ops import NativeOps
-from .repair import BatchRun, Repair
+from .repair import BatchRun
 from .tuning import fastest_variant
 from .weights import ChannelStatistics, NamedArrays, NativeWeights, Packed, cached_arrays, packed_products
 

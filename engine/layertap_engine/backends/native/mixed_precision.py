@@ -3,11 +3,9 @@
 A block runs in the fastest form of int16, in `fine` int16, or in `float32`. A mix, short for mixed precision, maps the
 name of each product that does not run in the fastest form to its precision. A store's manifest records it.
 
-The choice has two steps, and both use the built-in sample:
-
-1. If the model has tokens at risk, the blocks up to the last watched one get the precision that is cheapest, once the
-   cost of computing those tokens again is counted.
-2. While the accuracy check fails, the blocks up to the failing one are made more precise.
+The search starts from each way to deal with the model's tokens at risk, and always checks the cheapest plan next, on
+the built-in sample. A plan's cost includes that of computing those tokens again. A plan that fails the check gives way
+to one in which the blocks up to the failing one are more precise.
 
 The costs are fixed numbers, and the kernels give the same bits everywhere, so the mix does not depend on the processor.
 """
@@ -19,7 +17,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-import msgspec
 import numpy as np
 
 from layertap_engine.backends.accuracy import (
@@ -31,9 +28,19 @@ from layertap_engine.backends.accuracy import (
     rare_row_errors,
     tap_errors,
 )
-from layertap_engine.backends.cache import cached_json, entry_for, key_of
-from layertap_engine.backends.risk import RISK_LIMIT, Reading, Watch, WatchedBlock, candidates, narrowed, risks
-from layertap_engine.config.layers import SCORE, Tap
+from layertap_engine.backends.cache import cached_as, entry_for, key_of
+from layertap_engine.backends.risk import (
+    RISK_LIMITS,
+    Reading,
+    Repair,
+    SavedWatch,
+    Watch,
+    candidates,
+    from_saved,
+    narrowed,
+    to_saved,
+)
+from layertap_engine.config.layers import SCORE
 from layertap_engine.config.options import Options, PrecisionMix, ProductPrecision
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import log
@@ -41,20 +48,16 @@ from layertap_engine.system.progress import SlowStep
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats
 from .backend import NativeBackend, NativeModel, product_stages
-from .repair import BatchRun, Repair
+from .repair import BatchRun, tokens_to_repair
 from .weights import NativeWeights
 
 Result = TypeVar("Result")
 
 SAMPLE_LIMIT = FAST_LIMIT / 2
 """The limit for a layer on the built-in sample. It leaves room, since a corpus can be harder than the sample is."""
-RARE_ROW_LIMIT = ROW_LIMIT / 2
-"""The limit on `rare_row_errors`. It leaves room, since that is an estimate from few rows."""
 
 _TIME: dict[ProductPrecision | None, float] = {None: 1, "fine": 1.25, "float32": 2.3}
 """The time of a product in each precision, relative to the fastest form, which is None."""
-_FINE_GAIN = 4
-"""How many times smaller the error is in `fine` int16, at the least."""
 _LONGER_INPUTS = 2
 """A token at risk has about this many times more neighbours in a corpus than in the sample's short texts."""
 
@@ -65,8 +68,7 @@ class Plan:
 
     precisions: dict[int, ProductPrecision]
     """The precision of each stage of `product_stages` that does not run in the fastest form."""
-    watched: dict[int, tuple[list[int], float]]
-    """Each watched block's neurons, and the usual length of its stream."""
+    watched: SavedWatch
     risk_limit: float
 
 
@@ -88,38 +90,32 @@ class PrecisionSearch:
         self._native = NativeModel(model, threads)
         self._sample = Sample(model, options)
         self._folder = entry_for(model, "native")
-        self._taps = list(self._sample.taps)
-        """The sample's taps. For scores, the last layer is added, so that its rows are checked too."""
-        self._stored = list(self._sample.stored)
-        if options.is_scoring:
-            self._stored.append(len(self._taps))
-            self._taps.append(Tap("layer", model.network.depth))
+        self._taps, self._stored = self._sample.taps, self._sample.stored
         self._depth = max(options.layers)
         self._stages = product_stages(model.network)
 
     def open(self) -> tuple[NativeBackend, PrecisionMix | None, tuple[float, ...] | None, float]:
         """Return the back end, its mix, each stored layer's error, and the share of the sample that it repairs."""
-        plan = self._cached(Plan, "plan", (self._stored, self._options.dtype), self._search)
+        plan = self._cached(
+            Plan, "plan", (self._stored, self._options.dtype, self._options.keeps_single_rows), self._search
+        )
         measured, mix = self._measure(plan), self._mix(plan)
         weights = self._native.weights(mix, self._depth)
         backend = NativeBackend(weights, self._native.variant, self._repair(plan), self._options)
-        errors = layer_errors([measured.errors[tap] for tap in self._sample.stored], self._options)
+        errors = layer_errors([measured.errors[tap] for tap in self._stored], self._options)
         if math.isfinite(max(errors)):
             return backend, mix or None, errors, measured.recomputed
         log.warning("%s gives NaN or infinity on the built-in sample, so it runs in float32.", self._model.card.name)
         return backend, mix, None, 0
 
     def _cached(self, kind: type[Result], name: str, key: object, make: Callable[[], Result]) -> Result:
-        path = f"{self._folder}/{name}-{key_of(self._sample.key, key)}"
-        return msgspec.convert(cached_json(path, lambda: msgspec.to_builtins(make())), kind, str_keys=True)
+        return cached_as(kind, f"{self._folder}/{name}-{key_of(self._sample.key, key)}", make)
 
     def _mix(self, plan: Plan) -> PrecisionMix:
         return {name: precision for stage, precision in plan.precisions.items() for name in self._stages[stage]}
 
     def _repair(self, plan: Plan) -> Repair:
-        network, options = self._model.network, self._options
-        watch = {layer: WatchedBlock(network, layer, *watched) for layer, watched in plan.watched.items()}
-        return Repair(watch, plan.risk_limit, self._sample.specials, options.special == "keep" or options.pool == "cls")
+        return Repair(from_saved(self._model.network, plan.watched), plan.risk_limit, self._sample.specials)
 
     def _up_to(self, last: int, precision: ProductPrecision) -> dict[int, ProductPrecision]:
         return {stage: precision for stage in self._stages if stage <= last}
@@ -147,12 +143,12 @@ class PrecisionSearch:
     def _plans_for_risks(self) -> Iterator[Plan]:
         """Yield the ways to deal with tokens at risk: repairing them in either int16, or float32 for some blocks."""
         watched = {layer: one for layer, one in self._watched.items() if layer <= self._depth}
-        yield Plan({}, watched, RISK_LIMIT)
+        yield Plan({}, watched, RISK_LIMITS["fastest"])
         if watched:
-            yield Plan(self._up_to(max(watched), "fine"), watched, _FINE_GAIN * RISK_LIMIT)
+            yield Plan(self._up_to(max(watched), "fine"), watched, RISK_LIMITS["fine"])
         for last in watched:
             later = {layer: one for layer, one in watched.items() if layer > last}
-            yield Plan(self._up_to(last, "float32"), later, RISK_LIMIT)
+            yield Plan(self._up_to(last, "float32"), later, RISK_LIMITS["fastest"])
 
     def _cost(self, plan: Plan) -> float:
         """Return a plan's time for each token, in units of one block in the fastest form."""
@@ -161,16 +157,16 @@ class PrecisionSearch:
             return first_pass
         repair, chosen = self._repair(plan), 0
         for batch, readings in zip(self._batches, self._reference[1], strict=True):
-            chosen += len(repair.choose(batch, risks(repair.watch, readings), causal=self._model.causal)[0])
+            own = {layer: readings[layer] for layer in plan.watched}
+            chosen += len(tokens_to_repair(repair, batch, own, causal=self._model.causal)[0])
         return first_pass + _LONGER_INPUTS * chosen / self._token_count * _TIME["float32"] * max(plan.watched)
 
     def _failures(self, plan: Plan) -> list[int]:
         """Return the stages whose stored taps fail the check."""
         measured = self._measure(plan)
         allowed = math.sqrt(SAMPLE_LIMIT**2 - layer_errors([0] * len(self._options.taps), self._options)[0] ** 2)
-        failed = (
-            tap for tap in self._stored if measured.errors[tap] > allowed or measured.rare_rows[tap] > RARE_ROW_LIMIT
-        )
+        row_limit = ROW_LIMIT if self._options.keeps_single_rows else math.inf
+        failed = (tap for tap in self._stored if measured.errors[tap] > allowed or measured.rare_rows[tap] > row_limit)
         return sorted(map(self._stage_of, failed))
 
     def _stage_of(self, tap: int) -> int:
@@ -189,8 +185,7 @@ class PrecisionSearch:
 
             errors = tap_errors(rows(found, tokens=False), rows(expected, tokens=False), self._sample.batches)
             tokens = not self._options.is_scoring
-            rare_rows = rare_row_errors(rows(found, tokens=tokens), rows(expected, tokens=tokens))
-            rare_rows[[tap.site == SCORE for tap in self._taps]] = 0
+            rare_rows = rare_row_errors(rows(found, tokens=tokens), rows(expected, tokens=tokens), self._taps)
             return Measured(errors.tolist(), rare_rows.tolist(), recomputed / self._token_count)
 
         return self._cached(Measured, "errors", plan, measure)
@@ -200,30 +195,24 @@ class PrecisionSearch:
         """The sample's batches. Unless they are for scores, each token is a span too, after the spans of the rows."""
         if self._options.is_scoring:
             return self._sample.batches
-        repair, batches = self._repair(Plan({}, {}, 0)), []
-        for batch in self._sample.batches:
-            tokens = np.flatnonzero(~repair.is_special(batch) | repair.specials_have_rows)
-            batches.append(
-                replace(batch, starts=np.append(batch.starts, tokens), stops=np.append(batch.stops, tokens + 1))
-            )
-        return batches
+        return [
+            replace(rows, starts=np.append(rows.starts, tokens.starts), stops=np.append(rows.stops, tokens.stops))
+            for rows, tokens in zip(self._sample.batches, self._sample.token_batches, strict=True)
+        ]
 
     @property
     def _token_count(self) -> int:
         return sum(len(batch.ids) for batch in self._batches)
 
     @property
-    def _watched(self) -> dict[int, tuple[list[int], float]]:
-        def find() -> dict[int, tuple[list[int], float]]:
-            return {layer: (block.neurons, block.usual_length) for layer, block in self._reference[2].items()}
-
-        return self._cached(dict[int, tuple[list[int], float]], "watched", None, find)
+    def _watched(self) -> SavedWatch:
+        return self._cached(SavedWatch, "watched", None, lambda: to_saved(self._reference[2]))
 
     @cached_property
     def _reference(self) -> tuple[Vectors, list[dict[int, Reading]], Watch]:
         """Run the sample in float32. Returns its vectors, each batch's readings, and the blocks that need watching."""
         watch = candidates(self._model, self._threads)
-        never = replace(self._repair(Plan({}, {}, math.inf)), watch=watch)
+        never = Repair(watch, math.inf, self._sample.specials)
         vectors, readings, _ = self._run(self._native.exact, never, "Running a sample in float32 on")
         watch, readings = narrowed(watch, readings)
         return vectors, readings, watch

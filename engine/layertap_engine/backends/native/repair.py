@@ -7,17 +7,17 @@ the keys and values of the first pass. The new states replace the old, and the r
 Every choice depends only on an input's own values, so its bits still do not depend on the batch.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from layertap_engine.backends.risk import Reading, Watch, risks
+from layertap_engine.backends.risk import Reading, Repair
 from layertap_engine.config.layers import Tap
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import SelfAttention
 from layertap_engine.tokenize.batch import PackedBatch
-from layertap_kernels.arrays import Bools, Doubles, Floats, Ints, aligned, pad_columns
+from layertap_kernels.arrays import Floats, Ints, aligned, pad_columns
 from layertap_kernels.float_product import multiply_floats
 from layertap_kernels.product import Variant
 from layertap_kernels.ragged import covered, offsets_of
@@ -27,48 +27,21 @@ from .weights import NativeWeights
 
 _REACH = 12
 """A token at the limit of risk takes this many neighbours on each side. The number grows in step with the risk."""
-_ROWLESS_DISCOUNT = 3.0
-"""A special token without a row matters only through the tokens that attend to it, so it may be this much riskier."""
 
 
-@dataclass(frozen=True)
-class Repair:
-    """Which tokens to compute again."""
-
-    watch: Watch
-    limit: float
-    """The highest risk that is left alone."""
-    specials: tuple[int, int]
-    """How many special tokens there are at the start of an input, and at its end."""
-    specials_have_rows: bool
-
-    def is_special(self, batch: PackedBatch) -> Bools:
-        (firsts, ends), tokens = _bounds_of_inputs(batch), np.arange(len(batch.ids))
-        return (tokens < firsts + self.specials[0]) | (tokens >= ends - self.specials[1])
-
-    def choose(self, batch: PackedBatch, token_risks: Doubles, *, causal: bool) -> tuple[Ints, Ints]:
-        """Return the tokens to compute again, and those among them whose new states are used."""
-        firsts, ends = _bounds_of_inputs(batch)
-        is_special = self.is_special(batch)
-        excess = token_risks / self.limit
-        if not self.specials_have_rows:
-            excess = np.where(is_special, excess / _ROWLESS_DISCOUNT, excess)
-        if causal:  # a start token sees nothing else, so its error is always the one that the sample has shown
-            excess[is_special & (batch.positions == 0)] = 0
-        risky = np.flatnonzero(excess > 1)
-        firsts, ends = firsts[risky], ends[risky]
-        if causal:  # taking the whole prefix, and using only the token itself, keeps it independent of what follows
-            return np.flatnonzero(covered(firsts, risky + 1, len(excess))), risky
-        reach = np.minimum(_REACH * excess[risky], len(excess)).astype(np.int64)
-        chosen = covered(np.maximum(firsts, risky - reach), np.minimum(ends, risky + reach + 1), len(excess))
-        chosen |= is_special & covered(firsts, ends, len(excess))  # most heads attend to these
-        return (np.flatnonzero(chosen),) * 2
-
-
-def _bounds_of_inputs(batch: PackedBatch) -> tuple[Ints, Ints]:
-    """Return where each token's input starts, and where it ends."""
-    lengths = np.diff(batch.offsets)
-    return np.repeat(batch.offsets[:-1], lengths), np.repeat(batch.offsets[1:], lengths)
+def tokens_to_repair(
+    repair: Repair, batch: PackedBatch, readings: Mapping[int, Reading], *, causal: bool
+) -> tuple[Ints, Ints]:
+    """Return the tokens to compute again, and those among them whose new states are used."""
+    excess = repair.excess(batch, readings, causal=causal)
+    risky = np.flatnonzero(excess > 1)
+    firsts, ends = (bounds[risky] for bounds in batch.input_bounds())
+    if causal:  # taking the whole prefix, and using only the token itself, keeps it independent of what follows
+        return np.flatnonzero(covered(firsts, risky + 1, len(excess))), risky
+    reach = np.minimum(_REACH * excess[risky], len(excess)).astype(np.int64)
+    chosen = covered(np.maximum(firsts, risky - reach), np.minimum(ends, risky + reach + 1), len(excess))
+    chosen |= repair.specials.among(batch) & covered(firsts, ends, len(excess))  # most heads attend to these
+    return (np.flatnonzero(chosen),) * 2
 
 
 class _HoldingOps(NativeOps):
@@ -133,7 +106,7 @@ class BatchRun(_HoldingOps):
         last = max(watch)
         held = self.held = {}
         x = forward.run_to(last)
-        chosen, used = repair.choose(self._whole_batch, risks(watch, self.readings), causal=self._causal)
+        chosen, used = tokens_to_repair(repair, self._whole_batch, self.readings, causal=self._causal)
         if len(chosen):
             second = _SecondPass(self._weights, self._variant, self._whole_batch, chosen, self._attended)
             rows, new_rows = self._rows[used], np.searchsorted(chosen, used)

@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper
 
 from layertap_engine.backends.cache import cached_file, entry_for
-from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, grid_of, results_of
+from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Outputs, grid_of, outputs_of
+from layertap_engine.backends.risk import Watch, WatchedBlock
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import Tap, group_by_width, taps_of
 from layertap_engine.config.options import Options
@@ -61,7 +62,7 @@ class OnnxRunner:
     name: BackendName = "onnx"
     packed = False
 
-    def __init__(self, model: Model, options: Options, gpu: int, *, half: bool) -> None:
+    def __init__(self, model: Model, options: Options, gpu: int, *, half: bool, watch: Watch) -> None:
         def write_weights(path: Path) -> None:
             whole = trace_for_cuda(model.network, taps_of([model.network.depth]), options, WEIGHTS, half=half)
             whole.write_weights(path)
@@ -73,11 +74,11 @@ class OnnxRunner:
         check_runtime()
         entry = entry_for(model, "onnx-cuda16" if half else "onnx-cuda32")
         folder = cached_file(f"{entry}/{WEIGHTS}", write_weights).parent
-        graph = trace_for_cuda(model.network, options.taps, options, WEIGHTS, half=half).serialise()
+        graph = trace_for_cuda(model.network, options.taps, options, WEIGHTS, half=half, watch=watch).serialise()
         self._session, self._device = open_cuda_session(graph, folder, gpu)
-        self._options, self._lock = options, threading.Lock()
+        self._options, self._watch, self._lock = options, watch, threading.Lock()
 
-    def __call__(self, batch: PackedBatch, whole: Ints, partials: Ints) -> list[Results]:
+    def __call__(self, batch: PackedBatch, whole: Ints, partials: Ints) -> Outputs:
         inputs = _inputs(batch) | {"whole": whole, "partials": partials}
         binding = self._session.io_binding()
         try:
@@ -94,7 +95,7 @@ class OnnxRunner:
             raise LayertapError(
                 f"ONNX Runtime failed on the GPU: {first_line(error)}. Try --backend torch, in a new store."
             ) from error
-        return results_of(outputs, self._options)
+        return outputs_of(outputs, self._options, self._watch)
 
 
 def check_runtime() -> None:
@@ -214,6 +215,15 @@ class CudaOps(OnnxOps):
             pooled = node("Div", total, "counts")
         self._pooled[name] = node("Unsqueeze", pooled, self._constant([0]))
 
+    def read(self, block: WatchedBlock, source: str, stream: str) -> None:
+        """Add the outputs that make up a watched block's `Reading`."""
+        node, constant = self._node, self._constant
+        source, stream = self._cast(source, half=False), self._cast(stream, half=False)
+        inputs = node("Gemm", source, constant(block.weight), constant(block.bias), transB=1)
+        lengths = node("Sqrt", node("ReduceSum", node("Mul", stream, stream), constant([1]), keepdims=0))
+        self.graph.output(f"inputs in {block.layer}", inputs, TensorProto.FLOAT, None)
+        self.graph.output(f"lengths in {block.layer}", lengths, TensorProto.FLOAT, None)
+
     def finish(self, taps: Sequence[Tap], options: Options) -> None:
         """Add the outputs that make up the `Results` of these taps, which all have one width."""
         node, constant = self._node, self._constant
@@ -255,11 +265,16 @@ class CudaOps(OnnxOps):
 
 
 def trace_for_cuda(
-    network: Network, taps: Sequence[Tap], options: Options, data_file: str, *, half: bool
+    network: Network, taps: Sequence[Tap], options: Options, data_file: str, *, half: bool, watch: Watch | None = None
 ) -> GraphBuilder:
     """Build the graph for a GPU. It declares only the inputs that it uses."""
     ops = CudaOps(network, data_file, half=half, maximum=options.pool == "max")
-    Forward(ops, network, taps).run()
+
+    def observe(layer: int, source: str, stream: str) -> None:
+        if watch and layer in watch:
+            ops.read(watch[layer], source, stream)
+
+    Forward(ops, network, taps, observe).run()
     for same_width in group_by_width(taps):
         ops.finish(same_width, options)
     used = ops.graph.used

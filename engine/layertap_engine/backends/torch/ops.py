@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import varlen
 
 from layertap_engine.backends.device import grid_of
+from layertap_engine.backends.risk import Watch
 from layertap_engine.config.layers import group_by_width
 from layertap_engine.config.options import Options
 from layertap_engine.models.forward import Forward
@@ -46,7 +47,7 @@ _QUERY_BLOCK = 512
 class TorchWeights:
     """The weights of the first `depth` blocks, on a device. Linear layers take `dtype`, and the rest stay float32."""
 
-    def __init__(self, network: Network, depth: int, device: Any, dtype: Any) -> None:
+    def __init__(self, network: Network, depth: int, device: Any, dtype: Any, watch: Watch) -> None:
         def stacked(tensors: Sequence[Tensor], kind: Any) -> Any:
             return torch.cat([torch.tensor(tensor.load()).to(device, kind) for tensor in tensors]).contiguous()
 
@@ -60,6 +61,11 @@ class TorchWeights:
         self.tables = {tensor: stacked([tensor], torch.float32) for tensor in network.tables}
         self.products = {own[0]: stacked_product(own) for own in network.products.values() if own[0] not in unused}
         """The stacked weight and bias of each product, keyed by the product's first linear layer."""
+        self.watched = {
+            layer: [torch.tensor(values, device=device) for values in (block.weight, block.bias)]
+            for layer, block in watch.items()
+        }
+        """The input weights and the biases of each block's watched neurons, in float32."""
 
     def derived(self, key: object, make: Callable[[], Floats]) -> Any:
         """Return the table for `key` on the device. It is made and copied there only once."""
@@ -114,9 +120,10 @@ class TorchOps:
         self._length_bound = 1 << (batch.longest - 1).bit_length()
         """A power of two that no input is longer than. Rounding up lets batches share their rotary and bias tables."""
         self._outputs: dict[str, list[Any]] = {}
+        self._readings: list[Any] = []
 
     def run(self) -> list[Any]:
-        """Run the forward pass. Returns the fields of each width's `Results`, as one flat list."""
+        """Run the forward pass. Returns the flat list that `outputs_of` takes."""
         network, options, whole = self._weights.network, self._options, self._batch.whole
         empty = partial(torch.empty, device=self._indices["ids"].device)
         stacks = []
@@ -129,8 +136,20 @@ class TorchOps:
                 fields.append(empty(len(same_width), whole, width, dtype=getattr(torch, options.dtype)))
             self._outputs |= {tap.name: own for tap, *own in zip(same_width, *fields, strict=True)}
             stacks.append(fields)
-        Forward(self, network, options.taps).run()
-        return [field for sums, *others in stacks for field in (sums.sum(dim=1), *others)]
+        Forward(self, network, options.taps, self._observe).run()
+        return self._readings + [field for sums, *others in stacks for field in (sums.sum(dim=1), *others)]
+
+    def _observe(self, layer: int, source: Matrix, stream: Matrix) -> None:
+        """Take a watched block's `Reading`. A token that has been pruned reads NaN, which counts as no risk."""
+        if layer not in self._weights.watched:
+            return
+        inputs = functional.linear(source.values.float(), *self._weights.watched[layer])
+        for values in (inputs, torch.linalg.vector_norm(stream.values.float(), dim=1)):
+            if "targets" in self._indices and layer == max(self._options.layers):
+                every_token = values.new_full((len(self._indices["ids"]), *values.shape[1:]), torch.nan)
+                self._readings.append(every_token.index_copy_(0, self._indices["members"].long(), values))
+            else:
+                self._readings.append(values)
 
     def _pooling_programs(self) -> int:
         """Return how many GPU programs pool a tap. Each leaves its own sums, which `run` adds up."""

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Results, results_of
+from layertap_engine.backends.device import NO_MEMORY, OutOfMemory, Outputs, Results, outputs_of
+from layertap_engine.backends.risk import Watch
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.models.network import Network
@@ -28,12 +29,14 @@ class TorchRunner:
 
     name: BackendName = "torch"
 
-    def __init__(self, network: Network, options: Options, gpu: int | None, *, half: bool) -> None:
-        self._options = options
+    def __init__(
+        self, network: Network, options: Options, gpu: int | None, *, half: bool, watch: Watch | None = None
+    ) -> None:
+        self._options, self._watch = options, watch or {}
         self._device = torch.device("cpu" if gpu is None else f"cuda:{gpu}")
         dtype, attention = torch.float16 if half else torch.float32, network.attention(1)
         with self._on_device():
-            self._weights = TorchWeights(network, max(options.layers), self._device, dtype)
+            self._weights = TorchWeights(network, max(options.layers), self._device, dtype, self._watch)
             self._transfer = CpuTransfer() if gpu is None else CudaTransfer(self._device)
         packable = gpu is not None and half and _has_flash_attention(self._device)
         packable = packable and attention.head_width % 8 == 0 and attention.head_width <= 256
@@ -51,9 +54,9 @@ class TorchRunner:
         try:
             from .fused import FusedOps
 
-            expected = self(batch, spans, spans)
+            expected = self(batch, spans, spans).results
             self.ops, self.packed = FusedOps, packed
-            if not all(map(_agree, self(batch, spans, spans), expected)):
+            if not all(map(_agree, self(batch, spans, spans).results, expected)):
                 raise ArithmeticError("its results differ from torch's")
         except Exception as error:  # it may also come from the import, the C compiler or Triton's compiler
             log.warning("Triton cannot be used, so the GPU will be slower: %s.", first_line(error.__cause__ or error))
@@ -69,8 +72,8 @@ class TorchRunner:
         )
         spans = np.arange(len(batch.starts))
         try:
-            found = self._run_or_raise(batch, spans, spans, packed=True)
-            if not all(map(_agree, found, self._run_or_raise(batch, spans, spans, packed=False))):
+            found = self._run_or_raise(batch, spans, spans, packed=True).results
+            if not all(map(_agree, found, self._run_or_raise(batch, spans, spans, packed=False).results)):
                 raise ArithmeticError("its results differ from those with padding")
         except OutOfMemory:  # there is nothing to compare with, and the accuracy check has a long input of its own
             return
@@ -87,10 +90,10 @@ class TorchRunner:
         targets = ids[rows] if self._options.is_scoring else None
         return PackedBatch(ids, places(sizes), 0 * ids, offsets_of(sizes), rows, rows + 1, targets)
 
-    def __call__(self, batch: PackedBatch, whole: Ints, partials: Ints) -> list[Results]:
+    def __call__(self, batch: PackedBatch, whole: Ints, partials: Ints) -> Outputs:
         return self._run_or_raise(batch, whole, partials, packed=self.packed)
 
-    def _run_or_raise(self, batch: PackedBatch, whole: Ints, partials: Ints, *, packed: bool) -> list[Results]:
+    def _run_or_raise(self, batch: PackedBatch, whole: Ints, partials: Ints, *, packed: bool) -> Outputs:
         """Run a batch, and turn torch's errors into `OutOfMemory` or a message for the user."""
         try:
             with self._on_device(), torch.inference_mode():
@@ -108,7 +111,7 @@ class TorchRunner:
         """Make the runner's GPU the current one. Every thread starts on GPU 0, and would take memory there."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
-    def _run(self, batch: PackedBatch, indices: Mapping[str, Any], whole: int) -> list[Results]:
+    def _run(self, batch: PackedBatch, indices: Mapping[str, Any], whole: int) -> Outputs:
         # All indices go in one copy. Each array starts on a multiple of 16 bytes, since Triton would otherwise
         # compile each kernel for both aligned and unaligned arrays.
         padded = [np.pad(values, (0, -len(values) % 4)) for values in indices.values()]
@@ -117,7 +120,7 @@ class TorchRunner:
         inputs = DeviceBatch(on_device, int(np.diff(batch.offsets).max()), whole)
         with self._transfer.computing():
             copies = self._transfer.start_fetching(self.ops(self._weights, inputs, self._options).run())
-        return results_of(self._transfer.wait_for(copies), self._options)
+        return outputs_of(self._transfer.wait_for(copies), self._options, self._watch)
 
 
 def _has_flash_attention(device: Any) -> bool:
