@@ -23,7 +23,7 @@ def delicate(tmp_path_factory):
         block = model.encoder.layer[1]
         block.intermediate.dense.weight[:2] = 1e6 * block.intermediate.dense.weight[0].clone()
         block.intermediate.dense.bias[:2] = 0
-        block.output.dense.weight[:, 0] *= 10
+        block.output.dense.weight[:, 0] *= 100
         block.output.dense.weight[:, 1] = -block.output.dense.weight[:, 0]
 
     return save_tiny_bert(tmp_path_factory.mktemp("delicate"), edit=add_two_huge_neurons_that_cancel)
