@@ -24,7 +24,7 @@ from layertap_engine.backends.device import DeviceBackend
 from layertap_engine.backends.onnx import cuda as onnx_cuda
 from layertap_engine.backends.onnx.backend import import_runtime, open_session
 from layertap_engine.backends.onnx.cuda import trace_for_cuda
-from layertap_engine.backends.risk import Repair
+from layertap_engine.backends.risk import RepairRule
 from layertap_engine.backends.torch import ops as torch_ops, runner as torch_runner
 from layertap_engine.config.layers import taps_of
 from layertap_engine.config.options import Options
@@ -250,7 +250,7 @@ def test_inputs_with_a_token_at_risk_run_again_in_float32(gpu, with_sink, monkey
     stored = found.vectors(3).astype(float)
     np.testing.assert_allclose(found.stats[3].mean, stored.mean(axis=0), atol=2e-4 * np.abs(stored).mean())
     np.testing.assert_allclose(found.stats[3].std, stored.std(axis=0), rtol=2e-4)
-    monkeypatch.setattr(Repair, "excess", lambda self, batch, readings, causal: np.zeros(len(batch.ids)))
+    monkeypatch.setattr(RepairRule, "excess", lambda self, batch, readings, causal: np.zeros(len(batch.ids)))
     assert worst_row_error(found, expected) < min(5e-3, worst_row_error(encoder.encode(lines), expected) / 1.5)
 
 

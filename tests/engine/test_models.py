@@ -10,7 +10,7 @@ import torch
 
 import layertap
 from layertap_engine.models.loading.load import load_model
-from reference import TEXTS, VOCABULARY, all_layers, save_tiny_bert, word_vectors, words_of, worst_error
+from reference import TEXTS, VOCABULARY, all_layers, load, save_tiny_bert, word_vectors, words_of, worst_error
 
 
 def error_against_transformers(model, **options):
@@ -85,9 +85,13 @@ def test_the_tokenizer_config_decides_case_as_in_transformers(copy):
     assert layertap.info(layertap.Encoder(copy).encode("The mouse")).counts.unknown == 1
 
 
-def test_a_checkpoint_that_is_overwritten_in_place_is_noticed(copy):
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_checkpoint_that_is_overwritten_in_place_is_noticed(copy, name):
     """The native back end reads embeddings from the file itself, for as long as it runs."""
-    encoder, path = layertap.Encoder(copy), copy / "model.safetensors"
+    if name.endswith(".bin"):
+        torch.save(load(copy)[1].state_dict(), copy / name)
+        (copy / "model.safetensors").unlink()
+    encoder, path = layertap.Encoder(copy), copy / name
     if encoder._extractor.backend.name != "native":
         pytest.skip("needs AVX2")
     path.write_bytes(path.read_bytes()[:100])

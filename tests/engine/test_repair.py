@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import layertap
+from layertap_engine.backends.native import mixed_precision
 from layertap_engine.backends.native.repair import tokens_to_repair
-from layertap_engine.backends.risk import Reading, Repair, Specials
+from layertap_engine.backends.risk import NeuronReading, RepairRule, Specials
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.ragged import offsets_of, places
 from layertap_kernels.tiles import usable_tiles
@@ -23,6 +24,12 @@ LINES = random_lines(300, longest=30, seed=5)
 @pytest.fixture(params=["roberta", "gpt2", "llama"])
 def model(request, with_sink):
     return with_sink(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _repairs_cost_nothing(monkeypatch):
+    """These models have so many tokens at risk that float32 would otherwise be chosen, and nothing repaired."""
+    monkeypatch.setattr(mixed_precision, "_LONGER_INPUTS", 0)
 
 
 def without_repair(backend):
@@ -67,9 +74,11 @@ def test_a_causal_row_does_not_depend_on_what_follows(with_sink):
             np.testing.assert_array_equal(long[:, : short.shape[1]], short)
 
 
-@pytest.mark.parametrize(("family", "score"), [("gpt2", "surprisal"), ("roberta", "pll")])
+@pytest.mark.parametrize(("family", "score"), [("gpt2", "surprisal"), ("llama", "surprisal"), ("roberta", "pll")])
 def test_scores_are_repaired_too(with_sink, family, score):
-    lines = [f"{line} {end}" for line in LINES[:100] for end in ("cat", "yes")]  # a causal model shares their prefixes
+    lines = [
+        f"{line} {end}" for line in LINES[:100] for end in ("", "cat", "yes")
+    ]  # a causal model shares their prefixes
     options = {"score": score, "unit": "token", "layers": 0}
     fast, exact = (layertap.Encoder(with_sink(family), precision=one, **options) for one in ("fast", "exact"))
     store, expected = fast.encode(lines), np.asarray(exact.encode(lines).rows["surprisal"])
@@ -109,7 +118,7 @@ class GivenGains:
 def test_which_tokens_run_again(causal, token, risk, chosen, used):
     lengths, none = np.array([5, 100, 5]), np.zeros(0, int)
     batch = PackedBatch(np.zeros(110, int), places(lengths), np.zeros(110, int), offsets_of(lengths), none, none)
-    readings = {1: Reading(risk * (np.arange(110) == token), np.ones(110))}
-    repair = Repair({1: GivenGains()}, 1.0, Specials(1, 0 if causal else 1, have_rows=False))
+    readings = {1: NeuronReading(risk * (np.arange(110) == token), np.ones(110))}
+    repair = RepairRule({1: GivenGains()}, 1.0, Specials(1, 0 if causal else 1, have_rows=False))
     found = tokens_to_repair(repair, batch, readings, causal=causal)
     assert [one.tolist() for one in found] == [list(chosen), list(chosen if used is None else used)]

@@ -225,3 +225,23 @@ def test_a_proxy_is_used(web, monkeypatch):
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/a.txt"
         monkeypatch.setenv("http_proxy", web.url)
         assert (read_corpus(url)[0].content, web.asked) == ("the cat", [url])
+
+
+def test_an_interrupt_that_a_library_turns_into_another_error_still_ends_cleanly():
+    program = """
+import signal
+from layertap.cli import main
+
+def swallow(*_, **__):
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        pass
+    raise RuntimeError("no compiled object yet")
+
+main.commands.main = swallow
+signal.signal(signal.SIGINT, signal.default_int_handler)
+main.main()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (130, "Interrupted.\n")

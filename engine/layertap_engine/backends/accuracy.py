@@ -87,6 +87,8 @@ class Sample:
             return Specials(0, 0, have_rows=False)
         tokenizer = self._model.tokenizer.following(self._options)
         before, have_rows = len(tokenizer.lead), self._options.special == "keep" or self._options.pool == "cls"
+        if self._options.score == "surprisal":  # its inputs are cut off after their last scored token
+            return Specials(before, 0, have_rows)
         return Specials(before, tokenizer.special_count(paired=False) - before, have_rows)
 
     @cached_property

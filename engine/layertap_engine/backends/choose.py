@@ -116,8 +116,7 @@ def _open_on_cpu(model: Model, options: Options, name: BackendName, placement: P
         runner = torch_runner(model, options, None, half=False)
         return Choice(DeviceBackend(runner, batch_tokens_for(model.network), model.network))
     if name == "native":
-        backend, mix, errors, recomputed = PrecisionSearch(model, options, placement.threads).open()
-        return Choice(backend, errors, mix=mix, recomputed=recomputed)
+        return PrecisionSearch(model, options, placement.threads).open()
     return Choice(OnnxBackend(model, options.taps, maximum=options.pool == "max"))
 
 

@@ -19,7 +19,7 @@ from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.moments import Moments
 from .protocol import Finished
-from .risk import Reading, Watch
+from .risk import NeuronReading, Watch
 
 GRID_TOKENS, PACKED_TOKENS = 1 << 17, 1 << 19
 """The size of a batch on a GPU, counted as if every input were as long as the longest. Only a grid pays for that."""
@@ -54,13 +54,13 @@ class Outputs(NamedTuple):
 
     results: list[Results]
     """One for each width."""
-    readings: dict[int, Reading]
+    readings: dict[int, NeuronReading]
     recomputed: int = 0
 
 
 def outputs_of(arrays: Sequence[Any], options: Options, watch: Watch) -> Outputs:
     """Group a flat list of a device's arrays: the fields of each watched block's reading, and then of each result."""
-    readings = {layer: Reading(*arrays[2 * place : 2 * place + 2]) for place, layer in enumerate(watch)}
+    readings = {layer: NeuronReading(*arrays[2 * place : 2 * place + 2]) for place, layer in enumerate(watch)}
     fields = 3 if options.no_vectors else 4
     firsts = range(2 * len(watch), len(arrays), fields)
     return Outputs([Results(*arrays[first : first + fields]) for first in firsts], readings)

@@ -12,13 +12,13 @@ from layertap_kernels.moments import shifted_sums
 from layertap_kernels.ragged import owners
 from .device import Outputs, Results, Runner
 from .protocol import Backend
-from .risk import Repair
+from .risk import RepairRule
 
 
 class RepairingRunner:
     """A `Runner` that runs a batch on `half`, which watches for tokens at risk, and then their inputs on `exact`."""
 
-    def __init__(self, half: Runner, exact: Backend, repair: Repair, *, causal: bool) -> None:
+    def __init__(self, half: Runner, exact: Backend, repair: RepairRule, *, causal: bool) -> None:
         self.name, self.packed = half.name, half.packed
         self._half, self._exact, self._repair, self._causal = half, exact, repair, causal
 

@@ -13,7 +13,7 @@ from .device import GRID_TOKENS, PACKED_TOKENS, DeviceBackend, Runner
 from .device_repair import RepairingRunner
 from .onnx.backend import OnnxBackend
 from .protocol import Backend, Choice
-from .risk import RISK_LIMITS, Repair, SavedWatch, Watch, candidates, from_saved, narrowed, to_saved
+from .risk import RISK_LIMITS, RepairRule, SavedWatch, Watch, candidates, from_saved, narrowed, to_saved
 from .transformers import TransformersBackend
 
 FLOAT16_LIMIT = 0.75 * FAST_LIMIT
@@ -35,10 +35,14 @@ def open_checked(model: Model, options: Options, name: BackendName, gpu: int) ->
             "too near the limits of %.0e and %.0e. Computing in float32 instead, which is slower.",
             *(max(errors), model.card.name, rare_row, FAST_LIMIT, ROW_LIMIT),
         )
+    return Choice(_in_float32(model, options, name, gpu))
+
+
+def _in_float32(model: Model, options: Options, name: BackendName, gpu: int) -> DeviceBackend:
     backend = _backend_of(_gpu_runner(model, options, name, gpu, half=False), model)
     worst = max(device_errors(model, options, backend).layers)
     if worst <= (FLOAT16_LIMIT if options.precision == "fast" else EXACT_LIMIT):
-        return Choice(backend)
+        return backend
     raise LayertapError(
         f"On a sample, the {name} back end on GPU {gpu} differs from the CPU by {worst:.1e}, even in float32. "
         "Try the other --backend, or --device cpu."
@@ -61,14 +65,14 @@ def _in_float16(model: Model, options: Options, name: BackendName, gpu: int) -> 
         watch = from_saved(model.network, cached_as(SavedWatch, path, find_watch))
     runner = _gpu_runner(model, options, name, gpu, half=True, watch=watch)
     if watch:
-        repair = Repair(watch, RISK_LIMITS["float16"], sample.specials)
+        repair = RepairRule(watch, RISK_LIMITS["float16"], sample.specials)
         runner = RepairingRunner(runner, _for_repairs(model, options, name, gpu), repair, causal=model.causal)
     return _backend_of(runner, model)
 
 
 def _for_repairs(model: Model, options: Options, name: BackendName, gpu: int) -> Backend:
     try:
-        return _backend_of(_gpu_runner(model, options, name, gpu, half=False), model)
+        return _in_float32(model, options, name, gpu)
     except LayertapError as error:
         log.warning("Inputs with a token at risk will run again on the CPU, which is slow. %s", error)
         return OnnxBackend(model, options.taps, maximum=options.pool == "max")

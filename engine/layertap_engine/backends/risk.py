@@ -37,7 +37,7 @@ _SHARPNESS = {"gelu": 1.702, "gelu_tanh": 1.702, "silu": 1.0, "relu": 100.0}
 """Each activation is close to x * sigmoid(sharpness * x)."""
 
 
-class Reading(NamedTuple):
+class NeuronReading(NamedTuple):
     """What a back end measures in one watched block, for each token."""
 
     inputs: Floats
@@ -54,7 +54,7 @@ class WatchedBlock:
     layer: int
     neurons: list[int]
     usual_length: float = 1.0
-    """The median of `Reading.lengths` on the built-in sample."""
+    """The median of `NeuronReading.lengths` on the built-in sample."""
     discount: float = 1.0
     """Gains are divided by this. It is over 1 if a tenth of the sample's tokens have more than an ordinary gain, since
     the accuracy check then sees for itself what such gains do."""
@@ -88,13 +88,13 @@ class WatchedBlock:
         slopes = sigmoid * (1 + scaled * (1 - sigmoid))
         return np.hstack([slopes * values, gates * sigmoid]) if values.size else slopes
 
-    def gains(self, reading: Reading) -> Doubles:
+    def gains(self, reading: NeuronReading) -> Doubles:
         slopes = self._slopes(reading.inputs)
         return np.asarray(
             np.sqrt(np.abs((slopes @ self._overlaps * slopes).sum(axis=1))) / reading.lengths / self.discount
         )
 
-    def peak_gains(self, reading: Reading) -> Doubles:
+    def peak_gains(self, reading: NeuronReading) -> Doubles:
         """Return the highest gain of each neuron by itself, against the usual length of the stream.
 
         Against that length a finished sink reveals its neurons, even if no token of the reading is halfway there.
@@ -130,15 +130,17 @@ def candidates(model: Model, threads: int) -> Watch:
     return {layer: WatchedBlock(network, layer, neurons) for layer, neurons in zip(layers, found, strict=True)}
 
 
-def narrowed(watch: Watch, batches: Sequence[Mapping[int, Reading]]) -> tuple[Watch, list[dict[int, Reading]]]:
+def narrowed(
+    watch: Watch, batches: Sequence[Mapping[int, NeuronReading]]
+) -> tuple[Watch, list[dict[int, NeuronReading]]]:
     """Keep the blocks and the neurons that matter, given the readings of each batch of the sample.
 
     Returns them, and the readings of just those.
     """
     kept: Watch = {}
-    kept_readings: list[dict[int, Reading]] = [{} for _ in batches]
+    kept_readings: list[dict[int, NeuronReading]] = [{} for _ in batches]
     for layer, block in watch.items():
-        sample = Reading(*map(np.concatenate, zip(*(readings[layer] for readings in batches), strict=True)))
+        sample = NeuronReading(*map(np.concatenate, zip(*(readings[layer] for readings in batches), strict=True)))
         block = replace(block, usual_length=float(np.median(sample.lengths)))
         with np.errstate(all="ignore"):
             peaks = block.peak_gains(sample)
@@ -148,7 +150,7 @@ def narrowed(watch: Watch, batches: Sequence[Mapping[int, Reading]]) -> tuple[Wa
             kept[layer] = replace(block, neurons=np.array(block.neurons)[matters].tolist(), discount=discount)
             columns = np.resize(matters, sample.inputs.shape[1])
             for readings, own in zip(batches, kept_readings, strict=True):
-                own[layer] = Reading(readings[layer].inputs[:, columns], readings[layer].lengths)
+                own[layer] = NeuronReading(readings[layer].inputs[:, columns], readings[layer].lengths)
     return kept, kept_readings
 
 
@@ -179,12 +181,14 @@ class Specials(NamedTuple):
     have_rows: bool
 
     def among(self, batch: PackedBatch) -> Bools:
+        """Mark them in a batch, together with the separator of a pair, where segment ids show it."""
         (firsts, ends), tokens = batch.input_bounds(), np.arange(len(batch.ids))
-        return (tokens < firsts + self.before) | (tokens >= ends - self.after)
+        ends_first_text = (np.diff(batch.segments, append=0) > 0) & (tokens + 1 < ends) & (self.after > 0)
+        return (tokens < firsts + self.before) | (tokens >= ends - self.after) | ends_first_text
 
 
 @dataclass(frozen=True)
-class Repair:
+class RepairRule:
     """The rule that says which tokens are at risk, and so must be computed again."""
 
     watch: Watch
@@ -192,7 +196,7 @@ class Repair:
     """The highest risk that is left alone."""
     specials: Specials
 
-    def excess(self, batch: PackedBatch, readings: Mapping[int, Reading], *, causal: bool) -> Doubles:
+    def excess(self, batch: PackedBatch, readings: Mapping[int, NeuronReading], *, causal: bool) -> Doubles:
         """Return each token's risk as a multiple of the highest that it may have."""
         excess, is_special = _risks(self.watch, readings) / self.limit, self.specials.among(batch)
         if not self.specials.have_rows:
@@ -202,7 +206,7 @@ class Repair:
         return excess
 
 
-def _risks(watch: Watch, readings: Mapping[int, Reading]) -> Doubles:
+def _risks(watch: Watch, readings: Mapping[int, NeuronReading]) -> Doubles:
     """Return each token's risk in the block where it is highest. It depends on that token's readings alone."""
     carried: Doubles | float = 1.0
     highest: Doubles | float = 0.0

@@ -81,7 +81,8 @@ WordFlag = Annotated[str | Sequence[str], Flag("Add one word to --words exactly 
 MatchFlag = Annotated[Match, Flag("When two spellings count as the same word. lemma needs a lemma column.")]
 WhereFlag = Annotated[Where, Flag("Keep only the rows that have this label or value.", "COLUMN[=VALUE]")]
 PrecisionFlag = Annotated[
-    Precision, Flag("fast is within 2e-3 of float32, and is stored as float16. exact is float32 throughout.")
+    Precision,
+    Flag("fast keeps a layer within 2e-3 of float32 and a row within 1e-2, in float16. exact is float32 throughout."),
 ]
 NoVectorsFlag = Annotated[bool, Flag("Gather statistics without storing the vectors.")]
 DeviceFlag = Annotated[Device, Flag("Where the model runs. auto takes a GPU if it can.", "auto|cpu|cuda[:0,1]")]

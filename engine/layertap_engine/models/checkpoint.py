@@ -86,31 +86,41 @@ def _modern_name(name: str) -> str:
     return stem + dot + {"gamma": "weight", "beta": "bias"}.get(leaf, leaf)
 
 
-class _MappedFile:
-    """A safetensors file, mapped into memory. Runs read from it for as long as they last, and keep no copy."""
+class _OpenFile:
+    """A file of weights that is mapped into memory, and so must not be overwritten. It may be replaced or deleted."""
 
-    def __init__(self, path: Path, *, keep_pages: bool) -> None:
-        self._path, self._keep_pages = path, keep_pages or not hasattr(mmap, "MADV_DONTNEED")
-        with safetensors.safe_open(path, "np"):  # this validates the header, but offers no view of the values
-            pass
-        self._descriptor = os.open(path, os.O_RDONLY)
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._version = self._current_version()
-        self._memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        self._start = 8 + int.from_bytes(self._memory[:8], "little")
-        self.header: dict[str, Any] = json.loads(self._memory[8 : self._start])
-        self.header.pop("__metadata__", None)
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
 
+    def check_unchanged(self) -> None:
+        if self._current_version() != self._version:
+            raise LayertapError(f"{self._path} has changed since the model was loaded. Load it again.")
+
+
+class _MappedFile(_OpenFile):
+    """A safetensors file, mapped into memory. Runs read from it for as long as they last, and keep no copy."""
+
+    def __init__(self, path: Path, *, keep_pages: bool) -> None:
+        self._keep_pages = keep_pages or not hasattr(mmap, "MADV_DONTNEED")
+        with safetensors.safe_open(path, "np"):  # this validates the header, but offers no view of the values
+            pass
+        super().__init__(path)
+        self._memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._start = 8 + int.from_bytes(self._memory[:8], "little")
+        self.header: dict[str, Any] = json.loads(self._memory[8 : self._start])
+        self.header.pop("__metadata__", None)
+
     def read(self, name: str) -> NDArray[Any]:
         entry = self.header[name]
         if entry["dtype"] not in _TYPES:
             raise _quantised(name, self._path, entry["dtype"])
-        if self._current_version() != self._version:
-            raise LayertapError(f"{self._path} has changed since the model was loaded. Load it again.")
+        self.check_unchanged()
         start, stop = (self._start + offset for offset in entry["data_offsets"])
         values = np.frombuffer(memoryview(self._memory)[start:stop], _TYPES[entry["dtype"]])
         if not self._keep_pages:
@@ -133,6 +143,7 @@ def _from_pickle(path: Path) -> list[Tensor]:
     """
 
     def read(name: str, values: Any) -> NDArray[Any]:
+        opened.check_unchanged()
         if not values.is_floating_point() or values.element_size() == 1:
             raise _quantised(name, path, values.dtype)
         if values.dtype == torch.bfloat16:
@@ -141,6 +152,7 @@ def _from_pickle(path: Path) -> list[Tensor]:
 
     torch = require("torch", f"{path} is in torch's own format")
     try:
+        opened = _OpenFile(path)
         with path.open("rb") as file:
             mappable = file.read(2) == b"PK"
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)

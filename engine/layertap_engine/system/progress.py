@@ -21,7 +21,7 @@ class SlowStep:
             self._done += amount
             now = time.monotonic()
             if self._logged_at is None:
-                log.info("%s. This happens once.", self._heading)
+                log.info("%s. The result will be cached.", self._heading)
             elif now - self._logged_at >= _SECONDS and self._done < self._total:
                 log.info("%s: %d%% done.", self._heading, 100 * self._done // self._total)
             else:

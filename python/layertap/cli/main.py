@@ -17,10 +17,7 @@ from .commands import commands
 
 _GRACE_SECONDS = 3
 """How long the work may take to unwind after a signal."""
-
-
-class _Terminated(KeyboardInterrupt):
-    """Raised on SIGTERM, so that it unwinds the work just as Ctrl-C does."""
+_signals_received: list[int] = []
 
 
 class _NoticeHandler(logging.Handler):
@@ -51,9 +48,12 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(str(error), 2)
     except (LayertapError, OSError) as error:
         _fail(str(error), 1)
-    except (click.Abort, KeyboardInterrupt) as stop:
+    except (Exception, KeyboardInterrupt) as stop:
+        # A library may swallow the interrupt and then fail in another way, as the compiler does.
+        if not (_signals_received or isinstance(stop, click.Abort | KeyboardInterrupt)):
+            raise
         click.echo("Interrupted.", err=True)
-        sys.exit(143 if isinstance(stop.__cause__ or stop, _Terminated) else 130)
+        sys.exit(128 + (_signals_received[0] if _signals_received else signal.SIGINT))
     finally:
         log.removeHandler(notices)
 
@@ -71,10 +71,11 @@ def _stop_on_signals() -> None:
 
 
 def _on_signal(number: int, frame: object) -> None:
+    _signals_received.append(number)
     timer = threading.Timer(_GRACE_SECONDS, _exit_now, [128 + number])
     timer.daemon = True
     timer.start()
-    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    raise KeyboardInterrupt
 
 
 def _exit_now(code: int) -> None:

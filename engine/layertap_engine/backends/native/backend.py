@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from layertap_engine.backends.protocol import Abilities, batch_tokens_for
-from layertap_engine.backends.risk import Repair
+from layertap_engine.backends.risk import RepairRule
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.config.options import Options, PrecisionMix
@@ -41,7 +41,7 @@ _PACKING_THREADS = 4
 class NativeBackend:
     name: BackendName = "native"
 
-    def __init__(self, weights: NativeWeights, variant: Variant, repair: Repair, options: Options) -> None:
+    def __init__(self, weights: NativeWeights, variant: Variant, repair: RepairRule, options: Options) -> None:
         self.weights, self.variant, self.repair = weights, variant, repair
         self._taps, self._maximum = options.taps, options.pool == "max"
         self.least_tokens = batch_tokens_for(weights.network)
@@ -68,7 +68,8 @@ class NativeModel:
         network, statistics = self._model.network, self._statistics
         stages = [names for stage, names in product_stages(network).items() if min(stage, network.depth) <= depth]
         stages = [names for names in stages if mix.get(names[0]) != "float32"]
-        step = SlowStep(f"Packing the weights of {self._model.card.name}", sum(map(len, stages)))
+        form = "fine int16" if "fine" in mix.values() else "int16"
+        step = SlowStep(f"Packing {form} weights for {self._model.card.name}", sum(map(len, stages)))
 
         def pack(names: list[str]) -> dict[str, Packed]:
             return packed_products(self._model, names, statistics, step, fine=names[0] in mix)

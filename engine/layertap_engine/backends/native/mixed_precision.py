@@ -11,11 +11,12 @@ The costs are fixed numbers, and the kernels give the same bits everywhere, so t
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,10 +30,11 @@ from layertap_engine.backends.accuracy import (
     tap_errors,
 )
 from layertap_engine.backends.cache import cached_as, entry_for, key_of
+from layertap_engine.backends.protocol import Choice
 from layertap_engine.backends.risk import (
     RISK_LIMITS,
-    Reading,
-    Repair,
+    NeuronReading,
+    RepairRule,
     SavedWatch,
     Watch,
     candidates,
@@ -43,7 +45,7 @@ from layertap_engine.backends.risk import (
 from layertap_engine.config.layers import SCORE
 from layertap_engine.config.options import Options, PrecisionMix, ProductPrecision
 from layertap_engine.models.model import Model
-from layertap_engine.system.errors import log
+from layertap_engine.system.errors import counted, log
 from layertap_engine.system.progress import SlowStep
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats
@@ -63,13 +65,21 @@ _LONGER_INPUTS = 2
 
 
 @dataclass(frozen=True)
-class Plan:
+class PrecisionPlan:
     """What was chosen for one model and one set of options. It is cached as JSON."""
 
     precisions: dict[int, ProductPrecision]
     """The precision of each stage of `product_stages` that does not run in the fastest form."""
     watched: SavedWatch
-    risk_limit: float
+
+    @property
+    def risk_limit(self) -> float:
+        is_fine = all(layer in self.precisions for layer in range(1, max(self.watched, default=0) + 1))
+        return RISK_LIMITS["fine" if is_fine else "fastest"]
+
+    def __str__(self) -> str:
+        counts = Counter(self.precisions.values())
+        return " and ".join(f"{counted(count, 'block')} in {name}" for name, count in counts.items()) or "all in int16"
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,14 @@ class Measured:
     rare_rows: list[float]
     recomputed: float
     """The share of the sample's tokens that were computed again."""
+
+
+class _SampleRun(NamedTuple):
+    vectors: Vectors
+    readings: list[dict[int, NeuronReading]]
+    """One for each batch."""
+    watch: Watch
+    recomputed: int
 
 
 class PrecisionSearch:
@@ -94,42 +112,40 @@ class PrecisionSearch:
         self._depth = max(options.layers)
         self._stages = product_stages(model.network)
 
-    def open(self) -> tuple[NativeBackend, PrecisionMix | None, tuple[float, ...] | None, float]:
-        """Return the back end, its mix, each stored layer's error, and the share of the sample that it repairs."""
-        plan = self._cached(
-            Plan, "plan", (self._stored, self._options.dtype, self._options.keeps_single_rows), self._search
-        )
+    def open(self) -> Choice:
+        key = self._stored, self._options.dtype, self._options.keeps_single_rows
+        plan = self._cached(PrecisionPlan, "plan", key, self._search)
         measured, mix = self._measure(plan), self._mix(plan)
         weights = self._native.weights(mix, self._depth)
         backend = NativeBackend(weights, self._native.variant, self._repair(plan), self._options)
         errors = layer_errors([measured.errors[tap] for tap in self._stored], self._options)
         if math.isfinite(max(errors)):
-            return backend, mix or None, errors, measured.recomputed
+            return Choice(backend, errors, mix=mix or None, recomputed=measured.recomputed)
         log.warning("%s gives NaN or infinity on the built-in sample, so it runs in float32.", self._model.card.name)
-        return backend, mix, None, 0
+        return Choice(backend, mix=mix)
 
     def _cached(self, kind: type[Result], name: str, key: object, make: Callable[[], Result]) -> Result:
         return cached_as(kind, f"{self._folder}/{name}-{key_of(self._sample.key, key)}", make)
 
-    def _mix(self, plan: Plan) -> PrecisionMix:
+    def _mix(self, plan: PrecisionPlan) -> PrecisionMix:
         return {name: precision for stage, precision in plan.precisions.items() for name in self._stages[stage]}
 
-    def _repair(self, plan: Plan) -> Repair:
-        return Repair(from_saved(self._model.network, plan.watched), plan.risk_limit, self._sample.specials)
+    def _repair(self, plan: PrecisionPlan) -> RepairRule:
+        return RepairRule(from_saved(self._model.network, plan.watched), plan.risk_limit, self._sample.specials)
 
     def _up_to(self, last: int, precision: ProductPrecision) -> dict[int, ProductPrecision]:
         return {stage: precision for stage in self._stages if stage <= last}
 
-    def _search(self) -> Plan:
+    def _search(self) -> PrecisionPlan:
         """Return the cheapest plan that passes the check. A plan that fails gives way to a more precise one."""
-        plans = {self._cost(plan): plan for plan in reversed(list(self._plans_for_risks()))}
+        plans = list(self._plans_for_risks())
         while True:
-            plan = plans.pop(min(plans))
+            plans.remove(plan := min(plans, key=self._cost))
             if not (failures := self._failures(plan)) or not (better := self._more_precise(plan, failures)):
                 return plan
-            plans[self._cost(better)] = better
+            plans.append(better)
 
-    def _more_precise(self, plan: Plan, failures: list[int]) -> Plan | None:
+    def _more_precise(self, plan: PrecisionPlan, failures: list[int]) -> PrecisionPlan | None:
         """Take the first of four steps that changes anything. Returns None if all is in float32 already."""
         steps: tuple[dict[int, ProductPrecision], ...] = (
             self._up_to(failures[-1], "fine") | plan.precisions,
@@ -140,28 +156,28 @@ class PrecisionSearch:
         changed = (dict(sorted(step.items())) for step in steps if step != plan.precisions)
         return next((replace(plan, precisions=precisions) for precisions in changed), None)
 
-    def _plans_for_risks(self) -> Iterator[Plan]:
+    def _plans_for_risks(self) -> Iterator[PrecisionPlan]:
         """Yield the ways to deal with tokens at risk: repairing them in either int16, or float32 for some blocks."""
         watched = {layer: one for layer, one in self._watched.items() if layer <= self._depth}
-        yield Plan({}, watched, RISK_LIMITS["fastest"])
+        yield PrecisionPlan({}, watched)
         if watched:
-            yield Plan(self._up_to(max(watched), "fine"), watched, RISK_LIMITS["fine"])
+            yield PrecisionPlan(self._up_to(max(watched), "fine"), watched)
         for last in watched:
             later = {layer: one for layer, one in watched.items() if layer > last}
-            yield Plan(self._up_to(last, "float32"), later, RISK_LIMITS["fastest"])
+            yield PrecisionPlan(self._up_to(last, "float32"), later)
 
-    def _cost(self, plan: Plan) -> float:
+    def _cost(self, plan: PrecisionPlan) -> float:
         """Return a plan's time for each token, in units of one block in the fastest form."""
         first_pass = sum(_TIME[plan.precisions.get(layer)] for layer in range(1, self._depth + 1))
         if not plan.watched:
             return first_pass
         repair, chosen = self._repair(plan), 0
-        for batch, readings in zip(self._batches, self._reference[1], strict=True):
+        for batch, readings in zip(self._batches, self._reference.readings, strict=True):
             own = {layer: readings[layer] for layer in plan.watched}
             chosen += len(tokens_to_repair(repair, batch, own, causal=self._model.causal)[0])
         return first_pass + _LONGER_INPUTS * chosen / self._token_count * _TIME["float32"] * max(plan.watched)
 
-    def _failures(self, plan: Plan) -> list[int]:
+    def _failures(self, plan: PrecisionPlan) -> list[int]:
         """Return the stages whose stored taps fail the check."""
         measured = self._measure(plan)
         allowed = math.sqrt(SAMPLE_LIMIT**2 - layer_errors([0] * len(self._options.taps), self._options)[0] ** 2)
@@ -172,11 +188,12 @@ class PrecisionSearch:
     def _stage_of(self, tap: int) -> int:
         return self._taps[tap].layer + (self._taps[tap].site == SCORE)
 
-    def _measure(self, plan: Plan) -> Measured:
+    def _measure(self, plan: PrecisionPlan) -> Measured:
         def measure() -> Measured:
-            expected = self._reference[0]
+            expected = self._reference.vectors
             weights = self._native.weights(self._mix(plan), self._model.network.depth)
-            found, _, recomputed = self._run(weights, self._repair(plan), "Checking the accuracy of")
+            heading = f"Checking the accuracy of {self._model.card.name} with {plan}"
+            found, _, _, recomputed = self._run(weights, self._repair(plan), heading)
             counts = [len(batch.starts) for batch in self._sample.batches]
 
             def rows(vectors: Vectors, *, tokens: bool) -> Vectors:
@@ -206,28 +223,25 @@ class PrecisionSearch:
 
     @property
     def _watched(self) -> SavedWatch:
-        return self._cached(SavedWatch, "watched", None, lambda: to_saved(self._reference[2]))
+        return self._cached(SavedWatch, "watched", None, lambda: to_saved(self._reference.watch))
 
     @cached_property
-    def _reference(self) -> tuple[Vectors, list[dict[int, Reading]], Watch]:
-        """Run the sample in float32. Returns its vectors, each batch's readings, and the blocks that need watching."""
-        watch = candidates(self._model, self._threads)
-        never = Repair(watch, math.inf, self._sample.specials)
-        vectors, readings, _ = self._run(self._native.exact, never, "Running a sample in float32 on")
-        watch, readings = narrowed(watch, readings)
-        return vectors, readings, watch
+    def _reference(self) -> _SampleRun:
+        """The sample in float32, with the blocks that need watching and their readings."""
+        never = RepairRule(candidates(self._model, self._threads), math.inf, self._sample.specials)
+        run = self._run(self._native.exact, never, f"Running a sample in float32 on {self._model.card.name}")
+        watch, readings = narrowed(run.watch, run.readings)
+        return run._replace(watch=watch, readings=readings)
 
-    def _run(
-        self, weights: NativeWeights, repair: Repair, heading: str
-    ) -> tuple[Vectors, list[dict[int, Reading]], int]:
-        step = SlowStep(f"{heading} {self._model.card.name}", len(self._batches) * self._model.network.depth)
+    def _run(self, weights: NativeWeights, repair: RepairRule, heading: str) -> _SampleRun:
+        step = SlowStep(heading, len(self._batches) * self._model.network.depth)
         step.advance(0)
 
-        def run(batch: PackedBatch) -> tuple[list[Floats], dict[int, Reading], int]:
+        def run(batch: PackedBatch) -> tuple[list[Floats], dict[int, NeuronReading], int]:
             one = BatchRun(weights, self._native.variant, batch, self._sample.maximum)
             vectors, recomputed = one.run_and_repair(self._taps, repair, step.advance)
             return vectors, one.readings, recomputed
 
         with ThreadPoolExecutor(self._threads) as pool:
             vectors, readings, counts = zip(*pool.map(run, self._batches), strict=True)
-        return list(vectors), list(readings), sum(counts)
+        return _SampleRun(list(vectors), list(readings), repair.watch, sum(counts))

@@ -7,8 +7,6 @@ from typing import cast
 
 import numpy as np
 
-from layertap_engine.config.layers import Tap
-from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import Activation, Embeddings, Head, Linear, Norm, Rotary, SelfAttention
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels import activations
@@ -41,10 +39,6 @@ class NativeOps:
         """A power of two that no input is longer than. Rounding up lets batches share their rotary and bias tables."""
         self.pooled: dict[str, Floats] = {}
         """The result of each tap that has been emitted, by its name."""
-
-    def run(self, taps: Sequence[Tap]) -> list[Floats]:
-        Forward(self, self._weights.network, taps).run()
-        return [self.pooled[tap.name] for tap in taps]
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> Floats:
         x = self._weights.word_embeddings(self._batch.ids)

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from layertap_engine.backends.risk import Reading, Repair
+from layertap_engine.backends.risk import NeuronReading, RepairRule
 from layertap_engine.config.layers import Tap
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import SelfAttention
@@ -30,7 +30,7 @@ _REACH = 12
 
 
 def tokens_to_repair(
-    repair: Repair, batch: PackedBatch, readings: Mapping[int, Reading], *, causal: bool
+    repair: RepairRule, batch: PackedBatch, readings: Mapping[int, NeuronReading], *, causal: bool
 ) -> tuple[Ints, Ints]:
     """Return the tokens to compute again, and those among them whose new states are used."""
     excess = repair.excess(batch, readings, causal=causal)
@@ -60,7 +60,7 @@ class _HoldingOps(NativeOps):
 
 
 class BatchRun(_HoldingOps):
-    """The first pass over a batch. Call `run`, or `run_and_repair`.
+    """The first pass over a batch. Call `run_and_repair`.
 
     In scores from a causal model, a prefix that several inputs share is computed only once, and to the same bits.
     """
@@ -74,7 +74,7 @@ class BatchRun(_HoldingOps):
             batch, self._tokens, self._rows = without_shared_prefixes(batch)
         super().__init__(weights, variant, batch, maximum)
         self._attended: list[tuple[Floats, Floats, Floats]] = []
-        self.readings: dict[int, Reading] = {}
+        self.readings: dict[int, NeuronReading] = {}
 
     def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
         if self._is_sharing:
@@ -84,7 +84,7 @@ class BatchRun(_HoldingOps):
         return self._attend(query, key, value, attention)
 
     def run_and_repair(
-        self, taps: Sequence[Tap], repair: Repair, after_block: Callable[[], None] = lambda: None
+        self, taps: Sequence[Tap], repair: RepairRule, after_block: Callable[[], None] = lambda: None
     ) -> tuple[list[Floats], int]:
         """Return the pooled vectors, and the number of tokens that were computed again."""
         depth = max(tap.layer for tap in taps)
@@ -97,7 +97,7 @@ class BatchRun(_HoldingOps):
                 inputs = aligned((len(source), len(bias)), np.float32)
                 multiply_floats(self._variant.tile, source, block.weight, bias, inputs)
                 lengths = np.sqrt(np.einsum("ij,ij->i", stream, stream))
-                self.readings[layer] = Reading(inputs[self._rows, : len(block.bias)], lengths[self._rows])
+                self.readings[layer] = NeuronReading(inputs[self._rows, : len(block.bias)], lengths[self._rows])
 
         forward = Forward(self, self._weights.network, taps, observe)
         if not watch:

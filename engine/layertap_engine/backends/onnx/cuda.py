@@ -216,7 +216,7 @@ class CudaOps(OnnxOps):
         self._pooled[name] = node("Unsqueeze", pooled, self._constant([0]))
 
     def read(self, block: WatchedBlock, source: str, stream: str) -> None:
-        """Add the outputs that make up a watched block's `Reading`."""
+        """Add the outputs that make up a watched block's `NeuronReading`."""
         node, constant = self._node, self._constant
         source, stream = self._cast(source, half=False), self._cast(stream, half=False)
         inputs = node("Gemm", source, constant(block.weight), constant(block.bias), transB=1)

@@ -140,7 +140,7 @@ class TorchOps:
         return self._readings + [field for sums, *others in stacks for field in (sums.sum(dim=1), *others)]
 
     def _observe(self, layer: int, source: Matrix, stream: Matrix) -> None:
-        """Take a watched block's `Reading`. A token that has been pruned reads NaN, which counts as no risk."""
+        """Take a watched block's `NeuronReading`. A token that has been pruned reads NaN, which counts as no risk."""
         if layer not in self._weights.watched:
             return
         inputs = functional.linear(source.values.float(), *self._weights.watched[layer])
