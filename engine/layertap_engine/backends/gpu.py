@@ -13,7 +13,7 @@ from .device import GRID_TOKENS, PACKED_TOKENS, DeviceBackend, Runner
 from .device_repair import RepairingRunner
 from .onnx.backend import OnnxBackend
 from .protocol import Backend, Choice
-from .risk import RISK_LIMITS, RepairRule, SavedWatch, Watch, candidates, from_saved, narrowed, to_saved
+from .risk import FLOAT16_RISK_LIMIT, RepairRule, SavedWatch, Watch, candidates, from_saved, narrowed, to_saved
 from .transformers import TransformersBackend
 
 FLOAT16_LIMIT = 0.75 * FAST_LIMIT
@@ -65,7 +65,7 @@ def _in_float16(model: Model, options: Options, name: BackendName, gpu: int) -> 
         watch = from_saved(model.network, cached_as(SavedWatch, path, find_watch))
     runner = _gpu_runner(model, options, name, gpu, half=True, watch=watch)
     if watch:
-        repair = RepairRule(watch, RISK_LIMITS["float16"], sample.specials)
+        repair = RepairRule(watch, FLOAT16_RISK_LIMIT, sample.specials)
         runner = RepairingRunner(runner, _for_repairs(model, options, name, gpu), repair, causal=model.causal)
     return _backend_of(runner, model)
 

@@ -23,12 +23,15 @@ from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Bools, Doubles, Floats, to_float32
 from .cache import cached_json, entry_for
 
-RISK_LIMITS = {"fastest": 6.0, "fine": 22.0, "float16": 5.0}
-"""In each precision, a token with a higher risk is computed again. The worst rows below it are off by about 5e-3."""
+INT16_RISK_LIMIT, FLOAT16_RISK_LIMIT = 22.0, 8.0
+"""In `fine` int16 and in float16, a token with a higher risk runs again. The worst rows below are off by about 6e-3."""
 _CANDIDATES = 16
 """How many neurons of each block are considered."""
 _BLOCK_GAIN, _NEURON_GAIN = 12, 3
 """A block is watched if a neuron reaches the first gain on the sample, and then so is each that reaches the second."""
+_GRADUAL_GAIN, _GRADUAL_SHARE = 9, 0.6
+"""Some models, such as RoBERTa, make a sink in many smaller steps. So if the highest gain of all reaches the first
+number, a block with this share of it is watched too."""
 _ORDINARY_GAIN = 5
 """A gain of this size adds about as much error as the token has already."""
 _ROWLESS_DISCOUNT = 3.0
@@ -139,13 +142,17 @@ def narrowed(
     """
     kept: Watch = {}
     kept_readings: list[dict[int, NeuronReading]] = [{} for _ in batches]
+    samples, peaks = {}, {}
     for layer, block in watch.items():
-        sample = NeuronReading(*map(np.concatenate, zip(*(readings[layer] for readings in batches), strict=True)))
-        block = replace(block, usual_length=float(np.median(sample.lengths)))
+        samples[layer] = NeuronReading(*map(np.concatenate, zip(*(own[layer] for own in batches), strict=True)))
+        watch = watch | {layer: replace(block, usual_length=float(np.median(samples[layer].lengths)))}
         with np.errstate(all="ignore"):
-            peaks = block.peak_gains(sample)
-        if _BLOCK_GAIN <= peaks.max() < math.inf:
-            matters = peaks >= _NEURON_GAIN
+            peaks[layer] = np.nan_to_num(watch[layer].peak_gains(samples[layer]), posinf=0)
+    highest = max((own.max() for own in peaks.values()), default=0)
+    needed = min(_BLOCK_GAIN, _GRADUAL_SHARE * highest) if highest >= _GRADUAL_GAIN else math.inf
+    for layer, block in watch.items():
+        if peaks[layer].max() >= needed:
+            sample, matters = samples[layer], peaks[layer] >= _NEURON_GAIN
             discount = max(1.0, float(np.quantile(block.gains(sample), 0.9)) / _ORDINARY_GAIN)
             kept[layer] = replace(block, neurons=np.array(block.neurons)[matters].tolist(), discount=discount)
             columns = np.resize(matters, sample.inputs.shape[1])

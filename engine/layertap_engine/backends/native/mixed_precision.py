@@ -12,7 +12,7 @@ The costs are fixed numbers, and the kernels give the same bits everywhere, so t
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,7 +32,7 @@ from layertap_engine.backends.accuracy import (
 from layertap_engine.backends.cache import cached_as, entry_for, key_of
 from layertap_engine.backends.protocol import Choice
 from layertap_engine.backends.risk import (
-    RISK_LIMITS,
+    INT16_RISK_LIMIT,
     NeuronReading,
     RepairRule,
     SavedWatch,
@@ -71,11 +71,6 @@ class PrecisionPlan:
     precisions: dict[int, ProductPrecision]
     """The precision of each stage of `product_stages` that does not run in the fastest form."""
     watched: SavedWatch
-
-    @property
-    def risk_limit(self) -> float:
-        is_fine = all(layer in self.precisions for layer in range(1, max(self.watched, default=0) + 1))
-        return RISK_LIMITS["fine" if is_fine else "fastest"]
 
     def __str__(self) -> str:
         counts = Counter(self.precisions.values())
@@ -131,14 +126,14 @@ class PrecisionSearch:
         return {name: precision for stage, precision in plan.precisions.items() for name in self._stages[stage]}
 
     def _repair(self, plan: PrecisionPlan) -> RepairRule:
-        return RepairRule(from_saved(self._model.network, plan.watched), plan.risk_limit, self._sample.specials)
+        return RepairRule(from_saved(self._model.network, plan.watched), INT16_RISK_LIMIT, self._sample.specials)
 
     def _up_to(self, last: int, precision: ProductPrecision) -> dict[int, ProductPrecision]:
         return {stage: precision for stage in self._stages if stage <= last}
 
     def _search(self) -> PrecisionPlan:
         """Return the cheapest plan that passes the check. A plan that fails gives way to a more precise one."""
-        plans = list(self._plans_for_risks())
+        plans = self._plans_for_risks()
         while True:
             plans.remove(plan := min(plans, key=self._cost))
             if not (failures := self._failures(plan)) or not (better := self._more_precise(plan, failures)):
@@ -156,15 +151,15 @@ class PrecisionSearch:
         changed = (dict(sorted(step.items())) for step in steps if step != plan.precisions)
         return next((replace(plan, precisions=precisions) for precisions in changed), None)
 
-    def _plans_for_risks(self) -> Iterator[PrecisionPlan]:
-        """Yield the ways to deal with tokens at risk: repairing them in either int16, or float32 for some blocks."""
+    def _plans_for_risks(self) -> list[PrecisionPlan]:
+        """Return the ways to deal with tokens at risk. Up to the last watched block, run in `fine` int16 and repair
+        them, or run in float32. In the fastest form, too many tokens would be at risk.
+        """
         watched = {layer: one for layer, one in self._watched.items() if layer <= self._depth}
-        yield PrecisionPlan({}, watched)
-        if watched:
-            yield PrecisionPlan(self._up_to(max(watched), "fine"), watched)
-        for last in watched:
-            later = {layer: one for layer, one in watched.items() if layer > last}
-            yield PrecisionPlan(self._up_to(last, "float32"), later)
+        if not watched:
+            return [PrecisionPlan({}, {})]
+        last = max(watched)
+        return [PrecisionPlan(self._up_to(last, "fine"), watched), PrecisionPlan(self._up_to(last, "float32"), {})]
 
     def _cost(self, plan: PrecisionPlan) -> float:
         """Return a plan's time for each token, in units of one block in the fastest form."""
