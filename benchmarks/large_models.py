@@ -1,6 +1,6 @@
 """Measure peak memory for a model of a billion parameters, and for inputs of 8,192 tokens. Linux only.
 
-The large model has the shape of Llama 3.2 1B, and random bfloat16 weights in shards. It needs 9 GB in TMPDIR.
+The large model has the shape of Llama 3.2 1B, and random bfloat16 weights in shards. It needs 7 GB in TMPDIR.
 """
 
 import multiprocessing

@@ -148,8 +148,13 @@ class PrecisionSearch:
             plan.precisions | self._up_to(failures[0], "float32"),
             self._up_to(max(map(self._stage_of, self._stored)), "float32"),
         )
-        changed = (dict(sorted(step.items())) for step in steps if step != plan.precisions)
-        return next((replace(plan, precisions=precisions) for precisions in changed), None)
+        precisions = next((dict(sorted(step.items())) for step in steps if step != plan.precisions), None)
+        if precisions is None:
+            return None
+        is_exact = all(
+            precisions.get(stage) == "float32" for stage in self._stages if stage <= max(plan.watched, default=0)
+        )
+        return PrecisionPlan(precisions, {} if is_exact else plan.watched)
 
     def _plans_for_risks(self) -> list[PrecisionPlan]:
         """Return the ways to deal with tokens at risk. Up to the last watched block, run in `fine` int16 and repair
