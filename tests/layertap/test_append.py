@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -61,7 +62,8 @@ def test_halves_are_the_whole(extract, options):
     extract("a.conllu", **options)
     layertap.extract("b.conllu", "s", append=True)
     assert_same_store(layertap.extract("c.conllu", "s", append=True), whole, exact=not options.get("precision"))
-    assert layertap.info("s", verify=True).counts == layertap.info(whole).counts
+    appended, at_once = layertap.info("s", verify=True).counts, layertap.info(whole).counts
+    assert replace(appended, computed=at_once.computed) == at_once  # a repeated sentence runs once in each chunk
     assert len(pyarrow.dataset.dataset("s/rows", format=options.get("format", "arrow")).to_table()) == len(whole)
     if "ablate" not in options:
         thirds = [extract(f"{name}.conllu", name, **options).path for name in "abc"]

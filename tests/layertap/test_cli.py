@@ -118,11 +118,11 @@ print({"matplotlib", "sklearn", "pandas"} & sys.modules.keys())
     ("mix", "score", "text"),
     [
         ({"mlp_in_1": "float32", "mlp_in_2": "float32"}, None, "2 of the blocks' 12 matrix products run in float32"),
-        ({"attn_in_1": "fine"}, None, "1 of the blocks' 12 matrix products runs in int16 with finer scales"),
+        ({"attn_in_1": "fine"}, None, "1 of the blocks' 12 matrix products runs in fine int16"),
         (
             {"attn_in_1": "fine", "head_3": "float32"},
             "pll",
-            "1 matrix product runs in float32, and 1 in int16 with finer scales",
+            "1 matrix product runs in float32, and 1 in fine int16",
         ),
     ],
 )

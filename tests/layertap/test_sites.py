@@ -32,12 +32,9 @@ def assert_matches(store, expected, limit):
 @pytest.mark.parametrize("family", ["bert", "gpt2"])
 @pytest.mark.parametrize(("backend", "precision", "limit"), BACKENDS)
 @pytest.mark.parametrize("ablate", [(), ("position", "head-uniform:1.2", "head-zero:2.0", "head-zero:3.3")])
-def test_sites_and_ablations_equal_transformers_with_hooks(
-    models, family, backend, precision, limit, ablate, monkeypatch
-):
+def test_sites_and_ablations_equal_transformers_with_hooks(models, family, backend, precision, limit, ablate):
     if backend == "native" and not usable_tiles():
         pytest.skip("needs AVX2")
-    monkeypatch.setattr("layertap_engine.backends.native.mixed_precision.SPECIAL_LIMIT", 1)  # keeps all in int16
     options = {"backend": backend, "precision": precision, "unit": "token", "special": "keep"}
     store = layertap.Encoder(models[family], sites="all", ablate=ablate, **options).encode(TEXTS)
     each = [hooked(models[family], load(models[family])[0](text).input_ids, ablate) for text in TEXTS]

@@ -16,7 +16,7 @@ import numpy as np
 
 from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.config.options import Options
-from layertap_engine.corpus.block import blocks_of
+from layertap_engine.corpus.block import block_of
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.sample import checking_texts
 from layertap_engine.models.model import Model
@@ -97,10 +97,9 @@ class Sample:
         tokenizer = self._model.tokenizer.following(self._options)
         batches = []
         for half in (0, 1):
-            records = (Record(text, number=number) for number, text in enumerate(checking_texts()[half::2]))
-            for block in blocks_of(records, self._options.word_rule):
-                rows = lay_out_rows(block, tokenizer, self._options)
-                batches += [row_batch.batch for row_batch in pack_rows(rows, slice(0, len(rows.table)), 1 << 30)]
+            records = [Record(text, number=number) for number, text in enumerate(checking_texts()[half::2])]
+            rows = lay_out_rows(block_of(records, self._options.word_rule), tokenizer, self._options)
+            batches += [row_batch.batch for row_batch in pack_rows(rows, slice(0, len(rows.table)), 1 << 30)]
         if self._with_long:
             batches.append(self._long_batch(batches[0]))
         if self._options.mask or self._options.is_scoring:

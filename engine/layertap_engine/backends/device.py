@@ -101,6 +101,10 @@ class DeviceBackend:
         pooled = [[tap for group in outputs.results for tap in group.partials] for outputs in sub_batches]
         return _concatenate_taps(pooled), sum(outputs.recomputed for outputs in sub_batches)
 
+    def read_neurons(self, batch: PackedBatch) -> list[dict[int, NeuronReading]]:
+        """Return the readings of the runner's watched neurons, for each sub-batch."""
+        return [outputs.readings for outputs, *_ in self._run_sub_batches(batch, np.arange(len(batch.starts)))]
+
     def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
         moments: list[list[Moments]] = []
         vectors, partials, order = [], [], []

@@ -1,7 +1,5 @@
 """Open a back end on a GPU. It is used only after it has matched the CPU on the built-in sample."""
 
-import numpy as np
-
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.options import Options
 from layertap_engine.models.model import Model
@@ -55,8 +53,8 @@ def _in_float16(model: Model, options: Options, name: BackendName, gpu: int) -> 
 
     def find_watch() -> SavedWatch:
         watch = {layer: block for layer, block in candidates(model, 1).items() if layer <= depth}
-        runner, span = _gpu_runner(model, options, name, gpu, half=True, watch=watch), np.zeros(1, np.int64)
-        readings = [runner(batch, np.arange(len(batch.starts)), span).readings for batch in sample.batches]
+        backend = _backend_of(_gpu_runner(model, options, name, gpu, half=True, watch=watch), model)
+        readings = [reading for batch in sample.batches for reading in backend.read_neurons(batch)]
         return to_saved(narrowed(watch, readings)[0])
 
     watch: Watch = {}
