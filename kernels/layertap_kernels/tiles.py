@@ -96,9 +96,12 @@ class Tile:
         return Tile("avx512", 12, outputs, floats=True)
 
     def for_fine(self) -> "Tile":
-        """Return the tile of the `fine` precision for the same processor. Its two sets of sums halve its rows."""
-        rows, outputs = (3, 16) if self.instructions == "avx2" else (6, 32)
-        return Tile(self.instructions, rows, outputs, unroll=4, fine=True)
+        """Return the tile of the `fine` precision for the same processor.
+
+        AVX-512 holds both sets of sums in registers. AVX2 keeps the float32 sums in memory, since a tile of three rows
+        would spend its time on loading weights.
+        """
+        return Tile(self.instructions, 6, 16 if self.instructions == "avx2" else 32, unroll=4, fine=True)
 
 
 TILES = (
@@ -125,7 +128,11 @@ class _AssemblyWriter:
         self._columns = range(0, 4 * tile.outputs, 32 if tile.instructions == "avx2" else 64)  # in bytes
         free = [f"%{name}" for name in tile.registers]
         self._sums = {(row, column): free.pop() for row in self._rows for column in self._columns}
-        self._results = {cell: free.pop() for cell in self._sums} if tile.fine else self._sums
+        self._outputs = {(row, column): f"{row * STEP_BYTES + column}({_SUMS})" for row, column in self._sums}
+        self._results = self._sums
+        """The registers that hold the result when the loop ends. There are none if it is summed in memory."""
+        if tile.fine:
+            self._results = {} if tile.instructions == "avx2" else {cell: free.pop() for cell in self._sums}
         del free[: (tile.rows - height) * len(self._columns)]
         self._pair = "w" in tile.winograd
         """Whether the values of two steps are needed at once, as in Winograd's form."""
@@ -138,7 +145,7 @@ class _AssemblyWriter:
         steps = 2 * self._tile.unroll
         cells = [cell for step in range(0, steps, 1 + self._pair) for cell in self._step(step)]
         return [
-            *(line for (row, column), total in self._results.items() for line in self._start(row, column, total)),
+            *(line for cell in self._sums for line in self._start(*cell)),
             ".p2align 5",
             "1:",
             *(f"prefetcht1 {64 * step}({_AHEAD})" for step in range(steps) if self._loads),
@@ -149,17 +156,23 @@ class _AssemblyWriter:
             f"add $${STEP_BYTES * steps}, {_W}",
             f"cmp {_STOP}, {_W}",
             "jb 1b",
-            *(f"vmovups {total}, {row * STEP_BYTES + at}({_SUMS})" for (row, at), total in self._results.items()),
+            *(f"vmovups {total}, {self._outputs[cell]}" for cell, total in self._results.items()),
         ]
 
     def _move_to_floats(self, cell: tuple[int, int]) -> list[str]:
-        integers, floats = self._sums[cell], self._results[cell]
-        return [f"vcvtdq2ps {integers}, {integers}", f"vaddps {integers}, {floats}, {floats}"]
+        sums, output = self._sums[cell], self._outputs[cell]
+        if total := self._results.get(cell):
+            return [f"vcvtdq2ps {sums}, {sums}", f"vaddps {sums}, {total}, {total}"]
+        return [f"vcvtdq2ps {sums}, {sums}", f"vaddps {output}, {sums}, {sums}", f"vmovups {sums}, {output}"]
 
     def _is_winograd(self, row: int) -> bool:
         return self._tile.winograd[row % len(self._tile.winograd)] == "w"
 
-    def _start(self, row: int, column: int, total: str) -> list[str]:
+    def _start(self, row: int, column: int) -> list[str]:
+        if not self._results:
+            total = self._sums[row, column]
+            return [f"vpsubd {total}, {total}, {total}", f"vmovups {total}, {self._outputs[row, column]}"]
+        total = self._results[row, column]
         if not self._is_winograd(row):
             return [f"vpsubd {total}, {total}, {total}"]
         return [
