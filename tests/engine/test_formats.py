@@ -243,3 +243,10 @@ def test_values_that_disagree_in_type_are_kept_as_text(bert, monkeypatch):
             "big": [str(2**70), None],
             "late": [None, True],
         }
+
+
+def test_a_path_given_to_an_encoder_is_sent_to_extract(bert, tmp_path):
+    import layertap
+
+    with pytest.raises(layertap.InputError, match=r"corpus.txt is a path.*layertap.extract"):
+        layertap.Encoder(bert).encode(tmp_path / "corpus.txt")

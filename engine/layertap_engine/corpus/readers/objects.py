@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
 from typing import Any
 
 import pyarrow as pa
@@ -43,6 +44,8 @@ def _items(corpus: Any) -> Iterator[Any]:
         raise InputError(
             f"The corpus is a mapping with the keys {list(corpus)!s:.80}. Give one split, or a list of rows."
         )
+    elif isinstance(corpus, PathLike):
+        raise InputError(f"{corpus} is a path, and texts are expected here. To read a file, call layertap.extract.")
     elif isinstance(corpus, set | frozenset | bytes) or not isinstance(corpus, Iterable):
         raise InputError(f"The corpus is a {type(corpus).__name__}. Give a path, a table, or texts in a fixed order.")
     else:
