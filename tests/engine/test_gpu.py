@@ -212,9 +212,9 @@ def gpu(request):
 @pytest.mark.parametrize("precision", ["fast", "exact"])
 @pytest.mark.parametrize("family", NEWER)
 def test_newer_families_equal_the_cpu(gpu, models, family, precision, monkeypatch):
-    # The tiny Qwen3 is at the edge of the check on the sample, and float16 is what this test should compare.
-    monkeypatch.setattr("layertap_engine.backends.gpu.FLOAT16_LIMIT", 2e-3)
-    monkeypatch.setattr("layertap_engine.backends.gpu.ROW_LIMIT", 2e-2)
+    if family == "qwen3":  # it is at the edge of the check on the sample, and float16 is what this test should compare
+        monkeypatch.setattr(gpu_backends, "FLOAT16_LIMIT", 2e-3)
+        monkeypatch.setattr(gpu_backends, "ROW_LIMIT", 2e-2)
     assert_matches_the_cpu(models[family], "torch", precision, {"sites": "layer,neurons"})
 
 

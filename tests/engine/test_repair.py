@@ -76,9 +76,8 @@ def test_a_causal_row_does_not_depend_on_what_follows(with_sink):
 
 @pytest.mark.parametrize(("family", "score"), [("gpt2", "surprisal"), ("llama", "surprisal"), ("roberta", "pll")])
 def test_scores_are_repaired_too(with_sink, family, score):
-    lines = [
-        f"{line} {end}" for line in LINES[:100] for end in ("", "cat", "yes")
-    ]  # a causal model shares their prefixes
+    # A causal model shares the prefixes of these lines.
+    lines = [f"{line} {end}" for line in LINES[:100] for end in ("", "cat", "yes")]
     options = {"score": score, "unit": "token", "layers": 0}
     fast, exact = (layertap.Encoder(with_sink(family), precision=one, **options) for one in ("fast", "exact"))
     store, expected = fast.encode(lines), np.asarray(exact.encode(lines).rows["surprisal"])

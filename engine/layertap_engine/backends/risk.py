@@ -142,15 +142,16 @@ def narrowed(
     """
     kept: Watch = {}
     kept_readings: list[dict[int, NeuronReading]] = [{} for _ in batches]
-    samples, peaks = {}, {}
-    for layer, block in watch.items():
-        samples[layer] = NeuronReading(*map(np.concatenate, zip(*(own[layer] for own in batches), strict=True)))
-        watch = watch | {layer: replace(block, usual_length=float(np.median(samples[layer].lengths)))}
-        with np.errstate(all="ignore"):
-            peaks[layer] = np.nan_to_num(watch[layer].peak_gains(samples[layer]), posinf=0)
+    samples = {
+        layer: NeuronReading(*map(np.concatenate, zip(*(own[layer] for own in batches), strict=True)))
+        for layer in watch
+    }
+    blocks = {layer: replace(watch[layer], usual_length=float(np.median(samples[layer].lengths))) for layer in watch}
+    with np.errstate(all="ignore"):
+        peaks = {layer: np.nan_to_num(block.peak_gains(samples[layer]), posinf=0) for layer, block in blocks.items()}
     highest = max((own.max() for own in peaks.values()), default=0)
     needed = min(_BLOCK_GAIN, _GRADUAL_SHARE * highest) if highest >= _GRADUAL_GAIN else math.inf
-    for layer, block in watch.items():
+    for layer, block in blocks.items():
         if peaks[layer].max() >= needed:
             sample, matters = samples[layer], peaks[layer] >= _NEURON_GAIN
             discount = max(1.0, float(np.quantile(block.gains(sample), 0.9)) / _ORDINARY_GAIN)
