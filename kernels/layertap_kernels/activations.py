@@ -7,8 +7,9 @@ import math
 
 import numpy as np
 
-from .arrays import Doubles, Floats
+from .arrays import Doubles, Floats, Ints
 from .jit import kernel, subroutine
+from .program import Array, Program, Share, own_range
 from .simd import (
     LANES,
     Vector,
@@ -75,40 +76,44 @@ def activate(x: Vector, activation: int) -> Vector:
     return at_least(x, 0) if activation == RELU else x
 
 
-def gate(gates: Floats, x: Floats, activation: int, out: Floats) -> None:
+def gate(program: Program, gates: Array, x: Array, activation: int, out: Array) -> None:
     """Set out = activation(gates) * x. Each row must be contiguous, and a multiple of 16 wide."""
     if out.shape[1] % LANES or any(one.shape != out.shape or one.strides[1] != 4 for one in (gates, x, out)):
         raise ValueError("the gates, the values and the output differ in shape")
-    _gate(gates, x, activation, out)
+    program.add(_gate, gates, x, activation, out)
 
 
 @kernel
-def _gate(gates: Floats, x: Floats, activation: int, out: Floats) -> None:
-    for i in range(len(out)):
+def _gate(share: Share, gates: Floats, x: Floats, activation: int, out: Floats) -> None:
+    for i in range(*own_range(share, len(out), 1)):
         for j in range(0, out.shape[1], LANES):
             store(out, (i, j), activate(load(gates, (i, j)), activation) * load(x, (i, j)))
 
 
-def log_sum_exp(logits: Floats, classes: Floats) -> Doubles:
-    """Return log Σ exp(logit) over each of three classes of columns, as (rows, 3).
+def sum_exponentials(program: Program, logits: Array, classes: Floats, out: Array, place: int) -> None:
+    """Set out[:, place] to each row's largest logit, and then its sum of exp(logit - largest) over three classes.
 
     `classes` is (3, columns), of ones and zeros. `logits` may be padded with further columns up to a multiple of 16,
     and those are overwritten.
     """
-    count = classes.shape[1]
-    if len(classes) != 3 or count > logits.shape[1] or logits.shape[1] % LANES or logits.strides[1] != 4:
-        raise ValueError("the logits and the classes differ in shape")
-    logits[:, count:] = _PADDING_LOGIT
-    sums = np.empty((len(logits), 4))
-    _sum_exp(logits, np.pad(classes, [(0, 0), (0, logits.shape[1] - count)]), sums)
+    count, (rows, padded) = classes.shape[1], logits.shape
+    out_fits = out.shape[0] == rows and place < out.shape[1] and out.shape[2] == 4
+    if len(classes) != 3 or count > padded or padded % LANES or logits.strides[1] != 4 or not out_fits:
+        raise ValueError("the logits, the classes and the output differ in shape")
+    program.add(_sum_exponentials, logits, np.pad(classes, [(0, 0), (0, padded - count)]), count, out, place)
+
+
+def log_sum_exp(sums: Doubles) -> Doubles:
+    """Given what `sum_exponentials` wrote in every place, return log Σ exp(logit) over each class, as (rows, 3)."""
     with np.errstate(divide="ignore"):
-        return np.asarray(sums[:, :1] + np.log(sums[:, 1:]))
+        return np.asarray(np.logaddexp.reduce(sums[..., :1] + np.log(sums[..., 1:]), axis=1))
 
 
 @kernel
-def _sum_exp(logits: Floats, classes: Floats, out: Doubles) -> None:
-    """For each row, write its largest logit and then the three sums of exp(logit - largest)."""
-    for i in range(len(logits)):
+def _sum_exponentials(share: Share, logits: Floats, classes: Floats, count: int, out: Doubles, place: int) -> None:
+    for i in range(*own_range(share, len(logits), 1)):
+        for j in range(count, logits.shape[1]):
+            logits[i, j] = _PADDING_LOGIT
         peaks = load(logits, (i, 0))
         for j in range(LANES, logits.shape[1], LANES):
             peaks = at_least(peaks, load(logits, (i, j)))
@@ -119,4 +124,21 @@ def _sum_exp(logits: Floats, classes: Floats, out: Doubles) -> None:
             a = fma(exponentials, load(classes, (0, j)), a)
             b = fma(exponentials, load(classes, (1, j)), b)
             c = fma(exponentials, load(classes, (2, j)), c)
-        out[i, 0], out[i, 1], out[i, 2], out[i, 3] = peak, total(a), total(b), total(c)
+        sums = out[i, place]
+        sums[0], sums[1], sums[2], sums[3] = peak, total(a), total(b), total(c)
+
+
+def pick_logits(program: Program, logits: Array, first: int, rows: Array, targets: Array, out: Array) -> None:
+    """Set out[i] to the logit of token targets[i] in row rows[i], if it is among these. Column 0 is token `first`."""
+    if not rows.shape == targets.shape == out.shape:
+        raise ValueError("the rows, the targets and the output differ in shape")
+    program.add(_pick_logits, logits, first, rows, targets, out)
+
+
+@kernel
+def _pick_logits(share: Share, logits: Floats, first: int, rows: Ints, targets: Ints, out: Doubles) -> None:
+    for i in range(*own_range(share, len(out), LANES)):
+        if not 0 <= rows[i] < len(logits):
+            raise IndexError
+        if 0 <= targets[i] - first < logits.shape[1]:
+            out[i] = logits[rows[i], targets[i] - first]

@@ -1,8 +1,6 @@
 """The array types that kernels take and return, and the allocation of aligned and padded arrays."""
 
 import math
-import threading
-import weakref
 from typing import Any
 
 import numpy as np
@@ -21,20 +19,10 @@ BFLOAT16 = np.dtype(np.uint16)
 
 CACHE_LINE = 64
 
-_free_buffers = threading.local()
-
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Like `np.empty`, but the array starts on a cache line.
-
-    Once the array and its views are gone, this thread reuses its memory. Otherwise the system would take the memory
-    back, and the next array would cost a page fault for each of its pages.
-    """
-    capacity = 1 << (math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE).bit_length()
-    free = vars(_free_buffers).setdefault(f"blocks_of_{capacity}", [])
-    buffer = free.pop() if free else np.empty(capacity, np.uint8).data
-    memory = np.frombuffer(buffer, np.uint8)  # the base of every view
-    weakref.finalize(memory, free.append, buffer)
+    """Like `np.empty`, but the array starts on a cache line."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
@@ -52,12 +40,6 @@ def pad_columns(values: Floats, multiple: int) -> Floats:
     out = np.zeros((*values.shape[:-1], values.shape[-1] + -values.shape[-1] % multiple), np.float32)
     out[..., : values.shape[-1]] = values
     return out
-
-
-def read_only(values: NDArray[Any]) -> NDArray[Any]:
-    """Mark an array as read-only, as mapped weights are. Numba compiles a kernel again for an array that differs."""
-    values.flags.writeable = False
-    return values
 
 
 def aligned_copy(values: NDArray[Any]) -> NDArray[Any]:

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .activations import IDENTITY, activate
-from .arrays import BFLOAT16, Floats, Ints, aligned, pad_columns, to_float32
-from .jit import kernel, subroutine
-from .product import NO_RESIDUAL, multiply_panel
-from .simd import LANES, bfloat16s_at, float16s_at, float32s_at, load, pointer, splat, store, transpose
+from .arrays import BFLOAT16, Bytes, Floats, Ints, pad_columns, to_float32
+from .jit import inlined, kernel, subroutine
+from .product import NO_RESIDUAL, multiply_panel, own_block
+from .program import Array, Program, Share
+from .simd import LANES, Vector, bfloat16s_at, float16s_at, float32s_at, load, pointer, splat, store, transpose
 from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Tile, addresses
 
 _TYPES = np.dtype(np.float32), np.dtype(np.float16), BFLOAT16
@@ -32,45 +33,67 @@ def readable(weight: NDArray[Any]) -> NDArray[Any]:
     return pad_columns(to_float32(weight), LANES)
 
 
+def weights_source(weight: NDArray[Any]) -> tuple[Bytes, int]:
+    """Return weights as `load_weights` takes them: the bytes of each row, and a number for their type."""
+    weight = readable(weight)
+    return weight.view(np.uint8), _TYPES.index(weight.dtype)
+
+
+@inlined
+def load_weights(source: Any, row: int, column: int) -> Vector:
+    """Load 16 weights as float32."""
+    stored, kind = source
+    if kind == 0:
+        return float32s_at(pointer(stored, (row, 4 * column)))
+    place = pointer(stored, (row, 2 * column))
+    return float16s_at(place) if kind == 1 else bfloat16s_at(place)
+
+
 def multiply_floats(
+    program: Program,
     tile: Tile,
-    x: Floats,
+    x: Array,
     weight: NDArray[Any],
     bias: Floats,
-    out: Floats,
+    out: Array,
     left: int = 0,
     activation: int = IDENTITY,
-    residual: Floats | None = None,
+    residual: Array | None = None,
 ) -> None:
     """Set out[:, left : left + len(bias)] = activation(x @ weight.T + bias) + residual.
 
     `x` may be wider than the weights. `bias` is padded with zeros to a multiple of 16, and so is the result.
     """
     weight = readable(weight)
-    outputs_fit = len(weight) <= len(bias) <= out.shape[1] - left and len(bias) % LANES == 0 and len(x) == len(out)
+    outputs_fit = (
+        len(weight) <= len(bias) <= out.shape[1] - left and len(bias) % LANES == 0 and x.shape[0] == out.shape[0]
+    )
     if weight.shape[1] > x.shape[1] or not outputs_fit or (residual is not None and residual.shape != out.shape):
         raise ValueError("the input, the weights, the bias and the output differ in shape")
     wide, narrow = tile.for_floats(), tile.for_floats(LANES)
     tiles = addresses(wide), wide.outputs, addresses(narrow), narrow.outputs
-    panels = max(1, min(_STRIPE_PANELS, -(-len(x) // PANEL)))
+    panels = _STRIPE_PANELS
     shapes = (panels, weight.shape[1], PANEL), (panels, _ROWS, PANEL), (_ROWS, _BLOCK), (_ROWS, PANEL), (LANES, LANES)
-    scratch = tuple(aligned(shape, np.float32) for shape in shapes)
-    source = weight.ctypes.data, _TYPES.index(weight.dtype), len(weight), weight.strides[0]
-    _multiply(tiles, x, source, (bias, activation, NO_RESIDUAL if residual is None else residual), scratch, out, left)
+    scratch = program.scratch(*((shape, np.float32) for shape in shapes))
+    epilogue = bias, activation, NO_RESIDUAL if residual is None else residual
+    program.add(_multiply, tiles, x, weights_source(weight), epilogue, scratch, out, left)
 
 
 @kernel
-def _multiply(tiles: Any, x: Floats, source: Any, epilogue: Any, scratch: Any, out: Floats, left: int) -> None:
+def _multiply(
+    share: Share, tiles: Any, x: Floats, source: Any, epilogue: Any, scratch: Any, out: Floats, left: int
+) -> None:
     columns, totals, rows, sums, square = scratch
     bias, activation, residual = epilogue
-    for top in range(0, len(x), len(columns) * PANEL):
-        tokens = min(len(columns) * PANEL, len(x) - top)
+    start, stop, first_group, last_group = own_block(share, len(x), PANEL, -(-len(bias) // _ROWS))
+    for top in range(start, stop if first_group < last_group else start, len(columns) * PANEL):
+        tokens = min(len(columns) * PANEL, stop - top)
         for token in range(0, tokens, LANES):
             for j in range(0, columns.shape[1], LANES):
                 for i in range(LANES):  # the last token fills any lanes that are left over
                     store(square, (i, 0), load(x, (min(top + token + i, len(x) - 1), j)))
                 transpose(square, (0, 0), columns[token // PANEL], (j, token % PANEL))
-        for first in range(0, len(bias), _ROWS):
+        for first in range(first_group * _ROWS, last_group * _ROWS, _ROWS):
             count = min(_ROWS, len(bias) - first)
             _multiply_rows(tiles, source, first, count, tokens, columns, rows, sums, totals)
             for token in range(0, tokens, LANES):
@@ -95,21 +118,14 @@ def _multiply_rows(
     totals: Floats,
 ) -> None:
     """Set `totals` to the product of `count` rows of the weights, from row `first`, with the tokens' `columns`."""
-    address, kind, outputs, stride = source
-    inputs = columns.shape[1]
-    item, following = stride // inputs, address + (first + _ROWS) * stride
+    stored, inputs = source[0], columns.shape[1]
+    item, following = stored.shape[1] // inputs, pointer(stored, (first + _ROWS, 0))
     for start in range(0, inputs, _BLOCK):
         size = min(_BLOCK, inputs - start)
         for i in range(count):
             for j in range(0, size, LANES):
-                place = address + (first + i) * stride + (start + j) * item
-                if first + i >= outputs:
-                    values = splat(0)
-                elif kind == 0:
-                    values = float32s_at(place)
-                else:
-                    values = float16s_at(place) if kind == 1 else bfloat16s_at(place)
-                store(rows, (i, j), values)
+                is_weight = first + i < len(stored)
+                store(rows, (i, j), load_weights(source, first + i, start + j) if is_weight else splat(0))
         ahead = following + _ROWS * item * start, following + _ROWS * item * (start + size)
         for panel in range(-(-tokens // PANEL)):
             lanes = PANEL if tokens - panel * PANEL > LANES else LANES

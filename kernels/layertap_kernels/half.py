@@ -17,13 +17,13 @@ from .arrays import Floats, Ints, Stored
 from .jit import kernel, target
 
 Bits = NDArray[np.uint16]
-_INFINITY = 0x7C00
+INFINITY = 0x7C00
 
 
 def narrow(values: Floats, out: Stored, rows: Ints) -> bool:
     """Set out[rows] = values, rounded to nearest even. Returns whether every stored value is finite."""
     if out.dtype == np.float16:
-        return _narrow(values, out.view(np.uint16), rows) < _INFINITY
+        return narrow_rows(values, out.view(np.uint16), rows) < INFINITY
     out[rows] = values
     return bool(np.isfinite(values).all())
 
@@ -42,8 +42,8 @@ def kernel_view(values: Stored) -> NDArray[Any]:
 
 
 @kernel
-def _narrow(values: Floats, out: Bits, rows: Ints) -> int:
-    """Returns the bits of the largest magnitude stored."""
+def narrow_rows(values: Floats, out: Bits, rows: Ints) -> int:
+    """Set out[rows] to the bits of `values` in float16. Returns the bits of the largest magnitude stored."""
     largest = np.uint16(0)
     for i in range(len(values)):
         source, row = values[i], out[rows[i]]
@@ -98,7 +98,7 @@ def _bits_in_software(value: np.float32) -> np.uint16:
     if magnitude > 0x7F80_0000:  # NaN
         return np.uint16(sign | 0x7E00)
     if abs(value) >= 65520:  # halfway from the largest float16 to the next power of two
-        return np.uint16(sign | _INFINITY)
+        return np.uint16(sign | INFINITY)
     if abs(value) < 2.0**-14:  # subnormal: a multiple of 2**-24
         return np.uint16(sign | np.int64(np.rint(abs(value) * 2.0**24)))
     rounded = magnitude + 0x0FFF + ((magnitude >> 13) & 1)  # ties go to the even neighbour
@@ -110,6 +110,6 @@ def _float32_in_software(bits: np.uint16) -> np.float32:
     if magnitude < 0x0400:
         value = np.float32(magnitude * 2.0**-24)
     else:
-        exponent_shift = 255 - 31 if magnitude >= _INFINITY else 127 - 15
+        exponent_shift = 255 - 31 if magnitude >= INFINITY else 127 - 15
         value = np.uint32((magnitude << 13) + (exponent_shift << 23)).view(np.float32)
     return -value if bits & 0x8000 else value

@@ -21,7 +21,9 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 import numpy as np
+from llvmlite import binding, ir
 from numba.core import compiler, serialize
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
@@ -34,6 +36,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 """Kernels allocate nothing, so Numba's runtime is turned off. Threads would contend for its reference counts."""
 _REPORT_SECONDS = 3
 _loaded_modules: set[str] = set()
+_engines: list[Any] = []  # machine code lives only as long as its engine does
 
 
 def kernel(function: Function) -> Function:
@@ -59,6 +62,18 @@ def inlined(function: Function) -> Function:
 def target() -> tuple[str, str, str]:
     """Return the target triple, the processor's name and the list of features that Numba compiles for."""
     return cast(tuple[str, str, str], cpu_target.target_context.codegen().magic_tuple())
+
+
+def machine_code(module: ir.Module) -> list[int]:
+    """Turn LLVM code into machine code as it stands, which takes milliseconds. Returns each function's address."""
+    with global_compiler_lock:
+        binding.initialize_native_asmparser()
+        triple, processor, features = target()
+        machine = binding.Target.from_triple(triple).create_target_machine(processor, features, opt=0, jit=True)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
+        _engines.append(engine)
+        engine.finalize_object()
+        return [engine.get_function_address(function.name) for function in module.functions]
 
 
 def _compile(function: Function, fastmath: bool | set[str]) -> Function:

@@ -94,7 +94,7 @@ class Moments:
 def shifted_sums(rows: Floats, shift: Doubles) -> tuple[float, Doubles]:
     """Return Σ‖x‖, and the four sums that follow `shift` in the arguments of `Moments.from_sums`."""
     sums = np.zeros((4, len(shift)))
-    return _accumulate(rows, shift, *sums), sums
+    return accumulate(rows, shift, *sums), sums
 
 
 @kernel
@@ -130,7 +130,7 @@ def _inverse(norm: float) -> float:
 
 
 @reduction
-def _accumulate(
+def accumulate(
     rows: Floats, shift: Doubles, total: Doubles, squares: Doubles, unit_sum: Doubles, unit_squares: Doubles
 ) -> float:
     """Add Σ(x - shift), Σ(x - shift)², Σu and Σu² to the four arrays. Returns Σ‖x‖."""

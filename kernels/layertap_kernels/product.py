@@ -21,8 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .activations import IDENTITY, activate
-from .arrays import Floats, Ints, aligned, pad_columns, read_only
+from .arrays import Floats, Ints, pad_columns
 from .jit import inlined, kernel, subroutine
+from .program import PARTS_PER_CORE, Array, Program, Share, own_range
 from .quantise import BLOCK, FINE_BLOCK, GROUP, quantise, quantise_row
 from .simd import LANES, Vector, add_pairs, cross_terms, fma, integer_total, load, pointer, prefetch, store, to_floats
 from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Tile, addresses, run_tile
@@ -33,6 +34,8 @@ Words = NDArray[np.int32]
 NO_RESIDUAL = np.empty((0, 0), np.float32)
 _NO_CROSS = np.empty(0, np.int32)
 _FINE, _FASTEST = np.True_, np.False_  # Numba would compile `quantise_row` again for each literal True or False
+_LEAST_TOKENS = 144
+"""Cores share a product by its tokens if each gets this many, since each then reads all the weights."""
 Epilogue = tuple[Floats, bool, int, Floats]
 """What a block's last step needs: the bias, whether this is the first block, the activation and the residual."""
 
@@ -73,7 +76,7 @@ def pack_weights(weight: Floats, *, fine: bool = False, affine: Floats | None = 
         weight = np.pad(weight, ((0, -len(weight) % GROUP), (0, 0)))
     weight = pad_columns(weight, GROUP)
     outputs, inputs = weight.shape
-    affine = identity_affine(inputs) if affine is None else read_only(affine.copy())
+    affine = identity_affine(inputs) if affine is None else affine
     block = FINE_BLOCK if fine else BLOCK
     packed = []
     for first in range(0, inputs, block):
@@ -92,13 +95,13 @@ def pack_weights(weight: Floats, *, fine: bool = False, affine: Floats | None = 
         _weight_cross_terms(quarters, np.empty((1, size // 2), np.int16), cross)
         panels = quarters.view(np.int32).reshape(-1, PANEL, size // 4).swapaxes(1, 2).copy()
         packed.append(Operands(panels, scales, cross))
-    return [Operands(*map(read_only, one)) for one in packed]
+    return packed
 
 
 @functools.cache
 def identity_affine(width: int) -> Floats:
     """Return the scales and the shifts that leave an input as it is."""
-    return read_only(np.repeat(np.array([[1], [0]], np.float32), width, axis=1))
+    return np.repeat(np.array([[1], [0]], np.float32), width, axis=1)
 
 
 @subroutine
@@ -164,13 +167,14 @@ class Variant(NamedTuple):
 
 
 def multiply(
+    program: Program,
     variant: Variant,
-    x: Floats,
+    x: Array,
     weights: Sequence[Operands],
     bias: Floats,
-    out: Floats,
+    out: Array,
     activation: int = IDENTITY,
-    residual: Floats | None = None,
+    residual: Array | None = None,
     affine: Floats | None = None,
 ) -> None:
     """Set out = activation((x * affine[0] + affine[1]) @ weight.T + bias) + residual.
@@ -181,48 +185,86 @@ def multiply(
     if affine is None:
         affine = identity_affine(x.shape[1])
     inputs_fit = x.shape[1] == sum(w.inputs for w in weights) and affine.shape == (2, x.shape[1])
-    outputs_fit = out.shape == (len(x), len(bias)) and len(bias) == len(weights[0].scales)
+    outputs_fit = out.shape == (x.shape[0], len(bias)) and len(bias) == len(weights[0].scales)
     if not (inputs_fit and outputs_fit) or (residual is not None and residual.shape != out.shape):
         raise ValueError("the input, the weights, the bias and the output differ in shape")
-    fine = weights[0].is_fine
-    tile = variant.tile.for_fine() if fine else variant.tile
-    code = addresses(tile)
-    rows = (variant.stripe + tile.rows) | 1  # odd, so that the seven operands fall in different cache sets
-    values, sums = aligned((7, rows, BLOCK // 2), np.int16), aligned((7, rows, PANEL), np.int32)
-    scales = np.empty(4 * rows, np.float32)
-    packed = values, scales, np.empty((7, rows), np.int32)
-    operand = aligned((BLOCK // 4, PANEL), np.int32)
-    first = 0
+    tile = variant.tile.for_fine() if weights[0].is_fine else variant.tile
+    code, first = addresses(tile), 0
     for w in weights:
         if first + w.inputs == x.shape[1]:  # only the last block applies the activation and adds the residual
             epilogue = bias, first == 0, activation, NO_RESIDUAL if residual is None else residual
         else:
             epilogue = bias, first == 0, IDENTITY, NO_RESIDUAL
-        rotated = np.empty(w.inputs, np.float32)
-        if fine:
-            tokens = values.reshape(7 * rows, -1)[: 4 * variant.stripe], scales
-            totals = sums.view(np.float32).reshape(7 * rows, -1)
-            _fine_product(code, tile.outputs, (x, first, affine, rotated), tokens, w[:2], epilogue, totals, out)
+        if w.is_fine:
+            rows = 4 * variant.stripe
+            scratch = program.scratch(
+                ((w.inputs,), np.float32),
+                ((rows, ROW_BYTES // 2), np.int16),
+                ((rows,), np.float32),
+                ((4 * tile.rows, PANEL), np.float32),
+            )
+            program.add(_fine_product, code, tile.outputs, (x, first, affine), w[:2], epilogue, scratch, out)
         else:
-            source = x, first, affine, (rotated, np.empty((2, w.inputs), np.int16))
-            _strassen_product(code, tile.outputs, variant.stripe, source, packed, (*w, operand), epilogue, sums, out)
+            rows = (variant.stripe + tile.rows) | 1  # odd, so that the seven operands fall in different cache sets
+            scratch = program.scratch(
+                ((w.inputs,), np.float32),
+                ((2, w.inputs), np.int16),
+                ((7, rows, ROW_BYTES // 2), np.int16),
+                ((2 * rows,), np.float32),
+                ((7, rows), np.int32),
+                ((BLOCK // 4, PANEL), np.int32),
+                ((7, rows, PANEL), np.int32),
+            )
+            source = x, first, affine
+            program.add(_strassen_product, code, tile.outputs, variant.stripe, source, w, epilogue, scratch, out)
         first += w.inputs
+
+
+@subroutine
+def own_block(share: Share, tokens: int, unit: int, columns: int) -> tuple[int, int, int, int]:
+    """Divide a product among the cores. Returns where a part's tokens start and stop, and then its `columns`.
+
+    Many tokens are divided among all the parts, in multiples of `unit`. Few tokens give each core one part, with some
+    of the columns.
+    """
+    part, parts = share
+    cores = (parts + PARTS_PER_CORE - 1) // PARTS_PER_CORE
+    down, across = min(parts, max(1, tokens // _LEAST_TOKENS)), 1
+    if down >= cores:
+        down -= down % cores
+    else:
+        while cores % down:
+            down -= 1
+        across = cores // down
+    top, bottom = own_range((part // across, down), tokens, unit)
+    left, right = own_range((part % across, across), columns, 1)
+    return top, bottom, left, right
 
 
 @kernel
 def _strassen_product(
-    code: Ints, width: int, stripe: int, source: Any, packed: Any, w: Any, epilogue: Epilogue, sums: Words, out: Floats
+    share: Share,
+    code: Ints,
+    width: int,
+    stripe: int,
+    source: Any,
+    w: Any,
+    epilogue: Epilogue,
+    scratch: Any,
+    out: Floats,
 ) -> None:
     """Add one block's product to `out`. `code` has the addresses of a tile that is `width` outputs wide."""
-    x, first, affine, scratch = source
-    a, x_scales, x_cross = packed
-    b, w_scales, w_cross, operand = w
-    pairs, rows, size = (len(x) + 1) // 2, len(code), b.strides[0]
+    x, first, affine = source
+    rotated, pair_integers, a, x_scales, x_cross, operand, sums = scratch
+    b, w_scales, w_cross = w
+    rows, size = len(code), b.strides[0]
+    start, stop, first_group, last_group = own_block(share, (len(x) + 1) // 2 * 2, 2 * rows, len(w_cross))
+    pairs = (stop - start) // 2
     height = rows * -(-pairs // (max(1, -(-pairs // stripe)) * rows))  # stripes of one size, in whole tiles
-    for top in range(0, pairs, max(1, height)):
-        count = min(height, pairs - top)
-        _pack_tokens(x[2 * top : 2 * (top + count)], first, affine, scratch, packed)
-        for group in range(len(w_cross)):
+    for top in range(start // 2, stop // 2, max(1, height)):
+        count = min(height, stop // 2 - top)
+        _pack_tokens(x[2 * top : 2 * (top + count)], first, affine, (rotated, pair_integers), (a, x_scales, x_cross))
+        for group in range(first_group, last_group):
             following = pointer(b, (4 * group + 4, 0, 0))
             for p in range(7):
                 quarters, (one, other, sign) = b[4 * group :], _WEIGHT_OPERANDS[p]
@@ -244,20 +286,21 @@ def _strassen_product(
 
 @kernel
 def _fine_product(
-    code: Ints, width: int, source: Any, tokens: Any, w: Any, epilogue: Epilogue, sums: Floats, out: Floats
+    share: Share, code: Ints, width: int, source: Any, w: Any, epilogue: Epilogue, scratch: Any, out: Floats
 ) -> None:
-    """Add one block's product to `out`, in the `fine` precision. `tokens` and `sums` are scratch space."""
-    x, first, affine, rotated = source
-    a, x_scales = tokens
+    """Add one block's product to `out`, in the `fine` precision."""
+    x, first, affine = source
+    rotated, a, x_scales, sums = scratch
     b, w_scales = w
     residual, size = epilogue[3], b.strides[0]
-    for top in range(0, len(x), len(a)):
-        count = min(len(a), len(x) - top)
+    start, stop, first_panel, last_panel = own_block(share, len(x), len(code), len(b))
+    for top in range(start, stop, len(a)):
+        count = min(len(a), stop - top)
         quantise(x[top : top + count], first, affine, rotated, a, x_scales, _FINE)
-        for panel in range(len(b)):
+        for panel in range(first_panel, last_panel):
             left, weights = panel * PANEL, pointer(b, (panel, 0, 0))
-            for row in range(0, count, 4 * len(code)):  # so few rows that their sums stay in the L1 cache
-                rows = min(4 * len(code), count - row)
+            for row in range(0, count, len(sums)):  # so few rows that their sums stay in the L1 cache
+                rows = min(len(sums), count - row)
                 for i in range(top + row, top + row + rows):  # the hardware prefetcher misses this stride
                     for j in range(left, left + PANEL, LANES):
                         prefetch(out, (i, j))

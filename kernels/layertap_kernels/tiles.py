@@ -18,13 +18,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from .arrays import Ints, aligned
-from .jit import kernel, target
+from .jit import kernel, machine_code, target
 
 ROW_BYTES = 768
 """The distance from one packed row of tokens to the next."""
@@ -43,7 +42,6 @@ Stages = list[list[str]]
 _I64 = ir.IntType(64)
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [_I64] * len(ARGUMENTS))
 _TIMED_STEPS = 192
-_engines: list[Any] = []  # the machine code lives only as long as its engine does
 
 
 @dataclass(frozen=True)
@@ -236,17 +234,10 @@ def usable_tiles() -> list[Tile]:
 @functools.cache
 def addresses(tile: Tile, *, loads: bool = True) -> Ints:
     """Assemble a tile, and return the address of its code for each height from 1 to `tile.rows`."""
-    with global_compiler_lock:
-        module = ir.Module()
-        for height in range(1, tile.rows + 1):
-            _define(ir.Function(module, _SIGNATURE, f"rows{height}"), tile, assembly(tile, height, loads=loads))
-        binding.initialize_native_asmparser()
-        triple, processor, features = target()
-        machine = binding.Target.from_triple(triple).create_target_machine(processor, features, opt=0, jit=True)
-        engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
-        _engines.append(engine)
-        engine.finalize_object()
-        return np.array([engine.get_function_address(function.name) for function in module.functions], np.int64)
+    module = ir.Module()
+    for height in range(1, tile.rows + 1):
+        _define(ir.Function(module, _SIGNATURE, f"rows{height}"), tile, assembly(tile, height, loads=loads))
+    return np.array(machine_code(module), np.int64)
 
 
 def _define(function: Any, tile: Tile, lines: list[str]) -> None:

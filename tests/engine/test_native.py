@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import layertap
-from layertap_engine.backends.native import backend, tuning
+from layertap_engine.backends.native import backend, mixed_precision, ops, tuning
 from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.tokenize.batch import longest_first
+from layertap_kernels import team
 from layertap_kernels.product import Variant
 from layertap_kernels.tiles import usable_tiles
 from reference import TEXTS, WORDS, all_layers, random_lines, save_tiny_bert, snapshot, worst_error
@@ -65,6 +66,34 @@ def test_a_sentence_has_the_same_bits_in_any_batch(encoders, sentence, others, d
     np.testing.assert_array_equal(bits(together.select(record=place)), bits(encoders[1].encode(sentence)))
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("roberta", {"sites": "all"}),
+        ("roberta", {"score": "pll", "layers": 1}),
+        ("llama", {"unit": "sentence"}),
+        ("gpt2", {"score": "surprisal", "ablate": "head:1.0"}),
+    ],
+    ids=str,
+)
+def test_cores_that_share_a_batch_change_no_byte(with_sink, family, options, monkeypatch, tmp_path):
+    monkeypatch.setattr(backend, "_WORK_FOR_A_CORE", 1)
+    monkeypatch.setattr(mixed_precision, "_LONGER_INPUTS", 0)
+    most_cores, work = [], team._Job.work
+    monkeypatch.setattr(team._Job, "work", lambda job, *own: most_cores.append(job.cores[0]) or work(job, *own))
+    lines, model = random_lines(100, longest=30, seed=5), with_sink(family)
+    alone, shared = (layertap.extract(lines, tmp_path / str(n), model=model, threads=n, **options) for n in (1, 16))
+    assert max(most_cores) > 1
+    assert layertap.info(shared).counts.recomputed
+    assert snapshot(shared.path) == snapshot(alone.path)
+
+
+def test_a_large_model_runs_in_sections_with_the_same_bits(wide, encoders, monkeypatch):
+    monkeypatch.setattr(ops, "_SECTION_WEIGHTS", 1)
+    found = layertap.Encoder(wide, dtype="float32").encode(TEXTS)
+    np.testing.assert_array_equal(bits(found), bits(encoders[1].encode(TEXTS)))
+
+
 def test_every_instruction_set_and_choice_of_layers_gives_the_same_bits(wide, encoders, monkeypatch):
     texts = random_lines(30)
     expected = bits(encoders[1].encode(texts))
@@ -75,10 +104,8 @@ def test_every_instruction_set_and_choice_of_layers_gives_the_same_bits(wide, en
 
 
 def test_a_repeated_sentence_runs_once_and_keeps_its_rows(bert, monkeypatch):
-    encoder, fed, run = layertap.Encoder(bert), [], NativeBackend.run_and_count
-    monkeypatch.setattr(
-        NativeBackend, "run_and_count", lambda self, batch: fed.append(len(batch.ids)) or run(self, batch)
-    )
+    encoder, fed, run = layertap.Encoder(bert), [], NativeBackend.finish
+    monkeypatch.setattr(NativeBackend, "finish", lambda *own: fed.append(len(own[1].ids)) or run(*own))
     store = encoder.encode(["the cat", "yes", "The  cat", "the cat"])
     assert (sum(fed), store.stats[1].rows) == (4 + 3, 7)
     assert store.rows["text"].to_pylist() == ["the", "cat", "yes", "The", "cat", "the", "cat"]

@@ -33,7 +33,7 @@ def test_code_is_cached_and_a_damaged_entry_is_rebuilt(tmp_path):
 def test_an_edit_in_another_file_is_noticed(tmp_path):
     copy = shutil.copytree(Path(layertap_kernels.__file__).parent, tmp_path / "source/layertap_kernels")
     run(tmp_path, PYTHONPATH=str(copy.parent))
-    (copy / "half.py").write_text("# edited\n")
+    (copy / "trees.py").write_text("# edited\n")
     assert run(tmp_path, PYTHONPATH=str(copy.parent)) == ["2.0", "compiled"]
 
 
@@ -63,5 +63,5 @@ layertap.extract(["yes"], {str(tmp_path / "store")!r}, model={str(bert)!r}, thre
 """
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"LAYERTAP_CACHE": str(tmp_path)}, check=True)
     names = [entry.name.rpartition("-")[0] for entry in tmp_path.glob("kernels/*/*")]
-    ahead = "attention._attend", "float_product._multiply", "norm._normalise", "pooling._pool", "half._narrow"
+    ahead = "attention._attend", "float_product._multiply", "norm._normalise", "pooling._finish_rows", "rows._embed"
     assert [names.count(f"layertap_kernels.{name}") for name in (*ahead, "product._strassen_product")] == [1] * 6

@@ -1,7 +1,10 @@
 import numpy as np
 import pytest
 
-from layertap_kernels.pooling import pool
+from layertap_kernels.moments import Moments
+from layertap_kernels.pooling import GROUP_ROWS, SUM_ROWS, finish_rows, moments_from, pool
+from layertap_kernels.tiles import usable_tiles
+from steps import run_step
 
 
 @pytest.mark.parametrize("width", [1, 7, 768])
@@ -32,3 +35,27 @@ def test_spans_outside_the_batch_are_refused(start, stop):
 def test_a_maximum_hides_nothing_that_is_not_finite(value, place):
     (states := np.ones((3, 20), np.float32))[place, 5] = value
     assert np.flatnonzero(~np.isfinite(pool(states, np.array([0]), np.array([3]), maximum=True))).tolist() == [5]
+
+
+def finish(states, starts, dtype, cores=1):
+    out, sums = np.empty((len(starts), 20), dtype), np.empty((-(-len(starts) // GROUP_ROWS), SUM_ROWS, 20))
+    stored = out.view(np.uint16) if dtype == np.float16 else out
+    run_step(finish_rows, states, starts, starts + 3, False, sums, stored, cores=cores)
+    return out, moments_from(sums, len(starts))
+
+
+@pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("count", [1, 9, 300])
+def test_finishing_equals_pooling_then_measuring_and_casting(dtype, count):
+    states, starts = np.random.default_rng(0).standard_normal((303, 32), np.float32) + 1000, np.arange(count)
+    pooled = pool(states, starts, starts + 3)[:, :20].copy()
+    (out, moments), (shared_out, shared_moments) = finish(states, starts, dtype), finish(states, starts, dtype, cores=3)
+    np.testing.assert_array_equal([out, shared_out], [pooled.astype(dtype)] * 2)
+    for name, expected in vars(Moments.of(pooled)).items():
+        np.testing.assert_allclose(getattr(moments, name), expected, rtol=1e-12)
+        np.testing.assert_array_equal(getattr(shared_moments, name), getattr(moments, name))
+    states[count - 1, 5] = 1e6
+    assert (finish(states, starts, dtype)[1] is None) == (dtype == np.float16)
+    states[count - 1, 5] = np.nan
+    assert finish(states, starts, dtype)[1] is None

@@ -10,6 +10,7 @@ from layertap_kernels.float_product import multiply_floats
 from layertap_kernels.product import Variant, identity_affine, multiply, pack_weights
 from layertap_kernels.quantise import BLOCK, FINE_BLOCK, PEAK, quantise
 from layertap_kernels.tiles import TILES, register_rate, usable_tiles
+from steps import run_step
 
 pytestmark = pytest.mark.skipif(not usable_tiles(), reason="needs AVX2")
 
@@ -24,15 +25,30 @@ def variant(request):
     return Variant(request.param, 36)
 
 
-def product(variant, x, weight, bias=None, activation=activations.IDENTITY, residual=None, form="fastest", affine=None):
+def product(
+    variant, x, weight, bias=None, activation=activations.IDENTITY, residual=None, form="fastest", affine=None, cores=1
+):
     bias = pad_columns(np.zeros(len(weight)) if bias is None else bias, 64)
     out = np.full((len(x) + 1, len(bias)), 7, np.float32)
     residual = None if residual is None else pad_columns(residual, 64)
     if form == "float32":
-        multiply_floats(variant.tile, pad_columns(x, 64), weight, bias, out[:-1], 0, activation, residual)
+        run_step(
+            multiply_floats,
+            variant.tile,
+            pad_columns(x, 64),
+            weight,
+            bias,
+            out[:-1],
+            0,
+            activation,
+            residual,
+            cores=cores,
+        )
     else:
         packed = pack_weights(weight, fine=form == "fine")
-        multiply(variant, pad_columns(x, 64), packed, bias, out[:-1], activation, residual, affine)
+        run_step(
+            multiply, variant, pad_columns(x, 64), packed, bias, out[:-1], activation, residual, affine, cores=cores
+        )
     assert (out[-1] == 7).all()
     return out[:-1, : len(weight)]
 
@@ -76,6 +92,14 @@ def test_every_tile_stripe_and_number_of_rows_gives_the_same_bits(form):
     expected = product(Variant(usable_tiles()[0], 72), x, weight, form=form)
     for tile, stripe, count in itertools.product(usable_tiles(), (36, 144), [*range(1, 27), 73, 301]):
         np.testing.assert_array_equal(product(Variant(tile, stripe), x[:count], weight, form=form), expected[:count])
+
+
+@pytest.mark.parametrize("form", ["fastest", "fine", "float32"])
+def test_any_number_of_cores_gives_the_same_bits(variant, form):
+    x, weight = normal(901, 832), normal(200, 832)
+    expected = product(variant, x, weight, form=form)
+    for cores, count in itertools.product((2, 3, 8, 64), (1, 20, 301, 901)):
+        np.testing.assert_array_equal(product(variant, x[:count], weight, form=form, cores=cores), expected[:count])
 
 
 def test_inputs_are_scaled_and_shifted_before_they_are_rounded(variant):

@@ -40,7 +40,8 @@ class Backend(Protocol):
     def run(self, batch: PackedBatch) -> list[Floats]:
         """Return a matrix for each tap, with one pooled vector for each of the batch's spans.
 
-        It uses only the calling thread, releases the GIL, and may be called from several threads at once.
+        It releases the GIL, and may be called from several threads at once. It uses only the calling thread, unless it
+        can tell that other cores are idle.
         """
 
 
@@ -87,7 +88,7 @@ class Finished:
 
 @runtime_checkable
 class Finisher(Protocol):
-    """A back end that also computes statistics and casts rows on its device, and copies back only the results."""
+    """A back end that also computes statistics and casts rows. One on a GPU copies back only the results."""
 
     def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
         """Run a batch. `whole` holds the indices of the spans that are whole rows, in the order to return them in.

@@ -32,6 +32,10 @@ class Tensor:
     is_mapped: bool = False
     """Whether `read` only returns a view of the checkpoint, row by row, and so costs nothing."""
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def load(self) -> Floats:
         """Return a float32 copy of the values."""
         return to_float32(self.read())

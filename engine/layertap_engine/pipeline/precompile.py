@@ -10,16 +10,15 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 
-from layertap_kernels.arrays import read_only
 from layertap_kernels.attention import Heads, attend
 from layertap_kernels.block_sums import block_sums
 from layertap_kernels.float_product import multiply_floats
-from layertap_kernels.half import narrow
 from layertap_kernels.jit import has_compiled
-from layertap_kernels.moments import Moments
 from layertap_kernels.norm import normalise
-from layertap_kernels.pooling import pool
+from layertap_kernels.pooling import SUM_ROWS, finish_rows, pool_rows
 from layertap_kernels.product import Variant, multiply, pack_weights
+from layertap_kernels.program import Program, Rows
+from layertap_kernels.rows import copy_rows, embed, measure_lengths
 from layertap_kernels.tiles import usable_tiles
 from .processes import ProcessPool, can_start_processes
 
@@ -36,16 +35,17 @@ def compiling_ahead() -> Iterator[None]:
 
 
 def compile_later_kernels(_worker: None = None, _argument: None = None) -> list[None]:
-    """Call the kernels that a run needs last, in the order that it needs them, with arrays of the same types."""
-    x, tile, spans = np.ones((2, 64), np.float32), usable_tiles()[0], np.arange(2)
-    weight, bias, out = np.ones((64, 64), np.float32), np.ones(64, np.float32), np.empty_like(x)
-    normalise(x, bias, bias, 64, 1e-5, out)
-    multiply_floats(tile, x, weight, bias, out)
-    query, key, value = np.split(np.tile(x, 3), 3, axis=1)
-    attend(query, key, value, np.array([0, 2]), Heads(1, 1, 64, 1.0, 2, 2), None, out)
-    pool(x, spans, spans + 1)
-    multiply(Variant(tile, 36), x, pack_weights(weight, fine=True), read_only(bias), out)
-    Moments.of(x)
-    narrow(x, x.astype(np.float16), spans)
+    """Compile the kernels that a run needs last, in the order that it needs them, by recording a step of each."""
+    program, rows, tile = Program(), Rows(), usable_tiles()[0]
+    x, numbers, weight = rows.buffer(64), rows.given(np.int64), np.ones((64, 64), np.float32)
+    embed(program, weight, numbers, x, added=False)
+    normalise(program, x, weight[0], weight[0], 64, 1e-5, x, centred=True)
+    multiply_floats(program, tile, x, weight, weight[0], x)
+    attend(program, x, x, x, numbers, 2, Heads(1, 1, 64, 1.0, 2, 2), None, x)
+    copy_rows(program, x, x, sources=numbers)
+    measure_lengths(program, x, rows.given(np.float32))
+    multiply(program, Variant(tile, 36), x, pack_weights(weight, fine=True), weight[0], x)
+    pool_rows(program, x, numbers, numbers, False, x)
+    finish_rows(program, x, numbers, numbers, False, rows.given(np.float64, SUM_ROWS, 64), None)
     block_sums(memoryview(bytes(8)))
     return []

@@ -4,30 +4,37 @@ No step combines one input's tokens with another's, and every sum is exact or ha
 are the same, bit for bit, in any batch.
 """
 
+import threading
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from layertap_engine.backends.protocol import Abilities, batch_tokens_for
+from layertap_engine.backends.protocol import Abilities, Finished, batch_tokens_for
 from layertap_engine.backends.risk import RepairRule
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import SCORE, Tap
-from layertap_engine.config.options import Options, PrecisionMix
+from layertap_engine.config.options import PrecisionMix
 from layertap_engine.corpus.sample import calibrating_texts
 from layertap_engine.models.ablated import without_ablations
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.model import Model
-from layertap_engine.models.network import Network
+from layertap_engine.models.network import Activation, Head, Linear, Network
 from layertap_engine.system.progress import SlowStep
 from layertap_engine.tokenize.batch import PackedBatch
-from layertap_kernels.arrays import Doubles, Floats
+from layertap_kernels.arrays import Floats, Ints
+from layertap_kernels.moments import Moments
 from layertap_kernels.product import Variant
+from layertap_kernels.quantise import GROUP
 from layertap_kernels.ragged import places
+from layertap_kernels.team import Run, Workspace, team_of
 from layertap_kernels.tiles import usable_tiles
-from .ops import NativeOps
-from .repair import BatchRun
+from .ops import Matrix, NativeOps, Report, execute, length_bound
+from .outputs import Outputs
+from .recording import NO_ROWS, Outcome, Recording
 from .tuning import fastest_variant
 from .weights import ChannelStatistics, NamedArrays, NativeWeights, Packed, cached_arrays, packed_products
 
@@ -36,22 +43,62 @@ NATIVE = Abilities(
 )
 _PACKING_THREADS = 4
 """Each thread holds one matrix in float32."""
+_WORK_FOR_A_CORE = 1 << 19
+"""A core helps with a batch only if it gets this many multiplications of the smallest product."""
+_FETCH_TOKENS = 16
+"""Fetching a weight from memory takes about as long as multiplying so many tokens by it."""
 
 
 class NativeBackend:
+    """A `Backend`, `Repairer` and `Finisher`. If fewer batches are running than it has `threads`, they share those."""
+
     name: BackendName = "native"
 
-    def __init__(self, weights: NativeWeights, variant: Variant, repair: RepairRule, options: Options) -> None:
+    def __init__(
+        self,
+        weights: NativeWeights,
+        variant: Variant,
+        repair: RepairRule,
+        taps: Sequence[Tap],
+        threads: int,
+        *,
+        maximum: bool,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        """`dtype` is the type in which `finish` gives the rows. If it is None, only their statistics are given."""
         self.weights, self.variant, self.repair = weights, variant, repair
-        self._taps, self._maximum = options.taps, options.pool == "max"
+        self._taps, self._threads, self._maximum, self._dtype = taps, threads, maximum, dtype
+        self._names = [tap.name for tap in taps]
         self.least_tokens = batch_tokens_for(weights.network)
         self.batch_tokens = 3 * self.least_tokens  # each batch fetches all the weights from memory once
+        self._recordings: dict[int, Recording] = {}
+        self._lock = threading.Lock()
+        self._free_workspaces: list[Workspace] = []
 
     def run(self, batch: PackedBatch) -> list[Floats]:
         return self.run_and_count(batch)[0]
 
     def run_and_count(self, batch: PackedBatch) -> tuple[list[Floats], int]:
-        return BatchRun(self.weights, self.variant, batch, self._maximum).run_and_repair(self._taps, self.repair)
+        results, _, recomputed = self.outcome(batch)
+        return results.pooled(self._names), recomputed
+
+    def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
+        results, _, recomputed = self.outcome(batch, whole)
+        return results.finished(self._names, recomputed)
+
+    def outcome(self, batch: PackedBatch, whole: Ints = NO_ROWS, report: Report | None = None) -> Outcome:
+        """Run a batch, and return all that it gives."""
+        longest = length_bound(batch)
+        with self._lock:
+            if longest not in self._recordings:
+                outputs, watch = Outputs(maximum=self._maximum, dtype=self._dtype), self.repair.watch
+                self._recordings[longest] = Recording(self.weights, self.variant, longest, outputs, self._taps, watch)
+            workspace = self._free_workspaces.pop() if self._free_workspaces else Workspace()
+        most_cores = (len(batch.ids) + _FETCH_TOKENS) * self.weights.network.width**2 // _WORK_FOR_A_CORE
+        with team_of(self._threads).owning(workspace, most_cores) as run:
+            outcome = self._recordings[longest].run(run, batch, self.repair, whole, report)
+        self._free_workspaces.append(workspace)  # not after an interruption, when helpers may still be writing to it
+        return outcome
 
 
 class NativeModel:
@@ -91,16 +138,23 @@ def product_stages(network: Network) -> dict[int, list[str]]:
     return stages
 
 
+def weights_in(network: Network) -> int:
+    """Return the number of weights that a whole forward pass multiplies, which is what it reports its progress in."""
+    return sum(w.weight.size for product in network.products.values() for w in product)
+
+
 class _ObservingOps(NativeOps):
-    """`NativeOps` that also record the sums and the sums of squares of each product's input channels."""
+    """`NativeOps` that also tap each product's input, under the product's name."""
 
-    def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch) -> None:
-        super().__init__(weights, variant, batch)
-        self.sums: dict[str, Doubles] = {}
+    def linear(
+        self, x: Matrix, w: Linear, activation: Activation | None = None, residual: Matrix | None = None
+    ) -> Matrix:
+        self.tap(self._weights.names[w], x, x.shape[1])
+        return super().linear(x, w, activation, residual)
 
-    def _multiply(self, name: str, x: Floats, activation: int, residual: Floats | None) -> Floats:
-        self.sums[name] = np.stack([x.sum(axis=0, dtype=np.float64), np.square(x, dtype=np.float64).sum(axis=0)])
-        return super()._multiply(name, x, activation, residual)
+    def score(self, name: str, logits: Iterable[Matrix], head: Head) -> None:
+        for _ in logits:  # asking for each slice records its product
+            pass
 
 
 def _calibrate(model: Model, exact: NativeWeights, variant: Variant, threads: int) -> ChannelStatistics:
@@ -112,26 +166,30 @@ def _calibrate(model: Model, exact: NativeWeights, variant: Variant, threads: in
     network = model.network
     intact = replace(exact, network=without_ablations(network))
     tap = Tap(SCORE if network.head else "layer", network.depth)
-    step = SlowStep(f"Calibrating {model.card.name}", 2 * network.depth)
+    step = SlowStep(f"Calibrating {model.card.name}", 2 * weights_in(network))
 
-    def observe(texts: list[str]) -> tuple[int, dict[str, Doubles]]:
+    def observe(texts: list[str]) -> dict[str, Moments | None]:
         tokens = model.tokenizer(texts, special=True).truncated(network.max_length)
         spans = np.arange(len(tokens.ids))
         positions = places(tokens.lengths)
-        batch = PackedBatch(tokens.ids, positions, tokens.types, tokens.offsets, spans, spans + 1, tokens.ids)
-        ops = _ObservingOps(intact, variant, batch)
-        with np.errstate(all="ignore"):
-            Forward(ops, intact.network, [tap], lambda *_: step.advance()).run()
-        return len(tokens.ids), ops.sums
+        batch = PackedBatch(tokens.ids, positions, tokens.types, tokens.offsets, spans, spans + 1)
+        ops, run = _ObservingOps(intact, variant, length_bound(batch), Outputs()), Run()
+        Forward(ops, intact.network, [tap]).run()
+        ops.inputs.bind(run, batch)
+        results = ops.outputs.bind(run, batch, spans)
+        execute(ops.take_sections(), run, step.advance)
+        return {name: results.moments(name) for name in network.products}
 
     def statistics() -> NamedArrays:
         step.advance(0)
         with ThreadPoolExecutor(threads) as pool:
-            counts, halves = zip(*pool.map(observe, (calibrating_texts()[half::2] for half in (0, 1))), strict=True)
-        for name in network.products:
-            with np.errstate(all="ignore"):
-                mean, squares = (halves[0][name] + halves[1][name]) / sum(counts)
-                found = np.array([mean, np.maximum(squares - mean**2, 0)], np.float32)
+            halves = list(pool.map(observe, (calibrating_texts()[half::2] for half in (0, 1))))
+        for name, (w, *_) in network.products.items():
+            found = np.zeros((2, w.weight.shape[1] + -w.weight.shape[1] % GROUP), np.float32)
+            if (first := halves[0][name]) and (second := halves[1][name]):
+                both = first + second
+                with np.errstate(over="ignore"):
+                    found[:] = both.mean, both.deviations / both.count
             yield name, found if np.isfinite(found).all() else np.zeros_like(found)
 
     return cached_arrays(model, f"statistics-{tap.site}", statistics)

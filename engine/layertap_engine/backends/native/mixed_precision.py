@@ -12,7 +12,7 @@ The costs are fixed numbers, and the kernels give the same bits everywhere, so t
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,15 +42,15 @@ from layertap_engine.backends.risk import (
     narrowed,
     to_saved,
 )
-from layertap_engine.config.layers import SCORE
+from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.config.options import Options, PrecisionMix, ProductPrecision
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import counted, log
 from layertap_engine.system.progress import SlowStep
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats
-from .backend import NativeBackend, NativeModel, product_stages
-from .repair import BatchRun, tokens_to_repair
+from .backend import NativeBackend, NativeModel, product_stages, weights_in
+from .repair import tokens_to_repair
 from .weights import NativeWeights
 
 Result = TypeVar("Result")
@@ -112,12 +112,16 @@ class PrecisionSearch:
         plan = self._cached(PrecisionPlan, "plan", key, self._search)
         measured, mix = self._measure(plan), self._mix(plan)
         weights = self._native.weights(mix, self._depth)
-        backend = NativeBackend(weights, self._native.variant, self._repair(plan), self._options)
+        backend = self._backend(weights, self._repair(plan), self._options.taps)
         errors = layer_errors([measured.errors[tap] for tap in self._stored], self._options)
         if math.isfinite(max(errors)):
             return Choice(backend, errors, mix=mix or None, recomputed=measured.recomputed)
         log.warning("%s gives NaN or infinity on the built-in sample, so it runs in float32.", self._model.card.name)
         return Choice(backend, mix=mix)
+
+    def _backend(self, weights: NativeWeights, repair: RepairRule, taps: Sequence[Tap]) -> NativeBackend:
+        variant, dtype = self._native.variant, None if self._options.no_vectors else self._options.dtype
+        return NativeBackend(weights, variant, repair, taps, self._threads, maximum=self._sample.maximum, dtype=dtype)
 
     def _cached(self, kind: type[Result], name: str, key: object, make: Callable[[], Result]) -> Result:
         return cached_as(kind, f"{self._folder}/{name}-{key_of(self._sample.key, key)}", make)
@@ -234,13 +238,13 @@ class PrecisionSearch:
         return run._replace(watch=watch, readings=readings)
 
     def _run(self, weights: NativeWeights, repair: RepairRule, heading: str) -> _SampleRun:
-        step = SlowStep(heading, len(self._batches) * self._model.network.depth)
+        step = SlowStep(heading, len(self._batches) * weights_in(self._model.network))
         step.advance(0)
+        backend = self._backend(weights, repair, self._taps)
 
         def run(batch: PackedBatch) -> tuple[list[Floats], dict[int, NeuronReading], int]:
-            one = BatchRun(weights, self._native.variant, batch, self._sample.maximum)
-            vectors, recomputed = one.run_and_repair(self._taps, repair, step.advance)
-            return vectors, one.readings, recomputed
+            results, readings, recomputed = backend.outcome(batch, report=step.advance)
+            return results.pooled([tap.name for tap in self._taps]), readings, recomputed
 
         with ThreadPoolExecutor(self._threads) as pool:
             vectors, readings, counts = zip(*pool.map(run, self._batches), strict=True)

@@ -1,24 +1,32 @@
-"""The operations of the forward pass, on the native kernels."""
+"""The operations of the forward pass, which the native back end records as programs of its kernels."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import cast
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from layertap_engine.models.network import Activation, Embeddings, Head, Linear, Norm, Rotary, SelfAttention
+from layertap_engine.models.network import Activation, Embeddings, Head, Linear, Norm, Rotary, SelfAttention, Tensor
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels import activations
-from layertap_kernels.activations import log_sum_exp
-from layertap_kernels.arrays import Floats, Ints, aligned
+from layertap_kernels.arrays import Floats
 from layertap_kernels.attention import Heads, attend, rotate
 from layertap_kernels.float_product import multiply_floats
 from layertap_kernels.norm import normalise, normalise_heads
-from layertap_kernels.pooling import pool
 from layertap_kernels.product import Variant, multiply
-from layertap_kernels.ragged import covered, offsets_of
+from layertap_kernels.program import Placeholder, Program, Rows
+from layertap_kernels.quantise import GROUP
+from layertap_kernels.rows import copy_rows, embed, scale_and_add
+from layertap_kernels.team import Run
+from .outputs import Outputs
 from .weights import NativeWeights, padded_bounds
+
+Matrix = Placeholder
+Report = Callable[[int], None]
+"""Is told how many weights have been multiplied since its last call."""
 
 _ACTIVATIONS = {
     None: activations.IDENTITY,
@@ -27,107 +35,169 @@ _ACTIVATIONS = {
     "gelu_tanh": activations.GELU_TANH,
     "silu": activations.SILU,
 }
+_SECTION_WEIGHTS = 150_000_000
+"""A larger model returns to Python after every so many weights, to report progress and to give pages back."""
+
+
+@dataclass
+class Section:
+    """A program that runs some of the forward pass."""
+
+    program: Program = field(default_factory=Program)
+    mapped: list[Tensor] = field(default_factory=list)
+    """The tensors that it reads from the checkpoint itself."""
+    weights: int = 0
+
+
+def execute(sections: Sequence[Section], run: Run, report: Report | None) -> None:
+    for section in sections:
+        # Reading a tensor checks that its file is unchanged. Dropping the view gives a large checkpoint's pages back.
+        views = [tensor.read() for tensor in section.mapped]
+        run.execute(section.program)
+        del views
+        if report:
+            report(section.weights)
+
+
+class Inputs:
+    """Placeholders for the tokens of a batch."""
+
+    def __init__(self) -> None:
+        self.rows = Rows()
+        self.ids, self.positions, self.segments = (self.rows.given(np.int64) for _ in range(3))
+        self.offsets = Rows().given(np.int64)
+
+    def bind(self, run: Run, batch: PackedBatch) -> None:
+        run.bind(self.ids, batch.ids)
+        run.bind(self.positions, batch.positions)
+        run.bind(self.segments, batch.segments)
+        run.bind(self.offsets, batch.offsets)
+
+
+def length_bound(batch: PackedBatch) -> int:
+    """Return a length that no input passes. It is rounded up, so that few recordings serve all batches."""
+    return max(512, 1 << int((batch.offsets[1:] - batch.offsets[:-1]).max() - 1).bit_length())
 
 
 class NativeOps:
-    """`Ops` that compute one batch eagerly. Matrices are padded with zeros to a multiple of 64 columns."""
+    """`Ops` that record steps, for inputs of up to `longest` tokens. Matrices are padded to multiples of 64 columns."""
 
-    def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch, maximum: bool = False) -> None:
-        self._weights, self._variant, self._batch, self._maximum = weights, variant, batch, maximum
-        self._starts, self._stops = batch.starts, batch.stops
-        self._length_bound = 1 << int(np.diff(batch.offsets).max() - 1).bit_length()
-        """A power of two that no input is longer than. Rounding up lets batches share their rotary and bias tables."""
-        self.pooled: dict[str, Floats] = {}
-        """The result of each tap that has been emitted, by its name."""
+    def __init__(self, weights: NativeWeights, variant: Variant, longest: int, outputs: Outputs) -> None:
+        self.inputs, self.outputs = Inputs(), outputs
+        self._weights, self._variant, self._longest = weights, variant, longest
+        self._sections = [Section()]
 
-    def embed(self, embeddings: Embeddings, positioned: bool) -> Floats:
-        x = self._weights.word_embeddings(self._batch.ids)
+    @property
+    def _program(self) -> Program:
+        return self._sections[-1].program
+
+    def take_sections(self) -> list[Section]:
+        """Return what has been recorded since the last call."""
+        sections, self._sections = self._sections, [Section()]
+        return sections
+
+    def embed(self, embeddings: Embeddings, positioned: bool) -> Matrix:
+        width = embeddings.words.shape[1]
+        out = self.inputs.rows.buffer(width + -width % GROUP)
+        embed(self._program, self._read(embeddings.words), self.inputs.ids, out, added=False)
         if embeddings.segments:
-            x += self._weights.floats(embeddings.segments).take(self._batch.segments, axis=0, mode="clip")
+            embed(self._program, self._read(embeddings.segments), self.inputs.segments, out, added=True, clip=True)
         if embeddings.positions and positioned:
-            x += self._weights.floats(embeddings.positions)[self._batch.positions]
-        return x
+            embed(self._program, self._read(embeddings.positions), self.inputs.positions, out, added=True)
+        return out
+
+    def _read(self, tensor: Tensor) -> NDArray[Any]:
+        if tensor.is_mapped:
+            self._sections[-1].mapped.append(tensor)
+        return self._weights.matrix(tensor)
 
     def linear(
-        self, x: Floats, w: Linear, activation: Activation | None = None, residual: Floats | None = None
-    ) -> Floats:
-        return self._multiply(self._weights.names[w], x, _ACTIVATIONS[activation], residual)
-
-    def linears(self, x: Floats, product: Sequence[Linear]) -> Sequence[Floats]:
-        return np.split(self.linear(x, product[0]), padded_bounds(product)[1:-1], axis=1)
-
-    def _multiply(self, name: str, x: Floats, activation: int, residual: Floats | None) -> Floats:
-        out = aligned((len(x), padded_bounds(self._weights.network.products[name])[-1]), np.float32)
+        self, x: Matrix, w: Linear, activation: Activation | None = None, residual: Matrix | None = None
+    ) -> Matrix:
+        if self._sections[-1].weights >= _SECTION_WEIGHTS:
+            self._sections.append(Section())
+        name = self._weights.names[w]
+        linears, kind = self._weights.network.products[name], _ACTIVATIONS[activation]
+        bounds = padded_bounds(linears)
+        out = _rows_of(x).buffer(bounds[-1])
         if packed := self._weights.packed.get(name):
-            multiply(self._variant, x, packed.operands, packed.bias, out, activation, residual, packed.affine)
+            multiply(self._program, self._variant, x, packed.operands, packed.bias, out, kind, residual, packed.affine)
         else:
-            for weight, bias, left in self._weights.in_float32(name):
-                multiply_floats(self._variant.tile, x, weight, bias, out, left, activation, residual)
+            for one, (left, right) in zip(linears, pairwise(bounds), strict=True):
+                bias = self._weights.floats(one.bias) if one.bias else np.zeros(right - left, np.float32)
+                weight = self._read(one.weight)
+                multiply_floats(self._program, self._variant.tile, x, weight, bias, out, left, kind, residual)
+        self._sections[-1].weights += sum(one.weight.size for one in linears)
         return out
 
-    def add(self, x: Floats, y: Floats) -> Floats:
-        return np.asarray(np.add(x, y, out=aligned(x.shape, np.float32)))
+    def linears(self, x: Matrix, product: Sequence[Linear]) -> Sequence[Matrix]:
+        out = self.linear(x, product[0])
+        return [out.columns(left, right) for left, right in pairwise(padded_bounds(product))]
 
-    def scale(self, x: Floats, factors: Floats) -> Floats:
-        padded = np.pad(factors, (0, x.shape[1] - len(factors)))
-        return np.asarray(np.multiply(x, padded, out=aligned(x.shape, np.float32)))
+    def add(self, x: Matrix, y: Matrix) -> Matrix:
+        scale_and_add(self._program, x, np.ones(x.shape[1], np.float32), y, out := _like(x))
+        return out
 
-    def norm(self, x: Floats, w: Norm) -> Floats:
-        out, weight = aligned(x.shape, np.float32), self._weights.floats(w.weight)
+    def scale(self, x: Matrix, factors: Floats) -> Matrix:
+        scale_and_add(self._program, x, np.pad(factors, (0, x.shape[1] - len(factors))), None, out := _like(x))
+        return out
+
+    def norm(self, x: Matrix, w: Norm) -> Matrix:
+        weight = self._weights.floats(w.weight)
         bias = self._weights.floats(w.bias) if w.bias else np.zeros_like(weight)
-        normalise(x, weight, bias, w.weight.shape[0], w.epsilon, out, w.centred)
+        normalise(self._program, x, weight, bias, w.weight.shape[0], w.epsilon, out := _like(x), w.centred)
         return out
 
-    def gate(self, gates: Floats, x: Floats, activation: Activation) -> Floats:
-        out = aligned(x.shape, np.float32)
-        activations.gate(gates, x, _ACTIVATIONS[activation], out)
+    def gate(self, gates: Matrix, x: Matrix, activation: Activation) -> Matrix:
+        activations.gate(self._program, gates, x, _ACTIVATIONS[activation], out := _like(x))
         return out
 
-    def norm_heads(self, x: Floats, w: Norm, heads: int) -> Floats:
-        normalise_heads(x, self._weights.floats(w.weight)[: w.weight.shape[0]], heads, w.epsilon)
+    def norm_heads(self, x: Matrix, w: Norm, heads: int) -> Matrix:
+        normalise_heads(self._program, x, self._weights.floats(w.weight)[: w.weight.shape[0]], heads, w.epsilon)
         return x
 
-    def rotate(self, x: Floats, rotary: Rotary, heads: int, head_width: int) -> Floats:
-        rotate(x, self._batch.positions, _cos_sin(rotary, self._length_bound), heads, head_width)
+    def rotate(self, x: Matrix, rotary: Rotary, heads: int, head_width: int) -> Matrix:
+        rotate(self._program, x, self.inputs.positions, _cos_sin(rotary, self._longest), heads, head_width)
         return x
 
-    def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
+    def attention(self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention) -> Matrix:
         return self._attend(query, key, value, attention)
 
     def _attend(
-        self, query: Floats, key: Floats, value: Floats, attention: SelfAttention, wanted: Ints | None = None
-    ) -> Floats:
-        out = aligned(query.shape, np.float32)
-        group = attention.heads // attention.key_heads
-        before, after = attention.reach(self._length_bound)
-        heads = Heads(attention.heads, group, attention.head_width, attention.scale, before, after)
-        bias = _bias(attention, self._length_bound) if attention.relative_bias else None
-        attend(query, key, value, self._batch.offsets, heads, bias, out, wanted)
+        self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention, wanted: Placeholder | None = None
+    ) -> Matrix:
+        """Attend for all the queries, or for those that `wanted` marks."""
+        out = _rows_of(wanted or query).buffer(query.shape[1])
+        longest, group = self._longest, attention.heads // attention.key_heads
+        heads = Heads(attention.heads, group, attention.head_width, attention.scale, *attention.reach(longest))
+        bias = _bias(attention, longest) if attention.relative_bias else None
+        attend(self._program, query, key, value, self.inputs.offsets, longest, heads, bias, out, wanted)
         return out
 
-    def prune(self, *matrices: Floats) -> tuple[Floats, ...]:
-        kept = covered(self._starts, self._stops, len(self._batch.ids))
-        new_index = offsets_of(kept)
-        self._starts, self._stops = new_index[self._starts], new_index[self._stops]
-        return tuple(x[kept] for x in matrices)
+    def _take(self, x: Matrix, rows: Placeholder) -> Matrix:
+        """Return x[rows]."""
+        copy_rows(self._program, x, out := _rows_of(rows).buffer(x.shape[1]), sources=rows)
+        return out
 
-    def tap(self, name: str, x: Floats, width: int) -> None:
-        pooled = pool(x, self._starts, self._stops, maximum=self._maximum)
-        self.pooled[name] = np.ascontiguousarray(pooled[:, :width])
+    def prune(self, *matrices: Matrix) -> tuple[Matrix, ...]:
+        kept = self.outputs.prune()
+        return tuple(self._take(x, kept) for x in matrices)
 
-    def score(self, name: str, logits: Iterable[Floats], head: Head) -> None:
-        targets, classes = cast(Ints, self._batch.targets), cast(Floats, head.classes)
-        target_logits = np.zeros(len(targets))
-        log_sums = []
-        first = 0
-        for values, w in zip(logits, head.slices, strict=True):
-            here = (first <= targets) & (targets < first + w.outputs)
-            target_logits[here] = values[self._starts[here], targets[here] - first]
-            log_sums.append(log_sum_exp(values, classes[:, first : first + w.outputs]))
-            first += w.outputs
-        everything, *by_class = np.logaddexp.reduce(log_sums)[self._starts].T
-        bits = [(everything - logit) / np.log(2) for logit in (target_logits, *by_class)]
-        self.pooled[name] = np.stack(bits, 1, dtype=np.float32)
+    def tap(self, name: str, x: Matrix, width: int) -> None:
+        self.outputs.tap(self._program, name, x, width)
+
+    def score(self, name: str, logits: Iterable[Matrix], head: Head) -> None:
+        for place, values in enumerate(logits):
+            self.outputs.score(self._program, name, values, head, place)
+
+
+def _rows_of(x: Placeholder) -> Rows:
+    rows: Rows = x.shape[0]
+    return rows
+
+
+def _like(x: Matrix) -> Matrix:
+    return _rows_of(x).buffer(x.shape[1])
 
 
 @lru_cache(maxsize=16)
@@ -138,33 +208,3 @@ def _cos_sin(rotary: Rotary, length: int) -> Floats:
 @lru_cache(maxsize=16)
 def _bias(attention: SelfAttention, length: int) -> Floats:
     return attention.bias(np.arange(-length, length + 1))
-
-
-def without_shared_prefixes(batch: PackedBatch) -> tuple[PackedBatch, Ints, Ints]:
-    """For scoring with a causal model, keep one token for each distinct prefix among the batch's inputs.
-
-    Returns that batch, the token that each of its rows stands for, and the row of each token. Its offsets are still
-    those of the whole inputs, which only attention sees.
-    """
-    kept, rows = np.unique(_first_with_same_prefix(batch), return_inverse=True)
-    return replace(tokens_of(batch, kept), starts=rows[batch.starts], stops=rows[batch.starts] + 1), kept, rows
-
-
-def tokens_of(batch: PackedBatch, tokens: Ints) -> PackedBatch:
-    """Return the batch with only these tokens' ids, positions and segments. Its other fields stay as they are."""
-    return replace(batch, ids=batch.ids[tokens], positions=batch.positions[tokens], segments=batch.segments[tokens])
-
-
-def _first_with_same_prefix(batch: PackedBatch) -> Ints:
-    """For each token, return the first token in the batch whose input is identical up to and including it."""
-    firsts = np.arange(len(batch.ids))
-    # Step along all inputs at once. An input drops out when it ends, or when no other shares its prefix.
-    tokens, ends = batch.offsets[:-1], batch.offsets[1:]
-    prefixes = np.zeros(len(ends), np.int64)
-    while len(tokens) > 1:
-        keys = prefixes << 34 | batch.segments[tokens] << 32 | batch.ids[tokens]
-        _, leaders, groups, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
-        firsts[tokens] = tokens[leaders[groups]]
-        shared = (sizes[groups] > 1) & (tokens + 1 < ends)
-        tokens, ends, prefixes = tokens[shared] + 1, ends[shared], groups[shared]
-    return firsts

@@ -1,4 +1,4 @@
-"""Run a batch, and compute its tokens at risk a second time in float32.
+"""Compute a batch's tokens at risk a second time in float32.
 
 The first pass runs up to the last watched block. The tokens at risk then run up to there again, together with their
 neighbours, since much of a token's error comes in through its neighbours' keys and values. All the other tokens keep
@@ -7,7 +7,7 @@ the keys and values of the first pass. The new states replace the old, and the r
 Every choice depends only on an input's own values, so its bits still do not depend on the batch.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,12 +17,14 @@ from layertap_engine.config.layers import Tap
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import SelfAttention
 from layertap_engine.tokenize.batch import PackedBatch
-from layertap_kernels.arrays import Floats, Ints, aligned, pad_columns
-from layertap_kernels.float_product import multiply_floats
+from layertap_kernels.arrays import Ints
 from layertap_kernels.product import Variant
+from layertap_kernels.program import Rows
 from layertap_kernels.ragged import covered, offsets_of
-from layertap_kernels.simd import LANES
-from .ops import NativeOps, tokens_of, without_shared_prefixes
+from layertap_kernels.rows import copy_rows
+from layertap_kernels.team import Run
+from .ops import Matrix, NativeOps, execute
+from .outputs import Outputs
 from .weights import NativeWeights
 
 _REACH = 12
@@ -35,6 +37,8 @@ def tokens_to_repair(
     """Return the tokens to compute again, and those among them whose new states are used."""
     excess = repair.excess(batch, readings, causal=causal)
     risky = np.flatnonzero(excess > 1)
+    if not len(risky):
+        return risky, risky
     firsts, ends = (bounds[risky] for bounds in batch.input_bounds())
     if causal:  # taking the whole prefix, and using only the token itself, keeps it independent of what follows
         return np.flatnonzero(covered(firsts, risky + 1, len(excess))), risky
@@ -44,109 +48,76 @@ def tokens_to_repair(
     return (np.flatnonzero(chosen),) * 2
 
 
-class _HoldingOps(NativeOps):
+def tokens_of(batch: PackedBatch, tokens: Ints) -> PackedBatch:
+    """Return the batch with only these tokens' ids, positions and segments. Its other fields stay as they are."""
+    return replace(batch, ids=batch.ids[tokens], positions=batch.positions[tokens], segments=batch.segments[tokens])
+
+
+HeldTaps = dict[str, tuple[Matrix, int]]
+"""The matrix and the width of each tap, by its name."""
+
+
+class HoldingOps(NativeOps):
     """`NativeOps` that hold each tap's whole matrix, and drop no token, for as long as `held` is not None."""
 
-    held: dict[str, tuple[Floats, int]] | None = None
+    held: HeldTaps | None = None
 
-    def prune(self, *matrices: Floats) -> tuple[Floats, ...]:
+    def prune(self, *matrices: Matrix) -> tuple[Matrix, ...]:
         return super().prune(*matrices) if self.held is None else matrices
 
-    def tap(self, name: str, x: Floats, width: int) -> None:
+    def tap(self, name: str, x: Matrix, width: int) -> None:
         if self.held is None:
             super().tap(name, x, width)
         else:
             self.held[name] = x, width
 
 
-class BatchRun(_HoldingOps):
-    """The first pass over a batch. Call `run_and_repair`.
-
-    In scores from a causal model, a prefix that several inputs share is computed only once, and to the same bits.
-    """
-
-    def __init__(self, weights: NativeWeights, variant: Variant, batch: PackedBatch, maximum: bool = False) -> None:
-        self._whole_batch, self._causal = batch, weights.network.causal
-        self._is_sharing = self._causal and batch.targets is not None
-        self._tokens = self._rows = np.arange(len(batch.ids))
-        """The token that each row of a matrix stands for, and the row of each token."""
-        if self._is_sharing:
-            batch, self._tokens, self._rows = without_shared_prefixes(batch)
-        super().__init__(weights, variant, batch, maximum)
-        self._attended: list[tuple[Floats, Floats, Floats]] = []
-        self.readings: dict[int, NeuronReading] = {}
-
-    def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
-        if self._is_sharing:
-            return self._attend(query[self._rows], key[self._rows], value[self._rows], attention)[self._tokens]
-        if self.held is not None and not self._causal:
-            self._attended.append((query, key, value))
-        return self._attend(query, key, value, attention)
-
-    def run_and_repair(
-        self, taps: Sequence[Tap], repair: RepairRule, after_block: Callable[[], None] = lambda: None
-    ) -> tuple[list[Floats], int]:
-        """Return the pooled vectors, and the number of tokens that were computed again."""
-        depth = max(tap.layer for tap in taps)
-        watch = {layer: block for layer, block in repair.watch.items() if layer <= depth}
-
-        def observe(layer: int, source: Floats, stream: Floats) -> None:
-            after_block()
-            if block := watch.get(layer):
-                bias = pad_columns(block.bias, LANES)
-                inputs = aligned((len(source), len(bias)), np.float32)
-                multiply_floats(self._variant.tile, source, block.weight, bias, inputs)
-                lengths = np.sqrt(np.einsum("ij,ij->i", stream, stream))
-                self.readings[layer] = NeuronReading(inputs[self._rows, : len(block.bias)], lengths[self._rows])
-
-        forward = Forward(self, self._weights.network, taps, observe)
-        if not watch:
-            forward.run()
-            return [self.pooled[tap.name] for tap in taps], 0
-        last = max(watch)
-        held = self.held = {}
-        x = forward.run_to(last)
-        chosen, used = tokens_to_repair(repair, self._whole_batch, self.readings, causal=self._causal)
-        if len(chosen):
-            second = _SecondPass(self._weights, self._variant, self._whole_batch, chosen, self._attended)
-            rows, new_rows = self._rows[used], np.searchsorted(chosen, used)
-            x[rows] = Forward(second, self._weights.network, taps).run_to(last)[new_rows]
-            for name, (values, _) in (second.held or {}).items():
-                held[name][0][rows] = values[new_rows]
-        self.held, self._attended = None, []
-        while held:
-            name, (values, width) = held.popitem()
-            self.tap(name, values, width)
-        forward.run_from(last, self.prune(x)[0] if last == depth else x)
-        return [self.pooled[tap.name] for tap in taps], len(chosen)
-
-
-class _SecondPass(_HoldingOps):
-    """Computes the `chosen` tokens in float32.
+class SecondPass(HoldingOps):
+    """Computes some chosen tokens in float32, and writes their new states into the first pass's matrices.
 
     `attended` has the first pass's queries, keys and values in each block. If it is empty, the chosen tokens must be
     the beginnings of causal inputs, which need nothing else.
     """
 
     def __init__(
-        self,
-        weights: NativeWeights,
-        variant: Variant,
-        batch: PackedBatch,
-        chosen: Ints,
-        attended: Sequence[tuple[Floats, Floats, Floats]],
+        self, weights: NativeWeights, variant: Variant, longest: int, attended: Sequence[tuple[Matrix, Matrix, Matrix]]
     ) -> None:
+        super().__init__(replace(weights, packed={}), variant, longest, Outputs())
+        self._is_alone, self._attended = not attended, iter(attended)
+        self._chosen, self._is_chosen = self.inputs.rows.given(np.int64), Rows().given(bool)
+        used = Rows()
+        self._new_rows, self._old_rows = used.given(np.int64), used.given(np.int64)
+        self._first_taps: HeldTaps = {}
+
+    def record(self, taps: Sequence[Tap], last: int, last_layer: Matrix, first_taps: HeldTaps) -> None:
+        """Record the blocks up to `last`. The first pass gave `last_layer` there, and these taps on its way."""
+        self.held, self._first_taps = {}, first_taps
+        self._replace(last_layer, Forward(self, self._weights.network, taps).run_to(last))
+        self._recorded = self.take_sections()
+
+    def tap(self, name: str, x: Matrix, width: int) -> None:
+        self._replace(self._first_taps[name][0], x)
+
+    def _replace(self, old: Matrix, new: Matrix) -> None:
+        copy_rows(self._program, new, old, sources=self._new_rows, targets=self._old_rows)
+
+    def attention(self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention) -> Matrix:
+        if self._is_alone:
+            return self._attend(query, key, value, attention)
+        first_pass = next(self._attended)
+        for old, new in zip(first_pass, (query, key, value), strict=True):
+            copy_rows(self._program, new, old, targets=self._chosen)
+        return self._take(self._attend(*first_pass, attention, self._is_chosen), self._chosen)
+
+    def run(self, run: Run, batch: PackedBatch, chosen: Ints, new_rows: Ints, old_rows: Ints) -> None:
+        """Compute the `chosen` tokens of the batch. The `new_rows` among them replace the first pass's `old_rows`."""
         own = tokens_of(batch, chosen)
-        if not attended:
+        if self._is_alone:
             counts = np.diff(np.searchsorted(chosen, batch.offsets))
             own = replace(own, offsets=offsets_of(counts[counts > 0]))
-        super().__init__(replace(weights, packed={}), variant, own)
-        self._chosen, self._attended = chosen, iter(attended)
-        self.held = {}
-
-    def attention(self, query: Floats, key: Floats, value: Floats, attention: SelfAttention) -> Floats:
-        if not (first_pass := next(self._attended, None)):
-            return self._attend(query, key, value, attention)
-        for old, new in zip(first_pass, (query, key, value), strict=True):
-            old[self._chosen] = new
-        return self._attend(*first_pass, attention, self._chosen)[self._chosen]
+        self.inputs.bind(run, own)
+        run.bind(self._chosen, chosen)
+        run.bind(self._is_chosen, np.bincount(chosen, minlength=len(batch.ids)) > 0)
+        run.bind(self._new_rows, new_rows)
+        run.bind(self._old_rows, old_rows)
+        execute(self._recorded, run, None)

@@ -1,5 +1,6 @@
 """Find the fastest variant of the matrix product on this processor, by timing them. All give the same bits."""
 
+import functools
 import itertools
 import math
 import time
@@ -13,11 +14,13 @@ from layertap_engine.backends.cache import cached_json, key_of
 from layertap_engine.backends.protocol import batch_tokens_for
 from layertap_engine.models.network import Network
 from layertap_engine.system.cpus import processor_name
-from layertap_kernels.arrays import aligned, aligned_copy, pad_columns, read_only
+from layertap_kernels.arrays import aligned, aligned_copy, pad_columns
 from layertap_kernels.cache import source_key
 from layertap_kernels.jit import target
 from layertap_kernels.product import Operands, Variant, multiply, pack_weights
+from layertap_kernels.program import Program
 from layertap_kernels.quantise import GROUP
+from layertap_kernels.team import Run
 from layertap_kernels.tiles import usable_tiles
 
 _STRIPES = (72, 36, 144)
@@ -53,15 +56,23 @@ def sample_products(network: Network) -> Callable[[Variant], int]:
     products, operations = [], 0
     for outputs, inputs in _shapes(network):
         weight = rng.standard_normal((min(outputs, _MAX_WEIGHTS // inputs), inputs), np.float32)
-        packed = [Operands(*(read_only(aligned_copy(array)) for array in one)) for one in pack_weights(weight)]
+        packed = [Operands(*(aligned_copy(array) for array in one)) for one in pack_weights(weight)]
         x = pad_columns(rng.standard_normal((tokens, inputs), np.float32), GROUP)
-        bias = read_only(np.zeros(len(packed[0].scales), np.float32))
+        bias = np.zeros(len(packed[0].scales), np.float32)
         products.append((x, packed, bias, aligned((tokens, len(bias)), np.float32)))
         operations += 2 * tokens * weight.size
 
-    def run(variant: Variant) -> int:
+    memory = Run()
+
+    @functools.cache
+    def recorded(variant: Variant) -> Program:
+        program = Program()
         for product in products:
-            multiply(variant, *product)
+            multiply(program, variant, *product)
+        return program
+
+    def run(variant: Variant) -> int:
+        memory.execute(recorded(variant))
         return operations
 
     return run

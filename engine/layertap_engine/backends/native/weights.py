@@ -20,7 +20,7 @@ from layertap_engine.models.model import Model
 from layertap_engine.models.network import Linear, Network, Tensor
 from layertap_engine.system.files import publishing
 from layertap_engine.system.progress import SlowStep
-from layertap_kernels.arrays import CACHE_LINE, Floats, Ints, pad_columns, to_float32
+from layertap_kernels.arrays import CACHE_LINE, Floats, pad_columns, to_float32
 from layertap_kernels.float_product import readable
 from layertap_kernels.product import Operands, pack_weights
 from layertap_kernels.quantise import GROUP
@@ -62,19 +62,8 @@ class NativeWeights:
             self.copies[tensor] = pad_columns(tensor.load(), GROUP)
         return self.copies[tensor]
 
-    def word_embeddings(self, ids: Ints) -> Floats:
-        return pad_columns(to_float32(self._matrix(self.network.embeddings.words)[ids]), GROUP)
-
-    def in_float32(self, name: str) -> Iterator[tuple[NDArray[Any], Floats, int]]:
-        """Yield each linear layer of a product: its weights, its padded bias, and its first column in the result."""
-        linears = self.network.products[name]
-        bounds = padded_bounds(linears)
-        for w, left, right in zip(linears, bounds, bounds[1:], strict=False):
-            # A vocabulary's slices are too large to keep, and only the accuracy check is likely to want them.
-            weight = w.weight.read() if name.startswith("logits") else self._matrix(w.weight)
-            yield weight, self.floats(w.bias) if w.bias else np.zeros(right - left, np.float32), left
-
-    def _matrix(self, tensor: Tensor) -> NDArray[Any]:
+    def matrix(self, tensor: Tensor) -> NDArray[Any]:
+        """Return a table of embeddings, or weights for float32, in the type that the checkpoint has them in."""
         if tensor.is_mapped:
             return tensor.read()
         if tensor not in self.copies:
