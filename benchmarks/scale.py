@@ -68,7 +68,13 @@ def make_up(path, parts, part_rows, width, layers=1, chunks=1, file_format="arro
     columns |= dict.fromkeys(manifest.columns, to_column(np.tile(vectors.astype(np.float16), (chunks, 1))))
     for part in range(parts):
         rows = pa.record_batch({"record": part * count + np.arange(part_rows) // RECORD_ROWS, **columns})
-        commit_part(store, part, [(rows.slice(n * len(vectors), len(vectors)), summary) for n in range(chunks)], {})
+        commit_part(
+            store,
+            part,
+            [(rows.slice(n * len(vectors), len(vectors)), summary) for n in range(chunks)],
+            len(vectors),
+            {},
+        )
 
 
 def one_pass(store, **options):

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .activations import IDENTITY, activate
-from .arrays import BFLOAT16, Bytes, Floats, Ints, pad_columns, to_float32
+from .arrays import BFLOAT16, Bytes, Floats, pad_columns, to_float32
 from .jit import inlined, kernel, subroutine
 from .product import NO_RESIDUAL, multiply_panel, own_block
 from .program import Array, Program, Share
 from .simd import LANES, Vector, bfloat16s_at, float16s_at, float32s_at, load, pointer, splat, store, transpose
-from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Tile, addresses
+from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Code, Tile
 
 _TYPES = np.dtype(np.float32), np.dtype(np.float16), BFLOAT16
 _BLOCK = ROW_BYTES // 4
@@ -70,8 +70,7 @@ def multiply_floats(
     )
     if weight.shape[1] > x.shape[1] or not outputs_fit or (residual is not None and residual.shape != out.shape):
         raise ValueError("the input, the weights, the bias and the output differ in shape")
-    wide, narrow = tile.for_floats(), tile.for_floats(LANES)
-    tiles = addresses(wide), wide.outputs, addresses(narrow), narrow.outputs
+    tiles = Code.of(tile.for_floats()), Code.of(tile.for_floats(LANES))
     panels = _STRIPE_PANELS
     shapes = (panels, weight.shape[1], PANEL), (panels, _ROWS, PANEL), (_ROWS, _BLOCK), (_ROWS, PANEL), (LANES, LANES)
     scratch = program.scratch(*((shape, np.float32) for shape in shapes))
@@ -107,7 +106,7 @@ def _multiply(
 
 @subroutine
 def _multiply_rows(
-    tiles: tuple[Ints, int, Ints, int],
+    tiles: tuple[Code, Code],
     source: Any,
     first: int,
     count: int,
@@ -129,9 +128,9 @@ def _multiply_rows(
         ahead = following + _ROWS * item * start, following + _ROWS * item * (start + size)
         for panel in range(-(-tokens // PANEL)):
             lanes = PANEL if tokens - panel * PANEL > LANES else LANES
-            code, width = (tiles[0], tiles[1]) if lanes == PANEL else (tiles[2], tiles[3])
+            code = tiles[0] if lanes == PANEL else tiles[1]
             operands = pointer(rows, (0, 0)), pointer(columns, (panel, start, 0)), pointer(sums, (0, 0))
-            multiply_panel(code, width, (count, lanes, size * STEP_BYTES), operands, (size, size), ahead)
+            multiply_panel(code, (count, lanes, size * STEP_BYTES), operands, (size, size), ahead)
             for i in range(count):
                 for j in range(0, lanes, LANES):
                     before = load(totals, (panel, i, j)) if start else splat(0)

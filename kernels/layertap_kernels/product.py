@@ -21,12 +21,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .activations import IDENTITY, activate
-from .arrays import Floats, Ints, pad_columns
+from .arrays import Floats, pad_columns
 from .jit import inlined, kernel, subroutine
 from .program import PARTS_PER_CORE, Array, Program, Share, own_range
 from .quantise import BLOCK, FINE_BLOCK, GROUP, quantise, quantise_row
 from .simd import LANES, Vector, add_pairs, cross_terms, fma, integer_total, load, pointer, prefetch, store, to_floats
-from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Tile, addresses, run_tile
+from .tiles import PANEL, ROW_BYTES, STEP_BYTES, Code, Tile, run_tile
 
 Shorts = NDArray[np.int16]
 Words = NDArray[np.int32]
@@ -189,7 +189,7 @@ def multiply(
     if not (inputs_fit and outputs_fit) or (residual is not None and residual.shape != out.shape):
         raise ValueError("the input, the weights, the bias and the output differ in shape")
     tile = variant.tile.for_fine() if weights[0].is_fine else variant.tile
-    code, first = addresses(tile), 0
+    code, first = Code.of(tile), 0
     for w in weights:
         if first + w.inputs == x.shape[1]:  # only the last block applies the activation and adds the residual
             epilogue = bias, first == 0, activation, NO_RESIDUAL if residual is None else residual
@@ -203,7 +203,7 @@ def multiply(
                 ((rows,), np.float32),
                 ((4 * tile.rows, PANEL), np.float32),
             )
-            program.add(_fine_product, code, tile.outputs, (x, first, affine), w[:2], epilogue, scratch, out)
+            program.add(_fine_product, code, (x, first, affine), w[:2], epilogue, scratch, out)
         else:
             rows = (variant.stripe + tile.rows) | 1  # odd, so that the seven operands fall in different cache sets
             scratch = program.scratch(
@@ -216,7 +216,7 @@ def multiply(
                 ((7, rows, PANEL), np.int32),
             )
             source = x, first, affine
-            program.add(_strassen_product, code, tile.outputs, variant.stripe, source, w, epilogue, scratch, out)
+            program.add(_strassen_product, code, variant.stripe, source, w, epilogue, scratch, out)
         first += w.inputs
 
 
@@ -244,8 +244,7 @@ def own_block(share: Share, tokens: int, unit: int, columns: int) -> tuple[int, 
 @kernel
 def _strassen_product(
     share: Share,
-    code: Ints,
-    width: int,
+    code: Code,
     stripe: int,
     source: Any,
     w: Any,
@@ -253,11 +252,11 @@ def _strassen_product(
     scratch: Any,
     out: Floats,
 ) -> None:
-    """Add one block's product to `out`. `code` has the addresses of a tile that is `width` outputs wide."""
+    """Add one block's product to `out`."""
     x, first, affine = source
     rotated, pair_integers, a, x_scales, x_cross, operand, sums = scratch
     b, w_scales, w_cross = w
-    rows, size = len(code), b.strides[0]
+    rows, size = len(code[0]), b.strides[0]
     start, stop, first_group, last_group = own_block(share, (len(x) + 1) // 2 * 2, 2 * rows, len(w_cross))
     pairs = (stop - start) // 2
     height = rows * -(-pairs // (max(1, -(-pairs // stripe)) * rows))  # stripes of one size, in whole tiles
@@ -280,20 +279,18 @@ def _strassen_product(
                 operands = pointer(a, (p, 0, 0)), panel, pointer(sums, (p, 0, 0))
                 cross = pointer(x_cross, (p, 0)), pointer(w_cross, (group, p, 0))
                 ahead = following + 4 * size * p // 7, following + 4 * size * (p + 1) // 7
-                multiply_panel(code, width, (count, PANEL, size), operands, cross, ahead)
+                multiply_panel(code, (count, PANEL, size), operands, cross, ahead)
             _finish(sums, top, count, group, x_scales, w_scales, epilogue, out)
 
 
 @kernel
-def _fine_product(
-    share: Share, code: Ints, width: int, source: Any, w: Any, epilogue: Epilogue, scratch: Any, out: Floats
-) -> None:
+def _fine_product(share: Share, code: Code, source: Any, w: Any, epilogue: Epilogue, scratch: Any, out: Floats) -> None:
     """Add one block's product to `out`, in the `fine` precision."""
     x, first, affine = source
     rotated, a, x_scales, sums = scratch
     b, w_scales = w
     residual, size = epilogue[3], b.strides[0]
-    start, stop, first_panel, last_panel = own_block(share, len(x), len(code), len(b))
+    start, stop, first_panel, last_panel = own_block(share, len(x), len(code[0]), len(b))
     for top in range(start, stop, len(a)):
         count = min(len(a), stop - top)
         quantise(x[top : top + count], first, affine, rotated, a, x_scales, _FINE)
@@ -308,7 +305,7 @@ def _fine_product(
                             prefetch(residual, (i, j))
                 operands = pointer(a, (row, 0)), weights, pointer(sums, (0, 0))
                 ahead = weights + size, weights + 2 * size
-                multiply_panel(code, width, (rows, PANEL, size), operands, (size, size), ahead)
+                multiply_panel(code, (rows, PANEL, size), operands, (size, size), ahead)
                 for i in range(rows):
                     for j in range(0, PANEL, LANES):
                         scaled = load(sums, (i, j)) * load(w_scales, (left + j,))
@@ -316,19 +313,21 @@ def _fine_product(
 
 
 @subroutine
-def multiply_panel(code: Ints, width: int, shape: Any, operands: Any, cross: Any, prefetched: Any) -> None:
+def multiply_panel(code: Code, shape: Any, operands: Any, cross: Any, prefetched: Any) -> None:
     """Multiply some rows by a panel. `shape` has their number, the panel's columns in use, and its size in bytes.
 
-    Meanwhile the memory between the two `prefetched` addresses is fetched, half a panel's worth in each call of a tile.
+    Meanwhile the memory between the two `prefetched` addresses is fetched, a little in each call of the tile.
     """
     (count, columns, size), (a, w, sums), (a_cross, w_cross) = shape, operands, cross
-    ahead, last = prefetched[0], prefetched[1] - size // 2
+    addresses, width, calls_to_fetch = code
+    fetched = size // calls_to_fetch
+    ahead, last = prefetched[0], prefetched[1] - fetched
     for column in range(0, 4 * columns, 4 * width):
-        for row in range(0, count, len(code)):
+        for row in range(0, count, len(addresses)):
             left, right, result = a + row * ROW_BYTES, w + column, sums + row * STEP_BYTES + column
             arguments = left, right, w + size, ahead, result, a_cross + 4 * row, w_cross + column
-            run_tile(code[min(len(code), count - row) - 1], arguments)
-            ahead = min(ahead + size // 2, last)
+            run_tile(addresses[min(len(addresses), count - row) - 1], arguments)
+            ahead = min(ahead + fetched, last)
 
 
 @subroutine

@@ -39,18 +39,20 @@ def _embed(share: Share, table: Any, width: int, ids: Ints, added: bool, clip: b
 def copy_rows(
     program: Program, x: Array, out: Array, *, sources: Array | None = None, targets: Array | None = None
 ) -> None:
-    """Set out[targets] = x[sources]. One of the two may be left out, and then stands for every row."""
+    """Set out[targets] = x[sources]. Either may be left out, and then stands for every row."""
     counts = (x if sources is None else sources).shape[0], (out if targets is None else targets).shape[0]
     if counts[0] != counts[1] or x.shape[1] != out.shape[1] or out.shape[1] % LANES:
         raise ValueError("the rows and their numbers differ in shape")
     indices = (_NO_ROWS if rows is None else rows for rows in (sources, targets))
-    program.add(_copy_rows, strided(x), *indices, strided(out))
+    program.add(_copy_rows, strided(x), *indices, strided(out), sources is None, targets is None)
 
 
 @kernel
-def _copy_rows(share: Share, x: Floats, sources: Ints, targets: Ints, out: Floats) -> None:
-    for i in range(*own_range(share, max(len(sources), len(targets)), 1)):
-        source, target = sources[i] if len(sources) else i, targets[i] if len(targets) else i
+def _copy_rows(
+    share: Share, x: Floats, sources: Ints, targets: Ints, out: Floats, all_sources: bool, all_targets: bool
+) -> None:
+    for i in range(*own_range(share, len(x) if all_sources else len(sources), 1)):
+        source, target = i if all_sources else sources[i], i if all_targets else targets[i]
         if not (0 <= source < len(x) and 0 <= target < len(out)):
             raise IndexError
         for j in range(0, out.shape[1], LANES):

@@ -103,15 +103,25 @@ def _type_transpose(typing_context: Any, source: Any, corner: Any, target: Any, 
             stride = builder.extract_value(context.make_array(kinds[0])(context, builder, given[0]).strides, 0)
             return [cgutils.pointer_add(builder, start, builder.mul(stride, stride.type(n))) for n in range(LANES)]
 
-        vectors, half = [builder.load(row, align=1) for row in rows(0)], LANES // 2
-        masks = [[start + lane // 2 + LANES * (lane % 2) for lane in range(LANES)] for start in (0, half)]
-        for _ in range(4):  # each round interleaves the first half of the rows with the second
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [
-                builder.shuffle_vector(*two, ir.Constant(_integers(32), mask)) for two in pairs for mask in masks
-            ]
-        for vector, row in zip(vectors, rows(2), strict=True):
-            builder.store(vector, row, align=1)
+        def shuffled(one: Any, other: Any, lanes: list[int]) -> Any:
+            return builder.shuffle_vector(one, other, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+        def joined(parts: list[Any]) -> Any:
+            if len(parts) == 1:
+                return parts[0]
+            halves = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+            return shuffled(*halves, list(range(4 * len(parts))))
+
+        # Shuffles are cheap only within four lanes. So loads gather each 4 by 4 block, and shuffles transpose it.
+        sources, targets, four = rows(0), rows(2), ir.VectorType(ir.FloatType(), 4).as_pointer()
+        masks = [[i // 4 * 4 + half + i % 4 // 2 + LANES * (i % 2) for i in range(LANES)] for half in (0, 2)]
+        for block in range(LANES // 4):
+            fours = [builder.load(builder.gep(builder.bitcast(row, four), [I32(block)]), align=1) for row in sources]
+            vectors = [joined(fours[first::4]) for first in range(4)]
+            for _ in range(2):
+                vectors = [shuffled(vectors[first], vectors[first + 2], mask) for first in (0, 1) for mask in masks]
+            for vector, row in zip(vectors, targets[4 * block :], strict=False):
+                builder.store(vector, row, align=1)
 
     return types.void(source, corner, target, place), generate
 

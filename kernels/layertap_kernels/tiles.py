@@ -15,7 +15,7 @@ import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -42,6 +42,8 @@ Stages = list[list[str]]
 _I64 = ir.IntType(64)
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [_I64] * len(ARGUMENTS))
 _TIMED_STEPS = 192
+_STEPS_AHEAD = 8
+"""How far ahead a tile of 16 outputs fetches its own weights into the L1 cache. They fill only half of its sets."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,11 @@ class Tile:
         """
         return "vbroadcastss" if self.floats or self.instructions == "avx2" else "vpbroadcastd"
 
+    @property
+    def fetched_lines(self) -> int:
+        """How many cache lines of later weights one iteration fetches. A tile of 16 outputs has few loads to spare."""
+        return -(-self.unroll // 2) if self.outputs < PANEL else 2 * self.unroll
+
     def for_floats(self, outputs: int = PANEL) -> "Tile":
         """Return the float32 tile for the same processor, at most so many `outputs` wide."""
         if self.instructions == "avx2":
@@ -108,7 +115,7 @@ TILES = (
     Tile("avx512", 12, 32),
     Tile("avx512", 12, 32, "w"),
     Tile("avx2", 6, 16),
-    Tile("avx2", 4, 16, "w", unroll=2),  # keeps the weights in registers, for Zen 3 and others limited by loads
+    Tile("avx2", 4, 16, "w", unroll=4),  # keeps the weights in registers, for Zen 3 and others limited by loads
     Tile("avx2", 2, 32, "w", unroll=4),  # for Zen 1 and 2, which have one unit that multiplies
 )
 
@@ -146,11 +153,11 @@ class _AssemblyWriter:
             *(line for cell in self._sums for line in self._start(*cell)),
             ".p2align 5",
             "1:",
-            *(f"prefetcht1 {64 * step}({_AHEAD})" for step in range(steps) if self._loads),
+            *(f"prefetcht1 {64 * line}({_AHEAD})" for line in range(self._tile.fetched_lines) if self._loads),
             *self._schedule(cells),
             *(line for cell in self._sums if self._tile.fine for line in self._move_to_floats(cell)),
             f"add $${4 * steps}, {_A}",
-            f"add $${64 * steps}, {_AHEAD}",
+            f"add $${64 * self._tile.fetched_lines}, {_AHEAD}",
             f"add $${STEP_BYTES * steps}, {_W}",
             f"cmp {_STOP}, {_W}",
             "jb 1b",
@@ -182,6 +189,9 @@ class _AssemblyWriter:
         """Yield the instructions of one step, or of two, for each sum. `<0>` and `<1>` stand for spare registers."""
         places = {(later, at): f"{(step + later) * STEP_BYTES + at}({_W})" for later in (0, 1) for at in self._columns}
         loads = [f"vmovups {places[place]}, {register}" for place, register in self._weights.items()]
+        if self._tile.outputs < PANEL:
+            ahead = range(step + _STEPS_AHEAD, step + _STEPS_AHEAD + 1 + self._pair)
+            loads += [f"prefetcht0 {later * STEP_BYTES}({_W})" for later in ahead]
         for row in self._rows:
             loads += [
                 f"{self._tile.broadcast} {row * ROW_BYTES + 4 * (step + later)}({_A}), {register}"
@@ -238,6 +248,19 @@ def addresses(tile: Tile, *, loads: bool = True) -> Ints:
     for height in range(1, tile.rows + 1):
         _define(ir.Function(module, _SIGNATURE, f"rows{height}"), tile, assembly(tile, height, loads=loads))
     return np.array(machine_code(module), np.int64)
+
+
+class Code(NamedTuple):
+    """A tile as kernels take it."""
+
+    addresses: Ints
+    outputs: int
+    calls_to_fetch: int
+    """How many calls it takes to fetch as many later weights as a panel has."""
+
+    @classmethod
+    def of(cls, tile: Tile) -> "Code":
+        return cls(addresses(tile), tile.outputs, 4 * tile.unroll // tile.fetched_lines)
 
 
 def _define(function: Any, tile: Tile, lines: list[str]) -> None:

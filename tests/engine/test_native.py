@@ -7,6 +7,8 @@ from hypothesis import given, settings, strategies as st
 import layertap
 from layertap_engine.backends.native import backend, mixed_precision, ops, tuning
 from layertap_engine.backends.native.backend import NativeBackend
+from layertap_engine.storage.storage import storage_at
+from layertap_engine.store.folder import StoreFolder
 from layertap_engine.tokenize.batch import longest_first
 from layertap_kernels import team
 from layertap_kernels.product import Variant
@@ -72,7 +74,7 @@ def test_a_sentence_has_the_same_bits_in_any_batch(encoders, sentence, others, d
         ("roberta", {"sites": "all"}),
         ("roberta", {"score": "pll", "layers": 1}),
         ("llama", {"unit": "sentence"}),
-        ("gpt2", {"score": "surprisal", "ablate": "head:1.0"}),
+        ("gpt2", {"score": "surprisal", "ablate": "head-zero:1.0"}),
     ],
     ids=str,
 )
@@ -110,6 +112,25 @@ def test_a_repeated_sentence_runs_once_and_keeps_its_rows(bert, monkeypatch):
     assert (sum(fed), store.stats[1].rows) == (4 + 3, 7)
     assert store.rows["text"].to_pylist() == ["the", "cat", "yes", "The", "cat", "the", "cat"]
     np.testing.assert_array_equal(store.vectors(3), store.vectors(3)[[0, 1, 2, 0, 1, 0, 1]])
+
+
+@pytest.mark.parametrize("file_format", ["arrow", "parquet"])
+@pytest.mark.parametrize("max_length", [None, 16])
+def test_a_long_input_runs_once_however_many_chunks_its_rows_fill(bert, tmp_path, monkeypatch, file_format, max_length):
+    texts, fed, run = (
+        ["yes", " ".join(np.random.default_rng(0).choice(WORDS[:7], 30)), "the cat"],
+        [],
+        NativeBackend.finish,
+    )
+    monkeypatch.setattr(NativeBackend, "finish", lambda *own: fed.append(len(own[1].ids)) or run(*own))
+    options = {"model": bert, "unit": "token", "max_length": max_length, "format": file_format, "dtype": "float32"}
+    expected, once = layertap.extract(texts, tmp_path / "whole", **options), sum(fed)
+    monkeypatch.setattr("layertap_engine.pipeline.extractor.CHUNK_BYTES", 4 * 4 * 32 * 4)
+    found = layertap.extract(texts, tmp_path / "pieces", **options)
+    assert sum(fed) == 2 * once
+    assert found.rows == expected.rows
+    np.testing.assert_array_equal(bits(found), bits(expected))
+    assert max(chunk.rows for chunk in StoreFolder.open(storage_at(found.path)).chunks()) == 4
 
 
 def test_the_variants_are_timed_once_for_a_models_shapes(bert, tmp_path, monkeypatch):

@@ -115,6 +115,7 @@ def test_tokens_come_from_their_most_central_window(bert, special, max_length):
 @pytest.mark.parametrize("pool", POOLS)
 def test_words_that_cross_windows(bert, monkeypatch, pool, chunk_rows):
     monkeypatch.setattr("layertap_engine.pipeline.extractor.CHUNK_BYTES", chunk_rows * 4 * 32 * 4)
+    monkeypatch.setattr("layertap_engine.pipeline.extractor.LONG_INPUT_BYTES", 0)
     store = encode(bert, LONG, pool=pool, max_length=16)
     states = np.concatenate([windowed_states(bert, text, 16)[0] for text in LONG], axis=1)
     lengths = [len(load(bert)[0].tokenize(word)) for word in column(store, "text")]

@@ -34,7 +34,9 @@ class Batcher:
     tokenizer: Tokenizer
     options: Options
     chunk_rows: int
-    """The largest number of rows in a chunk."""
+    """The largest number of rows in a chunk, unless one input of the model has more."""
+    input_rows: int
+    """The largest number of rows in a chunk that holds one long input. Each chunk of an input must run all of it."""
     batch_tokens: int
     """The largest number of tokens in a batch."""
     least_tokens: int
@@ -54,7 +56,10 @@ class Batcher:
             yield TokenizedChunk(table, rows.counts if chosen.start == 0 else {}, batches, scoring)
 
     def _split(self, rows: Rows) -> Iterator[slice]:
-        """Yield the rows of each chunk. A chunk ends between two records, unless one record alone is too large."""
+        """Yield the rows of each chunk. A chunk ends between two records, unless one record alone is too large.
+
+        Such a record is cut between its windows, if it has several.
+        """
         total, limit = len(rows.table), self.chunk_rows
         if total and set(self.options.ablate) & set(INPUT_ABLATIONS):
             # These ablations move words apart, so a row may need a partial vector for each of its words.
@@ -64,9 +69,20 @@ class Batcher:
         record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
         start = 0
         while True:
-            boundary = record_starts[np.searchsorted(record_starts, start + limit, "right") - 1]
-            stop = int(boundary) if boundary > start else min(start + limit, total)
+            stop = int(record_starts[np.searchsorted(record_starts, start + limit, "right") - 1])
+            if stop <= start < total:
+                longest = limit * self.input_rows // self.chunk_rows
+                end = min(start + longest, int(record_starts[np.searchsorted(record_starts, start, "right")]))
+                stop = start + _whole_windows(rows, slice(start, end), limit)
             yield slice(start, stop)
             if stop == total:
                 return
             start = stop
+
+
+def _whole_windows(rows: Rows, chosen: slice, limit: int) -> int:
+    """Return how many of the `chosen` rows to take: whole windows up to `limit` rows, and at least the first window."""
+    runs = rows.window_map
+    windows = runs.windows.take(runs.owner(rows.firsts[chosen][:, 0]), mode="clip")
+    ends = np.append(np.flatnonzero(np.diff(windows)) + 1, len(windows))
+    return int(ends[ends <= limit].max(initial=ends[0]))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from layertap_engine.tokenize.scoring import Scoring
 from layertap_kernels.arrays import Bools, Floats, Ints
 from layertap_kernels.half import narrow
 from layertap_kernels.moments import Moments
+from layertap_kernels.ragged import offsets_of
 from .batching import TokenizedChunk
 from .extractor import Extractor
 from .progress import Advance
@@ -55,7 +57,13 @@ class Chunk:
         self._tokenized = tokenized
         self._rows = len(tokenized.table)
         stored = {} if extractor.options.no_vectors else extractor.columns
-        self._vectors = {name: np.zeros((self._rows, width), extractor.options.dtype) for name, width in stored.items()}
+        # One large allocation goes back to the system when it is freed. Many small ones would stay with the process.
+        bounds = self._rows * offsets_of(list(stored.values()))
+        memory = np.zeros(bounds[-1], extractor.options.dtype)
+        self._vectors = {
+            name: memory[start:stop].reshape(self._rows, width)
+            for (name, width), (start, stop) in zip(stored.items(), pairwise(bounds.tolist()), strict=True)
+        }
         self._vector_results: list[Future[_BatchResult]] = []
         self._score_results: list[Future[tuple[Floats, Counter[str]]]] = []
 
@@ -113,10 +121,12 @@ class Chunk:
 
         finished = None
         if isinstance(backend, Finisher) and len(whole_rows) and not (recipe and recipe.steps):
-            finished = backend.finish(batch, spans_by_row)  # the device measures and casts the rows itself
+            finished = backend.finish(batch, spans_by_row)  # the back end measures and casts the rows itself
         if finished:
             for name, vectors in zip(self._vectors, finished.vectors, strict=True):
-                if len(whole_rows) == self._rows:  # no copy is needed: they are written from where the device put them
+                if (
+                    len(whole_rows) == self._rows
+                ):  # no copy is needed: they are written from where the back end put them
                     self._vectors[name] = vectors
                 else:
                     self._vectors[name][row_batch.rows[spans_by_row]] = vectors

@@ -168,7 +168,7 @@ def _work_through(waiting: deque[int], store: StoreFolder, stages: _Stages, stop
             # `map` keeps no reference to a part's first chunk, so its memory is freed once it has been written.
             for chunks in map(rest_of_part, results):
                 part, lock = locked[0]
-                commit_part(store, part, chunks, stages.extractor.hardware)
+                commit_part(store, part, chunks, stages.extractor.batcher.chunk_rows, stages.extractor.hardware)
                 locked.popleft()
                 discard_lock(lock)
     finally:

@@ -35,6 +35,8 @@ MAX_PARTS_AT_ONCE = 8
 CHUNK_BYTES = 48 << 20
 """The size of a chunk's vectors is at most this on a CPU."""
 GPU_CHUNK_BYTES = 384 << 20
+LONG_INPUT_BYTES = 1 << 30
+"""A chunk may grow to this size to hold all of one long input, which would otherwise run once for each chunk."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,9 @@ class Extractor:
         if self.choice.gpus:  # with --no-vectors, the vectors never leave the GPU, so a chunk may be larger
             chunk_bytes = 4 * GPU_CHUNK_BYTES if self.options.no_vectors else GPU_CHUNK_BYTES
         chunk_rows = max(1, chunk_bytes // self.vector_bytes)
-        return Batcher(self.tokenizer, self.options, chunk_rows, self.backend.batch_tokens, self.backend.least_tokens)
+        input_rows = max(chunk_rows, LONG_INPUT_BYTES // self.vector_bytes)
+        batch_sizes = self.backend.batch_tokens, self.backend.least_tokens
+        return Batcher(self.tokenizer, self.options, chunk_rows, input_rows, *batch_sizes)
 
     @cached_property
     def batcher_processes(self) -> ProcessPool[Batcher]:

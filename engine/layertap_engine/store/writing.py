@@ -205,9 +205,16 @@ def _has_workers(drafts: Path) -> bool:
 
 
 def commit_part(
-    store: StoreState, part: int, chunks: Iterable[tuple[pa.RecordBatch, Summary]], hardware: dict[str, object]
+    store: StoreState,
+    part: int,
+    chunks: Iterable[tuple[pa.RecordBatch, Summary]],
+    chunk_rows: int,
+    hardware: dict[str, object],
 ) -> None:
-    """Write a part's chunks to a draft as they arrive. Then publish its rows, statistics, checksums and marker."""
+    """Write a part's chunks to a draft as they arrive. Then publish its rows, statistics, checksums and marker.
+
+    The chunk of one long input is written in pieces of `chunk_rows`, so that readers need no more memory for it.
+    """
     storage, manifest = store.storage, store.manifest
     planned = manifest.parts[part]
     summary = Summary.empty(manifest.columns)
@@ -217,7 +224,7 @@ def commit_part(
         for rows, chunk_summary in chunks:
             summary.add(chunk_summary)
             written += len(rows)
-            yield rows
+            yield from (rows[start : start + chunk_rows] for start in range(0, max(1, len(rows)), chunk_rows))
         if written != planned.rows:
             raise LayertapError(
                 f"Part {part} of {store.path} was planned with {planned.rows} rows and has {written}. "

@@ -167,16 +167,16 @@ class NativeOps:
         self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention, wanted: Placeholder | None = None
     ) -> Matrix:
         """Attend for all the queries, or for those that `wanted` marks."""
-        out = _rows_of(wanted or query).buffer(query.shape[1])
+        out = _like(query)
         longest, group = self._longest, attention.heads // attention.key_heads
         heads = Heads(attention.heads, group, attention.head_width, attention.scale, *attention.reach(longest))
         bias = _bias(attention, longest) if attention.relative_bias else None
         attend(self._program, query, key, value, self.inputs.offsets, longest, heads, bias, out, wanted)
         return out
 
-    def _take(self, x: Matrix, rows: Placeholder) -> Matrix:
-        """Return x[rows]."""
-        copy_rows(self._program, x, out := _rows_of(rows).buffer(x.shape[1]), sources=rows)
+    def _take(self, x: Matrix, rows: Placeholder | None = None) -> Matrix:
+        """Return x[rows], or a copy of all of `x`."""
+        copy_rows(self._program, x, out := _rows_of(rows or x).buffer(x.shape[1]), sources=rows)
         return out
 
     def prune(self, *matrices: Matrix) -> tuple[Matrix, ...]:

@@ -57,7 +57,7 @@ class Recording(HoldingOps):
         self._shares_prefixes = self._causal and any(tap.site == SCORE for tap in taps)
         self._tokens, self._rows = self.inputs.rows.given(np.int64), Rows().given(np.int64)
         """If prefixes are shared, the token that each row of a matrix stands for, and the row of each token."""
-        self._attended: list[tuple[Matrix, Matrix, Matrix]] = []
+        self._attended: list[tuple[Matrix, Matrix]] = []
         self._readings: dict[int, tuple[Placeholder, Placeholder]] = {}
         self._second_pass: SecondPass | None = None
         self._lock = threading.Lock()
@@ -83,7 +83,7 @@ class Recording(HoldingOps):
             query, key, value = (self._take(x, self._rows) for x in (query, key, value))
             return self._take(self._attend(query, key, value, attention), self._tokens)
         if self.held is not None and not self._causal:
-            self._attended.append((query, key, value))
+            self._attended.append((self._take(key), self._take(value)))  # slices would hold on to the queries too
         return self._attend(query, key, value, attention)
 
     def _observe(self, layer: int, source: Matrix, stream: Matrix) -> None:

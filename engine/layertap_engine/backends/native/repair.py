@@ -75,12 +75,12 @@ class HoldingOps(NativeOps):
 class SecondPass(HoldingOps):
     """Computes some chosen tokens in float32, and writes their new states into the first pass's matrices.
 
-    `attended` has the first pass's queries, keys and values in each block. If it is empty, the chosen tokens must be
+    `attended` has the first pass's keys and values in each block. If it is empty, the chosen tokens must be
     the beginnings of causal inputs, which need nothing else.
     """
 
     def __init__(
-        self, weights: NativeWeights, variant: Variant, longest: int, attended: Sequence[tuple[Matrix, Matrix, Matrix]]
+        self, weights: NativeWeights, variant: Variant, longest: int, attended: Sequence[tuple[Matrix, Matrix]]
     ) -> None:
         super().__init__(replace(weights, packed={}), variant, longest, Outputs())
         self._is_alone, self._attended = not attended, iter(attended)
@@ -104,7 +104,7 @@ class SecondPass(HoldingOps):
     def attention(self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention) -> Matrix:
         if self._is_alone:
             return self._attend(query, key, value, attention)
-        first_pass = next(self._attended)
+        first_pass = self._is_chosen.shape[0].buffer(query.shape[1]), *next(self._attended)
         for old, new in zip(first_pass, (query, key, value), strict=True):
             copy_rows(self._program, new, old, targets=self._chosen)
         return self._take(self._attend(*first_pass, attention, self._is_chosen), self._chosen)
