@@ -53,7 +53,7 @@ class Run:
     def __init__(self, workspace: Workspace | None = None, team: "Team | None" = None, most_cores: int = 1) -> None:
         self.workspace, self.most_cores = workspace or Workspace(), most_cores
         self.values: dict[Variable, int] = {ZERO: 0, SCRATCH: 0}
-        self._team = team or team_of(1)
+        self.team = team or team_of(1)
         self._arrays: list[NDArray[Any]] = []
 
     def bind(self, placeholder: Placeholder, array: NDArray[Any]) -> None:
@@ -76,7 +76,7 @@ class Run:
 
     def execute(self, program: Program) -> None:
         job = _Job(program, self)
-        with self._team.offering(job):
+        with self.team.offering(job):
             job.work(self.workspace, _NEVER_LEAVE)
         if (failed := job.progress[:, _FAILED]).any():
             raise ValueError(f"{program.kernels[failed.argmax()].__name__} was given an index that is out of range")
@@ -110,6 +110,7 @@ class Team:
     """Keeps count of the cores that have no run of their own, and sends them to help."""
 
     def __init__(self, cores: int) -> None:
+        self.cores = cores
         self._idle = np.array([cores], np.int64)
         """The cores that are neither owners nor helpers. Helpers leave while it is below zero."""
         self._jobs: list[_Job] = []

@@ -91,7 +91,7 @@ def test_cores_that_share_a_batch_change_no_byte(with_sink, family, options, mon
 
 
 def test_a_large_model_runs_in_sections_with_the_same_bits(wide, encoders, monkeypatch):
-    monkeypatch.setattr(ops, "_SECTION_WEIGHTS", 1)
+    monkeypatch.setattr(ops.NativeOps, "section_weights", 1)
     found = layertap.Encoder(wide, dtype="float32").encode(TEXTS)
     np.testing.assert_array_equal(bits(found), bits(encoders[1].encode(TEXTS)))
 

@@ -107,7 +107,7 @@ class _MappedFile(_OpenFile):
     """A safetensors file, mapped into memory. Runs read from it for as long as they last, and keep no copy."""
 
     def __init__(self, path: Path, *, keep_pages: bool) -> None:
-        self._keep_pages = keep_pages or not hasattr(mmap, "MADV_DONTNEED")
+        self._keep_pages = keep_pages
         with safetensors.safe_open(path, "np"):  # this validates the header, but offers no view of the values
             pass
         super().__init__(path)
@@ -124,9 +124,14 @@ class _MappedFile(_OpenFile):
         start, stop = (self._start + offset for offset in entry["data_offsets"])
         values = np.frombuffer(memoryview(self._memory)[start:stop], _TYPES[entry["dtype"]])
         if not self._keep_pages:
-            start -= start % mmap.PAGESIZE
-            weakref.finalize(values, self._memory.madvise, mmap.MADV_DONTNEED, start, stop - start)
+            weakref.finalize(values, self.release, name)
         return values.reshape(entry["shape"])
+
+    def release(self, name: str) -> None:
+        start, stop = (self._start + offset for offset in self.header[name]["data_offsets"])
+        start -= start % mmap.PAGESIZE
+        if hasattr(mmap, "MADV_DONTNEED") and start < stop:
+            self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 def _from_safetensors(path: Path, *, keep_pages: bool) -> list[Tensor]:
@@ -134,7 +139,10 @@ def _from_safetensors(path: Path, *, keep_pages: bool) -> list[Tensor]:
         file = _MappedFile(path, keep_pages=keep_pages)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error)}. Save or download it again.") from error
-    return [Tensor(name, tuple(entry["shape"]), partial(file.read, name), True) for name, entry in file.header.items()]
+    return [
+        Tensor(name, tuple(entry["shape"]), partial(file.read, name), True, partial(file.release, name))
+        for name, entry in file.header.items()
+    ]
 
 
 def _from_pickle(path: Path) -> list[Tensor]:

@@ -31,6 +31,8 @@ class Tensor:
     """Returns the values in the type that they are stored in, which may be `BFLOAT16`. Do not change them."""
     is_mapped: bool = False
     """Whether `read` only returns a view of the checkpoint, row by row, and so costs nothing."""
+    release: Callable[[], None] = lambda: None
+    """Gives the pages of a mapped tensor back to the system. They are mapped again when they are next read."""
 
     @property
     def size(self) -> int:
@@ -42,7 +44,7 @@ class Tensor:
 
     def rows(self, start: int, stop: int) -> "Tensor":
         shape = stop - start, *self.shape[1:]
-        return Tensor(f"{self.name}[{start}:{stop}]", shape, lambda: self.read()[start:stop], self.is_mapped)
+        return replace(self, name=f"{self.name}[{start}:{stop}]", shape=shape, read=lambda: self.read()[start:stop])
 
     def transposed(self) -> "Tensor":
         return Tensor(f"{self.name}.T", self.shape[::-1], lambda: self.read().T)

@@ -35,8 +35,6 @@ _ACTIVATIONS = {
     "gelu_tanh": activations.GELU_TANH,
     "silu": activations.SILU,
 }
-_SECTION_WEIGHTS = 150_000_000
-"""A larger model returns to Python after every so many weights, to report progress and to give pages back."""
 
 
 @dataclass
@@ -49,12 +47,15 @@ class Section:
     weights: int = 0
 
 
-def execute(sections: Sequence[Section], run: Run, report: Report | None) -> None:
+def execute(sections: Sequence[Section], run: Run, report: Report | None = None, *, release: bool = False) -> None:
+    """Run the sections. With `release`, the checkpoint's pages are given back after each, however small it is."""
     for section in sections:
         # Reading a tensor checks that its file is unchanged. Dropping the view gives a large checkpoint's pages back.
         views = [tensor.read() for tensor in section.mapped]
         run.execute(section.program)
         del views
+        for tensor in section.mapped if release else ():
+            tensor.release()
         if report:
             report(section.weights)
 
@@ -82,6 +83,9 @@ def length_bound(batch: PackedBatch) -> int:
 class NativeOps:
     """`Ops` that record steps, for inputs of up to `longest` tokens. Matrices are padded to multiples of 64 columns."""
 
+    section_weights = 150_000_000
+    """A larger model returns to Python after every so many weights, to report progress and to give pages back."""
+
     def __init__(self, weights: NativeWeights, variant: Variant, longest: int, outputs: Outputs) -> None:
         self.inputs, self.outputs = Inputs(), outputs
         self._weights, self._variant, self._longest = weights, variant, longest
@@ -106,15 +110,15 @@ class NativeOps:
             embed(self._program, self._read(embeddings.positions), self.inputs.positions, out, added=True)
         return out
 
-    def _read(self, tensor: Tensor) -> NDArray[Any]:
+    def _read(self, tensor: Tensor, *, keep: bool = True) -> NDArray[Any]:
         if tensor.is_mapped:
             self._sections[-1].mapped.append(tensor)
-        return self._weights.matrix(tensor)
+        return self._weights.matrix(tensor) if keep else tensor.read()
 
     def linear(
         self, x: Matrix, w: Linear, activation: Activation | None = None, residual: Matrix | None = None
     ) -> Matrix:
-        if self._sections[-1].weights >= _SECTION_WEIGHTS:
+        if self._sections[-1].weights >= self.section_weights:
             self._sections.append(Section())
         name = self._weights.names[w]
         linears, kind = self._weights.network.products[name], _ACTIVATIONS[activation]
@@ -125,7 +129,8 @@ class NativeOps:
         else:
             for one, (left, right) in zip(linears, pairwise(bounds), strict=True):
                 bias = self._weights.floats(one.bias) if one.bias else np.zeros(right - left, np.float32)
-                weight = self._read(one.weight)
+                # A vocabulary's slices are too large to keep for longer than the recording that wants them.
+                weight = self._read(one.weight, keep=not name.startswith("logits"))
                 multiply_floats(self._program, self._variant.tile, x, weight, bias, out, left, kind, residual)
         self._sections[-1].weights += sum(one.weight.size for one in linears)
         return out

@@ -29,6 +29,9 @@ from .weights import NativeWeights
 
 _REACH = 12
 """A token at the limit of risk takes this many neighbours on each side. The number grows in step with the risk."""
+_FEW_CORES = 4
+"""On so few cores the checkpoint would be a quarter of a run's memory, so a repair gives its pages back as it goes.
+That costs about 2% of the time. More cores would wait for each other to map the pages again."""
 
 
 def tokens_to_repair(
@@ -79,6 +82,8 @@ class SecondPass(HoldingOps):
     the beginnings of causal inputs, which need nothing else.
     """
 
+    section_weights = 7_000_000
+
     def __init__(
         self, weights: NativeWeights, variant: Variant, longest: int, attended: Sequence[tuple[Matrix, Matrix]]
     ) -> None:
@@ -120,4 +125,4 @@ class SecondPass(HoldingOps):
         run.bind(self._is_chosen, np.bincount(chosen, minlength=len(batch.ids)) > 0)
         run.bind(self._new_rows, new_rows)
         run.bind(self._old_rows, old_rows)
-        execute(self._recorded, run, None)
+        execute(self._recorded, run, release=run.team.cores <= _FEW_CORES)
