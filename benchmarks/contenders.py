@@ -166,12 +166,12 @@ class SentenceTransformers(Loop):
 
 
 class StockOnnx(Loop):
-    def __init__(self, setup: Setup, quantised=False):
+    def __init__(self, setup: Setup, quantised=False, threads=1):
         import onnxruntime
 
         super().__init__(setup)
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
+        options.intra_op_num_threads = threads
         path = setup.stock_onnx + (".int8" if quantised else "")
         self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 

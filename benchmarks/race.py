@@ -48,6 +48,18 @@ def process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
+def stock_export(model: str) -> Path:
+    """Return the file of the model's stock ONNX export, which is made once."""
+    from layertap_kernels.cache import cache_root
+
+    stock = cache_root() / "benchmarks" / f"{model.replace('/', '--')}.onnx"
+    if not stock.exists():
+        stock.parent.mkdir(parents=True, exist_ok=True)
+        with process() as exporter:
+            exporter.submit(export_stock_onnx, model, stock).result()
+    return stock
+
+
 def launch(name: str, setup: Setup, warm_up: Path):
     (worker := process()).submit(start, name, setup, warm_up).result()
     return worker
@@ -90,7 +102,6 @@ def main():
     from chart import draw
     from layertap_engine.config.choices import DEFAULT_MODEL
     from layertap_engine.system.cpus import processor_name, usable_threads
-    from layertap_kernels.cache import cache_root
     from workloads import sample
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -105,11 +116,8 @@ def main():
     arguments = parser.parse_args()
 
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONWARNINGS": "ignore"}
-    stock = cache_root() / "benchmarks" / f"{arguments.model.replace('/', '--')}.onnx"
-    if not stock.exists() and any(name.startswith(("ONNX", "OpenVINO")) for name in arguments.only):
-        stock.parent.mkdir(parents=True, exist_ok=True)
-        with process() as exporter:
-            exporter.submit(export_stock_onnx, arguments.model, stock).result()
+    needs_export = any(name.startswith(("ONNX", "OpenVINO")) for name in arguments.only)
+    stock = stock_export(arguments.model) if needs_export else ""
     setup = Setup(arguments.model, usable_threads(), arguments.batch_tokens, str(stock))
     report = {"model": setup.model, "processor": processor_name(), "threads": setup.threads}
     report |= {"versions": {name: version(name) for name in LIBRARIES}, "workloads": {}}

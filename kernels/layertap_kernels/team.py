@@ -65,14 +65,17 @@ class Run:
                 self.values[rows.memory] = self.workspace.address(len(self._arrays), rows.row_bytes * len(array))
         if array.shape != (self.values[rows], *placeholder.shape[1:]):
             raise ValueError("the array and its placeholder differ in shape")
-        self.values[placeholder.address.variable] = array.ctypes.data
-        self._arrays.append(array)
+        self._point_at(placeholder, array)
 
     def output(self, placeholder: Placeholder) -> NDArray[Any]:
         """Bind a placeholder to a new array, and return that. Its number of rows must have been fixed."""
         array = np.empty((self.values[placeholder.shape[0]], *placeholder.shape[1:]), placeholder.dtype)
-        self.bind(placeholder, array)
+        self._point_at(placeholder, array)
         return array
+
+    def _point_at(self, placeholder: Placeholder, array: NDArray[Any]) -> None:
+        self.values[placeholder.address.variable] = array.ctypes.data if len(array) else 0
+        self._arrays.append(array)
 
     def execute(self, program: Program) -> None:
         job = _Job(program, self)

@@ -18,7 +18,7 @@ from layertap_engine.system.errors import LayertapError, log
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Bools, Floats, Ints, Stored
 from layertap_kernels.moments import Moments
-from .protocol import Finished
+from .protocol import Finished, Finisher
 from .risk import NeuronReading, Watch
 
 GRID_TOKENS, PACKED_TOKENS = 1 << 17, 1 << 19
@@ -80,8 +80,8 @@ class Runner(Protocol):
         """
 
 
-class DeviceBackend:
-    """A `Backend` and `Finisher` around a `Runner`. If memory runs out, it halves the batch and keeps to that size."""
+class DeviceBackend(Finisher):
+    """A back end around a `Runner`. If memory runs out, it halves the batch and keeps to that size."""
 
     def __init__(self, runner: Runner, batch_tokens: int, network: Network) -> None:
         widest = max(sum(w.outputs for w in product) for product in network.products.values())
@@ -91,9 +91,6 @@ class DeviceBackend:
         self._runner = runner
         self._heads = network.attention(1).heads
         self._limit = batch_tokens
-
-    def run(self, batch: PackedBatch) -> list[Floats]:
-        return self.run_and_count(batch)[0]
 
     def run_and_count(self, batch: PackedBatch) -> tuple[list[Floats], int]:
         # With no whole rows, every span comes back pooled.

@@ -1,8 +1,9 @@
 """The whole contract between the pipeline and a back end."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import SCORE, SITES
@@ -60,14 +61,6 @@ class Choice:
     """The share of the built-in sample's tokens that were computed again in float32, if the back end does that."""
 
 
-@runtime_checkable
-class Repairer(Protocol):
-    """A back end that computes its tokens at risk a second time, in float32."""
-
-    def run_and_count(self, batch: PackedBatch) -> tuple[list[Floats], int]:
-        """Like `run`, but also returns how many tokens were computed again."""
-
-
 @dataclass(frozen=True)
 class Finished:
     """What a `Finisher` returns for a batch. Each list has one entry for each tap.
@@ -86,10 +79,20 @@ class Finished:
     """How many of the batch's tokens were computed again."""
 
 
-@runtime_checkable
-class Finisher(Protocol):
-    """A back end that also computes statistics and casts rows. One on a GPU copies back only the results."""
+class Finisher(ABC):
+    """A back end that also repairs its tokens at risk, computes statistics and casts rows.
 
+    One on a GPU then copies back only the results.
+    """
+
+    def run(self, batch: PackedBatch) -> list[Floats]:
+        return self.run_and_count(batch)[0]
+
+    @abstractmethod
+    def run_and_count(self, batch: PackedBatch) -> tuple[list[Floats], int]:
+        """Like `run`, but also returns how many tokens were computed again in float32."""
+
+    @abstractmethod
     def finish(self, batch: PackedBatch, whole: Ints) -> Finished | None:
         """Run a batch. `whole` holds the indices of the spans that are whole rows, in the order to return them in.
 

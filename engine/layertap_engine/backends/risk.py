@@ -205,8 +205,11 @@ class RepairRule:
     specials: Specials
 
     def excess(self, batch: PackedBatch, readings: Mapping[int, NeuronReading], *, causal: bool) -> Doubles:
-        """Return each token's risk as a multiple of the highest that it may have."""
-        excess, is_special = _risks(self.watch, readings) / self.limit, self.specials.among(batch)
+        """Return each token's risk as a multiple of the highest that it may have. Those over 1 must run again."""
+        excess = _risks(self.watch, readings) / self.limit
+        if not (excess > 1).any():
+            return excess
+        is_special = self.specials.among(batch)
         if not self.specials.have_rows:
             excess = np.where(is_special, excess / _ROWLESS_DISCOUNT, excess)
         if causal:  # a start token sees nothing else, so its error is always the one that the sample has shown

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.backends.protocol import Backend, Finisher, Repairer
+from layertap_engine.backends.protocol import Backend, Finisher
 from layertap_engine.config.choices import Pool
 from layertap_engine.corpus.block import beside_scores
 from layertap_engine.store.contents import Summary
@@ -184,7 +184,7 @@ class Chunk:
 
 def _run_and_count(backend: Backend, batch: PackedBatch) -> tuple[list[Floats], Counter[str]]:
     """Run a batch. If the back end repairs tokens, also count those that it computed, and those computed again."""
-    if not isinstance(backend, Repairer):
+    if not isinstance(backend, Finisher):
         return backend.run(batch), Counter()
     vectors, recomputed = backend.run_and_count(batch)
     return vectors, Counter(computed=len(batch.ids), recomputed=recomputed)

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
-from layertap_engine.backends.protocol import Abilities, Finished, batch_tokens_for
+from layertap_engine.backends.protocol import Abilities, Finished, Finisher, batch_tokens_for
 from layertap_engine.backends.risk import RepairRule
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import SCORE, Tap
@@ -49,8 +49,8 @@ _FETCH_TOKENS = 16
 """Fetching a weight from memory takes about as long as multiplying so many tokens by it."""
 
 
-class NativeBackend:
-    """A `Backend`, `Repairer` and `Finisher`. If fewer batches are running than it has `threads`, they share those."""
+class NativeBackend(Finisher):
+    """Runs recordings of the forward pass. If fewer batches are running than it has `threads`, they share those."""
 
     name: BackendName = "native"
 
@@ -74,9 +74,6 @@ class NativeBackend:
         self._recordings: dict[int, Recording] = {}
         self._lock = threading.Lock()
         self._free_workspaces: list[Workspace] = []
-
-    def run(self, batch: PackedBatch) -> list[Floats]:
-        return self.run_and_count(batch)[0]
 
     def run_and_count(self, batch: PackedBatch) -> tuple[list[Floats], int]:
         results, _, recomputed = self.outcome(batch)
