@@ -9,9 +9,23 @@ from .jit import kernel, subroutine
 
 def offsets_of(lengths: ArrayLike) -> Ints:
     """Return where each run starts, and then the total length: [2, 0, 3] -> [0, 2, 2, 5]."""
-    offsets = np.zeros(np.size(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    lengths = np.asarray(lengths, np.int64).ravel()
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, out=offsets[1:])
     return offsets
+
+
+def lengths_of(offsets: Ints) -> Ints:
+    """Return the length of each run: [0, 2, 2, 5] -> [2, 0, 3]. This is `np.diff`, without its slow preamble."""
+    return offsets[1:] - offsets[:-1]
+
+
+def group_bounds(keys: Ints) -> Ints:
+    """Return where each run of equal keys starts, and then the number of keys: [4, 4, 7] -> [0, 2, 3]."""
+    is_bound = np.empty(len(keys) + 1, bool)
+    is_bound[0] = is_bound[-1] = True
+    np.not_equal(keys[1:], keys[:-1], out=is_bound[1:-1])
+    return is_bound.nonzero()[0]
 
 
 def owners(lengths: Ints) -> Ints:
@@ -37,11 +51,21 @@ def covered(starts: Ints, stops: Ints, length: int) -> Bools:
 
 def _runs(starts: Ints, lengths: Ints, step: int) -> Ints:
     starts, lengths = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(lengths, np.int64)
-    if starts.shape != lengths.shape or lengths.min(initial=0) < 0:
+    if starts.shape != lengths.shape or (total := _total(lengths)) < 0:
         raise ValueError("each run needs a start, and a length that is not negative")
-    out = np.empty(lengths.sum() + 1, np.int64)  # an empty last run writes one element past the end
+    out = np.empty(total + 1, np.int64)  # an empty last run writes one element past the end
     _fill_runs(starts, lengths, step, out)
     return out[:-1]
+
+
+@kernel
+def _total(lengths: Ints) -> int:
+    """Return the sum of the lengths, or -1 if any is negative."""
+    total = signs = 0
+    for run in range(len(lengths)):
+        total += lengths[run]
+        signs |= lengths[run]
+    return -1 if signs < 0 else total
 
 
 @kernel
@@ -62,7 +86,7 @@ def count_up_to(ordered: Ints, values: Ints) -> Ints:
     flat = np.ascontiguousarray(values, np.int64).ravel()
     counts = np.empty(len(flat), np.int64)
     _count_up_to(np.ascontiguousarray(ordered, np.int64), flat, counts)
-    return counts.reshape(np.shape(values))
+    return counts.reshape(values.shape)
 
 
 def first_copies(values: Ints, offsets: Ints) -> Ints:

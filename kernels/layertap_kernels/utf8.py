@@ -9,7 +9,7 @@ import numpy as np
 
 from .arrays import Bools, Bytes, Ints
 from .jit import inlined, kernel
-from .ragged import offsets_of
+from .ragged import lengths_of, offsets_of
 
 _CODE_POINTS = 0x110000
 _STRIDE = 8
@@ -38,8 +38,11 @@ class Kinds:
         """Return the table, after filling it in for every code point in `data`."""
         if not self.table[0x7F]:
             self.table[:0x80] = [self._classify(chr(point)) for point in range(0x80)]
+        beyond_ascii = data[data >= 0x80]
+        if not len(beyond_ascii):
+            return self.table
         unseen = np.zeros(_CODE_POINTS, bool)
-        if _mark_unseen(data[data >= 0x80], self.table, unseen):
+        if _mark_unseen(beyond_ascii, self.table, unseen):
             for point in np.flatnonzero(unseen).tolist():
                 self.table[point] = self._classify(chr(point))
         return self.table
@@ -71,7 +74,7 @@ def split_at_spaces(data: Bytes, offsets: Ints, kinds: Bytes) -> tuple[Ints, Int
 
 def byte_places(data: Bytes, offsets: Ints, texts: Ints, points: Ints) -> Ints:
     """Return the offset in `data` of code point number points[i] of text texts[i]. Sorted queries are quickest."""
-    is_ascii = np.diff(np.searchsorted(np.flatnonzero(data >= 0x80), offsets)) == 0
+    is_ascii = lengths_of((data >= 0x80).nonzero()[0].searchsorted(offsets)) == 0
     places = np.empty(len(points), np.int64)
     _byte_places(data, offsets, is_ascii, texts, points, places)
     return places

@@ -15,13 +15,12 @@ from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
-from layertap_kernels.ragged import offsets_of, owners
+from layertap_kernels.ragged import lengths_of, offsets_of, owners
 from .record import MAX_COLUMNS, Record
-from .values import common_type, convert, fits, may_round, to_array
+from .values import code_point_counts, common_type, convert, fits, integers_of, may_round, narrow_offsets, to_array
 from .words import Rule, locate_all_words
 
 BLOCK_CHARACTERS = 1 << 16
@@ -100,25 +99,42 @@ def beside_scores(names: Iterable[str]) -> list[str]:
 
 def text_columns(block: pa.RecordBatch) -> list[pa.Array]:
     """Return the block's column of texts, or both columns for pairs."""
-    return [block[name] for name in ("text", "text_pair") if name in block.schema.names]
+    return [block.column("text"), block.column("text_pair")] if is_paired(block) else [block.column("text")]
+
+
+def is_paired(block: pa.RecordBatch) -> bool:
+    """Return whether each record has two texts."""
+    return bool(block.schema.get_field_index("text_pair") >= 0)
 
 
 def text_lengths(block: pa.RecordBatch) -> Ints:
     """Return the texts' lengths in code points, shaped (records, 1), or (records, 2) for pairs."""
-    return np.stack([np.asarray(pc.utf8_length(column), np.int64) for column in text_columns(block)], axis=1)
+    return np.array([code_point_counts(column) for column in text_columns(block)]).T
 
 
 def word_counts(block: pa.RecordBatch, column: str = "words") -> Ints:
     """Return the number of words in each record."""
-    return np.asarray(block[column].value_lengths(), np.int64)
+    return lengths_of(_list_offsets(block.column(column)))
+
+
+def word_fields(block: pa.RecordBatch, column: str = "words") -> pa.StructArray:
+    """Return the structs of all the records' words, end to end. This is Arrow's `flatten`, which is slow to call."""
+    lists = block.column(column)
+    offsets = _list_offsets(lists)
+    return lists.values.slice(offsets[0], offsets[-1] - offsets[0])
+
+
+def _list_offsets(lists: pa.ListArray) -> Ints:
+    return np.asarray(lists.offsets.to_numpy() if len(lists) else [0], np.int64)  # an empty array may have no offsets
 
 
 def word_spans(block: pa.RecordBatch, column: str = "words") -> tuple[Ints, Ints, Ints]:
     """Return the start, the end and the segment of every word. Offsets are within the segment's own text."""
-    words = block[column].flatten()
-    starts, ends = np.asarray(words.field("start"), np.int64), np.asarray(words.field("end"), np.int64)
-    paired = words.type.get_field_index("segment") >= 0
-    return starts, ends, np.asarray(words.field("segment"), np.int64) if paired else np.zeros_like(starts)
+    words = word_fields(block, column)
+    starts, ends = words.field("start").to_numpy().astype(np.int64), words.field("end").to_numpy().astype(np.int64)
+    if words.type.get_field_index("segment") < 0:
+        return starts, ends, np.zeros(len(starts), np.int64)
+    return starts, ends, words.field("segment").to_numpy().astype(np.int64)
 
 
 def text_bounds(block: pa.RecordBatch) -> Ints:
@@ -132,14 +148,15 @@ def text_bounds(block: pa.RecordBatch) -> Ints:
 def laid_out(block: pa.RecordBatch, column: str, bounds: Ints) -> tuple[Ints, Ints, Ints]:
     """Return every word's start and end when the texts are laid out at `bounds`, and the index of its text."""
     starts, ends, segments = word_spans(block, column)
-    texts = owners(word_counts(block, column)) * len(text_columns(block)) + segments
-    return starts + bounds[texts], ends + bounds[texts], texts
+    texts = owners(word_counts(block, column)) * (1 + is_paired(block)) + segments
+    shifts = bounds[texts]
+    return starts + shifts, ends + shifts, texts
 
 
 def kept_words(block: pa.RecordBatch, column: str = "words") -> Bools | None:
     """Return whether the filter keeps each word, or None if words are not being filtered."""
-    words = block[column].flatten()
-    return np.asarray(words.field("kept")) if words.type.get_field_index("kept") >= 0 else None
+    is_filtered = block.schema.field(column).type.value_type.get_field_index("kept") >= 0
+    return np.asarray(word_fields(block, column).field("kept")) if is_filtered else None
 
 
 def place_of(block: pa.RecordBatch, index: int) -> str:
@@ -183,7 +200,8 @@ class BlockSchema:
                     _widen(self._columns, column.name, column.type)
             from_input = [name for name in self._columns if name not in (*OWN_COLUMNS, "text_pair")]
             from_input += [name for fields in self._fields.values() for name in fields if name not in OWN_WORD_FIELDS]
-            _check_width(len(from_input), block)
+            if len(from_input) > MAX_COLUMNS:
+                raise _too_wide(block)
         for key, array in _wide_numbers(block):
             if key not in self._large_number_types and not fits(array, _as_floats(array.type)):
                 self._large_number_types[key] = array.type
@@ -216,7 +234,7 @@ class BlockSchema:
         given = {name: block[name] for name in block.schema.names if name not in LISTS}
         columns = _with_all_columns(self._columns, given, len(block))
         for name, types in self._fields.items():
-            items = block[name].flatten()
+            items = word_fields(block, name)
             fields = _with_all_columns(types, dict(zip(items.type.names, items.flatten(), strict=True)), len(items))
             columns[name] = struct_lists(fields, word_counts(block, name))
         block = pa.RecordBatch.from_pydict(columns)
@@ -230,7 +248,7 @@ def _wide_numbers(block: pa.RecordBatch) -> Iterator[tuple[tuple[str, str], pa.A
         if column.name in LISTS:
             for field in column.type.value_type:
                 if may_round(field.type, pa.float64()):
-                    yield (column.name, field.name), block[column.name].flatten().field(field.name)
+                    yield (column.name, field.name), word_fields(block, column.name).field(field.name)
         elif column.name not in OWN_COLUMNS and may_round(column.type, pa.float64()):
             yield ("", column.name), block[column.name]
 
@@ -257,15 +275,14 @@ def _with_all_columns(types: dict[str, pa.DataType], arrays: dict[str, pa.Array]
 def struct_lists(fields: dict[str, pa.Array], counts: Ints) -> pa.Array:
     """Return an array whose list i holds the next counts[i] structs of the `fields`."""
     struct = pa.StructArray.from_arrays(list(fields.values()), list(fields))
-    return pa.ListArray.from_arrays(pa.array(offsets_of(counts), pa.int32()), struct)
+    return pa.ListArray.from_arrays(integers_of(narrow_offsets(offsets_of(counts)), pa.int32()), struct)
 
 
-def _check_width(columns: int, block: pa.RecordBatch) -> None:
-    if columns > MAX_COLUMNS:
-        raise InputError(
-            f"{place_of(block, 0)} and the records around it have over {MAX_COLUMNS:,} different fields. "
-            "Keep those that you need, or nest the rest in one."
-        )
+def _too_wide(block: pa.RecordBatch) -> InputError:
+    return InputError(
+        f"{place_of(block, 0)} and the records around it have over {MAX_COLUMNS:,} different fields. "
+        "Keep those that you need, or nest the rest in one."
+    )
 
 
 def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
@@ -284,9 +301,10 @@ def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
     }
     label_names = dict.fromkeys(chain.from_iterable(record.labels for record in records))
     column_names = dict.fromkeys(chain.from_iterable(record.columns for record in records))
-    _check_width(len(label_names) + len(column_names), pa.RecordBatch.from_pydict(columns))
+    if len(label_names) + len(column_names) > MAX_COLUMNS:
+        raise _too_wide(pa.RecordBatch.from_pydict(columns))
 
-    words = {"start": pa.array(spans[:, 0], pa.int32()), "end": pa.array(spans[:, 1], pa.int32())}
+    words = {"start": integers_of(spans[:, 0], pa.int32()), "end": integers_of(spans[:, 1], pa.int32())}
     if paired:
         words["segment"] = pa.array(owners(lengths) % 2, pa.int8())
     if records[0].kept is not None:

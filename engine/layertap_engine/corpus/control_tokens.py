@@ -1,7 +1,7 @@
 """Decide which control tokens, such as [MASK], are fed as the model's real tokens when they are typed in a text."""
 
+import functools
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from layertap_kernels.arrays import Bools
+from .values import utf8_of
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,33 @@ class TypedTokens:
 
     def found_in(self, texts: pa.Array) -> Bools:
         """Return whether each text is a chat, or holds a token that counts anywhere. The other texts are plain."""
-        pattern = "|".join([*map(literal, self.anywhere), *(rf"^\s*{literal(one)}" for one in self.chat_openings)])
-        return np.asarray(pc.match_substring_regex(texts, pattern)) if pattern else np.zeros(len(texts), bool)
+        return hold_any(texts, self.anywhere) | begin_with(texts, self.chat_openings)
 
 
-def begin_with(texts: pa.Array, openings: Sequence[str]) -> Bools:
+def hold_any(texts: pa.Array, tokens: tuple[str, ...]) -> Bools:
+    """Return whether each text holds any of the `tokens`."""
+    return _search(texts, "", tokens)
+
+
+def begin_with(texts: pa.Array, openings: tuple[str, ...]) -> Bools:
     """Return whether each text begins with any of the `openings`, after any white space."""
-    if not openings:
-        return np.zeros(len(texts), bool)
-    return np.asarray(pc.match_substring_regex(texts, rf"^\s*({'|'.join(map(literal, openings))})"))
+    return _search(texts, r"^\s*", openings)
+
+
+def _search(texts: pa.Array, prefix: str, tokens: tuple[str, ...]) -> Bools:
+    """Return whether each text has a match of the pattern `prefix` that one of the `tokens` follows."""
+    if tokens:
+        first_bytes, pattern = _first_bytes_and_pattern(tokens)
+        # Arrow compiles the pattern in every call. That is not needed if no text has the first byte of a token.
+        data = utf8_of(texts)[0].tobytes()
+        if any(byte in data for byte in first_bytes):
+            return np.asarray(pc.match_substring_regex(texts, f"{prefix}({pattern})"))
+    return np.zeros(len(texts), bool)
+
+
+@functools.lru_cache(maxsize=64)
+def _first_bytes_and_pattern(tokens: tuple[str, ...]) -> tuple[set[bytes], str]:
+    return {token.encode()[:1] for token in tokens}, "|".join(map(literal, tokens))
 
 
 def literal(text: str) -> str:

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from layertap_kernels.arrays import Bools, Bytes, Ints
 
 EXACT_IN_FLOAT = 2**53
 """float64 holds every whole number up to this."""
+_LARGEST_OFFSET = 2**31 - 1
 
 
 def to_array(values: Sequence[object]) -> pa.Array:
@@ -85,8 +88,29 @@ def utf8_of(texts: pa.Array) -> tuple[Bytes, Ints]:
     return view, offsets - offsets[0]
 
 
+def code_point_counts(texts: pa.Array) -> Ints:
+    """Return each text's length in code points. No text may be null."""
+    return np.asarray(pc.call_function("utf8_length", [texts]).to_numpy(), np.int64)
+
+
 def strings_of(data: Bytes, offsets: Ints, valid: Bools | None = None) -> pa.Array:
     """Return an Arrow array over these bytes, without copying them. This is the inverse of `utf8_of`."""
     bitmap = None if valid is None or valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    bounds = pa.array(offsets).cast(pa.int32()).buffers()[1]  # Arrow's cast refuses offsets that overflow.
+    bounds = pa.py_buffer(narrow_offsets(offsets))
     return pa.StringArray.from_buffers(len(offsets) - 1, bounds, pa.py_buffer(data), bitmap)
+
+
+def narrow_offsets(offsets: Ints) -> NDArray[np.int32]:
+    """Return ascending offsets in the 32 bits that Arrow's strings and lists have for them."""
+    if offsets[-1] > _LARGEST_OFFSET:
+        raise pa.ArrowInvalid(f"The offset {offsets[-1]} does not fit in 32 bits.")
+    return offsets.astype(np.int32)
+
+
+def integers_of(values: NDArray[np.integer], kind: pa.DataType) -> pa.Array:
+    """Return an Arrow array of integers that are known to fit the type `kind`.
+
+    `pa.array` would check them with a cast, which takes several times as long for a few values.
+    """
+    narrowed = values.astype(f"i{kind.byte_width}")
+    return pa.Array.from_buffers(kind, len(narrowed), [None, pa.py_buffer(narrowed)], 0)

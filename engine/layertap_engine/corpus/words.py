@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import regex
 
 from layertap_engine.config.choices import WordRule
 from layertap_kernels.arrays import Ints
 from layertap_kernels.ragged import offsets_of, owners
 from layertap_kernels.utf8 import AWKWARD, SPACE, STARTS, Kinds, find_words
-from .control_tokens import literal
+from .control_tokens import hold_any
 from .values import utf8_of
 
 _NOT_HAN = r"--[\p{Han}&&\p{Ideographic}]"
@@ -59,11 +58,14 @@ def _pattern_with(tokens: tuple[str, ...]) -> regex.Pattern[str]:
 
 def locate_all_words(contents: Sequence[str | Sequence[str]], rule: Rule) -> tuple[list[str], Ints, Ints]:
     """Do `locate_words` for many contents at once. Returns their texts, their word counts, and all the words' spans."""
-    is_raw = np.array([isinstance(content, str) for content in contents], bool)
+    is_raw = [isinstance(content, str) for content in contents]
     texts = [content if isinstance(content, str) else " ".join(content) for content in contents]
-    raw_counts, raw_spans = split_texts(pa.array(compress(texts, is_raw), pa.string()), rule)
-    given_owners, given_spans = _locate_given_words(list(compress(contents, ~is_raw)))
-    text_of_word = np.concatenate([np.flatnonzero(is_raw)[owners(raw_counts)], np.flatnonzero(~is_raw)[given_owners]])
+    raw_counts, raw_spans = split_texts(pa.array(list(compress(texts, is_raw)), pa.string()), rule)
+    if all(is_raw):
+        return texts, raw_counts, raw_spans
+    is_given = np.logical_not(is_raw)
+    given_owners, given_spans = _locate_given_words(list(compress(contents, is_given)))
+    text_of_word = np.concatenate([np.flatnonzero(is_raw)[owners(raw_counts)], np.flatnonzero(is_given)[given_owners]])
     spans = np.concatenate([raw_spans, given_spans])[np.argsort(text_of_word, kind="stable")]
     return texts, np.bincount(text_of_word, minlength=len(texts)), spans
 
@@ -76,8 +78,8 @@ def split_texts(texts: pa.Array, rule: Rule) -> tuple[Ints, Ints]:
     data, offsets = utf8_of(texts)
     kinds = _KINDS[rule if isinstance(rule, str) else "punctuation"]
     counts, spans, undecided = find_words(data, offsets, kinds.table_for(data))
-    if isinstance(rule, ControlTokenRule) and rule.tokens:
-        undecided |= np.asarray(pc.match_substring_regex(texts, "|".join(map(literal, rule.tokens))))
+    if isinstance(rule, ControlTokenRule):
+        undecided |= hold_any(texts, rule.tokens)
     if not undecided.any():
         return counts, spans
     again = [locate_words(text, rule)[1] for text in texts.filter(undecided).to_pylist()]

@@ -6,7 +6,6 @@ None of this needs the model, so other processes can do it.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 
 from layertap_engine.config.ablations import INPUT_ABLATIONS
@@ -15,6 +14,7 @@ from layertap_engine.tokenize.row_batches import RowBatch, pack_rows
 from layertap_engine.tokenize.rows import Rows, lay_out_rows
 from layertap_engine.tokenize.scoring import Scoring, pack_scoring
 from layertap_engine.tokenize.tokenizer import Tokenizer
+from layertap_kernels.ragged import group_bounds
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,11 @@ class TokenizedChunk:
     """The counts for the store's summary. A block's first chunk carries those of the whole block."""
     batches: list[RowBatch]
     scoring: Scoring | None
+
+    @property
+    def batch_count(self) -> int:
+        """How many calls of the model the chunk needs, for its vectors and its scores."""
+        return len(self.batches) + (len(self.scoring.batches) if self.scoring else 0)
 
 
 @dataclass(frozen=True)
@@ -66,13 +71,13 @@ class Batcher:
             partials = rows.window_map.owner(rows.stops - 1) - rows.window_map.owner(rows.firsts) + 1
             partials_per_row = int(partials[rows.firsts < rows.stops].sum()) // total
             limit = max(1, limit // max(1, partials_per_row))
-        record_starts = np.append(np.flatnonzero(np.diff(rows.table["record"], prepend=-1)), total)
+        record_starts = group_bounds(rows.table.column("record").to_numpy())
         start = 0
         while True:
-            stop = int(record_starts[np.searchsorted(record_starts, start + limit, "right") - 1])
+            stop = int(record_starts[record_starts.searchsorted(start + limit, "right") - 1])
             if stop <= start < total:
                 longest = limit * self.input_rows // self.chunk_rows
-                end = min(start + longest, int(record_starts[np.searchsorted(record_starts, start, "right")]))
+                end = min(start + longest, int(record_starts[record_starts.searchsorted(start, "right")]))
                 stop = start + _whole_windows(rows, slice(start, end), limit)
             yield slice(start, stop)
             if stop == total:

@@ -9,12 +9,12 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
-from typing import TypeVar
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import pyarrow as pa
 from filelock import BaseFileLock
@@ -37,6 +37,7 @@ GPU_BLOCK_CHARACTERS = 16 * BLOCK_CHARACTERS
 the GIL between threads."""
 
 Item = TypeVar("Item")
+Tokenize = Callable[[pa.RecordBatch], Iterable[TokenizedChunk]]
 
 
 def compute_parts(
@@ -50,7 +51,7 @@ def compute_parts(
     part_threads = max(1, min(extractor.parts_at_once, threads, len(parts)))
     extractor.load()
     model_threads = threads
-    tokenize: Callable[[pa.RecordBatch], Iterable[TokenizedChunk]] = extractor.batcher.chunks
+    tokenize: Tokenize = extractor.batcher.chunks
     if extractor.choice.gpus:
         model_threads += 2  # they mostly wait: one for the batch that runs, the others for their copies or their turn
         if part_threads > 2 and can_start_processes():  # the GIL keeps one process from tokenizing on more cores
@@ -61,9 +62,10 @@ def compute_parts(
         ThreadPoolExecutor(model_threads, "layertap-model") as model_pool,
         ThreadPoolExecutor(part_threads, "layertap-part") as part_pool,
     ):
-        stages = _Stages(extractor, tokenize, model_pool, advance)
+        stages = _Stages(extractor, model_pool, advance)
         try:
-            running = [part_pool.submit(_work_through, waiting, store, stages, stopping) for _ in range(part_threads)]
+            work = partial(_work_through, waiting, store, tokenize, stages, stopping)
+            running = [part_pool.submit(work) for _ in range(part_threads)]
             for future in wait(running, return_when=FIRST_EXCEPTION).done:
                 future.result()
         finally:
@@ -75,12 +77,21 @@ def compute_parts(
 
 
 def compute_blocks(extractor: Extractor, blocks: Iterable[pa.RecordBatch]) -> tuple[list[pa.RecordBatch], Summary]:
-    """Compute the rows of some blocks in memory. Returns them with their statistics."""
+    """Compute the rows of some blocks in memory. Returns them with their statistics.
+
+    Threads are started only where work can overlap, since starting one takes as long as tokenizing a sentence.
+    """
+    chunks = _tokenize_parts([blocks], extractor, extractor.batcher.chunks)
+    first, second = next(chunks), next(chunks, None)
+    is_one_batch = first is not None and second is None and first.batch_count <= 1
+    # torch keeps settings such as autocast for each thread, and the caller's must not change the vectors.
+    needs_threads = not is_one_batch or extractor.backend.name in ("torch", "transformers")
+    model_pool = ThreadPoolExecutor(extractor.threads, "layertap-model") if needs_threads else _CallingThread()
     tables, summary = [], Summary.empty(extractor.columns)
-    model_pool = ThreadPoolExecutor(extractor.threads, "layertap-model")
     try:
-        stages = _Stages(extractor, extractor.batcher.chunks, model_pool, lambda rows, tokens: None)
-        for table, chunk_summary in filter(None, stages.run([blocks])):
+        stages = _Stages(extractor, model_pool, lambda rows, tokens: None)
+        results = stages.run(chain([first, second], chunks), read_ahead=second is not None)
+        for table, chunk_summary in filter(None, results):
             tables.append(pa.concat_batches([table]) if extractor.choice.gpus else table)  # copy out of pinned memory
             summary.add(chunk_summary)
     finally:
@@ -88,18 +99,41 @@ def compute_blocks(extractor: Extractor, blocks: Iterable[pa.RecordBatch]) -> tu
     return tables, summary
 
 
+class _CallingThread(Executor):
+    """An executor with no threads of its own. A task runs while it is being submitted."""
+
+    def submit(self, task: Callable[..., Item], /, *args: Any, **kwargs: Any) -> Future[Item]:
+        future = Future[Item]()
+        try:
+            future.set_result(task(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def _tokenize_parts(
+    parts: Iterable[Iterable[pa.RecordBatch]], extractor: Extractor, tokenize: Tokenize
+) -> Iterator[TokenizedChunk | None]:
+    """Given the blocks of each part, yield the part's chunks, and then None to mark its end."""
+    for blocks in parts:
+        for block in joined(blocks, GPU_BLOCK_CHARACTERS) if extractor.choice.gpus else blocks:
+            yield from tokenize(block)
+        yield None
+
+
 @dataclass(frozen=True)
 class _Stages:
-    """The stages that turn blocks into finished chunks. Several threads may `run` them at once."""
+    """The stages that turn tokenized chunks into finished ones. Several threads may `run` them at once."""
 
     extractor: Extractor
-    tokenize: Callable[[pa.RecordBatch], Iterable[TokenizedChunk]]
-    model_pool: ThreadPoolExecutor
+    model_pool: Executor
     advance: Advance
     waits: Waits = field(default_factory=Waits)
 
-    def run(self, parts: Iterable[Iterable[pa.RecordBatch]]) -> Generator[ChunkResult | None, None, None]:
-        """Given the blocks of each part, yield the part's finished chunks, and then None to mark its end.
+    def run(
+        self, chunks: Iterator[TokenizedChunk | None], *, read_ahead: bool = True
+    ) -> Generator[ChunkResult | None, None, None]:
+        """Given the `chunks` that `_tokenize_parts` yields, yield each when it is finished, and None after each part.
 
         A part has at least one chunk. The next part is begun before this one ends, so that the model never waits.
         """
@@ -112,8 +146,9 @@ class _Stages:
         def batches_behind_the_oldest() -> int:
             return sum(chunk.batch_count or 1 for chunk in islice(started, 1, None) if chunk)
 
-        with closing(_read_ahead(self._chunks(parts), self.waits)) as chunks:
-            for chunk in chunks:
+        unstarted = (Chunk(extractor, tokenized) if tokenized else None for tokenized in chunks)
+        with closing(_read_ahead(unstarted, self.waits) if read_ahead else unstarted) as upcoming:
+            for chunk in upcoming:
                 if chunk:
                     chunk.start(self.model_pool, self.advance)
                 started.append(chunk)
@@ -121,15 +156,6 @@ class _Stages:
                     yield from self._hand_over(started.popleft())
         while started:
             yield from self._hand_over(started.popleft())
-
-    def _chunks(self, parts: Iterable[Iterable[pa.RecordBatch]]) -> Iterator[Chunk | None]:
-        for blocks in parts:
-            if self.extractor.choice.gpus:
-                blocks = joined(blocks, GPU_BLOCK_CHARACTERS)
-            for block in blocks:
-                for tokenized in self.tokenize(block):
-                    yield Chunk(self.extractor, tokenized)
-            yield None
 
     def _hand_over(self, chunk: Chunk | None) -> Iterator[ChunkResult | None]:
         """Yield the chunk once it is finished. The time until the caller asks for more is counted as writing."""
@@ -139,7 +165,9 @@ class _Stages:
             yield result
 
 
-def _work_through(waiting: deque[int], store: StoreFolder, stages: _Stages, stopping: threading.Event) -> None:
+def _work_through(
+    waiting: deque[int], store: StoreFolder, tokenize: Tokenize, stages: _Stages, stopping: threading.Event
+) -> None:
     """Do the work of one part thread: take parts from the shared queue, and compute and commit each."""
     locked: deque[tuple[int, BaseFileLock]] = deque()
 
@@ -164,7 +192,7 @@ def _work_through(waiting: deque[int], store: StoreFolder, stages: _Stages, stop
             result = next(results)
 
     try:
-        with closing(stages.run(take_parts())) as results:
+        with closing(stages.run(_tokenize_parts(take_parts(), stages.extractor, tokenize))) as results:
             # `map` keeps no reference to a part's first chunk, so its memory is freed once it has been written.
             for chunks in map(rest_of_part, results):
                 part, lock = locked[0]

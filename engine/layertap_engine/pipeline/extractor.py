@@ -4,7 +4,6 @@ import hashlib
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any, Self, cast
 
 import msgspec
@@ -20,7 +19,7 @@ from layertap_engine.models.loading.load import check_vocabulary, load_model
 from layertap_engine.models.loading.recipe import SentenceRecipe, read_recipe
 from layertap_engine.models.model import Model, ModelCard
 from layertap_engine.models.network import Head
-from layertap_engine.store.manifest import Manifest, Request
+from layertap_engine.store.manifest import Manifest, Request, layertap_version
 from layertap_engine.system.cpus import processor_name, usable_threads
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
@@ -144,7 +143,7 @@ class Extractor:
     @cached_property
     def hardware(self) -> dict[str, object]:
         """What each part's marker records about the machine that computed it."""
-        hardware: dict[str, object] = {"processor": processor_name(), "layertap": version("layertap")}
+        hardware: dict[str, object] = {"processor": processor_name(), "layertap": layertap_version()}
         if self.choice.gpus:
             hardware |= {"gpu": gpu_name(self.choice.gpus[0]), "error": self.choice.error}
         return hardware

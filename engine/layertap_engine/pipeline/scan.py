@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -43,13 +42,14 @@ from layertap_engine.corpus.spacing import as_written, multiwords_of
 from layertap_engine.corpus.spans import SpanFinder
 from layertap_engine.corpus.values import utf8_of
 from layertap_engine.corpus.words import ControlTokenRule, Rule
-from layertap_engine.store.manifest import Manifest, Part, Request
+from layertap_engine.store.manifest import Manifest, Part, Request, layertap_version
 from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, LayertapError, log
 from layertap_engine.tokenize.rows import count_rows, tokens_for_planning, tokens_with_rows
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Ints
+from layertap_kernels.ragged import lengths_of
 from .processes import Executor, ProcessPool, can_start_processes
 
 if TYPE_CHECKING:  # a process that only reads starts sooner if it does not import the back ends
@@ -154,7 +154,7 @@ class RawBlockReader:
         texts, numbers = {}, {"rows": rows}
         for segment, column in enumerate(text_columns(block)):
             texts[f"text {segment}"], offsets = utf8_of(column)
-            numbers[f"length {segment}"] = np.diff(offsets)
+            numbers[f"length {segment}"] = lengths_of(offsets)
         column_name = "span_rows" if unit == "span" else "words"
         if unit != "sentence" and (kept := kept_words(block, column_name)) is not None:
             numbers["kept"] = kept.astype(np.int64)
@@ -310,7 +310,7 @@ class CorpusScan:
             parts=tuple(parts),
             blank_lines=self._tally.blank_lines,
             rows_hash=hashlib.sha256(self._request.options.unit.encode() + digests).hexdigest(),
-            version=version("layertap"),
+            version=layertap_version(),
             part_rows=part_rows,
             skipped=self._skipped,
             unmatched_words=self._filter.unmatched,
@@ -330,8 +330,8 @@ class CorpusScan:
 
     def _accept(self, counted: CountedRecords, raw_block: RawBlock, first_record: int) -> pa.RecordBatch:
         """Give the records their final numbers, and add them to the schema and the hash."""
-        numbers = np.asarray(counted.records["record"]) + first_record
-        block = counted.records.set_column(0, "record", pa.array(numbers))
+        numbers = counted.records.column("record").to_numpy() + first_record
+        block = counted.records.set_column(0, "record", pa.array(numbers)) if first_record else counted.records
         if self._last_block is not None and len(text_columns(block)) != len(text_columns(self._last_block)):
             raise InputError(
                 f"Of the store and {place_of(block, 0)}, only one has pairs of texts. Check --pair-column."

@@ -58,7 +58,8 @@ class Summary:
 
     @classmethod
     def empty(cls, widths: Mapping[str, int]) -> Self:
-        return cls({column: Moments.empty(width) for column, width in widths.items()})
+        by_width = {width: Moments.empty(width) for width in set(widths.values())}  # they are immutable
+        return cls({column: by_width[width] for column, width in widths.items()})
 
     def add(self, other: "Summary") -> None:
         self.counts.update(other.counts)

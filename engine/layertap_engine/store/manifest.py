@@ -1,7 +1,9 @@
 """The types of a store's JSON files: manifests, markers and label entries. Files are validated as they are read."""
 
+import functools
 import json
 from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -17,6 +19,12 @@ CHECKSUM_KEY = "xxh3_128"
 """The key under which a manifest holds the checksum of its other fields."""
 HASH_SEPARATOR = "+"
 """Joins the `rows_hash` of several plans. Two stores with the same rows may then still have different hashes."""
+
+
+@functools.cache
+def layertap_version() -> str:
+    """Return the version that a store records. Looking it up reads the package's metadata from the disk."""
+    return version("layertap")
 
 
 class Request(Recorded, frozen=True, kw_only=True):

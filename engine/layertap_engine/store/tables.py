@@ -69,7 +69,8 @@ def to_column(vectors: Stored) -> pa.Array:
 
 def to_matrix(column: pa.Array) -> Stored:
     """Return a `fixed_size_list` column as a read-only matrix, without copying it."""
-    return np.asarray(column.flatten().to_numpy()).reshape(len(column), column.type.list_size)
+    width = column.type.list_size
+    return np.asarray(column.values.slice(column.offset * width, len(column) * width).to_numpy()).reshape(-1, width)
 
 
 def to_numbers(column: pa.Array) -> NDArray[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from layertap_kernels.arrays import Bools, Ints
-from layertap_kernels.ragged import first_copies, offsets_of, places, ranges
+from layertap_kernels.ragged import first_copies, group_bounds, lengths_of, offsets_of, places, ranges
 from .tokens import Tokens
 from .windows import Windows
 
@@ -88,7 +88,7 @@ class LazyBatch:
         sources, positions, offsets = inputs_of(self.tokens, self.windows, self.input_windows, self.lengths)
         ids = self.tokens.ids[sources]
         ids[ranges(offsets[:-1] + self.mask_starts, self.mask_stops - self.mask_starts)] = self.mask_id
-        shifts = np.repeat(offsets[:-1], self.span_counts)
+        shifts = offsets[:-1].repeat(self.span_counts)
         return PackedBatch(
             ids, positions, self.tokens.types[sources], offsets, self.starts + shifts, self.stops + shifts, self.targets
         )
@@ -119,20 +119,20 @@ def pack_spans(
     """
     # Find the windows that have spans, and for each of those the first one with the same tokens.
     is_needed = np.bincount(spans.windows) > 0
-    needed = np.flatnonzero(is_needed)
+    needed = is_needed.nonzero()[0]
     sources, _, offsets = inputs_of(tokens, windows, needed)
     originals = first_copies(tokens.ids[sources] + (tokens.types[sources] << 32), offsets)
     corpus_tokens = np.bincount(originals, windows.owned[needed + 1] - windows.owned[needed])
-    span_originals = originals[(np.cumsum(is_needed) - 1)[spans.windows]]
+    span_originals = originals[(is_needed.cumsum() - 1)[spans.windows]]
 
     # Spans share an input if they have the same original window and the same mask.
     mask_starts, mask_stops = spans.masked or np.zeros((2, len(span_originals)), np.int64)
     radix = 1 + int(mask_stops.max(initial=0))
     keys = (span_originals * radix + mask_starts) * radix + mask_stops
-    by_input = np.argsort(keys, kind="stable")
-    bounds = np.append(np.flatnonzero(np.diff(keys[by_input], prepend=-1)), len(keys))
+    by_input = keys.argsort(kind="stable")
+    bounds = group_bounds(keys[by_input])
     first_spans = by_input[bounds[:-1]]
-    span_counts = np.diff(bounds)
+    span_counts = lengths_of(bounds)
     input_originals = span_originals[first_spans]
     input_windows = needed[input_originals]
     lengths = np.maximum.reduceat(spans.stops[by_input], bounds[:-1]) if causal else windows.lengths[input_windows]
@@ -160,12 +160,13 @@ def longest_first(inputs: Ints, lengths: Ints, budget: int, least: int | None = 
 
     If `least` is given, the last groups shrink towards that size, so that the threads finish at about the same time.
     """
-    queue = np.argsort(-lengths, kind="stable")
+    queue = (-lengths).argsort(kind="stable")
     while len(queue):
         size = min(budget, max(least or budget, lengths[queue].sum() // 2))
         # Each input counts as long as the longest, which also bounds the grid that attention pads them into.
-        group, queue = np.split(queue, [max(1, size // lengths[queue[0]])])
-        yield inputs[group]
+        count = max(1, size // lengths[queue[0]])
+        yield inputs[queue[:count]]
+        queue = queue[count:]
 
 
 def inputs_of(tokens: Tokens, windows: Windows, members: Ints, lengths: Ints | None = None) -> tuple[Ints, Ints, Ints]:

@@ -14,14 +14,16 @@ from layertap_engine.corpus.block import (
     OWN_COLUMNS,
     OWN_FORM,
     OWN_WORD_FIELDS,
+    is_paired,
     kept_words,
     place_of,
     text_columns,
     text_lengths,
     word_counts,
+    word_fields,
     word_spans,
 )
-from layertap_engine.corpus.values import strings_of, utf8_of
+from layertap_engine.corpus.values import integers_of, strings_of, utf8_of
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, places
@@ -81,7 +83,7 @@ class _Units:
 def fit_tokens(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> tuple[Tokens, int]:
     """Tokenize a block and apply `--long`. Return the tokens, and how many records were longer than the limit."""
     tokens = tokenizer(*text_columns(block), special=options.special != "none")
-    long = np.flatnonzero(tokens.lengths > options.max_length)
+    long = (tokens.lengths > options.max_length).nonzero()[0]
     if len(long) and options.long == "error":
         raise InputError(
             f"{place_of(block, long[0])} has {tokens.lengths[long[0]]} tokens, and the limit is {options.max_length}. "
@@ -105,7 +107,7 @@ def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Op
 
     Return the tokens if they are the rows, and otherwise None.
     """
-    special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
+    special = tokenizer.special_count(paired=is_paired(block))
     if options.special != "none" and options.max_length <= special:
         raise InputError(f"--max-length {options.max_length} leaves no room beside {special} special tokens. Raise it.")
     if options.unit != "token" and options.long != "error" and not options.frame:
@@ -129,7 +131,7 @@ def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenize
         return np.bincount(records[kept_words(block, "span_rows")], minlength=len(block))
     if kept is not None:
         return np.bincount(owners(word_counts(block))[kept], minlength=len(block))
-    special = tokenizer.special_count(paired=len(text_columns(block)) == 2)
+    special = tokenizer.special_count(paired=is_paired(block))
     special_rows = special * tokenizer.gets_special_tokens(block["text"]) if options.special == "keep" else 0
     return word_counts(block) + special_rows
 
@@ -162,14 +164,14 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     positions[has_tokens] = window_map.position(first_tokens[has_tokens, 0])
     table = pa.RecordBatch.from_pydict(
         {
-            "record": block["record"].take(units.records),
-            "index": pa.array(places(np.bincount(units.records, minlength=len(block))), pa.int32()),
+            "record": integers_of(block.column("record").to_numpy()[units.records], pa.int64()),
+            "index": integers_of(places(np.bincount(units.records, minlength=len(block))), pa.int32()),
             "text": units.texts,
-            "start": pa.array(units.starts, pa.int32()),
-            "end": pa.array(units.ends, pa.int32()),
-            "segment": pa.array(units.segments, pa.int8()),
+            "start": integers_of(units.starts, pa.int32()),
+            "end": integers_of(units.ends, pa.int32()),
+            "segment": integers_of(units.segments, pa.int8()),
             "position": pa.array(positions, mask=~has_tokens),
-            "n_tokens": pa.array((units.stops - units.firsts).sum(axis=1), pa.int32()),
+            "n_tokens": integers_of((units.stops - units.firsts).sum(axis=1), pa.int32()),
             **units.columns,
         }
     )
@@ -200,7 +202,7 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
         "windowed": 0 if is_truncated or "context" in options.ablate else long_records,
         "truncated": long_records if is_truncated else 0,
         **_count_words(block, tokens, alignment, tokenizer),
-        "typed": int(np.count_nonzero(np.isin(tokens.ids, tokenizer.typed_ids) & ~tokens.special)),
+        "typed": int(np.count_nonzero(tokenizer.is_typed(tokens.ids) & ~tokens.special)),
     }
     apart = options.pool == "endpoints"
     return Rows(table, *pooled, extents, scored, apart, window_map, fed, windows, alignment, counts)
@@ -228,13 +230,13 @@ def _word_units(
     records = owners(word_counts(block))
     starts, ends, segments = word_spans(block)
     texts = _substrings(block, records, starts, ends, segments)
-    fields = block["words"].flatten()
+    fields = word_fields(block)
     if OWN_FORM in fields.type.names:
         texts = pc.coalesce(fields.field(OWN_FORM), texts)
     kept = kept_words(block)
     if options.special != "keep":
         firsts, stops = alignment.firsts[:, None], alignment.stops[:, None]
-        return _Units(records, texts, starts, ends, segments, firsts, stops, _labels(block), kept)
+        return _Units(records, texts, starts, ends, segments, firsts, stops, _labels(fields), kept)
 
     # The special tokens get rows too. Sorting by run puts them in their places around the record's words.
     special = np.flatnonzero(tokens.special_outside_prompt)
@@ -255,7 +257,7 @@ def _word_units(
         merge(segments, tokens.segments[special]),
         merge(alignment.firsts, special)[:, None],
         merge(alignment.stops, special + 1)[:, None],
-        _labels(block, words),
+        _labels(fields, words),
         None if kept is None else np.append(kept, False)[words],  # a filter keeps no special token
     )
 
@@ -270,7 +272,7 @@ def _token_units(
     columns = {
         "token_id": pa.array(tokens.ids[chosen], pa.int32()),
         "word_index": pa.array(words - offsets_of(word_counts(block))[records], pa.int32(), mask=words < 0),
-        **_labels(block, words),
+        **_labels(word_fields(block), words),
     }
     return _Units(
         records,
@@ -297,7 +299,7 @@ def _span_units(block: pa.RecordBatch, tokens: Tokens) -> _Units:
         segments,
         alignment.firsts[:, None],
         alignment.stops[:, None],
-        _labels(block, column="span_rows"),
+        _labels(word_fields(block, "span_rows")),
         kept_words(block, "span_rows"),
     )
 
@@ -325,14 +327,13 @@ def _text_ranges(tokens: Tokens) -> TokenRanges:
 def _substrings(block: pa.RecordBatch, records: Ints, starts: Ints, ends: Ints, segments: Ints) -> pa.Array:
     """Cut each span out of its record's first or second text. The offsets count code points."""
     data, offsets = utf8_of(pa.concat_arrays(text_columns(block)))
-    texts = np.repeat(segments * len(block) + records, 2)
-    byte_offsets = byte_places(data, offsets, texts, np.column_stack([starts, ends]).ravel())
+    texts = (segments * len(block) + records).repeat(2)
+    byte_offsets = byte_places(data, offsets, texts, np.array([starts, ends]).ravel("F"))
     return strings_of(*gather(data, byte_offsets[::2], byte_offsets[1::2]))
 
 
-def _labels(block: pa.RecordBatch, words: Ints | None = None, column: str = "words") -> dict[str, pa.Array]:
+def _labels(fields: pa.StructArray, words: Ints | None = None) -> dict[str, pa.Array]:
     """Return the label columns of the given words, or by default of all. The word -1 gets nulls."""
-    fields = block[column].flatten()
     labels = {name: fields.field(name) for name in fields.type.names if name not in OWN_WORD_FIELDS}
     if words is None:
         return labels

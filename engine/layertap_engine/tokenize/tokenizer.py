@@ -13,17 +13,20 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import tokenizers
 from tokenizers import normalizers
 
 from layertap_engine.config.options import Frame, Options
 from layertap_engine.corpus.control_tokens import TypedTokens, begin_with
+from layertap_engine.corpus.values import code_point_counts
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, ranges
 from .prompts import ChatTemplate, Splice
 from .tokens import BETWEEN, FIRST, LEAD, RUNS, SECOND, TRAIL, Tokens
 from .word_cache import Encoded, WordCache, merge_in_order, splits_at_spaces
+
+MIN_BYTES_FOR_CACHE = 256
+"""Less text than this is encoded sooner than its words are looked up in the cache."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,15 @@ class Tokenizer:
         typed = set(self.typed.all)
         return np.array([id_ for id_, token in self._control.items() if token in typed and id_ != self.unknown_id], int)
 
+    def is_typed(self, ids: Ints) -> Bools:
+        """Return whether each id is one of the `typed_ids`."""
+        return self._typed_by_id.take(ids, mode="clip")
+
+    @cached_property
+    def _typed_by_id(self) -> Bools:
+        """Whether each id is typed, up to the one after the last that is."""
+        return np.bincount(self.typed_ids, minlength=self.typed_ids.max(initial=0) + 2) > 0
+
     @cached_property
     def spaced_ids(self) -> Ints:
         """The ids of the tokens that begin with a space, which byte-level BPE writes as Ġ and SentencePiece as ▁."""
@@ -198,26 +210,30 @@ class Tokenizer:
         template = self._templates[paired]
         texts = {FIRST: first, SECOND: second} if paired else {FIRST: first}
         encoded = {kind: self._encode_all(side) for kind, side in texts.items()}
-        runs = np.outer(gets_special, list(map(len, template.ids)))
+        runs = gets_special[:, None] * np.array(list(map(len, template.ids)))
         for kind, (lengths, _, _) in encoded.items():
             runs[:, kind] = lengths
         bounds = offsets_of(runs.ravel())
         ids, types, starts, ends, segments, words = np.zeros((6, bounds[-1]), np.int64)
         for kind in range(RUNS):
-            in_run = ranges(bounds[kind:-1:RUNS], runs[:, kind])
+            run_starts = bounds[kind:-1:RUNS]
             if kind in encoded:
+                in_run = ranges(run_starts, runs[:, kind])
                 _, ids[in_run], spans = encoded[kind]
                 types[in_run] = template.types[kind][0]
                 starts[in_run] = spans[:, 0]
                 ends[in_run] = spans[:, 1]
                 if self._feeding.numbers_words:
                     words[in_run] = spans[:, 2]
-            elif len(in_run):
-                ids[in_run] = np.tile(template.ids[kind], gets_special.sum())
-                types[in_run] = np.tile(template.types[kind], gets_special.sum())
+            elif template.ids[kind]:
+                in_run = run_starts[gets_special, None] + np.arange(len(template.ids[kind]))  # (records, tokens)
+                ids[in_run] = template.ids[kind]
+                types[in_run] = template.types[kind]
                 if kind != LEAD:  # these tokens get an empty span at the end of the text before them
-                    sizes = pc.utf8_length(texts[SECOND if paired and kind == TRAIL else FIRST])
-                    starts[in_run] = ends[in_run] = np.repeat(sizes, runs[:, kind])
+                    sizes = code_point_counts(texts[SECOND if paired and kind == TRAIL else FIRST])
+                    starts[in_run] = ends[in_run] = sizes[gets_special, None]
+            else:
+                continue
             if paired and kind >= SECOND:
                 segments[in_run] = 1
         return Tokens(ids, types, starts, ends, segments, runs, words=words if self._feeding.numbers_words else None)
@@ -239,7 +255,9 @@ class Tokenizer:
 
     def _encode_plain(self, texts: pa.Array) -> Encoded:
         """Encode texts in which no control token is fed."""
-        return self._by_word(texts) if self._by_word else self._encode(texts.to_pylist())
+        if texts.nbytes >= MIN_BYTES_FOR_CACHE and self._by_word:
+            return self._by_word(texts)
+        return self._encode(texts.to_pylist())
 
     @cached_property
     def _by_word(self) -> WordCache | None:
@@ -250,7 +268,7 @@ class Tokenizer:
     def _encode(self, texts: Sequence[str], inner: Any = None) -> Encoded:
         """Encode texts with the library's tokenizer, or with the given copy of it."""
         encodings = (inner or self._inner).encode_batch(texts, add_special_tokens=False)
-        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64)
+        ids = list(chain.from_iterable(encoding.ids for encoding in encodings))
         if inner is None and self._has_unwanted_control(ids, texts):
             return self._encode(texts, self._copy_that_feeds(()))
         offsets = chain.from_iterable(encoding.offsets for encoding in encodings)
@@ -258,9 +276,9 @@ class Tokenizer:
         if self._feeding.numbers_words:
             words = np.fromiter(chain.from_iterable(encoding.word_ids for encoding in encodings), np.int64)
             spans = np.column_stack([spans, words])
-        return np.fromiter(map(len, encodings), np.int64), ids, spans
+        return np.fromiter(map(len, encodings), np.int64), np.array(ids, np.int64), spans
 
-    def _has_unwanted_control(self, ids: Ints, texts: Sequence[str]) -> bool:
+    def _has_unwanted_control(self, ids: list[int], texts: Sequence[str]) -> bool:
         """Return whether a typed control token came out as the real one, despite `encode_special_tokens`.
 
         That happens where the vocabulary also has it as an ordinary token, as XLM-R's does. The unknown token occurs
@@ -268,7 +286,7 @@ class Tokenizer:
         """
         return any(
             number != self.unknown_id or any(self._control[number] in text for text in texts)
-            for number in np.intersect1d(ids, list(self._control)).tolist()
+            for number in self._control.keys() & ids
         )
 
     def _copy_that_feeds(self, tokens: tuple[str, ...]) -> Any:

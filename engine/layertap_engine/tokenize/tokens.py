@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.corpus.block import laid_out, text_bounds, text_columns
+from layertap_engine.corpus.block import is_paired, laid_out, text_bounds
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import count_up_to, covered, offsets_of, owners, places
 
@@ -53,7 +53,7 @@ class Tokens:
         """The run that each token is in, from `LEAD` to `TRAIL`."""
         return owners(self.runs.ravel()) % RUNS
 
-    @property
+    @cached_property
     def special(self) -> Bools:
         return np.asarray(self.kinds % 2 == 0)
 
@@ -122,7 +122,7 @@ class Alignment:
         bounds = text_bounds(block)
         word_starts, word_ends, _ = laid_out(block, column, bounds)
         # Offsets are compared as if all the block's texts stood end to end.
-        text_starts = bounds[:-1].reshape(len(block), len(text_columns(block)))
+        text_starts = bounds[:-1].reshape(len(block), 1 + is_paired(block))
         shifts = text_starts[owners(tokens.lengths), tokens.segments]
         token_starts, token_ends = tokens.starts + shifts, tokens.ends + shifts
         firsts, stops = _overlaps(word_starts, word_ends, token_starts, token_ends)

@@ -47,7 +47,7 @@ class Windows:
         handover = previous_shifts + room if earliest else (previous_shifts + shifts + room + 1) // 2
         first_owned = np.where(numbers == 0, 0, tokens.leads[records] + handover)
         record_starts = tokens.offsets[records]
-        owned = np.append(record_starts + first_owned, len(tokens.ids))
+        owned = np.concatenate([record_starts + first_owned, tokens.offsets[-1:]])
         return cls(records, record_starts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)
 
     def owner(self, token: Ints) -> Ints:
