@@ -64,7 +64,8 @@ def check_choice(flag: str, value: object, choices: object) -> None:
 
 def check_whole(flag: str, value: object, least: int | None = 1) -> int:
     """Refuse anything but a whole number from `least` up. Return it as an `int`, since JSON cannot hold NumPy's."""
-    if not isinstance(value, SupportsIndex) or (least is not None and not least <= operator.index(value) < 2**63):
+    # A protocol is slow to check, so `int` comes first.
+    if not isinstance(value, int | SupportsIndex) or (least is not None and not least <= operator.index(value) < 2**63):
         floor = "" if least is None else f", {least} or more"
         raise InputError(f"--{flag} cannot be {value!r}. Give a whole number{floor}.")
     return operator.index(value)

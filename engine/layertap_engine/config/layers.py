@@ -56,7 +56,7 @@ def parse_layers(layers: Layers, depth: int) -> tuple[int, ...]:
     chosen: set[int] = set()
     if not isinstance(layers, str):
         for layer in as_list(layers):
-            if not isinstance(layer, SupportsIndex):
+            if not isinstance(layer, int | SupportsIndex):
                 raise malformed
             chosen.add(resolve(operator.index(layer)))
     elif layers.strip().lower() == "all":

@@ -12,6 +12,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -117,24 +118,38 @@ def word_counts(block: pa.RecordBatch, column: str = "words") -> Ints:
     return lengths_of(_list_offsets(block.column(column)))
 
 
-def word_fields(block: pa.RecordBatch, column: str = "words") -> pa.StructArray:
-    """Return the structs of all the records' words, end to end. This is Arrow's `flatten`, which is slow to call."""
-    lists = block.column(column)
+def _flatten(lists: pa.ListArray) -> tuple[pa.StructArray, Ints]:
+    """Return all the lists' structs, end to end, and each list's length. Arrow's own functions are slow to call."""
     offsets = _list_offsets(lists)
-    return lists.values.slice(offsets[0], offsets[-1] - offsets[0])
+    return lists.values.slice(offsets[0], offsets[-1] - offsets[0]), lengths_of(offsets)
 
 
 def _list_offsets(lists: pa.ListArray) -> Ints:
     return np.asarray(lists.offsets.to_numpy() if len(lists) else [0], np.int64)  # an empty array may have no offsets
 
 
-def word_spans(block: pa.RecordBatch, column: str = "words") -> tuple[Ints, Ints, Ints]:
-    """Return the start, the end and the segment of every word. Offsets are within the segment's own text."""
-    words = word_fields(block, column)
-    starts, ends = words.field("start").to_numpy().astype(np.int64), words.field("end").to_numpy().astype(np.int64)
-    if words.type.get_field_index("segment") < 0:
-        return starts, ends, np.zeros(len(starts), np.int64)
-    return starts, ends, words.field("segment").to_numpy().astype(np.int64)
+class Words(NamedTuple):
+    """The words of a block, or its spans, end to end. Each array has one entry for each."""
+
+    fields: pa.StructArray
+    records: Ints
+    """The index in the block of each word's record."""
+    starts: Ints
+    """Offsets into the word's own text, in code points."""
+    ends: Ints
+    segments: Ints
+    """0, or 1 for a word of a pair's second text."""
+    kept: Bools | None
+    """Whether the filter keeps each word, or None if words are not being filtered."""
+
+    @classmethod
+    def of(cls, block: pa.RecordBatch, column: str = "words") -> "Words":
+        fields, counts = _flatten(block.column(column))
+        names = fields.type.names
+        starts, ends = (fields.field(name).to_numpy().astype(np.int64) for name in ("start", "end"))
+        segments = np.asarray(fields.field("segment"), np.int64) if "segment" in names else np.zeros(len(starts), int)
+        kept = np.asarray(fields.field("kept")) if "kept" in names else None
+        return cls(fields, owners(counts), starts, ends, segments, kept)
 
 
 def text_bounds(block: pa.RecordBatch) -> Ints:
@@ -147,16 +162,9 @@ def text_bounds(block: pa.RecordBatch) -> Ints:
 
 def laid_out(block: pa.RecordBatch, column: str, bounds: Ints) -> tuple[Ints, Ints, Ints]:
     """Return every word's start and end when the texts are laid out at `bounds`, and the index of its text."""
-    starts, ends, segments = word_spans(block, column)
-    texts = owners(word_counts(block, column)) * (1 + is_paired(block)) + segments
-    shifts = bounds[texts]
-    return starts + shifts, ends + shifts, texts
-
-
-def kept_words(block: pa.RecordBatch, column: str = "words") -> Bools | None:
-    """Return whether the filter keeps each word, or None if words are not being filtered."""
-    is_filtered = block.schema.field(column).type.value_type.get_field_index("kept") >= 0
-    return np.asarray(word_fields(block, column).field("kept")) if is_filtered else None
+    words = Words.of(block, column)
+    texts = words.records * len(text_columns(block)) + words.segments
+    return words.starts + bounds[texts], words.ends + bounds[texts], texts
 
 
 def place_of(block: pa.RecordBatch, index: int) -> str:
@@ -229,17 +237,18 @@ class BlockSchema:
 
     def conform(self, block: pa.RecordBatch) -> pa.RecordBatch:
         """Return the block in this schema's types, with nulls for the columns and labels that it lacks."""
-        if self._conformed is not None and block.schema.equals(self._conformed):
+        if self._conformed is None:
+            lists = {name: pa.list_(pa.struct(_without_nulls(types))) for name, types in self._fields.items()}
+            self._conformed = pa.schema(_without_nulls(self._columns) | lists)
+        if block.schema.equals(self._conformed):
             return block
         given = {name: block[name] for name in block.schema.names if name not in LISTS}
         columns = _with_all_columns(self._columns, given, len(block))
         for name, types in self._fields.items():
-            items = word_fields(block, name)
+            items, counts = _flatten(block[name])
             fields = _with_all_columns(types, dict(zip(items.type.names, items.flatten(), strict=True)), len(items))
-            columns[name] = struct_lists(fields, word_counts(block, name))
-        block = pa.RecordBatch.from_pydict(columns)
-        self._conformed = block.schema
-        return block
+            columns[name] = struct_lists(fields, counts)
+        return pa.RecordBatch.from_pydict(columns)
 
 
 def _wide_numbers(block: pa.RecordBatch) -> Iterator[tuple[tuple[str, str], pa.Array]]:
@@ -248,7 +257,7 @@ def _wide_numbers(block: pa.RecordBatch) -> Iterator[tuple[tuple[str, str], pa.A
         if column.name in LISTS:
             for field in column.type.value_type:
                 if may_round(field.type, pa.float64()):
-                    yield (column.name, field.name), word_fields(block, column.name).field(field.name)
+                    yield (column.name, field.name), block[column.name].flatten().field(field.name)
         elif column.name not in OWN_COLUMNS and may_round(column.type, pa.float64()):
             yield ("", column.name), block[column.name]
 
@@ -258,18 +267,20 @@ def _as_floats(kind: pa.DataType) -> pa.DataType:
 
 
 def _widen(types: dict[str, pa.DataType], name: str, kind: pa.DataType) -> None:
-    types[name] = common_type(types.get(name, kind), kind)
+    types[name] = common_type(types[name], kind) if name in types else kind
 
 
 def _with_all_columns(types: dict[str, pa.DataType], arrays: dict[str, pa.Array], length: int) -> dict[str, pa.Array]:
-    """Return an array for each of the `types`, which is all nulls where `arrays` has none.
-
-    A column that never had a value is typed as strings, which every reader of Arrow accepts.
-    """
-    types = {name: pa.string() if kind == pa.null() else kind for name, kind in types.items()}
+    """Return an array for each of the `types`, which is all nulls where `arrays` has none."""
     return {
-        name: convert(arrays[name], kind) if name in arrays else pa.nulls(length, kind) for name, kind in types.items()
+        name: convert(arrays[name], kind) if name in arrays else pa.nulls(length, kind)
+        for name, kind in _without_nulls(types).items()
     }
+
+
+def _without_nulls(types: dict[str, pa.DataType]) -> dict[str, pa.DataType]:
+    """Give each column that never had a value the type of strings, which every reader of Arrow accepts."""
+    return {name: pa.string() if kind == pa.null() else kind for name, kind in types.items()}
 
 
 def struct_lists(fields: dict[str, pa.Array], counts: Ints) -> pa.Array:

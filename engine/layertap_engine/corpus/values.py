@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from layertap_kernels.arrays import Bools, Bytes, Ints
+from layertap_kernels.ragged import lengths_of
 
 EXACT_IN_FLOAT = 2**53
 """float64 holds every whole number up to this."""
@@ -90,7 +90,9 @@ def utf8_of(texts: pa.Array) -> tuple[Bytes, Ints]:
 
 def code_point_counts(texts: pa.Array) -> Ints:
     """Return each text's length in code points. No text may be null."""
-    return np.asarray(pc.call_function("utf8_length", [texts]).to_numpy(), np.int64)
+    data, offsets = utf8_of(texts)
+    continuations = (data.view(np.int8) < -0x40).nonzero()[0]  # these bytes are 0x80 to 0xBF, and start no code point
+    return lengths_of(offsets - continuations.searchsorted(offsets))
 
 
 def strings_of(data: Bytes, offsets: Ints, valid: Bools | None = None) -> pa.Array:

@@ -1,10 +1,11 @@
 """A model, checked and ready to hand to a back end."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from layertap_engine.config.layers import Tap
+from layertap_engine.config.layers import Tap, taps_of
 from layertap_engine.config.options import Count, Options, Recorded
 from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.tokenizer import Tokenizer
@@ -41,10 +42,15 @@ class ModelCard(Recorded, frozen=True):
 
     def widths(self, options: Options) -> dict[str, int]:
         """Return the width of each vector column. `--pool endpoints` lays a row's first and last token side by side."""
-        sides = 2 if options.pool == "endpoints" else 1
-        unusual = {Tap("neurons", layer): self.neurons for layer in options.layers}
-        unusual[Tap("layer", self.depth)] = self.recipe_width
-        return {tap.name: sides * (unusual.get(tap) or self.width) for tap in options.taps}
+        return dict(_widths(self, options.layers, options.sites, 2 if options.pool == "endpoints" else 1))
+
+
+@functools.lru_cache(maxsize=64)
+def _widths(card: ModelCard, layers: tuple[int, ...], sites: tuple[str, ...], sides: int) -> dict[str, int]:
+    """Work out `ModelCard.widths`. The result is cached, since every read of a store asks for it several times."""
+    unusual = {Tap("neurons", layer): card.neurons for layer in layers}
+    unusual[Tap("layer", card.depth)] = card.recipe_width
+    return {tap.name: sides * (unusual.get(tap) or card.width) for tap in taps_of(layers, sites)}
 
 
 @dataclass(frozen=True)

@@ -23,13 +23,11 @@ from layertap_engine.config.options import Options, Reading
 from layertap_engine.corpus.block import (
     OWN_COLUMNS,
     BlockSchema,
+    Words,
     block_of,
     groups_of,
-    kept_words,
     place_of,
     text_columns,
-    word_counts,
-    word_spans,
 )
 from layertap_engine.corpus.corpus import Corpus, Skipped, Tally, read_records
 from layertap_engine.corpus.fast_path import parse_in_kernels
@@ -45,7 +43,7 @@ from layertap_engine.corpus.words import ControlTokenRule, Rule
 from layertap_engine.store.manifest import Manifest, Part, Request, layertap_version
 from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, LayertapError, log
-from layertap_engine.tokenize.rows import count_rows, tokens_for_planning, tokens_with_rows
+from layertap_engine.tokenize.rows import count_rows, tokens_for_planning, tokens_with_rows, words_for_planning
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
 from layertap_kernels.arrays import Ints
@@ -144,28 +142,31 @@ class RawBlockReader:
     def _count(self, block: pa.RecordBatch, block_starts: list[int], multiwords: Iterable[Multiword]) -> CountedRecords:
         fed = as_written(block, multiwords) if self.options.spacing == "written" else block
         tokens = tokens_for_planning(fed, self.tokenizer, self.options)
-        rows = count_rows(fed, tokens, self.tokenizer, self.options)
+        words = words_for_planning(fed, self.options)
+        rows = count_rows(fed, words, tokens, self.tokenizer, self.options)
         # Words, spans and sentences stand for the same things however they are spaced, so `block` is hashed, not `fed`.
-        return CountedRecords(fed, block_starts, rows, self._arrays_to_hash(block, tokens, rows))
+        if fed is not block:
+            words = words_for_planning(block, self.options)
+        return CountedRecords(fed, block_starts, rows, self._arrays_to_hash(block, words, tokens, rows))
 
-    def _arrays_to_hash(self, block: pa.RecordBatch, tokens: Tokens | None, rows: Ints) -> dict[str, Any]:
+    def _arrays_to_hash(
+        self, block: pa.RecordBatch, words: Words | None, tokens: Tokens | None, rows: Ints
+    ) -> dict[str, Any]:
         """Return what identifies a block's rows. The keys are hashed too, so they must never change."""
-        unit = self.options.unit
         texts, numbers = {}, {"rows": rows}
         for segment, column in enumerate(text_columns(block)):
             texts[f"text {segment}"], offsets = utf8_of(column)
             numbers[f"length {segment}"] = lengths_of(offsets)
-        column_name = "span_rows" if unit == "span" else "words"
-        if unit != "sentence" and (kept := kept_words(block, column_name)) is not None:
-            numbers["kept"] = kept.astype(np.int64)
-        if unit in ("word", "span"):
-            numbers["words"] = word_counts(block, column_name)
-            numbers["start"], numbers["end"], segments = word_spans(block, column_name)
-            if unit == "span":
-                numbers["segment"] = segments
-        elif tokens is not None:
+        if words and words.kept is not None:
+            numbers["kept"] = words.kept.astype(np.int64)
+        if tokens is not None:
             chosen = tokens_with_rows(tokens, self.options)
             numbers |= {"id": tokens.ids[chosen], "start": tokens.starts[chosen], "end": tokens.ends[chosen]}
+        elif words:
+            counts = np.bincount(words.records, minlength=len(block))
+            numbers |= {"words": counts, "start": words.starts, "end": words.ends}
+            if self.options.unit == "span":
+                numbers["segment"] = words.segments
         return texts | {name: np.ascontiguousarray(values, "<i8") for name, values in numbers.items()}
 
 

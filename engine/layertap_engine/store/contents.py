@@ -7,7 +7,7 @@ on disk, and `labels` adds columns to any of these.
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, Protocol, Self
 
@@ -33,6 +33,8 @@ _STATS_SCHEMA = pa.schema(
     {"column": pa.string(), "count": pa.int64(), "norm_sum": pa.float64()}
     | dict.fromkeys(_VECTOR_STATISTICS, pa.list_(pa.float64()))
 )
+_empty_moments = cache(Moments.empty)
+"""Adding to `Moments` makes new ones, so all summaries can start from the same."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,7 @@ class Summary:
 
     @classmethod
     def empty(cls, widths: Mapping[str, int]) -> Self:
-        by_width = {width: Moments.empty(width) for width in set(widths.values())}  # they are immutable
-        return cls({column: by_width[width] for column, width in widths.items()})
+        return cls({column: _empty_moments(width) for column, width in widths.items()})
 
     def add(self, other: "Summary") -> None:
         self.counts.update(other.counts)

@@ -1,6 +1,6 @@
 """Decide a block's rows: the values of their columns, and the tokens that each one pools.
 
-Planning calls `tokens_for_planning` and `count_rows`. Computing calls `lay_out_rows`, which must give as many rows.
+Planning calls `count_rows`. Computing calls `lay_out_rows`, which must give as many rows.
 """
 
 from dataclasses import dataclass
@@ -14,16 +14,13 @@ from layertap_engine.corpus.block import (
     OWN_COLUMNS,
     OWN_FORM,
     OWN_WORD_FIELDS,
+    Words,
     is_paired,
-    kept_words,
     place_of,
     text_columns,
-    text_lengths,
     word_counts,
-    word_fields,
-    word_spans,
 )
-from layertap_engine.corpus.values import integers_of, strings_of, utf8_of
+from layertap_engine.corpus.values import code_point_counts, integers_of, strings_of, utf8_of
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, owners, places
@@ -116,24 +113,28 @@ def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Op
     return tokens if options.unit == "token" else None
 
 
-def count_rows(block: pa.RecordBatch, tokens: Tokens | None, tokenizer: Tokenizer, options: Options) -> Ints:
-    """Return how many rows each record will have. `tokens` comes from `tokens_for_planning`."""
-    kept = kept_words(block)
+def words_for_planning(block: pa.RecordBatch, options: Options) -> Words | None:
+    """Return the words or the spans that decide a block's rows, or None if each record is one row."""
+    return None if options.unit == "sentence" else Words.of(block, "span_rows" if options.unit == "span" else "words")
+
+
+def count_rows(
+    block: pa.RecordBatch, words: Words | None, tokens: Tokens | None, tokenizer: Tokenizer, options: Options
+) -> Ints:
+    """Return how many rows each record will have, given `words_for_planning` and `tokens_for_planning`."""
+    if words is None:
+        return np.ones(len(block), np.int64)
     if tokens is not None:
         chosen = tokens_with_rows(tokens, options)
-        if kept is not None:
-            chosen &= Alignment.of(block, tokens).tokens_of(kept)
+        if words.kept is not None:
+            chosen &= Alignment.between(words, tokens).tokens_of(words.kept)
         return np.bincount(owners(tokens.lengths)[chosen], minlength=len(block))
-    if options.unit == "sentence":
-        return np.ones(len(block), np.int64)
-    if options.unit == "span":
-        records = owners(word_counts(block, "span_rows"))
-        return np.bincount(records[kept_words(block, "span_rows")], minlength=len(block))
-    if kept is not None:
-        return np.bincount(owners(word_counts(block))[kept], minlength=len(block))
-    special = tokenizer.special_count(paired=is_paired(block))
-    special_rows = special * tokenizer.gets_special_tokens(block["text"]) if options.special == "keep" else 0
-    return word_counts(block) + special_rows
+    if words.kept is not None:  # spans are always marked as kept or not
+        return np.bincount(words.records[words.kept], minlength=len(block))
+    rows = np.bincount(words.records, minlength=len(block))
+    if options.special == "keep":
+        rows += tokenizer.special_count(paired=is_paired(block)) * tokenizer.gets_special_tokens(block["text"])
+    return rows
 
 
 def tokens_with_rows(tokens: Tokens, options: Options) -> Bools:
@@ -144,14 +145,15 @@ def tokens_with_rows(tokens: Tokens, options: Options) -> Bools:
 def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Rows:
     """Tokenize a block, cut it into windows, and work out its rows."""
     tokens, long_records = fit_tokens(block, tokenizer, options)
-    alignment = Alignment.of(block, tokens)
+    words = Words.of(block)
+    alignment = Alignment.between(words, tokens)
     fed, moved = rearranged(block, tokens, alignment, tokenizer, options)
     windows = Windows.cut(fed, options.max_length, earliest=options.causal)
     window_map = WindowMap.of(windows, moved)
     if options.unit == "word":
-        units = _word_units(block, tokens, alignment, tokenizer, options)
+        units = _word_units(block, words, tokens, alignment, tokenizer, options)
     elif options.unit == "token":
-        units = _token_units(block, tokens, alignment, tokenizer, options)
+        units = _token_units(block, words, tokens, alignment, tokenizer, options)
     elif options.unit == "span":
         units = _span_units(block, tokens)
     else:
@@ -185,10 +187,10 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     extents = _text_ranges(tokens) if options.unit == "sentence" else (units.firsts, units.stops)
     scored = extents
     if options.score and options.unit == "word":
-        words = _word_units(block, tokens, alignment.partitioned(tokens), tokenizer, options)
-        scored = words.firsts, words.stops
+        partition = _word_units(block, words, tokens, alignment.partitioned(tokens), tokenizer, options)
+        scored = partition.firsts, partition.stops
     elif options.score and options.unit == "span":
-        spans = alignment.partitioned(tokens).of_spans(block, tokens)
+        spans = alignment.partitioned(tokens).of_spans(Words.of(block, "span_rows"), words, tokens)
         scored = spans.firsts[:, None], spans.stops[:, None]
     if (kept := units.kept) is not None:
         table = table.filter(kept)
@@ -201,18 +203,18 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
         "tokens": len(tokens.ids),
         "windowed": 0 if is_truncated or "context" in options.ablate else long_records,
         "truncated": long_records if is_truncated else 0,
-        **_count_words(block, tokens, alignment, tokenizer),
+        **_count_words(words, tokens, alignment, tokenizer),
         "typed": int(np.count_nonzero(tokenizer.is_typed(tokens.ids) & ~tokens.special)),
     }
     apart = options.pool == "endpoints"
     return Rows(table, *pooled, extents, scored, apart, window_map, fed, windows, alignment, counts)
 
 
-def _count_words(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:
+def _count_words(words: Words, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:
     """Count the words that pass the filter, and those among them that have an unknown token or no token at all."""
     firsts, stops = alignment.firsts, alignment.stops
-    if (kept := kept_words(block)) is not None:
-        firsts, stops = firsts[kept], stops[kept]
+    if words.kept is not None:
+        firsts, stops = firsts[words.kept], stops[words.kept]
     unknown_before = offsets_of(tokens.ids == tokenizer.unknown_id)
     return {
         "words": len(firsts),
@@ -225,15 +227,12 @@ def _count_words(block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, to
 
 
 def _word_units(
-    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
+    block: pa.RecordBatch, words: Words, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
 ) -> _Units:
-    records = owners(word_counts(block))
-    starts, ends, segments = word_spans(block)
-    texts = _substrings(block, records, starts, ends, segments)
-    fields = word_fields(block)
+    fields, records, starts, ends, segments, kept = words
+    texts = _substrings(block, words)
     if OWN_FORM in fields.type.names:
         texts = pc.coalesce(fields.field(OWN_FORM), texts)
-    kept = kept_words(block)
     if options.special != "keep":
         firsts, stops = alignment.firsts[:, None], alignment.stops[:, None]
         return _Units(records, texts, starts, ends, segments, firsts, stops, _labels(fields), kept)
@@ -244,7 +243,7 @@ def _word_units(
     word_runs = RUNS * records + np.where(segments, SECOND, FIRST)
     special_runs = RUNS * special_records + tokens.kinds[special]
     order = np.argsort(np.concatenate([word_runs, special_runs]), kind="stable")
-    words = np.where(order < len(records), order, -1)
+    word_of_row = np.where(order < len(records), order, -1)
 
     def merge(of_words: Ints, of_special: Ints) -> Ints:
         return np.concatenate([of_words, of_special])[order]
@@ -257,22 +256,21 @@ def _word_units(
         merge(segments, tokens.segments[special]),
         merge(alignment.firsts, special)[:, None],
         merge(alignment.stops, special + 1)[:, None],
-        _labels(fields, words),
-        None if kept is None else np.append(kept, False)[words],  # a filter keeps no special token
+        _labels(fields, word_of_row),
+        None if kept is None else np.append(kept, False)[word_of_row],  # a filter keeps no special token
     )
 
 
 def _token_units(
-    block: pa.RecordBatch, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
+    block: pa.RecordBatch, words: Words, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer, options: Options
 ) -> _Units:
     chosen = np.flatnonzero(tokens_with_rows(tokens, options))
     records = owners(tokens.lengths)[chosen]
-    words = alignment.words[chosen]
-    kept = kept_words(block)
+    own_words = alignment.words[chosen]
     columns = {
         "token_id": pa.array(tokens.ids[chosen], pa.int32()),
-        "word_index": pa.array(words - offsets_of(word_counts(block))[records], pa.int32(), mask=words < 0),
-        **_labels(word_fields(block), words),
+        "word_index": pa.array(own_words - offsets_of(word_counts(block))[records], pa.int32(), mask=own_words < 0),
+        **_labels(words.fields, own_words),
     }
     return _Units(
         records,
@@ -283,24 +281,23 @@ def _token_units(
         chosen[:, None],
         chosen[:, None] + 1,
         columns,
-        None if kept is None else alignment.tokens_of(kept)[chosen],
+        None if words.kept is None else alignment.tokens_of(words.kept)[chosen],
     )
 
 
 def _span_units(block: pa.RecordBatch, tokens: Tokens) -> _Units:
-    records = owners(word_counts(block, "span_rows"))
-    starts, ends, segments = word_spans(block, "span_rows")
-    alignment = Alignment.of(block, tokens, "span_rows")
+    spans = Words.of(block, "span_rows")
+    alignment = Alignment.between(spans, tokens)
     return _Units(
-        records,
-        _substrings(block, records, starts, ends, segments),
-        starts,
-        ends,
-        segments,
+        spans.records,
+        _substrings(block, spans),
+        spans.starts,
+        spans.ends,
+        spans.segments,
         alignment.firsts[:, None],
         alignment.stops[:, None],
-        _labels(word_fields(block, "span_rows")),
-        kept_words(block, "span_rows"),
+        _labels(spans.fields),
+        spans.kept,
     )
 
 
@@ -312,23 +309,23 @@ def _sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> 
         stops = np.minimum(firsts + 1, stops)
     elif options.special == "drop" or (options.special == "none" and options.frame):
         firsts, stops = _text_ranges(tokens)
-    ends = text_lengths(block)[:, 0]
+    ends = code_point_counts(block["text"])
     columns = {name: block[name] for name in block.schema.names if name not in OWN_COLUMNS}
-    zeros = np.zeros_like(ends)
+    zeros = np.zeros(len(block), np.int64)
     return _Units(np.arange(len(block)), block["text"], zeros, ends, zeros, firsts, stops, columns, None)
 
 
 def _text_ranges(tokens: Tokens) -> TokenRanges:
     """Return the ranges of the tokens of each record's two texts. Unless it is a pair, the second range is empty."""
     bounds = offsets_of(tokens.runs.ravel())
-    return bounds[:-1].reshape(-1, RUNS)[:, [FIRST, SECOND]], bounds[1:].reshape(-1, RUNS)[:, [FIRST, SECOND]]
+    return bounds[:-1].reshape(-1, RUNS)[:, 1::2], bounds[1:].reshape(-1, RUNS)[:, 1::2]  # the odd runs are the texts
 
 
-def _substrings(block: pa.RecordBatch, records: Ints, starts: Ints, ends: Ints, segments: Ints) -> pa.Array:
-    """Cut each span out of its record's first or second text. The offsets count code points."""
+def _substrings(block: pa.RecordBatch, words: Words) -> pa.Array:
+    """Cut each word or span out of its record's first or second text. The offsets count code points."""
     data, offsets = utf8_of(pa.concat_arrays(text_columns(block)))
-    texts = (segments * len(block) + records).repeat(2)
-    byte_offsets = byte_places(data, offsets, texts, np.array([starts, ends]).ravel("F"))
+    texts = (words.segments * len(block) + words.records).repeat(2)
+    byte_offsets = byte_places(data, offsets, texts, np.array([words.starts, words.ends]).ravel("F"))
     return strings_of(*gather(data, byte_offsets[::2], byte_offsets[1::2]))
 
 

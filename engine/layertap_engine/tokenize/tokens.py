@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from layertap_engine.corpus.block import is_paired, laid_out, text_bounds
+from layertap_engine.corpus.block import Words
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import count_up_to, covered, offsets_of, owners, places
 
@@ -117,14 +117,15 @@ class Alignment:
     """The first word that each token belongs to, or -1."""
 
     @classmethod
-    def of(cls, block: pa.RecordBatch, tokens: Tokens, column: str = "words") -> Self:
-        """Align a block's words, or the spans in its column "span_rows". Spans may nest, so ignore `words` for them."""
-        bounds = text_bounds(block)
-        word_starts, word_ends, _ = laid_out(block, column, bounds)
-        # Offsets are compared as if all the block's texts stood end to end.
-        text_starts = bounds[:-1].reshape(len(block), 1 + is_paired(block))
-        shifts = text_starts[owners(tokens.lengths), tokens.segments]
-        token_starts, token_ends = tokens.starts + shifts, tokens.ends + shifts
+    def of(cls, block: pa.RecordBatch, tokens: Tokens) -> Self:
+        """Align a block's words with its tokens."""
+        return cls.between(Words.of(block), tokens)
+
+    @classmethod
+    def between(cls, words: Words, tokens: Tokens) -> Self:
+        """Align words, or spans, with tokens. Spans may nest, so ignore the result's `words` for them."""
+        word_starts, word_ends = _in_one_line(words, words.records)
+        token_starts, token_ends = _in_one_line(tokens, owners(tokens.lengths))
         firsts, stops = _overlaps(word_starts, word_ends, token_starts, token_ends)
         first_words, stop_words = _overlaps(token_starts, token_ends, word_starts, word_ends)
         return cls(firsts, stops, np.where(first_words < stop_words, first_words, -1))
@@ -149,14 +150,13 @@ class Alignment:
         firsts[has_tokens] = np.maximum(previous_stops, run_bounds[runs])
         return replace(self, firsts=firsts, stops=stops)
 
-    def of_spans(self, block: pa.RecordBatch, tokens: Tokens) -> "Alignment":
+    def of_spans(self, span_rows: Words, words: Words, tokens: Tokens) -> "Alignment":
         """Align the block's spans. A span that begins or ends with a whole word gets the tokens that it has here."""
-        spans = self.of(block, tokens, "span_rows")
+        spans = self.between(span_rows, tokens)
         if not len(self.firsts):
             return spans
-        bounds = text_bounds(block)
-        starts, ends, _ = laid_out(block, "span_rows", bounds)
-        word_starts, word_ends, _ = laid_out(block, "words", bounds)
+        starts, ends = _in_one_line(span_rows, span_rows.records)
+        word_starts, word_ends = _in_one_line(words, words.records)
         first_words, stop_words = _overlaps(starts, ends, word_starts, word_ends)
         has_words = (first_words < stop_words) & (spans.firsts < spans.stops)
         first_words = np.minimum(first_words, len(word_starts) - 1)
@@ -164,6 +164,15 @@ class Alignment:
         firsts = np.where(has_words & (starts <= word_starts[first_words]), self.firsts[first_words], spans.firsts)
         stops = np.where(has_words & (ends >= word_ends[last_words]), self.stops[last_words], spans.stops)
         return replace(spans, firsts=firsts, stops=np.maximum(firsts, stops))
+
+
+def _in_one_line(spans: Words | Tokens, records: Ints) -> tuple[Ints, Ints]:
+    """Return the starts and the ends as if the block's texts stood in a line, so that one search serves them all.
+
+    Each text gets 2³² places, which is more than an Arrow string can fill.
+    """
+    shifts = (2 * records + spans.segments) << 32
+    return spans.starts + shifts, spans.ends + shifts
 
 
 def _overlaps(starts: Ints, ends: Ints, other_starts: Ints, other_ends: Ints) -> tuple[Ints, Ints]:

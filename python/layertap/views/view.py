@@ -82,7 +82,7 @@ class View:
 
     # Sites and layers
 
-    @property
+    @cached_property
     def layers(self) -> tuple[int, ...]:
         return tuple(tap.layer for tap in taps_of(self.options.layers, [self.site]))
 
@@ -109,7 +109,7 @@ class View:
             other.site = site
             other.fits = {}
             other.whole = other if self.whole is self else self.whole.at(site)
-            for cached in ("width", "moments"):
+            for cached in ("layers", "width", "moments"):
                 vars(other).pop(cached, None)
             self._by_site[site] = other  # this comes last, since other threads may look
         return self._by_site[site]
