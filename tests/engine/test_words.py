@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
+from layertap_engine.corpus.control_tokens import begin_with, hold_any
+from layertap_engine.corpus.values import code_point_counts
 from layertap_engine.corpus.words import locate_all_words, locate_words
 from layertap_engine.models.loading.load import load_model
 from layertap_engine.tokenize import word_cache
@@ -31,6 +33,18 @@ def test_splitting_on_arrays_equals_the_rule(contents, rule):
 @pytest.mark.parametrize("form", ["a{}a", ".{}."])
 def test_every_character_of_the_first_two_planes_splits_alike(form):
     assert_same_words([form.format(chr(point)) for point in (*range(0xD800), *range(0xE000, 0x20000))], "punctuation")
+
+
+@given(st.lists(TEXT, min_size=1))
+def test_counting_code_points_equals_len(texts):
+    assert code_point_counts(pa.array(texts)[1:]).tolist() == list(map(len, texts[1:]))
+
+
+@given(st.lists(st.text("[a]\u00e9 ", max_size=5), min_size=1), st.sets(st.sampled_from(["[a]", "\u00e9a"])).map(tuple))
+def test_searching_for_control_tokens_equals_python(texts, tokens):
+    array, texts = pa.array(texts)[1:], texts[1:]
+    assert hold_any(array, tokens).tolist() == [any(token in text for token in tokens) for text in texts]
+    assert begin_with(array, tokens).tolist() == [text.lstrip().startswith(tokens) for text in texts]
 
 
 TOKENIZERS = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "google-t5/t5-small"

@@ -1,10 +1,24 @@
 import numpy as np
+import pytest
 from hypothesis import given, strategies as st
 
-from layertap_kernels.ragged import count_up_to, first_copies, offsets_of
+from layertap_kernels.ragged import count_up_to, first_copies, group_bounds, lengths_of, offsets_of, owners
 from layertap_kernels.utf8 import byte_places, contains, gather
 
 NUMBERS = st.lists(st.integers(-5, 30), max_size=40)
+
+
+@given(st.lists(st.integers(0, 3)))
+def test_runs_equal_numpy(lengths):
+    lengths = np.array(lengths, int)
+    assert owners(lengths).tolist() == np.repeat(np.arange(len(lengths)), lengths).tolist()
+    assert lengths_of(offsets_of(lengths)).tolist() == lengths.tolist()
+    assert group_bounds(owners(lengths)).tolist() == np.unique(offsets_of(lengths)).tolist()
+
+
+def test_a_negative_length_is_refused():
+    with pytest.raises(ValueError, match="not negative"):
+        owners(np.array([3, -1]))
 
 
 @given(NUMBERS, NUMBERS)

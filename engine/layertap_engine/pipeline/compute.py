@@ -129,6 +129,8 @@ class _Stages:
     model_pool: Executor
     advance: Advance
     waits: Waits = field(default_factory=Waits)
+    _feeders: set[int] = field(default_factory=set)
+    """The threads that are in `run`, and have chunks left to start."""
 
     def run(
         self, chunks: Iterator[TokenizedChunk | None], *, read_ahead: bool = True
@@ -138,24 +140,30 @@ class _Stages:
         A part has at least one chunk. The next part is begun before this one ends, so that the model never waits.
         """
         extractor = self.extractor
-        # For a GPU, a chunk is one large batch, and the other part threads help to keep the device busy.
-        backlog = 2 if extractor.choice.gpus else BACKLOG * extractor.threads
-        own_backlog = math.ceil(backlog / extractor.parts_at_once)
         started: deque[Chunk | None] = deque()
 
         def batches_behind_the_oldest() -> int:
             return sum(chunk.batch_count or 1 for chunk in islice(started, 1, None) if chunk)
 
         unstarted = (Chunk(extractor, tokenized) if tokenized else None for tokenized in chunks)
+        self._feeders.add(threading.get_ident())
         with closing(_read_ahead(unstarted, self.waits) if read_ahead else unstarted) as upcoming:
             for chunk in upcoming:
                 if chunk:
                     chunk.start(self.model_pool, self.advance)
                 started.append(chunk)
-                while batches_behind_the_oldest() >= own_backlog:
+                while batches_behind_the_oldest() >= self._own_backlog():
                     yield from self._hand_over(started.popleft())
+        self._feeders.remove(threading.get_ident())
         while started:
             yield from self._hand_over(started.popleft())
+
+    def _own_backlog(self) -> int:
+        """Return how many batches each thread keeps queued. With few parts left, fewer threads feed all the cores."""
+        extractor = self.extractor
+        if extractor.choice.gpus:  # a chunk is one large batch, and the other part threads help to keep the device busy
+            return math.ceil(2 / extractor.parts_at_once)
+        return math.ceil(BACKLOG * extractor.threads / len(self._feeders))
 
     def _hand_over(self, chunk: Chunk | None) -> Iterator[ChunkResult | None]:
         """Yield the chunk once it is finished. The time until the caller asks for more is counted as writing."""
