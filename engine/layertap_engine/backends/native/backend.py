@@ -94,7 +94,9 @@ class NativeBackend(Finisher):
         most_cores = (len(batch.ids) + _FETCH_TOKENS) * self.weights.network.width**2 // _WORK_FOR_A_CORE
         with team_of(self._threads).owning(workspace, most_cores) as run:
             outcome = self._recordings[longest].run(run, batch, self.repair, whole, report)
-        self._free_workspaces.append(workspace)  # not after an interruption, when helpers may still be writing to it
+        # A long input's buffers are too large to keep. After an interruption, helpers may still be writing to them.
+        if len(batch.ids) <= self.batch_tokens:
+            self._free_workspaces.append(workspace)
         return outcome
 
 
