@@ -181,7 +181,7 @@ def _attend_queries(
             last = min(own + LANES, top + count - first) - 1
             unmasked = (0, 0) if biased else (last - before, own + after + 1)
             mask = len(visible) // 2 + own, visible, added[head * biased]
-            factors = _softmax(scores[side], seen, unmasked, mask, running[side], values[first:])
+            factors = _softmax(scores[side], seen, unmasked, mask, running[side])
             for j in range(size if first > low else 0):
                 store(results, (side, j, 0), load(results, (side, j, 0)) * factors)
         _multiply(values[first:].T, size, scores[:sides], seen, results, first > low)
@@ -256,13 +256,11 @@ def _six_rows(a: Floats, panels: Floats, depth: int, out: Floats, row: int, p: i
 
 
 @inlined
-def _softmax(
-    scores: Floats, seen: int, unmasked: tuple[int, int], mask: Any, running: Floats, values: Floats
-) -> Vector:
+def _softmax(scores: Floats, seen: int, unmasked: tuple[int, int], mask: Any, running: Floats) -> Vector:
     """Replace each lane's scores by 2**(score - largest), and update its `running` largest score and sum of weights.
 
     Returns the factor on the sums of earlier blocks. The masks of key t start at index origin - t, and the keys in the
-    `unmasked` range are seen by every lane. Meanwhile the block's `values` are fetched.
+    `unmasked` range are seen by every lane.
     """
     origin, visible, added = mask
     peaks, sums = load(running, (0, 0)), splat(0)
@@ -278,8 +276,6 @@ def _softmax(
             weights = weights * load(visible, (origin - t,))
         store(scores, (t, 0), weights)
         sums = sums + weights
-        for j in range(0, values.shape[1], LANES):
-            prefetch(values, (t, j))
     factors = exp2(load(running, (0, 0)) - peaks)
     store(running, (0, 0), peaks)
     store(running, (1, 0), fma(load(running, (1, 0)), factors, sums))
