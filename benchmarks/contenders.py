@@ -61,7 +61,12 @@ class Loop:
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
     def run(self, corpus: Path, folder: Path):
-        lines = corpus.read_text().splitlines()
+        vectors, seconds = self.word_vectors(corpus.read_text().splitlines())
+        np.save(folder / "vectors.npy", vectors)
+        return seconds
+
+    def word_vectors(self, lines):
+        """Return an array of (layers, words, width), and the seconds spent inside the model."""
         encodings = self.tokenizer(lines, return_offsets_mapping=True)
         states, seconds = self.compute(lines, encodings.input_ids)
         pooled = []
@@ -71,8 +76,7 @@ class Loop:
             weights = ((spans[:, 0] < ends) & (spans[:, 1] > ends - sizes)).astype(np.float32)
             weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1)
             pooled.append(np.stack([weights @ layer[: len(spans)] for layer in states[number]]))
-        np.save(folder / "vectors.npy", np.concatenate(pooled, axis=1))
-        return seconds
+        return np.concatenate(pooled, axis=1), seconds
 
     def read(self, folder: Path):
         return np.load(folder / "vectors.npy")
@@ -265,10 +269,9 @@ CONTENDERS = {
 }
 
 
-def export_stock_onnx(model: str, path: Path):
-    """`torch.onnx.export`, with every hidden state as an output; and beside it, its dynamic int8 quantisation."""
+def export_float32(model: str, path: Path):
+    """Run `torch.onnx.export`, with every hidden state as an output."""
     import torch
-    from onnxruntime.quantization import quantize_dynamic
     from transformers import AutoModel
 
     class HiddenStates(torch.nn.Module):
@@ -281,7 +284,14 @@ def export_stock_onnx(model: str, path: Path):
 
     example = torch.full((2, 9), 1000), torch.tensor([[1] * 9, [1] * 6 + [0] * 3])
     axes = {name: {0: "batch", 1: "length"} for name in INPUTS}
+    torch.onnx.export(HiddenStates().eval(), example, path, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
+
+
+def export_stock_onnx(model: str, path: Path):
+    """Write the stock export, and beside it its dynamic int8 quantisation."""
+    from onnxruntime.quantization import quantize_dynamic
+
     draft = path.with_suffix(".tmp")
-    torch.onnx.export(HiddenStates().eval(), example, draft, input_names=INPUTS, dynamic_axes=axes, dynamo=False)
+    export_float32(model, draft)
     quantize_dynamic(draft, f"{path}.int8", op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True)
     draft.replace(path)

@@ -4,6 +4,7 @@ python benchmarks/probes.py TRAIN.store DEV.store
 """
 
 import argparse
+import functools
 import logging
 import math
 import os
@@ -16,7 +17,7 @@ import pyarrow.dataset
 import pyarrow.fs
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 import layertap
 from layertap_engine.system.cpus import usable_threads
@@ -37,12 +38,16 @@ def logistic_regression(train, dev, layer, C, tol):
     return seconds, log_loss(y_dev, model.predict_proba(X_dev), labels=model.classes_) / math.log(2)
 
 
+@functools.cache
+def thread_pools():
+    """Find the libraries' thread pools once, since that takes longer than a short job does."""
+    return ThreadpoolController()
+
+
 def one_on_each_core(call, items):
     """Which is faster for scikit-learn than all cores on one fit."""
-    with (
-        threadpool_limits(1),
-        ThreadPoolExecutor(usable_threads(), initializer=threadpool_limits, initargs=(1,)) as pool,
-    ):
+    one_thread = functools.partial(thread_pools().limit, limits=1)
+    with one_thread(), ThreadPoolExecutor(usable_threads(), initializer=one_thread) as pool:
         return list(pool.map(call, items))
 
 
