@@ -96,6 +96,15 @@ def test_help_imports_nothing_heavy():
     assert b"numpy" not in result.stderr
 
 
+@pytest.mark.parametrize("arguments", ["stats", "search --row 0", "senses --word the --method linkage"])
+def test_a_study_starts_without_heavy_imports(bert, folder, arguments):
+    layertap.extract(["the cat saw the dog", "the end"], "store", model=bert, quiet=True)
+    program = "import sys, layertap.cli.main as cli; cli.main(); print({'sklearn', 'pandas'} & sys.modules.keys())"
+    command = [sys.executable, "-c", program, *arguments.split(), "store"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.endswith("set()\n"), result.stderr
+
+
 def test_the_results_of_every_release_print_without_heavy_imports():
     program = """
 import pathlib, pickle, sys

@@ -6,6 +6,7 @@ import pytest
 import transformers
 from scipy.spatial.distance import cdist, jensenshannon
 from sklearn.metrics import adjusted_rand_score, silhouette_score
+from sklearn.utils.extmath import randomized_svd
 
 import layertap
 from layertap.studies.senses.clusters import by_kmeans, by_linkage, silhouette
@@ -107,6 +108,13 @@ def test_the_silhouette_equals_scikit_learns():
     other = np.where(np.arange(120) % 4, labels, 0)
     other[0] = 3
     assert silhouette(units, other) == pytest.approx(silhouette_score(units, other, metric="cosine"), abs=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(300, 40), (40, 300), (40, 40), (5, 30), (30, 5)])
+def test_the_map_equals_scikit_learns_with_its_signs(shape):
+    units = unit_rows(np.random.default_rng(0).normal(size=shape).astype("f"))
+    directions = randomized_svd(units - units.mean(axis=0), 2, n_iter=8, random_state=0)[2]
+    np.testing.assert_allclose(principal_plane(units), directions.T, atol=1e-4)
 
 
 def test_the_map_is_the_principal_plane():

@@ -42,8 +42,8 @@ FLAGS: dict[str, type[Flags]] = {
 def _run(function: str, flags: dict[str, Any], as_json: bool) -> None:
     if flags.get("quiet"):
         log.setLevel(logging.WARNING)
+    _import_quickly(function)
     if function == "extract":
-        _import_engine_quickly()
         _print_result(layertap.info(layertap.extract(**flags)), as_json)
     elif function == "info":
         _run_info(flags, as_json)
@@ -87,7 +87,7 @@ def _print_result(result: object, as_json: bool) -> None:
 class _HideOptionalImports:
     """An import hook that hides pandas and SciPy.
 
-    pyarrow imports pandas if it can, which takes half a second, and Numba imports SciPy. Extraction needs neither.
+    pyarrow imports pandas if it can, which takes half a second, and Numba imports SciPy. No command needs them to.
     """
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
@@ -95,18 +95,19 @@ class _HideOptionalImports:
             raise ModuleNotFoundError(name)
 
 
-def _import_engine_quickly() -> None:
-    """Import what `extract` needs. These shortcuts affect the whole process, so only the command line takes them."""
+def _import_quickly(function: str) -> None:
+    """Import what a command needs. These shortcuts affect the whole process, so only the command line takes them."""
     gc.disable()  # Imports make many objects and little garbage.
     hook = _HideOptionalImports()
     sys.meta_path.insert(0, hook)
     try:
         import_module("pyarrow").array([])  # pyarrow looks for pandas when it makes its first array.
-        import_module("layertap.running.extract")
+        import_module("numba")
     finally:
         sys.meta_path.remove(hook)
-        gc.freeze()
-        gc.enable()
+    getattr(layertap, function)  # The package imports each of its names on first use.
+    gc.freeze()
+    gc.enable()
 
 
 class _UnsortedGroup(click.Group):

@@ -57,7 +57,7 @@ def report(flags: ReportFlags) -> Path | str:
 
 def _report_on_store(path: Location, results: list[SavedResult], transforms: list[str], flags: ReportFlags) -> None:
     """Write a page with the store's sense maps and geometry, followed by the results."""
-    from . import sense_maps  # It imports scikit-learn, which a page of results alone does not need.
+    from . import sense_maps  # It imports SciPy, which a page of results alone does not need.
 
     # Check every flag before the slow work starts.
     assert flags.store is not None
