@@ -147,6 +147,30 @@ def test_a_resumed_run_equals_an_uninterrupted_one(small, tmp_path, monkeypatch,
     assert [path.name for path in tmp_path.glob("a*/training*")] == []
 
 
+@pytest.mark.parametrize(("epoch", "most_copies"), [(1, 3), (3, 1)])
+def test_a_run_resumes_from_the_smaller_state_after_an_epoch(small, tmp_path, monkeypatch, epoch, most_copies):
+    options, save = {"task": "choose", "model": small, "epochs": 3, **QUICK}, StateFile.save
+    corpus = {"train": rows(choose, 80), "dev": rows(choose, 20), "test": rows(choose, 20)}
+    whole = layertap.finetune(**corpus, output=tmp_path / "whole", **options)
+
+    def save_and_stop(self):
+        save(self)
+        if len(self._trainer.state.epochs) == epoch:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(StateFile, "save", save_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            layertap.finetune(**corpus, output=tmp_path / "a", **options)
+    saved = torch.load(tmp_path / "a.partial/training.pt")
+    moments = [one[name] for one in saved["optimiser"]["state"].values() for name in ("exp_avg", "exp_avg_sq")]
+    distinct = {tensor.data_ptr() for tensor in [*saved["weights"], *saved["best"], *moments]}
+    assert len(distinct) <= most_copies * len(saved["best"])
+    resumed = layertap.finetune(**corpus, output=tmp_path / "a", **options)
+    assert (resumed.epochs, resumed.test) == (whole.epochs, whole.test)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("a", "whole")}) == 1
+
+
 def test_the_state_file_has_the_names_and_the_key_of_release_cb9e66e(tmp_path, monkeypatch):
     """A run that was interrupted under that release resumes only if these stay as they are."""
 

@@ -177,12 +177,19 @@ class Trainer:
             weight.data.copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return everything that later steps depend on. Runs of earlier releases resume only if these keys stay."""
+        """Return everything that later steps depend on. Runs of earlier releases resume only if these keys stay.
+
+        torch saves a tensor once, however often it appears. So the best weights stand in for the current ones where
+        they are equal, and also after the last step. The optimiser's moments are then of no more use either.
+        """
+        state = self.state
+        is_finished = len(state.epochs) == self.total_epochs
+        is_at_best = 0 < state.best_epoch == len(state.epochs) and not state.losses
         return {
-            "course": asdict(self.state),
-            "weights": [weight.detach() for weight in self._weights],
+            "course": asdict(state),
+            "weights": self._best_weights if is_finished or is_at_best else [one.detach() for one in self._weights],
             "best": self._best_weights,
-            "optimiser": self._optimiser.state_dict(),
+            "optimiser": self._optimiser.state_dict() | ({"state": {}} if is_finished else {}),
             "dropout": self._dropout_rng.get_state(),
         }
 
