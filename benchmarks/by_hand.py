@@ -96,6 +96,7 @@ def to_pandas(sample):
 
 
 def with_labels(sample):
+    """It checks nothing about the table, and returns only the words and their labels."""
     counts = pd.read_csv(sample.counts, keep_default_na=False)
     return read(sample.store, ["text"]).to_pandas().merge(counts, "left", on="text")
 
@@ -118,6 +119,7 @@ def to_parquet(sample):
 
 
 def to_npz(sample):
+    """It holds every layer in memory, and writes three of the other columns."""
     table = read(sample.store)
     arrays = {name: matrix(table[name], np.float16) for name in layer_names(table)}
     np.savez(sample.output("all.npz"), **arrays, **{name: table[name] for name in ("record", "index", "text")})
@@ -143,6 +145,7 @@ def zscore(X):
 
 
 def stats(sample):
+    """It reads every vector, where layertap reads the sums that it gathered during extraction."""
     return each_layer(read(sample.store), lambda X: anisotropy(normalize(X)))
 
 

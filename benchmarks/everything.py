@@ -4,8 +4,8 @@ python benchmarks/everything.py wnut17train.conll --folder stores
 
 The corpus has a word and its label on each line, and a blank line after each sentence. The inputs are its first
 sentences. A function and its peer, from `by_hand.py`, run in this process with their libraries imported. The command is
-a new process, so its time includes starting Python and importing. Caches are warm. The lead is the peer's time over
-the function's, as the median over interleaved rounds.
+a new process, so its time includes starting Python and importing, and it is run once. Caches are warm. The lead is the
+peer's time over the function's, as the median over interleaved rounds.
 """
 
 import argparse
@@ -37,7 +37,7 @@ from layertap.cli.commands import FLAGS
 from layertap_engine.config.declare import dashed
 from layertap_engine.system.cpus import usable_threads
 
-STUDIED, RUN, TRAINED, ONE = (100, 3400), (10, 300), (30, 120), (1,)
+STUDIED, RUN, TRAINED, ONE = (100, 3400), (10, 300), (30, 100), (1,)
 """The sizes of the inputs, in sentences: for studying a store, running a model, training one, and taking no input."""
 SHORTEST_TIMING = 0.05
 """A call that takes fewer seconds is repeated until it has taken this many."""
@@ -146,7 +146,7 @@ def writing(sample, name, **flags):
 
 @cache
 def loaded(load, model):
-    """Return `load(model)`, which is called only once, in the round that is not counted."""
+    """Return `load(model)`, which is called only once, in the call that is not counted."""
     return load(model)
 
 
@@ -269,7 +269,7 @@ def seconds_of(way, sample, clock):
 
 def race(row, sample, rounds, clock):
     """Return the table's cells for one row and one input."""
-    ways = {name: way for name in ("function", "peer", "command") if (way := getattr(row, name))}
+    ways = {name: way for name in ("function", "peer") if (way := getattr(row, name))}
     times = pd.DataFrame({name: seconds_of(way, sample, clock) for name, way in ways.items()} for _ in range(rounds))
     medians = {name: f"{seconds:.3f}" for name, seconds in times.median().items()}
     lead = f"{(times.peer / times.function).median():.2f}" if row.peer else ""
@@ -277,7 +277,7 @@ def race(row, sample, rounds, clock):
     return [
         f"`{row.name}`",
         words,
-        medians.get("command", ""),
+        f"{seconds_of(row.command, sample, clock):.2f}" if row.command else "",
         medians["function"],
         row.peer_name,
         medians.get("peer", ""),
@@ -316,8 +316,10 @@ def main():
         for row in ROWS:
             if row.name.split()[0] in arguments.only:
                 for sample in map(sample_of, row.sizes):
-                    for way in filter(None, (row.function, row.peer)):  # This makes the inputs, and warms the caches.
-                        seconds_of(way, sample, clock)
+                    # An uncounted call makes the inputs. On the small input it also warms the caches of both sides.
+                    seconds_of(row.function, sample, clock)
+                    if row.peer and sample is sample_of(row.sizes[0]):
+                        seconds_of(row.peer, sample, clock)
                     print("|", " | ".join(race(row, sample, arguments.rounds, clock)), "|", flush=True)
 
 
