@@ -5,8 +5,10 @@ context, after Ethayarajh (2019).
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from layertap.analysis.anisotropy import rank_dimensions
 from layertap.analysis.results import finite
@@ -116,10 +118,11 @@ class SpaceMeter:
         """Return the maximum explainable variance of a word's occurrences, averaged over the sampled words."""
         if not len(self._mev_rows):
             return np.nan
-        vectors = read(self._mev_rows)
+        by_word = np.argsort(self._mev_words, kind="stable")
+        word_starts = 1 + np.flatnonzero(np.diff(self._mev_words[by_word]))
         shares = []
-        for word in np.unique(self._mev_words):
-            occurrences = vectors[self._mev_words == word].astype(np.float64)
+        for vectors in np.split(read(self._mev_rows[by_word]), word_starts):
+            occurrences = vectors.astype(np.float64)
             shares.append(_first_component_share(occurrences @ occurrences.T))
         return float(np.mean(shares))
 
@@ -199,21 +202,25 @@ def _r2_without_rogues(sample: Floats, rogues: Ints, seed: int) -> list[float]:
     rounding error.
     """
     others = sample[np.random.default_rng(seed).permutation(len(sample))]
-    rogue_values = others[:, rogues].astype(np.float64)
+    rogue_values = others.T[rogues].astype(np.float64)  # (rogues, rows)
     others[:, rogues] = 0
-    # After the shuffle, each row is paired with the rows that come 1, 2, 3, ... places later.
     gaps = range(1, min(_R2_PARTNERS + 1, len(sample)))
-    first = np.concatenate([np.arange(len(sample) - gap) for gap in gaps])
-    second = np.concatenate([np.arange(gap, len(sample)) for gap in gaps])
-    other_dots = np.concatenate([np.vecdot(others[:-gap], others[gap:]) for gap in gaps])
-    other_squares = np.vecdot(others, others)
 
-    def cosines(dropped: int) -> Doubles:
-        kept = rogue_values[:, dropped:]
-        dots = other_dots + np.vecdot(kept[first], kept[second])
-        lengths = np.sqrt(other_squares + np.vecdot(kept, kept))
-        products = lengths[first] * lengths[second]
+    def by_pair(product: Callable[[Any, Any], Any], values: NDArray[Any]) -> Doubles:
+        """Pair each row with the rows that come 1, 2, 3, ... places later in the shuffle, and multiply the two."""
+        return np.concatenate([product(values[:-gap], values[gap:]) for gap in gaps], dtype=np.float64)
+
+    dots = by_pair(np.vecdot, others)
+    squares = np.vecdot(others, others).astype(np.float64)
+
+    def cosines() -> Doubles:
+        products = by_pair(np.multiply, np.sqrt(squares))
         return np.asarray(dots / np.where(products > 0, products, np.inf))
 
-    with_all = cosines(0)
-    return [correlation(with_all, cosines(dropped)) ** 2 for dropped in range(1, len(rogues) + 1)]
+    without = []
+    for values in rogue_values[::-1]:  # the rogues are put back one at a time, the weakest first
+        without.append(cosines())
+        dots += by_pair(np.multiply, values)
+        squares += values**2
+    with_all = cosines()
+    return [correlation(with_all, one) ** 2 for one in reversed(without)]
