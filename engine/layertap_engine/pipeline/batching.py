@@ -6,6 +6,7 @@ None of this needs the model, so other processes can do it.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 
 from layertap_engine.config.ablations import INPUT_ABLATIONS

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise
 
 import numpy as np
-from scipy.linalg import lu, orthogonal_procrustes
+from scipy.linalg import orthogonal_procrustes
+from scipy.sparse.linalg import svds
 from scipy.spatial.distance import jensenshannon
 
 from layertap.analysis.groups import Groups
@@ -26,7 +27,8 @@ from .substitutes import Substitutes
 _CLUSTERED_ROWS = 2000
 """The size of the sample whose vectors are clustered."""
 _MAX_GROUPS_FOR_ALL_PAIRS = 10
-_SKETCH_WIDTH, _POWER_ITERATIONS = 12, 8
+_SMALL_SIDE = 32
+"""A matrix with so few rows or columns gets a full SVD."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,27 +210,17 @@ def agreement(clusters: Ints, gold: Ints) -> tuple[float, float]:
 def principal_plane(units: Floats) -> Doubles:
     """Return the first two principal directions, as columns. With one row or one dimension, the second is zero."""
     centred = units - units.mean(axis=0)
-    is_tall = len(centred) >= centred.shape[1]
-    left, right = _leading_singular_vectors(centred if is_tall else centred.T)
-    scores, directions = (left[:, :2], right[:, :2]) if is_tall else (right[:, :2], left[:, :2])
+    # With under three distinct rows there is no second direction, and ARPACK would draw one at random.
+    if min(centred.shape) <= _SMALL_SIDE or len(np.unique(units.sum(axis=1))) < 3:
+        scores, sizes, rows = np.linalg.svd(centred, full_matrices=False)
+    else:
+        scores, sizes, rows = svds(centred, 2, tol=1e-3, random_state=0)
+    leading = np.argsort(-sizes, kind="stable")[:2]
+    scores, directions = scores[:, leading], rows[leading].T
     # A direction's sign is arbitrary, so each is turned towards the row that lies farthest along it.
     farthest = np.take_along_axis(scores, abs(scores).argmax(axis=0)[None], axis=0)
     directions = directions * np.sign(farthest)
     return np.pad(directions.astype(np.float64), [(0, 0), (0, 2 - directions.shape[1])])
-
-
-def _leading_singular_vectors(matrix: Floats) -> tuple[Floats, Floats]:
-    """Return the first few left and right singular vectors, as columns, by a randomised SVD (Halko et al. 2011).
-
-    It takes the same steps as scikit-learn's `randomized_svd`, whose import would be most of the time of `senses`.
-    """
-    sketch = np.random.RandomState(0).normal(size=(matrix.shape[1], _SKETCH_WIDTH)).astype(np.float32)
-    for _ in range(_POWER_ITERATIONS):
-        for factor in (matrix, matrix.T):
-            sketch = lu(factor @ sketch, permute_l=True, check_finite=False)[0]  # LU keeps the columns independent
-    basis = np.linalg.qr(matrix @ sketch).Q
-    left, _, right = np.linalg.svd(basis.T @ matrix, full_matrices=False)
-    return basis @ left, right.T
 
 
 def rotate_towards(points: Doubles, other: Doubles) -> Doubles:
