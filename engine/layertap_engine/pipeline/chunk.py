@@ -124,9 +124,7 @@ class Chunk:
             finished = backend.finish(batch, spans_by_row)  # the back end measures and casts the rows itself
         if finished:
             for name, vectors in zip(self._vectors, finished.vectors, strict=True):
-                if (
-                    len(whole_rows) == self._rows
-                ):  # no copy is needed: they are written from where the back end put them
+                if len(whole_rows) == self._rows:  # no copy is needed, so they are written from where they are
                     self._vectors[name] = vectors
                 else:
                     self._vectors[name][row_batch.rows[spans_by_row]] = vectors
