@@ -104,6 +104,8 @@ class Forward(Generic[X]):
     def block(self, x: X, block: Block, layer: int, *, last: bool) -> X:
         ops, pre_norm = self.ops, self.network.pre_norm
         context = self.attend(self._norm(x, block.attention_norm) if pre_norm else x, block, layer)
+        if last and all(tap.site in ("query", "key") for tap in self.taps):
+            return x  # nothing reads the rest of this block
         if last:
             x, context = ops.prune(x, context)
         stream = self._add_to_stream(x, context, block.attention_out, Tap("attn_out", layer))

@@ -36,6 +36,7 @@ _BLOCK_LIFT = 0.5
 """The lift at which a map has the block pattern."""
 _MIN_SCORE = -80.0
 """A score this far below its row's highest gets a weight of zero. Computing it would give slow subnormal numbers."""
+_CELLS_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +99,9 @@ class BatchProfiler:
         self._maps_file = maps_file
         self._tokenizer = extractors[0].tokenizer
         self._networks = [extractor.running.network for extractor in extractors]
+        self._alike_blocks: dict[tuple[SelfAttention, ...], list[int]] = {}
+        for block, layer in enumerate(layers):
+            self._alike_blocks.setdefault(tuple(one.attention(layer) for one in self._networks), []).append(block)
         taps = taps_of(layers, ("query", "key"))
         self._backends = [OnnxBackend(extractor.running, taps, maximum=False) for extractor in extractors]
 
@@ -144,20 +148,28 @@ class BatchProfiler:
 
         For each model, `outputs` has every block's queries, and then every block's keys.
         """
-        kept: list[list[Floats]] = [[] for _ in outputs]
-        for block, layer in enumerate(self._layers):
+        kept: list[dict[int, Floats]] = [{} for _ in outputs]
+        for blocks in self._groups_of_blocks(len(outputs[0][0])):
             flattened = []
             for model, taps in enumerate(outputs):
-                query, key = taps[block], taps[len(self._layers) + block]
-                maps, measures, patterns = profiler.profile(query, key, self._networks[model].attention(layer))
-                totals.measures[model, block] += measures
-                totals.patterns[model, block, np.arange(len(patterns)), patterns] += 1
-                flattened.append(maps.reshape(len(maps), -1))
+                query, key = (np.stack([taps[first + block] for block in blocks]) for first in (0, len(self._layers)))
+                attention = self._networks[model].attention(self._layers[blocks[0]])
+                maps, measures, patterns = profiler.profile(query, key, attention)
+                totals.measures[model, blocks] += measures
+                totals.patterns[model, blocks] += patterns[..., None] == np.arange(len(PATTERNS))
+                flattened.append(maps.reshape(len(blocks) * attention.heads, -1))
                 if keep_maps:
-                    kept[model].append(maps)
+                    kept[model] |= zip(blocks, maps, strict=True)
             if len(flattened) == 2:
-                totals.cosines[block] += np.vecdot(unit_rows(flattened[0]), unit_rows(flattened[1]))
-        return kept
+                cosines = np.vecdot(unit_rows(flattened[0]), unit_rows(flattened[1]))
+                totals.cosines[blocks] += cosines.reshape(len(blocks), -1)
+        return [[own[block] for block in sorted(own)] for own in kept]
+
+    def _groups_of_blocks(self, length: int) -> Iterator[list[int]]:
+        """Yield blocks that attend in the same way, and so can be profiled at once. For short inputs that is faster."""
+        size = max(1, _CELLS_AT_ONCE // (self._networks[0].heads * length**2))
+        for blocks in self._alike_blocks.values():
+            yield from (blocks[first : first + size] for first in range(0, len(blocks), size))
 
 
 class InputProfiler:
@@ -180,26 +192,30 @@ class InputProfiler:
         self._biases: dict[SelfAttention, tuple[Floats, Doubles]] = {}
 
     def profile(self, query: Floats, key: Floats, attention: SelfAttention) -> tuple[Floats, Doubles, Ints]:
-        """Return each head's map, its `MEASURES` summed over tokens, and its place in `PATTERNS`, for one block."""
+        """Return each head's map, its `MEASURES` summed over tokens, and its place in `PATTERNS`.
+
+        The queries and the keys are (blocks, tokens, width), and each result begins with (blocks, heads).
+        """
         bias, uniform_masses = self._bias(attention)
         query = self._by_head(query, attention)
-        key = self._by_head(key, attention).repeat(attention.heads // attention.key_heads, axis=0)
-        scores = query @ key.mT * np.float32(attention.scale) + bias  # (heads, from, to)
-        scores -= scores.max(axis=2, keepdims=True)
+        key = self._by_head(key, attention).repeat(attention.heads // attention.key_heads, axis=-3)
+        scores = query @ key.mT * np.float32(attention.scale) + bias  # (blocks, heads, from, to)
+        scores -= scores.max(axis=-1, keepdims=True)
         np.maximum(scores, _MIN_SCORE, out=scores)
         maps = np.exp(scores) * (scores > _MIN_SCORE)
-        normalisers = maps.sum(axis=2, keepdims=True)
+        normalisers = maps.sum(axis=-1, keepdims=True)
         maps /= normalisers
 
         # With p = exp(s) / Z, the entropy -Σ p log p is log Z - Σ p s.
-        nats = np.log(normalisers[:, :, 0]) - np.vecdot(maps, scores)
-        entropy = nats.sum(axis=1, dtype=np.float64) / math.log(2)
+        nats = np.log(normalisers[..., 0]) - np.vecdot(maps, scores)
+        entropy = nats.sum(axis=-1, dtype=np.float64) / math.log(2)
         measures, pattern_sums = self._weighted_sums(maps)
-        return maps, np.column_stack([measures, entropy]), _classify(pattern_sums / self._length, uniform_masses)
+        measures = np.concatenate([measures, entropy[..., None]], axis=-1)
+        return maps, measures, _classify(pattern_sums / self._length, uniform_masses)
 
     def _by_head(self, vectors: Floats, attention: SelfAttention) -> Floats:
-        """Reshape (tokens, width) to (heads, tokens, head width)."""
-        return vectors.reshape(self._length, -1, attention.head_width).transpose(1, 0, 2)
+        """Reshape (blocks, tokens, width) to (blocks, heads, tokens, head width)."""
+        return vectors.reshape(*vectors.shape[:-1], -1, attention.head_width).swapaxes(-3, -2)
 
     def _bias(self, attention: SelfAttention) -> tuple[Floats, Doubles]:
         """Return what is added to the scores, and the patterns' masses under uniform attention to the visible keys."""
@@ -213,8 +229,8 @@ class InputProfiler:
 
     def _weighted_sums(self, maps: Floats) -> tuple[Doubles, Doubles]:
         """Return each map's sums for the measures, and its sums for the patterns."""
-        sums = (maps.reshape(len(maps), -1) @ self._cell_weights).astype(np.float64)
-        return sums[:, : self._measure_count], sums[:, self._measure_count :]
+        sums = (maps.reshape(*maps.shape[:-2], -1) @ self._cell_weights).astype(np.float64)
+        return sums[..., : self._measure_count], sums[..., self._measure_count :]
 
 
 def _classify(masses: Doubles, uniform_masses: Doubles) -> Ints:
@@ -224,13 +240,13 @@ def _classify(masses: Doubles, uniform_masses: Doubles) -> Ints:
     """
 
     def shares(masses: Doubles) -> Doubles:
-        sinks, diagonal, own_text = masses.T
+        sinks, diagonal, own_text = np.moveaxis(masses, -1, 0)
         own_text_share = own_text / np.maximum(1 - sinks, 1e-6)  # of the attention that does not go to sinks
         return np.stack([sinks, diagonal, own_text_share], axis=-1)
 
     uniform = shares(uniform_masses)
     headroom = np.where(uniform < 0.999, 1 - uniform, np.inf)  # where uniform attention has it all, there is no lift
     lifts = (shares(masses) - uniform) / headroom
-    vertical, diagonal, block = (lifts >= [_STRIPE_LIFT, _STRIPE_LIFT, _BLOCK_LIFT]).T
+    vertical, diagonal, block = np.moveaxis(lifts >= [_STRIPE_LIFT, _STRIPE_LIFT, _BLOCK_LIFT], -1, 0)
     rules = {"both": vertical & diagonal, "vertical": vertical, "diagonal": diagonal, "block": block}
     return np.select(list(rules.values()), [PATTERNS.index(name) for name in rules], PATTERNS.index("heterogeneous"))
