@@ -5,7 +5,6 @@ a reader can verify just the bytes that it uses.
 """
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import BinaryIO
 
@@ -14,6 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from layertap_engine.storage.storage import Storage
+from layertap_engine.system.files import WriteBack
 from layertap_kernels.arrays import Bools
 from layertap_kernels.block_sums import BLOCK, block_sums
 
@@ -21,7 +21,6 @@ _PAGE_BYTES = BLOCK
 _SUM_BYTES = 8
 _WRITE_BYTES = 2 << 20
 """Bytes are hashed and written this many at a time, so that they stay in the processor's cache between the two."""
-_WRITE_BACK_BYTES = 4 << 20
 
 ByteRanges = Sequence[Sequence[int]]
 """Ranges of a file's bytes, each as a start and a stop."""
@@ -59,7 +58,7 @@ class ChecksumWriter:
         self._file = file
         self._page_sums = page_sums
         self._digest = xxhash.xxh3_128()
-        self._written_back = 0
+        self._write_back = WriteBack(file)
 
     def write(self, data: bytes) -> None:
         view = memoryview(data)
@@ -69,12 +68,7 @@ class ChecksumWriter:
             if self._page_sums:
                 self._page_sums.update(portion)
             self._file.write(portion)
-        end = self._file.tell()
-        if end - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
-            # This makes the system start writing the new bytes to the disk, so the final sync has little to wait for.
-            # It does not drop them from the cache, since they are still being written.
-            os.posix_fadvise(self._file.fileno(), self._written_back, end - self._written_back, os.POSIX_FADV_DONTNEED)
-            self._written_back = end
+        self._write_back.advance()
 
     def flush(self) -> None:
         self._file.flush()

@@ -15,6 +15,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import xxhash
 from filelock import BaseFileLock, FileLock, Timeout
@@ -139,6 +140,24 @@ def publishing(path: Path) -> Iterator[Path]:
     with locked_draft(path) as draft:
         yield draft
         publish(draft, path)
+
+
+class WriteBack:
+    """Has the system write a growing file to the disk as it goes, so that the final sync has little to wait for."""
+
+    _STEP_BYTES = 4 << 20
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._start = 0
+
+    def advance(self) -> None:
+        """Start writing the bytes that have been added, once there are enough. This does not wait for the disk."""
+        end = self._file.tell()
+        if end - self._start >= self._STEP_BYTES and hasattr(os, "posix_fadvise"):
+            # Despite its name, this advice does not drop the bytes from the cache, since they are still being written.
+            os.posix_fadvise(self._file.fileno(), self._start, end - self._start, os.POSIX_FADV_DONTNEED)
+            self._start = end
 
 
 def publish_text(path: Path, text: str) -> None:

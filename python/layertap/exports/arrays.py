@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from numpy.typing import NDArray
 
 from layertap_engine.config.choices import Format
 from layertap_engine.store.tables import to_column, write_batches
+from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.files import WriteBack
 from .selected import BLOCK_VALUES, Labels, Selected
 
 _LONGEST_IN_A_TABLE, _LONGEST_IN_AN_ARRAY = 4096, 256
@@ -43,10 +46,12 @@ def write_npz(selected: Selected, path: Path) -> None:
     """
     _check_names(selected)
     labels, rows = Labels(selected.view, selected.columns, _LONGEST_IN_AN_ARRAY), selected.view.numbers
-    with zipfile.ZipFile(path, "w") as archive:
+    with path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
+        write_array = partial(_write_array, archive, WriteBack(file))
         for name in selected.columns:
-            blocks = (selected.read_as_dtype(name, block) for block in selected.blocks(rows))
-            _write_array(archive, name, np.dtype(selected.dtype), (len(rows), selected.widths[name]), blocks)
+            # The next block is read while this one is being written.
+            blocks = map_ahead(partial(selected.read_as_dtype, name), selected.blocks(rows), min(2, pa.cpu_count()))
+            write_array(name, np.dtype(selected.dtype), (len(rows), selected.widths[name]), blocks)
         for name in labels.names:
             column = pa.Table.from_batches(labels.scan([name]))[name]
             if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
@@ -55,7 +60,7 @@ def write_npz(selected: Selected, path: Path) -> None:
                 dtype, filled = _without_nulls(column)
                 size = max(1, BLOCK_VALUES // dtype.itemsize)
                 blocks = (np.asarray(filled[start : start + size]).astype(dtype) for start in range(0, len(rows), size))
-                _write_array(archive, name, dtype, (len(rows),), blocks)
+                write_array(name, dtype, (len(rows),), blocks)
 
 
 def _without_nulls(column: pa.ChunkedArray) -> tuple[np.dtype[Any], pa.ChunkedArray]:
@@ -76,13 +81,19 @@ def _without_nulls(column: pa.ChunkedArray) -> tuple[np.dtype[Any], pa.ChunkedAr
 
 
 def _write_array(
-    archive: zipfile.ZipFile, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], blocks: Iterable[NDArray[Any]]
+    archive: zipfile.ZipFile,
+    write_back: WriteBack,
+    name: str,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    blocks: Iterable[NDArray[Any]],
 ) -> None:
     # A column's name is the user's text, and must not become a path when the archive is unpacked.
     with archive.open(name.replace("/", "_").replace("\\", "_") + ".npy", "w", force_zip64=True) as file:
         np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         for block in blocks:
             file.write(block.reshape(-1).view(np.uint8).data)
+            write_back.advance()
 
 
 def _check_names(selected: Selected) -> None:
