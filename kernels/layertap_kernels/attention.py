@@ -130,6 +130,7 @@ def _attend(
         for head in range(head_count):
             first, shared = head * size, head // group * size
             place = start * head_count + head * length
+            # A block of queries belongs to the part that holds its first query.
             for top in range(max(0, -((place - begin) // _QUERIES) * _QUERIES), min(length, end - place), _QUERIES):
                 count = min(_QUERIES, length - top)
                 if len(is_wanted) and not _has_any(is_wanted, start + top, count):
@@ -166,7 +167,8 @@ def _attend_queries(
     The queries are taken as one or two `sides` of 16.
     """
     keys, values, by_token, queries, results, scores, running = scratch
-    size, (before, after), (visible, added, biased) = heads[2], heads[4:], masks
+    _, _, size, _, before, after = heads
+    visible, added, biased = masks
     sides = 1 + (count > LANES)
     for side in range(sides):
         for j in range(0, size, LANES):

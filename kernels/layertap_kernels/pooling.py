@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 8
 SUM_ROWS = 7
 """A group's sums have seven rows. The first four are those of `accumulate`."""
 _SHIFT, _NORMS, _OVERFLOWS = range(4, SUM_ROWS)
-"""Then comes the shift. Two last rows begin with the sum of the norms, and a count of the casts that overflowed."""
+"""The rows of a group's sums that hold the shift, the sum of the norms, and a count of the casts that overflowed."""
 
 
 def pool(states: Floats, starts: Ints, stops: Ints, *, maximum: bool = False) -> Floats:

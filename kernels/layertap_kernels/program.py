@@ -4,8 +4,8 @@ A step's arguments may be real arrays, such as weights, or placeholders. A place
 rows and its memory are known only when the program runs. So shapes are checked once, when a step is recorded.
 
 Numba passes an array to compiled code as a few machine words: its address, its shape and its strides. Recording turns
-all of a step's arguments into such words. Each is `constant + variable + factor * count`, and a run supplies the
-variables and the counts.
+all of a step's arguments into such words. Each is `constant + variable + factor * rows`, and a run supplies the
+variables and the numbers of rows.
 """
 
 import functools
@@ -36,6 +36,8 @@ ZERO, SCRATCH = object(), object()
 
 
 class Word(NamedTuple):
+    """One machine word of a step's arguments."""
+
     constant: int = 0
     variable: Variable = ZERO
     factor: int = 0
@@ -62,7 +64,7 @@ class Rows:
         Once the placeholder and its slices are gone, no further step can name it, so later buffers reuse its memory.
         """
         start, size = 0, _whole_lines(4 * columns)
-        for taken, end in sorted(self._in_use.copy().items()):
+        for taken, end in sorted(self._in_use.copy().items()):  # a copy, since a buffer may be freed at any time
             if taken - start >= size:
                 break
             start = end
@@ -136,7 +138,7 @@ class Program:
     @functools.cached_property
     def tables(self) -> tuple[Ints, Ints, list[Variable]]:
         """The finished program: each step's code and range of words, the words, and the variables that they number."""
-        numbers = {ZERO: 0, SCRATCH: 1}
+        numbers = dict[Variable, int]()
         words = [
             (constant, numbers.setdefault(variable, len(numbers)), factor, numbers.setdefault(rows, len(numbers)))
             for constant, variable, factor, rows in self._words

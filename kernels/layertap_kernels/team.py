@@ -10,9 +10,11 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,10 +29,14 @@ from .program import PARTS_PER_CORE, SCRATCH, ZERO, Placeholder, Program, Variab
 from .simd import call, pointer
 
 _PARTS, _CLAIMED, _DONE, _FAILED = range(4)
-"""The counters of a step. Each step has a cache line for them."""
+_COUNTERS = 8
+"""Each step has a cache line for its counters."""
 _SPINS, _SLEEP = 8192, 50e-6
 """A core that waits for the others spins for a few hundred microseconds, and then sleeps for this many seconds."""
 _NEVER_LEAVE = np.zeros(1, np.int64)
+"""An owner looks at this in place of the team's count of idle cores."""
+_LONG_RUN = 1000
+"""A run with work for more cores than this returns to Python after each step, so that Ctrl-C can stop it."""
 
 
 class Workspace:
@@ -52,7 +58,7 @@ class Run:
 
     def __init__(self, workspace: Workspace | None = None, team: "Team | None" = None, most_cores: int = 1) -> None:
         self.workspace, self.most_cores = workspace or Workspace(), most_cores
-        self.values: dict[Variable, int] = {ZERO: 0, SCRATCH: 0}
+        self.values: dict[Variable, int] = {ZERO: 0}
         self.team = team or team_of(1)
         self._arrays: list[NDArray[Any]] = []
 
@@ -61,7 +67,7 @@ class Run:
         rows, array = placeholder.shape[0], np.ascontiguousarray(array, placeholder.dtype)
         if rows not in self.values:
             self.values[rows] = len(array)
-            if rows.row_bytes:  # blocks are numbered by their place in the run, so that other programs reuse them
+            if rows.row_bytes:  # a block's key is its place in the run: unique here, and the same in the next run
                 self.values[rows.memory] = self.workspace.address(len(self._arrays), rows.row_bytes * len(array))
         if array.shape != (self.values[rows], *placeholder.shape[1:]):
             raise ValueError("the array and its placeholder differ in shape")
@@ -82,7 +88,8 @@ class Run:
         with self.team.offering(job):
             job.work(self.workspace, _NEVER_LEAVE)
         if (failed := job.progress[:, _FAILED]).any():
-            raise ValueError(f"{program.kernels[failed.argmax()].__name__} was given an index that is out of range")
+            name = program.kernels[failed.argmax()].__name__
+            raise ValueError(f"{name} was given an index that is out of range, or an empty span")
 
 
 class _Job:
@@ -90,33 +97,41 @@ class _Job:
 
     def __init__(self, program: Program, run: Run) -> None:
         self.program, self.run = program, run
-        self._steps, self._words, variables = program.tables
-        self._variables = [run.values[variable] for variable in variables]
-        self.progress = np.zeros((len(self._steps), 8), np.int64)
+        self._steps, self._words, self._variables = program.tables
+        self.progress = np.zeros((len(self._steps), _COUNTERS), np.int64)
         self.cores = np.ones(1, np.int64)
         """How many cores are working on it."""
-        self.is_done = False
+        self.is_over = False
+        """Whether it has ended, or its owner has been interrupted."""
 
     def work(self, workspace: Workspace, idle: Ints) -> None:
-        """Work until the program ends, or until `idle` falls below zero."""
-        variables, arguments, step = np.array(self._variables), np.empty(len(self._words), np.int64), 0
-        variables[1] = workspace.address(SCRATCH, self.program.scratch_bytes)
-        while True:
-            step = _work(self._steps, self._words, variables, self.progress, self.cores, idle, arguments, step)
-            self.is_done |= step == len(self._steps)
-            if self.is_done or idle[0] < 0:
-                return
-            time.sleep(_SLEEP)
+        """Work until the job is over, or until `idle` falls below zero."""
+        values = self.run.values | {SCRATCH: workspace.address(SCRATCH, self.program.scratch_bytes)}
+        variables = np.array([values[variable] for variable in self._variables])
+        arguments, step = np.empty(len(self._words), np.int64), 0
+        while step < len(self._steps) and not self.is_over and idle[0] >= 0:
+            steps = self._steps[: step + 1] if self.run.most_cores > _LONG_RUN else self._steps
+            step = _work(steps, self._words, variables, self.progress, self.cores, idle, arguments, step)
+            if step < len(steps) and idle[0] >= 0:
+                time.sleep(_SLEEP)
+        if step == len(self._steps):
+            self.is_over = True
 
 
 class Team:
-    """Keeps count of the cores that have no run of their own, and sends them to help."""
+    """Keeps count of the cores that have no run of their own, and sends them to help.
+
+    Ctrl-C may strike an owner at any point. So the counts are always made afresh, from sets that forget what is gone.
+    """
 
     def __init__(self, cores: int) -> None:
         self.cores = cores
         self._idle = np.array([cores], np.int64)
         """The cores that are neither owners nor helpers. Helpers leave while it is below zero."""
-        self._jobs: list[_Job] = []
+        self._runs: weakref.WeakSet[Run] = weakref.WeakSet()
+        self._jobs: weakref.WeakSet[_Job] = weakref.WeakSet()
+        self._helping: dict[object, _Job] = {}
+        """The job of each helper that has been sent, by a key that the helper knows."""
         self._lock = threading.Lock()
         self._helpers = ThreadPoolExecutor(max(1, cores - 1), "layertap-helper")
         self._own = threading.local()
@@ -124,47 +139,47 @@ class Team:
     @contextmanager
     def owning(self, workspace: Workspace, most_cores: int) -> Iterator[Run]:
         """Count this thread as busy for as long as the block lasts, and give it a run that others may help with."""
-        self._count_idle(-1)
+        run = Run(workspace, self, most_cores)
         try:
-            yield Run(workspace, self, most_cores)
+            self._change(self._runs.add, run)
+            yield run
         finally:
-            self._count_idle(1)
+            self._change(self._runs.discard, run)
 
     @contextmanager
     def offering(self, job: _Job) -> Iterator[None]:
-        with self._lock:
-            self._jobs.append(job)
-            self._send_helpers()
+        """Let idle cores join a job for as long as the block lasts, also those that become idle meanwhile."""
         try:
+            self._change(self._jobs.add, job)
             yield
         finally:
-            with self._lock:
-                self._jobs.remove(job)
+            job.is_over = True
 
-    def _count_idle(self, change: int) -> None:
+    def _change(self, change: Callable[[Any], object], member: object) -> None:
+        """Make a change to one of the sets, and then send each idle core to the job that has the fewest."""
         with self._lock:
-            self._idle[0] += change
-            self._send_helpers()
+            change(member)
+            while True:
+                self._idle[0] = self.cores - len(self._runs) - len(self._helping)
+                helpers = Counter(self._helping.values())
+                jobs = [job for job in self._jobs if not job.is_over]
+                for job in jobs:
+                    job.cores[0] = 1 + helpers[job]
+                wanting = [job for job in jobs if 1 + helpers[job] < job.run.most_cores]
+                if self._idle[0] <= 0 or not wanting:
+                    return
+                key, job = object(), min(wanting, key=helpers.__getitem__)
+                try:
+                    self._helpers.submit(self._help, key, job)
+                except RuntimeError:  # no thread can start while Python exits, and the owner needs none
+                    return
+                self._helping[key] = job
 
-    def _send_helpers(self) -> None:
-        """Send each idle core to the job that has the fewest."""
-        while self._idle[0] > 0:
-            wanting = [job for job in self._jobs if job.cores[0] < job.run.most_cores and not job.is_done]
-            if not wanting:
-                return
-            job = min(wanting, key=lambda job: int(job.cores[0]))
-            job.cores[0] += 1
-            self._idle[0] -= 1
-            with suppress(RuntimeError):  # no thread can start while Python exits, and the owner needs none
-                self._helpers.submit(self._help, job)
-
-    def _help(self, job: _Job) -> None:
+    def _help(self, key: object, job: _Job) -> None:
         try:
             job.work(vars(self._own).setdefault("workspace", Workspace()), self._idle)
         finally:
-            with self._lock:
-                job.cores[0] -= 1
-            self._count_idle(1)
+            self._change(lambda own: self._helping.pop(own, None), key)
 
 
 team_of = functools.cache(Team)

@@ -123,3 +123,24 @@ def test_scaling_adding_and_lengths_equal_numpy():
     run_step(measure_lengths, out, lengths, cores=2)
     np.testing.assert_array_equal(out, TABLE * TABLE[0] + TABLE)
     np.testing.assert_allclose(lengths, np.linalg.norm(out, axis=1), rtol=1e-6)
+
+
+def test_helpers_stop_when_the_owner_is_interrupted(monkeypatch):
+    reversals, crew, calls, work = Reversals(), Team(2), [], team._work
+    has_joined, is_interrupted = threading.Event(), threading.Event()
+
+    def interrupting(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            has_joined.wait(10)
+            raise KeyboardInterrupt
+        has_joined.set()
+        is_interrupted.wait(10)
+        calls.append(work(*arguments))
+        return calls[-1]
+
+    monkeypatch.setattr(team, "_work", interrupting)
+    with pytest.raises(KeyboardInterrupt), crew.owning(Workspace(), team._LONG_RUN + 1) as run:
+        reversals(run, np.arange(9))
+    is_interrupted.set()
+    crew._helpers.shutdown()
+    assert (calls, crew._idle[0]) == ([1], 2)

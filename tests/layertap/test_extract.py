@@ -219,7 +219,7 @@ def test_values_that_cannot_be_stored_are_an_error(extract, tmp_path, value, mes
     [
         ("planning", "scan.count_rows"),
         ("tokenizing", "batching.lay_out_rows"),
-        ("the model", "chunk.narrow"),
+        ("the model", "chunk._BatchResult"),
         ("writing", "compute.commit_part"),
     ],
 )
@@ -231,7 +231,7 @@ def test_the_summary_names_the_stage_that_was_waited_for(cli, bert, write, tmp_p
 
     def slow(*arguments):
         if stage == "writing":
-            arguments = *arguments[:2], (chunk for chunk in arguments[2] if not hours.append(1)), arguments[3]
+            arguments = *arguments[:2], (chunk for chunk in arguments[2] if not hours.append(1)), *arguments[3:]
         else:
             time.sleep(0.2)
             hours.append(1)

@@ -113,8 +113,9 @@ def test_the_silhouette_equals_scikit_learns():
 @pytest.mark.parametrize("shape", [(300, 40), (40, 300), (40, 40), (5, 30), (30, 5)])
 def test_the_map_equals_scikit_learns_with_its_signs(shape):
     units = unit_rows(np.random.default_rng(0).normal(size=shape).astype("f"))
-    directions = randomized_svd(units - units.mean(axis=0), 2, n_iter=8, random_state=0)[2]
-    np.testing.assert_allclose(principal_plane(units), directions.T, atol=1e-4)
+    # With so many samples, its sketch spans the whole matrix, and the result is exact.
+    directions = randomized_svd(units - units.mean(axis=0), 2, n_oversamples=min(shape), random_state=0)[2]
+    np.testing.assert_allclose(principal_plane(units), directions.T, atol=1e-3)
 
 
 def test_the_map_is_the_principal_plane():

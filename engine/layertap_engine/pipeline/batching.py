@@ -41,7 +41,7 @@ class Batcher:
     options: Options
     chunk_rows: int
     """The largest number of rows in a chunk, unless one input of the model has more."""
-    input_rows: int
+    most_rows: int
     """The largest number of rows in a chunk that holds one long input. Each chunk of an input must run all of it."""
     batch_tokens: int
     """The largest number of tokens in a batch."""
@@ -77,16 +77,16 @@ class Batcher:
         while True:
             stop = int(record_starts[record_starts.searchsorted(start + limit, "right") - 1])
             if stop <= start < total:
-                longest = limit * self.input_rows // self.chunk_rows
-                end = min(start + longest, int(record_starts[record_starts.searchsorted(start, "right")]))
-                stop = start + _whole_windows(rows, slice(start, end), limit)
+                most = limit * self.most_rows // self.chunk_rows
+                end = min(start + most, int(record_starts[record_starts.searchsorted(start, "right")]))
+                stop = start + _rows_of_whole_windows(rows, slice(start, end), limit)
             yield slice(start, stop)
             if stop == total:
                 return
             start = stop
 
 
-def _whole_windows(rows: Rows, chosen: slice, limit: int) -> int:
+def _rows_of_whole_windows(rows: Rows, chosen: slice, limit: int) -> int:
     """Return how many of the `chosen` rows to take: whole windows up to `limit` rows, and at least the first window."""
     runs = rows.window_map
     windows = runs.windows.take(runs.owner(rows.firsts[chosen][:, 0]), mode="clip")

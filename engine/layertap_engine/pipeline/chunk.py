@@ -55,13 +55,13 @@ class Chunk:
     def __init__(self, extractor: Extractor, tokenized: TokenizedChunk) -> None:
         self._extractor = extractor
         self._tokenized = tokenized
-        self._rows = len(tokenized.table)
+        self.rows = len(tokenized.table)
         stored = {} if extractor.options.no_vectors else extractor.columns
         # One large allocation goes back to the system when it is freed. Many small ones would stay with the process.
-        bounds = self._rows * offsets_of(list(stored.values()))
+        bounds = self.rows * offsets_of(list(stored.values()))
         memory = np.zeros(bounds[-1], extractor.options.dtype)
         self._vectors = {
-            name: memory[start:stop].reshape(self._rows, width)
+            name: memory[start:stop].reshape(self.rows, width)
             for (name, width), (start, stop) in zip(stored.items(), pairwise(bounds.tolist()), strict=True)
         }
         self._vector_results: list[Future[_BatchResult]] = []
@@ -76,7 +76,7 @@ class Chunk:
         """Submit every batch to the `pool` of threads. They fill different rows, so any number may run at once."""
         batches, scoring = self._tokenized.batches, self._tokenized.scoring
         scoring_batches = scoring.batches if scoring else []
-        rows_per_token = self._rows / max(1, sum(batch.tokens for batch in (*batches, *scoring_batches)))
+        rows_per_token = self.rows / max(1, sum(batch.tokens for batch in (*batches, *scoring_batches)))
 
         def run_and_report(run: Callable[[RowBatch], Result], batch: RowBatch) -> Result:
             result = run(batch)
@@ -124,7 +124,7 @@ class Chunk:
             finished = backend.finish(batch, spans_by_row)  # the back end measures and casts the rows itself
         if finished:
             for name, vectors in zip(self._vectors, finished.vectors, strict=True):
-                if len(whole_rows) == self._rows:  # no copy is needed, so they are written from where they are
+                if len(whole_rows) == self.rows:  # no copy is needed, so they are written from where they are
                     self._vectors[name] = vectors
                 else:
                     self._vectors[name][row_batch.rows[spans_by_row]] = vectors
@@ -169,7 +169,7 @@ class Chunk:
     def _with_surprisals(self, scoring: Scoring, scores: list[Floats]) -> pa.RecordBatch:
         table, bits = self._tokenized.table, scoring.surprisals(scores)
         if not np.isfinite(bits).all():
-            record = self._first_bad_record(np.arange(self._rows), ~np.isfinite(bits)[:, None])
+            record = self._first_bad_record(np.arange(self.rows), ~np.isfinite(bits)[:, None])
             raise InputError(f"The model gives NaN or infinity as a score in record {record}. Try --precision exact.")
         names = beside_scores(table.schema.names)
         column = pa.array(bits.astype(np.float32), mask=~scoring.has_score)

@@ -143,7 +143,9 @@ class _Stages:
         started: deque[Chunk | None] = deque()
 
         def batches_behind_the_oldest() -> int:
-            return sum(chunk.batch_count or 1 for chunk in islice(started, 1, None) if chunk)
+            """A chunk of one long input counts as up to a core's whole backlog, so that fewer are held in memory."""
+            chunk_rows, later = extractor.batcher.chunk_rows, filter(None, islice(started, 1, None))
+            return sum(max(1, chunk.batch_count, min(BACKLOG, chunk.rows // chunk_rows)) for chunk in later)
 
         unstarted = (Chunk(extractor, tokenized) if tokenized else None for tokenized in chunks)
         self._feeders.add(threading.get_ident())

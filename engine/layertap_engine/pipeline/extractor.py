@@ -164,9 +164,9 @@ class Extractor:
         if self.choice.gpus:  # with --no-vectors, the vectors never leave the GPU, so a chunk may be larger
             chunk_bytes = 4 * GPU_CHUNK_BYTES if self.options.no_vectors else GPU_CHUNK_BYTES
         chunk_rows = max(1, chunk_bytes // self.vector_bytes)
-        input_rows = max(chunk_rows, LONG_INPUT_BYTES // self.vector_bytes)
+        most_rows = max(chunk_rows, LONG_INPUT_BYTES // self.vector_bytes)
         batch_sizes = self.backend.batch_tokens, self.backend.least_tokens
-        return Batcher(self.tokenizer, self.options, chunk_rows, input_rows, *batch_sizes)
+        return Batcher(self.tokenizer, self.options, chunk_rows, most_rows, *batch_sizes)
 
     @cached_property
     def batcher_processes(self) -> ProcessPool[Batcher]:

@@ -94,8 +94,8 @@ class NativeBackend(Finisher):
         most_cores = (len(batch.ids) + _FETCH_TOKENS) * self.weights.network.width**2 // _WORK_FOR_A_CORE
         with team_of(self._threads).owning(workspace, most_cores) as run:
             outcome = self._recordings[longest].run(run, batch, self.repair, whole, report)
-        # A long input's buffers are too large to keep. After an interruption, helpers may still be writing to them.
-        if len(batch.ids) <= self.batch_tokens:
+        # If the run raised, its workspace is dropped, since helpers may still write to it.
+        if len(batch.ids) <= self.batch_tokens:  # a long input's buffers are too large to keep
             self._free_workspaces.append(workspace)
         return outcome
 

@@ -69,6 +69,7 @@ class Recording(HoldingOps):
             forward.run()
             self._before_repair, self._after_repair = [], self.take_sections()
             return
+        # A second pass writes into the held taps and the last layer. Keeping them here stops their buffers' reuse.
         self._last = max(self._watch)
         self._held_taps = self.held = {}
         self._last_layer = forward.run_to(self._last)

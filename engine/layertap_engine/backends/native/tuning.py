@@ -62,7 +62,7 @@ def sample_products(network: Network) -> Callable[[Variant], int]:
         products.append((x, packed, bias, aligned((tokens, len(bias)), np.float32)))
         operations += 2 * tokens * weight.size
 
-    memory = Run()
+    reused = Run()
 
     @functools.cache
     def recorded(variant: Variant) -> Program:
@@ -72,7 +72,7 @@ def sample_products(network: Network) -> Callable[[Variant], int]:
         return program
 
     def run(variant: Variant) -> int:
-        memory.execute(recorded(variant))
+        reused.execute(recorded(variant))
         return operations
 
     return run

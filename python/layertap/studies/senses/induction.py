@@ -214,7 +214,7 @@ def principal_plane(units: Floats) -> Doubles:
     if min(centred.shape) <= _SMALL_SIDE or len(np.unique(units.sum(axis=1))) < 3:
         scores, sizes, rows = np.linalg.svd(centred, full_matrices=False)
     else:
-        scores, sizes, rows = svds(centred, 2, tol=1e-3, random_state=0)
+        scores, sizes, rows = svds(centred, 2, tol=1e-4, random_state=0)
     leading = np.argsort(-sizes, kind="stable")[:2]
     scores, directions = scores[:, leading], rows[leading].T
     # A direction's sign is arbitrary, so each is turned towards the row that lies farthest along it.
