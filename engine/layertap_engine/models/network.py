@@ -56,6 +56,9 @@ class Linear:
 
     weight: Tensor
     bias: Tensor | None
+    uncentred: Tensor | None = None
+    """For a slice of the head, the weights as the checkpoint has them. They give the same probabilities, if every slice
+    uses them, and reading them needs no copy."""
 
     @property
     def outputs(self) -> int:

@@ -110,10 +110,10 @@ class NativeOps:
             embed(self._program, self._read(embeddings.positions), self.inputs.positions, out, added=True)
         return out
 
-    def _read(self, tensor: Tensor, *, keep: bool = True) -> NDArray[Any]:
+    def _read(self, tensor: Tensor) -> NDArray[Any]:
         if tensor.is_mapped:
             self._sections[-1].mapped.append(tensor)
-        return self._weights.matrix(tensor) if keep else tensor.read()
+        return self._weights.matrix(tensor)
 
     def linear(
         self, x: Matrix, w: Linear, activation: Activation | None = None, residual: Matrix | None = None
@@ -129,8 +129,7 @@ class NativeOps:
         else:
             for one, (left, right) in zip(linears, pairwise(bounds), strict=True):
                 bias = self._weights.floats(one.bias) if one.bias else np.zeros(right - left, np.float32)
-                # A vocabulary's slices are too large to keep for longer than the recording that wants them.
-                weight = self._read(one.weight, keep=not name.startswith("logits"))
+                weight = self._read(one.uncentred or one.weight)
                 multiply_floats(self._program, self._variant.tile, x, weight, bias, out, left, kind, residual)
         self._sections[-1].weights += sum(one.weight.size for one in linears)
         return out

@@ -56,6 +56,7 @@ def _slices(weight: Tensor, bias: Tensor | None) -> tuple[Linear, ...]:
     def slice_from(start: int) -> Linear:
         stop = min(count, start + SLICE)
         rows = weight.rows(start, stop)
-        return Linear(Tensor(rows.name, rows.shape, lambda: rows.load() - centre()), bias and bias.rows(start, stop))
+        centred = Tensor(rows.name, rows.shape, lambda: rows.load() - centre())
+        return Linear(centred, bias and bias.rows(start, stop), uncentred=rows)
 
     return tuple(map(slice_from, range(0, count, SLICE)))
