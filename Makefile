@@ -45,7 +45,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all]" concept-erasure datasets duckdb hypothesis import-linter mypy playwright polars pytest pytest-xdist ruff sae-lens sentence-transformers tensorboard "moto[s3]" flask flask-cors "triton; sys_platform == 'linux'" types-openpyxl types-regex
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all]" concept-erasure datasets duckdb hypothesis import-linter mypy peft playwright polars pytest pytest-xdist ruff sae-lens sentence-transformers tensorboard "moto[s3]" flask flask-cors "triton; sys_platform == 'linux'" types-openpyxl types-regex
 	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	micromamba create -qy -p $(CURDIR)/.venv/minio -c conda-forge minio-server || echo "Without MinIO, the tests will use moto."
 	touch $@

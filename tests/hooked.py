@@ -46,11 +46,13 @@ def hooked(model, ids, ablate=(), types=None):
         "SelfAttention.o",
     )
     mlp_outs = _named(network, "mlp.c_proj", "output.dense", "mlp.Wo", "down_proj", "4h_to_h", "Dense.wo")
-    for attention_out, mlp_out in zip(
-        attention_outs, (one for one in mlp_outs if one not in attention_outs), strict=True
-    ):
-        attention_out.register_forward_hook(lambda _, given, out: caught["attn_out"].append(out.clone()))
-        mlp_out.register_forward_hook(lambda _, given, out: caught["mlp_out"].append(out.clone()))
+    mlp_outs = [one for one in mlp_outs if one not in attention_outs]
+    added = attention_outs, mlp_outs
+    if after_mlps := _named(network, "post_feedforward_layernorm"):
+        added = _named(network, "post_attention_layernorm"), after_mlps
+    for attention_result, mlp_result, mlp_out in zip(*added, mlp_outs, strict=True):
+        attention_result.register_forward_hook(lambda _, given, out: caught["attn_out"].append(out.clone()))
+        mlp_result.register_forward_hook(lambda _, given, out: caught["mlp_out"].append(out.clone()))
         mlp_out.register_forward_hook(lambda _, given, out: caught["neurons"].append(given[0].clone()))
     size = getattr(network.config, "head_dim", None) or network.config.hidden_size // network.config.num_attention_heads
     for name in ablate:
@@ -66,6 +68,8 @@ def hooked(model, ids, ablate=(), types=None):
             query = _named(network, "c_attn", "self.query", "attn.q", "Wqkv", "q_proj", "key_value", "Attention.q")[
                 layer - 1
             ]
+            if network.config.model_type == "olmo2":  # its norm spans all the heads
+                query = _named(network, "q_norm")[layer - 1]
             columns += 2 * head * size * (network.config.model_type == "gpt_neox")
             query.register_forward_hook(lambda _, given, out, columns=columns: out.index_fill(-1, columns, 0))
         else:

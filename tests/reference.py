@@ -94,6 +94,8 @@ def load(model):
     import transformers
 
     network = transformers.AutoModel.from_pretrained(model, dtype=torch.float32).eval()
+    if network.config.model_type == "gemma2":  # its default attention leaves out the cap
+        network.set_attn_implementation("eager")
     network = network.get_encoder() if network.config.is_encoder_decoder else network
     return transformers.AutoTokenizer.from_pretrained(model), network
 

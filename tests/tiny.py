@@ -12,6 +12,7 @@ MASKED, CAUSAL, BARE = transformers.AutoModelForMaskedLM, transformers.AutoModel
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 COMMON = {"vocab_size": 300, "max_position_embeddings": 50, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
 GROUPED = SIZES | {"num_key_value_heads": 2}
+GEMMA = GROUPED | {"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 5}
 FAMILIES = {
     "roberta": ("bpe", MASKED, SIZES | {"type_vocab_size": 1}),
     "xlm-roberta": ("unigram", transformers.AutoModelForSequenceClassification, SIZES),
@@ -26,10 +27,31 @@ FAMILIES = {
     "qwen2": ("bare bpe", CAUSAL, GROUPED | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     "qwen3": ("bare bpe", CAUSAL, GROUPED | {"head_dim": 24}),
     "gpt_neox": ("bare bpe", CAUSAL, SIZES | {"rotary_pct": 0.5}),
-    "albert": ("wordpiece", BARE, SIZES | {"embedding_size": 16}),
+    "gemma2": ("bpe", CAUSAL, GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3_text": ("bpe", CAUSAL, GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
+    "olmo2": ("bare bpe", CAUSAL, GROUPED),
+    "albert": ("wordpiece", MASKED, SIZES | {"embedding_size": 16}),
+    "esm": (
+        "wordpiece",
+        MASKED,
+        SIZES | {"position_embedding_type": "rotary", "token_dropout": True, "mask_token_id": 4},
+    ),
+    "rembert": ("wordpiece", MASKED, SIZES | {"input_embedding_size": 16, "output_embedding_size": 16}),
 }
-FAST = [family for family in FAMILIES if family != "albert"]
-NEWER = ["mpnet", "modernbert", "t5", "llama", "mistral", "qwen2", "qwen3", "gpt_neox"]
+FAST = [family for family in FAMILIES if family != "rembert"]
+NEWER = [
+    "mpnet",
+    "modernbert",
+    "t5",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gpt_neox",
+    "gemma2",
+    "gemma3_text",
+    "olmo2",
+]
 
 
 def make_tokenizer(kind):

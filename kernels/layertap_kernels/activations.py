@@ -66,6 +66,12 @@ def silu(x: Vector) -> Vector:
 
 
 @subroutine
+def soft_cap(x: Vector, limit: np.float32) -> Vector:
+    """Compute limit * tanh(x / limit), by tanh u = 1 - 2 / (1 + exp(2u))."""
+    return limit - (2 * limit) / (1 + exp2(at_most(x * (2 * LOG2_E / limit), 60)))
+
+
+@subroutine
 def activate(x: Vector, activation: int) -> Vector:
     if activation == GELU:
         return gelu(x)
@@ -90,14 +96,30 @@ def _gate(share: Share, gates: Floats, x: Floats, activation: int, out: Floats) 
             store(out, (i, j), activate(load(gates, (i, j)), activation) * load(x, (i, j)))
 
 
+def cap(program: Program, x: Array, limit: float) -> None:
+    """Apply `soft_cap` in place. Each row must be a multiple of 16 wide."""
+    if x.shape[1] % LANES:
+        raise ValueError("the rows are not padded")
+    program.add(_cap, x, np.float32(limit))
+
+
+@kernel
+def _cap(share: Share, x: Floats, limit: np.float32) -> None:
+    for i in range(*own_range(share, len(x), 1)):
+        for j in range(0, x.shape[1], LANES):
+            store(x, (i, j), soft_cap(load(x, (i, j)), limit))
+
+
 def sum_exponentials(program: Program, logits: Array, classes: Floats, out: Array, place: int) -> None:
     """Set out[:, place] to each row's largest logit, and then its sum of exp(logit - largest) over three classes.
+
+    If `out` has room for a fifth number, that is the column of the largest logit.
 
     `classes` is (3, columns), of ones and zeros. `logits` may be padded with further columns up to a multiple of 16,
     and those are overwritten.
     """
     count, (rows, padded) = classes.shape[1], logits.shape
-    out_fits = out.shape[0] == rows and place < out.shape[1] and out.shape[2] == 4
+    out_fits = out.shape[0] == rows and place < out.shape[1] and out.shape[2] in (4, 5)
     if len(classes) != 3 or count > padded or padded % LANES or logits.strides[1] != 4 or not out_fits:
         raise ValueError("the logits, the classes and the output differ in shape")
     program.add(_sum_exponentials, logits, np.pad(classes, [(0, 0), (0, padded - count)]), count, out, place)
@@ -106,7 +128,7 @@ def sum_exponentials(program: Program, logits: Array, classes: Floats, out: Arra
 def log_sum_exp(sums: Doubles) -> Doubles:
     """Given what `sum_exponentials` wrote in every place, return log Σ exp(logit) over each class, as (rows, 3)."""
     with np.errstate(divide="ignore"):
-        return np.asarray(np.logaddexp.reduce(sums[..., :1] + np.log(sums[..., 1:]), axis=1))
+        return np.asarray(np.logaddexp.reduce(sums[..., :1] + np.log(sums[..., 1:4]), axis=1))
 
 
 @kernel
@@ -126,6 +148,11 @@ def _sum_exponentials(share: Share, logits: Floats, classes: Floats, count: int,
             c = fma(exponentials, load(classes, (2, j)), c)
         sums = out[i, place]
         sums[0], sums[1], sums[2], sums[3] = peak, total(a), total(b), total(c)
+        if len(sums) > 4:
+            best = 0
+            while best < count - 1 and logits[i, best] != peak:
+                best += 1
+            sums[4] = best
 
 
 def pick_logits(program: Program, logits: Array, first: int, rows: Array, targets: Array, out: Array) -> None:

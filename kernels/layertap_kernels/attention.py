@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .activations import LOG2_E, exp2
+from .activations import LOG2_E, exp2, soft_cap
 from .arrays import Bools, Floats, Ints
 from .jit import inlined, kernel, subroutine, target
 from .program import Array, Program, Share, own_range, strided
@@ -50,6 +50,8 @@ class Heads(NamedTuple):
     before: int
     """A query sees the keys from `before` tokens before it to `after` tokens after it."""
     after: int
+    cap: float = 0.0
+    """Unless this is zero, each scaled dot product s becomes cap * tanh(s / cap)."""
 
 
 def attend(
@@ -115,7 +117,7 @@ def _attend(
     scratch: Any,
 ) -> None:
     keys, values, by_token = scratch[:3]
-    head_count, group, size, scale, before, after = heads
+    head_count, group, size, scale, before, after, _ = heads
     if offsets[0] != 0 or not offsets[-1] == len(out) == len(query) == len(key) == len(value):
         raise IndexError
     # The parts divide the queries by input, then by head and then by token. The last part goes first, since under a
@@ -167,7 +169,7 @@ def _attend_queries(
     The queries are taken as one or two `sides` of 16.
     """
     keys, values, by_token, queries, results, scores, running = scratch
-    _, _, size, _, before, after = heads
+    _, _, size, _, before, after, cap = heads
     visible, added, biased = masks
     sides = 1 + (count > LANES)
     for side in range(sides):
@@ -179,6 +181,8 @@ def _attend_queries(
         seen = min(_KEYS, high - first)
         _multiply(keys[first:], seen, queries[:sides], size, scores, _REPLACE)
         for side in range(sides):
+            for t in range(seen if cap else 0):
+                store(scores, (side, t, 0), soft_cap(load(scores, (side, t, 0)), np.float32(cap * LOG2_E)))
             own = top + side * LANES - first  # the key of the first lane's own token
             last = min(own + LANES, top + count - first) - 1
             unmasked = (0, 0) if biased else (last - before, own + after + 1)

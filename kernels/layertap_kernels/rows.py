@@ -1,4 +1,4 @@
-"""Steps that move whole rows of tokens: looking up embeddings, copying rows, and adding or scaling them."""
+"""Steps that move whole rows of tokens: looking up embeddings, copying rows, and adding, scaling or editing them."""
 
 from typing import Any
 
@@ -34,6 +34,38 @@ def _embed(share: Share, table: Any, width: int, ids: Ints, added: bool, clip: b
         for j in range(0, out.shape[1], LANES):
             values = load_weights(table, row, j) if j < width else splat(0)
             store(out, (i, j), load(out, (i, j)) + values if added else values)
+
+
+def scale_rows(program: Program, x: Array, factors: Array) -> None:
+    """Multiply each row by its factor, in place."""
+    if x.shape[:1] != factors.shape or x.shape[1] % LANES:
+        raise ValueError("the rows and the factors differ in shape")
+    program.add(_scale_rows, x, factors)
+
+
+@kernel
+def _scale_rows(share: Share, x: Floats, factors: Floats) -> None:
+    for i in range(*own_range(share, len(x), 1)):
+        for j in range(0, x.shape[1], LANES):
+            store(x, (i, j), load(x, (i, j)) * factors[i])
+
+
+def edit_rows(program: Program, x: Array, removed: Floats, added: Floats, out: Array) -> None:
+    """Set each row of `out` to x - (x . removed) removed + added."""
+    if x.shape != out.shape or not x.shape[1] == len(removed) == len(added) or x.shape[1] % LANES:
+        raise ValueError("the rows, the directions and the output differ in shape")
+    program.add(_edit_rows, x, removed, added, out)
+
+
+@kernel
+def _edit_rows(share: Share, x: Floats, removed: Floats, added: Floats, out: Floats) -> None:
+    for i in range(*own_range(share, len(x), 1)):
+        products = splat(0)
+        for j in range(0, x.shape[1], LANES):
+            products = fma(load(x, (i, j)), load(removed, (j,)), products)
+        along = total(products)
+        for j in range(0, x.shape[1], LANES):
+            store(out, (i, j), fma(load(removed, (j,)), -along, load(x, (i, j))) + load(added, (j,)))
 
 
 def copy_rows(

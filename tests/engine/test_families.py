@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 import layertap
 from layertap_engine.backends.onnx.backend import import_runtime
-from reference import TEXTS, all_layers, hidden_states, load, random_lines, words_of, worst_error
+from reference import TEXTS, all_layers, hidden_states, load, random_lines, randomise, words_of, worst_error
 from tiny import CONTROL, FAMILIES, FAST, NEWER, fed_ids, ids_of
 
 
@@ -41,6 +41,7 @@ def test_sharded_models_with_heads_equal_transformers(tiny, family, caplog):
 
 
 LONG = [" ".join(random_lines(90)), *TEXTS]
+LINEAR = {"rope_type": "linear", "factor": 8.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -81,6 +82,11 @@ def test_long_and_short_inputs_together(tiny, family, backend, limit):
         ("modernbert", {"rope_parameters": ..., "global_rope_theta": 9, "local_rope_theta": 3}),
         ("modernbert", {"layer_types": ..., "global_attn_every_n_layers": 1, "hidden_activation": "silu"}),
         ("t5", {"relative_attention_max_distance": 20}),
+        ("gemma2", {"attn_logit_softcapping": None, "layer_types": ...}),
+        ("gemma3_text", {"layer_types": ..., "sliding_window_pattern": 2}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("gemma3_text", {"rope_parameters": ..., "rope_local_base_freq": 7, "rope_theta": 30, "rope_scaling": LINEAR}),
+        ("esm", {"token_dropout": False}),
         ("t5", {"dense_act_fn": "gelu_new"}),
     ],
 )
@@ -99,6 +105,9 @@ def test_settings_that_change_the_arithmetic_are_followed(tiny, tmp_path, family
         ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
         ("modernbert", {"attention_bias": True, "mlp_bias": True, "norm_bias": True}),
         ("gpt_neox", {"attention_bias": False}),
+        ("albert", {"num_hidden_groups": 2, "num_hidden_layers": 5, "embedding_size": 32}),
+        ("gemma2", {"attention_bias": True}),
+        ("olmo2", {"attention_bias": True}),
         ("t5", {"feed_forward_proj": "gated-gelu", "relative_attention_num_buckets": 8}),
     ],
 )
@@ -130,7 +139,7 @@ def test_a_setting_that_only_transformers_has_is_left_to_it(tiny, tmp_path, fami
     ("family", "changes"),
     [
         ("roberta", {"position_embedding_type": "relative_key", "hidden_act": "mish"}),
-        ("albert", {"position_embedding_type": "relative_key_query"}),
+        ("rembert", {"position_embedding_type": "relative_key_query"}),
         ("llama", {"rope_interleaved": True}),
         ("llama", {"partial_rotary_factor": 0.5}),
     ],
@@ -266,9 +275,9 @@ class Trap:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize("family", ["roberta", "albert", "own code"])
+@pytest.mark.parametrize("family", ["roberta", "rembert", "own code"])
 def test_a_models_code_is_never_run(tiny, tmp_path, family):
-    source = tiny("albert" if family == "own code" else family)
+    source = tiny("rembert" if family == "own code" else family)
     for name in ("config.json", "tokenizer.json"):
         (tmp_path / name).write_bytes((source / name).read_bytes())
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Trap(tmp_path / "ran"), protocol=2))
@@ -282,11 +291,11 @@ def test_a_models_code_is_never_run(tiny, tmp_path, family):
 
 
 def test_a_missing_weight_is_an_error_on_the_transformers_back_end_too(tiny, tmp_path):
-    weights = load(tiny("albert"))[1].state_dict()
+    weights = load(tiny("rembert"))[1].state_dict()
     del weights["encoder.embedding_hidden_mapping_in.weight"]
     safetensors.torch.save_file(weights, tmp_path / "model.safetensors")
     for name in ("config.json", "tokenizer.json"):
-        (tmp_path / name).write_bytes((tiny("albert") / name).read_bytes())
+        (tmp_path / name).write_bytes((tiny("rembert") / name).read_bytes())
     with pytest.raises(layertap.InputError, match=r"lacks the weight encoder\.embedding_hidden"):
         layertap.Encoder(tmp_path)
 
@@ -314,10 +323,26 @@ def test_a_live_module_runs_with_its_hooks_and_is_left_as_found(bert, tmp_path):
         layertap.Encoder(module)
 
 
-def test_an_adapter_is_never_ignored(tiny, tmp_path):
-    (rewritten(tiny("gpt2"), tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(layertap.InputError, match="has an adapter"):
-        layertap.Encoder(tmp_path)
+def test_the_text_model_of_a_multimodal_gemma(tiny, tmp_path):
+    text = transformers.AutoConfig.from_pretrained(tiny("gemma3_text"))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=text.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    randomise(transformers.Gemma3ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(tiny("gemma3_text")).save_pretrained(tmp_path)
+    store = encode(tmp_path, precision="exact", score="surprisal")
+    assert layertap.info(store).backend == "onnx"
+    assert worst_error(all_layers(store), expected_states(tmp_path)) < 1e-5
+
+
+@pytest.mark.parametrize("backend", ["auto", "transformers"])
+def test_states_that_outgrow_float16_are_stored_as_float32(tiny, tmp_path, backend):
+    model = copy.deepcopy(load(tiny("gemma3_text"))[1])
+    model.layers[0].post_feedforward_layernorm.weight.data[3] = 1e5
+    model.save_pretrained(tmp_path)
+    load(tiny("gemma3_text"))[0].save_pretrained(tmp_path)
+    chosen = [layertap.info(encode(tmp_path, backend=backend, layers=layers)).options["dtype"] for layers in ("all", 2)]
+    assert chosen == ["float32", "float16"]
+    assert worst_error(all_layers(encode(tmp_path, backend=backend)), expected_states(tmp_path)) < 2e-3
 
 
 def test_a_model_with_its_own_code_runs_as_a_standard_one_only_when_asked(tiny, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import layertap
-from layertap_engine.backends.native import backend, mixed_precision, ops, tuning
+from layertap_engine.backends.native import backend, mixed_precision, ops, recording, tuning
 from layertap_engine.backends.native.backend import NativeBackend
 from layertap_engine.storage.storage import storage_at
 from layertap_engine.store.folder import StoreFolder
@@ -88,6 +88,24 @@ def test_cores_that_share_a_batch_change_no_byte(with_sink, family, options, mon
     assert max(most_cores) > 1
     assert layertap.info(shared).counts.recomputed
     assert snapshot(shared.path) == snapshot(alone.path)
+
+
+@pytest.mark.parametrize("options", [{}, {"unit": "sentence"}, {"sites": "all", "layers": 2}], ids=str)
+def test_a_shared_prefix_runs_once_for_vectors_and_changes_no_bit(with_sink, monkeypatch, options):
+    monkeypatch.setattr(mixed_precision, "_LONGER_INPUTS", 0)
+    texts = [f"the cat ran in the north and the {line}" for line in random_lines(100, longest=6, seed=5)]
+    encoder, fed, bind = layertap.Encoder(with_sink("llama"), dtype="float32", **options), [], ops.Inputs.bind
+
+    def counting(inputs, run, *given):
+        bind(inputs, run, *given)
+        fed.append(run.values[inputs.rows])
+
+    monkeypatch.setattr(ops.Inputs, "bind", counting)
+    shared, once = encoder.encode(texts), sum(fed)
+    monkeypatch.setattr(recording, "_LEAST_SHARED", 2)
+    plain = encoder.encode(texts)
+    assert once < 0.8 * (sum(fed) - once)
+    assert shared._view.contents.batches == plain._view.contents.batches
 
 
 def test_a_large_model_runs_in_sections_with_the_same_bits(wide, encoders, monkeypatch):

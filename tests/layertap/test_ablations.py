@@ -7,8 +7,6 @@ import safetensors.numpy
 import transformers
 
 import layertap
-from layertap_engine.models.ablated import ablated
-from layertap_engine.models.loading.load import load_model
 from reference import all_layers, hidden_states, load, random_lines, word_vectors, worst_error
 
 SENTENCES = [["the", "otters", "eat", "\u00ad", "fish", "don't", "12%"], ["yes"], ["mice", "and", "the", "cat", "ran"]]
@@ -103,7 +101,7 @@ def test_a_span_pools_its_own_tokens_wherever_they_went(bert, ablate, pool):
 
 
 def test_random_weights_equal_transformers_with_those_weights(bert, tmp_path):
-    network = ablated(load_model(bert), ["weights"], seed=5).network
+    network = layertap.Encoder(bert, ablate="weights", seed=5)._extractor.running.network
     tensors = network.tables + [one for block in network.blocks for w in block.linears for one in (w.weight, w.bias)]
     transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(tmp_path)
     transformers.AutoConfig.from_pretrained(bert).save_pretrained(tmp_path)

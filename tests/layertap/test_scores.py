@@ -33,7 +33,7 @@ def models(tiny, tmp_path_factory):
 def with_head(folder):
     family = transformers.AutoConfig.from_pretrained(folder).model_type
     loader = transformers.AutoModelForMaskedLM if family == "bert" else FAMILIES[family][1]
-    return loader.from_pretrained(folder, dtype=torch.float32).eval()
+    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def bits(folder, ids):
@@ -66,22 +66,44 @@ def assert_close(found, expected, limit=1e-5):
 
 
 @pytest.mark.parametrize(("options", "limit"), BACKENDS)
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen3", "gpt_neox"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen3", "gpt_neox", "gemma2", "gemma3_text", "olmo2"])
 def test_surprisal_equals_transformers(models, family, options, limit):
     folder, expected = models(family), []
     texts = [*TEXTS, "The mouse ran in the north.", "The mouse"]  # these share their beginnings
     for ids in (ids_of(folder, text) for text in texts):
-        ids = ids[:-1] if family == "llama" else [2, *ids]
+        ids = ids[:-1] if ids[0] == 0 else [2, *ids]
         expected += bits(folder, ids)[np.arange(len(ids) - 1), ids[1:]].tolist()
     assert_close(scores(folder, texts, score="surprisal", unit="token", **options), expected, limit)
 
 
 @pytest.mark.parametrize(("options", "limit"), BACKENDS)
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "mpnet", "modernbert"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra", "mpnet", "modernbert", "albert", "esm"])
 def test_pll_equals_transformers(models, family, options, limit, caplog):
     expected = np.concatenate([pseudo(models(family), ids_of(models(family), text)) for text in TEXTS])
     assert_close(scores(models(family), score="pll", unit="token", **options), expected, limit)
     assert "NaN" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("gpt2", {"score": "surprisal", "boundary": "corrected"}),
+        ("gemma2", {"score": "surprisal"}),
+        ("bert", {"score": "pll-l2r"}),
+    ],
+)
+def test_transformers_and_live_modules_give_the_same_scores(models, family, options):
+    folder = models(family)
+    expected, tokenizer = scores(folder, **options, **EXACT), transformers.AutoTokenizer.from_pretrained(folder)
+    assert_close(scores(folder, backend="transformers", **options, **EXACT), expected)
+    assert_close(scores(with_head(folder), tokenizer=tokenizer, **options, **EXACT), expected)
+    with pytest.raises(layertap.InputError, match="needs a head"):
+        layertap.Encoder(with_head(folder).base_model, tokenizer=tokenizer, **options)
+
+
+def test_another_architecture_is_scored(models):
+    expected = np.concatenate([pseudo(models("rembert"), ids_of(models("rembert"), text)) for text in TEXTS])
+    assert_close(scores(models("rembert"), score="pll", unit="token", **EXACT), expected)
 
 
 def test_without_special_tokens_nothing_predicts_the_first(models):
@@ -208,7 +230,9 @@ def test_a_column_of_the_same_name_is_kept(models):
         ("gpt2", {"score": "pll"}, "causal model.* Choose surprisal"),
         ("xlm-roberta", {"score": "pll"}, "needs a head"),
         ("t5", {"score": "pll"}, "needs a head"),
-        ("albert", {"score": "pll"}, "transformers back end"),
+        ("rembert", {"score": "pll", "lens": True}, "transformers back end"),
+        ("xlm-roberta", {"score": "pll", "backend": "transformers"}, "needs a head"),
+        ("bert", {"lens": True}, "Add --score"),
         ("bert", {"score": "pll", "boundary": "corrected"}, "Add --score surprisal"),
         ("bert", {"score": "pll", "ablate": "order"}, "--ablate order moves them"),
         ("gpt2", {"score": "surprisal", "max_length": 1}, "choose from 2"),

@@ -20,6 +20,7 @@ from layertap_engine.corpus.block import block_of
 from layertap_engine.corpus.record import Record
 from layertap_engine.corpus.sample import checking_texts
 from layertap_engine.models.model import Model
+from layertap_engine.models.network import SCORE_COLUMNS
 from layertap_engine.system.files import publishing
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_engine.tokenize.row_batches import pack_rows
@@ -74,6 +75,7 @@ class Sample:
             frame=None,
             truncation_side="right",
             conventions=1,
+            lens=options.lens and options.is_scoring,
         )
         self.taps = self._options.taps
         self.maximum = options.pool == "max"
@@ -97,7 +99,8 @@ class Sample:
         tokenizer = self._model.tokenizer.following(self._options)
         batches = []
         for half in (0, 1):
-            records = [Record(text, number=number) for number, text in enumerate(checking_texts()[half::2])]
+            texts = checking_texts(self._model.card.family)[half::2]
+            records = [Record(text, number=number) for number, text in enumerate(texts)]
             rows = lay_out_rows(block_of(records, self._options.word_rule), tokenizer, self._options)
             batches += [row_batch.batch for row_batch in pack_rows(rows, slice(0, len(rows.table)), 1 << 30)]
         if self._with_long:
@@ -146,8 +149,9 @@ def tap_errors(found: Vectors, expected: Vectors, batches: Sequence[PackedBatch]
     errors = []
     for ours, true in zip(zip(*found, strict=True), zip(*expected, strict=True), strict=True):
         with np.errstate(all="ignore"):
-            exact = np.concatenate(true)
-            wrong, size = _squared_norms(np.concatenate(ours) - exact), _squared_norms(exact)
+            columns = slice(SCORE_COLUMNS if batches[0].targets is not None else None)  # not the predicted token's id
+            exact = np.concatenate(true)[:, columns]
+            wrong, size = _squared_norms(np.concatenate(ours)[:, columns] - exact), _squared_norms(exact)
             errors.append(np.max([wrong[rows].sum() / (size[rows].sum() or 1) for rows in (slice(None), later)]))
     return np.nan_to_num(np.sqrt(errors), nan=np.inf, posinf=np.inf)
 

@@ -46,7 +46,7 @@ class NeuronReading(NamedTuple):
     inputs: Floats
     """(tokens, rows of `WatchedBlock.weight`): the watched neurons' values before the activation."""
     lengths: Floats
-    """The norm of the stream, once the MLP has been added to it."""
+    """The norm of the stream, once the MLP has been added to it, or of the MLP's result if that is normalised."""
 
 
 @dataclass(frozen=True)

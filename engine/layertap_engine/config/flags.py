@@ -130,10 +130,14 @@ class ModelFlags(Flags, group="Model"):
         Ablate,
         Flag(
             "Run the model without something, and keep the same rows: position, order, context, weights, "
-            "head-uniform:L.H, head-zero:L.H or neuron-zero:L.N. Blocks count from 1, and heads and neurons from 0.",
+            "head-uniform:L.H, head-zero:L.H or neuron-zero:L.N. Blocks count from 1, and heads and neurons from 0. "
+            "direction:FILE projects out the directions that probe --directions saved.",
             "NAME",
         ),
     ] = ()
+    steer: Annotated[
+        PathLike | None, Flag("Add the file's direction for each layer to that layer's hidden state.", "FILE[:SCALE]")
+    ] = None
     seed: Annotated[int, Flag("The seed for --ablate order and weights, and for --max-per-word.", minimum=None)] = 0
 
 
@@ -169,6 +173,9 @@ class RowFlags(Flags, group="Rows"):
             "pll-l2r also masks the rest of its word."
         ),
     ] = None
+    lens: Annotated[
+        bool, Flag("With --score, also give each stored layer's surprisal and top prediction, as the logit lens does.")
+    ] = False
     boundary: Annotated[Boundary, Flag("For --score surprisal: corrected counts a space with the word before it.")] = (
         "none"
     )

@@ -15,7 +15,7 @@ Site = Literal["layer", "attn_out", "mlp_out", "neurons"]
 Sites = str | Iterable[str]
 SITES: tuple[Site, ...] = get_args(Site)
 SCORE = "score"
-"""The site after the last layer, where the model predicts tokens."""
+"""The site after the last layer, where the model predicts tokens. The logit lens has one in earlier layers too."""
 
 
 class Tap(NamedTuple):
@@ -101,7 +101,7 @@ def parse_sites(sites: Sites, available: Iterable[Site] = SITES) -> tuple[Site, 
 def taps_of(layers: Iterable[int], sites: Iterable[str] = ("layer",)) -> tuple[Tap, ...]:
     """Return a tap for each site and layer, grouped by site. Layer 0 is the embeddings, and has no inner sites."""
     layers = tuple(layers)
-    return tuple(Tap(site, layer) for site in sites for layer in layers if layer or site == "layer")
+    return tuple(Tap(site, layer) for site in sites for layer in layers if layer or site in ("layer", SCORE))
 
 
 def group_by_width(taps: Iterable[Tap]) -> list[list[Tap]]:

@@ -28,7 +28,7 @@ Count = Annotated[int, msgspec.Meta(ge=0)]
 NOT_EMPTY = msgspec.Meta(min_length=1)
 CONVENTIONS = 2
 """The version of the rules for feeding text and summing scores. `store/conventions.py` says how version 1 differs."""
-_DERIVED = ("causal", "frame", "truncation_side", "conventions")
+_DERIVED = ("causal", "frame", "truncation_side", "conventions", "direction_hashes")
 """The fields of `Options` that no flag sets."""
 
 ProductPrecision = Literal["fine", "float32"]
@@ -92,6 +92,8 @@ class Options(Recorded, frozen=True):
     recipe: Literal["sentence-transformers"] | None = None
     mask: bool = False
     score: Score | None = None
+    lens: bool = False
+    steer: str | None = None
     boundary: Boundary = "none"
     control_tokens: ControlTokens = "text"
     start_token: str | None = None
@@ -104,6 +106,8 @@ class Options(Recorded, frozen=True):
     frame: Frame | None = None
     truncation_side: Literal["right", "left"] = "right"
     conventions: Count = 1
+    direction_hashes: tuple[str, ...] = ()
+    """The SHA-256 of the file that is ablated, and then of the one that steers."""
 
     def __post_init__(self) -> None:
         if self.unit == "span" and not self.spans:
@@ -124,6 +128,8 @@ class Options(Recorded, frozen=True):
             raise InputError(
                 "--boundary corrects the surprisal of words. Add --score surprisal, with --unit word or span."
             )
+        if self.lens and not self.score:
+            raise InputError("--lens scores the text from each layer. Add --score.")
         moved = sorted(set(self.ablate).intersection(INPUT_ABLATIONS))
         if (self.mask or self.score) and moved:
             flag = "--mask" if self.mask else "--score"
@@ -139,6 +145,11 @@ class Options(Recorded, frozen=True):
     def taps(self) -> tuple[Tap, ...]:
         """The tap of each vector column, in the order of the columns."""
         return taps_of(self.layers, self.sites)
+
+    @property
+    def interventions(self) -> tuple[str, ...]:
+        """The ablations, and the steering if there is any."""
+        return (*self.ablate, f"steer:{self.steer}") if self.steer else self.ablate
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -172,7 +183,7 @@ class Options(Recorded, frozen=True):
         """Return the options for the second back end that `--score` needs, which runs the language-model head."""
         return msgspec.structs.replace(
             self,
-            layers=(depth,),
+            layers=tuple(sorted({depth, *self.layers})) if self.lens else (depth,),
             sites=(SCORE,),
             unit="token",
             spans=None,

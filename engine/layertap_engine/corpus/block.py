@@ -93,9 +93,10 @@ def column_name(name: str) -> str:
     return f"input_{name}" if _RESERVED.fullmatch(name) else name
 
 
-def beside_scores(names: Iterable[str]) -> list[str]:
-    """Return the input's column names for a store that has scores. Only there is `surprisal` a reserved name."""
-    return [f"input_{name}" if re.fullmatch("(input_)*surprisal", name) else name for name in names]
+def beside_scores(names: Iterable[str], *, lens: bool) -> list[str]:
+    """Return the input's column names for a store that has scores. Only there are the scores' names reserved."""
+    reserved = r"surprisal|(surprisal|prediction)_\d+" if lens else "surprisal"
+    return [f"input_{name}" if re.fullmatch(f"(input_)*({reserved})", name) else name for name in names]
 
 
 def text_columns(block: pa.RecordBatch) -> list[pa.Array]:

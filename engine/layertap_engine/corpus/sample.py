@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+_PROTEIN_FAMILIES = ("esm",)
+"""These models get sequences of amino acids, which are modelled on well-known proteins."""
+
 
 def english_texts() -> list[str]:
     """Return English texts.
@@ -11,14 +14,14 @@ def english_texts() -> list[str]:
     return _read("english")
 
 
-def calibrating_texts() -> list[str]:
+def calibrating_texts(family: str = "") -> list[str]:
     """Return the texts for calibration, which cover many languages, code, numbers and long texts."""
-    return _read("calibrating")
+    return _read("proteins")[1::2] if family in _PROTEIN_FAMILIES else _read("calibrating")
 
 
-def checking_texts() -> list[str]:
+def checking_texts(family: str = "") -> list[str]:
     """Return other texts of the same kinds, so that a calibration is not checked on what it was fitted to."""
-    return english_texts() + _read("checking")
+    return _read("proteins")[::2] if family in _PROTEIN_FAMILIES else english_texts() + _read("checking")
 
 
 def _read(name: str) -> list[str]:

@@ -1,11 +1,10 @@
-"""Apply `--ablate` to a model.
+"""Apply `--ablate` and `--steer` to a model.
 
 Positions, heads and neurons are switched off during the forward pass, and not in the weights. So a sweep over them
 shares one cached copy of the weights.
 """
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -14,24 +13,28 @@ import numpy as np
 import xxhash
 
 from layertap_engine.config.ablations import INPUT_ABLATIONS, ablated_heads, ablated_neurons
+from layertap_engine.config.options import Options
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
+from .directions import edits_for, hashes_of
 from .model import Model
 from .network import Block, Network, Norm, Tensor
 
 _INITIAL_STD = 0.02  # BERT and GPT-2 start their training from this
 
 
-def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
-    """Return the model with the `ablations` applied.
+def ablated(model: Model, options: Options) -> Model:
+    """Return the model with the ablations and the steering applied.
 
     Ablations of the input are applied while tokenizing, and those that the checkpoint was trained with are in its
     weights already. Both kinds are skipped here.
     """
+    ablations, seed = options.interventions, options.seed
     applied = tuple(name for name in ablations if name not in (*INPUT_ABLATIONS, *model.ablated))
     if not applied:
         return model
-    network, card, head = model.network_for(f"--ablate {applied[0]}"), model.card, model.head
+    flag = "--steer" if applied[0].startswith("steer:") else f"--ablate {applied[0]}"
+    network, card, head = model.network_for(flag), model.card, model.head
     if "weights" in applied:
         network, head = _reinitialised((network, head), seed)
         digest = hashlib.sha256(f"{card.hash} {seed} {np.__version__}".encode()).hexdigest()
@@ -55,14 +58,25 @@ def ablated(model: Model, ablations: Sequence[str], seed: int) -> Model:
                 f"and a neuron from 0 to {network.width_at('neurons') - 1}."
             )
         blocks[layer - 1] = replace(blocks[layer - 1], zero_neurons=(*blocks[layer - 1].zero_neurons, number))
-    network = replace(network, blocks=tuple(blocks), positioned="position" not in ablations, ablations=applied)
+    if hashes_of(options.ablate, options.steer) != options.direction_hashes:
+        raise InputError(f"The directions of {applied[-1]} have changed since the store was made. Put that file back.")
+    network = replace(
+        network,
+        blocks=tuple(blocks),
+        positioned="position" not in ablations,
+        ablations=applied + options.direction_hashes,
+        edits=edits_for(network, options.ablate, options.steer),
+    )
     return replace(model, card=card, weights=network, head=head)
 
 
 def without_ablations(network: Network) -> Network:
-    """Return the network with its positions, heads and neurons switched on again. Random weights stay random."""
+    """Return the network with its positions, heads and neurons switched on again, and with no edits.
+
+    Random weights stay random.
+    """
     blocks = tuple(_with_uniform_heads(replace(block, zero_heads=(), zero_neurons=()), ()) for block in network.blocks)
-    return replace(network, blocks=blocks, positioned=True)
+    return replace(network, blocks=blocks, positioned=True, edits={})
 
 
 def _with_uniform_heads(block: Block, heads: tuple[int, ...]) -> Block:

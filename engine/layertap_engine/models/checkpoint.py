@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from layertap_engine.system.errors import InputError, LayertapError, first_line, require
 from layertap_kernels.arrays import BFLOAT16
+from .lora import ADAPTER_WEIGHTS, Adapter
 from .network import Linear, Norm, Tensor
 
 _TYPES: dict[str, np.dtype[Any]] = {
@@ -31,16 +32,24 @@ class Checkpoint:
     """The tensors in a model's files, looked up by the names that they have without a task head.
 
     A model that was saved with a task head has a prefix on its names, such as `bert.`. To find that prefix, each family
-    gives an `anchor`: the name of a tensor that it always has.
+    gives an `anchor`: the name of a tensor that it always has. If an adapter's weights are among the `files`, they are
+    merged into the others.
     """
 
     def __init__(self, files: Sequence[Path], anchor: str) -> None:
         self.folder = files[0].parent
-        read: Callable[[Path], list[Tensor]] = _from_pickle
-        if files[0].suffix == ".safetensors":
-            size = sum(file.stat().st_size for file in files if file.exists())
-            read = partial(_from_safetensors, keep_pages=size <= _RESIDENT_BYTES)
-        self._tensors = {_modern_name(tensor.name): tensor for file in files for tensor in read(file)}
+        own_files = [file for file in files if file.name not in ADAPTER_WEIGHTS]
+        keep_pages = sum(file.stat().st_size for file in own_files if file.exists()) <= _RESIDENT_BYTES
+
+        def read(file: Path) -> list[Tensor]:
+            return (
+                _from_safetensors(file, keep_pages=keep_pages) if file.suffix == ".safetensors" else _from_pickle(file)
+            )
+
+        self._tensors = {_modern_name(tensor.name): tensor for file in own_files for tensor in read(file)}
+        adapters = (Adapter(file.parent, read(file), self._tensors) for file in files if file not in own_files)
+        self._adapter = next(adapters, None)
+        self._unadapted: dict[Tensor, Tensor] = {}
         prefixes = sorted(name.removesuffix(anchor) for name in self._tensors if f".{name}".endswith(f".{anchor}"))
         if len(prefixes) == 2 and prefixes[0].startswith("decoder.") and prefixes[1] == "encoder.":
             del prefixes[0]
@@ -66,6 +75,17 @@ class Checkpoint:
                 f"{name} in {self.folder} has the shape {tensor.shape}, and config.json implies {shape}. "
                 "Check that the two go together."
             )
+        return self._adapted(name, tensor)
+
+    def tied_to(self, tensor: Tensor, name: str) -> Tensor:
+        """Return the tensor called `name`, which shares its stored values with `tensor`. An adapter may part them."""
+        return self._adapted(name, self._unadapted.get(tensor, tensor))
+
+    def _adapted(self, name: str, stored: Tensor) -> Tensor:
+        if not self._adapter:
+            return stored
+        tensor = self._adapter.applied(name, stored)
+        self._unadapted[tensor] = stored
         return tensor
 
     def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = True) -> Linear:

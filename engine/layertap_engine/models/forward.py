@@ -1,14 +1,14 @@
 """The one forward pass. A back end supplies the operations: it may run them, or write them down as a graph."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from layertap_engine.config.layers import SCORE, Tap
 from layertap_kernels.arrays import Floats
-from .network import Activation, Block, Embeddings, Head, Linear, Network, Norm, Rotary, SelfAttention
+from .network import Activation, Block, Edit, Embeddings, Head, Linear, Network, Norm, Rotary, SelfAttention
 
 X = TypeVar("X")
 
@@ -17,7 +17,10 @@ class Ops(Protocol[X]):
     """Operations on one packed batch. An `X` stands for a matrix with one row for each token."""
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> X:
-        """Sum each token's word, segment and position embeddings. A segment id past the table gets the last row."""
+        """Sum each token's word, segment and position embeddings. A segment id past the table gets the last row.
+
+        The word embedding is first multiplied by its one of the `Embeddings.factors`.
+        """
 
     def linear(self, x: X, w: Linear, activation: Activation | None = None, residual: X | None = None) -> X:
         """Compute activation(x @ weight.T + bias) + residual."""
@@ -29,6 +32,11 @@ class Ops(Protocol[X]):
 
     def scale(self, x: X, factors: Floats) -> X:
         """Multiply each column by its factor."""
+
+    def cap(self, x: X, limit: float) -> X:
+        """Compute limit * tanh(x / limit). This may overwrite `x`."""
+
+    def edit(self, x: X, edit: Edit) -> X: ...
 
     def norm(self, x: X, w: Norm) -> X: ...
 
@@ -50,7 +58,7 @@ class Ops(Protocol[X]):
         """Emit `x`, which has `width` columns, as the tap called `name`."""
 
     def score(self, name: str, logits: Iterable[X], head: Head) -> None:
-        """Emit the `SCORE_COLUMNS` of each span, which is one token. The `logits` come one slice at a time."""
+        """Emit the `Head.columns` of each span, which is one token. The `logits` come one slice at a time."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,10 @@ class Forward(Generic[X]):
     network: Network
     taps: Collection[Tap]
     observe: Callable[[int, X, X], None] | None = None
-    """Is called in each block with its number, the MLP's input, and the stream that the MLP has been added to."""
+    """Is called in each block with its number, the MLP's input, and the stream that the MLP has been added to.
+    If the MLP's result is normalised before it is added, that result takes the place of the stream."""
+    lensed: dict[int, X] = field(default_factory=dict)
+    """The earlier layers that are to be scored, as the logit lens does. The head is applied to them at the end."""
 
     @property
     def depth(self) -> int:
@@ -74,12 +85,15 @@ class Forward(Generic[X]):
 
     def run_to(self, layer: int) -> X:
         """Run the first blocks, and return this layer."""
-        return self._blocks(self._tap("layer", 0, self.embed()), 1, layer)
+        return self._blocks(self._layer(0, self.embed()), 1, layer)
 
     def run_from(self, layer: int, x: X) -> None:
         """Given this layer, run what is left."""
         x = self._blocks(x, layer + 1, self.depth)
         if (head := self.network.head) and (tap := Tap(SCORE, self.depth)) in self.taps:
+            for earlier, states in self.lensed.items():
+                normalised = self._norm(self.ops.prune(states)[0], self.network.final_norm)
+                self.ops.score(Tap(SCORE, earlier).name, self.logits(normalised, head), head)
             self.ops.score(tap.name, self.logits(x, head), head)
 
     def _blocks(self, x: X, first: int, last: int) -> X:
@@ -87,15 +101,24 @@ class Forward(Generic[X]):
             x = self.block(x, self.network.blocks[layer - 1], layer, last=layer == self.depth)
             if self.network.final_norm and layer == self.network.depth:
                 x = self.ops.norm(x, self.network.final_norm)
-            self._tap("layer", layer, x)
+            x = self._layer(layer, x)
         return x
+
+    def _layer(self, layer: int, x: X) -> X:
+        """Apply any edit to a layer's hidden state, and emit the result."""
+        if edit := self.network.edits.get(layer):
+            x = self.ops.edit(x, edit)
+        if layer < self.depth and Tap(SCORE, layer) in self.taps:
+            self.lensed[layer] = x
+        return self._tap("layer", layer, x)
 
     def logits(self, x: X, head: Head) -> Iterator[X]:
         """Apply the head to the last layer. Each slice of the vocabulary is computed only when it is asked for."""
         if head.transform:
             dense, activation, norm = head.transform
             x = self.ops.norm(self.ops.linear(x, dense, activation), norm)
-        return (self.ops.linear(x, w) for w in head.slices)
+        slices = (self.ops.linear(x, w) for w in head.slices)
+        return (self.ops.cap(values, head.cap) if head.cap else values for values in slices)
 
     def embed(self) -> X:
         x = self._norm(self.ops.embed(self.network.embeddings, self.network.positioned), self.network.embedding_norm)
@@ -108,22 +131,26 @@ class Forward(Generic[X]):
             return x  # nothing reads the rest of this block
         if last:
             x, context = ops.prune(x, context)
-        stream = self._add_to_stream(x, context, block.attention_out, Tap("attn_out", layer))
+        stream, _ = self._add_to_stream(
+            x, context, block.attention_out, block.attention_out_norm, Tap("attn_out", layer)
+        )
         if pre_norm:
-            source = ops.norm(x if self.network.parallel else stream, block.mlp_norm)
+            source = self._norm(x if self.network.parallel else stream, block.mlp_norm)
         else:
             source = stream = self._norm(stream, block.attention_norm)
         neurons = self._tap("neurons", layer, self.neurons(source, block))
-        stream = self._add_to_stream(stream, neurons, block.mlp_out, Tap("mlp_out", layer))
+        stream, unscaled = self._add_to_stream(
+            stream, neurons, block.mlp_out, block.mlp_out_norm, Tap("mlp_out", layer)
+        )
         if self.observe:
-            self.observe(layer, source, stream)
-        return stream if pre_norm else ops.norm(stream, block.mlp_norm)
+            self.observe(layer, source, unscaled)
+        return stream if pre_norm else self._norm(stream, block.mlp_norm)
 
     def attend(self, x: X, block: Block, layer: int) -> X:
         attention = self.network.attention(layer)
 
         def prepared(x: X, norm: Norm | None, heads: int) -> X:
-            x = self.ops.norm_heads(x, norm, heads) if norm else x
+            x = self.ops.norm_heads(x, norm, heads * attention.head_width // norm.weight.size) if norm else x
             return self.ops.rotate(x, attention.rotary, heads, attention.head_width) if attention.rotary else x
 
         query, key, value = self.ops.linears(x, block.products["attn_in"])
@@ -144,11 +171,16 @@ class Forward(Generic[X]):
     def _norm(self, x: X, w: Norm | None) -> X:
         return self.ops.norm(x, w) if w else x
 
-    def _add_to_stream(self, stream: X, x: X, w: Linear, tap: Tap) -> X:
-        """Return stream + linear(x). The addition is folded into the product, unless the product itself is tapped."""
-        if tap not in self.taps:
-            return self.ops.linear(x, w, residual=stream)
-        return self.ops.add(self._tap(*tap, self.ops.linear(x, w)), stream)
+    def _add_to_stream(self, stream: X, x: X, w: Linear, norm: Norm | None, tap: Tap) -> tuple[X, X]:
+        """Return stream + norm(linear(x)), and the last matrix on the way in which linear(x) has its own scale.
+
+        The addition is folded into the product, unless the product itself is needed.
+        """
+        if tap not in self.taps and not norm:
+            return (self.ops.linear(x, w, residual=stream),) * 2
+        product = self.ops.linear(x, w)
+        stream = self.ops.add(self._tap(*tap, self._norm(product, norm)), stream)
+        return stream, product if norm else stream
 
     def _zero(self, chosen: Collection[int], x: X, count: int, width: int = 1) -> X:
         """Zero the `chosen` ones of the `count` heads or neurons in `x`, each of which has `width` columns."""

@@ -1,7 +1,7 @@
 """A model, checked and ready to hand to a back end."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +9,7 @@ from layertap_engine.config.layers import Tap, taps_of
 from layertap_engine.config.options import Count, Options, Recorded
 from layertap_engine.system.errors import InputError
 from layertap_engine.tokenize.tokenizer import Tokenizer
+from layertap_kernels.arrays import Floats
 from .families.registry import FAMILIES
 from .network import Head, Network
 from .torch_module import TorchModule
@@ -72,6 +73,9 @@ class Model:
     folder: Path | None = None
     causal: bool = False
     """Whether each token sees only those before it."""
+    has_adapter: bool = False
+    probed_states: Floats | None = field(default=None, compare=False)
+    """For a module, its states for one sentence, as (layers, tokens, width)."""
 
     @property
     def form(self) -> Form:

@@ -5,8 +5,8 @@ A `Network` has `Embeddings`, a `Block` for each layer, and perhaps a `Head`. Th
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from layertap_engine.config.layers import SCORE
 from layertap_kernels.arrays import Floats, Ints, to_float32
+from layertap_kernels.ragged import offsets_of
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 SCORE_COLUMNS = 3
-"""A score has the surprisal of its target token, and of each of the head's `classes` but the first, in bits."""
+"""A score has the surprisal of its target token, and of each of the head's `classes` but the first, in bits.
+If the head `predicts`, a fourth column has the id of the most probable token."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +163,8 @@ class SelfAttention:
     """How far a key may lie from its query, under sliding-window attention."""
     rotary: Rotary | None = None
     relative_bias: RelativeBias | None = None
+    cap: float | None = None
+    """If given, each scaled dot product s becomes cap * tanh(s / cap)."""
 
     def __post_init__(self) -> None:
         turned = 2 * len(self.rotary.frequencies) if self.rotary else 0
@@ -188,8 +192,8 @@ class SelfAttention:
         return before, 0 if self.causal else before
 
     def is_biased(self, longest: int) -> bool:
-        """Return whether a relative bias or a window affects the scores, in inputs of up to `longest` tokens."""
-        return bool(self.relative_bias) or self.reach(longest)[0] < longest - 1
+        """Return whether a relative bias, a cap or a window affects the scores, in inputs of up to `longest` tokens."""
+        return bool(self.relative_bias or self.cap) or self.reach(longest)[0] < longest - 1
 
     def bias(self, gaps: Ints) -> Floats:
         """Return what is added to a score for each gap: the key's position minus the query's. A hidden key gets -inf.
@@ -208,6 +212,31 @@ class Embeddings:
     words: Tensor
     positions: Tensor | None = None
     segments: Tensor | None = None
+    scale: float = 1.0
+    """A factor on the word embeddings."""
+    dropped_id: int | None = None
+    """Under ESM's token dropout, this token's embedding is zero, and the others of its input grow to make up for it."""
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale != 1 or self.dropped_id is not None
+
+    def factors(self, ids: Ints, offsets: Ints) -> Floats:
+        """Return the factor on each token's word embedding, for inputs that lie end to end."""
+        if self.dropped_id is None:
+            return np.full(len(ids), self.scale, np.float32)
+        is_kept, lengths = ids != self.dropped_id, np.diff(offsets)
+        kept = np.diff(offsets_of(is_kept)[offsets])
+        return np.asarray(is_kept * np.repeat(self.scale * lengths / np.maximum(kept, 1), lengths), np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """A change to every token's hidden state in one layer: x - (x . removed) removed + added."""
+
+    removed: Floats
+    """A unit vector, or zeros."""
+    added: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,14 +248,17 @@ class Block:
     value: Linear
     attention: SelfAttention
     attention_out: Linear
-    attention_norm: Norm | None
     mlp_in: Linear
     mlp_out: Linear
-    mlp_norm: Norm
+    attention_norm: Norm | None = None
+    mlp_norm: Norm | None = None
+    attention_out_norm: Norm | None = None
+    """This norm, like `mlp_out_norm`, is applied to a result before that is added to the stream."""
+    mlp_out_norm: Norm | None = None
     mlp_gate: Linear | None = None
     """In a gated MLP, the neurons are activation(mlp_gate(x)) * mlp_in(x)."""
     query_norm: Norm | None = None
-    """This norm, like `key_norm`, is applied to each head separately."""
+    """This norm, like `key_norm`, is applied to each head separately, unless it is as wide as all of them."""
     key_norm: Norm | None = None
     # The heads and neurons that --ablate has switched off.
     uniform_heads: tuple[int, ...] = ()
@@ -244,6 +276,11 @@ class Block:
         }
 
     @property
+    def norms(self) -> list[Norm]:
+        around = self.attention_norm, self.mlp_norm, self.attention_out_norm, self.mlp_out_norm
+        return [norm for norm in (*around, self.query_norm, self.key_norm) if norm]
+
+    @property
     def linears(self) -> list[Linear]:
         return [w for product in self.products.values() for w in product]
 
@@ -258,6 +295,14 @@ class Head:
     """The dense layer, activation and norm that a masked model applies before its output layer."""
     classes: Floats | None = None
     """The sets of tokens whose total probability is wanted, as (classes, vocabulary) of 0 and 1. The first has all."""
+    cap: float | None = None
+    """If given, each logit s becomes cap * tanh(s / cap)."""
+    predicts: bool = False
+    """Whether a score also names the most probable token."""
+
+    @property
+    def columns(self) -> int:
+        return SCORE_COLUMNS + self.predicts
 
 
 @dataclass(frozen=True, eq=False)
@@ -280,6 +325,8 @@ class Network:
     """If false, the network runs without its position embeddings, rotary embeddings and relative bias."""
     ablations: tuple[str, ...] = ()
     """The ablations that have been applied to the network."""
+    edits: Mapping[int, Edit] = field(default_factory=dict)
+    """What `--ablate direction` and `--steer` do to the hidden states, by layer."""
 
     @property
     def pre_norm(self) -> bool:
@@ -310,7 +357,9 @@ class Network:
 
     def width_at(self, site: str) -> int:
         attention = self.blocks[0].attention
-        widths = {"neurons": self.neurons, "query": attention.width, "key": attention.key_width, SCORE: SCORE_COLUMNS}
+        if site == SCORE and self.head:
+            return self.head.columns
+        widths = {"neurons": self.neurons, "query": attention.width, "key": attention.key_width}
         return widths.get(site, self.width)
 
     @cached_property
@@ -329,6 +378,6 @@ class Network:
     def tables(self) -> list[Tensor]:
         """The tensors that are in no matrix product: the embeddings, and the norms' weights and biases."""
         norms = [self.embedding_norm, self.final_norm, self.head and self.head.transform and self.head.transform[2]]
-        norms += [w for one in self.blocks for w in (one.attention_norm, one.mlp_norm, one.query_norm, one.key_norm)]
+        norms += [w for one in self.blocks for w in one.norms]
         embeddings = self.embeddings.words, self.embeddings.positions, self.embeddings.segments
         return [*filter(None, embeddings), *(tensor for w in norms if w for tensor in w.tensors)]

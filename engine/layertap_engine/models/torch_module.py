@@ -1,7 +1,7 @@
 """Run a torch module that follows transformers' conventions. It is loaded here, or is the user's own live module."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ _HOOKS_FLAG = "_output_capturing_hooks_installed"
 
 
 class TorchModule:
-    def __init__(self, module: Any, name: str, *, live: bool) -> None:
-        self.name, self.live, self._whole = name, live, module
+    def __init__(self, module: Any, name: str, folder: Path | None = None) -> None:
+        """`folder` is where the module was loaded from. Without one it is the user's live module."""
+        self.name, self.live, self._whole, self._folder = name, folder is None, module, folder
+        self._with_head: TorchModule | None = None
         self.config = getattr(module, "config", None)
         if getattr(self.config, "is_encoder_decoder", False) and hasattr(module, "get_encoder"):
             module = module.get_encoder()
@@ -47,15 +49,34 @@ class TorchModule:
     def move(self, device: str) -> None:
         """Move the module to a device. A live module must not be moved."""
         try:
-            self._module.to(device)
+            self._whole.to(device)
         except RuntimeError as error:
-            self._module.to("cpu")
+            self._whole.to("cpu")
             raise LayertapError(
                 f"Cannot move {self.name} to {device}: {first_line(error)}. Free memory there."
             ) from error
 
+    def with_head(self, *, causal: bool) -> "TorchModule | None":
+        """Return the module with the head that predicts tokens, or None if it has none."""
+        if getattr(self.config, "is_encoder_decoder", False):
+            return None
+        if not self._folder:
+            return self if getattr(self._whole, "get_output_embeddings", lambda: None)() is not None else None
+        if not self._with_head:
+            with suppress(InputError):
+                loader = "AutoModelForCausalLM" if causal else "AutoModelForMaskedLM"
+                self._with_head = load_module(self._folder, self.name, "--score", loader)
+        return self._with_head
+
     def hidden_states(self, ids: Ints, types: Ints, mask: Bools) -> list[Any]:
         """Return each layer's tensor, (inputs, length, width), for inputs that are padded on the right."""
+        return list(self._call(self._module, ids, types, mask, output_hidden_states=True).hidden_states)
+
+    def logits(self, ids: Ints, types: Ints, mask: Bools) -> Any:
+        """Return the tensor of (inputs, length, vocabulary). The module must be one that `with_head` gave."""
+        return self._call(self._whole, ids, types, mask).logits
+
+    def _call(self, module: Any, ids: Ints, types: Ints, mask: Bools, **settings: bool) -> Any:
         import torch
 
         given = {
@@ -67,7 +88,7 @@ class TorchModule:
         device = self.device
         tensors = {name: torch.as_tensor(values, dtype=torch.long, device=device) for name, values in given.items()}
         with torch.no_grad(), _borrowed(self._whole) if self.live else nullcontext():
-            return list(self._module(**tensors, output_hidden_states=True, return_dict=True).hidden_states)
+            return module(**tensors, **settings, return_dict=True)
 
     def probe(self, ids: Ints) -> Floats:
         """Return one input's states as (layers, tokens, width). Raises an error if the module cannot give them."""
@@ -108,22 +129,24 @@ class TorchModule:
         return digest.hexdigest()
 
 
-def load_module(folder: Path, name: str, cause: str) -> TorchModule:
+def load_module(folder: Path, name: str, cause: str, loader: str = "AutoModel") -> TorchModule:
     """Load a model with transformers. `cause` says why layertap's own back ends do not run it, for messages."""
     reason = f"{name} runs on the transformers back end ({cause})"
     torch, transformers = require("torch", reason), require("transformers", reason)
     settings = {"dtype": torch.float32, "trust_remote_code": False, "weights_only": True, "output_loading_info": True}
     try:
         with quietly(transformers.logging):
-            module, report = transformers.AutoModel.from_pretrained(folder, **settings)
+            module, report = getattr(transformers, loader).from_pretrained(folder, **settings)
     except Exception as error:  # transformers raises many kinds
         custom = "trust_remote_code" in str(error)
         fault = "it needs its own code, which layertap never runs" if custom else first_line(error).split(". ")[0]
         raise InputError(f"Cannot load {name}: {fault}. If you can load it, give the module in Python.") from error
+    if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
+        module.set_attn_implementation("eager")  # the default attention would leave the cap out
     unused = ("pooler.", "decoder.") if module.config.is_encoder_decoder else ("pooler.",)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise InputError(f"{folder} lacks the weight {missing[0]}. Check that its config.json goes with its weights.")
-    return TorchModule(module.eval(), name, live=False)
+    return TorchModule(module.eval(), name, folder)
 
 
 @contextmanager

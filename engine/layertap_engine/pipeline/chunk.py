@@ -65,7 +65,7 @@ class Chunk:
             for (name, width), (start, stop) in zip(stored.items(), pairwise(bounds.tolist()), strict=True)
         }
         self._vector_results: list[Future[_BatchResult]] = []
-        self._score_results: list[Future[tuple[Floats, Counter[str]]]] = []
+        self._score_results: list[Future[tuple[list[Floats], Counter[str]]]] = []
 
     @property
     def batch_count(self) -> int:
@@ -104,14 +104,15 @@ class Chunk:
         table = self._tokenized.table
         if self._tokenized.scoring:
             table = self._with_surprisals(self._tokenized.scoring, [bits for bits, _ in scores])
+            bits = table["surprisal"].drop_null().to_numpy().astype(np.float64)
+            summary.counts.update(scored=len(bits), microbits=max(0, int(np.rint(bits * 1e6).sum())))
         for name, vectors in self._vectors.items():
             column = to_column(vectors)
             table = table.append_column(pa.field(name, column.type, nullable=False), column)
         return table, summary
 
-    def _compute_scores(self, row_batch: RowBatch) -> tuple[Floats, Counter[str]]:
-        (scores,), counts = _run_and_count(self._extractor.scorer, row_batch.batch)
-        return scores, counts
+    def _compute_scores(self, row_batch: RowBatch) -> tuple[list[Floats], Counter[str]]:
+        return _run_and_count(self._extractor.scorer, row_batch.batch)
 
     def _compute_vectors(self, row_batch: RowBatch) -> _BatchResult:
         backend, recipe, batch = self._extractor.backend, self._extractor.recipe, row_batch.batch
@@ -166,14 +167,28 @@ class Chunk:
                 )
         return Summary(moments)
 
-    def _with_surprisals(self, scoring: Scoring, scores: list[Floats]) -> pa.RecordBatch:
-        table, bits = self._tokenized.table, scoring.surprisals(scores)
+    def _with_surprisals(self, scoring: Scoring, scores: list[list[Floats]]) -> pa.RecordBatch:
+        """Add the columns of scores. Each batch has a result for each scored layer, and the last is the model's own."""
+        table, options = self._tokenized.table, self._extractor.options
+        columns = {"surprisal": self._surprisals(scoring, [own[-1] for own in scores])}
+        for place, layer in enumerate(options.layers if options.lens else ()):
+            results = [own[place] for own in scores]
+            columns[f"surprisal_{layer}"] = self._surprisals(scoring, results)
+            tokens = scoring.top_tokens(results)
+            spelt = self._extractor.tokenizer.strings(tokens[tokens >= 0])
+            columns[f"prediction_{layer}"] = spelt.take(pa.array(np.cumsum(tokens >= 0) - 1, mask=tokens < 0))
+        names = beside_scores(table.schema.names, lens=options.lens)
+        table = table.rename_columns(names)
+        for place, (name, column) in enumerate(columns.items(), names.index("n_tokens") + 1):
+            table = table.add_column(place, name, column)
+        return table
+
+    def _surprisals(self, scoring: Scoring, results: list[Floats]) -> pa.Array:
+        bits = scoring.surprisals(results)
         if not np.isfinite(bits).all():
             record = self._first_bad_record(np.arange(self.rows), ~np.isfinite(bits)[:, None])
             raise InputError(f"The model gives NaN or infinity as a score in record {record}. Try --precision exact.")
-        names = beside_scores(table.schema.names)
-        column = pa.array(bits.astype(np.float32), mask=~scoring.has_score)
-        return table.rename_columns(names).add_column(names.index("n_tokens") + 1, "surprisal", column)
+        return pa.array(bits.astype(np.float32), mask=~scoring.has_score)
 
     def _first_bad_record(self, rows: Ints, is_bad: Bools) -> int:
         """Return the number of the first record with a bad value. `is_bad` has a line for each of the `rows`."""

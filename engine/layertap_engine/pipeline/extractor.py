@@ -1,16 +1,17 @@
 """The `Extractor`: a model with its settled options, and the back end that runs it."""
 
 import hashlib
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import msgspec
 import numpy as np
 
 from layertap_engine.backends.choose import Placement, able_backends, choose_backend, likely_backend
 from layertap_engine.backends.protocol import Backend, Choice
+from layertap_engine.backends.value_range import may_outgrow_float16, outgrows_float16
 from layertap_engine.config.choices import Format, PathLike
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Options, Reading
@@ -18,7 +19,6 @@ from layertap_engine.models.ablated import ablated
 from layertap_engine.models.loading.load import check_vocabulary, load_model
 from layertap_engine.models.loading.recipe import SentenceRecipe, read_recipe
 from layertap_engine.models.model import Model, ModelCard
-from layertap_engine.models.network import Head
 from layertap_engine.store.manifest import Manifest, Request, layertap_version
 from layertap_engine.system.cpus import processor_name, usable_threads
 from layertap_engine.system.errors import InputError, log
@@ -26,7 +26,7 @@ from layertap_engine.system.gpus import device_kind, gpu_name, parse_device
 from layertap_engine.tokenize.scoring import token_classes
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from .batching import Batcher
-from .precompile import compiling_ahead
+from .precompile import Compilation, compile_later_kernels, compile_products, compiling_ahead
 from .processes import ProcessPool
 from .settle import recipe_to_follow, settle_options, tokenizer_for
 
@@ -64,18 +64,30 @@ class Extractor:
         threads = 1 if model.live_device else flags.threads or usable_threads()
         recipe = recipe_to_follow(model, flags)
         options = settle_options(model, flags, recipe)
-        return cls(model, options, Placement(flags.backend, flags.device, threads, remote), recipe)
+        extractor = cls(model, options, Placement(flags.backend, flags.device, threads, remote), recipe)
+        return extractor if flags.dtype else extractor._with_room_for_values()
+
+    def _with_room_for_values(self) -> Self:
+        """Store float32, if a sample shows that the vectors would outgrow float16."""
+        if not may_outgrow_float16(self.running, self.options):
+            return self
+        with self._compiling_ahead(compile_products):
+            is_too_large = outgrows_float16(self.running, self.options)
+        return replace(self, options=msgspec.structs.replace(self.options, dtype="float32")) if is_too_large else self
+
+    def _compiling_ahead(self, task: Compilation) -> AbstractContextManager[None]:
+        is_native = able_backends(self.running, self.options, self.placement)[0] == "native"
+        return compiling_ahead(task) if is_native and self.threads > 1 else nullcontext()
 
     @cached_property
     def running(self) -> Model:
         """The model as it runs, with its ablations applied."""
-        return ablated(self.model, self.options.ablate, self.options.seed)
+        return ablated(self.model, self.options)
 
     @cached_property
     def choice(self) -> Choice:
         """The back end and its device. Loading it takes time, so it is put off until the input has proved good."""
-        is_native = able_backends(self.running, self.options, self.placement)[0] == "native"
-        with compiling_ahead() if is_native and self.threads > 1 else nullcontext():
+        with self._compiling_ahead(compile_later_kernels):
             return choose_backend(self.running, self.options, self.placement)
 
     @property
@@ -86,11 +98,12 @@ class Extractor:
     def scorer(self) -> Backend:
         """A second back end of the same kind, for `--score`. It runs the model's head, and its guard checks scores."""
         model, gpus = self.running, self.choice.gpus
-        head = cast(Head, model.head)
-        head = replace(head, classes=token_classes(self.tokenizer, sum(w.outputs for w in head.slices)))
+        if model.head:
+            classes = token_classes(self.tokenizer, sum(w.outputs for w in model.head.slices))
+            head = replace(model.head, classes=classes, predicts=self.options.lens)
+            model = replace(model, weights=replace(model.network, head=head))
         placement = replace(self.placement, backend=self.backend.name, device=f"cuda:{gpus[0]}" if gpus else "cpu")
-        with_head = replace(model, weights=replace(model.network, head=head))
-        return choose_backend(with_head, self.options.for_scoring(model.card.depth), placement).backend
+        return choose_backend(model, self.options.for_scoring(model.card.depth), placement).backend
 
     @cached_property
     def recipe(self) -> SentenceRecipe | None:

@@ -4,7 +4,7 @@ Numba compiles on one core, and that is the longest step of first use. The two p
 compiled code. So if the second is late or fails, the first compiles what is missing, as it would have anyway.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -22,16 +22,26 @@ from layertap_kernels.rows import copy_rows, embed, measure_lengths
 from layertap_kernels.tiles import usable_tiles
 from .processes import ProcessPool, can_start_processes
 
+Compilation = Callable[[None, None], list[None]]
+
 
 @contextmanager
-def compiling_ahead() -> Iterator[None]:
+def compiling_ahead(task: Compilation) -> Iterator[None]:
     """Let another process compile kernels for as long as this block lasts, unless they have been compiled before."""
     if has_compiled(attend.__module__) or not can_start_processes():
         yield
         return
     with ThreadPoolExecutor(1) as waiter, closing(ProcessPool(None, 1)) as process:
-        waiter.submit(process.call, compile_later_kernels, None)
+        waiter.submit(process.call, task, None)
         yield
+
+
+def compile_products(_worker: None = None, _argument: None = None) -> list[None]:
+    """Compile the int16 products, while this process runs a model in float32."""
+    program, x, weight = Program(), Rows().buffer(64), np.ones((64, 64), np.float32)
+    for fine in (False, True):
+        multiply(program, Variant(usable_tiles()[0], 36), x, pack_weights(weight, fine=fine), weight[0], x)
+    return []
 
 
 def compile_later_kernels(_worker: None = None, _argument: None = None) -> list[None]:

@@ -26,7 +26,6 @@ from layertap_engine.store.writing import existing_store
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.system.gpus import device_kind, gpu_count
 from .extractor import Extractor
-from .settle import FLOAT32_FAMILIES
 
 _FILE_FLAGS = ("text_column", "pair_column", "group_by", "columns", "sheet", "records")
 """These flags say how a file is read, so each append may have its own values for them."""
@@ -92,8 +91,8 @@ def _with_model_as_before(flags: ExtractFlags, manifests: Sequence[Manifest]) ->
     flags = flags.but(revision=flags.revision or manifest.model.revision)  # the hub may have moved on
     if flags.backend == "auto" and manifest.backend == "transformers":  # it needs the model as a torch module
         flags = flags.but(backend="transformers")
-    if manifest.model.family in FLOAT32_FAMILIES and manifest.options.precision == flags.precision:
-        flags = flags.but(dtype=flags.dtype or manifest.options.dtype)  # earlier releases stored these as float16
+    if manifest.options.precision == flags.precision == "fast" and manifest.options.dtype == "float16":
+        flags = flags.but(dtype=flags.dtype or "float16")  # earlier releases chose that for every model
     return flags
 
 
@@ -173,6 +172,9 @@ def _differing_settings(planned: Manifest, asked: Request, placement: Placement)
         for (name, was), now in zip(planned.flags.items(), asked.flags.values(), strict=True):
             if was != now:
                 yield f"--{dashed(name)} {format_flag_value(name, was):.60} (now {format_flag_value(name, now):.60})"
+        were, are = planned.options, asked.options
+        if were.interventions == are.interventions and were.direction_hashes != are.direction_hashes:
+            yield "other directions in the same file"
     if placement.backend not in ("auto", planned.backend):
         yield f"--backend {planned.backend} (now {placement.backend})"
     if (device := device_kind(placement.device)) not in ("auto", planned.device):

@@ -5,19 +5,20 @@ from typing import Any
 
 import msgspec
 
-from layertap_engine.config.ablations import RANDOM_ABLATIONS, parse_ablations
+from layertap_engine.config.ablations import RANDOM_ABLATIONS, parse_ablations, parse_steer
 from layertap_engine.config.choices import TEMPLATE
 from layertap_engine.config.declare import dashed
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.layers import parse_layers, parse_sites
 from layertap_engine.config.options import CONVENTIONS, Frame, Options
+from layertap_engine.models.directions import hashes_of
 from layertap_engine.models.loading.recipe import SentenceRecipe, has_recipe, named_prompts, read_recipe
 from layertap_engine.models.model import Model
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 
-FLOAT32_FAMILIES = ("t5",)
-"""These families are stored as float32, since their states outgrow float16. Those of flan-t5-small reach 200,000."""
+_FLOAT32_FAMILIES = ("t5",)
+"""These are stored as float32 even if a sample would fit float16. The states of flan-t5-small reach 200,000."""
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 """As a start token, these are preferred to the tokenizer's `eos_token`, which in a chat model only ends a turn."""
 
@@ -54,7 +55,8 @@ def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe |
     ablations = parse_ablations([*parse_ablations(flags.ablate), *model.ablated])
     if "layer" not in sites:  # the other sites lie inside a block, and layer 0 has none
         layers = tuple(layer for layer in layers if layer != 0)
-    needs_float32 = flags.precision == "exact" or model.card.family in FLOAT32_FAMILIES
+    steer = "{}:{!r}".format(*parse_steer(flags.steer)) if flags.steer else None
+    needs_float32 = flags.precision == "exact" or model.card.family in _FLOAT32_FAMILIES
     default_spacing = "written" if model.causal or flags.score else "spaces"
     frame = Frame(prompt) if prompt else None
     settled: dict[str, Any] = {
@@ -75,6 +77,9 @@ def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe |
         "frame": recipe.frame(model, prompt) if recipe else frame,
         "truncation_side": recipe.inputs.truncation_side if recipe else "right",
         "conventions": CONVENTIONS,
+        "steer": steer,
+        "lens": bool(flags.lens),
+        "direction_hashes": hashes_of(ablations, steer),
     }
     as_given = {name: getattr(flags, name) for name in Options.__struct_fields__ if name not in settled}
     options = Options(**as_given, **settled)
@@ -203,8 +208,10 @@ def _with_prompt_unpooled(model: Model, options: Options, recipe: SentenceRecipe
 def _check_score_and_mask(model: Model, flags: ExtractorFlags) -> None:
     """Refuse a `--score`, `--mask` or `--boundary` that does not suit the model or its tokenizer."""
     name, tokenizer = model.card.name, model.tokenizer
-    causal = bool(flags.score) and model.network_for("--score").causal
-    if flags.score and not model.head:
+    causal = model.causal
+    if flags.score and flags.lens:
+        model.network_for("--lens")
+    if flags.score and not (model.head or (model.module and model.module.with_head(causal=causal))):
         raise InputError(
             f"--score needs a head that predicts tokens, and {name} has none. Use a language model's checkpoint."
         )

@@ -16,8 +16,9 @@ from .rows import Rows
 from .tokenizer import Tokenizer
 from .tokens import FIRST, SECOND, Tokens
 
-TARGET, SPACED, UNSPACED = range(3)
-"""A prediction's columns: the surprisal of its target, of any token that begins with a space, and of any other."""
+TARGET, SPACED, UNSPACED, TOP_TOKEN = range(4)
+"""A prediction's columns: the surprisal of its target, of any token that begins with a space, and of any other.
+Under `--lens`, the id of the most probable token follows."""
 
 
 def token_classes(tokenizer: Tokenizer, vocabulary: int) -> Floats:
@@ -49,11 +50,23 @@ class Scoring:
 
     def surprisals(self, results: list[Floats]) -> Doubles:
         """Return the surprisal of each row, given the result of each batch."""
-        table = np.zeros((self.predictions, 3))
-        for batch, result in zip(self.batches, results, strict=True):
-            table[batch.rows] = result
         rows, predictions, columns, signs = self.terms
-        return np.bincount(rows, table[predictions, columns] * signs, len(self.has_score)).astype(np.float64)
+        bits = self._table(results)[predictions, columns]
+        return np.bincount(rows, bits * signs, len(self.has_score)).astype(np.float64)
+
+    def top_tokens(self, results: list[Floats]) -> Ints:
+        """Return the most probable token in the place of each row's first one, or -1 if the row has none to predict."""
+        rows, predictions = self.terms[:2, self.terms[2] == TARGET]
+        scored_rows, firsts = np.unique(rows, return_index=True)
+        tokens = np.full(len(self.has_score), -1)
+        tokens[scored_rows] = self._table(results)[predictions[firsts], TOP_TOKEN]
+        return tokens
+
+    def _table(self, results: list[Floats]) -> Doubles:
+        table = np.zeros((self.predictions, TOP_TOKEN + 1))
+        for batch, result in zip(self.batches, results, strict=True):
+            table[batch.rows, : result.shape[1]] = result
+        return table
 
 
 def pack_scoring(rows: Rows, chosen: slice, tokenizer: Tokenizer, options: Options, budget: int, least: int) -> Scoring:

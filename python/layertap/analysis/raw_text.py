@@ -51,7 +51,7 @@ def encode_word(
 
     Returns a store of the sentence, in memory, and the first of its rows that is one of the word's `forms`.
     """
-    options = msgspec.structs.replace(view.options, score=None, boundary="none")
+    options = msgspec.structs.replace(view.options, score=None, lens=False, boundary="none")
     if options.spans:  # the new sentence has no spans
         options = msgspec.structs.replace(options, unit="word", spans=None)
     extractor = reload_extractor(view.contents.manifest, options, Placement(), model, "--sentence")

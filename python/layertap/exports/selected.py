@@ -82,7 +82,7 @@ class Labels:
         )
         table = pa.Table.from_batches(blocks).combine_chunks()
         if view.options.score:
-            table = table.rename_columns(beside_scores(table.column_names))
+            table = table.rename_columns(beside_scores(table.column_names, lens=view.options.lens))
         self._record_numbers = np.asarray(table["record"])
         self._records: dict[str, pa.ChunkedArray] = {}
         taken = {*view.row_columns, *vectors}

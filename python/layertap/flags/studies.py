@@ -103,6 +103,13 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     predictions: Annotated[
         PathLike | None, Flag("Save the test predictions, as Parquet, Arrow, CSV or JSONL.", "FILE")
     ] = None
+    directions: Annotated[
+        PathLike | None,
+        Flag("Save each layer's direction for two classes or for numbers, to --ablate or to --steer with.", "FILE"),
+    ] = None
+    direction: Annotated[
+        Literal["probe", "means"], Flag("Which direction to save: the probe's, or the difference of the means.")
+    ] = "probe"
     seed: Annotated[int, Flag("The seed for the split, the training and the intervals.", minimum=0)] = 0
     seeds: Annotated[int, Flag("Run with this many seeds, from --seed on, and give the mean and the spread.")] = 1
     table: Annotated[

@@ -49,6 +49,10 @@ class Counts:
     """Tokens that the model computed, with every window and masked copy. Earlier stores did not count them."""
     recomputed: int = 0
     """Those of the `computed` tokens that were computed again in float32, as tokens at risk or their neighbours."""
+    scored: int = 0
+    """Rows that have a surprisal. Earlier stores did not count them."""
+    microbits: int = 0
+    """The sum of their surprisals, in millionths of a bit."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ class Info(Result):
             "start token": self.start_token or "",
             "prompt": repr(options["prompt"]) if options.get("prompt") else "",
             "ablated": ablated,
+            "steered": options.get("steer") or "",
             "filters": " ".join(
                 f"--{name} {_first_few(options[name])}" for name in ("words", "where") if options[name]
             ),
@@ -128,6 +133,8 @@ class Info(Result):
             "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
             "tokens": f"{counts.tokens:,}{typed}",
         }
+        if counts.scored:
+            facts["surprisal"] = f"{counts.microbits / counts.scored / 1e6:.3f} bits a row, over {counts.scored:,} rows"
         if (audit := self.audit) and audit.error is not None:
             facts["audit"] = (
                 f"worst layer's error {audit.error:.1e} on {audit.rows:,} rows; of single rows, "
@@ -183,9 +190,7 @@ def _describe_options(options: Mapping[str, Any]) -> str:
         if options.get(name) not in (None, "none", "spaces", "text", "auto"):  # An older pickle lacks some of them.
             names.append(name)
     flags = [f"--{dashed(name)} {options[name]}" for name in names]
-    if options["mask"]:
-        flags.append("--mask")
-    return " ".join(flags)
+    return " ".join(flags + [f"--{name}" for name in ("mask", "lens") if options.get(name)])
 
 
 def _first_few(names: Sequence[str]) -> str:

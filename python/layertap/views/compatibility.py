@@ -75,8 +75,8 @@ def warn_of_ablations(first: View, second: View) -> None:
     """Warn if two stores differ in --mask or --ablate. That is no error, since it may be the experiment."""
     if first.options.mask != second.options.mask:
         log.warning("Only one of %s and %s was made with --mask.", first.name, second.name)
-    if first.options.ablate != second.options.ablate:
-        ours, theirs = (",".join(one.options.ablate) or "nothing" for one in (first, second))
+    if first.options.interventions != second.options.interventions:
+        ours, theirs = (",".join(one.options.interventions) or "nothing" for one in (first, second))
         log.warning("%s ablates %s, and %s ablates %s.", first.name, ours, second.name, theirs)
 
 
@@ -136,7 +136,8 @@ def _differences(first: View, second: View) -> Iterator[str]:
         return
     for name, ours in msgspec.structs.asdict(first.options).items():
         if name not in CONVENTION_OPTIONS and ours != (theirs := getattr(second.options, name)):
-            yield f"--{dashed(name)} ({format_flag_value(name, ours)} and {format_flag_value(name, theirs)})"
+            setting = "the hashes of their directions" if name == "direction_hashes" else f"--{dashed(name)}"
+            yield f"{setting} ({format_flag_value(name, ours)} and {format_flag_value(name, theirs)})"
     yield from feeding_differences(first, second)
     if first.site != second.site:
         yield f"the site in view ({first.site} and {second.site})"

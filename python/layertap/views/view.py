@@ -219,7 +219,8 @@ class View:
     def record_columns(self) -> dict[str, str]:
         """A map from each column's name in `records` to the name under which it is stored."""
         stored = [name for name in next(self.contents.records([0])).schema.names if name not in LISTS]
-        return dict(zip(beside_scores(stored) if self.options.score else stored, stored, strict=True))
+        names = beside_scores(stored, lens=self.options.lens) if self.options.score else stored
+        return dict(zip(names, stored, strict=True))
 
     @cached_property
     def records(self) -> pa.Table:

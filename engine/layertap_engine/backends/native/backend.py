@@ -4,6 +4,7 @@ No step combines one input's tokens with another's, and every sum is exact or ha
 are the same, bit for bit, in any batch.
 """
 
+import math
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from layertap_engine.backends.protocol import Abilities, Finished, Finisher, batch_tokens_for
-from layertap_engine.backends.risk import RepairRule
+from layertap_engine.backends.risk import RepairRule, Specials
 from layertap_engine.config.choices import BackendName
 from layertap_engine.config.layers import SCORE, Tap
 from layertap_engine.config.options import PrecisionMix
@@ -34,7 +35,7 @@ from layertap_kernels.team import Run, Workspace, team_of
 from layertap_kernels.tiles import usable_tiles
 from .ops import Matrix, NativeOps, Report, execute, length_bound
 from .outputs import Outputs
-from .recording import NO_ROWS, Outcome, Recording
+from .recording import NO_ROWS, Outcome, Recording, shared_prefixes
 from .tuning import fastest_variant
 from .weights import ChannelStatistics, NamedArrays, NativeWeights, Packed, cached_arrays, packed_products
 
@@ -71,7 +72,7 @@ class NativeBackend(Finisher):
         self._names = [tap.name for tap in taps]
         self.least_tokens = batch_tokens_for(weights.network)
         self.batch_tokens = 3 * self.least_tokens  # each batch fetches all the weights from memory once
-        self._recordings: dict[int, Recording] = {}
+        self._recordings: dict[tuple[int, bool], Recording] = {}
         self._lock = threading.Lock()
         self._free_workspaces: list[Workspace] = []
 
@@ -85,19 +86,28 @@ class NativeBackend(Finisher):
 
     def outcome(self, batch: PackedBatch, whole: Ints = NO_ROWS, report: Report | None = None) -> Outcome:
         """Run a batch, and return all that it gives."""
-        longest = length_bound(batch)
+        firsts = shared_prefixes(batch) if self.weights.network.causal else None
+        key = longest, shares = length_bound(batch), firsts is not None
         with self._lock:
-            if longest not in self._recordings:
-                outputs, watch = Outputs(maximum=self._maximum, dtype=self._dtype), self.repair.watch
-                self._recordings[longest] = Recording(self.weights, self.variant, longest, outputs, self._taps, watch)
+            if key not in self._recordings:
+                outputs = Outputs(maximum=self._maximum, dtype=self._dtype)
+                self._recordings[key] = Recording(
+                    self.weights, self.variant, longest, outputs, self._taps, self.repair.watch, shares_prefixes=shares
+                )
             workspace = self._free_workspaces.pop() if self._free_workspaces else Workspace()
         most_cores = (len(batch.ids) + _FETCH_TOKENS) * self.weights.network.width**2 // _WORK_FOR_A_CORE
         with team_of(self._threads).owning(workspace, most_cores) as run:
-            outcome = self._recordings[longest].run(run, batch, self.repair, whole, report)
+            outcome = self._recordings[key].run(run, batch, firsts, self.repair, whole, report)
         # If the run raised, its workspace is dropped, since helpers may still write to it.
         if len(batch.ids) <= self.batch_tokens:  # a long input's buffers are too large to keep
             self._free_workspaces.append(workspace)
         return outcome
+
+
+def in_float32(network: Network, taps: Sequence[Tap]) -> NativeBackend:
+    """Return a back end on one core that needs no preparation, for a few tokens."""
+    variant, nothing = Variant(usable_tiles()[0], 1), RepairRule({}, math.inf, Specials(0, 0, have_rows=False))
+    return NativeBackend(NativeWeights(network), variant, nothing, taps, 1, maximum=False)
 
 
 class NativeModel:
@@ -182,7 +192,7 @@ def _calibrate(model: Model, exact: NativeWeights, variant: Variant, threads: in
     def statistics() -> NamedArrays:
         step.advance(0)
         with ThreadPoolExecutor(threads) as pool:
-            halves = list(pool.map(observe, (calibrating_texts()[half::2] for half in (0, 1))))
+            halves = list(pool.map(observe, (calibrating_texts(model.card.family)[half::2] for half in (0, 1))))
         for name, (w, *_) in network.products.items():
             found = np.zeros((2, w.weight.shape[1] + -w.weight.shape[1] % GROUP), np.float32)
             if (first := halves[0][name]) and (second := halves[1][name]):

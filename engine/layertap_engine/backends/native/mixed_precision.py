@@ -190,7 +190,7 @@ class PrecisionSearch:
         return sorted(map(self._stage_of, failed))
 
     def _stage_of(self, tap: int) -> int:
-        return self._taps[tap].layer + (self._taps[tap].site == SCORE)
+        return self._depth + 1 if self._taps[tap].site == SCORE else self._taps[tap].layer
 
     def _measure(self, plan: PrecisionPlan) -> Measured:
         def measure() -> Measured:

@@ -9,17 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from layertap_engine.models.network import Activation, Embeddings, Head, Linear, Norm, Rotary, SelfAttention, Tensor
+from layertap_engine.models.network import (
+    Activation,
+    Edit,
+    Embeddings,
+    Head,
+    Linear,
+    Norm,
+    Rotary,
+    SelfAttention,
+    Tensor,
+)
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels import activations
-from layertap_kernels.arrays import Floats
+from layertap_kernels.arrays import Floats, Ints, pad_columns
 from layertap_kernels.attention import Heads, attend, rotate
 from layertap_kernels.float_product import multiply_floats
 from layertap_kernels.norm import normalise, normalise_heads
 from layertap_kernels.product import Variant, multiply
 from layertap_kernels.program import Placeholder, Program, Rows
 from layertap_kernels.quantise import GROUP
-from layertap_kernels.rows import copy_rows, embed, scale_and_add
+from layertap_kernels.rows import copy_rows, edit_rows, embed, scale_and_add, scale_rows
 from layertap_kernels.team import Run
 from .outputs import Outputs
 from .weights import NativeWeights, padded_bounds
@@ -35,6 +45,7 @@ _ACTIVATIONS = {
     "gelu_tanh": activations.GELU_TANH,
     "silu": activations.SILU,
 }
+_ALL = slice(None)
 
 
 @dataclass
@@ -63,16 +74,20 @@ def execute(sections: Sequence[Section], run: Run, report: Report | None = None,
 class Inputs:
     """Placeholders for the tokens of a batch."""
 
-    def __init__(self) -> None:
-        self.rows = Rows()
+    def __init__(self, embeddings: Embeddings) -> None:
+        self.rows, self._embeddings = Rows(), embeddings
         self.ids, self.positions, self.segments = (self.rows.given(np.int64) for _ in range(3))
+        self.factors = self.rows.given(np.float32)
         self.offsets = Rows().given(np.int64)
 
-    def bind(self, run: Run, batch: PackedBatch) -> None:
-        run.bind(self.ids, batch.ids)
-        run.bind(self.positions, batch.positions)
-        run.bind(self.segments, batch.segments)
-        run.bind(self.offsets, batch.offsets)
+    def bind(self, run: Run, batch: PackedBatch, tokens: Ints | slice = _ALL, offsets: Ints | None = None) -> None:
+        """Feed only these `tokens`. Attention sees the `offsets`, which by default are those of the whole inputs."""
+        run.bind(self.ids, batch.ids[tokens])
+        run.bind(self.positions, batch.positions[tokens])
+        run.bind(self.segments, batch.segments[tokens])
+        run.bind(self.offsets, batch.offsets if offsets is None else offsets)
+        if self._embeddings.is_scaled:
+            run.bind(self.factors, self._embeddings.factors(batch.ids, batch.offsets)[tokens])
 
 
 def length_bound(batch: PackedBatch) -> int:
@@ -87,7 +102,7 @@ class NativeOps:
     """A larger model returns to Python after every so many weights, to report progress and to give pages back."""
 
     def __init__(self, weights: NativeWeights, variant: Variant, longest: int, outputs: Outputs) -> None:
-        self.inputs, self.outputs = Inputs(), outputs
+        self.inputs, self.outputs = Inputs(weights.network.embeddings), outputs
         self._weights, self._variant, self._longest = weights, variant, longest
         self._sections = [Section()]
 
@@ -104,6 +119,8 @@ class NativeOps:
         width = embeddings.words.shape[1]
         out = self.inputs.rows.buffer(width + -width % GROUP)
         embed(self._program, self._read(embeddings.words), self.inputs.ids, out, added=False)
+        if embeddings.is_scaled:
+            scale_rows(self._program, out, self.inputs.factors)
         if embeddings.segments:
             embed(self._program, self._read(embeddings.segments), self.inputs.segments, out, added=True, clip=True)
         if embeddings.positions and positioned:
@@ -146,6 +163,14 @@ class NativeOps:
         scale_and_add(self._program, x, np.pad(factors, (0, x.shape[1] - len(factors))), None, out := _like(x))
         return out
 
+    def cap(self, x: Matrix, limit: float) -> Matrix:
+        activations.cap(self._program, x, limit)
+        return x
+
+    def edit(self, x: Matrix, edit: Edit) -> Matrix:
+        edit_rows(self._program, x, pad_columns(edit.removed, GROUP), pad_columns(edit.added, GROUP), out := _like(x))
+        return out
+
     def norm(self, x: Matrix, w: Norm) -> Matrix:
         weight = self._weights.floats(w.weight)
         bias = self._weights.floats(w.bias) if w.bias else np.zeros_like(weight)
@@ -173,7 +198,8 @@ class NativeOps:
         """Attend for all the queries, or for those that `wanted` marks."""
         out = _like(query)
         longest, group = self._longest, attention.heads // attention.key_heads
-        heads = Heads(attention.heads, group, attention.head_width, attention.scale, *attention.reach(longest))
+        reach, cap = attention.reach(longest), float(attention.cap or 0)
+        heads = Heads(attention.heads, group, attention.head_width, attention.scale, *reach, cap)
         bias = _bias(attention, longest) if attention.relative_bias else None
         attend(self._program, query, key, value, self.inputs.offsets, longest, heads, bias, out, wanted)
         return out

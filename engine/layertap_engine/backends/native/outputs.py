@@ -38,9 +38,10 @@ class _Tap(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    name: str
     sums: Placeholder
     target_logits: Placeholder
+    firsts: Ints
+    """The id of the first token in each slice of the head."""
 
 
 class Results(NamedTuple):
@@ -50,18 +51,23 @@ class Results(NamedTuple):
     sums: dict[str, Doubles]
     vectors: dict[str, Stored]
     whole_count: int
-    scores: tuple[str, Doubles, Doubles, Ints] | None
-    """The tap's name, the sums of `sum_exponentials`, each span's logit, and its row in those sums."""
+    scores: dict[str, tuple[Doubles, Doubles, Ints]]
+    """The sums of `sum_exponentials`, each span's logit, and the id of the first token in each slice."""
+    score_rows: Ints
+    """Each span's row in those sums."""
 
     def pooled(self, names: list[str]) -> list[Floats]:
         """Return the pooled vectors, or the scores, of the spans that were not whole rows."""
-        pooled = self.partials
-        if self.scores:
-            name, sums, target_logits, rows = self.scores
-            everything, *by_class = log_sum_exp(sums)[rows].T
-            bits = [(everything - logit) / np.log(2) for logit in (target_logits, *by_class)]
-            pooled = pooled | {name: np.stack(bits, 1, dtype=np.float32)}
-        return [pooled[name] for name in names]
+        return [self._score(name) if name in self.scores else self.partials[name] for name in names]
+
+    def _score(self, name: str) -> Floats:
+        sums, target_logits, firsts = self.scores[name]
+        everything, *by_class = log_sum_exp(sums)[self.score_rows].T
+        columns = [(everything - logit) / np.log(2) for logit in (target_logits, *by_class)]
+        if sums.shape[2] > 4:
+            best_slices = sums[self.score_rows, :, 0].argmax(axis=1)
+            columns.append(firsts[best_slices] + sums[self.score_rows, best_slices, 4])
+        return np.stack(columns, 1, dtype=np.float32)
 
     def moments(self, name: str) -> Moments | None:
         return moments_from(self.sums[name], self.whole_count)
@@ -82,7 +88,7 @@ class Outputs:
         self._kept, self._targets = Rows().given(np.int64), self._partial.rows.given(np.int64)
         self._is_pruned = False
         self._taps: dict[str, _Tap] = {}
-        self._scores: _Scores | None = None
+        self._scores: dict[str, _Scores] = {}
 
     def prune(self) -> Placeholder:
         """Return the rows that some span pools. Later taps are given only those."""
@@ -102,14 +108,16 @@ class Outputs:
 
     def score(self, program: Program, name: str, logits: Placeholder, head: Head, place: int) -> None:
         """Take in the logits of the head's slice at `place`."""
-        if not self._scores:
-            sums = logits.shape[0].given(np.float64, len(head.slices), 4)
-            self._scores = _Scores(name, sums, self._partial.rows.given(np.float64))
-        first = sum(w.outputs for w in head.slices[:place])
+        if name not in self._scores:
+            sums = logits.shape[0].given(np.float64, len(head.slices), 1 + head.columns)
+            firsts = offsets_of([w.outputs for w in head.slices])
+            self._scores[name] = _Scores(sums, self._partial.rows.given(np.float64), firsts)
+        scores = self._scores[name]
+        first = int(scores.firsts[place])
         classes = cast(Floats, head.classes)[:, first : first + head.slices[place].outputs]
         rows = self._partial.bounds[self._is_pruned][0]
-        pick_logits(program, logits, first, rows, self._targets, self._scores.target_logits)
-        sum_exponentials(program, logits, classes, self._scores.sums, place)
+        pick_logits(program, logits, first, rows, self._targets, scores.target_logits)
+        sum_exponentials(program, logits, classes, scores.sums, place)
 
     def bind(self, run: Run, batch: PackedBatch, whole: Ints) -> Results:
         """Give a run its spans and its output arrays. `whole` has the indices of the spans that are whole rows."""
@@ -121,16 +129,17 @@ class Outputs:
         self._whole.bind(run, batch.starts[whole], batch.stops[whole], new_index)
         self._partial.bind(run, batch.starts[is_partial], batch.stops[is_partial], new_index)
         run.values[self._groups] = -(-len(whole) // GROUP_ROWS)
-        scores = None
+        scores = {}
         if self._scores:
             run.bind(self._targets, cast(Ints, batch.targets))
-            name, sums, target_logits = self._scores
-            scores = name, run.output(sums), run.output(target_logits), new_index[batch.starts]
-            scores[2].fill(0)
+        for name, (sums, target_logits, firsts) in self._scores.items():
+            scores[name] = run.output(sums), run.output(target_logits), firsts
+            scores[name][1].fill(0)
         return Results(
             {name: run.output(tap.partials) for name, tap in self._taps.items()},
             {name: run.output(tap.sums) for name, tap in self._taps.items()},
             {name: run.output(tap.vectors).view(self._dtype) for name, tap in self._taps.items() if tap.vectors},
             len(whole),
             scores,
+            new_index[batch.starts],
         )

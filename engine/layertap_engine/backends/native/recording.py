@@ -25,10 +25,12 @@ from layertap_kernels.simd import LANES
 from layertap_kernels.team import Run
 from .ops import Matrix, Report, execute
 from .outputs import Outputs, Results
-from .repair import HoldingOps, SecondPass, tokens_of, tokens_to_repair
+from .repair import HoldingOps, SecondPass, tokens_to_repair
 from .weights import NativeWeights
 
 NO_ROWS = np.empty(0, np.int64)
+_LEAST_SHARED = 0.15
+"""For vectors, prefixes are shared if that saves this share of the tokens. It costs some copying."""
 
 
 class Outcome(NamedTuple):
@@ -40,7 +42,7 @@ class Outcome(NamedTuple):
 class Recording(HoldingOps):
     """The forward pass for some taps, on inputs of up to `longest` tokens. Any number of threads may `run` it at once.
 
-    In scores from a causal model, a prefix that several inputs share is computed only once, and to the same bits.
+    With `shares_prefixes`, a prefix that several causal inputs have is computed only once, and to the same bits.
     """
 
     def __init__(
@@ -51,10 +53,13 @@ class Recording(HoldingOps):
         outputs: Outputs,
         taps: Sequence[Tap],
         watch: Watch,
+        *,
+        shares_prefixes: bool,
     ) -> None:
         super().__init__(weights, variant, longest, outputs)
-        self._taps, self._causal = taps, weights.network.causal
-        self._shares_prefixes = self._causal and any(tap.site == SCORE for tap in taps)
+        self._causal, self._shares_prefixes = weights.network.causal, shares_prefixes
+        self._expands = shares_prefixes and taps[0].site != SCORE
+        """Whether a tap needs a row for each token again. A span of several may begin in a prefix, and end after it."""
         self._tokens, self._rows = self.inputs.rows.given(np.int64), Rows().given(np.int64)
         """If prefixes are shared, the token that each row of a matrix stands for, and the row of each token."""
         self._attended: list[tuple[Matrix, Matrix]] = []
@@ -74,10 +79,20 @@ class Recording(HoldingOps):
         self._held_taps = self.held = {}
         self._last_layer = forward.run_to(self._last)
         self._before_repair, self.held = self.take_sections(), None
+        self._taps, self._lensed = taps, dict(forward.lensed)
         for name, (values, width) in self._held_taps.items():
             self.tap(name, values, width)
         forward.run_from(self._last, self.prune(self._last_layer)[0] if self._last == depth else self._last_layer)
         self._after_repair = self.take_sections()
+
+    def tap(self, name: str, x: Matrix, width: int) -> None:
+        is_shared = self._expands and self.held is None and x.shape[0] is self.inputs.rows
+        super().tap(name, self._take(x, self._rows) if is_shared else x, width)
+
+    def prune(self, *matrices: Matrix) -> tuple[Matrix, ...]:
+        if self._expands and self.held is None:
+            matrices = tuple(self._take(x, self._rows) for x in matrices)
+        return super().prune(*matrices)
 
     def attention(self, query: Matrix, key: Matrix, value: Matrix, attention: SelfAttention) -> Matrix:
         if self._shares_prefixes:
@@ -95,17 +110,19 @@ class Recording(HoldingOps):
             measure_lengths(self._program, stream, lengths)
 
     def run(
-        self, run: Run, batch: PackedBatch, repair: RepairRule, whole: Ints = NO_ROWS, report: Report | None = None
+        self, run: Run, batch: PackedBatch, firsts: Ints | None, repair: RepairRule, whole: Ints, report: Report | None
     ) -> Outcome:
-        """Run a batch. `whole` has the indices of the spans that are whole rows."""
+        """Run a batch. `firsts` is from `shared_prefixes`, and `whole` indexes the spans that are whole rows."""
         own, rows = batch, np.arange(len(batch.ids))
-        if self._shares_prefixes:
-            tokens, rows = np.unique(_first_with_same_prefix(batch), return_inverse=True)
-            own = replace(tokens_of(batch, tokens), starts=rows[batch.starts], stops=rows[batch.starts] + 1)
-        self.inputs.bind(run, own)  # its offsets are still those of the whole inputs, which only attention sees
-        if self._shares_prefixes:
+        if firsts is None:
+            self.inputs.bind(run, batch)
+        else:
+            tokens, rows = np.unique(firsts, return_inverse=True)
+            self.inputs.bind(run, batch, tokens)
             run.bind(self._tokens, tokens)
             run.bind(self._rows, rows)
+            if not self._expands:
+                own = replace(batch, starts=rows[batch.starts], stops=rows[batch.starts] + 1)
         results = self.outputs.bind(run, own, whole)
         readings, chosen = {}, NO_ROWS
         if self._watch:
@@ -124,9 +141,16 @@ class Recording(HoldingOps):
         with self._lock:
             if not self._second_pass:
                 second = SecondPass(self._weights, self._variant, self._longest, self._attended)
-                second.record(self._taps, self._last, self._last_layer, self._held_taps)
+                second.record(self._taps, self._last, self._lensed | {self._last: self._last_layer}, self._held_taps)
                 self._second_pass = second
             return self._second_pass
+
+
+def shared_prefixes(batch: PackedBatch) -> Ints | None:
+    """Return `_first_with_same_prefix` for a causal model's batch, or None if sharing would save too little."""
+    firsts = _first_with_same_prefix(batch)
+    is_worthwhile = np.count_nonzero(firsts != np.arange(len(firsts))) >= _LEAST_SHARED * len(firsts)
+    return firsts if is_worthwhile or batch.targets is not None else None
 
 
 def _first_with_same_prefix(batch: PackedBatch) -> Ints:

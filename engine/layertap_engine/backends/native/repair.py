@@ -51,11 +51,6 @@ def tokens_to_repair(
     return (np.flatnonzero(chosen),) * 2
 
 
-def tokens_of(batch: PackedBatch, tokens: Ints) -> PackedBatch:
-    """Return the batch with only these tokens' ids, positions and segments. Its other fields stay as they are."""
-    return replace(batch, ids=batch.ids[tokens], positions=batch.positions[tokens], segments=batch.segments[tokens])
-
-
 HeldTaps = dict[str, tuple[Matrix, int]]
 """The matrix and the width of each tap, by its name."""
 
@@ -94,10 +89,13 @@ class SecondPass(HoldingOps):
         self._new_rows, self._old_rows = used.given(np.int64), used.given(np.int64)
         self._first_taps: HeldTaps = {}
 
-    def record(self, taps: Sequence[Tap], last: int, last_layer: Matrix, first_taps: HeldTaps) -> None:
-        """Record the blocks up to `last`. The first pass gave `last_layer` there, and these taps on its way."""
+    def record(self, taps: Sequence[Tap], last: int, first_layers: Mapping[int, Matrix], first_taps: HeldTaps) -> None:
+        """Record the blocks up to `last`. The first pass holds these taps, and the layers that it has yet to read."""
         self.held, self._first_taps = {}, first_taps
-        self._replace(last_layer, Forward(self, self._weights.network, taps).run_to(last))
+        forward = Forward(self, self._weights.network, taps)
+        last_layer = forward.run_to(last)
+        for layer, states in (forward.lensed | {last: last_layer}).items():
+            self._replace(first_layers[layer], states)
         self._recorded = self.take_sections()
 
     def tap(self, name: str, x: Matrix, width: int) -> None:
@@ -116,11 +114,8 @@ class SecondPass(HoldingOps):
 
     def run(self, run: Run, batch: PackedBatch, chosen: Ints, new_rows: Ints, old_rows: Ints) -> None:
         """Compute the `chosen` tokens of the batch. The `new_rows` among them replace the first pass's `old_rows`."""
-        own = tokens_of(batch, chosen)
-        if self._is_alone:
-            counts = np.diff(np.searchsorted(chosen, batch.offsets))
-            own = replace(own, offsets=offsets_of(counts[counts > 0]))
-        self.inputs.bind(run, own)
+        counts = np.diff(np.searchsorted(chosen, batch.offsets))
+        self.inputs.bind(run, batch, chosen, offsets_of(counts[counts > 0]) if self._is_alone else None)
         run.bind(self._chosen, chosen)
         run.bind(self._is_chosen, np.bincount(chosen, minlength=len(batch.ids)) > 0)
         run.bind(self._new_rows, new_rows)

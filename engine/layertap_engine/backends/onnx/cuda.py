@@ -25,7 +25,7 @@ from layertap_engine.config.layers import Tap, group_by_width, taps_of
 from layertap_engine.config.options import Options
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.model import Model
-from layertap_engine.models.network import Activation, Linear, Network, Norm, Rotary, SelfAttention
+from layertap_engine.models.network import Activation, Edit, Linear, Network, Norm, Rotary, SelfAttention
 from layertap_engine.system.errors import InputError, LayertapError, first_line
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats, Ints
@@ -68,8 +68,13 @@ class OnnxRunner:
             whole.write_weights(path)
 
         network = model.network
-        if network.head or any(block.attention.is_biased(options.max_length) for block in network.blocks):
-            what = "--score" if network.head else f"the window or the relative bias of {model.card.name}"
+        is_biased = any(block.attention.is_biased(options.max_length) for block in network.blocks)
+        lacking = {
+            "--score": network.head,
+            f"the window, the cap or the relative bias of {model.card.name}": is_biased,
+            f"the token dropout of {model.card.name}": network.embeddings.dropped_id is not None,
+        }
+        if what := next((name for name, is_needed in lacking.items() if is_needed), None):
             raise InputError(f"On a GPU, --backend onnx cannot compute {what}. Use --backend torch, or --device cpu.")
         check_runtime()
         entry = entry_for(model, "onnx-cuda16" if half else "onnx-cuda32")
@@ -177,6 +182,9 @@ class CudaOps(OnnxOps):
 
     def scale(self, x: str, factors: Floats) -> str:
         return self._mark_product_type(super().scale(self._cast(x, half=self._half), factors))
+
+    def edit(self, x: str, edit: Edit) -> str:
+        return super().edit(self._cast(x, half=False), edit)
 
     def norm(self, x: str, w: Norm) -> str:
         return super().norm(self._cast(x, half=False), w)

@@ -13,6 +13,7 @@ from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import (
     SCORE_COLUMNS,
     Activation,
+    Edit,
     Embeddings,
     Head,
     Linear,
@@ -45,6 +46,8 @@ class OnnxOps:
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> str:
         x = self._node("Gather", self._weight(embeddings.words), "input_ids")
+        if embeddings.is_scaled:
+            x = self._node("Mul", x, self._factors(embeddings))
         if embeddings.segments:
             types = self._node("Min", "token_type_ids", self._constant(embeddings.segments.shape[0] - 1))
             x = self._node("Add", x, self._node("Gather", self._weight(embeddings.segments), types))
@@ -53,6 +56,16 @@ class OnnxOps:
             if positioned:
                 x = self._node("Add", x, self._node("Gather", positions, "position_ids"))
         return x
+
+    def _factors(self, embeddings: Embeddings) -> str:
+        """Add the nodes that compute `Embeddings.factors`, as a column or as one number."""
+        node, scale = self._node, self._constant(float(embeddings.scale))
+        if embeddings.dropped_id is None:
+            return scale
+        is_dropped = node("Equal", "input_ids", self._constant(embeddings.dropped_id))
+        is_kept = node("Cast", node("Not", is_dropped), to=TensorProto.FLOAT)
+        shares = node("Max", self._grid.mean_by_input(is_kept), self._constant(1e-9))
+        return node("Unsqueeze", node("Div", node("Mul", is_kept, scale), shares), self._constant([1]))
 
     def linear(self, x: str, w: Linear, activation: Activation | None = None, residual: str | None = None) -> str:
         tensors = (self._weight(tensor, self._product_type) for tensor in (w.weight, w.bias) if tensor)
@@ -75,6 +88,14 @@ class OnnxOps:
 
     def scale(self, x: str, factors: Floats) -> str:
         return self._node("Mul", x, self._constant(factors.astype(self._product_type)))
+
+    def cap(self, x: str, limit: float) -> str:
+        return _capped(self.graph, x, limit)
+
+    def edit(self, x: str, edit: Edit) -> str:
+        node, constant = self._node, self._constant
+        along = node("ReduceSum", node("Mul", x, constant(edit.removed)), constant([1]))
+        return node("Add", node("Sub", x, node("Mul", along, constant(edit.removed))), constant(edit.added))
 
     def norm(self, x: str, w: Norm) -> str:
         node, tensors = self._node, list(map(self._weight, w.tensors))
@@ -132,7 +153,7 @@ class OnnxOps:
     def score(self, name: str, logits: Iterable[str], head: Head) -> None:
         node, constant = self._node, self._constant
         targets = node("Unsqueeze", "targets", constant([1]))
-        target_logits, log_sums = [], []
+        target_logits, log_sums, all_peaks, best = [], [], [], []
         first = 0
         for values, w in zip(logits, head.slices, strict=True):
             # Each slice contributes the target's logit if it holds the target, and zero otherwise.
@@ -147,11 +168,24 @@ class OnnxOps:
             sums = node("MatMul", exponentials, constant(classes.T))
             logs = node("Add", peaks, node("Log", node("Max", sums, constant(1e-37))))
             log_sums.append(node("Unsqueeze", logs, constant([0])))
+            if head.predicts:
+                all_peaks.append(peaks)
+                best.append(node("Add", node("ArgMax", values, axis=1), constant(first)))
             first += w.outputs
         totals = node("ReduceLogSumExp", node("Concat", *log_sums, axis=0), constant([0]), keepdims=0)
         everything, others = self.graph.nodes(2, "Split", totals, constant([1, SCORE_COLUMNS - 1]), axis=1)
         nats = node("Sub", everything, node("Concat", node("Sum", *target_logits), others, axis=1))
-        self.graph.output(name, node("Div", nats, constant(math.log(2))), TensorProto.FLOAT, ["spans", SCORE_COLUMNS])
+        columns = [node("Div", nats, constant(math.log(2)))]
+        if head.predicts:
+            best_slice = node("ArgMax", node("Concat", *all_peaks, axis=1), axis=1)
+            token = node("GatherElements", node("Concat", *best, axis=1), best_slice, axis=1)
+            columns.append(node("Cast", token, to=TensorProto.FLOAT))
+        self.graph.output(name, node("Concat", *columns, axis=1), TensorProto.FLOAT, ["spans", head.columns])
+
+
+def _capped(graph: GraphBuilder, x: str, limit: float) -> str:
+    constant = graph.constant(float(limit))
+    return graph.node("Mul", graph.node("Tanh", graph.node("Div", x, constant)), constant)
 
 
 def trace(network: Network, taps: Collection[Tap], data_file: str) -> GraphBuilder:
@@ -206,6 +240,17 @@ class _GridAttention:
             context = self._in_blocks(attention, *grids)
         return node("Gather", node("Reshape", context, constant([-1, attention.width])), cells.places)
 
+    def mean_by_input(self, values: str) -> str:
+        """Given a number for each token, add the nodes that give each token the mean over its input."""
+        node, constant, cells = self._graph.node, self._graph.constant, self._plain_cells
+        filled = node("Cast", cells.filled, to=TensorProto.FLOAT)
+        sums, counts = (
+            node("ReduceSum", x, constant([1]))
+            for x in (node("Mul", node("Gather", values, cells.tokens), filled), filled)
+        )
+        means = node("Mul", node("Div", sums, counts), filled)
+        return node("Gather", node("Reshape", means, constant([-1])), cells.places)
+
     def _in_blocks(self, attention: SelfAttention, query: str, key: str, value: str) -> str:
         """Attend for one block of queries at a time, with only the keys that those can see."""
         node, constant = self._graph.node, self._graph.constant
@@ -228,9 +273,27 @@ class _GridAttention:
             bias = node("Gather", table, node("Add", gaps, constant(far)), axis=2)
             keys, values, mask = (node("Slice", x, *seen, constant([1])) for x in (key, value, filled))
             queries = node("Slice", query, *own, constant([1]))
+            if attention.cap:
+                return self._capped_attention(attention, attention.cap, (queries, keys, values), mask, bias)
             return self._multi_head_attention(attention, queries, keys, values, "", mask, bias)
 
         return node("Transpose", self._graph.loop(blocks, block), perm=[1, 0, 2, 3])
+
+    def _capped_attention(
+        self, attention: SelfAttention, cap: float, grids: Sequence[str], mask: str, bias: str
+    ) -> str:
+        """Spell attention out, since the fused operator has no cap."""
+        node, constant = self._graph.node, self._graph.constant
+        query, key, value = (
+            node("Transpose", node("Reshape", x, constant([0, 0, attention.heads, -1])), perm=order)
+            for x, order in zip(grids, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+        )
+        scores = _capped(self._graph, node("Mul", node("MatMul", query, key), constant(attention.scale)), cap)
+        is_filled = node("Unsqueeze", node("Cast", mask, to=TensorProto.BOOL), constant([1, 2]))
+        weights = node("Softmax", node("Where", is_filled, node("Add", scores, bias), constant(_MASKED)), axis=-1)
+        return node(
+            "Reshape", node("Transpose", node("MatMul", weights, value), perm=[0, 2, 1, 3]), constant([0, 0, -1])
+        )
 
     def _multi_head_attention(self, attention: SelfAttention, *inputs: str, **more: int) -> str:
         settings = {"num_heads": attention.heads, "scale": attention.scale, "mask_filter_value": _MASKED, **more}

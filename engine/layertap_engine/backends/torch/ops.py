@@ -21,6 +21,7 @@ from layertap_engine.config.options import Options
 from layertap_engine.models.forward import Forward
 from layertap_engine.models.network import (
     Activation,
+    Edit,
     Embeddings,
     Head,
     Linear,
@@ -74,11 +75,14 @@ class TorchWeights:
         return self._derived[key]
 
 
-def indices_of(batch: PackedBatch, whole: Ints, partials: Ints, *, packed: bool) -> dict[str, Ints]:
+def indices_of(
+    embeddings: Embeddings, batch: PackedBatch, whole: Ints, partials: Ints, *, packed: bool
+) -> dict[str, Ints]:
     """Return the index arrays that `TorchOps` needs.
 
     They are computed on the host, so that the host never waits for the device. `members` lists the tokens of every
-    span, end to end, and `bags` has the offset at which each span starts there.
+    span, end to end, and `bags` has the offset at which each span starts there. The embeddings' `factors`
+    travel as their bits.
     """
     spans = np.append(whole, partials)
     starts, lengths = batch.starts[spans], (batch.stops - batch.starts)[spans]
@@ -86,6 +90,8 @@ def indices_of(batch: PackedBatch, whole: Ints, partials: Ints, *, packed: bool)
     indices |= {"members": ranges(starts, lengths), "bags": offsets_of(lengths)}
     if batch.targets is not None:
         indices["targets"] = batch.targets[spans]
+    if embeddings.is_scaled:
+        indices["factors"] = embeddings.factors(batch.ids, batch.offsets).view(np.int32).astype(np.int64)
     if not packed:
         tokens, filled = grid_of(batch.offsets)
         indices |= {"to_grid": tokens.ravel(), "from_grid": np.flatnonzero(filled)}
@@ -157,6 +163,8 @@ class TorchOps:
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> Matrix:
         x = functional.embedding(self._indices["ids"], self._tables[embeddings.words])
+        if embeddings.is_scaled:
+            x *= self._indices["factors"].view(torch.float32)[:, None]
         if embeddings.segments:
             segments = self._indices["segments"].clamp(max=embeddings.segments.shape[0] - 1)
             x += functional.embedding(segments, self._tables[embeddings.segments])
@@ -182,6 +190,14 @@ class TorchOps:
 
     def scale(self, x: Matrix, factors: Floats) -> Matrix:
         return Matrix(x.values * self._weights.derived(factors.tobytes(), lambda: factors).to(x.values.dtype))
+
+    def cap(self, x: Matrix, limit: float) -> Matrix:
+        return Matrix(_capped(x.values.float(), limit))
+
+    def edit(self, x: Matrix, edit: Edit) -> Matrix:
+        removed, added = self._weights.derived(edit, lambda: np.stack([edit.removed, edit.added]))
+        values = x.values.float()
+        return Matrix(values - (values * removed).sum(dim=1, keepdim=True) * removed + added)
 
     def norm(self, x: Matrix, w: Norm) -> Matrix:
         normalise = functional.layer_norm if w.centred else functional.rms_norm
@@ -234,7 +250,9 @@ class TorchOps:
 
         Padding is on the right, where a causal model does not look.
         """
-        attend = partial(functional.scaled_dot_product_attention, scale=attention.scale)
+        attend: Any = partial(functional.scaled_dot_product_attention, scale=attention.scale)
+        if attention.cap:
+            attend = partial(_attend_with_cap, scale=attention.scale, cap=attention.cap)
         longest = self._batch.longest
         columns = torch.arange(longest, device=query.device)
         filled = columns < self._indices["offsets"].diff()[:, None, None, None]
@@ -266,22 +284,37 @@ class TorchOps:
 
     def score(self, name: str, logits: Iterable[Matrix], head: Head) -> None:
         targets = self._indices["targets"].long()[:, None]
-        first, target_logits, sums = 0, 0, []
+        first, target_logits, sums, best = 0, 0, [], []
         classes = self._weights.derived(head, lambda: cast(Floats, head.classes))
         for values in (x.values.float() for x in logits):
             clipped = (targets - first).clamp(0, values.shape[1] - 1)
-            peaks = values.amax(dim=1, keepdim=True)
+            peaks, columns = values.max(dim=1, keepdim=True)
+            best.append(torch.cat([peaks, (columns + first).float()], dim=1))
             target_logits += torch.where(clipped == targets - first, values.gather(1, clipped), 0)
             sums.append(peaks + (values.sub_(peaks).exp_() @ classes[:, first : first + values.shape[1]].T).log())
             first += values.shape[1]
         totals = torch.stack(sums).logsumexp(dim=0)
-        self._emit(name, (totals[:, :1] - torch.cat([target_logits, totals[:, 1:]], dim=1)) / math.log(2))
+        scores = (totals[:, :1] - torch.cat([target_logits, totals[:, 1:]], dim=1)) / math.log(2)
+        if head.predicts:
+            slice_peaks, tokens = torch.stack(best, dim=2).unbind(dim=1)
+            scores = torch.cat([scores, tokens.gather(1, slice_peaks.argmax(dim=1, keepdim=True))], dim=1)
+        self._emit(name, scores)
 
     def _emit(self, name: str, pooled: Any) -> None:
         """Copy a tap's statistics and pooled vectors into its outputs."""
         rows, partials = pooled[: self._batch.whole], pooled[self._batch.whole :]
         for output, values in zip(self._outputs[name], (*measure(rows), partials, rows), strict=False):
             output.copy_(values)
+
+
+def _capped(x: Any, limit: float) -> Any:
+    return (x / limit).tanh_().mul_(limit)
+
+
+def _attend_with_cap(query: Any, key: Any, value: Any, bias: Any, *, scale: float, cap: float) -> Any:
+    """Spell attention out, since torch's fused function has no cap."""
+    scores = _capped(query.float() @ key.float().mT * scale, cap) + bias
+    return scores.softmax(dim=-1).to(value.dtype) @ value
 
 
 def measure(rows: Any) -> tuple[Any, Any]:

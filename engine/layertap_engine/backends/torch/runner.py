@@ -39,7 +39,7 @@ class TorchRunner:
             self._weights = TorchWeights(network, max(options.layers), self._device, dtype, self._watch)
             self._transfer = CpuTransfer() if gpu is None else CudaTransfer(self._device)
         packable = gpu is not None and half and _has_flash_attention(self._device)
-        packable = packable and attention.head_width % 8 == 0 and attention.head_width <= 256
+        packable = packable and attention.head_width % 8 == 0 and attention.head_width <= 256 and not attention.cap
         self.ops = TorchOps
         self.packed = packable and not attention.relative_bias  # FlashAttention takes no bias
         if gpu is not None:
@@ -97,7 +97,8 @@ class TorchRunner:
         """Run a batch, and turn torch's errors into `OutOfMemory` or a message for the user."""
         try:
             with self._on_device(), torch.inference_mode():
-                return self._run(batch, indices_of(batch, whole, partials, packed=packed), len(whole))
+                indices = indices_of(self._weights.network.embeddings, batch, whole, partials, packed=packed)
+                return self._run(batch, indices, len(whole))
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or NO_MEMORY.search(str(error))):
                 raise LayertapError(

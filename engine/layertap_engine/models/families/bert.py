@@ -74,6 +74,8 @@ def read_bert(
     *,
     first_position: int = 0,
     embedding_size: int | None = None,
+    projection: str | None = None,
+    block_name: Callable[[int], str] | None = None,
     head_activation: Activation | None = None,
     relative_bias: Callable[[Checkpoint], RelativeBias] | None = None,
 ) -> Network:
@@ -87,7 +89,8 @@ def read_bert(
     attention = replace(attention, relative_bias=relative_bias and relative_bias(checkpoint))
 
     def block(number: int) -> Block:
-        own = (f"{names.stack}.layer.{number}.{name}" for name in (*names.attention, *names.mlp))
+        prefix = block_name(number) if block_name else f"{names.stack}.layer.{number}"
+        own = (f"{prefix}.{name}" for name in (*names.attention, *names.mlp))
         query, key, value, out, first_norm, up, down, last_norm = own
         return Block(
             query=checkpoint.linear(query, width, width),
@@ -125,7 +128,7 @@ def read_bert(
         activation=mlp_activation,
         max_length=length - first_position,
         embedding_norm=checkpoint.norm("embeddings.LayerNorm", size, epsilon),
-        projection=checkpoint.linear("embeddings_project", width, size) if size != width else None,
+        projection=checkpoint.linear(projection, width, size) if projection else None,
         head=read_head(checkpoint, config, words, decoders, biases, transform),
     )
 
@@ -139,7 +142,9 @@ def read_roberta(config: Config, files: Sequence[Path]) -> Network:
 
 def read_electra(config: Config, files: Sequence[Path]) -> Network:
     config = {**_ELECTRA, **config}
-    return read_bert(config, files, _ELECTRA_NAMES, embedding_size=config["embedding_size"], head_activation="gelu")
+    size = config["embedding_size"]
+    projection = "embeddings_project" if size != config["hidden_size"] else None
+    return read_bert(config, files, _ELECTRA_NAMES, embedding_size=size, projection=projection, head_activation="gelu")
 
 
 def read_distilbert(config: Config, files: Sequence[Path]) -> Network:

@@ -27,6 +27,7 @@ def read_head(
     decoders: Sequence[str],
     biases: Sequence[str] = (),
     transform: Callable[[], tuple[Linear, Activation, Norm]] | None = None,
+    cap: float | None = None,
 ) -> Head | None:
     """Read the head, or return None if the checkpoint lacks any of it.
 
@@ -34,18 +35,22 @@ def read_head(
     """
     try:
         tied = config["tie_word_embeddings"] and not checkpoint.find(*decoders)
-        weight = words if tied else checkpoint.tensor(decoders[0], *words.shape, tied=decoders)
+        weight = (
+            checkpoint.tied_to(words, decoders[0])
+            if tied
+            else checkpoint.tensor(decoders[0], *words.shape, tied=decoders)
+        )
         bias = checkpoint.tensor(biases[0], words.shape[0], tied=biases) if biases else None
-        return Head(_slices(weight, bias), transform and transform())
+        return Head(_slices(weight, bias, centred=not cap), transform and transform(), cap=cap)
     except (InputError, Unsupported):
         return None
 
 
-def _slices(weight: Tensor, bias: Tensor | None) -> tuple[Linear, ...]:
+def _slices(weight: Tensor, bias: Tensor | None, *, centred: bool) -> tuple[Linear, ...]:
     """Split the output layer into slices of the vocabulary.
 
     One vector, the mean of the first slice, is subtracted from every row. That changes no probability, and it brings
-    GPT-2's logits from about -100 to near 0, where rounding costs less.
+    GPT-2's logits from about -100 to near 0, where rounding costs less. Logits that are capped cannot be `centred`.
     """
     count = weight.shape[0]
 
@@ -56,7 +61,7 @@ def _slices(weight: Tensor, bias: Tensor | None) -> tuple[Linear, ...]:
     def slice_from(start: int) -> Linear:
         stop = min(count, start + SLICE)
         rows = weight.rows(start, stop)
-        centred = Tensor(rows.name, rows.shape, lambda: rows.load() - centre())
-        return Linear(centred, bias and bias.rows(start, stop), uncentred=rows)
+        shifted = Tensor(rows.name, rows.shape, lambda: rows.load() - centre()) if centred else rows
+        return Linear(shifted, bias and bias.rows(start, stop), uncentred=rows)
 
     return tuple(map(slice_from, range(0, count, SLICE)))

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from layertap_engine.models.lora import ADAPTER, ADAPTER_WEIGHTS
 from layertap_engine.system.errors import InputError, first_line
 from layertap_engine.system.files import publish_text
 from layertap_kernels.cache import cache_root
@@ -24,8 +25,9 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+VOCABULARY_FILES = ("tokenizer.json", "vocab.txt", "vocab.json")
 SENTENCEPIECE_FILES = ("sentencepiece.bpe.model", "spiece.model", "spm.model", "tokenizer.model")
-CHAT_TEMPLATE, ADAPTER = "chat_template.jinja", "adapter_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """The weights' file names, in order of preference. Either may be split into shards, which an index lists."""
 _SETTLED_NANOSECONDS = 3 * 10**9  # a file this new could change again within one tick of a coarse clock
@@ -40,18 +42,49 @@ def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
     if folder.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
         raise InputError(f"The model {name} is not a folder. Give the folder that holds config.json, or a hub id.")
     for weights in WEIGHT_FILES:
-        folder = fetch(name, revision, [*TOKENIZER_FILES, weights, f"{weights}.index.json"])
+        folder = fetch(name, revision, [*TOKENIZER_FILES, weights, f"{weights}.index.json", ADAPTER])
         revision = folder.name
         if (folder / weights).exists():
             break
         if (index := folder / f"{weights}.index.json").exists():
             fetch(name, revision, _shards(index))
             break
-    if not any((folder / file).exists() for file in ("tokenizer.json", "vocab.txt", "vocab.json")):
-        fetch(name, revision, SENTENCEPIECE_FILES)
+    if not any((folder / file).exists() for file in VOCABULARY_FILES):
+        fetch(name, revision, [ADAPTER, *SENTENCEPIECE_FILES])
     with suppress(InputError):  # without a connection, a model that is cached without them must still run
-        fetch(name, revision, ["special_tokens_map.json", "modules.json", CHAT_TEMPLATE, ADAPTER])
+        fetch(name, revision, ["special_tokens_map.json", "modules.json", CHAT_TEMPLATE])
+    for weights in ADAPTER_WEIGHTS if (folder / ADAPTER).exists() else ():
+        if (fetch(name, revision, [ADAPTER, weights]) / weights).exists():
+            break
     return folder, revision
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """Return the weights and the settings of the adapter in a folder, or nothing if it has none."""
+    if not (folder / ADAPTER).is_file():
+        return []
+    read_json(folder / ADAPTER)  # this explains a damaged file
+    for name in ADAPTER_WEIGHTS:
+        if (folder / name).is_file():
+            return [folder / name, folder / ADAPTER]
+    raise InputError(f"{folder} has an {ADAPTER}, and no {ADAPTER_WEIGHTS[0]}. Save the adapter again.")
+
+
+def base_of(adapter: Path) -> Path:
+    """Return the folder of the model that an adapter applies to. That is its own folder, if full weights are there."""
+    if any((adapter / f"{name}{suffix}").is_file() for name in WEIGHT_FILES for suffix in ("", ".index.json")):
+        return adapter
+    config = read_json(adapter / ADAPTER)
+    remedy = f"Give its id or its folder as base_model_name_or_path in {adapter / ADAPTER}."
+    if not (name := config.get("base_model_name_or_path")):
+        raise InputError(f"The adapter does not name its base model. {remedy}")
+    try:
+        base = locate(str(name), config.get("revision"))[0]
+    except InputError as error:
+        raise InputError(f"Cannot open {name}, the adapter's base model. {remedy} {error}") from error
+    if (base / ADAPTER).is_file():
+        raise InputError(f"The adapter's base model {name} has an adapter of its own. Merge that one first.")
+    return base
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -14,8 +14,17 @@ from layertap_engine.models.torch_module import TorchModule, load_module
 from layertap_engine.system.errors import InputError, log
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_kernels.arrays import Floats
-from .hub import ADAPTER, SENTENCEPIECE_FILES, TOKENIZER_FILES, fingerprint, locate, read_json, weight_files
-from .tokenizer_files import copy_tokenizer, load_tokenizer
+from .hub import (
+    SENTENCEPIECE_FILES,
+    TOKENIZER_FILES,
+    adapter_files,
+    base_of,
+    fingerprint,
+    locate,
+    read_json,
+    weight_files,
+)
+from .tokenizer_files import copy_tokenizer, has_vocabulary, load_tokenizer
 
 ABLATED_KEY = "layertap_ablate"
 """The key in config.json under which `finetune` records the ablations that it trained with."""
@@ -33,14 +42,11 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         raise InputError("tokenizer= goes with a live torch module. Leave it out, or save it in the model's folder.")
     name = os.fspath(model)
     folder, commit = locate(name, revision)
-    if (folder / ADAPTER).is_file():
-        raise InputError(
-            f"{name} has an adapter, which transformers would apply, and layertap cannot load. "
-            "Merge the adapter into a folder of its own, or give the module in Python."
-        )
-    if not (folder / "config.json").is_file():
+    adapter = adapter_files(folder)
+    base = base_of(folder) if adapter else folder
+    if not (base / "config.json").is_file():
         raise InputError(f"{name} has no config.json, which a model that transformers saved has. Check the path.")
-    config, weights = read_json(folder / "config.json"), weight_files(folder)
+    config, weights = read_json(base / "config.json"), weight_files(base) + adapter[:1]
     if "AutoModel" in (config.get("auto_map") or ()) and not as_module:
         raise InputError(
             f"{name} comes with its own code, which may compute other vectors than its standard family, and is never "
@@ -59,16 +65,23 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
     except Unsupported as error:
         network, unsupported = None, str(error)
     module = None
+    if adapter and (as_module or not network):
+        raise InputError(
+            f"{name} has an adapter, which only layertap's own back ends merge, and it would run in transformers "
+            f"({unsupported or '--backend transformers'}). Merge the adapter, or give the live module in Python."
+        )
     if as_module or not network:
         module = load_module(folder, name, unsupported or "--backend transformers")
-    tokenizer, respaced = load_tokenizer(folder, name, family if network else None, config)
+    tokenizer_folder = folder if has_vocabulary(folder) else base
+    tokenizer, respaced = load_tokenizer(tokenizer_folder, name, family if network else None, config)
+    states = None
     if module:
         states, causal = _probe(module, tokenizer)
         depth, width = len(states) - 1, states.shape[2]
     elif network:
         depth, width, causal = network.depth, network.width, network.causal
-    others = (folder / file for file in ("config.json", *TOKENIZER_FILES, *SENTENCEPIECE_FILES))
-    digest = fingerprint([*weights, *(file for file in others if file.is_file())])
+    others = (base / "config.json", *(tokenizer_folder / file for file in (*TOKENIZER_FILES, *SENTENCEPIECE_FILES)))
+    digest = fingerprint([*weights, *adapter[1:], *(file for file in others if file.is_file())])
     neurons = network.neurons if network else None
     loaded = Model(
         ModelCard(name, commit, digest, family, depth, width, neurons, respaced=respaced),
@@ -80,6 +93,8 @@ def load_model(model: Any, revision: str | None = None, tokenizer: Any = None, *
         unsupported=unsupported,
         folder=folder,
         causal=causal,
+        has_adapter=bool(adapter),
+        probed_states=states,
     )
     check_vocabulary(name, tokenizer, loaded.vocabulary)
     return loaded
@@ -118,7 +133,7 @@ def _load_live_module(module: Any, revision: str | None, tokenizer: Any) -> Mode
         raise InputError(f"The model is a {type(module).__name__}. Give a hub id, a folder or a torch module.")
     if tokenizer is None or revision is not None:
         raise InputError("A live torch module needs its tokenizer as tokenizer=, and takes no revision.")
-    body = TorchModule(module, f"<{type(module).__name__}>", live=True)
+    body = TorchModule(module, f"<{type(module).__name__}>")
     family = getattr(body.config, "model_type", "module")
     if (setting := ignored_setting(family, getattr(body.config, "__dict__", {}))) and body.is_stock:
         raise InputError(f"{body.name} has {setting}, which transformers no longer computes. Use a module that does.")
@@ -128,7 +143,7 @@ def _load_live_module(module: Any, revision: str | None, tokenizer: Any) -> Mode
     # Hooks leave no trace in the weights, so the hash also covers what the module does to one sentence.
     digest = hashlib.sha256((body.weights_hash() + tokenizer.to_json()).encode() + states.tobytes()).hexdigest()
     card = ModelCard(body.name, None, digest, family, len(states) - 1, states.shape[2])
-    return Model(card, tokenizer, None, body, causal=causal)
+    return Model(card, tokenizer, None, body, causal=causal, probed_states=states)
 
 
 def _probe(body: TorchModule, tokenizer: Tokenizer) -> tuple[Floats, bool]:

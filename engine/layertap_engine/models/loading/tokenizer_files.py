@@ -1,5 +1,6 @@
 """Build a model's tokenizer from its files, as transformers would."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 from layertap_engine.system.errors import InputError, first_line, log, require
 from layertap_engine.tokenize.prompts import ChatTemplate
 from layertap_engine.tokenize.tokenizer import Tokenizer
-from .hub import CHAT_TEMPLATE, SENTENCEPIECE_FILES, read_optional
+from .hub import CHAT_TEMPLATE, SENTENCEPIECE_FILES, VOCABULARY_FILES, read_optional
 
 _NORMALIZER_SETTINGS = {
     "do_lower_case": "lowercase",
@@ -41,6 +42,10 @@ _PYTHON_TOKENIZERS = {
 _TOKEN_SETTINGS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (*VOCABULARY_FILES, *SENTENCEPIECE_FILES))
+
+
 def load_tokenizer(folder: Path, name: str, family: str | None, model_config: dict[str, Any]) -> tuple[Tokenizer, bool]:
     """Return the tokenizer of a model, and the value of `ModelCard.respaced`.
 
@@ -51,7 +56,7 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
     if "added_tokens_decoder" not in config:
         config |= read_optional(folder / "special_tokens_map.json")
     present = {entry.name for entry in folder.iterdir()}
-    if not present & {"tokenizer.json", "vocab.txt", "vocab.json", *SENTENCEPIECE_FILES}:
+    if not has_vocabulary(folder):
         raise InputError(f"{name} has no tokenizer.json or vocabulary. Save the tokenizer in the model's folder.")
     named = str(config.get("tokenizer_class") or model_config.get("tokenizer_class") or family)
     kind = named.lower().removesuffix("fast").removesuffix("tokenizer").replace("-", "")
@@ -62,6 +67,8 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
             respaced = _update_space_handling(inner, family, kind, config)
         elif family and "vocab.txt" in present and kind in ("bert", "distilbert", "electra"):
             inner = _wordpiece_tokenizer(folder, name, config)
+        elif "vocab.txt" in present and kind == "esm":
+            return _residue_tokenizer((folder / "vocab.txt").read_text("utf-8").split()), False
         elif family and {"vocab.json", "merges.txt"} <= present and kind in ("gpt2", "roberta"):
             inner = _bpe_tokenizer(folder)
         else:
@@ -89,6 +96,8 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
 
 def copy_tokenizer(tokenizer: Any) -> Tokenizer:
     """Copy a tokenizer from the transformers or the tokenizers library. The original is left as it was."""
+    if type(tokenizer).__name__ == "EsmTokenizer":
+        return _residue_tokenizer(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
     inner = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(inner, tokenizers.Tokenizer):
         raise InputError(
@@ -193,6 +202,21 @@ def _wordpiece_tokenizer(folder: Path, name: str, config: dict[str, Any]) -> tok
     inner.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
     inner.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return inner
+
+
+def _residue_tokenizer(vocabulary: list[str]) -> Tokenizer:
+    """Build ESM's tokenizer. Each residue is a token, and so is each run of unknown characters."""
+    roles = {"cls": "<cls>", "eos": "<eos>", "mask": "<mask>", "pad": "<pad>", "unk": "<unk>"}
+    ids = {token: number for number, token in enumerate(vocabulary)}
+    special = [token for token in vocabulary if token.startswith("<")]
+    residues = sorted(set(vocabulary) - set(special), key=len, reverse=True)
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="<unk>"))
+    each_residue = pre_tokenizers.Split(tokenizers.Regex("|".join(map(re.escape, residues))), "isolated")
+    inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), each_residue])
+    ends = [(token, ids[token]) for token in ("<cls>", "<eos>")]
+    inner.post_processor = processors.TemplateProcessing("<cls> $A <eos>", "<cls> $A <eos> $B <eos>", ends)
+    inner.add_special_tokens(special)
+    return Tokenizer(inner, roles)
 
 
 def _bpe_tokenizer(folder: Path) -> tokenizers.Tokenizer:

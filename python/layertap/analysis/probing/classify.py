@@ -16,7 +16,7 @@ from layertap.features.sampler import WINDOW_BYTES
 from layertap_kernels.arrays import Bools, Ints
 from .descent import GiveUp, Trained, descend
 from .inputs import ProbeInputs, VectorInputs, WordInputs, repeated_batches, reshuffled_batches
-from .linear import LinearProbe, Predictor, Spectrum, WordLinearProbe
+from .linear import LinearPredictor, LinearProbe, Predictor, Spectrum, WordLinearProbe
 from .scores import Predictions
 from .search import MlpSettings, Trial
 
@@ -108,7 +108,10 @@ class ProbeTrainer:
         """Train a classifier, and test it."""
         trained = self._fit(train, dev, mlp, give_up)
         predictions = trained.model.score(test, keep_probabilities=self.keep_probabilities)
-        return Trial(predictions, trained.curve, trained.steps, trained.converged, mlp)
+        predictor, weights = trained.model.predict, None
+        if isinstance(predictor, LinearPredictor) and len(predictor.weights) == 2:
+            weights = (predictor.weights[1, :-1] - predictor.weights[0, :-1]).astype(np.float64)
+        return Trial(predictions, trained.curve, trained.steps, trained.converged, mlp, weights)
 
     def code_length(
         self, train: LabelledInputs, dev: LabelledInputs, records: Ints, mlp: MlpSettings | None

@@ -29,6 +29,8 @@ class RidgeOutcome:
     """The mean squared error on the dev split."""
     alpha: float
     """The chosen penalty, as scikit-learn's `Ridge` takes it."""
+    weights: Doubles | None = None
+    """The weight of each feature, if the inputs are vectors."""
 
 
 def regress(inputs: Sequence[ProbeInputs], values: Sequence[Doubles], tick: Tick) -> RidgeOutcome:
@@ -36,16 +38,17 @@ def regress(inputs: Sequence[ProbeInputs], values: Sequence[Doubles], tick: Tick
     train, dev, test = inputs
     train_values, dev_values, _ = values
     if isinstance(train, WordInputs):
-        alphas, predict = _WORD_ALPHAS, _fit_words(train, train_values)
+        alphas, predict, weights = _WORD_ALPHAS, _fit_words(train, train_values), None
     else:
-        alphas, predict = _PENALTIES_PER_EXAMPLE * len(train), _fit_vectors(train, train_values, tick)
+        alphas, (predict, weights) = _PENALTIES_PER_EXAMPLE * len(train), _fit_vectors(train, train_values, tick)
     losses = np.square(predict(dev, slice(None)) - dev_values[:, None]).mean(axis=0)
     best = int(losses.argmin())
-    return RidgeOutcome(predict(test, slice(best, best + 1))[:, 0], float(losses[best]), float(alphas[best]))
+    predicted, chosen = predict(test, slice(best, best + 1))[:, 0], None if weights is None else weights[:, best].copy()
+    return RidgeOutcome(predicted, float(losses[best]), float(alphas[best]), chosen)
 
 
-def _fit_vectors(train: VectorInputs, values: Doubles, tick: Tick) -> _Predict:
-    """Fit all the penalties with one pass over the features and one eigendecomposition."""
+def _fit_vectors(train: VectorInputs, values: Doubles, tick: Tick) -> tuple[_Predict, Doubles]:
+    """Fit all the penalties with one pass over the features and one eigendecomposition. Also returns their weights."""
     count, width = len(train), train.width
     centred_values = values - values.mean()
     if count < width and count * width <= BLOCK_VALUES:  # the dual problem is the smaller
@@ -69,7 +72,7 @@ def _fit_vectors(train: VectorInputs, values: Doubles, tick: Tick) -> _Predict:
         by_block = [(read(block) - mean) @ weights[:, penalties] for block in blocks(len(inputs), width)]
         return np.asarray(np.concatenate(by_block) + values.mean())
 
-    return predict
+    return predict, weights
 
 
 def _solve_for_each_penalty(matrix: Doubles, vector: Doubles) -> Doubles:

@@ -17,7 +17,7 @@ from layertap.analysis.workers import Workers
 from layertap.features.gather import blocks
 from layertap_engine.system.cpus import processor_name
 from layertap_engine.system.files import publishing
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Doubles, Ints
 from layertap_kernels.cache import cache_root
 from .descent import GiveUp
 from .inputs import Bags, ProbeInputs
@@ -60,6 +60,8 @@ class Trial:
     converged: bool
     mlp: MlpSettings | None
     """None for a linear probe."""
+    weights: Doubles | None = None
+    """For a linear probe on the vectors of two classes, each feature's weight in the second class's log odds."""
 
     @property
     def dev_loss(self) -> float:

@@ -18,8 +18,9 @@ from layertap.analysis.training import torch_device
 from layertap.analysis.workers import Workers, workers
 from layertap.flags.shared import WorkFlags
 from layertap_engine.system.errors import log
+from layertap_kernels.arrays import Doubles
 from .classify import LabelledInputs, ProbeTrainer, batch_size
-from .inputs import ProbeInputs
+from .inputs import ProbeInputs, VectorInputs
 from .ridge import RidgeOutcome, regress
 from .scores import Predictions
 from .search import Journal, search_mlps
@@ -53,6 +54,8 @@ class ClassifierOutcome:
     settings: dict[str, float]
     mdl: CodeLength | None
     converged: bool
+    weights: Doubles | None = None
+    """As in a `Trial`, but on the vectors before they were standardised, and averaged over the rounds."""
 
 
 Outcome = ClassifierOutcome | RidgeOutcome
@@ -126,7 +129,7 @@ class _ProbeRunner:
         if not isinstance(probe.task, ClassificationProbeTask):
             outcome = regress(inputs, labels, tick)
             tick(1)
-            return outcome
+            return replace(outcome, weights=_before_standardising(outcome.weights, inputs[0]))
 
         class_count = len(probe.task.classes)
         trainer = ProbeTrainer(class_count, probe.seed, self._device, tick, keep_probabilities=will_be_averaged)
@@ -152,7 +155,15 @@ class _ProbeRunner:
         if probe.mdl and splits is probe.task.plan.first_round:
             mdl = trainer.code_length(train, dev, splits.train.examples.records, best.mlp)
             tick(1)
-        return ClassifierOutcome(best.predictions, best.dev_loss, best.settings, mdl, best.converged)
+        weights = _before_standardising(best.weights, inputs[0])
+        return ClassifierOutcome(best.predictions, best.dev_loss, best.settings, mdl, best.converged, weights)
+
+
+def _before_standardising(weights: Doubles | None, inputs: ProbeInputs) -> Doubles | None:
+    """Return the weights that do to the raw features what these do to the standardised ones."""
+    if weights is None or not isinstance(inputs, VectorInputs):
+        return None
+    return np.asarray(weights * np.concatenate([reader.recipe.last[1] for reader in inputs.readers]))
 
 
 def _merge(
@@ -162,10 +173,12 @@ def _merge(
 ) -> Outcome:
     """Merge outcomes of one kind. The functions merge the predictions of regressions and of classifiers."""
     dev_loss = statistics.fmean(outcome.dev_loss for outcome in outcomes)
+    all_weights = [outcome.weights for outcome in outcomes if outcome.weights is not None]
+    weights = np.mean(all_weights, axis=0) if all_weights else None
     if isinstance(outcomes[0], RidgeOutcome):
         predicted = merge_values([outcome.predicted for outcome in outcomes])
-        return RidgeOutcome(predicted, dev_loss, statistics.median_low(outcome.alpha for outcome in outcomes))
+        return RidgeOutcome(predicted, dev_loss, statistics.median_low(outcome.alpha for outcome in outcomes), weights)
     first: ClassifierOutcome = outcomes[0]
     predictions = merge_predictions([outcome.predictions for outcome in outcomes])
     converged = all(outcome.converged for outcome in outcomes)
-    return replace(first, predictions=predictions, dev_loss=dev_loss, converged=converged)
+    return replace(first, predictions=predictions, dev_loss=dev_loss, converged=converged, weights=weights)

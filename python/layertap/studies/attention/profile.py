@@ -199,7 +199,10 @@ class InputProfiler:
         bias, uniform_masses = self._bias(attention)
         query = self._by_head(query, attention)
         key = self._by_head(key, attention).repeat(attention.heads // attention.key_heads, axis=-3)
-        scores = query @ key.mT * np.float32(attention.scale) + bias  # (blocks, heads, from, to)
+        scores = query @ key.mT * np.float32(attention.scale)  # (blocks, heads, from, to)
+        if attention.cap:
+            scores = np.tanh(scores / attention.cap) * attention.cap
+        scores += bias
         scores -= scores.max(axis=-1, keepdims=True)
         np.maximum(scores, _MIN_SCORE, out=scores)
         maps = np.exp(scores) * (scores > _MIN_SCORE)

@@ -105,6 +105,8 @@ def _check_flags(flags: FinetuneFlags, ablate: Sequence[str]) -> None:
 
 
 def _check_model(model: Model, flags: FinetuneFlags, *, ablated: bool) -> None:
+    if model.has_adapter:
+        raise InputError(f"{model.card.name} has an adapter. Merge it with peft's merge_and_unload before fine-tuning.")
     """Refuse a model that cannot do what the flags ask for."""
     name = model.card.name
     if ablated and model.network_for("--ablate position").attention(1).rotary:

@@ -18,12 +18,14 @@ from layertap_engine.config.declare import takes
 from layertap_engine.storage.locations import Location
 from layertap_engine.system.errors import InputError, log, require
 from .controls import parse_controls
+from .directions import check_directions, save_directions
 from .labels import LabelStudy, over_seeds
 from .results import Probe, Probes, Regression, StructuralProbe
 from .sheet import parse_names
 from .tables import SUFFIXES, save_predictions, save_scores
 
 _FLAGS_OF_PROBES = {
+    ("linear",): ["directions", "direction"],
     ("mlp",): ["trials"],
     ("structural",): ["rank"],
     ("linear", "mlp"): [
@@ -79,12 +81,15 @@ def probe(flags: ProbeFlags) -> Probe | Regression | Probes | StructuralProbe:
 
     trials = (flags.trials or TRIALS) if flags.probe == "mlp" else None
     studies = _plan_studies(views, targets, flags)
+    directions_path = check_directions(flags, studies)
     outcomes = train_probes([spec for study in studies for spec in study.probes], flags, flags.device, trials)
     runs = [study.result(outcomes, trials, names) for study in studies]
 
     result = saver.save(runs[0] if len(runs) == 1 else over_seeds(runs))
     if table_path:
         save_scores(table_path, runs)
+    if directions_path:
+        save_directions(directions_path, studies[0], outcomes, flags.direction)
     if predictions_path:
         (study,) = studies
         by_space = {space: outcomes[spec] for space, spec in study.layer_probes.items()}

@@ -187,7 +187,7 @@ def _find_substitutes(study: WordStudy, spaces: Sequence[Space], flags: SensesFl
 def _masked_model(view: View, flags: SensesFlags) -> Model | None:
     """Load the store's model again. Return None if the store or the model cannot give substitutes."""
     manifest = view.contents.manifest
-    if view.options.unit == "sentence" or view.options.ablate or manifest.backend == "transformers":
+    if view.options.unit == "sentence" or view.options.interventions or manifest.backend == "transformers":
         return None
     model = reload_model(manifest, flags.model, "Finding them")
     return model if has_substitutes(model) else None
