@@ -90,7 +90,7 @@ def test_a_bad_sentence_spoils_no_other(write, name, text, line):
         ('<corpus lang="en">\n<wf pos="DET">An</wf>\n</corpus>', "XML"),
         ("<TEI>\n<text><p>An otter swam.</p></text>\n</TEI>", "XML"),
         ("<!doctype html>\n<p>An otter swam.", "HTML"),
-        (">sp|P1 A protein\nMKTAYIAKQRQISFVKSH\n>P2\nMKT", "FASTA"),
+        ("@read1\nGATTACAGATTACA\n+\nIIIIIIIIIIIIII", "FASTQ"),
         ("1\n00:00:01,000 --> 00:00:02,000\nAn otter swam.", "subtitles"),
         ("An/DT otter/NN swam/VBD ./.", "word/TAG"),
     ],

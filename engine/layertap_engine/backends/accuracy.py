@@ -61,7 +61,7 @@ class Sample:
         self._options = msgspec.structs.replace(
             options,
             layers=options.layers if options.is_scoring else tuple(range(model.network.depth + 1)),
-            unit="word" if options.spans else options.unit,
+            unit="word" if options.unit in ("span", "turn") else options.unit,
             long="window" if options.long == "error" else options.long,
             score=options.score if options.is_scoring else None,
             precision="fast",

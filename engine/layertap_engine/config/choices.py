@@ -15,7 +15,7 @@ PathLike = str | os.PathLike[str]
 Inputs = PathLike | Iterable[Any]
 """A file, a folder or a glob, a list of those, a table, or any iterable of texts, word lists or dictionaries."""
 Where = str | Iterable[str] | Mapping[str, object]
-Unit = Literal["word", "token", "sentence", "span"]
+Unit = Literal["word", "token", "sentence", "span", "turn"]
 Pool = Literal["mean", "first", "last", "max", "cls", "endpoints"]
 Special = Literal["drop", "keep", "none"]
 WordRule = Literal["punctuation", "whitespace"]
@@ -35,6 +35,7 @@ InputFormat = Literal[
     "conll",
     "vrt",
     "trees",
+    "fasta",
     "tagged",
     "csv",
     "tsv",

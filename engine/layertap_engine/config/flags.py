@@ -142,7 +142,7 @@ class ModelFlags(Flags, group="Model"):
 
 
 class RowFlags(Flags, group="Rows"):
-    unit: Annotated[Unit, Flag("What a row stands for. sentence gives one row for each record.")] = "word"
+    unit: Annotated[Unit, Flag("What a row stands for. sentence is a whole record, and turn is a message.")] = "word"
     word_rule: Annotated[WordRule, Flag("How raw text is split into words.")] = "punctuation"
     spans: Annotated[
         str | None,
@@ -198,6 +198,8 @@ class TokenFlags(Flags, group="What the model reads"):
             may_be_empty=True,
         ),
     ] = None
+    chat: Annotated[bool, Flag("Feed each plain text as a user's message, through the model's chat template.")] = False
+    generation_prompt: Annotated[bool, Flag("End each conversation with the template's opening of a reply.")] = False
     mask: Annotated[bool, Flag("Take each row's vector with its own tokens replaced by the mask token.")] = False
     control_tokens: ControlTokensFlag = "auto"
     spacing: SpacingFlag = "auto"
@@ -242,8 +244,9 @@ class ExtractFlags(InputFlags, ExtractorFlags, FilterFlags, ClusterFlags):
     """Run a model over a corpus, and store its hidden states.
 
     INPUT is a file, a folder, a glob, or - for standard input. It can be plain or tagged text, CoNLL-U, CoNLL columns,
-    a vertical file, bracketed trees, CSV, TSV, Excel, JSON, JSON Lines, Parquet, Arrow or a saved dataset, compressed
-    or not. After an interruption, run the same command again to finish the store.
+    a vertical file, bracketed trees, FASTA, CSV, TSV, Excel, JSON, JSON Lines, Parquet, Arrow or a saved dataset,
+    compressed or not. A field named messages is a conversation. After an interruption, run the same command again to
+    finish the store.
     """
 
     inputs: InputsArgument = field(kw_only=False)

@@ -100,6 +100,8 @@ class Options(Recorded, frozen=True):
     """The token that is fed before each record in place of the tokenizer's own. None keeps the tokenizer's."""
     spacing: Literal["written", "spaces"] = "spaces"
     prompt: str | None = None
+    chat: bool = False
+    generation_prompt: bool = False
     # No flag sets the rest. They follow from the model and its recipe.
     causal: bool = False
     """If true, a pair is fed as one text, and each token of a long record comes from the first window that has it."""
@@ -124,6 +126,8 @@ class Options(Recorded, frozen=True):
             )
         if self.mask and self.unit == "sentence":
             raise InputError("--mask would hide the whole sentence. Choose --unit word, span or token.")
+        if self.mask and self.unit == "turn":
+            raise InputError("--mask would hide the whole message. Choose --unit word or token.")
         if self.boundary != "none" and (self.score != "surprisal" or self.unit not in ("word", "span")):
             raise InputError(
                 "--boundary corrects the surprisal of words. Add --score surprisal, with --unit word or span."

@@ -3,9 +3,10 @@
 Its columns are `record`, `text`, `source`, `line`, the input's own columns, and `words`. For each record, `words` is a
 list of structs that hold a word's `start`, `end` and labels. Pairs add `text_pair` and each word's `segment`, and a
 filter adds whether each word is `kept`. A word that differs from the text at its span, as "de" does from "du", has its
-`own_form`. Under `--unit span`, `span_rows` lists each record's spans in the same way.
+`own_form`. Under `--unit span`, `span_rows` lists each record's spans in the same way. For conversations,
+`chat_turns` lists the messages, each with the text that the chat template writes around it.
 
-The functions that take a `column` work on either `words` or `span_rows`.
+The functions that take a `column` work on any of these lists.
 """
 
 import functools
@@ -31,12 +32,14 @@ RECORD_CHARACTERS = 16
 CELL_CHARACTERS_PER_CHARACTER = 64
 """A record's other columns are not tokenized, so this many of their characters count as one."""
 
-OWN_COLUMNS = ("record", "text", "source", "line", "words", "span_rows")
+TURNS = "chat_turns"
+TEMPLATE_FIELDS = ("template_before", "template_after")
+OWN_COLUMNS = ("record", "text", "source", "line", "words", "span_rows", TURNS)
 """The columns that layertap makes, as opposed to the input's."""
-LISTS = ("words", "span_rows")
+LISTS = ("words", "span_rows", TURNS)
 """The columns that hold a list of structs for each record."""
 OWN_FORM = "own_form"
-OWN_WORD_FIELDS = ("start", "end", "segment", "kept", OWN_FORM)
+OWN_WORD_FIELDS = ("start", "end", "segment", "kept", OWN_FORM, *TEMPLATE_FIELDS)
 _RESERVED = re.compile(
     "(input_)*("
     + "|".join(OWN_COLUMNS + OWN_WORD_FIELDS)
@@ -60,6 +63,8 @@ def groups_of(records: Iterable[Record]) -> Iterator[list[Record]]:
             size += len(content)  # For given words, this counts a space after each.
             if not isinstance(content, str):
                 size += len("".join(content))
+        for turn in record.turns:
+            size += len(turn.before) + len(turn.after)
         if record.columns:
             cells = sum(len(value) for value in record.columns.values() if isinstance(value, str | bytes | list))
             size += cells // CELL_CHARACTERS_PER_CHARACTER
@@ -107,6 +112,19 @@ def text_columns(block: pa.RecordBatch) -> list[pa.Array]:
 def is_paired(block: pa.RecordBatch) -> bool:
     """Return whether each record has two texts."""
     return bool(block.schema.get_field_index("text_pair") >= 0)
+
+
+def has_turns(block: pa.RecordBatch) -> bool:
+    """Return whether the records are conversations."""
+    return bool(block.schema.get_field_index(TURNS) >= 0)
+
+
+def mixed_with_conversations(place: str) -> InputError:
+    """Return the error for a record that is a conversation among plain texts, or the other way round."""
+    return InputError(
+        f"{place} and the records before it are not of one kind: a store holds conversations or plain texts. "
+        "Extract them separately, or make a store with --chat, in which each plain text is a user's message."
+    )
 
 
 def text_lengths(block: pa.RecordBatch) -> Ints:
@@ -316,6 +334,9 @@ def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
     if len(label_names) + len(column_names) > MAX_COLUMNS:
         raise _too_wide(pa.RecordBatch.from_pydict(columns))
 
+    if odd := next((index for index, one in enumerate(records) if bool(one.turns) != bool(records[0].turns)), None):
+        raise mixed_with_conversations(place_of(pa.RecordBatch.from_pydict(columns), odd))
+
     words = {"start": integers_of(spans[:, 0], pa.int32()), "end": integers_of(spans[:, 1], pa.int32())}
     if paired:
         words["segment"] = pa.array(owners(lengths) % 2, pa.int8())
@@ -325,6 +346,8 @@ def block_of(records: list[Record], rule: Rule) -> pa.RecordBatch:
     columns["words"] = struct_lists(words, counts)
     if records[0].spans is not None:
         columns["span_rows"] = _span_rows(records, columns["words"])
+    if records[0].turns:
+        columns[TURNS] = _turns(records)
     for name in column_names:
         columns[column_name(name)] = to_array([record.columns.get(name) for record in records])
     return pa.RecordBatch.from_pydict(columns)
@@ -337,6 +360,23 @@ def _labels(records: list[Record], names: Iterable[str], counts: Ints) -> dict[s
         name: to_array(list(chain.from_iterable(record.labels.get(name) or [None] * count for record, count in sized)))
         for name in names
     }
+
+
+def _turns(records: list[Record]) -> pa.Array:
+    """Return the column `chat_turns`."""
+    turns = [turn for record in records for turn in record.turns]
+    fields = {
+        "start": pa.array([turn.start for turn in turns], pa.int32()),
+        "end": pa.array([turn.end for turn in turns], pa.int32()),
+        TEMPLATE_FIELDS[0]: pa.array([turn.before for turn in turns], pa.string()),
+        TEMPLATE_FIELDS[1]: pa.array([turn.after for turn in turns], pa.string()),
+    }
+    if any(turn.kept is not None for turn in turns):
+        fields["kept"] = pa.array([turn.kept is not False for turn in turns], pa.bool_())
+    labels = [turn.labels for turn in turns]
+    for name in islice(dict.fromkeys(chain.from_iterable(labels)), MAX_COLUMNS):
+        fields[column_name(name)] = to_array([one.get(name) for one in labels])
+    return struct_lists(fields, np.array([len(record.turns) for record in records]))
 
 
 def _span_rows(records: list[Record], words: pa.Array) -> pa.Array:

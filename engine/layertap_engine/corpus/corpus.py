@@ -71,7 +71,11 @@ class Corpus:
 
 
 def read_records(
-    inputs: Iterable[Input], tally: Tally, skip: Callable[[Skipped], None] | None, spans: SpanFinder | None = None
+    inputs: Iterable[Input],
+    tally: Tally,
+    skip: Callable[[Skipped], None] | None,
+    spans: SpanFinder | None = None,
+    render_chat: Callable[[Record], Record | Fault] | None = None,
 ) -> Iterator[Record]:
     """Yield the inputs' records, numbered from 0, and count them in `tally`.
 
@@ -86,6 +90,8 @@ def read_records(
                 if isinstance(item, Blank):
                     tally.blank_lines += item.lines
                     continue
+                if render_chat and isinstance(item, Record):
+                    item = render_chat(item)
                 if spans and isinstance(item, Record):
                     item = spans.with_spans(item)
                 line = item.line if source else None

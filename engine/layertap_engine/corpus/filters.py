@@ -1,6 +1,7 @@
 """Keep only the words and records that a study needs, before any is tokenized."""
 
 import unicodedata
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from layertap_engine.system.errors import InputError
 from .block import column_name
 from .cells import FEATURE_COLUMNS, has_features, has_value, split_feature, value_of
 from .control_tokens import literal
-from .record import Content, Record
+from .record import Content, Record, Span, Turn
 from .words import Rule, locate_words
 
 _GROUP_CHARACTERS = 1 << 18
@@ -86,7 +87,8 @@ class Filter:
         return word_key(word, self._reading.match)
 
     def _note_columns(self, record: Record) -> Record:
-        for name in chain(record.labels, record.columns, *(span.labels for span in record.spans or ())):
+        pieces: list[Span | Turn] = [*(record.spans or ()), *record.turns]
+        for name in chain(record.labels, record.columns, *(piece.labels for piece in pieces)):
             self._columns.setdefault(column_name(name), name)
         return record
 
@@ -123,10 +125,11 @@ class Filter:
             return None
         if not (word_tests or self._wanted or self._reading.max_per_word):
             return record, []
-        words = []
+        words, starts = [], []
         for content in (record.content, record.pair or ""):
             text, spans = locate_words(content, self._rule)
             words += [text[start:end] for start, end in spans]
+            starts += [start for start, _ in spans]
         matched: Sequence[object] = words
         if self._reading.match == "lemma":
             matched = record.labels.get(find_name("lemma", record.labels) or "", [None] * len(words))
@@ -134,13 +137,17 @@ class Filter:
         kept = [key in self._wanted for key in keys] if self._wanted else [True] * len(keys)
         for labels, accepts in word_tests:
             kept = [keep and accepts(label) for keep, label in zip(kept, labels or words, strict=True)]
+        if any(turn.kept is False for turn in record.turns):
+            bounds = [turn.start for turn in record.turns]
+            turns = (record.turns[bisect_right(bounds, start) - 1] for start in starts)
+            kept = [keep and bool(turn.kept) for keep, turn in zip(kept, turns, strict=True)]
         if self._wanted:
             self._hits.update(compress(keys, kept))
         record.kept = kept
         return (record, keys) if any(kept) else None
 
     def _apply_where(self, record: Record) -> list[_WordTest] | None:
-        """Apply the clauses of --where that concern the whole record or its spans.
+        """Apply the clauses of --where that concern the whole record, its spans or its messages.
 
         Returns None if the record fails them, and otherwise the tests that its words must still pass.
         """
@@ -158,6 +165,11 @@ class Filter:
                     else:
                         span.kept &= accepts(span.labels.get(name))
                 if not any(span.kept for span in record.spans):
+                    return None
+            elif column != "text" and any(name in turn.labels for turn in record.turns):
+                for turn in record.turns:
+                    turn.kept = turn.kept is not False and accepts(turn.labels.get(name))
+                if not any(turn.kept for turn in record.turns):
                     return None
             elif column == "text" or name in record.labels:
                 word_tests.append((None if column == "text" else record.labels[name], accepts))

@@ -1,5 +1,6 @@
 """Define what the readers yield, and the limits that all of them keep."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,6 +27,38 @@ class Span:
     end: int
     labels: Mapping[str, object]
     kept: bool = True
+
+
+TURN_COLUMNS = ("role", "turn")
+"""The columns that the rows of a conversation get from their message."""
+_TURN_COLUMN = re.compile(f"(input_)*({'|'.join(TURN_COLUMNS)})")
+
+
+@dataclass(slots=True)
+class Turn:
+    """One message of a conversation. Its content is a range of the record's text, in code points."""
+
+    number: int
+    role: str
+    start: int
+    end: int
+    fields: dict[str, Any] = field(default_factory=dict)
+    """What the message has beside its role and its content."""
+    before: str = ""
+    """What the chat template writes between the last message and this one."""
+    after: str = ""
+    """What the chat template ends with, if this is the last message."""
+    kept: bool | None = None
+    """Whether the message gets its rows, or None if messages are not being filtered."""
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        return {"role": self.role, "turn": self.number, **beside_turns(self.fields)}
+
+
+def beside_turns(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the input's columns under the names that they have in a conversation, where two more are reserved."""
+    return {f"input_{name}" if _TURN_COLUMN.fullmatch(name) else name: value for name, value in columns.items()}
 
 
 class Multiword(NamedTuple):
@@ -55,6 +88,8 @@ class Record:
     """Whether each word gets its rows, or None if words are not being filtered."""
     spans: Sequence[Span] | None = None
     multiwords: Sequence[Multiword] = ()
+    turns: Sequence[Turn] = ()
+    """The messages, if the record is a conversation."""
 
 
 class Fault(Exception):

@@ -138,6 +138,16 @@ def check_repeatable(store: StoreFolder, extractor: Extractor) -> None:
         )
 
 
+def check_chat_template(manifest: Manifest, extractor: Extractor) -> None:
+    """Refuse a model whose chat template is not the one that a store's conversations went through."""
+    chat = extractor.model.tokenizer.chat
+    if manifest.chat_template not in (None, chat and chat.hash):
+        raise InputError(
+            f"The chat template of {extractor.card.name} has changed since it made the store. Put the old one back, "
+            "or extract a new store."
+        )
+
+
 class Target(NamedTuple):
     """What a run finds at its output."""
 

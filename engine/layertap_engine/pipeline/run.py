@@ -29,6 +29,7 @@ from .resume import (
     Settings,
     Target,
     changes_since_release,
+    check_chat_template,
     check_repeatable,
     take_over_backend,
     take_over_flags,
@@ -137,6 +138,7 @@ class _Run:
         if not store:
             return True
         self._store_exists = True
+        check_chat_template(store.manifest, self._extractor)
         is_done = bool(parts) and self._check_planned_parts(store, parts)
         if not is_done:
             check_repeatable(store, self._extractor)

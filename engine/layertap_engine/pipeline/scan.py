@@ -22,10 +22,13 @@ import pyarrow as pa
 from layertap_engine.config.options import Options, Reading
 from layertap_engine.corpus.block import (
     OWN_COLUMNS,
+    TURNS,
     BlockSchema,
     Words,
     block_of,
     groups_of,
+    has_turns,
+    mixed_with_conversations,
     place_of,
     text_columns,
 )
@@ -43,6 +46,8 @@ from layertap_engine.corpus.words import ControlTokenRule, Rule
 from layertap_engine.store.manifest import Manifest, Part, Request, layertap_version
 from layertap_engine.system.cpus import map_ahead
 from layertap_engine.system.errors import InputError, LayertapError, log
+from layertap_engine.tokenize.chats import ChatRenderer, needs_conversations
+from layertap_engine.tokenize.prompts import ChatTemplate
 from layertap_engine.tokenize.rows import count_rows, tokens_for_planning, tokens_with_rows, words_for_planning
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_engine.tokenize.tokens import Tokens
@@ -97,7 +102,8 @@ class RawBlockReader:
     def read_fast(self, raw_block: RawBlock) -> list[Event] | None:
         """Parse the raw block in a kernel, mostly without the GIL. Returns None if it needs the general reader."""
         file, rule = raw_block[0], self.word_rule
-        if not isinstance(file, FileInput) or self.options.spans or not Filter(self.reading, rule).is_idle:
+        is_plain = not (self.options.spans or needs_conversations(self.options))
+        if not (isinstance(file, FileInput) and is_plain and Filter(self.reading, rule).is_idle):
             return None
         parsed = parse_in_kernels(file, rule)
         if not parsed:
@@ -118,7 +124,8 @@ class RawBlockReader:
             rule, tally = self.word_rule, Tally()
             spans = SpanFinder(self.options.spans, rule) if self.options.spans else None
             record_filter = Filter(self.reading, rule)
-            for group in groups_of(record_filter.apply(read_records(raw_block, tally, on_skip, spans))):
+            records = read_records(raw_block, tally, on_skip, spans, ChatRenderer(self.tokenizer, self.options))
+            for group in groups_of(record_filter.apply(records)):
                 yield _take_all(skipped)
                 block = block_of(group, rule)
                 yield self._count(block, [0], multiwords_of(group, block))
@@ -301,10 +308,20 @@ class CorpusScan:
         corpus.check(self._tally)
         self._filter.check()
         self._report_omissions()
+        if (chat := self._chat_template) and "strftime_now" in chat.source:
+            self._extractor.warn_once(
+                "The chat template can write today's date, so another day may give other vectors."
+            )
+
+    @property
+    def _chat_template(self) -> ChatTemplate | None:
+        """The model's chat template, if the records are conversations."""
+        return self._extractor.tokenizer.chat if TURNS in self.schema.names else None
 
     def manifest(self, parts: list[Part], corpus: Corpus, part_rows: int | None) -> Manifest:
         """Return the manifest of a store that holds the scanned records in these `parts`."""
         digests = b"".join(name.encode() + digest.digest() for name, digest in sorted(self._digests.items()))
+        chat = self._chat_template
         return Manifest(
             **msgspec.structs.asdict(msgspec.structs.replace(self._request, inputs=corpus.inputs)),
             **self._extractor.load(),
@@ -316,7 +333,8 @@ class CorpusScan:
             skipped=self._skipped,
             unmatched_words=self._filter.unmatched,
             first_record=corpus.first_record,
-            start_token=self._extractor.start_token,
+            start_token=None if chat else self._extractor.start_token,
+            chat_template=chat.hash if chat else None,
             next_record=corpus.first_record + self._tally.records.total(),
         )
 
@@ -337,6 +355,8 @@ class CorpusScan:
             raise InputError(
                 f"Of the store and {place_of(block, 0)}, only one has pairs of texts. Check --pair-column."
             )
+        if self.schema.names and has_turns(block) != (TURNS in self.schema.names):
+            raise mixed_with_conversations(place_of(block, 0))
         if len(raw_block) == 1 and raw_block[0].format == "conllu":
             block = self._limit_comment_columns(block, raw_block[0].name)
         self.schema.add(block)

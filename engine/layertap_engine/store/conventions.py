@@ -22,6 +22,8 @@ CONVENTION_OPTIONS = (
     "spacing",
     "control_tokens",
     "prompt",
+    "chat",
+    "generation_prompt",
     "causal",
     "frame",
     "truncation_side",
@@ -53,7 +55,11 @@ class Conventions:
             typed = counts["typed"] > 0
         release = "this release" if options.conventions == CONVENTIONS else "an earlier release"
 
-        settings: dict[str, object] = {"--start-token": options.start_token or TEMPLATE}
+        settings: dict[str, object] = {"--chat, or the chat template": (manifest.chat_template or "none")[:8]}
+        if not manifest.chat_template:
+            settings["--start-token"] = options.start_token or TEMPLATE
+        elif options.special == "keep" or not options.causal:
+            settings["--generation-prompt"] = "on" if options.generation_prompt else "off"
         settings["--prompt, or the recipe's chat template"] = repr(f"{frame.before}...{frame.after}")
         if find_name(MISC, first_block["words"].type.value_type.names):
             settings["--spacing"] = options.spacing

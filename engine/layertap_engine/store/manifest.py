@@ -91,6 +91,8 @@ class Manifest(Request, frozen=True, kw_only=True):
     """The token that a causal model read before each record. Version 1 of the conventions did not record it."""
     recomputed: float | None = None
     """The share of the built-in sample's tokens that were computed again in float32. Markers count the corpus's."""
+    chat_template: str | None = None
+    """The SHA-256 of the chat template that the records went through, or None if they are not conversations."""
 
     @property
     def rows(self) -> int:

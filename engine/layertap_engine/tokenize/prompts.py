@@ -5,6 +5,7 @@ since a token may reach across the join, and afterwards sorts the tokens by wher
 """
 
 import functools
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -48,6 +49,11 @@ class ChatTemplate:
     source: str
     tokens: Mapping[str, str]
     """The template's variables that name special tokens, such as `bos_token`."""
+
+    @property
+    def hash(self) -> str:
+        """A digest of the template. A model's own hash does not cover its chat_template.jinja."""
+        return hashlib.sha256(self.source.encode()).hexdigest()
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         given = {"add_generation_prompt": False, "tools": None, "documents": None, **self.tokens, **variables}

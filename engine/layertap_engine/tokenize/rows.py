@@ -4,6 +4,7 @@ Planning calls `count_rows`. Computing calls `lay_out_rows`, which must give as 
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +15,21 @@ from layertap_engine.corpus.block import (
     OWN_COLUMNS,
     OWN_FORM,
     OWN_WORD_FIELDS,
+    TURNS,
     Words,
+    has_turns,
     is_paired,
     place_of,
     text_columns,
     word_counts,
 )
+from layertap_engine.corpus.turns import turn_columns, turn_rows, turns_at, words_with_turns
 from layertap_engine.corpus.values import code_point_counts, integers_of, strings_of, utf8_of
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
-from layertap_kernels.ragged import offsets_of, owners, places
+from layertap_kernels.ragged import group_bounds, offsets_of, owners, places
 from layertap_kernels.utf8 import byte_places, gather
+from .chats import tokenize_chats
 from .rearrange import rearranged
 from .tokenizer import Tokenizer
 from .tokens import FIRST, RUNS, SECOND, Alignment, Tokens
@@ -61,7 +66,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class _Units:
-    """The words, tokens, spans or sentences of a block. Each is a row, unless a filter leaves it out."""
+    """The words, tokens, spans, turns or sentences of a block. Each is a row, unless a filter leaves it out."""
 
     records: Ints
     texts: pa.Array
@@ -69,7 +74,7 @@ class _Units:
     ends: Ints
     segments: Ints
     firsts: Ints
-    """(units, spans): a unit has the tokens from each first up to its stop. Only a sentence can have two spans."""
+    """(units, spans): a unit has the tokens from each first up to its stop. Only a sentence can have several."""
     stops: Ints
     columns: dict[str, pa.Array]
     """The labels, and any columns that only this kind of unit has."""
@@ -79,7 +84,10 @@ class _Units:
 
 def fit_tokens(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> tuple[Tokens, int]:
     """Tokenize a block and apply `--long`. Return the tokens, and how many records were longer than the limit."""
-    tokens = tokenizer(*text_columns(block), special=options.special != "none")
+    if has_turns(block):
+        tokens = tokenize_chats(block, tokenizer)
+    else:
+        tokens = tokenizer(*text_columns(block), special=options.special != "none")
     long = (tokens.lengths > options.max_length).nonzero()[0]
     if len(long) and options.long == "error":
         raise InputError(
@@ -114,8 +122,12 @@ def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Op
 
 
 def words_for_planning(block: pa.RecordBatch, options: Options) -> Words | None:
-    """Return the words or the spans that decide a block's rows, or None if each record is one row."""
-    return None if options.unit == "sentence" else Words.of(block, "span_rows" if options.unit == "span" else "words")
+    """Return the words, spans or turns that decide a block's rows, or None if each record is one row."""
+    if options.unit == "sentence":
+        return None
+    if options.unit == "span":
+        return Words.of(block, "span_rows")
+    return turn_rows(block) if options.unit == "turn" else words_with_turns(block)
 
 
 def count_rows(
@@ -127,14 +139,17 @@ def count_rows(
     if tokens is not None:
         chosen = tokens_with_rows(tokens, options)
         if words.kept is not None:
-            chosen &= Alignment.between(words, tokens).tokens_of(words.kept)
+            chosen &= _kept_tokens(block, words.kept, tokens, Alignment.between(words, tokens))
         return np.bincount(owners(tokens.lengths)[chosen], minlength=len(block))
     if words.kept is not None:  # spans are always marked as kept or not
         return np.bincount(words.records[words.kept], minlength=len(block))
     rows = np.bincount(words.records, minlength=len(block))
-    if options.special == "keep":
-        rows += tokenizer.special_count(paired=is_paired(block)) * tokenizer.gets_special_tokens(block["text"])
-    return rows
+    if options.special != "keep" or options.unit == "turn":
+        return rows
+    if has_turns(block):
+        tokens, _ = fit_tokens(block, tokenizer, options)
+        return rows + np.bincount(owners(tokens.lengths)[tokens.special], minlength=len(block))
+    return rows + tokenizer.special_count(paired=is_paired(block)) * tokenizer.gets_special_tokens(block["text"])
 
 
 def tokens_with_rows(tokens: Tokens, options: Options) -> Bools:
@@ -142,10 +157,23 @@ def tokens_with_rows(tokens: Tokens, options: Options) -> Bools:
     return ~tokens.special | tokens.special_outside_prompt if options.special == "keep" else ~tokens.special
 
 
+def _kept_tokens(block: pa.RecordBatch, kept_words: Bools, tokens: Tokens, alignment: Alignment) -> Bools:
+    """Mark the tokens of the kept words. A filter on whole messages also keeps the white space between their words."""
+    if has_turns(block) and Words.of(block).kept is None:
+        turns = Words.of(block, TURNS)
+        return np.isin(_turns_of_tokens(turns, tokens), np.flatnonzero(cast(Bools, turns.kept)))
+    return alignment.tokens_of(kept_words)
+
+
+def _turns_of_tokens(turns: Words, tokens: Tokens) -> Ints:
+    """Return the message that each token is in, or -1 for a token of the template."""
+    return np.where(tokens.special, -1, turns_at(turns, owners(tokens.lengths), tokens.starts))
+
+
 def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> Rows:
     """Tokenize a block, cut it into windows, and work out its rows."""
     tokens, long_records = fit_tokens(block, tokenizer, options)
-    words = Words.of(block)
+    words = words_with_turns(block)
     alignment = Alignment.between(words, tokens)
     fed, moved = rearranged(block, tokens, alignment, tokenizer, options)
     windows = Windows.cut(fed, options.max_length, earliest=options.causal)
@@ -155,7 +183,9 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     elif options.unit == "token":
         units = _token_units(block, words, tokens, alignment, tokenizer, options)
     elif options.unit == "span":
-        units = _span_units(block, tokens)
+        units = _span_units(block, Words.of(block, "span_rows"), tokens)
+    elif options.unit == "turn":
+        units = _span_units(block, turn_rows(block), tokens)
     else:
         units = _sentence_units(block, tokens, options)
 
@@ -223,7 +253,7 @@ def _count_words(words: Words, tokens: Tokens, alignment: Alignment, tokenizer: 
     }
 
 
-# The four values of --unit
+# The values of --unit
 
 
 def _word_units(
@@ -237,12 +267,13 @@ def _word_units(
         firsts, stops = alignment.firsts[:, None], alignment.stops[:, None]
         return _Units(records, texts, starts, ends, segments, firsts, stops, _labels(fields), kept)
 
-    # The special tokens get rows too. Sorting by run puts them in their places around the record's words.
+    # The special tokens get rows too. Sorting by run and by offset puts them in their places among the words.
     special = np.flatnonzero(tokens.special_outside_prompt)
     special_records = owners(tokens.lengths)[special]
     word_runs = RUNS * records + np.where(segments, SECOND, FIRST)
     special_runs = RUNS * special_records + tokens.kinds[special]
-    order = np.argsort(np.concatenate([word_runs, special_runs]), kind="stable")
+    offsets = np.concatenate([2 * starts + 1, 2 * tokens.starts[special]])  # on a tie, the special token comes first
+    order = np.lexsort((offsets, np.concatenate([word_runs, special_runs])))
     word_of_row = np.where(order < len(records), order, -1)
 
     def merge(of_words: Ints, of_special: Ints) -> Ints:
@@ -272,6 +303,9 @@ def _token_units(
         "word_index": pa.array(own_words - offsets_of(word_counts(block))[records], pa.int32(), mask=own_words < 0),
         **_labels(words.fields, own_words),
     }
+    if has_turns(block):  # a token of white space is in no word, but it is in a message
+        turns = Words.of(block, TURNS)
+        columns |= turn_columns(turns, _turns_of_tokens(turns, tokens)[chosen])
     return _Units(
         records,
         tokenizer.strings(tokens.ids[chosen]),
@@ -281,12 +315,11 @@ def _token_units(
         chosen[:, None],
         chosen[:, None] + 1,
         columns,
-        None if words.kept is None else alignment.tokens_of(words.kept)[chosen],
+        None if words.kept is None else _kept_tokens(block, words.kept, tokens, alignment)[chosen],
     )
 
 
-def _span_units(block: pa.RecordBatch, tokens: Tokens) -> _Units:
-    spans = Words.of(block, "span_rows")
+def _span_units(block: pa.RecordBatch, spans: Words, tokens: Tokens) -> _Units:
     alignment = Alignment.between(spans, tokens)
     return _Units(
         spans.records,
@@ -307,6 +340,8 @@ def _sentence_units(block: pa.RecordBatch, tokens: Tokens, options: Options) -> 
         firsts = np.minimum(firsts + options.frame.unpooled, stops)
     if options.pool == "cls":
         stops = np.minimum(firsts + 1, stops)
+    elif options.special == "drop" and has_turns(block):
+        firsts, stops = _message_ranges(tokens)
     elif options.special == "drop" or (options.special == "none" and options.frame):
         firsts, stops = _text_ranges(tokens)
     ends = code_point_counts(block["text"])
@@ -319,6 +354,18 @@ def _text_ranges(tokens: Tokens) -> TokenRanges:
     """Return the ranges of the tokens of each record's two texts. Unless it is a pair, the second range is empty."""
     bounds = offsets_of(tokens.runs.ravel())
     return bounds[:-1].reshape(-1, RUNS)[:, 1::2], bounds[1:].reshape(-1, RUNS)[:, 1::2]  # the odd runs are the texts
+
+
+def _message_ranges(tokens: Tokens) -> TokenRanges:
+    """Return the ranges of tokens that lie between the template's. Shorter conversations are padded with empty ones."""
+    records = owners(tokens.lengths)
+    bounds = group_bounds(2 * records + tokens.special)
+    said = np.flatnonzero(~tokens.special[bounds[:-1]])
+    counts = np.bincount(records[bounds[said]], minlength=len(tokens.lengths))
+    firsts, stops = np.zeros((2, len(counts), max(1, counts.max())), np.int64)
+    cells = owners(counts), places(counts)
+    firsts[cells], stops[cells] = bounds[said], bounds[said + 1]
+    return firsts, stops
 
 
 def _substrings(block: pa.RecordBatch, words: Words) -> pa.Array:

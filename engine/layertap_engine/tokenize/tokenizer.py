@@ -5,6 +5,7 @@ text, unless the options say to feed it to the model as the real token.
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from tokenizers import normalizers
 from layertap_engine.config.options import Frame, Options
 from layertap_engine.corpus.control_tokens import TypedTokens, begin_with
 from layertap_engine.corpus.values import code_point_counts
+from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import offsets_of, ranges
 from .prompts import ChatTemplate, Splice
@@ -54,6 +56,10 @@ class _Feeding:
     """Whether a pair is tokenized as one running text."""
     numbers_words: bool = False
     """Whether `Tokens.words` is filled in."""
+    feeds_in_messages: bool = False
+    """Whether a control token that is typed in a conversation's message is the real one."""
+    embedded: int | None = None
+    """The size of the model's vocabulary, if it is known."""
 
 
 class Tokenizer:
@@ -102,6 +108,8 @@ class Tokenizer:
             frame=options.frame,
             joins_pairs=options.causal or bool(options.frame and options.frame.after),
             numbers_words=options.score == "pll-l2r",
+            feeds_in_messages=options.control_tokens == "feed",
+            embedded=embedded,
         )
         return Tokenizer(self._inner, self.roles, self.chat, feeding)
 
@@ -204,6 +212,30 @@ class Tokenizer:
             return splice.separate(self._assemble(splice.texts, second, gets_special))
         return self._assemble(first, second, gets_special)
 
+    def as_template(self, text: str) -> str:
+        """Spell a chat template's own text for `encode_chats`, so that its control tokens are the real ones.
+
+        They are replaced by their aliases, which tells them from the same tokens typed in a message.
+        """
+        if self._feeding.feeds_in_messages or not self._control:
+            return text
+        return self._any_control.sub(lambda token: _alias(self._inner.token_to_id(token[0])), text)
+
+    @cached_property
+    def _any_control(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._control.values(), key=len, reverse=True))))
+
+    def encode_chats(self, texts: Sequence[str]) -> Encoded:
+        """Encode conversations whose template's text has been through `as_template`. No special token is added."""
+        typed = tuple(self._control.values()) if self._feeding.feeds_in_messages else ()
+        lengths, ids, spans = self._encode(texts, self._copy_that_feeds(typed))
+        if self._feeding.embedded and (largest := int(ids.max(initial=0))) >= self._feeding.embedded:
+            raise InputError(
+                f"The chat template writes {self._inner.id_to_token(largest)}, and the model has no embedding for it. "
+                "Use the tokenizer that the model was trained with."
+            )
+        return lengths, ids, spans
+
     def _assemble(self, first: pa.Array, second: pa.Array | None, gets_special: Bools) -> Tokens:
         """Encode each record's texts, and put the template's special tokens around them if it `gets_special`."""
         paired = second is not None
@@ -297,10 +329,10 @@ class Tokenizer:
         return self._copies[tokens]
 
     def _copy_without(self, control: Mapping[int, str]) -> Any:
-        """Return a copy in which these control tokens are renamed to something that no text contains."""
+        """Return a copy in which these control tokens are renamed to their aliases."""
         description = json.loads(self.to_json())
         model = description["model"]
-        names = {token: f"\0 {number}" for number, token in control.items()}
+        names = {token: _alias(number) for number, token in control.items()}
         if isinstance(model["vocab"], list):
             model["vocab"] = [[names.get(token, token), score] for token, score in model["vocab"]]
         else:
@@ -312,6 +344,11 @@ class Tokenizer:
         for added in description["added_tokens"]:
             added["content"] = names.get(added["content"], added["content"])
         return tokenizers.Tokenizer.from_str(json.dumps(description))
+
+
+def _alias(number: int) -> str:
+    """Return another spelling for the control token with this id, which no text contains."""
+    return f"\0<control token {number}>"
 
 
 def _as_arrow(texts: Sequence[str] | pa.Array) -> pa.Array:

@@ -34,9 +34,11 @@ class Tokens:
     runs: Ints
     """(records, 5): the number of tokens in each run."""
     framing: Bools | None = None
-    """Whether the token comes from a prompt or a chat template. Such tokens count as special, and never get a row."""
+    """Whether the token comes from a prompt or a recipe's template. Such tokens are special, and never get a row."""
     words: Ints | None = None
     """The number of the token's word in its text, as the tokenizer splits words. Only `--score pll-l2r` needs it."""
+    template: Bools | None = None
+    """In conversations, whether the token is the chat template's. Such tokens are special, whatever their run."""
 
     @cached_property
     def lengths(self) -> Ints:
@@ -55,7 +57,8 @@ class Tokens:
 
     @cached_property
     def special(self) -> Bools:
-        return np.asarray(self.kinds % 2 == 0)
+        in_special_run = np.asarray(self.kinds % 2 == 0)
+        return in_special_run if self.template is None else in_special_run | self.template
 
     @property
     def leads(self) -> Ints:
@@ -98,7 +101,7 @@ class Tokens:
         sizes = self.runs.ravel()
         past_cut_start = places(sizes) - np.repeat(cut_starts.ravel(), sizes)
         keep = (past_cut_start < 0) | (past_cut_start >= np.repeat(sizes - runs.ravel(), sizes))
-        per_token = ("ids", "types", "starts", "ends", "segments", "framing", "words")
+        per_token = ("ids", "types", "starts", "ends", "segments", "framing", "words", "template")
         kept = {name: values[keep] for name in per_token if (values := getattr(self, name)) is not None}
         return replace(self, runs=runs, **kept)
 
@@ -142,6 +145,8 @@ class Alignment:
         """
         has_tokens = np.flatnonzero(self.firsts < self.stops)
         run_bounds = offsets_of(tokens.runs.ravel())
+        if tokens.template is not None:  # each message is a text of its own
+            run_bounds = np.union1d(run_bounds, np.flatnonzero(np.diff(tokens.template)) + 1)
         runs = count_up_to(run_bounds, self.firsts[has_tokens]) - 1
         is_last_in_text = np.diff(runs, append=-1) != 0
         firsts, stops = self.firsts.copy(), self.stops.copy()

@@ -15,6 +15,7 @@ from layertap_engine.corpus.filters import word_key
 from layertap_engine.corpus.readers.columns import Columns
 from layertap_engine.corpus.record import Record
 from layertap_engine.pipeline.extractor import reload_extractor
+from layertap_engine.pipeline.resume import check_chat_template
 from layertap_engine.pipeline.run import run_in_memory
 from layertap_engine.system.errors import InputError, log
 
@@ -30,7 +31,7 @@ def open_records(inputs: Inputs, flags: CorpusFlags) -> Iterator[Callable[[], It
     def read_records() -> Iterator[Record]:
         nonlocal has_been_read
         skipped: list[Skipped] = []
-        records = corpus.records(skipped.append if flags.on_error == "skip" else None)
+        records = map(_plain_text, corpus.records(skipped.append if flags.on_error == "skip" else None))
         first = next(records, None)
         if first is None:
             raise InputError(f"No record can be read. {skipped[0].reason}")
@@ -44,6 +45,14 @@ def open_records(inputs: Inputs, flags: CorpusFlags) -> Iterator[Callable[[], It
         yield read_records
 
 
+def _plain_text(record: Record) -> Record:
+    if record.turns:
+        raise InputError(
+            f"{record.source or 'The corpus'} has conversations, which only extract reads. Give plain texts here."
+        )
+    return record
+
+
 def encode_word(
     view: View, sentence: str, forms: Sequence[str], match: Match, model: PathLike | None
 ) -> tuple[View, int]:
@@ -51,10 +60,12 @@ def encode_word(
 
     Returns a store of the sentence, in memory, and the first of its rows that is one of the word's `forms`.
     """
-    options = msgspec.structs.replace(view.options, score=None, lens=False, boundary="none")
+    is_chat = bool(view.contents.manifest.chat_template)  # the sentence is then a user's message
+    options = msgspec.structs.replace(view.options, score=None, lens=False, boundary="none", chat=is_chat)
     if options.spans:  # the new sentence has no spans
         options = msgspec.structs.replace(options, unit="word", spans=None)
     extractor = reload_extractor(view.contents.manifest, options, Placement(), model, "--sentence")
+    check_chat_template(view.contents.manifest, extractor)
     query = View(run_in_memory(extractor, corpus_in_memory([sentence], Columns()), Reading()))
 
     keys = {word_key(form, match) for form in forms}

@@ -39,7 +39,7 @@ class Encoder:
     ) -> Store:
         """Return a store in memory that has one record for each of the `texts`.
 
-        Each text is a string, a list of words, or a row of a table.
+        Each text is a string, a list of words, a list of messages, or a row of a table.
         `text_column`, `pair_column` and `group_by` say how a table's rows are read, as they do for `extract`.
         """
         columns = Columns(text_column, pair_column, group_by=grouping(group_by))

@@ -94,6 +94,8 @@ class Info(Result):
     """The inputs of an unfinished append. All other fields describe the store without that append."""
     start_token: str | None = None
     """The token that a causal model read before each record."""
+    chat_template: str | None = None
+    """The SHA-256 of the chat template, if the records are conversations."""
 
     def sheet(self) -> Sheet:
         from rich import filesize  # Importing this module should not import rich.
@@ -117,6 +119,7 @@ class Info(Result):
             "recomputed": _describe_recomputed(self),
             "options": _describe_options(options),
             "start token": self.start_token or "",
+            "chat template": f"the model's, with the hash {self.chat_template[:8]}" if self.chat_template else "",
             "prompt": repr(options["prompt"]) if options.get("prompt") else "",
             "ablated": ablated,
             "steered": options.get("steer") or "",
@@ -190,7 +193,8 @@ def _describe_options(options: Mapping[str, Any]) -> str:
         if options.get(name) not in (None, "none", "spaces", "text", "auto"):  # An older pickle lacks some of them.
             names.append(name)
     flags = [f"--{dashed(name)} {options[name]}" for name in names]
-    return " ".join(flags + [f"--{name}" for name in ("mask", "lens") if options.get(name)])
+    flags += [f"--{dashed(name)}" for name in ("mask", "lens", "chat", "generation_prompt") if options.get(name)]
+    return " ".join(flags)
 
 
 def _first_few(names: Sequence[str]) -> str:
@@ -262,4 +266,5 @@ def info(flags: InfoFlags) -> Info:
         damaged_files=tuple(damaged_files),
         unfinished_append=appending,
         start_token=manifest.start_token,
+        chat_template=manifest.chat_template,
     )

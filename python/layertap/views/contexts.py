@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from layertap_engine.corpus.block import TURNS
 from layertap_kernels.arrays import Ints
 from .view import View
 from .vocabulary import SCAN_ROWS
@@ -34,11 +35,16 @@ def contexts_of(view: View, rows: Ints) -> dict[int, Context]:
             by_record.setdefault(row["record"], []).append((number, row))
     contexts, wanted = {}, pa.array(np.array(list(by_record), np.int64))
     for block in view.contents.records(view.parts_to_read):
-        names = [name for name in ("record", "text", "text_pair") if name in block.schema.names]
+        names = [name for name in ("record", "text", "text_pair", TURNS) if name in block.schema.names]
         for record in block.select(names).filter(pc.is_in(block["record"], wanted)).to_pylist():
             for number, row in by_record[record["record"]]:
                 text = record["text_pair" if row["segment"] else "text"]
-                before, word, after = _around(text, row["start"], row["end"])
+                start, end = row["start"], row["end"]
+                for turn in record.get(TURNS, ()):  # a quotation stays within its message
+                    if turn["start"] <= start and end <= turn["end"]:
+                        text, start, end = text[turn["start"] : turn["end"]], start - turn["start"], end - turn["start"]
+                        break
+                before, word, after = _around(text, start, end)
                 contexts[number] = Context(row["record"], row["index"], before, word or row["text"], after)
     return contexts
 

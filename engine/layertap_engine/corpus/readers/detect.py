@@ -15,6 +15,8 @@ from layertap_engine.system.errors import InputError, log
 from .columns import WORD_NAMES, Columns
 from .conll import Shape, has_tagged_sentences, looks_like_conll
 from .conllu import looks_like_conllu
+from .fasta import looks_like_fasta
+from .messages import is_conversation
 from .source import Head, Source
 from .tables import example_names, example_text_column
 from .text import is_in_sentences, looks_tagged
@@ -29,6 +31,7 @@ _SUFFIXES = {
     "conll": r"(\w+_)?conll(x|\d+)?|bio|iob2?",
     "vrt": r"vrt|vert",
     "trees": r"mrg|ptb|penn|psd|trees?",
+    "fasta": r"fasta|faa?",
     "csv": r"csv",
     "tsv": r"tsv|tab",
     "xlsx": r"xls[xm]",
@@ -38,6 +41,8 @@ _SUFFIXES = {
     "arrow": r"arrow|feather|ipc",
 }
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_BY_CONTENT = {"vrt": looks_vertical, "trees": looks_like_trees, "fasta": looks_like_fasta}
+"""The formats that are recognised by their first lines, in a file whose name says nothing else."""
 _START_CHARACTERS = 1 << 16
 
 _LINES_TO_JUDGE = 200
@@ -47,7 +52,6 @@ _MARKUP = {
     "XML": r"<\?xml\b|<!DOCTYPE\b|<(?!s>)([A-Za-z][\w.:-]*+)"
     r"((\s[^<>]*)?>\n(<.*>(\n|\Z)){2}|\s+\w+=[\"'][^<>]*>(\n|<[^\0]*</\1>\Z))",
     "a Praat TextGrid": r'File type = "ooTextFile',
-    "FASTA": r">.*\n(?:[A-Z*\n-]+\n>.*\n[A-Z*-]+|(?!(?:(..)\1))[A-Z*-]{10,}|[ACGTUNacgtun]{10,})(\n|\Z)",
     "FASTQ": r"@.*\n[ACGTUN]{8,}\n\+",
     "RTF": r"\{\\rtf",
     "LaTeX": r"(%.*\n)*+\\documentclass\b",
@@ -74,10 +78,12 @@ def detect_format(source: Source, columns: Columns, *, prose: bool = False) -> s
     if named in ("conllu", "vrt", "trees", "parquet", "arrow"):
         return named
     head = source.head()
+    if named == "fasta":
+        if not _is_persian(head):
+            return named
+        named = None
     if named in (None, "text"):
-        is_vertical = looks_vertical(head)
-        if is_vertical or looks_like_trees(head):
-            kind = "vrt" if is_vertical else "trees"
+        if kind := next((kind for kind, looks_like in _BY_CONTENT.items() if looks_like(head)), None):
             log.info("%s is read as --input-format %s.", source.name, kind)
             return kind
         _refuse_markup(head, source.name)
@@ -124,11 +130,19 @@ def _by_first_bytes(source: Source, named: str | None) -> str | None:
     return None
 
 
+def _is_persian(head: Head) -> bool:
+    """Return whether a file is Persian text. In parallel corpora, that has the suffix .fa too."""
+    lines = [line for _, line in head]
+    return not any(line.startswith(">") for line in lines) and bool(re.search("[\u0600-\u06ff]", "".join(lines)))
+
+
 def _kind_of_json(source: Source, head: Head, named: str | None) -> str | None:
     """Return "json" or "jsonl", or None if the file is neither."""
     start = source.read(_START_CHARACTERS).lstrip(" \t\n")  # An array may be one line that is too long for `head`.
     first = head[0][1].strip() if head else ""
     if named == "jsonl":
+        if first.startswith("[") and _is_json(first) and is_conversation(json.loads(first)):
+            return "jsonl"
         is_an_array = re.match(r"\[\s*[\[{\n]", start) or (len(head) < 2 and _lists_sentences(start))
         return "json" if is_an_array or first == "{" else "jsonl"
     if named == "json":

@@ -1,7 +1,7 @@
 """Make records from rows of named fields, whether JSON, a table or Python objects supplied them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,6 +20,7 @@ from layertap_engine.corpus.record import (
 )
 from layertap_engine.system.errors import InputError, log
 from .columns import TEXT_NAMES, Columns, no_such_column
+from .messages import conversation, conversation_in, find_messages, is_conversation
 from .word_rows import read_word_rows, refuse_running_text
 
 _LOOK_AHEAD_ROWS, _LOOK_AHEAD_CHARACTERS = 200, 1 << 22
@@ -46,13 +47,13 @@ def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[
             size += len(repr(row))
         if len(head) >= _LOOK_AHEAD_ROWS or size >= _LOOK_AHEAD_CHARACTERS:
             break
-    builder = None
+    build = None
     samples = [row[1] for row in head if isinstance(row, tuple) and isinstance(row[1], dict)]
     if columns.group_by and any(isinstance(row, tuple) for row in head):
         yield from read_word_rows(chain(head, rows), samples, source, columns)
         return
     if samples:
-        builder = _RecordBuilder(samples, source, columns)
+        build = _builder(samples, source, columns)
     elif _are_sentences(next((row[1] for row in head if isinstance(row, tuple)), None)):
         raise InputError(
             f"{source} has lists of sentences, and each item of a list is one word. Give one string for each text."
@@ -64,14 +65,23 @@ def read_fields(rows: Iterator[Row], source: str, columns: Columns) -> Iterator[
         line, value = row
         try:
             if isinstance(value, dict):
-                builder = builder or _RecordBuilder([value], source, columns)
-                yield builder.record(value, line)
+                build = build or _builder([value], source, columns)
+                yield build(value, line)
             elif columns.pair:
                 raise Fault(line, "has no named fields, and --pair-column needs them. Give an object with both texts.")
+            elif isinstance(value, list) and is_conversation(value):
+                yield conversation(value, line)
             else:
                 yield Record(_content(value, line, "holds"), line)
         except Fault as fault:
             yield fault
+
+
+def _builder(samples: list[dict[str, Any]], source: str, columns: Columns) -> Callable[[dict[str, Any], int], Record]:
+    """Return the function that makes a record from a row and its line: a conversation, or else a text."""
+    if field := find_messages(samples, source, columns):
+        return lambda row, line: conversation_in(row, field, line)
+    return _RecordBuilder(samples, source, columns).record
 
 
 class _RecordBuilder:

@@ -10,6 +10,7 @@ from .columns import Columns
 from .conll import read_conll
 from .conllu import read_conllu
 from .delimited import read_delimited
+from .fasta import read_fasta
 from .fields import read_fields
 from .jsons import read_json, read_json_lines
 from .source import Source
@@ -60,6 +61,8 @@ def read_file(
             return read_vertical(source, columns)
         case "trees":
             return read_trees(source)
+        case "fasta":
+            return read_fasta(source)
         case "conllu":
             return read_conllu(source, columns)
         case "conll":

@@ -79,7 +79,7 @@ def _check_flags(flags: SearchFlags) -> None:
 def _find_query(store: View, flags: SearchFlags) -> _Query | None:
     """Return the row that --row or --sentence names, or None for --dim."""
     if flags.sentence is not None:
-        needs_word = store.options.unit != "sentence"
+        needs_word = store.options.unit not in ("sentence", "turn")
         if needs_word != bool(flags.word):
             remedy = "Say which word of --sentence is meant, with --word." if needs_word else "Leave out --word."
             raise InputError(f"{store.name} has a row for each {store.options.unit}. {remedy}")
