@@ -58,6 +58,8 @@ def samples():
         "a.parquet": parquet.getvalue(),
         "a.arrow": arrow.getvalue(),
         "a.json": json.dumps(rows, indent=1).encode(),
+        "a.faa": b";a remark\n>P1 A protein\nMKTAYIAKQR QISF\nvk-s*\n\n>P2\nMKT\n",
+        "sharegpt.json": b'[{"conversations": [{"from": "human", "value": [{"type": "text", "text": "Hi"}], "n": 1}]}]',
         "lists.csv": b"""tokens,tags\n"['a', 'b']",[1 2]\n"[""c""]",[3]\n""",
         "a.conll09": b"1 a a a N N _ _ 0 0 R R Y a.01 A0\n".replace(b" ", b"\t"),
     }

@@ -61,6 +61,7 @@ def test_gaps_and_empty_sequences_get_a_warning(read, caplog):
         ("MKT\nAYI\n", "line 1 comes before any header"),
         (">a\nMKT\nA*YI\n", r"line 3 has a stop \(\*\) inside"),
         (">a\nMKT*\nAYI\n", r"line 2 has a stop \(\*\) inside"),
+        (">a protein of\nHomo sapiens\nMKT\n", "line 2 looks like words"),
         (">a\n1 mktayi\n", "line 2 has '1', which is not a residue"),
         (">a\nMKT>b\nAYI\n", "line 2 has '>', which is not a residue"),
     ],

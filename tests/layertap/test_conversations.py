@@ -3,6 +3,8 @@
 import functools
 import json
 import shutil
+from datetime import date
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -94,12 +96,15 @@ def test_ids_and_vectors_are_those_of_transformers(models, encoder, style, gener
     assert_fed_as_in_transformers(models(style), store, CHATS, add_generation_prompt=generation_prompt)
 
 
-def test_smollm(pretrained):
+def test_smollm(pretrained, tmp_path):
     model = pretrained(SMOL)
     store = layertap.Encoder(model, **EVERY_TOKEN, generation_prompt=True).encode(CHATS)
     assert_fed_as_in_transformers(model, store, CHATS, add_generation_prompt=True)
     replies = store.select(role="assistant", record=0)
     assert load(model)[0].decode(column(replies, "token_id")) == "In holts."
+    file = Path(__file__).parents[1] / "cases/defaults/messages.jsonl"
+    turns = layertap.extract(file, tmp_path / "a", model=model, unit="turn", precision="exact", quiet=True)
+    assert worst_error(all_layers(turns)[:, 1:], all_layers(replies).mean(axis=1, keepdims=True)) < 1e-5
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -409,10 +414,43 @@ def test_what_does_not_go_with_conversations_is_refused(extract, records, option
 
 
 def test_a_model_without_a_template_and_other_commands_are_refused(extract, tiny, models):
-    with pytest.raises(layertap.InputError, match="this model has none"):
-        extract(CHATS, model=tiny("gpt2"))
+    with pytest.raises(layertap.InputError, match=r"^A conversation is fed .* this model has none"):
+        extract(CHATS, model=tiny("gpt2"), on_error="skip")
     with pytest.raises(layertap.InputError, match="only extract reads"):
         layertap.attention(CHATS, model=models("qwen"))
+
+
+def test_a_live_module_follows_its_tokenizers_template(models):
+    tokenizer, module = load(models("gemma"))
+    store = layertap.Encoder(module, tokenizer=tokenizer, **EVERY_TOKEN).encode(CHATS)
+    assert_fed_as_in_transformers(models("gemma"), store, CHATS)
+
+
+def test_a_template_that_writes_the_date_gets_a_warning(with_template, caplog):
+    model = with_template("{{ strftime_now('%Y %f') }}\n" + STYLES["qwen"][1])
+    store = layertap.Encoder(model, **EVERY_TOKEN).encode(CHATS)
+    assert "".join(column(store, "text")).startswith(str(date.today().year))
+    assert "today's date" in caplog.text
+
+
+def test_a_control_token_without_an_embedding_is_refused(with_template):
+    model = with_template("<|far|>" + STYLES["qwen"][1])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens([*(f"<|unused {number}|>" for number in range(200)), "<|far|>"], special_tokens=True)
+    tokenizer.save_pretrained(model)
+    with pytest.raises(layertap.InputError, match=r"writes <\|far\|>, and the model has no embedding"):
+        layertap.Encoder(model).encode(CHATS)
+
+
+def test_a_null_field_of_a_message_is_not_given_to_the_template(with_template, extract):
+    model = with_template("{% for one in messages %}{{ 'name' in one }}: {{ one.content }}</s>{% endfor %}")
+    store = extract([[one | {"name": None} for one in CHATS[0]]], model=model, **EVERY_TOKEN)
+    assert column(store, "token_id") == template_ids(model, CHATS[0])
+
+
+def test_a_text_that_begins_like_a_conversation_by_chance_stays_text(extract):
+    texts = ["yes", json.dumps(CHATS[0]), "no"]
+    assert column(extract([{"text": one} for one in texts], unit="sentence"), "text") == texts
 
 
 def test_fields_that_are_not_fed_get_a_warning(extract, caplog):

@@ -37,6 +37,10 @@ def needs_conversations(options: Options) -> bool:
     return options.chat or options.generation_prompt or options.unit == "turn"
 
 
+class _NotFed(Exception):
+    """A record that the template does not feed as it is. The message is the reason of its `Fault`."""
+
+
 class ChatRenderer:
     """Gives the messages of each conversation the text that the model's template writes around them."""
 
@@ -54,7 +58,7 @@ class ChatRenderer:
         try:
             record.turns = record.turns or [self._as_user_message(record, text)]
             self._add_template_text(record.turns, text)
-        except ValueError as error:
+        except _NotFed as error:
             return Fault(record.line or 0, str(error))
         record.columns, record.labels = beside_turns(record.columns), beside_turns(record.labels)
         return record
@@ -89,14 +93,14 @@ class ChatRenderer:
         if record.pair is not None:
             raise InputError("--chat makes one message of each text, so it has no pairs. Leave out --pair-column.")
         if text.lstrip().startswith(self._tokenizer.typed.chat_openings):
-            raise ValueError(
+            raise _NotFed(
                 "begins as the model's chat template does, and --chat would apply that a second time. "
                 "Leave out --chat, or if the text is meant so, give --control-tokens text."
             )
         return Turn(0, "user", 0, len(text))
 
     def _add_template_text(self, turns: Sequence[Turn], text: str) -> None:
-        """Cut the rendered conversation around its messages. A `ValueError` has the rest of a fault's message.
+        """Cut the rendered conversation around its messages.
 
         To find the messages, it is rendered a second time with a mark after each core. Searching for their text would
         not do, since a message such as "user" is in the template's text too.
@@ -122,14 +126,16 @@ class ChatRenderer:
 
     def _render(self, turns: Sequence[Turn], contents: Sequence[str]) -> str:
         template = self._template
-        messages = [turn.fields | {"role": turn.role, "content": contents[turn.number]} for turn in turns]
+        given = (turn.fields | {"role": turn.role, "content": contents[turn.number]} for turn in turns)
+        # Parquet gives every message all the fields that any has, so a null is the same as no field.
+        messages = [{name: value for name, value in fields.items() if value is not None} for fields in given]
         try:
             return template.render(
                 messages, add_generation_prompt=self._options.generation_prompt, strftime_now=self._now.strftime
             )
         except InputError as error:
             roles = ", ".join(turn.role for turn in turns)
-            raise ValueError(f"has the roles {roles:.80}, and {str(error).rstrip('.')}. Change it to suit.") from error
+            raise _NotFed(f"has the roles {roles:.80}, and {str(error).rstrip('.')}. Change it to suit.") from error
 
 
 def _marked(turn: Turn, content: str) -> str:
@@ -138,8 +144,8 @@ def _marked(turn: Turn, content: str) -> str:
     return content[:end] + _END_OF_CORE.format(turn.number) + content[end:] if end else content
 
 
-def _not_fed_as_given(verb: str, turn: Turn) -> ValueError:
-    return ValueError(
+def _not_fed_as_given(verb: str, turn: Turn) -> _NotFed:
+    return _NotFed(
         f"has a message that the model's chat template {verb}: turn {turn.number}, with the role {turn.role!r:.30}. "
         "Its rows would not be what the model read. Change or remove that message, or give --on-error skip."
     )

@@ -16,6 +16,7 @@ _START = re.compile(
 _GAP = re.compile(r"[.-]")
 _NOT_A_RESIDUE = re.compile(r"[^A-Za-z*]")
 _NO_HEADER = "comes before any header. Begin each sequence with a line such as >name, or check --input-format."
+_WORDS = "looks like words, and not like residues. Keep each header on one line, and take spaces out of sequences."
 _INNER_STOP = "has a stop (*) inside its sequence. Cut the sequence there, or write X for an unknown residue."
 
 
@@ -57,12 +58,15 @@ class _Entry:
 
     def add(self, number: int, line: str) -> None:
         """Add a line of residues. If it is bad, the entry gets a fault."""
-        letters, gaps = _GAP.subn("", "".join(line.split()))
+        *groups, last_group = line.split()
+        letters, gaps = _GAP.subn("", "".join(groups) + last_group)
         residues = letters.rstrip("*")
         self.has_gaps |= gaps > 0
         self.length += len(residues)
         if other := _NOT_A_RESIDUE.search(letters):
             self.fault = Fault(number, f"has {other[0]!r}, which is not a residue. Write each one as a letter.")
+        elif groups and {len(group) for group in groups} != {max(len(groups[0]), len(last_group.rstrip("*")))}:
+            self.fault = Fault(number, _WORDS)  # Residues may be set in groups, but those have one size.
         elif "*" in residues or (residues and self.stop_line):
             self.fault = Fault(self.stop_line or number, _INNER_STOP)
         elif 2 * self.length > MAX_RECORD_BYTES:  # A space follows each residue.

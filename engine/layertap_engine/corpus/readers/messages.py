@@ -35,15 +35,19 @@ def is_conversation(value: object) -> bool:
     if isinstance(value, str):
         return bool(_WRITTEN_OUT.match(value))
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+    return isinstance(first, dict) and _is_message(first)
+
+
+def _is_message(fields: Mapping[str, Any]) -> bool:
+    return any(isinstance(fields.get(role), str) and content in fields for role, content in _SPELLINGS)
 
 
 def find_messages(samples: Sequence[Mapping[str, Any]], source: str, columns: Columns) -> str | None:
     """Return the field that holds the conversations in these first rows, or None if a text is to be read."""
     names = list(dict.fromkeys(name for sample in samples for name in sample))
-    found = [name for name in names if any(is_conversation(sample.get(name)) for sample in samples)]
+    found = [name for name in names if _are_conversations([sample[name] for sample in samples if sample.get(name)])]
     text = next(filter(None, (find_name(name, names) for name in TEXT_NAMES)), None)
-    if not (found or text or columns.text) and any({*spelling} <= {*names} for spelling in _SPELLINGS):
+    if not (found or text or columns.text) and _is_message(samples[0]):
         raise InputError(
             f'{source} has one message in each record. Give each conversation as {{"messages": [{_EXAMPLE}, ...]}}, '
             "or read the messages as separate texts with --text-column."
@@ -66,6 +70,11 @@ def find_messages(samples: Sequence[Mapping[str, Any]], source: str, columns: Co
         if any(sample.get(name) for sample in samples):
             log.warning('%s: "%s" is kept as a column, and is not fed. Only the messages are.', source, name)
     return chosen
+
+
+def _are_conversations(values: list[object]) -> bool:
+    """Return whether at least half of a field's values are conversations. A text may begin like one by chance."""
+    return 2 * sum(map(is_conversation, values)) >= max(1, len(values))
 
 
 def conversation_in(row: Mapping[str, Any], field: str, line: int) -> Record:
@@ -116,9 +125,8 @@ def _parse(cell: str, line: int) -> Any:
 
 def _read_message(message: Any) -> tuple[str, str, dict[str, Any]]:
     """Return a message's role, text and other fields. A bad one raises a `ValueError` with the rest of the message."""
-    # Parquet gives every message all the fields that any has, so a null is the same as no field.
-    fields = {name: value for name, value in message.items() if value is not None} if isinstance(message, dict) else {}
-    role_key, content_key = _SPELLINGS["role" not in fields]
+    fields = dict(message) if isinstance(message, dict) else {}
+    role_key, content_key = _SPELLINGS[fields.get("role") is None]
     role, content = fields.pop(role_key, None), fields.pop(content_key, None)
     if not (role and isinstance(role, str)):
         raise ValueError(f"{message!r:.60}, which has no role. Write each message as {_EXAMPLE}.")
