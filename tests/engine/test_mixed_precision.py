@@ -116,3 +116,10 @@ def test_a_native_store_that_the_first_release_began_is_finished(cli, tmp_path, 
     assert layertap.open("store").rows == layertap.open("stores/arrow").rows
     info = layertap.info("store", verify=True, audit=True)
     assert (info.complete, info.audit.error < 1e-3) == (True, True)
+
+
+@pytest.mark.slow
+def test_gpt2s_last_layer_is_not_left_at_the_edge_of_the_limit(pretrained):
+    """With only its last block in float32, it passes the plain check, and has rows that are off by 9e-3."""
+    encoder = layertap.Encoder(pretrained("openai-community/gpt2"), start_token="template")
+    assert set(layertap.info(encoder.encode("yes")).mix.values()) == {"float32"}

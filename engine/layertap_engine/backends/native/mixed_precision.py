@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -185,9 +186,20 @@ class PrecisionSearch:
         """Return the stages whose stored taps fail the check."""
         measured = self._measure(plan)
         allowed = math.sqrt(SAMPLE_LIMIT**2 - layer_errors([0] * len(self._options.taps), self._options)[0] ** 2)
-        row_limit = ROW_LIMIT if self._options.keeps_single_rows else math.inf
-        failed = (tap for tap in self._stored if measured.errors[tap] > allowed or measured.rare_rows[tap] > row_limit)
+        errors, rare_rows = measured.errors, measured.rare_rows
+        failed = (tap for tap in self._stored if errors[tap] > allowed or rare_rows[tap] > self._row_limit(plan, tap))
         return sorted(map(self._stage_of, failed))
+
+    def _row_limit(self, plan: PrecisionPlan, tap: int) -> float:
+        """Return the largest estimate for a rare row that passes the check.
+
+        A block that needs float32 after blocks that do not is one that magnifies errors, theirs too. The tail is then
+        heavier than a sample shows, as in GPT-2's last layer, so the check leaves more room.
+        """
+        if not self._options.keeps_single_rows:
+            return math.inf
+        is_exact = [plan.precisions.get(stage) == "float32" for stage in self._stages if stage <= self._stage_of(tap)]
+        return ROW_LIMIT / 2 if any(later and not earlier for earlier, later in pairwise(is_exact)) else ROW_LIMIT
 
     def _stage_of(self, tap: int) -> int:
         return self._depth + 1 if self._taps[tap].site == SCORE else self._taps[tap].layer
