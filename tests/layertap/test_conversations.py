@@ -453,6 +453,11 @@ def test_a_text_that_begins_like_a_conversation_by_chance_stays_text(extract):
     assert column(extract([{"text": one} for one in texts], unit="sentence"), "text") == texts
 
 
+def test_an_unusual_role_gets_one_warning(encoder, caplog):
+    assert column(encoder("qwen").encode([[{"role": "User", "content": "yes"}]] * 2), "role") == ["User"] * 2
+    assert caplog.text.count("The role 'User' is fed as it is") == 1
+
+
 def test_fields_that_are_not_fed_get_a_warning(extract, caplog):
     assert column(extract([{"text": "yes", "messages": CHATS[0]}], quiet=False), "text") == ["yes"]
     extract([{"system": "Be brief.", "messages": CHATS[0]}], "b", quiet=False)

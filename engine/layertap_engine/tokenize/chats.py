@@ -21,7 +21,7 @@ from layertap_engine.config.ablations import INPUT_ABLATIONS
 from layertap_engine.config.options import Options
 from layertap_engine.corpus.block import TEMPLATE_FIELDS, TURNS, Words, word_counts
 from layertap_engine.corpus.record import Fault, Record, Turn, beside_turns
-from layertap_engine.system.errors import InputError
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.ragged import count_up_to, offsets_of, owners
 from .prompts import ChatTemplate
 from .tokenizer import Tokenizer
@@ -30,6 +30,8 @@ from .tokens import FIRST, LEAD, RUNS, Tokens
 _END_OF_CORE = "\ue000{}\ue001"
 """A mark that shows where a message ends up in the rendered text. No template contains these private-use characters."""
 _MARK = re.compile(_END_OF_CORE.format(r"(\d+)"))
+
+_USUAL_ROLES = ("system", "developer", "user", "assistant")
 
 
 def needs_conversations(options: Options) -> bool:
@@ -47,6 +49,7 @@ class ChatRenderer:
     def __init__(self, tokenizer: Tokenizer, options: Options) -> None:
         self._tokenizer, self._options = tokenizer, options
         self._now = datetime.now()  # some templates write the time, which must not change between two renderings
+        self._has_warned = False
 
     def __call__(self, record: Record) -> Record | Fault:
         """Return the record ready to be tokenized, or a fault if the template does not feed it as it is."""
@@ -60,6 +63,7 @@ class ChatRenderer:
             self._add_template_text(record.turns, text)
         except _NotFed as error:
             return Fault(record.line or 0, str(error))
+        self._warn_of_unusual_role(record.turns)
         record.columns, record.labels = beside_turns(record.columns), beside_turns(record.labels)
         return record
 
@@ -82,6 +86,12 @@ class ChatRenderer:
         if conflict := next(filter(conflicts.get, conflicts), None):
             raise InputError(f"A conversation is fed as its chat template writes it, so it cannot follow {conflict}.")
         return self._tokenizer.chat
+
+    def _warn_of_unusual_role(self, turns: Sequence[Turn]) -> None:
+        """Most templates write any role that they are given, so a misspelt one would pass unnoticed."""
+        if not self._has_warned and (role := next((one.role for one in turns if one.role not in _USUAL_ROLES), None)):
+            self._has_warned = True
+            log.warning("The role %.40r is fed as it is. Most chat models know only system, user and assistant.", role)
 
     def _as_user_message(self, record: Record, text: str) -> Turn:
         if not self._options.chat:
