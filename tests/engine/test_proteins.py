@@ -51,3 +51,12 @@ def test_a_live_esm_module_takes_its_own_tokenizer(pretrained):
     live = layertap.Encoder(module, tokenizer=tokenizer, unit="token", precision="exact").encode(PROTEINS)
     own = layertap.Encoder(pretrained(ESM), unit="token", precision="exact").encode(PROTEINS)
     assert worst_error(all_layers(live), all_layers(own)) < 2e-5
+
+
+@pytest.mark.parametrize("score", [None, "pll"])
+def test_a_fasta_file_gives_a_row_for_each_residue(pretrained, write, tmp_path, score):
+    model, corpus = pretrained(ESM), write("a.fasta", ">first one\nMKTV\nrqer*\n>second\nGAQ\n")
+    store = layertap.extract(corpus, tmp_path / "store", model=model, score=score, precision="exact")
+    expected = [hidden_states(model, ids)[:, 1:-1] for ids in load(model)[0](["MKTVRQER", "GAQ"]).input_ids]
+    assert "".join(store.rows["text"].to_pylist()) == "MKTVRQERGAQ"
+    assert worst_error(all_layers(store), np.concatenate(expected, axis=1)) < 2e-5
