@@ -45,17 +45,17 @@ def compile_products(_worker: None = None, _argument: None = None) -> list[None]
 
 
 def compile_later_kernels(_worker: None = None, _argument: None = None) -> list[None]:
-    """Compile the kernels that a run needs last, in the order that it needs them, by recording a step of each."""
+    """Compile the forward pass's kernels, by recording a step of each. A run gets to the first of these last."""
     program, rows, tile = Program(), Rows(), usable_tiles()[0]
     x, numbers, weight = rows.buffer(64), rows.given(np.int64), np.ones((64, 64), np.float32)
-    embed(program, weight, numbers, x, added=False)
-    normalise(program, x, weight[0], weight[0], 64, 1e-5, x, centred=True)
-    multiply_floats(program, tile, x, weight, weight[0], x)
     attend(program, x, x, x, numbers, 2, Heads(1, 1, 64, 1.0, 2, 2), None, x)
-    copy_rows(program, x, x, sources=numbers)
-    measure_lengths(program, x, rows.given(np.float32))
-    multiply(program, Variant(tile, 36), x, pack_weights(weight, fine=True), weight[0], x)
-    pool_rows(program, x, numbers, numbers, False, x)
+    multiply_floats(program, tile, x, weight, weight[0], x)
     finish_rows(program, x, numbers, numbers, False, rows.given(np.float64, SUM_ROWS, 64), None)
+    pool_rows(program, x, numbers, numbers, False, x)
+    normalise(program, x, weight[0], weight[0], 64, 1e-5, x, centred=True)
+    embed(program, weight, numbers, x, added=False)
+    measure_lengths(program, x, rows.given(np.float32))
+    copy_rows(program, x, x, sources=numbers)
+    multiply(program, Variant(tile, 36), x, pack_weights(weight, fine=True), weight[0], x)
     block_sums(memoryview(bytes(8)))
     return []
