@@ -21,7 +21,7 @@ from .transformers import TRANSFORMERS, TransformersBackend
 BACKENDS: dict[BackendName, Abilities] = {
     "native": NATIVE,
     "onnx": ONNX,
-    "torch": Abilities("network"),
+    "torch": Abilities("network", uses_torch=True),
     "transformers": TRANSFORMERS,
 }
 """Every back end, in order of preference on a CPU."""

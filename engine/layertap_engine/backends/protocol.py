@@ -25,6 +25,8 @@ class Abilities:
     exact: bool = True
     """Whether it can compute in float32 throughout."""
     sites: tuple[str, ...] = (*SITES, SCORE)
+    uses_torch: bool = False
+    """torch keeps settings such as autocast for each thread, so it must not run on the caller's."""
     lacks: Callable[[], str | None] = lambda: None
     """Returns what the back end needs and this machine lacks, or None."""
 

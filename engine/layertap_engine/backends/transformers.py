@@ -18,7 +18,7 @@ from layertap_kernels.arrays import Bools, Floats
 from layertap_kernels.pooling import pool
 from .protocol import Abilities
 
-TRANSFORMERS = Abilities("module", sites=("layer", SCORE))
+TRANSFORMERS = Abilities("module", sites=("layer", SCORE), uses_torch=True)
 
 
 class TransformersBackend:

@@ -7,7 +7,6 @@ from layertap_engine.corpus.sample import checking_texts
 from layertap_engine.models.model import Model
 from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats
-from layertap_kernels.ragged import places
 from .cache import cached_json, entry_for, key_of
 from .native.backend import NATIVE, in_float32
 from .onnx.backend import OnnxBackend
@@ -34,11 +33,9 @@ def outgrows_float16(model: Model, options: Options) -> bool:
         texts = checking_texts(model.card.family)[:_TEXTS]
         tokenizer = model.tokenizer.following(options)
         tokens = tokenizer(texts, special=options.special != "none").truncated(min(_TOKENS, options.max_length))
-        positions = places(tokens.lengths)
-        rows = np.flatnonzero(positions >= skipped)
-        if not len(rows):
+        batch = PackedBatch.of(tokens, skipped)
+        if not len(batch.starts):
             return 0.0
-        batch = PackedBatch(tokens.ids, positions, tokens.types, tokens.offsets, rows, rows + 1)
         if NATIVE.lacks():
             return _peak(OnnxBackend(model, options.taps, maximum=False).run(batch))
         return _peak(in_float32(model.network, options.taps).run(batch))

@@ -183,6 +183,10 @@ class Options(Recorded, frozen=True):
         """Whether the back end's vectors or scores are kept for each row, and not only as statistics."""
         return self.is_scoring or not self.no_vectors
 
+    def without_scores(self) -> "Options":
+        """Return the options that give the same vectors, and no scores."""
+        return msgspec.structs.replace(self, score=None, lens=False, boundary="none")
+
     def for_scoring(self, depth: int) -> "Options":
         """Return the options for the second back end that `--score` needs, which runs the language-model head."""
         return msgspec.structs.replace(

@@ -89,7 +89,7 @@ def audit_store(contents: Contents, finished: Sequence[int], folder: PathLike | 
 
     exact = msgspec.structs.replace(manifest.options, precision="exact", dtype="float32")
     limit = EXACT_LIMIT if manifest.options == exact else FAST_LIMIT
-    options = exact if score else msgspec.structs.replace(exact, score=None, lens=False, boundary="none")
+    options = exact if score else exact.without_scores()
     backend: BackendName = "transformers" if manifest.backend == "transformers" else "onnx"
     placement = Placement(backend, threads=threads or usable_threads())
     extractor = reload_extractor(manifest, options, placement, folder, "--audit")

@@ -55,7 +55,7 @@ class Chunk:
     def __init__(self, extractor: Extractor, tokenized: TokenizedChunk) -> None:
         self._extractor = extractor
         self._tokenized = tokenized
-        self.rows = len(tokenized.table)
+        self.rows, self.batch_count = len(tokenized.table), tokenized.batch_count
         stored = {} if extractor.options.no_vectors else extractor.columns
         # One large allocation goes back to the system when it is freed. Many small ones would stay with the process.
         bounds = self.rows * offsets_of(list(stored.values()))
@@ -66,11 +66,6 @@ class Chunk:
         }
         self._vector_results: list[Future[_BatchResult]] = []
         self._score_results: list[Future[tuple[list[Floats], Counter[str]]]] = []
-
-    @property
-    def batch_count(self) -> int:
-        """How many batches have been started."""
-        return len(self._vector_results) + len(self._score_results)
 
     def start(self, pool: Executor, advance: Advance) -> None:
         """Submit every batch to the `pool` of threads. They fill different rows, so any number may run at once."""

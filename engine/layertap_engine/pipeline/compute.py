@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from filelock import BaseFileLock
 
+from layertap_engine.backends.choose import BACKENDS
 from layertap_engine.corpus.block import BLOCK_CHARACTERS, joined
 from layertap_engine.store.contents import Summary
 from layertap_engine.store.folder import StoreFolder
@@ -84,8 +85,7 @@ def compute_blocks(extractor: Extractor, blocks: Iterable[pa.RecordBatch]) -> tu
     chunks = _tokenize_parts([blocks], extractor, extractor.batcher.chunks)
     first, second = next(chunks), next(chunks, None)
     is_one_batch = first is not None and second is None and first.batch_count <= 1
-    # torch keeps settings such as autocast for each thread, and the caller's must not change the vectors.
-    needs_threads = not is_one_batch or extractor.backend.name in ("torch", "transformers")
+    needs_threads = not is_one_batch or BACKENDS[extractor.backend.name].uses_torch
     model_pool = ThreadPoolExecutor(extractor.threads, "layertap-model") if needs_threads else _CallingThread()
     tables, summary = [], Summary.empty(extractor.columns)
     try:

@@ -26,6 +26,13 @@ class PackedBatch:
     targets: Ints | None = None
     """When scoring, each span is one token, and this is the id whose surprisal is wanted there."""
 
+    @classmethod
+    def of(cls, tokens: Tokens, first_position: int = 0) -> "PackedBatch":
+        """Make each record one input, and each of its tokens from `first_position` on a span."""
+        positions = places(tokens.lengths)
+        spans = np.flatnonzero(positions >= first_position)
+        return cls(tokens.ids, positions, tokens.types, tokens.offsets, spans, spans + 1)
+
     def inputs(self, chosen: Ints) -> tuple["PackedBatch", Bools]:
         """Return a batch of the `chosen` inputs, which are in ascending order, and a mask of the spans that it has."""
         lengths = np.diff(self.offsets)[chosen]

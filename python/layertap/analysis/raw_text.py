@@ -61,7 +61,7 @@ def encode_word(
     Returns a store of the sentence, in memory, and the first of its rows that is one of the word's `forms`.
     """
     is_chat = bool(view.contents.manifest.chat_template)  # the sentence is then a user's message
-    options = msgspec.structs.replace(view.options, score=None, lens=False, boundary="none", chat=is_chat)
+    options = msgspec.structs.replace(view.options.without_scores(), chat=is_chat)
     if options.spans:  # the new sentence has no spans
         options = msgspec.structs.replace(options, unit="word", spans=None)
     extractor = reload_extractor(view.contents.manifest, options, Placement(), model, "--sentence")

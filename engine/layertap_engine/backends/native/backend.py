@@ -29,15 +29,13 @@ from layertap_engine.tokenize.batch import PackedBatch
 from layertap_kernels.arrays import Floats, Ints
 from layertap_kernels.moments import Moments
 from layertap_kernels.product import Variant
-from layertap_kernels.quantise import GROUP
-from layertap_kernels.ragged import places
 from layertap_kernels.team import Run, Workspace, team_of
 from layertap_kernels.tiles import usable_tiles
 from .ops import Matrix, NativeOps, Report, execute, length_bound
 from .outputs import Outputs
 from .recording import NO_ROWS, Outcome, Recording, shared_prefixes
 from .tuning import fastest_variant
-from .weights import ChannelStatistics, NamedArrays, NativeWeights, Packed, cached_arrays, packed_products
+from .weights import ChannelStatistics, NamedArrays, NativeWeights, Packed, cached_arrays, packed_products, padded_width
 
 NATIVE = Abilities(
     "network", gpu=False, exact=False, lacks=lambda: None if usable_tiles() else "an x86 processor with AVX2"
@@ -178,14 +176,11 @@ def _calibrate(model: Model, exact: NativeWeights, variant: Variant, threads: in
     step = SlowStep(f"Calibrating {model.card.name}", 2 * weights_in(network))
 
     def observe(texts: list[str]) -> dict[str, Moments | None]:
-        tokens = model.tokenizer(texts, special=True).truncated(network.max_length)
-        spans = np.arange(len(tokens.ids))
-        positions = places(tokens.lengths)
-        batch = PackedBatch(tokens.ids, positions, tokens.types, tokens.offsets, spans, spans + 1)
+        batch = PackedBatch.of(model.tokenizer(texts, special=True).truncated(network.max_length))
         ops, run = _ObservingOps(intact, variant, length_bound(batch), Outputs()), Run()
         Forward(ops, intact.network, [tap]).run()
         ops.inputs.bind(run, batch)
-        results = ops.outputs.bind(run, batch, spans)
+        results = ops.outputs.bind(run, batch, batch.starts)
         execute(ops.take_sections(), run, step.advance)
         return {name: results.moments(name) for name in network.products}
 
@@ -194,7 +189,7 @@ def _calibrate(model: Model, exact: NativeWeights, variant: Variant, threads: in
         with ThreadPoolExecutor(threads) as pool:
             halves = list(pool.map(observe, (calibrating_texts(model.card.family)[half::2] for half in (0, 1))))
         for name, (w, *_) in network.products.items():
-            found = np.zeros((2, w.weight.shape[1] + -w.weight.shape[1] % GROUP), np.float32)
+            found = np.zeros((2, padded_width(w.weight.shape[1])), np.float32)
             if (first := halves[0][name]) and (second := halves[1][name]):
                 both = first + second
                 with np.errstate(over="ignore"):

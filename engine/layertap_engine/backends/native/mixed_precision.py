@@ -61,6 +61,8 @@ SAMPLE_LIMIT = FAST_LIMIT / 2
 
 _TIME: dict[ProductPrecision | None, float] = {None: 1, "fine": 1.25, "float32": 2.3}
 """The time of a product in each precision, relative to the fastest form, which is None."""
+_SPARE_ROOM = 1.5
+"""The blocks that are made `fine` must account for this many times the squared error that is over the limit."""
 _LONGER_INPUTS = 2
 """A token at risk has about this many times more neighbours in a corpus than in the sample's short texts."""
 
@@ -146,8 +148,9 @@ class PrecisionSearch:
             plans.append(better)
 
     def _more_precise(self, plan: PrecisionPlan, failures: list[int]) -> PrecisionPlan | None:
-        """Take the first of four steps that changes anything. Returns None if all is in float32 already."""
+        """Take the first of five steps that changes anything. Returns None if all is in float32 already."""
         steps: tuple[dict[int, ProductPrecision], ...] = (
+            self._up_to(min(self._enough_for_layers(plan), failures[-1]), "fine") | plan.precisions,
             self._up_to(failures[-1], "fine") | plan.precisions,
             plan.precisions | {stage: "float32" for stage in self._stages if stage == failures[0]},
             plan.precisions | self._up_to(failures[0], "float32"),
@@ -160,6 +163,22 @@ class PrecisionSearch:
             precisions.get(stage) == "float32" for stage in self._stages if stage <= max(plan.watched, default=0)
         )
         return PrecisionPlan(precisions, {} if is_exact else plan.watched)
+
+    def _enough_for_layers(self, plan: PrecisionPlan) -> int:
+        """Estimate up to which stage `fine` is needed, if the layers are only a little over their limit, or return -1.
+
+        The blocks' errors add up as squares. So the first blocks in the fastest form are made `fine`, until they
+        account for the excess with room to spare.
+        """
+        measured = self._measure(plan)
+        if any(measured.rare_rows[tap] > self._row_limit(plan, tap) for tap in self._stored):
+            return -1
+        squares = {
+            tap.layer: error**2 for tap, error in zip(self._taps, measured.errors, strict=True) if tap.site == "layer"
+        }
+        excess = max(measured.errors[tap] for tap in self._stored) ** 2 - self._allowed_error**2
+        needed = squares.get(max(plan.precisions, default=0), 0) + _SPARE_ROOM * excess
+        return next((layer for layer, square in squares.items() if square >= needed), -1)
 
     def _plans_for_risks(self) -> list[PrecisionPlan]:
         """Return the ways to deal with tokens at risk. Up to the last watched block, run in `fine` int16 and repair
@@ -185,10 +204,14 @@ class PrecisionSearch:
     def _failures(self, plan: PrecisionPlan) -> list[int]:
         """Return the stages whose stored taps fail the check."""
         measured = self._measure(plan)
-        allowed = math.sqrt(SAMPLE_LIMIT**2 - layer_errors([0] * len(self._options.taps), self._options)[0] ** 2)
-        errors, rare_rows = measured.errors, measured.rare_rows
+        errors, rare_rows, allowed = measured.errors, measured.rare_rows, self._allowed_error
         failed = (tap for tap in self._stored if errors[tap] > allowed or rare_rows[tap] > self._row_limit(plan, tap))
         return sorted(map(self._stage_of, failed))
+
+    @property
+    def _allowed_error(self) -> float:
+        """The part of a layer's limit that the storage type leaves for the arithmetic."""
+        return math.sqrt(SAMPLE_LIMIT**2 - layer_errors([0] * len(self._options.taps), self._options)[0] ** 2)
 
     def _row_limit(self, plan: PrecisionPlan, tap: int) -> float:
         """Return the largest estimate for a rare row that passes the check.

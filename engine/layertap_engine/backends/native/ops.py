@@ -32,7 +32,7 @@ from layertap_kernels.quantise import GROUP
 from layertap_kernels.rows import copy_rows, edit_rows, embed, scale_and_add, scale_rows
 from layertap_kernels.team import Run
 from .outputs import Outputs
-from .weights import NativeWeights, padded_bounds
+from .weights import NativeWeights, padded_bounds, padded_width
 
 Matrix = Placeholder
 Report = Callable[[int], None]
@@ -116,8 +116,7 @@ class NativeOps:
         return sections
 
     def embed(self, embeddings: Embeddings, positioned: bool) -> Matrix:
-        width = embeddings.words.shape[1]
-        out = self.inputs.rows.buffer(width + -width % GROUP)
+        out = self.inputs.rows.buffer(padded_width(embeddings.words.shape[1]))
         embed(self._program, self._read(embeddings.words), self.inputs.ids, out, added=False)
         if embeddings.is_scaled:
             scale_rows(self._program, out, self.inputs.factors)

@@ -71,9 +71,14 @@ class NativeWeights:
         return self.copies[tensor]
 
 
+def padded_width(width: int) -> int:
+    """Return the number of columns that the kernels give a matrix of this width."""
+    return width + -width % GROUP
+
+
 def padded_bounds(linears: Sequence[Linear]) -> list[int]:
     """Return the columns of a product's result at which each of its linear layers starts, and the last one ends."""
-    return [0, *accumulate(w.outputs + -w.outputs % GROUP for w in linears)]
+    return [0, *accumulate(padded_width(w.outputs) for w in linears)]
 
 
 def packed_products(
