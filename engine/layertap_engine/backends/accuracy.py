@@ -72,6 +72,7 @@ class Sample:
             control_tokens="text",
             spacing="spaces",
             prompt=None,
+            context=None,
             frame=None,
             truncation_side="right",
             conventions=1,

@@ -205,6 +205,10 @@ class TokenFlags(Flags, group="What the model reads"):
     spacing: SpacingFlag = "auto"
     long: Annotated[Long, Flag("What to do with a record that is longer than the model's input.")] = "window"
     max_length: MaxLengthFlag = None
+    context: Annotated[
+        int | None,
+        Flag("For a causal model: let each row see the start token and just this many tokens before it.", minimum=0),
+    ] = None
 
 
 class FilterFlags(Flags, group="Keeping only some rows"):

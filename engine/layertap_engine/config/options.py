@@ -102,6 +102,7 @@ class Options(Recorded, frozen=True):
     prompt: str | None = None
     chat: bool = False
     generation_prompt: bool = False
+    context: Count | None = None
     # No flag sets the rest. They follow from the model and its recipe.
     causal: bool = False
     """If true, a pair is fed as one text, and each token of a long record comes from the first window that has it."""
@@ -139,6 +140,14 @@ class Options(Recorded, frozen=True):
             flag = "--mask" if self.mask else "--score"
             raise InputError(
                 f"{flag} needs the words in their context, and --ablate {moved[0]} moves them. Drop one of the two."
+            )
+        if self.context is not None and self.unit == "sentence":
+            raise InputError(
+                "--context limits what comes before a row, and nothing precedes a whole record. Choose another --unit."
+            )
+        if self.context is not None and moved:
+            raise InputError(
+                f"--context keeps the tokens before a row, and --ablate {moved[0]} moves them. Drop one of the two."
             )
         if self.frame and "context" in self.ablate:
             raise InputError("--ablate context runs each word alone, and a prompt is context. Drop one of the two.")

@@ -17,6 +17,9 @@ from layertap_engine.tokenize.scoring import Scoring, pack_scoring
 from layertap_engine.tokenize.tokenizer import Tokenizer
 from layertap_kernels.ragged import group_bounds
 
+_CONTEXT_TOKENS = 1 << 20
+"""Under `--context`, the inputs of a chunk have about this many tokens at most."""
+
 
 @dataclass(frozen=True)
 class TokenizedChunk:
@@ -67,6 +70,10 @@ class Batcher:
         Such a record is cut between its windows, if it has several.
         """
         total, limit = len(rows.table), self.chunk_rows
+        if rows.context is not None:  # each row has its own input, so a chunk may end anywhere
+            limit = max(1, min(limit, _CONTEXT_TOKENS // (rows.context + 1)))
+            yield from (slice(start, min(start + limit, total)) for start in range(0, max(1, total), limit))
+            return
         if total and set(self.options.ablate) & set(INPUT_ABLATIONS):
             # These ablations move words apart, so a row may need a partial vector for each of its words.
             partials = rows.window_map.owner(rows.stops - 1) - rows.window_map.owner(rows.firsts) + 1

@@ -44,6 +44,7 @@ def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe |
     start_token = _start_token(model, flags)
     prompt = _prompt(model, flags, recipe)
     _check_max_length(model, flags, start_token)
+    _check_context(model, flags, start_token)
     if flags.pool == "cls" and (model.causal or not model.tokenizer.lead):
         raise InputError(
             f"{model.card.name} has no special token at the start that sees the whole text. Choose another --pool."
@@ -88,13 +89,15 @@ def settle_options(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe |
     return options
 
 
+def _special_count(model: Model, flags: ExtractorFlags, start_token: str | None) -> int:
+    """Return how many special tokens a single text is fed with. A start token replaces the tokenizer's leading ones."""
+    if flags.special == "none":
+        return 0
+    return model.tokenizer.special_count(paired=False) + (1 - len(model.tokenizer.lead) if start_token else 0)
+
+
 def _check_max_length(model: Model, flags: ExtractorFlags, start_token: str | None) -> None:
-    special_tokens = 0
-    if flags.special != "none":
-        special_tokens = model.tokenizer.special_count(paired=False)
-        if start_token:  # it replaces the tokenizer's leading tokens
-            special_tokens += 1 - len(model.tokenizer.lead)
-    shortest = special_tokens + 1
+    shortest = _special_count(model, flags, start_token) + 1
     if flags.score == "surprisal":  # one token must come before the one that is predicted
         shortest = max(shortest, 2)
     if flags.max_length and not shortest <= flags.max_length <= model.max_length:
@@ -102,6 +105,24 @@ def _check_max_length(model: Model, flags: ExtractorFlags, start_token: str | No
             f"--max-length cannot be {flags.max_length}. It counts special tokens: for {model.card.name}, "
             f"choose from {shortest} to {model.max_length}."
         )
+
+
+def _check_context(model: Model, flags: ExtractorFlags, start_token: str | None) -> None:
+    if flags.context is None:
+        return
+    if not model.causal:
+        raise InputError(
+            f"--context is for causal models, and {model.card.name} reads in both directions. Leave it out."
+        )
+    limit, special_tokens = flags.max_length or model.max_length, _special_count(model, flags, start_token)
+    if flags.context + special_tokens >= limit:
+        raise InputError(
+            f"--context cannot be {flags.context}. With the special tokens and the row's own, it must fit into {limit} "
+            "tokens. Lower it."
+        )
+    has_start = flags.special != "none" and (start_token or model.tokenizer.lead)
+    if flags.score and not flags.context and not has_start:
+        raise InputError("With --context 0 and no start token, nothing predicts a row. Feed one, or raise --context.")
 
 
 def _with_recipe(model: Model, flags: ExtractorFlags, recipe: SentenceRecipe) -> ExtractorFlags:

@@ -24,6 +24,7 @@ CONVENTION_OPTIONS = (
     "prompt",
     "chat",
     "generation_prompt",
+    "context",
     "causal",
     "frame",
     "truncation_side",
@@ -61,6 +62,7 @@ class Conventions:
         elif options.special == "keep" or not options.causal:
             settings["--generation-prompt"] = "on" if options.generation_prompt else "off"
         settings["--prompt, or the recipe's chat template"] = repr(f"{frame.before}...{frame.after}")
+        settings["--context"] = "unset" if options.context is None else options.context
         if find_name(MISC, first_block["words"].type.value_type.names):
             settings["--spacing"] = options.spacing
         if options.control_tokens != "auto" or typed:

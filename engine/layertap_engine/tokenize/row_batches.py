@@ -9,6 +9,7 @@ from layertap_kernels.arrays import Bools, Ints
 from layertap_kernels.ragged import owners, ranges
 from .batch import LazyBatch, PackedBatch, Spans, pack_spans, with_masks
 from .rows import Rows
+from .windows import WindowMap
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class RowBatch:
 
     @property
     def batch(self) -> PackedBatch:
-        """The batch for the back end. Masked copies are written out only now, since they take much memory."""
+        """The batch for the back end. Copies for each row are written out only now, since they take much memory."""
         return self.inputs if isinstance(self.inputs, PackedBatch) else self.inputs.batch()
 
 
@@ -41,26 +42,38 @@ def pack_rows(
     firsts = rows.firsts[chosen][has_tokens]
     stops = rows.stops[chosen][has_tokens]
     row_of_span = np.nonzero(has_tokens)[0]
+    if rows.context is None:
+        windows = rows.windows
+        span_of_split, splits, origins = _split_by_runs(firsts, stops, rows.window_map)
+    else:
+        windows, window_of_row = rows.own_windows(rows.extents, chosen)
+        span_of_split, origins = np.arange(len(firsts)), windows.origins[window_of_row[row_of_span]]
+        splits = Spans(window_of_row[row_of_span], firsts - origins, stops - origins)
 
-    # A run is a sequence of tokens that stand side by side in one input of the model. A span that covers several runs
-    # is split, so that each of its splits lies in one.
-    runs = rows.window_map
+    row_of_split = row_of_span[span_of_split]
+    whole = np.bincount(row_of_split)[row_of_split] == 1
+    row_numbers = np.flatnonzero(has_tokens)[span_of_split] if rows.apart else row_of_split
+    if mask_id is not None:
+        first, stop = (bounds[chosen][row_of_split, 0] - origins for bounds in rows.extents)
+        splits = with_masks(splits, first, stop, rows.tokens, windows)
+    for copies, members, tokens in pack_spans(rows.tokens, windows, splits, budget, least, mask_id or 0):
+        inputs = copies if splits.masked or rows.context is not None else copies.batch()
+        yield RowBatch(inputs, row_numbers[members], whole[members], tokens)
+
+
+def _split_by_runs(firsts: Ints, stops: Ints, runs: WindowMap) -> tuple[Ints, Spans, Ints]:
+    """Split spans of tokens so that each split lies in one run, whose tokens stand side by side in one input.
+
+    Returns the span that each split is a part of, the splits, and the origin from which each one's positions count.
+    """
     first_runs = runs.owner(firsts)
     n_splits = runs.owner(stops - 1) - first_runs + 1
     span_of_split = owners(n_splits)
     run_of_split = ranges(first_runs, n_splits)
-    row_of_split = row_of_span[span_of_split]
-    whole = np.bincount(row_of_split)[row_of_split] == 1
-    row_numbers = np.flatnonzero(has_tokens)[span_of_split] if rows.apart else row_of_split
     origins = runs.origins[run_of_split]
     splits = Spans(
         runs.windows[run_of_split],
         np.maximum(firsts[span_of_split], runs.bounds[run_of_split]) - origins,
         np.minimum(stops[span_of_split], runs.bounds[run_of_split + 1]) - origins,
     )
-    if mask_id is not None:
-        first, stop = (bounds[chosen][row_of_split, 0] - origins for bounds in rows.extents)
-        splits = with_masks(splits, first, stop, rows.tokens, rows.windows)
-    for copies, members, tokens in pack_spans(rows.tokens, rows.windows, splits, budget, least, mask_id or 0):
-        inputs = copies if splits.masked else copies.batch()
-        yield RowBatch(inputs, row_numbers[members], whole[members], tokens)
+    return span_of_split, splits, origins

@@ -59,9 +59,16 @@ class Rows:
     tokens: Tokens
     """The tokens that the model is given, after any ablation. The windows are cut from these."""
     windows: Windows
+    context: int | None
+    """If this is set, the `windows` are not used, and each row sees only so many tokens before it."""
     alignment: Alignment
     counts: dict[str, int]
     """The block's share of the counts in its part's marker."""
+
+    def own_windows(self, ranges: TokenRanges, chosen: slice) -> tuple[Windows, Ints]:
+        """Under `--context`, return `Windows.of_rows` for these ranges of the `chosen` rows."""
+        firsts, stops = (bounds[chosen, 0] for bounds in ranges)
+        return Windows.of_rows(self.tokens, firsts, stops, self.context or 0)
 
 
 @dataclass(frozen=True)
@@ -115,6 +122,8 @@ def tokens_for_planning(block: pa.RecordBatch, tokenizer: Tokenizer, options: Op
     special = tokenizer.special_count(paired=is_paired(block))
     if options.special != "none" and options.max_length <= special:
         raise InputError(f"--max-length {options.max_length} leaves no room beside {special} special tokens. Raise it.")
+    if options.context is not None:
+        check_room_for_context(block, tokenizer, options)
     if options.unit != "token" and options.long != "error" and not options.frame:
         return None
     tokens, _ = fit_tokens(block, tokenizer, options)
@@ -193,7 +202,11 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
     has_tokens = np.asarray(is_filled.any(axis=1))
     first_tokens = np.where(is_filled, units.firsts, len(tokens.ids)).min(axis=1, keepdims=True)
     positions = np.zeros(len(has_tokens), np.int32)
-    positions[has_tokens] = window_map.position(first_tokens[has_tokens, 0])
+    if options.context is None:
+        positions[has_tokens] = window_map.position(first_tokens[has_tokens, 0])
+    else:
+        in_record = first_tokens[:, 0] - tokens.offsets[units.records]
+        positions[:] = np.minimum(in_record, tokens.leads[units.records] + options.context)
     table = pa.RecordBatch.from_pydict(
         {
             "record": integers_of(block.column("record").to_numpy()[units.records], pa.int64()),
@@ -231,13 +244,27 @@ def lay_out_rows(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) 
         "records": len(block),
         "rows": len(table),
         "tokens": len(tokens.ids),
-        "windowed": 0 if is_truncated or "context" in options.ablate else long_records,
+        "windowed": 0 if is_truncated or "context" in options.ablate or options.context is not None else long_records,
         "truncated": long_records if is_truncated else 0,
         **_count_words(words, tokens, alignment, tokenizer),
         "typed": int(np.count_nonzero(tokenizer.is_typed(tokens.ids) & ~tokens.special)),
     }
     apart = options.pool == "endpoints"
-    return Rows(table, *pooled, extents, scored, apart, window_map, fed, windows, alignment, counts)
+    return Rows(table, *pooled, extents, scored, apart, window_map, fed, windows, options.context, alignment, counts)
+
+
+def check_room_for_context(block: pa.RecordBatch, tokenizer: Tokenizer, options: Options) -> None:
+    """Refuse a block in which some row does not fit the model together with its `--context`."""
+    rows = lay_out_rows(block, tokenizer, options)
+    for ranges in (rows.extents, rows.scored):
+        windows, _ = rows.own_windows(ranges, slice(None))
+        if windows.lengths.max(initial=0) > options.max_length:
+            longest = windows.lengths.argmax()
+            raise InputError(
+                f"{place_of(block, windows.records[longest])} has a {options.unit} that takes "
+                f"{windows.lengths[longest]} tokens with its context, and the limit is {options.max_length}. "
+                "Lower --context."
+            )
 
 
 def _count_words(words: Words, tokens: Tokens, alignment: Alignment, tokenizer: Tokenizer) -> dict[str, int]:

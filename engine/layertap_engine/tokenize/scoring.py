@@ -77,10 +77,15 @@ def pack_scoring(rows: Rows, chosen: slice, tokenizer: Tokenizer, options: Optio
 
     # So far each term names a token. A causal model predicts that token at the one before it.
     shift = 1 if causal else 0
-    predicted_at, terms[1] = np.unique(terms[1] - shift, return_inverse=True)
-    if not len(predicted_at):
+    if rows.context is None:
+        term_windows = windows.owner(terms[1] - shift)
+    else:
+        windows, window_of_row = rows.own_windows(rows.scored, chosen)
+        term_windows = window_of_row[terms[0]]
+    places, terms[1] = np.unique(term_windows * len(tokens.ids) + terms[1] - shift, return_inverse=True)
+    if not len(places):
         return Scoring([], terms, 0, has_score)
-    span_windows = windows.owner(predicted_at)
+    span_windows, predicted_at = np.divmod(places, len(tokens.ids))
     origins = windows.origins[span_windows]
     positions = predicted_at - origins
     spans = Spans(span_windows, positions, positions + 1, targets=tokens.ids.take(predicted_at + shift, mode="clip"))

@@ -4,6 +4,8 @@ A record that fits is one window. A longer one gets full windows that overlap by
 record. Every window has its own special tokens. Each token is owned by the window in which it is most central,
 the earlier one on a tie, and takes its vector from there. For a causal model, the first window that has a token owns
 it. The first window owns the record's leading special tokens, and the last its trailing ones.
+
+Under `--context`, each row has a window of its own instead, which ends with the row.
 """
 
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from layertap_kernels.arrays import Ints
-from layertap_kernels.ragged import count_up_to, owners, places
+from layertap_kernels.ragged import count_up_to, offsets_of, owners, places
 from .tokens import Tokens
 
 
@@ -49,6 +51,26 @@ class Windows:
         record_starts = tokens.offsets[records]
         owned = np.concatenate([record_starts + first_owned, tokens.offsets[-1:]])
         return cls(records, record_starts + shifts, np.minimum(tokens.lengths, max_length)[records], owned)
+
+    @classmethod
+    def of_rows(cls, tokens: Tokens, firsts: Ints, stops: Ints, context: int) -> tuple[Self, Ints]:
+        """Give each row a window of the special tokens, the `context` tokens before the row, and the row's own.
+
+        Returns the windows, and the number of each row's, or -1 if the row has no tokens. The rows that see all that
+        precedes them in a record share a window. Here `owned` only counts the tokens that each window is run for.
+        """
+        has_tokens = firsts < stops
+        firsts, stops = firsts[has_tokens], stops[has_tokens]
+        records = count_up_to(tokens.offsets, firsts) - 1
+        origins = np.maximum(tokens.offsets[records], firsts - context - tokens.leads[records])
+        ends = np.minimum(stops + tokens.trails[records], tokens.offsets[records + 1])
+        origins, first_rows, windows = np.unique(origins, return_index=True, return_inverse=True)
+        lengths, counts = np.zeros((2, len(origins)), np.int64)
+        np.maximum.at(lengths, windows, ends - origins[windows])
+        np.add.at(counts, windows, stops - firsts)
+        window_of_row = np.full(len(has_tokens), -1)
+        window_of_row[has_tokens] = windows
+        return cls(records[first_rows], origins, lengths, offsets_of(counts)), window_of_row
 
     def owner(self, token: Ints) -> Ints:
         """Return the window that owns each token."""

@@ -192,6 +192,8 @@ def _describe_options(options: Mapping[str, Any]) -> str:
     for name in ("recipe", "score", "boundary", "spacing", "control_tokens"):
         if options.get(name) not in (None, "none", "spaces", "text", "auto"):  # An older pickle lacks some of them.
             names.append(name)
+    if options.get("context") is not None:
+        names.append("context")
     flags = [f"--{dashed(name)} {options[name]}" for name in names]
     flags += [f"--{dashed(name)}" for name in ("mask", "lens", "chat", "generation_prompt") if options.get(name)]
     return " ".join(flags)
