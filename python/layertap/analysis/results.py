@@ -21,9 +21,10 @@ class Sizes:
 
 
 def describe_splits(sizes: Sizes, folds: int = 1) -> str:
+    parts = [f"{sizes.train:,} train", f"{sizes.dev:,} dev"][: 2 if sizes.dev else 1]
     if folds > 1:
-        return f"{sizes.test:,} tested in {folds} folds, each with about {sizes.train:,} train and {sizes.dev:,} dev"
-    return f"{sizes.train:,} train, {sizes.dev:,} dev, {sizes.test:,} test"
+        return f"{sizes.test:,} tested in {folds} folds, each with about {' and '.join(parts)}"
+    return f"{', '.join(parts)}, {sizes.test:,} test"
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Divide examples into train, dev and test splits.
 
 The user may give a store for each split, or a column that names the splits. Any split that is still missing is taken
-from the training store's records: once, or by cross-validation where a single test split would be small.
+from the training store: once, or by cross-validation where a single test split would be small. Whole records or groups
+are held out, or contiguous stretches where there are too few of those.
 """
 
 import math
@@ -19,8 +20,9 @@ from layertap.stores.store import Store, view_of
 from layertap.views.compatibility import check_alike, record_texts, warn_of_overlap
 from layertap.views.view import View
 from layertap_engine.config.choices import PathLike, Where
-from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.errors import InputError, counted, log
 from layertap_kernels.arrays import Ints
+from .fold_groups import by_column, by_stretch, by_text
 from .results import Sizes
 
 SPLITS = ("train", "dev", "test")
@@ -35,6 +37,10 @@ _MIN_TEST_RECORDS = 5
 """If the test split would have fewer examples or fewer records than these, the store is cross-validated."""
 _MIN_DEV_EXAMPLES = 100
 """If the dev split would have fewer examples, quarters of the training records take turns as the dev split."""
+_STRETCHES_PER_FOLD = 10
+"""A fold of contiguous examples is made of this many shorter stretches. Those serve for dev splits and intervals."""
+_MIN_STRETCH = 2
+"""The fewest examples in one of those."""
 
 _SPLIT_SPELLINGS = (
     dict.fromkeys(["train", "training", "tr"], "train")
@@ -110,6 +116,12 @@ class SplitPlan:
     given: Sequence[DataSplit]
     """All the examples of each store that the user gave. The training store is first."""
     folds: Sequence[Fold]
+    units: Ints | None = None
+    """For each example of the training store, the record, group or stretch that it stays with in any split."""
+    tested_groups: Ints | None = None
+    """For each of those examples, its group or stretch, if those are tested in place of records."""
+    has_stretches: bool = False
+    """Whether the test splits are contiguous stretches."""
 
     @property
     def first_round(self) -> TrainDevTest:
@@ -125,9 +137,18 @@ class SplitPlan:
         return np.concatenate([test.indices for test in self.test_splits])
 
     @cached_property
-    def test_records(self) -> Ints:
-        """The record of each test example, in the order of `test_indices`."""
+    def test_groups(self) -> Ints:
+        """What an interval resamples: each test example's record, group or stretch, in the order of `test_indices`."""
+        if self.tested_groups is not None:
+            return self.tested_groups[self.test_indices]
         return np.concatenate([test.examples.records for test in self.test_splits])
+
+    def untested(self, fold: Fold) -> DataSplit | None:
+        """Return a fold's train and dev examples as one split, if data is scarce and the user gave no dev split."""
+        train, dev, _ = fold[0]
+        if dev.source != "train" or len(self.folds) == len(fold) == 1:
+            return None
+        return self.given[0].take(np.union1d(train.indices, dev.indices))
 
     @property
     def sizes(self) -> Sizes:
@@ -136,9 +157,27 @@ class SplitPlan:
         train, dev = np.mean([(len(splits.train), len(splits.dev)) for splits in rounds], axis=0)
         return Sizes(round(train), round(dev), len(self.test_indices))
 
+    @property
+    def sizes_for_ridge(self) -> Sizes:
+        """The `sizes`, but with the dev examples counted as training where ridge fits on all that is `untested`."""
+        sizes = self.sizes
+        return Sizes(sizes.train + sizes.dev, 0, sizes.test) if self.untested(self.folds[0]) else sizes
 
-def plan_splits(views: Mapping[str, View], examples: Mapping[str, Examples], seed: int, folds: int | None) -> SplitPlan:
-    """Divide the examples. A split that has no store of its own is taken from the training store's records."""
+
+def plan_splits(
+    views: Mapping[str, View],
+    examples: Mapping[str, Examples],
+    seed: int,
+    folds: int | None,
+    group_by: str | None = None,
+    *,
+    may_cut: bool = False,
+) -> SplitPlan:
+    """Divide the examples. A split that has no store of its own is taken from the training store.
+
+    That holds out whole records, or the groups that agree in the column `group_by`. If there are too few of them, and
+    `may_cut` allows it, they are cut into stretches.
+    """
     given: dict[str, DataSplit] = {}
     start = 0
     for name in SPLITS:
@@ -152,69 +191,108 @@ def plan_splits(views: Mapping[str, View], examples: Mapping[str, Examples], see
     if "test" in given and folds not in (None, 1):
         raise InputError("--folds tests on each part of the training store in turn. Leave it out, or the test split.")
 
-    if len(given) == len(SPLITS):
-        plan = SplitPlan(list(given.values()), [[TrainDevTest(**given)]])
+    if len(given) < len(SPLITS):
+        plan = _Splitter(given, seed, group_by).plan(folds, may_cut=may_cut)
+    elif group_by:
+        raise InputError("--group-by says how to split a store, and all three splits are given. Leave it out.")
     else:
-        plan = SplitPlan(list(given.values()), _RecordSplitter(given, seed).make_folds(folds))
-    _warn_of_shared_texts(plan.first_round)
+        plan = SplitPlan(list(given.values()), [[TrainDevTest(**given)]])
+    _warn_of_shared_texts(plan)
     return plan
 
 
-class _RecordSplitter:
-    """Takes the missing splits from the training store.
+class _Splitter:
+    """Takes the missing splits from the training store. A group of examples is never divided between splits.
 
-    Records that have the same text form a group, and a group is never divided between splits. A group is known by the
-    number of its first record.
+    By default, a group is the records that have one text.
     """
 
-    def __init__(self, given: Mapping[str, DataSplit], seed: int) -> None:
-        self._given = given
-        self._train = given["train"]
-        whole = self._train.view.whole
-        records = np.asarray(whole.records["record"])
-        texts = record_texts(whole, records).combine_chunks()
-        group_of_record = records[np.asarray(pc.index_in(texts, texts))]
-        record_of_row = whole.places[0][self._train.examples.rows]
-        self._example_groups = group_of_record[np.searchsorted(records, record_of_row)]
-        """(examples, sides): the group of each row of each example."""
+    def __init__(self, given: Mapping[str, DataSplit], seed: int, group_by: str | None) -> None:
+        self._given, self._seed, self._group_by = given, seed, group_by
+        self._train = train = given["train"]
+        self._use(by_column(train.view, train.examples, group_by) if group_by else by_text(train.view, train.examples))
 
-        # Every record number draws a sort key, whether or not it has examples. So the stores of two models are split
-        # alike even if one of them lacks some rows.
-        groups = np.unique(self._example_groups)
-        sort_keys = np.random.default_rng(seed).random(groups[-1] + 1)
+    def _use(self, example_groups: Ints) -> None:
+        self._example_groups = example_groups
+        """(examples, sides): the group of each row of each example."""
+        # Every number draws a sort key, whether or not it has examples. So the stores of two models are split alike
+        # even if one of them lacks some rows.
+        groups = np.unique(example_groups)
+        sort_keys = np.random.default_rng(self._seed).random(groups[-1] + 1)
         self._shuffled = groups[np.argsort(sort_keys[groups])]
 
-    def make_folds(self, count: int | None) -> list[Fold]:
-        """Return `count` folds. If it is None, the amount of data decides whether to cross-validate."""
+    def plan(self, count: int | None, *, may_cut: bool) -> SplitPlan:
+        """Plan `count` folds. If it is None, the amount of data decides whether to cross-validate."""
+        is_tested = "test" not in self._given
+        groups, enough = self._example_groups[:, 0], max(count or 0, _DEFAULT_FOLDS)
+        tested_groups, has_stretches = groups if self._group_by and is_tested else None, False
+        may_cut &= len(self._shuffled) < enough and len(groups) >= enough * _STRETCHES_PER_FOLD * _MIN_STRETCH
+        may_cut = may_cut and not self._has_one_label_in_each_group()  # a probe could tell such labels by their group
+        wanted = count or (len(self._shuffled) if self._group_by else _DEFAULT_FOLDS)
+        if may_cut and (not is_tested or len(self._shuffled) >= max(2, wanted)):
+            folds = self._folds_of_few_groups(wanted if is_tested else count)
+        elif may_cut:
+            folds = self._folds_of_stretches(count or _DEFAULT_FOLDS)
+            tested_groups, has_stretches = self._example_groups[:, 0], True
+        else:
+            folds = self._folds_of_groups(count)
+        self._refuse_empty_splits(folds)
+        self._warn_of_divided_pairs(folds)
+        return SplitPlan(list(self._given.values()), folds, self._example_groups[:, 0], tested_groups, has_stretches)
+
+    def _folds_of_groups(self, count: int | None) -> list[Fold]:
         held_out = max(1, round(HELD_OUT * len(self._shuffled)))
         first_tenth, rest = self._shuffled[:held_out], self._shuffled[held_out:]
         if "test" in self._given:
-            folds = [self._fold(self._shuffled, first_tenth, self._given["test"], may_rotate_dev=count is None)]
-        elif count == 1 or (count is None and not self._is_too_small_to_test(first_tenth)):
-            folds = [self._fold(rest, rest[:held_out], self._split_of(first_tenth), may_rotate_dev=count is None)]
-        else:
-            folds = self._cross_validation(count or min(_DEFAULT_FOLDS, len(self._shuffled)))
-        self._refuse_empty_splits(folds)
-        self._warn_of_divided_pairs(folds)
-        return folds
+            return [self._fold(self._shuffled, first_tenth, self._given["test"], may_rotate_dev=count is None)]
+        if count == 1 or (count is None and not self._is_too_small_to_test(first_tenth)):
+            return [self._fold(rest, rest[:held_out], self._split_of(first_tenth), may_rotate_dev=count is None)]
+        count = count or min(_DEFAULT_FOLDS, len(self._shuffled))
+        if count > len(self._shuffled):
+            raise InputError(f"--folds {count} is too many for {self._describe_groups()}. Give at most that.")
+        groups = self._stratified()
+        return [self._fold_that_tests(groups[number::count], groups) for number in range(count)]
+
+    def _folds_of_few_groups(self, count: int | None) -> list[Fold]:
+        """Test whole groups, but take the dev split from stretches, since too few groups are left for that."""
+        groups, stretches = self._shuffled, _DEFAULT_FOLDS * _STRETCHES_PER_FOLD
+        self._use(self._example_groups * stretches + by_stretch(self._train.view, self._train.examples, stretches))
+        if "test" in self._given:
+            return self._folds_of_groups(count)
+        tests = [groups[:1]] if count == 1 else [groups[number::count] for number in range(count or 0)]
+        units = self._shuffled
+        return [self._fold_that_tests(units[np.isin(units // stretches, test)], units) for test in tests]
+
+    def _folds_of_stretches(self, count: int) -> list[Fold]:
+        """Test `count` contiguous parts of the examples in turn or, for a single fold, their last tenth."""
+        (log.warning if self._group_by else log.info)(
+            "%s has only %s, so contiguous stretches of it are held out.",
+            self._train.view.name,
+            self._describe_groups(),
+        )
+        parts = count if count > 1 else round(1 / HELD_OUT)
+        self._use(by_stretch(self._train.view, self._train.examples, parts * _STRETCHES_PER_FOLD))
+        units = self._shuffled
+        tests = (units[units // _STRETCHES_PER_FOLD == part] for part in range(parts - count, parts))
+        return [self._fold_that_tests(test, units) for test in tests]
+
+    def _fold_that_tests(self, test_groups: Ints, groups: Ints) -> Fold:
+        others = groups[~np.isin(groups, test_groups)]
+        return self._fold(others, others[:: round(1 / HELD_OUT)], self._split_of(test_groups), may_rotate_dev=True)
+
+    def _describe_groups(self) -> str:
+        count = len(self._shuffled)
+        return f"{counted(count, 'value')} of {self._group_by}" if self._group_by else counted(count, "different text")
 
     def _is_too_small_to_test(self, groups: Ints) -> bool:
         return len(groups) < _MIN_TEST_RECORDS or len(self._split_of(groups)) < _MIN_TEST_EXAMPLES
 
-    def _cross_validation(self, count: int) -> list[Fold]:
-        if count > len(self._shuffled):
-            raise InputError(
-                f"--folds {count} is too many for {len(self._shuffled)} records with different texts. "
-                "Give at most that."
-            )
-        groups = self._stratified()
-        folds = []
-        for number in range(count):
-            test_groups = groups[number::count]
-            other_groups = groups[~np.isin(groups, test_groups)]
-            dev_groups = other_groups[:: round(1 / HELD_OUT)]
-            folds.append(self._fold(other_groups, dev_groups, self._split_of(test_groups), may_rotate_dev=True))
-        return folds
+    def _has_one_label_in_each_group(self) -> bool:
+        labels, groups = self._train.examples.labels, self._example_groups[:, 0]
+        if labels is None:
+            return False
+        codes = np.asarray(pc.rank(labels, tiebreaker="dense"), np.int64)
+        return len(np.unique(groups * (codes.max() + 1) + codes)) == len(np.unique(groups))
 
     def _stratified(self) -> Ints:
         """Return the shuffled groups sorted by label, so that taking every nth gives a fair share of each label.
@@ -222,13 +300,11 @@ class _RecordSplitter:
         They stay unsorted unless each group has one label, and there are at least twice as many groups as labels.
         """
         labels = self._train.examples.labels
-        if labels is None or pa.types.is_floating(labels.type):
+        if labels is None or pa.types.is_floating(labels.type) or not self._has_one_label_in_each_group():
             return self._shuffled
-        groups = self._example_groups[:, 0]
-        codes = np.asarray(pc.rank(labels, tiebreaker="dense"))
         code_of_group = np.zeros(self._example_groups.max() + 1, np.uint64)
-        code_of_group[groups] = codes
-        if not np.array_equal(code_of_group[groups], codes) or codes.max() > len(self._shuffled) / 2:
+        code_of_group[self._example_groups[:, 0]] = pc.rank(labels, tiebreaker="dense")
+        if code_of_group.max() > len(self._shuffled) / 2:
             return self._shuffled
         return self._shuffled[np.argsort(code_of_group[self._shuffled], kind="stable")]
 
@@ -254,9 +330,8 @@ class _RecordSplitter:
     def _refuse_empty_splits(self, folds: Sequence[Fold]) -> None:
         if all(len(split) for fold in folds for splits in fold for split in splits):
             return
-        texts = "1 different text" if len(self._shuffled) == 1 else f"{len(self._shuffled)} different texts"
         message = (
-            f"{self._train.view.name} has examples in only {texts}, which is too few to split. "
+            f"{self._train.view.name} has examples in only {self._describe_groups()}, which is too few to split. "
             "Extract more, make each sentence a record, or give --dev and --test."
         )
         if self._example_groups.shape[1] > 1:
@@ -274,8 +349,15 @@ class _RecordSplitter:
             log.warning("Leaving out %d pairs whose records fall in two splits. A column named split keeps them.", lost)
 
 
-def _warn_of_shared_texts(splits: TrainDevTest) -> None:
-    """Warn if the test split repeats texts of the others. That can happen only with splits that the user gave."""
-    train, dev, test = (record_texts(split.view, np.unique(split.examples.records)) for split in splits)
-    warn_of_overlap(test, train, "train")
-    warn_of_overlap(test, dev, "dev")
+def _warn_of_shared_texts(plan: SplitPlan) -> None:
+    """Warn if the test split repeats texts of the others, as it can with splits or groups that the user gave.
+
+    A record that is merely divided between the splits, as one of stretches or of several speakers is, does not count.
+    """
+    *others, test = plan.first_round
+    tested = np.unique(test.examples.records)
+    for name, split in zip(SPLITS, others, strict=False):
+        records = np.unique(split.examples.records)
+        if split.source == test.source and plan.tested_groups is not None:
+            records = np.setdiff1d(records, tested)
+        warn_of_overlap(record_texts(test.view, tested), record_texts(split.view, records), name)

@@ -49,7 +49,9 @@ def _parameter(declared: Declaration) -> click.Parameter:
     """Make the click argument or option for one flag."""
     name, flag = declared.name, declared.flag
     if isinstance(flag, Argument) and flag.metavar and flag.metavar.endswith("..."):
-        return click.Argument([name], nargs=-1, required=True, type=locate, metavar=flag.metavar)
+        return click.Argument(
+            [name], nargs=-1, required=NoneType not in declared.types, type=locate, metavar=flag.metavar
+        )
     if isinstance(flag, Argument):
         return click.Argument([name], required=NoneType not in declared.types, metavar=flag.metavar)
 

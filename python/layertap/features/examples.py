@@ -108,7 +108,10 @@ def find_examples(
     if labels is not None:
         labelled = ~np.asarray(labels.is_null(nan_is_null=True))
         if blank := int(np.count_nonzero(wanted & ~labelled)):
-            log.warning("%s: leaving out %d examples that have no %s.", view.name, blank, target)
+            is_feature = split_feature(target or "", view.row_columns)  # most words lack any given feature
+            (log.info if is_feature else log.warning)(
+                "%s: leaving out %d examples that have no %s.", view.name, blank, target
+            )
         wanted &= labelled
     return Examples(rows, view.whole.places[0][rows[:, 0]], labels, missing, tuple(excluded)).take(wanted)
 

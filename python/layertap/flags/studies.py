@@ -1,12 +1,12 @@
 """The flags of the studies. Each public class's docstring is its command's help."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import field
 from typing import Annotated, Any, Literal
 
 from layertap.views.choices import Exclude, Join, Kind
 from layertap_engine.config.ablations import Ablate
-from layertap_engine.config.choices import DEFAULT_MODEL, Inputs, PathLike
+from layertap_engine.config.choices import DEFAULT_MODEL, Inputs, Names, PathLike
 from layertap_engine.config.declare import Argument, Flag
 from layertap_engine.config.flags import (
     SITE_NAMES,
@@ -54,11 +54,17 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     \b
     layertap probe --train train.store --dev dev.store --test test.store --target upos --control identity
     layertap probe treebank.store --target deprel --probe mlp --layers 8
+    layertap probe bert.store gpt2.store --target feats.Number --plot number.png
+    layertap probe stories.store --target rt --folds 5 --group-by story --covariates length,frequency
 
-    A single STORE is split by record. Features are always standardised, on the training split alone.
+    A STORE is split by record. Several are probed alike, and shown side by side. Features are always standardised, on
+    the training split alone.
     """
 
-    store: _OptionalStore = field(default=None, kw_only=False)
+    store: Annotated[
+        StoreOrPath | Sequence[StoreOrPath] | None,
+        Argument("A store or its path, or a list with one for each model to compare.", "[STORE]..."),
+    ] = field(default=None, kw_only=False)
     train: Annotated[Any, Flag("The store to train on, in place of a single STORE.", "STORE", several=True)] = None
     dev: Annotated[
         Any,
@@ -76,12 +82,30 @@ class ProbeFlags(SpaceFlags, StudyFlags):
         int | None,
         Flag("Cross-validate in this many folds. By default 5 if a tenth would be a small test set, and otherwise 1."),
     ] = None
+    group_by: Annotated[
+        str | None,
+        Flag("Hold out whole groups of rows that agree in this column, such as stories or speakers.", "COLUMN"),
+    ] = None
     target: Annotated[
         str | Iterable[str] | None,
         Flag(
-            "The label to predict: upos, deprel, or any column of the rows, records or pairs.", "COLUMN", several=True
+            "The label to predict: upos, deprel, feats.Number, or any column of the rows, records or pairs. A column "
+            "of lists, or a pattern such as 'voxel_*', gives ridge many targets at once.",
+            "COLUMN",
+            several=True,
         ),
     ] = None
+    covariates: Annotated[
+        Names,
+        Flag(
+            "For a regression: the columns of a baseline that each layer must improve on. If the store has no length "
+            "or frequency, they are counted.",
+            "A,B",
+        ),
+    ] = ()
+    spillover: Annotated[
+        int, Flag("Also take the --covariates of this many earlier rows of the record.", minimum=0)
+    ] = 0
     task: Annotated[ProbeTaskFlag, Flag("auto regresses on measurements, and otherwise classifies.")] = "auto"
     exclude: Annotated[Exclude, Flag("Leave out the examples that have this label.", "LABEL")] = ()
     kind: Annotated[Kind | None, Flag("What an example is. By default a row, or for deprel a word and its head.")] = (
@@ -116,7 +140,8 @@ class ProbeFlags(SpaceFlags, StudyFlags):
         PathLike | None, Flag("Save every score in a tidy table: CSV, Parquet, Arrow or JSONL.", "FILE")
     ] = None
     name: Annotated[
-        str | Iterable[str], Flag("Rename a target, a control or the probe in the charts.", "KEY=NAME")
+        str | Iterable[str],
+        Flag("Rename a target, a control, the probe or one of several stores in the charts.", "KEY=NAME"),
     ] = ()
     device: DeviceFlag = "auto"
 

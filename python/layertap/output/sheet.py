@@ -31,6 +31,7 @@ class Line:
     dashed: bool = False
     colour: int | None = None
     """An index into `PALETTE`. The default is the line's index in its chart."""
+    bridges_gaps: bool = False
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,8 @@ def _to_array(name: str, values: Any) -> pa.Array:
         raise InputError(f'The column "{name}" is given as one {type(values).__name__}. Give a list or an array.')
     try:
         values = values.detach().cpu().numpy() if hasattr(values, "detach") else values  # torch
+        if isinstance(values, np.ndarray) and values.ndim == 2:  # each row becomes a list
+            return pa.FixedSizeListArray.from_arrays(_to_array(name, values.ravel()), values.shape[1])
         array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         raise InputError(f"{name} cannot be a column ({first_line(error)}). Give values of one plain type.") from error

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from layertap.analysis.results import Interval
 from layertap_kernels.arrays import Bools, Doubles, Floats, Ints
@@ -62,6 +62,62 @@ class Predictions:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Residuals:
+    """How far a regression's predictions were from the test values. Each target counts in units of its own variance."""
+
+    by_example: Doubles
+    """The squared error, averaged over the targets."""
+    by_target: Doubles
+    """The squared error, summed over the examples."""
+    correlations: Doubles
+    """(folds, targets): Pearson's r, or NaN where the values or the predictions are all equal."""
+
+    @classmethod
+    def of(cls, true: NDArray[Any], predicted: Doubles, variances: Doubles) -> Self:
+        """Score one fold. `variances` are those of `tested_variances`."""
+        weights, squares = np.nan_to_num(1 / variances), np.square(true - predicted)
+        by_example = squares @ weights / max(1, np.count_nonzero(weights))
+        (x, x_squares), (y, y_squares) = _centred(true), _centred(predicted)
+        correlations = np.einsum("ij,ij->j", x, y) / np.sqrt(x_squares * y_squares)
+        return cls(by_example, squares.sum(axis=0) / variances, correlations[None])
+
+    @classmethod
+    def concatenated(cls, folds: Sequence[Self]) -> Self:
+        return cls(
+            np.concatenate([fold.by_example for fold in folds]),
+            np.sum([fold.by_target for fold in folds], axis=0),
+            np.concatenate([fold.correlations for fold in folds]),
+        )
+
+    @property
+    def r2(self) -> Doubles:
+        """Each target's R² over all the folds together, or NaN if the target is constant."""
+        return 1 - self.by_target / len(self.by_example)
+
+    @property
+    def r(self) -> Doubles:
+        """Each target's mean correlation in a fold.
+
+        One over all the folds together would be too low. A fold with a high mean is predicted from the others, whose
+        mean is then low.
+        """
+        return np.asarray(np.ma.masked_invalid(self.correlations).mean(axis=0).filled(np.nan))
+
+
+def tested_variances(values: NDArray[Any]) -> Doubles:
+    """Return the variance of each column, or NaN if it is constant."""
+    return _centred(values)[1] / len(values)
+
+
+def _centred(values: NDArray[Any]) -> tuple[Doubles, Doubles]:
+    """Return the columns less their means, and their sums of squares. Those are NaN if they are only rounding error."""
+    means = values.mean(axis=0, dtype=np.float64)
+    centred = values - means
+    squares = np.einsum("ij,ij->j", centred, centred)
+    return centred, np.where(squares > 1e-24 * len(values) * means**2, squares, np.nan)
+
+
 def entropy(values: Ints) -> float:
     """Estimate the entropy in bits, by counting."""
     shares = np.unique(values, return_counts=True)[1] / len(values)
@@ -85,7 +141,7 @@ def bootstrap_interval(
 ) -> Interval:
     """Return the 95% interval of Σvalues / Σweights, which without weights is the mean of the values.
 
-    The examples of one record are not independent, so whole records are resampled.
+    The examples of one record are not independent, so whole `records` are resampled, which may be larger groups.
     """
     if weights is None:
         weights = np.ones(len(records), np.int64)
@@ -94,18 +150,6 @@ def bootstrap_interval(
     value_sums, weight_sums = _resampled_sums([values, weights], records, seed).T
     resampled = value_sums / np.maximum(weight_sums, 1)
     return _widened_interval(estimate, resampled, len(np.unique(records)), total_weight, limits)
-
-
-def r2_with_interval(true: Doubles, predicted: Doubles, records: Ints, seed: int) -> tuple[float, Interval]:
-    """Return R² and its 95% interval. R² counts as 0 where the true values are all equal."""
-    centred = true - true.mean()
-    terms = [np.square(true - predicted), centred, np.square(centred), np.ones(len(true))]
-    # The first row has the sums over the test split itself, and each other row those over one resample.
-    errors, sums, squares, counts = np.vstack([np.sum(terms, axis=1), _resampled_sums(terms, records, seed)]).T
-    variation = squares - sums**2 / counts
-    varies = variation > 1e-12 * (squares + np.square(true).mean())
-    r2 = np.where(varies, 1 - errors / np.where(varies, variation, 1), 0)
-    return float(r2[0]), _widened_interval(r2[0], r2[1:], len(np.unique(records)), len(records), (-math.inf, 1))
 
 
 def _resampled_sums(terms: Sequence[ArrayLike], records: Ints, seed: int) -> Doubles:

@@ -25,7 +25,7 @@ from layertap_engine.corpus.cells import (
 )
 from layertap_engine.corpus.words import locate_words
 from layertap_engine.system.errors import InputError, log
-from layertap_kernels.arrays import Ints
+from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.ragged import offsets_of
 from .inputs import UNKNOWN_WORD, WordInputs
 from .scores import entropy
@@ -142,10 +142,21 @@ class ClassificationProbeTask(ProbeTask):
 
 
 class RegressionProbeTask(ProbeTask):
-    """A task whose labels are finite numbers."""
+    """A task whose labels are finite numbers. With `many` targets, they are the columns of a matrix."""
 
-    def __init__(self, plan: SplitPlan, target: str) -> None:
+    def __init__(
+        self, plan: SplitPlan, target: str, many: Labels | None = None, covariates: Doubles | None = None
+    ) -> None:
+        """`many` and `covariates` have a row for each example."""
         super().__init__(plan, target)
+        covariates = np.empty((len(self.text_ids), 0)) if covariates is None else covariates
+        varying = covariates[:, np.ptp(covariates, axis=0) > 0]
+        standardised = (varying - varying.mean(axis=0)) / varying.std(axis=0)
+        self.covariates: Floats = np.column_stack([np.ones(len(varying)), standardised]).astype(np.float32)
+        """A column of ones, and then the covariates. They are not penalised, so their scale changes no prediction."""
+        if many is not None:
+            self.labels = many
+            return
         self.labels = numbers_in(_labels_by_store(plan))
         for split, labels in zip(plan.given, _labels_by_store(plan), strict=True):
             is_finite = np.isfinite(self.labels[split.indices])
@@ -158,15 +169,15 @@ class RegressionProbeTask(ProbeTask):
         self._require_two_labels(self.labels[0])
 
 
-def make_task(plan: SplitPlan, target: str, task_flag: str) -> ProbeTask:
+def make_task(plan: SplitPlan, target: str, task_flag: str, covariates: Doubles | None = None) -> ProbeTask:
     """Return the kind of task that `--task` names or, for `auto`, the kind that suits the labels."""
     if task_flag == "regress":
-        return RegressionProbeTask(plan, target)
+        return RegressionProbeTask(plan, target, covariates=covariates)
     view = plan.given[0].view
     columns = [*view.row_columns, *view.record_columns]
     if task_flag == "auto" and are_measurements(_labels_by_store(plan), target, columns):
         log.info("%s holds measurements, so this is a regression. For classes, give --task classify.", target)
-        return RegressionProbeTask(plan, target)
+        return RegressionProbeTask(plan, target, covariates=covariates)
     return ClassificationProbeTask(plan, target)
 
 

@@ -1,14 +1,14 @@
 """Train and test a list of probes on several cores.
 
-Each probe is trained in every fold of its task, and in every round of that fold. The predictions of a fold's rounds are
-averaged, and those of the folds are concatenated.
+Each probe is trained in every fold of its task, and the folds' predictions are concatenated. A classifier is trained in
+every round of a fold, and its predictions are averaged. Ridge needs no rounds, since it can use its dev split twice.
 """
 
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,13 +18,13 @@ from layertap.analysis.training import torch_device
 from layertap.analysis.workers import Workers, workers
 from layertap.flags.shared import WorkFlags
 from layertap_engine.system.errors import log
-from layertap_kernels.arrays import Doubles
+from layertap_kernels.arrays import Doubles, Ints
 from .classify import LabelledInputs, ProbeTrainer, batch_size
 from .inputs import ProbeInputs, VectorInputs
-from .ridge import RidgeOutcome, regress
-from .scores import Predictions
+from .ridge import RidgeData, regress
+from .scores import Predictions, Residuals, tested_variances
 from .search import Journal, search_mlps
-from .task import ClassificationProbeTask, Labels, ProbeTask
+from .task import ClassificationProbeTask, Labels, ProbeTask, RegressionProbeTask
 
 MakeInputs = Callable[[TrainDevTest], Sequence[ProbeInputs]]
 """Returns a probe's inputs for train, dev and test."""
@@ -58,6 +58,21 @@ class ClassifierOutcome:
     """As in a `Trial`, but on the vectors before they were standardised, and averaged over the rounds."""
 
 
+@dataclass(frozen=True, eq=False)
+class RidgeOutcome:
+    """How a regression did. Over several folds, the penalties are medians, and the loss and the weights are means."""
+
+    residuals: Residuals
+    baseline: Residuals | None
+    """Those of the covariates alone, if there are any."""
+    dev_loss: float
+    alphas: Doubles
+    predicted: Doubles | None
+    """The prediction for each test example, if there is one target. For many, it would take too much memory."""
+    weights: Doubles | None
+    """As in a `RidgeFit`, but on the vectors before they were standardised."""
+
+
 Outcome = ClassifierOutcome | RidgeOutcome
 
 
@@ -75,7 +90,8 @@ def train_probes(
     """
     total = 0
     for probe in probes:
-        rounds = sum(len(fold) for fold in probe.task.plan.folds)
+        folds = probe.task.plan.folds
+        rounds = len(folds) if isinstance(probe.task, RegressionProbeTask) else sum(map(len, folds))
         total += rounds * (trials or 1) + int(probe.mdl)
     needs_torch = trials is not None or device != "cpu"
     with workers(_heading(probes, trials, device), total, flags, torch=needs_torch) as pool:
@@ -105,33 +121,52 @@ class _ProbeRunner:
         self.journals: list[Journal] = []
 
     def train_all_folds(self, probe: ProbeSpec) -> Outcome:
-        by_fold = self._pool.run([partial(self._train_fold, probe, fold) for fold in probe.task.plan.folds])
-        outcome = _merge(by_fold, np.concatenate, Predictions.concatenated)
-        if isinstance(outcome, ClassifierOutcome):
-            if self._trials:  # a search takes long, so report each result as it comes
-                tested = outcome.predictions
-                log.info("%s: H(T|R) %.4f, accuracy %.4f", probe.title, tested.cross_entropy, tested.accuracy)
-            if not outcome.converged:
-                log.warning("The probe for %s was still gaining when it stopped. A better one exists.", probe.title)
+        plan = probe.task.plan
+        if isinstance(probe.task, RegressionProbeTask):
+            variances = tested_variances(probe.labels[plan.test_indices].reshape(len(plan.test_indices), -1))
+            return _merge_regressions(
+                self._pool.run([partial(self._regress, probe, fold, variances) for fold in plan.folds])
+            )
+        by_fold = self._pool.run([partial(self._train_fold, probe, fold) for fold in plan.folds])
+        outcome = _merge_classifiers(by_fold, Predictions.concatenated)
+        if self._trials:  # a search takes long, so report each result as it comes
+            tested = outcome.predictions
+            log.info("%s: H(T|R) %.4f, accuracy %.4f", probe.title, tested.cross_entropy, tested.accuracy)
+        if not outcome.converged:
+            log.warning("The probe for %s was still gaining when it stopped. A better one exists.", probe.title)
         return outcome
 
-    def _train_fold(self, probe: ProbeSpec, fold: Fold) -> Outcome:
+    def _regress(self, probe: ProbeSpec, fold: Fold, variances: Doubles) -> RidgeOutcome:
+        task, tick = cast(RegressionProbeTask, probe.task), self._pool.ticker(probe.title)
+        untested, values = task.plan.untested(fold), probe.labels.reshape(len(probe.labels), -1)
+        splits = fold[0]._replace(train=untested) if untested else fold[0]
+        inputs = probe.make_inputs(splits)
+        train, dev, test = (
+            RidgeData(own, split.indices, task.covariates, values) for own, split in zip(inputs, splits, strict=True)
+        )
+        fit = regress(train, cast(Ints, task.plan.units)[train.indices] if untested else dev, test, tick)
+        true = values[test.indices]
+        tick(1)
+        return RidgeOutcome(
+            Residuals.of(true, fit.predicted, variances),
+            None if fit.baseline is None else Residuals.of(true, fit.baseline, variances),
+            fit.dev_loss,
+            fit.alphas,
+            fit.predicted[:, 0] if probe.labels.ndim == 1 else None,
+            _before_standardising(fit.weights, inputs[0]),
+        )
+
+    def _train_fold(self, probe: ProbeSpec, fold: Fold) -> ClassifierOutcome:
         by_round = [self._train_round(probe, splits, will_be_averaged=len(fold) > 1) for splits in fold]
         if len(by_round) == 1:
             return by_round[0]
-        test_labels = probe.labels[fold[0].test.indices]
-        return _merge(by_round, partial(np.mean, axis=0), partial(Predictions.averaged, labels=test_labels))
+        return _merge_classifiers(by_round, partial(Predictions.averaged, labels=probe.labels[fold[0].test.indices]))
 
-    def _train_round(self, probe: ProbeSpec, splits: TrainDevTest, *, will_be_averaged: bool) -> Outcome:
+    def _train_round(self, probe: ProbeSpec, splits: TrainDevTest, *, will_be_averaged: bool) -> ClassifierOutcome:
         tick = self._pool.ticker(probe.title)
         inputs = probe.make_inputs(splits)
         labels = [probe.labels[split.indices] for split in splits]
-        if not isinstance(probe.task, ClassificationProbeTask):
-            outcome = regress(inputs, labels, tick)
-            tick(1)
-            return replace(outcome, weights=_before_standardising(outcome.weights, inputs[0]))
-
-        class_count = len(probe.task.classes)
+        class_count = len(cast(ClassificationProbeTask, probe.task).classes)
         trainer = ProbeTrainer(class_count, probe.seed, self._device, tick, keep_probabilities=will_be_averaged)
         train, dev, test = map(LabelledInputs, inputs, labels)
         if self._trials:
@@ -166,19 +201,31 @@ def _before_standardising(weights: Doubles | None, inputs: ProbeInputs) -> Doubl
     return np.asarray(weights * np.concatenate([reader.recipe.last[1] for reader in inputs.readers]))
 
 
-def _merge(
-    outcomes: Sequence[Any],
-    merge_values: Callable[[list[Any]], Any],
-    merge_predictions: Callable[[list[Predictions]], Predictions],
-) -> Outcome:
-    """Merge outcomes of one kind. The functions merge the predictions of regressions and of classifiers."""
-    dev_loss = statistics.fmean(outcome.dev_loss for outcome in outcomes)
-    all_weights = [outcome.weights for outcome in outcomes if outcome.weights is not None]
-    weights = np.mean(all_weights, axis=0) if all_weights else None
-    if isinstance(outcomes[0], RidgeOutcome):
-        predicted = merge_values([outcome.predicted for outcome in outcomes])
-        return RidgeOutcome(predicted, dev_loss, statistics.median_low(outcome.alpha for outcome in outcomes), weights)
-    first: ClassifierOutcome = outcomes[0]
-    predictions = merge_predictions([outcome.predictions for outcome in outcomes])
-    converged = all(outcome.converged for outcome in outcomes)
-    return replace(first, predictions=predictions, dev_loss=dev_loss, converged=converged, weights=weights)
+def _merge_classifiers(
+    outcomes: Sequence[ClassifierOutcome], merge_predictions: Callable[[list[Predictions]], Predictions]
+) -> ClassifierOutcome:
+    return replace(
+        outcomes[0],
+        predictions=merge_predictions([outcome.predictions for outcome in outcomes]),
+        dev_loss=statistics.fmean(outcome.dev_loss for outcome in outcomes),
+        converged=all(outcome.converged for outcome in outcomes),
+        weights=_mean_weights(outcomes),
+    )
+
+
+def _merge_regressions(folds: Sequence[RidgeOutcome]) -> RidgeOutcome:
+    baselines = [fold.baseline for fold in folds if fold.baseline]
+    predicted = [fold.predicted for fold in folds if fold.predicted is not None]
+    return RidgeOutcome(
+        Residuals.concatenated([fold.residuals for fold in folds]),
+        Residuals.concatenated(baselines) if baselines else None,
+        statistics.fmean(fold.dev_loss for fold in folds),
+        np.quantile([fold.alphas for fold in folds], 0.5, axis=0, method="lower"),
+        np.concatenate(predicted) if predicted else None,
+        _mean_weights(folds),
+    )
+
+
+def _mean_weights(outcomes: Sequence[Outcome]) -> Doubles | None:
+    weights = [outcome.weights for outcome in outcomes if outcome.weights is not None]
+    return np.mean(weights, axis=0) if weights else None

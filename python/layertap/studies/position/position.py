@@ -75,7 +75,7 @@ def probe_positions(store: StoreOrPath, flags: AbsoluteFlags) -> PositionProbe:
     layers = []
     for space, probe in zip(spaces, probes, strict=True):
         predictions = outcomes[probe].predictions
-        interval = bootstrap_interval(predictions.correct, plan.test_records, flags.seed, ZERO_TO_ONE)
+        interval = bootstrap_interval(predictions.correct, plan.test_groups, flags.seed, ZERO_TO_ONE)
         mutual_information = task.test_entropy - predictions.cross_entropy
         layers.append(LayerPosition(space.layer, predictions.accuracy, interval, mutual_information, space.site))
     return PositionProbe(

@@ -23,8 +23,10 @@ def check_directions(flags: ProbeFlags, studies: list[LabelStudy]) -> Location |
         if flags.changed(["direction"]):
             raise InputError("--direction says which directions to save. Name their file with --directions.")
         return None
-    if len(studies) > 1:
+    if len(studies) > 1 or studies[0].task.labels.ndim > 1:
         raise InputError("--directions holds those of one target and one seed. Leave it out, or run them one by one.")
+    if flags.covariates:
+        raise InputError("--directions are those of the vectors alone. Leave out --covariates.")
     (study,) = studies
     task, options = study.task, study.task.plan.given[0].view.options
     is_hidden_state = all(space.site == "layer" for space in study.layer_probes) and options.pool != "endpoints"

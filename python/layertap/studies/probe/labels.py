@@ -3,56 +3,49 @@
 import statistics
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from layertap.analysis.probing.inputs import Featurizer, VectorInputs
-from layertap.analysis.probing.ridge import RidgeOutcome
 from layertap.analysis.probing.scores import (
     NOT_NEGATIVE,
     ZERO_TO_ONE,
     bootstrap_interval,
     conditional_entropy,
-    r2_with_interval,
     self_information,
 )
-from layertap.analysis.probing.task import ClassificationProbeTask, RegressionProbeTask, make_task
+from layertap.analysis.probing.task import ClassificationProbeTask, Labels, ProbeTask, RegressionProbeTask, make_task
 from layertap.analysis.probing.train import ClassifierOutcome, MakeInputs, ProbeSpec
-from layertap.analysis.results import Interval
 from layertap.analysis.spaces import Space
 from layertap.analysis.splits import SPLITS, TrainDevTest, plan_splits
 from layertap.features.examples import Examples, excluded_labels, find_examples, settle_kind
 from layertap.features.pairs import Pairs
 from layertap.flags.studies import ProbeFlags
 from layertap.views.view import View
+from layertap_engine.config.choices import as_list, find_name
 from layertap_engine.system.errors import InputError, log
 from .controls import ControlStores, open_control_stores, static_vector_inputs
+from .measurements import ManyTargets, covariates, many_targets
+from .regression import RegressionScorer, with_every_covariate, with_every_target
 from .results import (
     Conditional,
     Control,
     LayerProbe,
-    LayerRegression,
     Probe,
     Probes,
     Regression,
-    RegressionControl,
     Spread,
     measurements_of,
 )
-
-
-class _RegressionScores(NamedTuple):
-    r2: float
-    r2_interval: Interval
-    spearman: float | None
+from .stores import Probed
 
 
 class LabelStudy:
     """The probes for one target under one seed. Train all of its `probes`, and pass their outcomes to `result`."""
 
-    def __init__(self, views: dict[str, View], target: str, flags: ProbeFlags, featurizer: Featurizer) -> None:
-        self._flags = flags
+    def __init__(self, model: Probed, target: str, flags: ProbeFlags, featurizer: Featurizer) -> None:
+        self._model, self._flags, views = model, flags, model.views
         self._featurizer = featurizer
         self._spaces = featurizer.spaces(list(views.values()))
         self._kind = settle_kind(flags.kind, target, has_pairs=bool(flags.pairs))
@@ -62,8 +55,8 @@ class LabelStudy:
             for control in flags.control
             if control.startswith("store:")
         }
-        plan = plan_splits(self._views, self._find_examples(target, pairs), flags.seed, flags.folds)
-        self.task = make_task(plan, target, flags.task)
+        self._target_names: tuple[str, ...] = ()
+        self.task = self._make_task(target, pairs)
         if isinstance(self.task, RegressionProbeTask) and (unused := flags.changed(["probe", "mdl"])):
             raise InputError(
                 f"{target} is regressed by ridge, which has no --{unused[0]}. Leave it out, or give --task classify."
@@ -85,13 +78,68 @@ class LabelStudy:
         probes += [probe for by_space in self._control_probes.values() for probe in by_space.values()]
         return list(dict.fromkeys(probes))
 
-    def _find_examples(self, target: str, pairs: Mapping[str, Pairs]) -> dict[str, Examples]:
-        """Return each split's examples. Their rows must have tokens in the probed store and in every control store."""
+    def _make_task(self, target: str, pairs: Mapping[str, Pairs]) -> ProbeTask:
+        """Find the examples and split them. Those of a regression must have all its targets and covariates."""
+        flags, views = self._flags, self._views
+        many = (
+            {} if pairs else {split: one for split, view in views.items() if (one := many_targets(view.whole, target))}
+        )
+        self._target_names = self._check_many(target, many)
+        examples = self._find_examples(None if many else target, pairs)
+        for split, one in many.items():
+            examples[split] = with_every_target(views[split], examples[split], *one)
+        by_store = {}
+        if flags.covariates:
+            self._check_covariates(target)
+            matrices = covariates([view.whole for view in views.values()], as_list(flags.covariates), flags.spillover)
+            by_store = dict(zip(views, matrices, strict=True))
+        for split, matrix in by_store.items():
+            examples[split] = with_every_covariate(views[split], examples[split], matrix, flags.spillover)
+        plan = plan_splits(views, examples, flags.seed, flags.folds, flags.group_by, may_cut=True)
+
+        def of_examples(matrices: Mapping[str, Labels]) -> Labels:
+            return np.concatenate([matrices[split.source][split.examples.rows[:, 0]] for split in plan.given])
+
+        baseline = of_examples(by_store) if by_store else None
+        if many:
+            values = of_examples({split: one.values for split, one in many.items()})
+            return RegressionProbeTask(plan, target, values, baseline)
+        task = make_task(plan, target, flags.task, baseline)
+        if by_store and isinstance(task, ClassificationProbeTask):
+            raise InputError(
+                f"--covariates are for a regression, and {target} has classes. For numbers, give --task regress."
+            )
+        return task
+
+    def _check_many(self, target: str, many: Mapping[str, ManyTargets]) -> tuple[str, ...]:
+        """Return the names of the many targets, if there are any, having checked that they can be fitted together."""
+        if not many:
+            return ()
+        if len(many) < len(self._views) or len({one.names for one in many.values()}) > 1:
+            raise InputError(f"The stores do not have the same targets in {target}. Label them alike.")
+        if self._flags.task == "classify" or self._flags.exclude or "identity" in self._flags.control:
+            raise InputError(
+                f"{target} has many numbers, which take no --task classify, --exclude or --control identity. "
+                "Leave that out, or give one column."
+            )
+        return many["train"].names
+
+    def _check_covariates(self, target: str) -> None:
+        for name in as_list(self._flags.covariates):
+            if find_name(name, [target, *self._target_names]):
+                raise InputError(f"{name} is both a target and a covariate. Leave it out of --covariates.")
+        if "identity" in self._flags.control:
+            raise InputError("--control identity takes no --covariates. Use --conditional, or --control vectors:FILE.")
+
+    def _find_examples(self, target: str | None, pairs: Mapping[str, Pairs]) -> dict[str, Examples]:
+        """Return each split's examples. Their rows must have tokens in all the stores that are compared."""
         exclude = self._flags.exclude
         examples = {}
         for split, view in self._views.items():
             stores = [view.whole, *(control.views[split] for control in self._control_stores.values())]
             valid = np.all([store.valid for store in stores], axis=0)
+            if self._model.shared_rows is not None:
+                valid &= self._model.shared_rows
             examples[split] = find_examples(view, self._kind, target, pairs.get(split), exclude, valid)
         found = {label for split in examples.values() for label in split.excluded}
         if absent := [label for label in excluded_labels(exclude) if label not in found]:
@@ -168,14 +216,17 @@ class LabelStudy:
             "kind": self._kind,
             "join": flags.join,
             "seed": flags.seed,
-            "examples": task.plan.sizes,
+            "held_out": self._describe_held_out(),
+            "series": self._model.name or "probe",
+            "depth": train.model.depth,
             "folds": len(task.plan.folds),
             "names": names,
         }
         if not isinstance(task, ClassificationProbeTask):
-            return Regression(**common, layers=tuple(self._score_regression(space, outcomes) for space in self._spaces))
+            return self._regression(RegressionScorer(outcomes, flags.seed), common)
         return Probe(
             **common,
+            examples=task.plan.sizes,
             probe=flags.probe,
             trials=trials,
             classes=len(task.classes),
@@ -187,10 +238,30 @@ class LabelStudy:
             layers=tuple(self._score_classifier(task, space, outcomes) for space in self._spaces),
         )
 
+    def _describe_held_out(self) -> str:
+        if self.task.plan.has_stretches:
+            return "contiguous stretches"
+        return "records" if self.task.plan.tested_groups is None else f"groups of {self._flags.group_by}"
+
+    def _regression(self, scorer: RegressionScorer, common: Mapping[str, Any]) -> Regression:
+        layers = []
+        for space, probe in self.layer_probes.items():
+            controls = {name: by_space[space] for name, by_space in self._control_probes.items()}
+            layers.append(scorer.layer(space, probe, controls, self._conditional_probes.get(space)))
+        return Regression(
+            **common,
+            examples=self.task.plan.sizes_for_ridge,
+            layers=tuple(layers),
+            targets=self._target_names,
+            covariates=tuple(as_list(self._flags.covariates)),
+            spillover=self._flags.spillover,
+            baseline=scorer.baseline(self.layer_probes[self._spaces[0]]),
+        )
+
     def _score_classifier(
         self, task: ClassificationProbeTask, space: Space, outcomes: Mapping[ProbeSpec, ClassifierOutcome]
     ) -> LayerProbe:
-        interval = partial(bootstrap_interval, records=task.plan.test_records, seed=self._flags.seed)
+        interval = partial(bootstrap_interval, records=task.plan.test_groups, seed=self._flags.seed)
         outcome = outcomes[self.layer_probes[space]]
         layer = outcome.predictions
 
@@ -235,34 +306,9 @@ class LabelStudy:
             mdl=outcome.mdl,
         )
 
-    def _score_regression(self, space: Space, outcomes: Mapping[ProbeSpec, RidgeOutcome]) -> LayerRegression:
-        from scipy.stats import spearmanr
-
-        plan = self.task.plan
-
-        def score(probe: ProbeSpec) -> _RegressionScores:
-            true, predicted = probe.labels[plan.test_indices], outcomes[probe].predicted
-            r2, interval = r2_with_interval(true, predicted, plan.test_records, self._flags.seed)
-            both_vary = np.ptp(true) > 0 and np.ptp(predicted) > 0
-            return _RegressionScores(r2, interval, float(spearmanr(true, predicted).statistic) if both_vary else None)
-
-        outcome = outcomes[self.layer_probes[space]]
-        layer = score(self.layer_probes[space])
-        controls = []
-        for name, by_space in self._control_probes.items():
-            control = score(by_space[space])
-            controls.append(RegressionControl(name, *control, gain=layer.r2 - control.r2))
-        beyond_layer_0 = None
-        if space in self._conditional_probes:
-            baseline, both = self._conditional_probes[space]
-            beyond_layer_0 = score(both).r2 - score(baseline).r2
-        return LayerRegression(
-            space.layer, space.site, *layer, outcome.dev_loss, outcome.alpha, tuple(controls), beyond_layer_0
-        )
-
 
 def over_seeds(runs: Sequence[Probe | Regression]) -> Probes:
-    """Gather the results of several targets or seeds, with each score's mean and deviation over the seeds."""
+    """Gather the results of several targets, seeds or stores, with each score's mean and deviation over the seeds."""
     by_score: dict[Any, list[float]] = {}
     for run in runs:
         for score in measurements_of(run):

@@ -8,12 +8,10 @@ from typing import Any
 from layertap.analysis.probing.inputs import Featurizer
 from layertap.analysis.probing.train import probe_device, train_probes
 from layertap.analysis.saving import Saver
-from layertap.analysis.splits import open_stores, split_by_column
 from layertap.features.examples import excluded_labels
 from layertap.flags.studies import TRIALS, ProbeFlags
 from layertap.output.files import check_output
-from layertap.views.view import View
-from layertap_engine.config.choices import Inputs, as_list
+from layertap_engine.config.choices import Inputs, as_list, column_names
 from layertap_engine.config.declare import takes
 from layertap_engine.storage.locations import Location
 from layertap_engine.system.errors import InputError, log, require
@@ -22,6 +20,7 @@ from .directions import check_directions, save_directions
 from .labels import LabelStudy, over_seeds
 from .results import Probe, Probes, Regression, StructuralProbe
 from .sheet import parse_names
+from .stores import Probed, open_probed
 from .tables import SUFFIXES, save_predictions, save_scores
 
 _FLAGS_OF_PROBES = {
@@ -31,6 +30,7 @@ _FLAGS_OF_PROBES = {
     ("linear", "mlp"): [
         "target",
         "task",
+        "covariates",
         "exclude",
         "kind",
         "pairs",
@@ -51,37 +51,39 @@ _FLAGS_OF_PROBES = {
 def probe(flags: ProbeFlags) -> Probe | Regression | Probes | StructuralProbe:
     """Train a probe on each layer, and test it.
 
-    Give one `store`, to be split by record, or `train` with `dev` and `test`. The result is a `Probe`, a `Regression`
-    for measurements, `Probes` for several targets or seeds, or with `probe="structural"` a `StructuralProbe`.
+    Give one `store`, to be split by record, a list of several models' stores, or `train` with `dev` and `test`. The
+    result is a `Probe`, a `Regression` for measurements, `Probes` for several targets, seeds or stores, or with
+    `probe="structural"` a `StructuralProbe`.
     """
-    if (flags.store is None) == (flags.train is None):
-        raise InputError("Give one store, to be split by record, or else --train with --dev and --test.")
     targets = _parse_targets(flags.target)
     flags = flags.but(
         target=targets,
         control=parse_controls(flags.control),
         pairs=_pair_tables(flags.pairs),
         exclude=excluded_labels(flags.exclude),
+        covariates=[name for names in as_list(flags.covariates) for name in column_names(names)],
     )
     _refuse_unused_flags(flags)
     if flags.predictions and len(targets) * flags.seeds > 1:
         raise InputError("--predictions holds those of one target and one seed. Leave it out, or run them one by one.")
     saver = Saver(flags)
-    names = parse_names(flags.name, [*targets, *flags.control])
     predictions_path, table_path = _check_table_paths(flags)
 
-    views = _open_splits(flags)
+    models = open_probed(flags)
+    models, names = _named(models, flags)
     if flags.probe != "linear":
         require("torch", f"--probe {flags.probe} trains a network")
     flags = flags.but(device=probe_device(flags.device, linear=flags.probe == "linear"))
     if flags.probe == "structural":
         from .structural import probe_trees
 
-        return saver.save(probe_trees(views, flags))
+        return saver.save(probe_trees(models[0].views, flags))
 
     trials = (flags.trials or TRIALS) if flags.probe == "mlp" else None
-    studies = _plan_studies(views, targets, flags)
+    studies = [study for model in models for study in _plan_studies(model, targets, flags)]
     directions_path = check_directions(flags, studies)
+    if predictions_path and studies[0].task.labels.ndim > 1:
+        raise InputError("--predictions holds those of one target. Save the scores of many with --table.")
     outcomes = train_probes([spec for study in studies for spec in study.probes], flags, flags.device, trials)
     runs = [study.result(outcomes, trials, names) for study in studies]
 
@@ -117,6 +119,8 @@ def _pair_tables(pairs: Any) -> list[Inputs]:
 
 
 def _refuse_unused_flags(flags: ProbeFlags) -> None:
+    if flags.spillover and not flags.covariates:
+        raise InputError("--spillover repeats the covariates of earlier rows. Name them with --covariates.")
     for probes, names in _FLAGS_OF_PROBES.items():
         if flags.probe not in probes and (unused := flags.changed(names)):
             raise InputError(
@@ -136,26 +140,31 @@ def _check_table_paths(flags: ProbeFlags) -> tuple[Location | None, Location | N
     return predictions, table
 
 
-def _open_splits(flags: ProbeFlags) -> dict[str, View]:
-    """Return a view for each split that the user gave. A single store counts as the training split."""
-    train = flags.train if flags.store is None else flags.store
-    views = open_stores([train, flags.dev, flags.test], flags.where)
-    return split_by_column(views, flags.split_by) if flags.split_by else views
+def _named(models: list[Probed], flags: ProbeFlags) -> tuple[list[Probed], dict[str, str]]:
+    """Apply `--name` to the stores, by their paths or their present names. Also returns the names of other things."""
+    paths = [model.views["train"].whole.name for model in models] if len(models) > 1 else []
+    keys = [key for model, path in zip(models, paths, strict=False) for key in (path, model.name)]
+    names = parse_names(flags.name, list(dict.fromkeys([*as_list(flags.target), *flags.control, *keys])))
+    for number, (model, path) in enumerate(zip(models, paths, strict=False)):
+        models[number] = model._replace(name=names.get(path) or names.get(model.name) or model.name)
+    if len({model.name for model in models}) < len(models):
+        raise InputError("--name gives two stores the same name. Give each its own.")
+    return models, {key: name for key, name in names.items() if key not in keys}
 
 
-def _plan_studies(views: dict[str, View], targets: list[str], flags: ProbeFlags) -> list[LabelStudy]:
+def _plan_studies(model: Probed, targets: list[str], flags: ProbeFlags) -> list[LabelStudy]:
     """Return a study for each target and seed."""
     if not targets:
         raise InputError(
-            f"Name the column to predict with --target. There are: {', '.join(views['train'].row_columns)}."
+            f"Name the column to predict with --target. There are: {', '.join(model.views['train'].row_columns)}."
         )
     featurizer = Featurizer(flags, flags.join)
     studies = []
     for target in targets:
-        studies.append(LabelStudy(views, target, flags, featurizer))
+        studies.append(LabelStudy(model, target, flags, featurizer))
         with _log_silenced():  # the other seeds would repeat the first one's warnings
             for seed in range(flags.seed + 1, flags.seed + flags.seeds):
-                studies.append(LabelStudy(views, target, flags.but(seed=seed), featurizer))
+                studies.append(LabelStudy(model, target, flags.but(seed=seed), featurizer))
     return studies
 
 

@@ -97,9 +97,25 @@ class Probe(SavedResult):
     """The names that `--name` gave to the target, the probe and the controls."""
     folds: int = 1
     """With several folds, figures cover all held-out examples, and `examples` has one fold's train and dev sizes."""
+    held_out: str = "records"
+    """What was held out whole: "records", "contiguous stretches", or "groups of" the column of `--group-by`."""
+    series: str = "probe"
+    """Among several stores, this is the name of the run's own."""
+    depth: int | None = None
+    """The number of blocks in the model."""
 
     def sheet(self) -> Sheet:
         return probe_sheet(self)
+
+
+@dataclass(frozen=True)
+class RegressionScores:
+    """The scores that a layer, a control and a baseline all have. `LayerRegression` says what they are."""
+
+    r2: float
+    r2_interval: Interval
+    spearman: float | None
+    r: float | None
 
 
 @dataclass(frozen=True)
@@ -110,17 +126,31 @@ class RegressionControl:
     spearman: float | None
     gain: float
     """The layer's `r2` minus the control's. For a control task, that is the selectivity."""
+    r: float | None = None
+
+
+@dataclass(frozen=True)
+class ByTarget:
+    """One layer's figures for each of many targets, in the order of `Regression.targets`. A constant one has None."""
+
+    r: tuple[float | None, ...]
+    r2: tuple[float | None, ...]
+    alpha: tuple[float | None, ...]
+    beyond_covariates: tuple[float | None, ...]
+    """This is empty if there are no covariates."""
 
 
 @dataclass(frozen=True)
 class LayerRegression:
+    """With many targets, each score is the mean over those that vary, and `alpha` is their median."""
+
     layer: Layer
     site: Site
     r2: float
     """1 minus the squared error over the test split's own variance."""
     r2_interval: Interval
     spearman: float | None
-    """This is None if the predictions, or the true values, are all equal."""
+    """This is None if the predictions, or the true values, are all equal, and for many targets."""
     dev_loss: float
     """The mean squared error."""
     alpha: float
@@ -128,6 +158,12 @@ class LayerRegression:
     controls: tuple[RegressionControl, ...]
     beyond_layer_0: float | None
     """The `r2` that the layer adds to layer 0. It is measured only with `conditional`."""
+    r: float | None = None
+    """Pearson's correlation of the true and the predicted values, averaged over the folds."""
+    beyond_covariates: float | None = None
+    """The `r2` of the layer with the covariates, which is the one above, minus that of the covariates alone."""
+    beyond_covariates_interval: Interval | None = None
+    by_target: ByTarget | None = None
 
 
 @dataclass(frozen=True)
@@ -144,9 +180,22 @@ class Regression(SavedResult):
     unit: str
     names: dict[str, str]
     folds: int = 1
+    held_out: str = "records"
+    series: str = "probe"
+    depth: int | None = None
+    targets: tuple[str, ...] = ()
+    """If `target` is a column of lists or a pattern, these are the names of the targets that it stands for."""
+    covariates: tuple[str, ...] = ()
+    spillover: int = 0
+    baseline: RegressionScores | None = None
+    """The scores of the covariates alone."""
 
     def sheet(self) -> Sheet:
         return regression_sheet(self)
+
+    def to_pandas(self) -> Any:
+        """Return a data frame like that of `Probes.to_pandas`. Each of many targets has rows of its own."""
+        return _data_frame([self])
 
 
 @dataclass(frozen=True)
@@ -155,7 +204,7 @@ class Spread:
 
     target: str
     series: str
-    """Either "probe", or a control as it was given."""
+    """Either "probe", or a control as it was given. Among several stores, each store's name, or "NAME, CONTROL"."""
     site: Site
     layer: Layer
     measure: str
@@ -166,11 +215,11 @@ class Spread:
 
 @dataclass(frozen=True)
 class Probes(SavedResult):
-    """The results for several targets or several seeds."""
+    """The results for several targets, seeds or stores."""
 
     summary: tuple[Spread, ...]
     probes: tuple[Probe, ...]
-    """There is one run for each target and seed, either here or in `regressions`."""
+    """There is one run for each store, target and seed, either here or in `regressions`."""
     regressions: tuple[Regression, ...]
 
     def sheet(self) -> Sheet:
@@ -178,9 +227,7 @@ class Probes(SavedResult):
 
     def to_pandas(self) -> Any:
         """Return a data frame with a row for each target, seed, series, site, layer and measure, with its `value`."""
-        pandas = require("pandas", "to_pandas makes a data frame", "pandas")
-        runs: list[Probe | Regression] = [*self.probes, *self.regressions]
-        return pandas.DataFrame([one._asdict() for run in runs for one in measurements_of(run)])
+        return _data_frame([*self.probes, *self.regressions])
 
 
 class Measurement(NamedTuple):
@@ -197,12 +244,40 @@ class Measurement(NamedTuple):
 
 def measurements_of(run: Probe | Regression) -> Iterator[Measurement]:
     """Yield every measure that the run has, for each layer's probe and for each of its controls."""
-    measures = ("accuracy", "h_t_given_r", "mi", "mi_test", "mi_pooled", "r2", "spearman", "gain")
+    measures = (
+        "accuracy",
+        "h_t_given_r",
+        "mi",
+        "mi_test",
+        "mi_pooled",
+        "r2",
+        "r",
+        "spearman",
+        "gain",
+        "beyond_covariates",
+    )
+    prefix = "" if run.series == "probe" else f"{run.series}, "
     for layer in run.layers:
-        for series, scores in [("probe", layer), *((control.name, control) for control in layer.controls)]:
+        for series, scores in [(run.series, layer), *((prefix + control.name, control) for control in layer.controls)]:
             for measure in measures:
                 if (value := getattr(scores, measure, None)) is not None:
                     yield Measurement(run.target, run.seed, series, layer.site, layer.layer, measure, value)
+
+
+def tidy_rows(run: Probe | Regression) -> Iterator[Measurement]:
+    """Yield the run's `measurements_of`, and then those of each of its many targets."""
+    yield from measurements_of(run)
+    if isinstance(run, Regression):
+        for layer in run.layers:
+            for measure, values in vars(layer.by_target).items() if layer.by_target else ():
+                for target, value in zip(run.targets, values, strict=False):
+                    if value is not None:
+                        yield Measurement(target, run.seed, run.series, layer.site, layer.layer, measure, value)
+
+
+def _data_frame(runs: list[Probe | Regression]) -> Any:
+    pandas = require("pandas", "to_pandas makes a data frame", "pandas")
+    return pandas.DataFrame([one._asdict() for run in runs for one in tidy_rows(run)])
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ def probe_trees(views: dict[str, View], flags: ProbeFlags) -> StructuralProbe:
     rank, seed = flags.rank or RANK, flags.seed
     featurizer = Featurizer(flags)
     spaces = featurizer.spaces(list(views.values()))
-    plan = plan_splits(views, {name: _words_of_whole_trees(view) for name, view in views.items()}, seed, flags.folds)
+    words = {name: _words_of_whole_trees(view) for name, view in views.items()}
+    plan = plan_splits(views, words, seed, flags.folds, flags.group_by)
     # One sentence has many pairs of words, so even a small dev split serves, and a fold needs only its first round.
     folds = [fold[0] for fold in plan.folds]
     trees = [[Trees.of(split) for split in splits] for splits in folds]

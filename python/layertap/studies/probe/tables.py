@@ -2,22 +2,21 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from layertap.analysis.probing.ridge import RidgeOutcome
 from layertap.analysis.probing.task import ClassificationProbeTask, Labels, ProbeTask
-from layertap.analysis.probing.train import Outcome
+from layertap.analysis.probing.train import Outcome, RidgeOutcome
 from layertap.analysis.spaces import Space
 from layertap.output.files import writing
 from layertap_engine.storage.locations import Location
 from layertap_engine.store.tables import write_batches
 from layertap_kernels.ragged import owners
-from .results import Probe, Regression, measurements_of
+from .results import Probe, Regression, tidy_rows
 
 SUFFIXES = (".parquet", ".arrow", ".csv", ".jsonl")
 
@@ -29,7 +28,7 @@ def save_predictions(path: Location, task: ProbeTask, outcomes: Mapping[Space, O
 
 def save_scores(path: Location, runs: Iterable[Probe | Regression]) -> None:
     """Save a row for each score, with the same columns as `Probes.to_pandas`."""
-    rows = [score._asdict() for run in runs for score in measurements_of(run)]
+    rows = [score._asdict() for run in runs for score in tidy_rows(run)]
     if any(isinstance(row["layer"], str) for row in rows):  # a column cannot mix numbers with names like sum(9-12)
         rows = [row | {"layer": str(row["layer"])} for row in rows]
     _save_table(path, [pa.RecordBatch.from_pylist(rows)])
@@ -47,7 +46,7 @@ def _prediction_batches(task: ProbeTask, outcomes: Mapping[Space, Outcome]) -> I
             columns["site"] = pa.repeat(space.site, count)
         columns |= example_columns
         if isinstance(outcome, RidgeOutcome):
-            columns["predicted"] = _label_values(task, outcome.predicted)
+            columns["predicted"] = _label_values(task, cast(Labels, outcome.predicted))
         else:
             columns["predicted"] = _label_values(task, outcome.predictions.predicted)
             columns["bits"] = outcome.predictions.bits

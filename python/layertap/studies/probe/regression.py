@@ -1,0 +1,121 @@
+"""What is particular to regression: examples whose numbers are all there, and the scores of one layer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from layertap.analysis.probing.scores import Residuals, bootstrap_interval, tested_variances
+from layertap.analysis.probing.train import ProbeSpec, RidgeOutcome
+from layertap.analysis.results import Interval, finite
+from layertap.analysis.spaces import Space
+from layertap.features.examples import Examples
+from layertap.views.view import View
+from layertap_engine.system.errors import InputError, log
+from layertap_kernels.arrays import Doubles
+from .results import ByTarget, LayerRegression, RegressionControl, RegressionScores
+
+
+def with_every_target(view: View, examples: Examples, names: Sequence[str], values: NDArray[Any]) -> Examples:
+    """Leave out the examples that lack any target. If that would be most of those that have some, this raises."""
+    is_given = np.isfinite(values)[examples.rows[:, 0]]
+    has_all, has_some = is_given.all(axis=1), is_given.any(axis=1)
+    if has_all.sum() < has_some.sum() / 2:
+        sparsest = is_given.sum(axis=0).argmin()
+        raise InputError(
+            f"Only {has_all.sum():,} of {has_some.sum():,} examples in {view.name} have every target, and "
+            f"{names[sparsest]} has {is_given[:, sparsest].sum():,}. Targets that are fitted together share their "
+            "examples. Leave out the sparse ones, or give each its own --target."
+        )
+    if lacking := np.count_nonzero(~has_all):
+        log.warning("%s: leaving out %d examples that lack a number for some target.", view.name, lacking)
+    return examples.take(has_all)
+
+
+def with_every_covariate(view: View, examples: Examples, covariates: Doubles, spillover: int) -> Examples:
+    has_all = np.isfinite(covariates[examples.rows[:, 0]]).all(axis=1)
+    if not has_all.any():
+        raise InputError(f"No example of {view.name} has every covariate. Check --covariates and --spillover.")
+    if lacking := np.count_nonzero(~has_all):
+        reason = "a covariate, or the earlier rows of --spillover" if spillover else "a covariate"
+        log.warning("%s: leaving out %d examples that lack %s.", view.name, lacking, reason)
+    return examples.take(has_all)
+
+
+class RegressionScorer:
+    """Turns the outcomes of one study's probes into scores. With many targets, a score is their mean."""
+
+    def __init__(self, outcomes: Mapping[ProbeSpec, RidgeOutcome], seed: int) -> None:
+        self._outcomes, self._seed = outcomes, seed
+        self._spreads: dict[int, Doubles] = {}
+
+    def layer(
+        self,
+        space: Space,
+        probe: ProbeSpec,
+        controls: Mapping[str, ProbeSpec],
+        conditional: tuple[ProbeSpec, ProbeSpec] | None,
+    ) -> LayerRegression:
+        """Score a layer's `probe`. `conditional` has the probe on layer 0 alone, and that on both."""
+        outcome, own = self._outcomes[probe], self._scores(probe)
+        scored_controls = []
+        for name, control in controls.items():
+            scores = self._scores(control)
+            scored_controls.append(RegressionControl(name, gain=own.r2 - scores.r2, **vars(scores)))
+        layer = LayerRegression(
+            layer=space.layer,
+            site=space.site,
+            **vars(own),
+            dev_loss=outcome.dev_loss,
+            alpha=float(np.quantile(outcome.alphas, 0.5, method="lower")),
+            controls=tuple(scored_controls),
+            beyond_layer_0=self._scores(conditional[1]).r2 - self._scores(conditional[0]).r2 if conditional else None,
+            by_target=_by_target(outcome) if probe.labels.ndim > 1 else None,
+        )
+        if not outcome.baseline:
+            return layer
+        gain, interval = self._explained(probe, outcome.baseline.by_example - outcome.residuals.by_example)
+        return replace(layer, beyond_covariates=gain, beyond_covariates_interval=interval)
+
+    def baseline(self, probe: ProbeSpec) -> RegressionScores | None:
+        """Score the covariates alone, if there are any."""
+        residuals = self._outcomes[probe].baseline
+        return self._scores_of(probe, residuals, None) if residuals else None
+
+    def _scores(self, probe: ProbeSpec) -> RegressionScores:
+        return self._scores_of(probe, self._outcomes[probe].residuals, self._outcomes[probe].predicted)
+
+    def _scores_of(self, probe: ProbeSpec, residuals: Residuals, predicted: Doubles | None) -> RegressionScores:
+        spearman = None
+        if predicted is not None and np.ptp(predicted) and np.ptp(true := probe.labels[probe.task.plan.test_indices]):
+            from scipy.stats import spearmanr
+
+            spearman = float(spearmanr(true, predicted).statistic)
+        correlations = residuals.r[np.isfinite(residuals.r)]
+        r2, interval = self._explained(probe, self._spread(probe) - residuals.by_example)
+        return RegressionScores(r2, interval, spearman, float(correlations.mean()) if len(correlations) else None)
+
+    def _explained(self, probe: ProbeSpec, savings: Doubles) -> tuple[float, Interval]:
+        """Return the examples' `savings` in squared error as a share of the variance, and its interval."""
+        spread, groups = self._spread(probe), probe.task.plan.test_groups
+        share = savings.sum() / max(spread.sum(), 1)
+        return float(share), bootstrap_interval(savings, groups, self._seed, (-np.inf, max(share, 1)), spread)
+
+    def _spread(self, probe: ProbeSpec) -> Doubles:
+        """Return `Residuals.by_example` for always predicting the mean of the test values."""
+        if id(probe.labels) not in self._spreads:
+            true = probe.labels.reshape(len(probe.labels), -1)[probe.task.plan.test_indices]
+            means = np.broadcast_to(true.mean(axis=0, dtype=np.float64), true.shape)
+            self._spreads[id(probe.labels)] = Residuals.of(true, means, tested_variances(true)).by_example
+        return self._spreads[id(probe.labels)]
+
+
+def _by_target(outcome: RidgeOutcome) -> ByTarget:
+    def listed(values: Doubles) -> tuple[float | None, ...]:
+        return tuple(map(finite, values))
+
+    residuals = outcome.residuals
+    gains = listed(residuals.r2 - outcome.baseline.r2) if outcome.baseline else ()
+    return ByTarget(listed(residuals.r), listed(residuals.r2), listed(outcome.alphas), gains)
