@@ -2,12 +2,14 @@
 
 import shutil
 
+import numpy as np
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from reference import TEXTS, random_lines
+from reference import TEXTS, all_layers, hidden_states, load, random_lines, worst_error
 
 SIZES = {"vocab_size": 420, "max_position_embeddings": 400}
+EVERY_TOKEN = {"unit": "token", "special": "keep", "precision": "exact"}
 
 LLAMA = """\
 {{- bos_token }}
@@ -83,3 +85,31 @@ def save_chat_model(folder, tiny, style):
         folder
     )
     return folder
+
+
+def chat(*contents, system=None):
+    turns = [{"role": ("user", "assistant")[number % 2], "content": one} for number, one in enumerate(contents)]
+    return [{"role": "system", "content": system}, *turns] if system is not None else turns
+
+
+CHATS = [
+    chat("Where do otters sleep?", "In holts."),
+    chat("user", "assistant", "user", system="The mouse  ran.\n\nIt hid."),
+    chat("\n the cat \n", " yes.\n", "", "Élks 水 ran"),
+    chat(" \n", "well-fed", system=""),
+    chat("the mouse"),
+]
+
+
+def template_ids(model, messages, **settings):
+    return load(model)[0].apply_chat_template(messages, return_dict=True, **settings)["input_ids"]
+
+
+def column(store, name):
+    return store.rows[name].to_pylist()
+
+
+def assert_fed_as_in_transformers(model, store, chats, **settings):
+    ids = [template_ids(model, one, **settings) for one in chats]
+    assert column(store, "token_id") == [token for one in ids for token in one]
+    assert worst_error(all_layers(store), np.hstack([hidden_states(model, one) for one in ids])) < 1e-5

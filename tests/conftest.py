@@ -1,6 +1,7 @@
 import functools
 import os
 import re
+import shutil
 import uuid
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ if not gpu_count():
 
 SLOW_FILES = {
     *("convert", "defaults", "extract", "families", "finetune", "folds", "gpu", "probe", "probe_runs", "released"),
-    *("released_docs", "remote", "report", "rows", "scale_out", "scores", "writers", "conversations"),
+    *("released_docs", "remote", "report", "rows", "scale_out", "scores", "writers", "conversations", "chat_templates"),
 }
 """`make quick` leaves out these files of tests, and any test that downloads a model."""
 
@@ -92,6 +93,26 @@ def with_sink(tmp_path_factory):
     from tiny import save_with_sink
 
     return functools.cache(lambda family: save_with_sink(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tiny, tmp_path_factory):
+    """`chat_model(style)` is the folder of a tiny model with a chat template in that style. Do not change it."""
+    from chat_models import save_chat_model
+
+    return functools.cache(lambda style: save_chat_model(tmp_path_factory.mktemp(style), tiny, style))
+
+
+@pytest.fixture
+def with_template(chat_model, tmp_path):
+    """`with_template(template)` is the folder of a tiny chat model that has this template."""
+
+    def copy(template):
+        folder = shutil.copytree(chat_model("qwen"), tmp_path / "model", dirs_exist_ok=True)
+        (folder / "chat_template.jinja").write_text(template)
+        return folder
+
+    return copy
 
 
 @pytest.fixture(scope="session")
