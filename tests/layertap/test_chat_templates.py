@@ -1,6 +1,7 @@
 """Conversations are fed as `apply_chat_template` feeds them, and their vectors and scores are those of transformers."""
 
 import functools
+import shutil
 from datetime import date
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hypothesis import given, settings, strategies as st
 
 import layertap
 from chat_models import CHATS, EVERY_TOKEN, STYLES, assert_fed_as_in_transformers, chat, column, template_ids
-from reference import TREEBANK, all_layers, hidden_states, load, random_lines, worst_error
+from reference import TREEBANK, all_layers, hidden_states, load, random_lines, save_tiny_bert, worst_error
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -220,3 +221,75 @@ def test_a_null_field_of_a_message_is_not_given_to_the_template(with_template):
     model = with_template("{% for one in messages %}{{ 'name' in one }}: {{ one.content }}</s>{% endfor %}")
     store = layertap.Encoder(model, **EVERY_TOKEN).encode([[one | {"name": None} for one in CHATS[0]]])
     assert column(store, "token_id") == template_ids(model, CHATS[0])
+
+
+@pytest.fixture(scope="module", params=["bert", "roberta"])
+def masked_model(request, tiny, tmp_path_factory):
+    """A masked model that has a chat template."""
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "bert":
+        save_tiny_bert(folder, head=True, max_position_embeddings=120)
+    else:
+        shutil.copytree(tiny("roberta", max_position_embeddings=120), folder, dirs_exist_ok=True)
+    turns = "{% for one in messages %}{{ one.role[0] }}:\n{{ one.content }}{{ sep_token }}{% endfor %}"
+    roles = {"cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"} if request.param == "roberta" else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, chat_template="{{ cls_token }}" + turns, **roles)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def with_masks(model, ids, places):
+    return [load(model)[0].mask_token_id if place in places else one for place, one in enumerate(ids)]
+
+
+@pytest.mark.parametrize("score", ["pll", "pll-l2r"])
+def test_a_masked_models_scores_are_those_of_transformers(masked_model, score):
+    chats = [chat("Where do otters sleep?", "In holts.", system="Be brief."), chat("the mouse")]
+    tokenizer, module = load(masked_model)[0], transformers.AutoModelForMaskedLM.from_pretrained(masked_model)
+    by_turn = []
+    for messages in chats:
+        encoding = tokenizer(tokenizer.apply_chat_template(messages, tokenize=False), add_special_tokens=False)
+        ids, words = encoding.input_ids, encoding.word_ids()
+        for places in message_tokens(masked_model, messages):
+            by_turn.append([])
+            for at in places:
+                rest_of_word = [place for place in places if place >= at and words[place] == words[at]]
+                masked = with_masks(masked_model, ids, rest_of_word if score == "pll-l2r" else [at])
+                with torch.no_grad():
+                    logits = module(torch.tensor([masked])).logits[0, at]
+                by_turn[-1].append(-logits.log_softmax(0)[ids[at]].item() / np.log(2))
+
+    def scores(unit):
+        return layertap.Encoder(masked_model, unit=unit, score=score, precision="exact").encode(chats).rows
+
+    sums, words = list(map(sum, by_turn)), scores("word")
+    np.testing.assert_allclose(scores("token")["surprisal"], np.concatenate(by_turn), rtol=1e-4)
+    np.testing.assert_allclose(scores("turn")["surprisal"], sums, rtol=1e-4)
+    np.testing.assert_allclose(scores("sentence")["surprisal"], [sum(sums[:3]), sums[3]], rtol=1e-4)
+    turns = 3 * np.asarray(words["record"]) + np.asarray(words["turn"])
+    np.testing.assert_allclose(np.bincount(turns, words["surprisal"]), sums, rtol=1e-4)
+
+
+@pytest.mark.parametrize("max_length", [100, 16])
+def test_a_masked_word_is_seen_in_its_conversation_or_its_window(masked_model, max_length):
+    messages = chat("Where do otters sleep?", "In holts")
+    ids = template_ids(masked_model, messages)
+    words = layertap.Encoder(masked_model, mask=True, max_length=max_length, precision="exact").encode([messages])
+    first, *_, last = words.rows.to_pylist()
+    windows = ids[:max_length], [ids[0], *ids[1:][1 - max_length :]]
+    for number, row, window in zip((0, -1), (first, last), windows, strict=True):
+        places = range(row["position"], row["position"] + row["n_tokens"])
+        spelt = "".join(load(masked_model)[0].convert_ids_to_tokens([window[place] for place in places]))
+        assert spelt.replace("##", "").lstrip("Ġ").lower() == row["text"].lower()
+        expected = hidden_states(masked_model, with_masks(masked_model, window, places))[:, places].mean(axis=1)
+        assert worst_error(all_layers(words)[:, [number]], expected[:, None]) < 1e-5
+
+
+def test_a_typed_mask_token_is_fed_as_in_a_plain_text(masked_model):
+    tokenizer = load(masked_model)[0]
+    chats = [chat(f"the {tokenizer.mask_token} ran", "yes")]
+    assert_fed_as_in_transformers(masked_model, layertap.Encoder(masked_model, **EVERY_TOKEN).encode(chats), chats)
+    as_text = layertap.Encoder(masked_model, **EVERY_TOKEN, control_tokens="text").encode(chats)
+    assert tokenizer.mask_token_id not in column(as_text, "token_id")
+    with_separator = layertap.Encoder(masked_model, unit="token").encode([chat(f"a {tokenizer.sep_token} b")])
+    assert tokenizer.sep_token_id not in column(with_separator, "token_id")

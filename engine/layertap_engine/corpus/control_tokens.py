@@ -17,7 +17,7 @@ class TypedTokens:
     """The control tokens that count as real when a text holds them. Any others are tokenized as plain text."""
 
     anywhere: tuple[str, ...] = ()
-    """The tokens that count in a text that is not a chat."""
+    """The tokens that count in a text that is not a chat, and in the messages of a conversation."""
     in_chats: tuple[str, ...] = ()
     """The tokens that count in a chat."""
     chat_openings: tuple[str, ...] = ()

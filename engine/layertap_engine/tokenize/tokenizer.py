@@ -56,8 +56,6 @@ class _Feeding:
     """Whether a pair is tokenized as one running text."""
     numbers_words: bool = False
     """Whether `Tokens.words` is filled in."""
-    feeds_in_messages: bool = False
-    """Whether a control token that is typed in a conversation's message is the real one."""
     embedded: int | None = None
     """The size of the model's vocabulary, if it is known."""
 
@@ -108,7 +106,6 @@ class Tokenizer:
             frame=options.frame,
             joins_pairs=options.causal or bool(options.frame and options.frame.after),
             numbers_words=options.score == "pll-l2r",
-            feeds_in_messages=options.control_tokens == "feed",
             embedded=embedded,
         )
         return Tokenizer(self._inner, self.roles, self.chat, feeding)
@@ -215,11 +212,13 @@ class Tokenizer:
     def as_template(self, text: str) -> str:
         """Spell a chat template's own text for `encode_chats`, so that its control tokens are the real ones.
 
-        They are replaced by their aliases, which tells them from the same tokens typed in a message.
+        Those that stay text in a message are replaced by their aliases, which tells them from the typed ones.
         """
-        if self._feeding.feeds_in_messages or not self._control:
-            return text
-        return self._any_control.sub(lambda token: _alias(self._inner.token_to_id(token[0])), text)
+
+        def spell(token: re.Match[str]) -> str:
+            return token[0] if token[0] in self.typed.anywhere else _alias(self._inner.token_to_id(token[0]))
+
+        return self._any_control.sub(spell, text) if self._control else text
 
     @cached_property
     def _any_control(self) -> re.Pattern[str]:
@@ -227,8 +226,7 @@ class Tokenizer:
 
     def encode_chats(self, texts: Sequence[str]) -> Encoded:
         """Encode conversations whose template's text has been through `as_template`. No special token is added."""
-        typed = tuple(self._control.values()) if self._feeding.feeds_in_messages else ()
-        lengths, ids, spans = self._encode(texts, self._copy_that_feeds(typed))
+        lengths, ids, spans = self._encode(texts, self._copy_that_feeds(self.typed.anywhere))
         if self._feeding.embedded and (largest := int(ids.max(initial=0))) >= self._feeding.embedded:
             raise InputError(
                 f"The chat template writes {self._inner.id_to_token(largest)}, and the model has no embedding for it. "
