@@ -168,6 +168,8 @@ def test_a_bad_conversation_is_named_or_skipped(extract, chat_model):
     ("records", "options", "message"),
     [
         (CHATS, {"special": "none"}, "cannot follow --special none"),
+        (CHATS, {"start_token": "<s>"}, "cannot follow --start-token"),
+        (["a"], {"start_token": "</s>", "chat": True}, "cannot follow --start-token"),  # the model's default
         (CHATS, {"prompt": "Say: "}, "cannot follow --prompt"),
         (CHATS, {"ablate": "order"}, "cannot follow --ablate order"),
         (CHATS, {"score": "surprisal", "boundary": "corrected"}, "cannot follow --boundary"),

@@ -12,7 +12,7 @@ import numpy as np
 from layertap_engine.backends.choose import Placement, able_backends, choose_backend, likely_backend
 from layertap_engine.backends.protocol import Backend, Choice
 from layertap_engine.backends.value_range import may_outgrow_float16, outgrows_float16
-from layertap_engine.config.choices import Format, PathLike
+from layertap_engine.config.choices import TEMPLATE, Format, PathLike
 from layertap_engine.config.flags import ExtractorFlags
 from layertap_engine.config.options import Options, Reading
 from layertap_engine.models.ablated import ablated
@@ -47,6 +47,8 @@ class Extractor:
     placement: Placement
     _recipe: SentenceRecipe | None = field(default=None, compare=False)
     """The model's recipe, if it has been read already. Reading it again would ask the hub again."""
+    is_start_token_named: bool = field(default=False, compare=False)
+    """Whether the flags name a start token. The options do not tell that from the model's default."""
     _warned: set[str] = field(default_factory=set, compare=False)
 
     def __post_init__(self) -> None:
@@ -64,7 +66,8 @@ class Extractor:
         threads = 1 if model.live_device else flags.threads or usable_threads()
         recipe = recipe_to_follow(model, flags)
         options = settle_options(model, flags, recipe)
-        extractor = cls(model, options, Placement(flags.backend, flags.device, threads, remote), recipe)
+        placement = Placement(flags.backend, flags.device, threads, remote)
+        extractor = cls(model, options, placement, recipe, flags.start_token not in (None, TEMPLATE))
         return extractor if flags.dtype else extractor._with_room_for_values()
 
     def _with_room_for_values(self) -> Self:

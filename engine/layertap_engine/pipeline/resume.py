@@ -67,6 +67,8 @@ def take_over_flags(storage: Storage, flags: ExtractFlags, reading: Reading) -> 
         stored = manifest.flags | manifest.options.explicit_flags
         stored |= {"model": manifest.model.name, "part_rows": manifest.part_rows}
         del stored["labels"]  # they belong to one input
+        if manifest.chat_template and manifest.options.start_token:  # it is the default, and must not be named
+            del stored["start_token"]
         if flags.is_given("word"):
             del stored["words"]
     elif manifest.options.conventions < CONVENTIONS:

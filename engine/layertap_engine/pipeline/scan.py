@@ -357,6 +357,11 @@ class CorpusScan:
             )
         if self.schema.names and has_turns(block) != (TURNS in self.schema.names):
             raise mixed_with_conversations(place_of(block, 0))
+        if has_turns(block) and self._extractor.is_start_token_named:
+            raise InputError(
+                "A conversation is fed as its chat template writes it, so it cannot follow --start-token. Leave that "
+                "out, or write the token at the top of a copy's chat_template.jinja."
+            )
         if len(raw_block) == 1 and raw_block[0].format == "conllu":
             block = self._limit_comment_columns(block, raw_block[0].name)
         self.schema.add(block)
