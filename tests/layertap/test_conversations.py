@@ -209,3 +209,13 @@ def test_fields_that_are_not_fed_get_a_warning(extract, caplog):
     extract([{"system": "Be brief.", "messages": CHATS[0]}], "b", quiet=False)
     assert "add --text-column messages" in caplog.text
     assert '"system" is kept as a column, and is not fed' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("unit", "special", "is_warned"), [("sentence", "drop", True), ("turn", "keep", True), ("sentence", "keep", False)]
+)
+def test_a_generation_prompt_that_changes_no_row_gets_a_warning(extract, caplog, unit, special, is_warned):
+    options = {"unit": unit, "special": special, "pool": "last"}
+    plain, prompted = extract(CHATS, **options), extract(CHATS, "b", generation_prompt=True, **options)
+    assert np.allclose(all_layers(plain), all_layers(prompted), atol=1e-4) == is_warned
+    assert ("No row includes the tokens that --generation-prompt adds" in caplog.text) == is_warned

@@ -308,9 +308,17 @@ class CorpusScan:
         corpus.check(self._tally)
         self._filter.check()
         self._report_omissions()
-        if (chat := self._chat_template) and "strftime_now" in chat.source:
-            self._extractor.warn_once(
-                "The chat template can write today's date, so another day may give other vectors."
+        if chat := self._chat_template:
+            self._warn_of_template(chat)
+
+    def _warn_of_template(self, chat: ChatTemplate) -> None:
+        options, warn_once = self._request.options, self._extractor.warn_once
+        if "strftime_now" in chat.source:
+            warn_once("The chat template can write today's date, so another day may give other vectors.")
+        if options.generation_prompt and options.causal and (options.special != "keep" or options.unit == "turn"):
+            warn_once(
+                "No row includes the tokens that --generation-prompt adds. For the token from which the model would "
+                "reply, give --unit sentence --pool last --special keep."
             )
 
     @property
