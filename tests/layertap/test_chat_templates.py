@@ -1,15 +1,19 @@
 """Conversations are fed as `apply_chat_template` feeds them, and their vectors and scores are those of transformers."""
 
 import functools
+import pickle
 import shutil
 from datetime import date
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
 from hypothesis import given, settings, strategies as st
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 
 import layertap
 from chat_models import CHATS, EVERY_TOKEN, STYLES, assert_fed_as_in_transformers, chat, column, template_ids
@@ -193,6 +197,25 @@ def test_chat_makes_a_text_a_users_message(encoder, chat_model, write, tmp_path)
 def test_a_template_that_does_not_feed_the_messages_is_refused(with_template, template, message):
     with pytest.raises(layertap.InputError, match=message):
         layertap.Encoder(with_template(template), control_tokens="text").encode([chat("the mouse", system="yes")])
+
+
+def test_the_vectorizer_takes_conversations(chat_model):
+    model, texts = chat_model("llama"), ["the mouse ran", "yes"]
+
+    def assert_last_tokens(found, chats):
+        ids = [template_ids(model, one, add_generation_prompt=True) for one in chats]
+        np.testing.assert_allclose(found, [hidden_states(model, one)[-1, -1] for one in ids], atol=1e-4)
+
+    vectorizer = layertap.Vectorizer(model, generation_prompt=True, pool="last", special="keep", precision="exact")
+    assert_last_tokens(vectorizer.transform(CHATS), CHATS)
+    assert len(vectorizer.get_feature_names_out()) == 32
+    single_messages = list(map(chat, texts))
+    assert_last_tokens(vectorizer.transform(np.array(single_messages)), single_messages)
+    table = pd.DataFrame({"dialogue": CHATS})
+    assert_last_tokens(vectorizer.transform(table.to_numpy()), CHATS)
+    assert_last_tokens(make_column_transformer((vectorizer, "dialogue")).fit_transform(table), CHATS)
+    for_texts = pickle.loads(pickle.dumps(clone(vectorizer).set_params(chat=True)))
+    assert_last_tokens(for_texts.transform(texts), single_messages)
 
 
 def test_a_live_module_follows_its_tokenizers_template(chat_model):

@@ -25,6 +25,7 @@ from layertap_engine.config.choices import (
 )
 from layertap_engine.config.declare import with_arguments
 from layertap_engine.config.layers import Layers
+from layertap_engine.corpus.readers.messages import is_conversation
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
 from .encoder import Encoder, EncoderFlags
@@ -32,7 +33,7 @@ from .encoder import Encoder, EncoderFlags
 
 @dataclass(eq=False, repr=False)
 class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """A scikit-learn transformer that gives one vector for each text.
+    """A scikit-learn transformer that gives one vector for each text or conversation.
 
     It learns nothing. The model is loaded on first use, and is not pickled.
     """
@@ -49,6 +50,8 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     start_token: str | None = None
     recipe: RecipeName = "auto"
     prompt: str | None = None
+    chat: bool = False
+    generation_prompt: bool = False
     control_tokens: ControlTokens = "auto"
     long: Long | None = None
     max_length: int | None = None
@@ -61,11 +64,12 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         return self
 
     def transform(self, X: Iterable[Any]) -> Floats:
-        """Return one vector for each string or list of words in `X`. A text with no tokens gives zeros."""
+        """Return one vector for each string, list of words or list of messages in `X`. An empty one gives zeros."""
         if isinstance(X, str):
             raise InputError("transform() takes many texts, and this is one. Put it in a list.")
         if isinstance(X, np.ndarray) and X.shape[1:] == (1,):  # a column, as a ColumnTransformer hands it over
-            X = X[:, 0]
+            # Conversations of one message each have that shape too, and must stay lists.
+            X = [[cell] if is_conversation([cell]) else cell for cell in X[:, 0]]
         view = view_of(self._encoder().encode(X))
         layers = view.resolve_in_order(self.layers)
         gather = Gatherer(view, layers, recipe_for(view, layers, {}, self.combine))
@@ -77,7 +81,8 @@ class Vectorizer(TransformerMixin, BaseEstimator):  # type: ignore[misc]
 
     def get_feature_names_out(self, input_features: object = None) -> NDArray[np.object_]:
         """Return a name for each dimension of the vectors. `input_features` is ignored."""
-        return np.array([f"vectorizer{dim}" for dim in range(self.transform([""]).shape[1])], object)
+        example = [{"role": "user", "content": "a"}] if self.chat or self.generation_prompt else ""
+        return np.array([f"vectorizer{dim}" for dim in range(self.transform([example]).shape[1])], object)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_loaded"}
