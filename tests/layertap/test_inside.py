@@ -196,6 +196,17 @@ def test_the_difference_of_means_equals_numpy(labelled, tmp_path):
         assert (file.metadata()["from"], file.metadata()["to"]) == ("no", "yes")
 
 
+@pytest.mark.parametrize("kind", ["means", "probe"])
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (2, 10), (-2, -1)])
+def test_a_direction_between_two_numbers_points_to_the_higher(labelled, tmp_path, kind, low, high):
+    store = labelled[0].with_labels(rating=np.where(np.asarray(labelled[0].rows["side"]) == "yes", high, low))
+    found, _ = found_direction(store, tmp_path, target="rating", direction=kind)
+    yes, no = (store.select(side=side, split="train").vectors(2).mean(axis=0) for side in ("yes", "no"))
+    assert (yes - no) @ found == pytest.approx(found @ found, rel=1e-4)
+    with safetensors.safe_open(tmp_path / "d.safetensors", "np") as file:
+        assert (file.metadata()["from"], file.metadata()["to"]) == (str(low), str(high))
+
+
 def test_a_classifiers_direction_sorts_the_raw_vectors_as_the_probe_does(labelled, tmp_path):
     store = labelled[0]
     found, result = found_direction(store, tmp_path, target="side")

@@ -46,6 +46,9 @@ def check_directions(flags: ProbeFlags, studies: list[LabelStudy]) -> Location |
 def save_directions(path: Location, study: LabelStudy, outcomes: Mapping[ProbeSpec, Outcome], kind: str) -> None:
     """Save each layer's direction. A probe's is as long as the difference of the means is, measured along it."""
     task, directions = study.task, {}
+    ends = task.classes.to_pylist() if isinstance(task, ClassificationProbeTask) else ["lower", "higher"]
+    sign = -1 if _are_falling_numbers(ends) else 1
+    ends = ends[::sign]
     for space, probe in study.layer_probes.items():
         direction = _difference_of_means(task, space)
         if kind == "probe":
@@ -53,14 +56,21 @@ def save_directions(path: Location, study: LabelStudy, outcomes: Mapping[ProbeSp
             weights = np.zeros_like(direction) if weights is None else weights
             direction = weights * abs(weights @ direction) / ((weights @ weights) or 1)
         if direction.any():
-            directions[space.layers[0]] = direction.astype(np.float32)
+            directions[space.layers[0]] = sign * direction.astype(np.float32)
         else:
             log.warning("Layer %s does not vary with %s, so it gets no direction.", space.name, task.target)
-    ends = task.classes.to_pylist() if isinstance(task, ClassificationProbeTask) else ["lower", "higher"]
     notes = {"model": task.plan.given[0].view.model.name, "target": task.target, "from": ends[0], "to": ends[1]}
     with writing(path) as draft:
         draft.write_bytes(serialised(directions, notes | {"direction": kind}))
     log.info("The directions in %s point from %s to %s %s.", path, *ends, task.target)
+
+
+def _are_falling_numbers(classes: list[str]) -> bool:
+    """Return whether the classes are numbers, of which the first is higher. Sorted as text, 10 comes before 2."""
+    try:
+        return float(classes[0]) > float(classes[-1])
+    except ValueError:
+        return False
 
 
 def _difference_of_means(task: ProbeTask, space: Space) -> Doubles:
