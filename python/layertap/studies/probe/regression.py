@@ -35,7 +35,7 @@ def with_every_target(view: View, examples: Examples, names: Sequence[str], valu
 
 
 def with_every_covariate(view: View, examples: Examples, covariates: Doubles, spillover: int) -> Examples:
-    has_all = np.isfinite(covariates[examples.rows[:, 0]]).all(axis=1)
+    has_all = np.asarray(np.isfinite(covariates[examples.rows[:, 0]]).all(axis=1))
     if not has_all.any():
         raise InputError(f"No example of {view.name} has every covariate. Check --covariates and --spillover.")
     if lacking := np.count_nonzero(~has_all):
