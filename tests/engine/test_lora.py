@@ -8,6 +8,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 
 import layertap
 from reference import TEXTS, all_layers, worst_error
@@ -74,6 +75,37 @@ def test_an_adapter_equals_peft(tiny, tmp_path, family, settings):
             bits += (-output.logits[0].log_softmax(1)[np.arange(count), ids[1 : count + 1]] / math.log(2)).tolist()
         found = encode(tmp_path, score="surprisal", precision="exact", layers=0).rows["surprisal"]
         np.testing.assert_allclose(found, bits, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt_neox", {"target_modules": ["lm_head"]}),
+        ("gpt_neox", {"modules_to_save": ["lm_head"]}),
+        ("distilbert", ALL | {"bias": "all"}),
+        ("distilbert", {"target_modules": ["vocab_projector"]}),
+        ("electra", ALL | {"bias": "all"}),
+        ("electra", ALL | {"modules_to_save": ["generator_lm_head"]}),
+        ("roberta", {"target_modules": ["decoder"], "bias": "lora_only"}),
+        ("albert", ALL | {"modules_to_save": ["predictions"]}),
+        ("esm", ALL | {"modules_to_save": ["lm_head"]}),
+    ],
+    ids=str,
+)
+def test_changes_to_the_head_reach_the_scores(tiny, tmp_path, family, settings):
+    """The adapter and the checkpoint may each have another name for the head's weight or its bias."""
+    base = tiny(family, gain=0.7)
+    adapted, ids = save_adapter(base, tmp_path, family, **settings), fed_ids(base, TEXTS[0])
+    if family == "gpt_neox":
+        score, logits = "surprisal", run(adapted, ids).logits[0, :-1]
+    else:
+        masked = (run(adapted, [*ids[:at], 4, *ids[at + 1 :]]).logits[0, at] for at in range(1, len(ids) - 1))
+        score, logits = "pll", torch.stack([*masked])
+    expected = -logits.log_softmax(1)[np.arange(len(logits)), ids[1 : len(logits) + 1]] / math.log(2)
+    options = {"unit": "token", "score": score, "precision": "exact", "layers": 0}
+    live = {"tokenizer": transformers.AutoTokenizer.from_pretrained(base)}
+    for encoder in (layertap.Encoder(tmp_path, **options), layertap.Encoder(adapted, **live, **options)):
+        np.testing.assert_allclose(encoder.encode(TEXTS[0]).rows["surprisal"], expected, atol=1e-4)
 
 
 @pytest.fixture

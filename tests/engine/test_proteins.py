@@ -60,3 +60,28 @@ def test_a_fasta_file_gives_a_row_for_each_residue(pretrained, write, tmp_path, 
     expected = [hidden_states(model, ids)[:, 1:-1] for ids in load(model)[0](["MKTVRQER", "GAQ"]).input_ids]
     assert "".join(store.rows["text"].to_pylist()) == "MKTVRQERGAQ"
     assert worst_error(all_layers(store), np.concatenate(expected, axis=1)) < 2e-5
+
+
+def pseudo_surprisals(module, tokenizer, text):
+    ids = torch.tensor(tokenizer(text).input_ids)
+    places = torch.arange(1, len(ids) - 1)
+    masked = ids.repeat(len(places), 1)
+    masked[places - 1, places] = tokenizer.mask_token_id
+    with torch.no_grad():
+        return -module(masked).logits.log_softmax(2)[places - 1, places, ids[places]].numpy() / math.log(2)
+
+
+def test_alberts_scores_have_its_trained_bias_which_transformers_leaves_out(pretrained, caplog):
+    model, text, options = pretrained(ALBERT), TEXTS[1], {"unit": "token", "score": "pll", "layers": 0}
+    tokenizer, module = load(model)[0], transformers.AutoModelForMaskedLM.from_pretrained(model)
+    without_bias = pseudo_surprisals(module, tokenizer, text)
+    live = layertap.Encoder(module, tokenizer=tokenizer, **options).encode(text)
+    np.testing.assert_allclose(live.rows["surprisal"], without_bias, atol=1e-3)
+    assert caplog.text.count("set module.predictions.decoder.bias = module.predictions.bias") == 1
+
+    module.predictions.decoder.bias = module.predictions.bias
+    expected = pseudo_surprisals(module, tokenizer, text)
+    assert expected.sum() < without_bias.sum()
+    for backend in ("onnx", "transformers"):
+        store = layertap.Encoder(model, backend=backend, **options).encode(text)
+        np.testing.assert_allclose(store.rows["surprisal"], expected, atol=1e-3)

@@ -101,6 +101,18 @@ def test_transformers_and_live_modules_give_the_same_scores(models, family, opti
         layertap.Encoder(with_head(folder).base_model, tokenizer=tokenizer, **options)
 
 
+@pytest.mark.parametrize("backend", ["onnx", "transformers"])
+def test_a_decoders_bias_that_was_trained_by_itself_is_used(models, tmp_path, backend):
+    """Training albert-base-v2 further in transformers gives such a checkpoint."""
+    model = transformers.AutoModelForMaskedLM.from_pretrained(models("albert"))
+    model.predictions.decoder.bias = torch.nn.Parameter(torch.linspace(-2, 2, 300))
+    model.save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(models("albert")).save_pretrained(tmp_path)
+    assert not torch.equal(with_head(tmp_path).predictions.bias, with_head(tmp_path).predictions.decoder.bias)
+    expected = np.concatenate([pseudo(tmp_path, ids_of(tmp_path, text)) for text in TEXTS])
+    assert_close(scores(tmp_path, score="pll", unit="token", backend=backend, **EXACT), expected)
+
+
 def test_another_architecture_is_scored(models):
     expected = np.concatenate([pseudo(models("rembert"), ids_of(models("rembert"), text)) for text in TEXTS])
     assert_close(scores(models("rembert"), score="pll", unit="token", **EXACT), expected)

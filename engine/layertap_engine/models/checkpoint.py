@@ -62,6 +62,15 @@ class Checkpoint:
         """Return the first of the `names` that the files hold, with or without the prefix."""
         return next((one for name in names for one in (self._prefix + name, name) if one in self._tensors), None)
 
+    def adapted_name(self, names: Sequence[str]) -> str:
+        """Given the names that one tensor may have, return the first that the adapter changes, or else the first."""
+        return next((name for name in names if self._adapter and self._adapter.changes(name)), names[0])
+
+    def is_placeholder(self, name: str) -> bool:
+        """Return whether the files hold only zeros under this name. If an adapter was trained on those, they count."""
+        found = self.find(name)
+        return bool(found and not self._adapter and not self._tensors[found].load().any())
+
     def tensor(self, name: str, *shape: int, tied: Sequence[str] = ()) -> Tensor:
         """Return a tensor, and check its shape. If it is `tied` to others, the files may hold it under any of the
         names.

@@ -27,8 +27,10 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _WRAPPERS = "base_model model language_model transformer gpt_neox bert roberta distilbert electra mpnet albert esm"
 _WRAPPED = re.compile(rf"^(({'|'.join(_WRAPPERS.split())})\.)*")
 _KEY = re.compile(r"(.*)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.weight)?")
-_OPTIONAL = re.compile(r"(classifier|pre_classifier|score|qa_outputs|pooler|lm_head|embed_out|decoder|cls|head)\b")
-"""The modules of task heads, which an adapter may have although the checkpoint has not."""
+_TASK_HEADS = "classifier pre_classifier score qa_outputs pooler"
+_TOKEN_HEADS = "lm_head embed_out decoder cls head predictions vocab_projector generator_lm_head"
+_OPTIONAL = re.compile(rf"({'|'.join(_TASK_HEADS.split() + _TOKEN_HEADS.split())})\b")
+"""The modules of heads, which an adapter may have although the checkpoint has not."""
 _IMAGES = re.compile(r"vision_tower|multi_modal_projector")
 _STORED_TRANSPOSED = re.compile(r"\.(c_attn|c_proj|c_fc)$")
 """GPT-2 has a row for each input, where others have one for each output."""
@@ -60,6 +62,11 @@ class Adapter:
 
     def _misfit(self, fault: str) -> InputError:
         return InputError(f"The adapter in {self._folder} {fault}. Check base_model_name_or_path in its {ADAPTER}.")
+
+    def changes(self, name: str) -> bool:
+        """Return whether the adapter replaces the tensor called `name`, or adds to it."""
+        plain = _plain_name(name)
+        return plain in self._replacements or plain.removesuffix(".weight") in self._factors
 
     def applied(self, name: str, base: Tensor) -> Tensor:
         """Return the tensor called `name`, given the checkpoint's. That has another name if two weights are tied."""

@@ -35,12 +35,9 @@ def read_head(
     """
     try:
         tied = config["tie_word_embeddings"] and not checkpoint.find(*decoders)
-        weight = (
-            checkpoint.tied_to(words, decoders[0])
-            if tied
-            else checkpoint.tensor(decoders[0], *words.shape, tied=decoders)
-        )
-        bias = checkpoint.tensor(biases[0], words.shape[0], tied=biases) if biases else None
+        name = checkpoint.adapted_name(decoders)
+        weight = checkpoint.tied_to(words, name) if tied else checkpoint.tensor(name, *words.shape, tied=decoders)
+        bias = checkpoint.tensor(checkpoint.adapted_name(biases), words.shape[0], tied=biases) if biases else None
         return Head(_slices(weight, bias, centred=not cap), transform and transform(), cap=cap)
     except (InputError, Unsupported):
         return None
