@@ -101,3 +101,14 @@ def test_the_scores_of_words_add_up_to_their_texts(gemma):
     expected = [-logs_of(gemma, ids)[np.arange(len(ids) - 1), ids[1:]].sum() for ids in inputs]
     rows = layertap.Encoder(gemma, score="surprisal", precision="exact").encode(UNTIDY).rows
     np.testing.assert_allclose(np.bincount(rows["record"], rows["surprisal"]), expected, atol=1e-3)
+
+
+def test_a_multimodal_checkpoint_has_its_text_models_length_on_every_back_end(tmp_path):
+    folder, text = save_gemma(tmp_path, images=True), "1234567890" * 60
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    module, ids = transformers.AutoModelForCausalLM.from_pretrained(folder), tokenizer(text).input_ids
+    expected = -logs_of(folder, ids)[np.arange(600), ids[1:]]
+    for model, given in ((folder, {}), (folder, {"backend": "transformers"}), (module, {"tokenizer": tokenizer})):
+        store = layertap.Encoder(model, unit="token", score="surprisal", precision="exact", **given).encode(text)
+        assert store.rows["position"].to_pylist() == [*range(1, 601)]
+        np.testing.assert_allclose(store.rows["surprisal"], expected, atol=1e-3)

@@ -113,6 +113,13 @@ def test_a_decoders_bias_that_was_trained_by_itself_is_used(models, tmp_path, ba
     assert_close(scores(tmp_path, score="pll", unit="token", backend=backend, **EXACT), expected)
 
 
+def test_a_live_module_with_both_heads_of_pretraining_is_scored(models):
+    folder, options = models("bert"), {"score": "pll", **EXACT}
+    module = transformers.AutoModelForPreTraining.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert_close(scores(module, tokenizer=tokenizer, **options), scores(folder, **options))
+
+
 def test_another_architecture_is_scored(models):
     expected = np.concatenate([pseudo(models("rembert"), ids_of(models("rembert"), text)) for text in TEXTS])
     assert_close(scores(models("rembert"), score="pll", unit="token", **EXACT), expected)

@@ -98,7 +98,7 @@ class Model:
     def vocabulary(self) -> int | None:
         """The number of tokens that the model has embeddings for, if that is known."""
         if self.module:
-            return getattr(self.module.config, "vocab_size", None)
+            return getattr(self.module.text_config, "vocab_size", None)
         return self.network.embeddings.words.shape[0]
 
     @property

@@ -22,6 +22,8 @@ class TorchModule:
         self._with_head: TorchModule | None = None
         self._has_warned = False
         self.config = getattr(module, "config", None)
+        self.text_config = getattr(self.config, "text_config", None) or self.config
+        """The settings of the text model, which a model that also takes images keeps apart."""
         if getattr(self.config, "is_encoder_decoder", False) and hasattr(module, "get_encoder"):
             module = module.get_encoder()
         elif hasattr(type(module), "base_model_prefix"):
@@ -30,7 +32,7 @@ class TorchModule:
 
     @property
     def max_length(self) -> int:
-        length = getattr(self.config, "max_position_embeddings", None) or 0
+        length = getattr(self.text_config, "max_position_embeddings", None) or 0
         for name, part in self._module.named_modules():
             if name.endswith("position_embeddings") and getattr(part, "padding_idx", None) is not None:
                 return int(length - part.padding_idx - 1)  # positions start after the pad id, as in RoBERTa
@@ -84,13 +86,14 @@ class TorchModule:
 
     def logits(self, ids: Ints, types: Ints, mask: Bools) -> Any:
         """Return the tensor of (inputs, length, vocabulary). The module must be one that `with_head` gave."""
-        return self._call(self._whole, ids, types, mask).logits
+        output = self._call(self._whole, ids, types, mask)
+        return output.prediction_logits if hasattr(output, "prediction_logits") else output.logits  # as in pretraining
 
     def _call(self, module: Any, ids: Ints, types: Ints, mask: Bools, **settings: bool) -> Any:
         import torch
 
         given = {
-            "input_ids": np.where(mask, ids, getattr(self.config, "pad_token_id", None) or 0),
+            "input_ids": np.where(mask, ids, getattr(self.text_config, "pad_token_id", None) or 0),
             "attention_mask": mask,
         }
         if types.any() and getattr(self.config, "type_vocab_size", 0) > 1:

@@ -138,7 +138,7 @@ def _load_live_module(module: Any, revision: str | None, tokenizer: Any) -> Mode
     if (setting := ignored_setting(family, getattr(body.config, "__dict__", {}))) and body.is_stock:
         raise InputError(f"{body.name} has {setting}, which transformers no longer computes. Use a module that does.")
     tokenizer = copy_tokenizer(tokenizer)
-    check_vocabulary(body.name, tokenizer, getattr(body.config, "vocab_size", None))
+    check_vocabulary(body.name, tokenizer, getattr(body.text_config, "vocab_size", None))
     states, causal = _probe(body, tokenizer)
     # Hooks leave no trace in the weights, so the hash also covers what the module does to one sentence.
     digest = hashlib.sha256((body.weights_hash() + tokenizer.to_json()).encode() + states.tobytes()).hexdigest()
