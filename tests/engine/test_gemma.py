@@ -112,3 +112,18 @@ def test_a_multimodal_checkpoint_has_its_text_models_length_on_every_back_end(tm
         store = layertap.Encoder(model, unit="token", score="surprisal", precision="exact", **given).encode(text)
         assert store.rows["position"].to_pylist() == [*range(1, 601)]
         np.testing.assert_allclose(store.rows["surprisal"], expected, atol=1e-3)
+
+
+def test_only_the_mark_of_sentencepiece_is_a_space(gemma):
+    """So nothing moves across the join in front of Ġ, which byte-level BPE would read as a space."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gemma)
+    ids, pieces = tokenizer("the,Ġ").input_ids, tokenizer.convert_ids_to_tokens(range(len(tokenizer) - 1))
+    logs, is_boundary = logs_of(gemma, ids), [piece.startswith("▁") or piece == "<eos>" for piece in pieces]
+    expected = [-logs[-3, ids[-2]], -logs[-2, ids[-1]] - np.logaddexp2.reduce(logs[-1, is_boundary])]
+    store = layertap.Encoder(gemma, score="surprisal", boundary="corrected", precision="exact").encode("the,Ġ")
+    np.testing.assert_allclose(store.rows["surprisal"][1:], expected, atol=1e-4)
+
+
+def test_its_mask_token_does_not_make_it_a_masked_model(gemma):
+    with pytest.raises(layertap.InputError, match="--mask is for masked models"):
+        layertap.Encoder(gemma, mask=True)

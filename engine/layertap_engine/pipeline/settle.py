@@ -239,6 +239,8 @@ def _check_score_and_mask(model: Model, flags: ExtractorFlags) -> None:
     if flags.score and causal != (flags.score == "surprisal"):
         kind, fitting = ("a causal", "surprisal") if causal else ("a masked", "pll or pll-l2r")
         raise InputError(f"{name} is {kind} model, so --score cannot be {flags.score}. Choose {fitting}.")
+    if flags.mask and causal:  # its vocabulary may have a mask token all the same, as Gemma's has
+        raise InputError(f"--mask is for masked models, such as BERT, and {name} is a causal one. Leave it out.")
     if (flags.mask or (flags.score and not causal)) and tokenizer.id_of("mask") is None:
         flag = "--mask" if flags.mask else f"--score {flags.score}"
         raise InputError(f"{flag} needs a mask token, and {name} has none. Use a masked model, such as BERT.")

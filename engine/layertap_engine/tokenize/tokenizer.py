@@ -6,6 +6,7 @@ text, unless the options say to feed it to the model as the real token.
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -158,9 +159,14 @@ class Tokenizer:
 
     @cached_property
     def spaced_ids(self) -> Ints:
-        """The ids of the tokens that begin with a space, which byte-level BPE writes as Ġ and SentencePiece as ▁."""
-        vocabulary = self._inner.get_vocab().items()
-        return np.array(sorted(number for token, number in vocabulary if token.startswith(("Ġ", "▁", " "))), np.int64)
+        """The ids of the tokens that begin with a space, which byte-level BPE writes as Ġ and SentencePiece as ▁.
+
+        Only the commoner of the two marks counts. In a SentencePiece vocabulary, Ġ is a letter of Maltese.
+        """
+        vocabulary = self._inner.get_vocab()
+        initials = Counter(token[:1] for token in vocabulary)
+        marks = max("▁Ġ", key=initials.__getitem__), " "
+        return np.array(sorted(number for token, number in vocabulary.items() if token.startswith(marks)), np.int64)
 
     @property
     def largest_id(self) -> int:
