@@ -1,6 +1,7 @@
 """ESM-2 and ALBERT with their published weights and tokenizers, against transformers."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
@@ -85,3 +86,18 @@ def test_alberts_scores_have_its_trained_bias_which_transformers_leaves_out(pret
     for backend in ("onnx", "transformers"):
         store = layertap.Encoder(model, backend=backend, **options).encode(text)
         np.testing.assert_allclose(store.rows["surprisal"], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("end", ["<eos>", None])
+def test_an_esm_tokenizers_added_tokens_and_end_token_are_followed(tiny, tmp_path, end):
+    shutil.copytree(tiny("esm"), tmp_path, ignore=shutil.ignore_patterns("tokenizer*"), dirs_exist_ok=True)
+    (tmp_path / "vocab.txt").write_text("<cls>\n<pad>\n<eos>\n<unk>\n<mask>\nA\nC\nG\nT\nACG")
+    tokenizer = transformers.EsmTokenizer(tmp_path / "vocab.txt", eos_token=end)
+    tokenizer.add_tokens(["s", "<acetyl>"])
+    tokenizer.save_pretrained(tmp_path)
+    (tokenizer, module), text = load(tmp_path), "ACGTsA<acetyl>C<mask>"
+    expected = tokenizer(text).input_ids
+    assert expected == [0, 9, 8, 10, 5, 11, 6, 4, *[2] * bool(end)]
+    for model, given in ((tmp_path, {}), (module, {"tokenizer": tokenizer})):
+        store = layertap.Encoder(model, unit="token", special="keep", precision="exact", **given).encode(text)
+        assert store.rows["token_id"].to_pylist() == expected

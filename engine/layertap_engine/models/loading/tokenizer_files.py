@@ -68,7 +68,8 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
         elif family and "vocab.txt" in present and kind in ("bert", "distilbert", "electra"):
             inner = _wordpiece_tokenizer(folder, name, config)
         elif "vocab.txt" in present and kind == "esm":
-            return _residue_tokenizer((folder / "vocab.txt").read_text("utf-8").split()), False
+            vocabulary, end = (folder / "vocab.txt").read_text("utf-8").split(), config.get("eos_token", "<eos>")
+            inner = _residue_tokenizer(vocabulary, end and _content(end))
         elif family and {"vocab.json", "merges.txt"} <= present and kind in ("gpt2", "roberta"):
             inner = _bpe_tokenizer(folder)
         else:
@@ -78,7 +79,7 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
             config.pop("add_prefix_space", None)
         _configure(inner, folder, config)
         roles = {role: _token_for(inner, config, role) for role in _ROLES}
-        if "tokenizer.json" not in present:
+        if "tokenizer.json" not in present and kind != "esm":
             inner.post_processor = _post_processor(inner, kind, roles, config)
         file = folder / CHAT_TEMPLATE
         template = file.read_text("utf-8") if file.is_file() else config.get("chat_template")
@@ -96,9 +97,10 @@ def load_tokenizer(folder: Path, name: str, family: str | None, model_config: di
 
 def copy_tokenizer(tokenizer: Any) -> Tokenizer:
     """Copy a tokenizer from the transformers or the tokenizers library. The original is left as it was."""
-    if type(tokenizer).__name__ == "EsmTokenizer":
-        return _residue_tokenizer(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
     inner = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if type(tokenizer).__name__ == "EsmTokenizer":
+        inner = _residue_tokenizer(tokenizer.all_tokens, tokenizer.eos_token)
+        inner.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
     if not isinstance(inner, tokenizers.Tokenizer):
         raise InputError(
             f"A {type(tokenizer).__name__} does not say where its tokens lie in the text, so words cannot be aligned. "
@@ -204,19 +206,22 @@ def _wordpiece_tokenizer(folder: Path, name: str, config: dict[str, Any]) -> tok
     return inner
 
 
-def _residue_tokenizer(vocabulary: list[str]) -> Tokenizer:
-    """Build ESM's tokenizer. Each residue is a token, and so is each run of unknown characters."""
-    roles = {"cls": "<cls>", "eos": "<eos>", "mask": "<mask>", "pad": "<pad>", "unk": "<unk>"}
+def _residue_tokenizer(vocabulary: list[str], end: str | None) -> tokenizers.Tokenizer:
+    """Build ESM's tokenizer. Each residue is a token, and so is each run of unknown characters.
+
+    `end` is the token that follows a sequence. The Nucleotide Transformer has none.
+    """
     ids = {token: number for number, token in enumerate(vocabulary)}
     special = [token for token in vocabulary if token.startswith("<")]
     residues = sorted(set(vocabulary) - set(special), key=len, reverse=True)
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token="<unk>"))
     each_residue = pre_tokenizers.Split(tokenizers.Regex("|".join(map(re.escape, residues))), "isolated")
     inner.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), each_residue])
-    ends = [(token, ids[token]) for token in ("<cls>", "<eos>")]
-    inner.post_processor = processors.TemplateProcessing("<cls> $A <eos>", "<cls> $A <eos> $B <eos>", ends)
+    ends = [end] if end else []
+    single, used = ["<cls>", "$A", *ends], [(token, ids[token]) for token in ("<cls>", *ends)]
+    inner.post_processor = processors.TemplateProcessing(single, [*single, "$B", *ends], used)
     inner.add_special_tokens(special)
-    return Tokenizer(inner, roles)
+    return inner
 
 
 def _bpe_tokenizer(folder: Path) -> tokenizers.Tokenizer:
