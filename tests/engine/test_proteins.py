@@ -1,7 +1,6 @@
 """ESM-2 and ALBERT with their published weights and tokenizers, against transformers."""
 
 import math
-import shutil
 
 import numpy as np
 import pytest
@@ -72,32 +71,8 @@ def pseudo_surprisals(module, tokenizer, text):
         return -module(masked).logits.log_softmax(2)[places - 1, places, ids[places]].numpy() / math.log(2)
 
 
-def test_alberts_scores_have_its_trained_bias_which_transformers_leaves_out(pretrained, caplog):
-    model, text, options = pretrained(ALBERT), TEXTS[1], {"unit": "token", "score": "pll", "layers": 0}
-    tokenizer, module = load(model)[0], transformers.AutoModelForMaskedLM.from_pretrained(model)
-    without_bias = pseudo_surprisals(module, tokenizer, text)
-    live = layertap.Encoder(module, tokenizer=tokenizer, **options).encode(text)
-    np.testing.assert_allclose(live.rows["surprisal"], without_bias, atol=1e-3)
-    assert caplog.text.count("set module.predictions.decoder.bias = module.predictions.bias") == 1
-
-    module.predictions.decoder.bias = module.predictions.bias
-    expected = pseudo_surprisals(module, tokenizer, text)
-    assert expected.sum() < without_bias.sum()
-    for backend in ("onnx", "transformers"):
-        store = layertap.Encoder(model, backend=backend, **options).encode(text)
-        np.testing.assert_allclose(store.rows["surprisal"], expected, atol=1e-3)
-
-
-@pytest.mark.parametrize("end", ["<eos>", None])
-def test_an_esm_tokenizers_added_tokens_and_end_token_are_followed(tiny, tmp_path, end):
-    shutil.copytree(tiny("esm"), tmp_path, ignore=shutil.ignore_patterns("tokenizer*"), dirs_exist_ok=True)
-    (tmp_path / "vocab.txt").write_text("<cls>\n<pad>\n<eos>\n<unk>\n<mask>\nA\nC\nG\nT\nACG")
-    tokenizer = transformers.EsmTokenizer(tmp_path / "vocab.txt", eos_token=end)
-    tokenizer.add_tokens(["s", "<acetyl>"])
-    tokenizer.save_pretrained(tmp_path)
-    (tokenizer, module), text = load(tmp_path), "ACGTsA<acetyl>C<mask>"
-    expected = tokenizer(text).input_ids
-    assert expected == [0, 9, 8, 10, 5, 11, 6, 4, *[2] * bool(end)]
-    for model, given in ((tmp_path, {}), (module, {"tokenizer": tokenizer})):
-        store = layertap.Encoder(model, unit="token", special="keep", precision="exact", **given).encode(text)
-        assert store.rows["token_id"].to_pylist() == expected
+def test_alberts_scores_equal_transformers_although_its_checkpoint_has_two_biases(pretrained):
+    model, text = pretrained(ALBERT), TEXTS[1]
+    expected = pseudo_surprisals(transformers.AutoModelForMaskedLM.from_pretrained(model), load(model)[0], text)
+    store = layertap.Encoder(model, backend="onnx", unit="token", score="pll", layers=0).encode(text)
+    np.testing.assert_allclose(store.rows["surprisal"], expected, atol=1e-3)

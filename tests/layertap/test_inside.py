@@ -238,3 +238,11 @@ def test_a_regressions_direction_equals_scikit_learn(labelled, tmp_path):
 def test_a_probe_without_one_direction_is_refused(labelled, tmp_path, flags, message):
     with pytest.raises(layertap.InputError, match=message):
         found_direction(labelled[0], tmp_path, **flags)
+
+
+def test_directions_from_another_model_get_a_warning(bert, tmp_path, caplog):
+    vectors = {"layer_1": np.ones(transformers.AutoConfig.from_pretrained(bert).hidden_size, np.float32)}
+    for source in (str(bert), "someone/other"):
+        safetensors.numpy.save_file(vectors, tmp_path / "d.safetensors", {"model": source})
+        layertap.Encoder(bert, steer=tmp_path / "d.safetensors")
+        assert ("were found in" in caplog.text) == (source == "someone/other")

@@ -19,6 +19,8 @@ from layertap_kernels.pooling import pool
 from .protocol import Abilities
 
 TRANSFORMERS = Abilities("module", sites=("layer", SCORE), uses_torch=True)
+_SPANS_AT_ONCE = 128
+"""Scores are taken from the logits for so many tokens at a time, so that the logits are never copied whole."""
 
 
 class TransformersBackend:
@@ -69,7 +71,10 @@ class TransformersBackend:
         if self._classes is None:
             self._classes = torch.tensor(token_classes(self._tokenizer, logits.shape[-1]), device=logits.device)
         inputs, places = (torch.tensor(axis[batch.starts], device=logits.device) for axis in mask.nonzero())
-        logs = logits[inputs, places].float().log_softmax(dim=1)
-        of_targets = logs.gather(1, torch.tensor(batch.targets, device=logits.device)[:, None])[:, 0]
-        of_classes = (logs.masked_fill(members == 0, -math.inf).logsumexp(dim=1) for members in self._classes[1:])
-        return np.asarray(torch.stack([of_targets, *of_classes], dim=1).cpu().numpy() / np.float32(-math.log(2)))
+        targets, scores = torch.tensor(batch.targets, device=logits.device), []
+        for spans in torch.arange(len(targets), device=logits.device).split(_SPANS_AT_ONCE):
+            logs = logits[inputs[spans], places[spans]].float().log_softmax(dim=1)
+            of_targets = logs.gather(1, targets[spans, None])[:, 0]
+            of_classes = (logs.masked_fill(members == 0, -math.inf).logsumexp(dim=1) for members in self._classes[1:])
+            scores.append(torch.stack([of_targets, *of_classes], dim=1))
+        return np.asarray(torch.cat(scores).cpu().numpy() / np.float32(-math.log(2)))

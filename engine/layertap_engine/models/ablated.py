@@ -16,7 +16,7 @@ from layertap_engine.config.ablations import INPUT_ABLATIONS, ablated_heads, abl
 from layertap_engine.config.options import Options
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Floats
-from .directions import edits_for, hashes_of
+from .directions import edits_for, hashes_of, warn_of_other_model
 from .model import Model
 from .network import Block, Network, Norm, Tensor
 
@@ -67,6 +67,7 @@ def ablated(model: Model, options: Options) -> Model:
         ablations=applied + options.direction_hashes,
         edits=edits_for(network, options.ablate, options.steer),
     )
+    warn_of_other_model(card.name, options.ablate, options.steer)
     return replace(model, card=card, weights=network, head=head)
 
 

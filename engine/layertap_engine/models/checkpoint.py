@@ -66,11 +66,6 @@ class Checkpoint:
         """Given the names that one tensor may have, return the first that the adapter changes, or else the first."""
         return next((name for name in names if self._adapter and self._adapter.changes(name)), names[0])
 
-    def is_placeholder(self, name: str) -> bool:
-        """Return whether the files hold only zeros under this name. If an adapter was trained on those, they count."""
-        found = self.find(name)
-        return bool(found and not self._adapter and not self._tensors[found].load().any())
-
     def tensor(self, name: str, *shape: int, tied: Sequence[str] = ()) -> Tensor:
         """Return a tensor, and check its shape. If it is `tied` to others, the files may hold it under any of the
         names.

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from layertap_engine.config.ablations import direction_file, parse_steer
-from layertap_engine.system.errors import InputError, first_line
+from layertap_engine.system.errors import InputError, first_line, log
 from layertap_kernels.arrays import Floats
 from .network import Edit, Network
 
@@ -27,6 +27,15 @@ def hashes_of(ablations: Iterable[str], steer: str | None) -> tuple[str, ...]:
     """Return the SHA-256 of the file that is ablated, and then of the one that steers, as far as there are any."""
     files = direction_file(ablations), steer and parse_steer(steer)[0]
     return tuple(hashlib.sha256(_contents(file)).hexdigest() for file in files if file)
+
+
+def warn_of_other_model(name: str, ablations: Iterable[str], steer: str | None) -> None:
+    """Warn if a file's metadata names another model. That is no error, since one may be a fine-tuned copy."""
+    for file in filter(None, [direction_file(ablations), steer and parse_steer(steer)[0]]):
+        with safetensors.safe_open(file, "numpy") as opened:
+            source = (opened.metadata() or {}).get("model", name)
+        if Path(source).name != Path(name).name:
+            log.warning("The directions in %s were found in %s. In %s they may mean nothing.", file, source, name)
 
 
 def edits_for(network: Network, ablations: Iterable[str], steer: str | None) -> dict[int, Edit]:

@@ -20,7 +20,6 @@ class TorchModule:
         """`folder` is where the module was loaded from. Without one it is the user's live module."""
         self.name, self.live, self._whole, self._folder = name, folder is None, module, folder
         self._with_head: TorchModule | None = None
-        self._has_warned = False
         self.config = getattr(module, "config", None)
         self.text_config = getattr(self.config, "text_config", None) or self.config
         """The settings of the text model, which a model that also takes images keeps apart."""
@@ -64,16 +63,7 @@ class TorchModule:
         if getattr(self.config, "is_encoder_decoder", False):
             return None
         if not self._folder:
-            if getattr(self._whole, "get_output_embeddings", lambda: None)() is None:
-                return None
-            if not self._has_warned and (head := _head_with_unused_bias(self._whole)):
-                self._has_warned = True
-                log.warning(
-                    "%s leaves out its head's trained bias, so its scores are worse than the model's own. "
-                    "To use it, set module.%s.decoder.bias = module.%s.bias.",
-                    *(self.name, head, head),
-                )
-            return self
+            return self if getattr(self._whole, "get_output_embeddings", lambda: None)() is not None else None
         if not self._with_head:
             with suppress(InputError):
                 loader = "AutoModelForCausalLM" if causal else "AutoModelForMaskedLM"
@@ -159,27 +149,7 @@ def load_module(folder: Path, name: str, cause: str, loader: str = "AutoModel") 
     unused = ("pooler.", "decoder.") if module.config.is_encoder_decoder else ("pooler.",)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise InputError(f"{folder} lacks the weight {missing[0]}. Check that its config.json goes with its weights.")
-    if path := _head_with_unused_bias(module):
-        head = module.get_submodule(path)
-        head.decoder.bias = head.bias
     return TorchModule(module.eval(), name, folder)
-
-
-def _head_with_unused_bias(module: Any) -> str | None:
-    """Return the path of a head that has a trained bias, but whose decoder adds zeros in its place.
-
-    The two should be tied. albert-base-v2's checkpoint has both, and transformers leaves them apart since they differ.
-    """
-    import torch
-
-    if not getattr(getattr(module, "config", None), "tie_word_embeddings", False):
-        return None
-    for path, part in module.named_modules():
-        trained: Any = getattr(part, "bias", None)
-        used: Any = getattr(getattr(part, "decoder", None), "bias", None)
-        if torch.is_tensor(trained) and torch.is_tensor(used) and trained.any() and not used.any():
-            return str(path)
-    return None
 
 
 @contextmanager

@@ -114,8 +114,6 @@ def read_bert(
 
     decoders = [f"{names.decoder}.weight"]
     biases = [f"{names.decoder}.bias", names.bias]  # if the two differ, transformers uses the decoder's own
-    if config["tie_word_embeddings"] and checkpoint.is_placeholder(biases[0]):
-        biases.reverse()  # albert-base-v2 has zeros there, and its trained bias under the other name
     words = read_words(checkpoint, config, "embeddings.word_embeddings.weight", decoders, size)
     return Network(
         Embeddings(
