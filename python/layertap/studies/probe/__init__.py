@@ -4,7 +4,7 @@
     stores.py       opens one model's splits, or the stores of several models
     labels.py       lists the probes for one target, and turns their outcomes into a result
     measurements.py reads many targets at once, and `--covariates`
-    regression.py   scores ridge regression
+    regression.py   leaves out examples that lack any of those, and scores ridge regression
     controls.py     the inputs of `--control store:PATH` and `--control vectors:FILE`
     structural.py   `--probe structural`
     tables.py       `--predictions` and `--table`

@@ -15,7 +15,7 @@ from layertap.analysis.probing.scores import (
     conditional_entropy,
     self_information,
 )
-from layertap.analysis.probing.task import ClassificationProbeTask, Labels, ProbeTask, RegressionProbeTask, make_task
+from layertap.analysis.probing.task import ClassificationProbeTask, RegressionProbeTask
 from layertap.analysis.probing.train import ClassifierOutcome, MakeInputs, ProbeSpec
 from layertap.analysis.spaces import Space
 from layertap.analysis.splits import SPLITS, TrainDevTest, plan_splits
@@ -23,11 +23,10 @@ from layertap.features.examples import Examples, excluded_labels, find_examples,
 from layertap.features.pairs import Pairs
 from layertap.flags.studies import ProbeFlags
 from layertap.views.view import View
-from layertap_engine.config.choices import as_list, find_name
+from layertap_engine.config.choices import as_list
 from layertap_engine.system.errors import InputError, log
 from .controls import ControlStores, open_control_stores, static_vector_inputs
-from .measurements import ManyTargets, covariates, many_targets
-from .regression import RegressionScorer, with_every_covariate, with_every_target
+from .regression import Numbers, RegressionScorer
 from .results import (
     Conditional,
     Control,
@@ -55,8 +54,11 @@ class LabelStudy:
             for control in flags.control
             if control.startswith("store:")
         }
-        self._target_names: tuple[str, ...] = ()
-        self.task = self._make_task(target, pairs)
+        numbers = Numbers(self._views, target, flags, has_pairs=bool(pairs))
+        self._target_names = numbers.target_names
+        examples = numbers.complete(self._find_examples(None if self._target_names else target, pairs))
+        plan = plan_splits(self._views, examples, flags.seed, flags.folds, flags.group_by, may_cut=True)
+        self.task = numbers.task(plan)
         if isinstance(self.task, RegressionProbeTask) and (unused := flags.changed(["probe", "mdl"])):
             raise InputError(
                 f"{target} is regressed by ridge, which has no --{unused[0]}. Leave it out, or give --task classify."
@@ -77,59 +79,6 @@ class LabelStudy:
         probes += [probe for pair in self._conditional_probes.values() for probe in pair]
         probes += [probe for by_space in self._control_probes.values() for probe in by_space.values()]
         return list(dict.fromkeys(probes))
-
-    def _make_task(self, target: str, pairs: Mapping[str, Pairs]) -> ProbeTask:
-        """Find the examples and split them. Those of a regression must have all its targets and covariates."""
-        flags, views = self._flags, self._views
-        many = (
-            {} if pairs else {split: one for split, view in views.items() if (one := many_targets(view.whole, target))}
-        )
-        self._target_names = self._check_many(target, many)
-        examples = self._find_examples(None if many else target, pairs)
-        for split, one in many.items():
-            examples[split] = with_every_target(views[split], examples[split], *one)
-        by_store = {}
-        if flags.covariates:
-            self._check_covariates(target)
-            matrices = covariates([view.whole for view in views.values()], as_list(flags.covariates), flags.spillover)
-            by_store = dict(zip(views, matrices, strict=True))
-        for split, matrix in by_store.items():
-            examples[split] = with_every_covariate(views[split], examples[split], matrix, flags.spillover)
-        plan = plan_splits(views, examples, flags.seed, flags.folds, flags.group_by, may_cut=True)
-
-        def of_examples(matrices: Mapping[str, Labels]) -> Labels:
-            return np.concatenate([matrices[split.source][split.examples.rows[:, 0]] for split in plan.given])
-
-        baseline = of_examples(by_store) if by_store else None
-        if many:
-            values = of_examples({split: one.values for split, one in many.items()})
-            return RegressionProbeTask(plan, target, values, baseline)
-        task = make_task(plan, target, flags.task, baseline)
-        if by_store and isinstance(task, ClassificationProbeTask):
-            raise InputError(
-                f"--covariates are for a regression, and {target} has classes. For numbers, give --task regress."
-            )
-        return task
-
-    def _check_many(self, target: str, many: Mapping[str, ManyTargets]) -> tuple[str, ...]:
-        """Return the names of the many targets, if there are any, having checked that they can be fitted together."""
-        if not many:
-            return ()
-        if len(many) < len(self._views) or len({one.names for one in many.values()}) > 1:
-            raise InputError(f"The stores do not have the same targets in {target}. Label them alike.")
-        if self._flags.task == "classify" or self._flags.exclude or "identity" in self._flags.control:
-            raise InputError(
-                f"{target} has many numbers, which take no --task classify, --exclude or --control identity. "
-                "Leave that out, or give one column."
-            )
-        return many["train"].names
-
-    def _check_covariates(self, target: str) -> None:
-        for name in as_list(self._flags.covariates):
-            if find_name(name, [target, *self._target_names]):
-                raise InputError(f"{name} is both a target and a covariate. Leave it out of --covariates.")
-        if "identity" in self._flags.control:
-            raise InputError("--control identity takes no --covariates. Use --conditional, or --control vectors:FILE.")
 
     def _find_examples(self, target: str | None, pairs: Mapping[str, Pairs]) -> dict[str, Examples]:
         """Return each split's examples. Their rows must have tokens in all the stores that are compared."""

@@ -1,47 +1,103 @@
 """What is particular to regression: examples whose numbers are all there, and the scores of one layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from layertap.analysis.probing.scores import Residuals, bootstrap_interval, tested_variances
+from layertap.analysis.probing.task import Labels, ProbeTask, RegressionProbeTask, make_task
 from layertap.analysis.probing.train import ProbeSpec, RidgeOutcome
 from layertap.analysis.results import Interval, finite
 from layertap.analysis.spaces import Space
+from layertap.analysis.splits import SplitPlan
 from layertap.features.examples import Examples
+from layertap.flags.studies import ProbeFlags
 from layertap.views.view import View
+from layertap_engine.config.choices import as_list, find_name
 from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Doubles
+from .measurements import covariates, many_targets
 from .results import ByTarget, LayerRegression, RegressionControl, RegressionScores
 
 
-def with_every_target(view: View, examples: Examples, names: Sequence[str], values: NDArray[Any]) -> Examples:
-    """Leave out the examples that lack any target. If that would be most of those that have some, this raises."""
-    is_given = np.isfinite(values)[examples.rows[:, 0]]
-    has_all, has_some = is_given.all(axis=1), is_given.any(axis=1)
-    if has_all.sum() < has_some.sum() / 2:
-        sparsest = is_given.sum(axis=0).argmin()
-        raise InputError(
-            f"Only {has_all.sum():,} of {has_some.sum():,} examples in {view.name} have every target, and "
-            f"{names[sparsest]} has {is_given[:, sparsest].sum():,}. Targets that are fitted together share their "
-            "examples. Leave out the sparse ones, or give each its own --target."
-        )
-    if lacking := np.count_nonzero(~has_all):
-        log.warning("%s: leaving out %d examples that lack a number for some target.", view.name, lacking)
-    return examples.take(has_all)
+class Numbers:
+    """The many targets and the covariates of one study, in each split's store. There may be neither."""
 
+    def __init__(self, views: Mapping[str, View], target: str, flags: ProbeFlags, *, has_pairs: bool) -> None:
+        self._views, self._target, self._flags = views, target, flags
+        found = {split: None if has_pairs else many_targets(view.whole, target) for split, view in views.items()}
+        if len({many and many.names for many in found.values()}) > 1:
+            raise InputError(f"The stores do not have the same targets in {target}. Label them alike.")
+        self.target_names = found["train"].names if found["train"] else ()
+        self._targets = {split: many.values for split, many in found.items() if many}
+        self._check_flags()
+        self._covariates: dict[str, Doubles] = {}
+        if flags.covariates:
+            matrices = covariates([view.whole for view in views.values()], as_list(flags.covariates), flags.spillover)
+            self._covariates = dict(zip(views, matrices, strict=True))
 
-def with_every_covariate(view: View, examples: Examples, covariates: Doubles, spillover: int) -> Examples:
-    has_all = np.asarray(np.isfinite(covariates[examples.rows[:, 0]]).all(axis=1))
-    if not has_all.any():
-        raise InputError(f"No example of {view.name} has every covariate. Check --covariates and --spillover.")
-    if lacking := np.count_nonzero(~has_all):
-        reason = "a covariate, or the earlier rows of --spillover" if spillover else "a covariate"
-        log.warning("%s: leaving out %d examples that lack %s.", view.name, lacking, reason)
-    return examples.take(has_all)
+    def _check_flags(self) -> None:
+        flags = self._flags
+        if self._targets and (flags.task == "classify" or flags.exclude or "identity" in flags.control):
+            raise InputError(
+                f"{self._target} has many numbers, which take no --task classify, --exclude or --control identity. "
+                "Leave that out, or give one column."
+            )
+        for name in as_list(flags.covariates):
+            if find_name(name, [self._target, *self.target_names]):
+                raise InputError(f"{name} is both a target and a covariate. Leave it out of --covariates.")
+        if flags.covariates and "identity" in flags.control:
+            raise InputError("--control identity takes no --covariates. Use --conditional, or --control vectors:FILE.")
+
+    def complete(self, examples: Mapping[str, Examples]) -> dict[str, Examples]:
+        """Leave out the examples that lack any of the many targets, or any covariate."""
+        kept = dict(examples)
+        for split in self._targets:
+            kept[split] = self._with_every_target(split, kept[split])
+        for split in self._covariates:
+            kept[split] = self._with_every_covariate(split, kept[split])
+        return kept
+
+    def _with_every_target(self, split: str, examples: Examples) -> Examples:
+        name, is_given = self._views[split].name, np.isfinite(self._targets[split])[examples.rows[:, 0]]
+        has_all, has_some = is_given.all(axis=1), is_given.any(axis=1)
+        if has_all.sum() < has_some.sum() / 2:
+            sparsest = is_given.sum(axis=0).argmin()
+            raise InputError(
+                f"Only {has_all.sum():,} of {has_some.sum():,} examples in {name} have every target, and "
+                f"{self.target_names[sparsest]} has {is_given[:, sparsest].sum():,}. Targets that are fitted together "
+                "share their examples. Leave out the sparse ones, or give each its own --target."
+            )
+        if lacking := np.count_nonzero(~has_all):
+            log.warning("%s: leaving out %d examples that lack a number for some target.", name, lacking)
+        return examples.take(has_all)
+
+    def _with_every_covariate(self, split: str, examples: Examples) -> Examples:
+        name = self._views[split].name
+        has_all = np.asarray(np.isfinite(self._covariates[split][examples.rows[:, 0]]).all(axis=1))
+        if not has_all.any():
+            raise InputError(f"No example of {name} has every covariate. Check --covariates and --spillover.")
+        if lacking := np.count_nonzero(~has_all):
+            reason = "a covariate, or the earlier rows of --spillover" if self._flags.spillover else "a covariate"
+            log.warning("%s: leaving out %d examples that lack %s.", name, lacking, reason)
+        return examples.take(has_all)
+
+    def task(self, plan: SplitPlan) -> ProbeTask:
+        """Return the task for the planned examples. A single target may turn out to have classes."""
+
+        def of_examples(matrices: Mapping[str, Labels]) -> Labels:
+            return np.concatenate([matrices[split.source][split.examples.rows[:, 0]] for split in plan.given])
+
+        baseline = of_examples(self._covariates) if self._covariates else None
+        if self._targets:
+            return RegressionProbeTask(plan, self._target, of_examples(self._targets), baseline)
+        task = make_task(plan, self._target, self._flags.task, baseline)
+        if self._covariates and not isinstance(task, RegressionProbeTask):
+            raise InputError(
+                f"--covariates are for a regression, and {self._target} has classes. For numbers, give --task regress."
+            )
+        return task
 
 
 class RegressionScorer:
