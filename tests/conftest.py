@@ -23,6 +23,7 @@ if not gpu_count():
 SLOW_FILES = {
     *("convert", "defaults", "extract", "families", "finetune", "folds", "gpu", "probe", "probe_runs", "released"),
     *("released_docs", "remote", "report", "rows", "scale_out", "scores", "writers", "conversations", "chat_templates"),
+    *("context", "encoding"),
 }
 """`make quick` leaves out these files of tests, and any test that downloads a model."""
 

@@ -45,6 +45,7 @@ from .studies.position.results import (
 )
 from .studies.probe.probe import probe as probe
 from .studies.probe.results import (
+    ByTarget as ByTarget,
     Conditional as Conditional,
     Control as Control,
     LayerProbe as LayerProbe,
@@ -54,6 +55,7 @@ from .studies.probe.results import (
     Probes as Probes,
     Regression as Regression,
     RegressionControl as RegressionControl,
+    RegressionScores as RegressionScores,
     Spread as Spread,
     StructuralProbe as StructuralProbe,
 )
