@@ -4,13 +4,18 @@ BIN := .venv/bin
 # The packages are installed without byte code. Unless Python may save it, each process that a test starts compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint quick test format bench-setup gpu-check
+.PHONY: demo docs lint quick test format bench-setup gpu-check
 
 demo: .venv/demo.stamp
 	$(BIN)/layertap extract examples/mouse.txt -o demo.store --overwrite
 	$(BIN)/layertap stats demo.store
 	$(BIN)/layertap senses demo.store --word mouse --layers -1
 	$(BIN)/layertap report demo.store -o demo.html --words mouse --overwrite
+
+# Any warning, such as a broken link, stops the build.
+docs: .venv/docs.stamp
+	$(BIN)/python docs/reference/generate.py
+	$(BIN)/sphinx-build -q --fresh-env --fail-on-warning -d build/doctrees docs site
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .
@@ -44,7 +49,11 @@ $(BIN)/pip:
 	$(BIN)/pip install -q -c constraints.txt -e ".[plot]"
 	touch $@
 
-.venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/docs.stamp: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e . furo myst-parser sphinx
+	touch $@
+
+.venv/test.stamp: pyproject.toml constraints.txt | .venv/docs.stamp
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all]" concept-erasure datasets duckdb hypothesis import-linter mypy peft playwright polars pytest pytest-xdist ruff sae-lens sentence-transformers tensorboard "moto[s3]" flask flask-cors "triton; sys_platform == 'linux'" types-openpyxl types-regex
 	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	micromamba create -qy -p $(CURDIR)/.venv/minio -c conda-forge minio-server || echo "Without MinIO, the tests will use moto."

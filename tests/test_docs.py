@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -24,3 +25,8 @@ def test_links_lead_somewhere_and_commands_parse(page):
         name, *words = shlex.split(line, comments=True)
         if name in commands.commands and "[" not in line:
             commands.commands[name].make_context(name, [word for word in words if not re.fullmatch(r"\$\w+", word)])
+
+
+def test_the_reference_is_that_of_the_code():
+    for path, text in runpy.run_path(ROOT / "docs/reference/generate.py")["pages"]().items():
+        assert path.read_text(encoding="utf-8") == text, f"{path.name} is out of date. Run `make docs`."

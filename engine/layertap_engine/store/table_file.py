@@ -2,7 +2,7 @@
 
 For Arrow, this module finds each column's bytes itself. pyarrow's `included_fields` also skips other columns, but it
 cannot read a range of rows, it copies from a memory-mapped file, and it does not say which bytes it used.
-docs/store.md has the measurements.
+docs/design/store.md has the measurements.
 """
 
 import functools

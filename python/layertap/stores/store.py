@@ -94,6 +94,7 @@ class Store:
 
     @property
     def layers(self) -> tuple[int, ...]:
+        """The numbers of the stored layers. Layer 0 is the embedding output."""
         return self._view.layers
 
     @property
@@ -108,6 +109,7 @@ class Store:
 
     @property
     def width(self) -> int:
+        """The number of dimensions in a vector."""
         return self._view.width
 
     @cached_property
