@@ -11,11 +11,12 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from contenders import CONTENDERS, Reference, Setup, export_stock_onnx
 
@@ -63,6 +64,19 @@ def stock_export(model: str) -> Path:
 def launch(name: str, setup: Setup, warm_up: Path):
     (worker := process()).submit(start, name, setup, warm_up).result()
     return worker
+
+
+def gain_from_all_cores(threads: int) -> float:
+    """How many times as much all the cores multiply as one does. Two threads of one physical core give about 1."""
+    matrix = np.ones((1024, 1024), np.float32)
+
+    def seconds(count: int) -> float:
+        with threadpool_limits(1), ThreadPoolExecutor(count) as pool:
+            began = time.perf_counter()
+            list(pool.map(lambda _: [len(matrix @ matrix) for _ in range(10)], range(count)))
+            return time.perf_counter() - began
+
+    return statistics.median(threads * seconds(1) / seconds(threads) for _ in range(5))
 
 
 def summarise(laps: dict, tokens: int):
@@ -121,6 +135,8 @@ def main():
     setup = Setup(arguments.model, usable_threads(), arguments.batch_tokens, str(stock))
     report = {"model": setup.model, "processor": processor_name(), "threads": setup.threads}
     report |= {"versions": {name: version(name) for name in LIBRARIES}, "workloads": {}}
+    report["gain_from_all_cores"] = gain = gain_from_all_cores(setup.threads)
+    print(f"{report['processor']}: {setup.threads} cores multiply {gain:.2f} times as fast as one.")
 
     with tempfile.TemporaryDirectory() as scratch:
         warm_up, corpus = Path(scratch, "warm-up.txt"), Path(scratch, "corpus.txt")

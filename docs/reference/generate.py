@@ -207,8 +207,8 @@ def results_page():
     yield NOTICE
     yield "The [functions](python.md) return these frozen dataclasses. With `--json`, a command prints the same fields."
     yield (
-        "A table explains the fields that need it. One that is named like a flag records that flag's value, and one that "
-        "ends in `_interval` is the 95% confidence interval of the score that it is named after."
+        "A table explains the fields that need it. One that is named like a flag records that flag's value, and "
+        "one that ends in `_interval` is the 95% confidence interval of the score that it is named after."
     )
     for name in layertap.__all__:
         cls = getattr(layertap, name)
