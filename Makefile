@@ -15,6 +15,7 @@ demo: .venv/demo.stamp
 # Any warning, such as a broken link, stops the build.
 docs: .venv/docs.stamp
 	$(BIN)/python docs/reference/generate.py
+	$(BIN)/python docs/notebook.py
 	$(BIN)/sphinx-build -q --fresh-env --fail-on-warning -d build/doctrees docs site
 
 lint: .venv/test.stamp
@@ -36,7 +37,7 @@ format: .venv/test.stamp
 # OpenVINO's only other dependency reports usage.
 bench-setup: .venv/test.stamp
 	$(BIN)/pip install -q -c constraints.txt --no-deps openvino
-	$(BIN)/pip install -q -c constraints.txt faiss-cpu minicons
+	$(BIN)/pip install -q -c constraints.txt faiss-cpu
 
 # It installs nothing, since .venv has torch for the CPU. Run it in the environment that you use.
 gpu-check:
@@ -54,7 +55,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | .venv/docs.stamp
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all]" concept-erasure datasets duckdb hypothesis import-linter mypy peft playwright polars pytest pytest-xdist ruff sae-lens sentence-transformers tensorboard "moto[s3]" flask flask-cors "triton; sys_platform == 'linux'" types-openpyxl types-regex
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all]" concept-erasure datasets duckdb hypothesis import-linter minicons mypy peft playwright polars pytest pytest-xdist ruff sae-lens sentence-transformers tensorboard "moto[s3]" flask flask-cors "triton; sys_platform == 'linux'" types-openpyxl types-regex
 	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	micromamba create -qy -p $(CURDIR)/.venv/minio -c conda-forge minio-server || echo "Without MinIO, the tests will use moto."
 	touch $@

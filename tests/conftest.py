@@ -23,7 +23,7 @@ if not gpu_count():
 SLOW_FILES = {
     *("convert", "defaults", "extract", "families", "finetune", "folds", "gpu", "probe", "probe_runs", "released"),
     *("released_docs", "remote", "report", "rows", "scale_out", "scores", "writers", "conversations", "chat_templates"),
-    *("context", "encoding"),
+    *("context", "encoding", "guides"),
 }
 """`make quick` leaves out these files of tests, and any test that downloads a model."""
 
@@ -132,6 +132,14 @@ def pretrained():
         return name
 
     return fetch
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    """A folder with a small stand-in for each file, store and hub model that the docs name. Do not change it."""
+    from doc_examples import save_stand_ins
+
+    return save_stand_ins(tmp_path_factory.mktemp("examples"))
 
 
 @pytest.fixture

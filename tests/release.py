@@ -123,9 +123,15 @@ def contents(store):
 
 
 def examples_in(root):
-    """The shell and Python examples of each page of the user docs, in their order."""
-    pages = [root / "README.md", *sorted(set((root / "docs").glob("*.md")) - {root / "docs/development.md"})]
-    found = {page.stem: re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text()) for page in pages}
+    """The shell and Python examples of each page of the user docs, in their order, by the page's path in docs/."""
+    docs = root / "docs"
+    pages = {"README": root / "README.md"}
+    pages |= {page.relative_to(docs).with_suffix("").as_posix(): page for page in sorted(docs.rglob("*.md"))}
+    del pages["development"]
+    found = {
+        name: re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", page.read_text(encoding="utf-8"))
+        for name, page in pages.items()
+    }
     return {page: examples for page, examples in found.items() if examples}
 
 
