@@ -198,7 +198,7 @@ def test_the_documented_examples_run(bert, write, tmp_path, monkeypatch):
     layertap.extract("test.conllu", "dev.store", model=bert)
     monkeypatch.setattr("layertap_engine.models.loading.load.locate", lambda name, revision: (bert, None))
     names = {"layertap": layertap}
-    for page in ("python.md", "store.md"):
+    for page in ("python.md", "design/store.md"):
         for example in re.findall(
             r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs" / page).read_text(), re.S
         ):
