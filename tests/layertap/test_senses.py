@@ -9,7 +9,7 @@ from sklearn.metrics import adjusted_rand_score, silhouette_score
 from sklearn.utils.extmath import randomized_svd
 
 import layertap
-from layertap.studies.senses.clusters import by_kmeans, by_linkage, silhouette
+from layertap.analysis.clusters import by_kmeans, by_linkage, silhouette
 from layertap.studies.senses.induction import agreement, principal_plane
 from layertap.studies.senses.substitutes import Substitutes
 from layertap.views.contexts import Context

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from layertap.analysis.clusters import by_linkage
 from layertap.analysis.groups import Groups
 from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
 from layertap.output.sheet import PALETTE, Scatter, Sheet
-from layertap.studies.senses.clusters import by_linkage
 from layertap.studies.senses.induction import principal_plane, rotate_towards
 from layertap.views.contexts import contexts_of
 from layertap.views.sampling import sample_groups

@@ -12,6 +12,7 @@ from scipy.linalg import orthogonal_procrustes
 from scipy.sparse.linalg import svds
 from scipy.spatial.distance import jensenshannon
 
+from layertap.analysis.clusters import Clustering, by_kmeans, by_linkage, by_substitutes
 from layertap.analysis.groups import Groups
 from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
@@ -20,7 +21,6 @@ from layertap.views.contexts import Context
 from layertap.views.view import View
 from layertap_kernels.arrays import Doubles, Floats, Ints
 from layertap_kernels.cosines import UnitSums, unit_rows
-from .clusters import Clustering, by_kmeans, by_linkage, by_substitutes
 from .results import Change, Group, LayerSenses, Occurrence, Sense
 from .substitutes import Substitutes
 
