@@ -19,6 +19,8 @@ import torch
 import xxhash
 from scipy import sparse
 from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import cosine, jensenshannon
+from scipy.stats import false_discovery_control
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, silhouette_score
@@ -30,6 +32,7 @@ from layertap_engine.system.cpus import usable_threads
 from probes import one_on_each_core
 
 BATCH_ROWS, BATCH_TOKENS = 4096, 256
+MIN_TEXTS, MAX_TEXTS, PERMUTATIONS = 5, 500, 999
 
 # Reading a store
 
@@ -239,6 +242,41 @@ def plane(X):
 def senses(sample):
     """It clusters and maps each layer, and quotes no sentences."""
     return each_layer(occurrences(sample, read(sample.store)), lambda X: (clusters(X), plane(X)))
+
+
+def change(sample):
+    """It gives a word to each core. It finds no copies, has no baseline, and never stops a test early."""
+    table = read(sample.store)
+    layer = matrix(table[layer_names(table)[-1]], np.float16)
+    records = table["record"].to_numpy()
+
+    def measure(found):
+        own, texts = np.unique(records[found], return_inverse=True)
+        rng = np.random.default_rng(0)
+        early, late = (rng.permutation(np.flatnonzero(own % 2 == period))[:MAX_TEXTS] for period in (0, 1))
+        m, n = len(early), len(late)
+        if min(m, n) < MIN_TEXTS:
+            return None
+        averaging = sparse.csr_array((1 / np.bincount(texts)[texts], (texts, np.arange(len(found)))), dtype=np.float32)
+        X = averaging[np.append(early, late)] @ normalize(layer[found].astype(np.float32))
+        products = X @ X.T
+        np.fill_diagonal(products, 0)
+        is_early = np.tile(np.arange(m + n) < m, (PERMUTATIONS + 1, 1)).astype(np.float32)
+        is_early[1:] = rng.permuted(is_early[1:], axis=1)
+        with_early = is_early @ products
+        within_early = np.vecdot(with_early, is_early)
+        between = with_early.sum(axis=1) - within_early
+        within_late = products.sum() - within_early - 2 * between
+        scores = (within_early / (m * (m - 1)) + within_late / (n * (n - 1))) / 2 - between / (m * n)
+        clustered = rng.permutation(m + n)[:MAX_TEXTS]
+        labels = clusters(X[clustered])
+        shares = [np.bincount(labels[(clustered < m) == side], minlength=9) for side in (True, False)]
+        distances = 1 - between[0] / (m * n), cosine(X[:m].mean(axis=0), X[m:].mean(axis=0)), jensenshannon(*shares, 2)
+        return scores[0], np.mean(scores >= scores[0]), *distances
+
+    by_word = table.select(["text"]).to_pandas().groupby("text").indices.values()
+    results = list(filter(None, one_on_each_core(measure, [rows for rows in by_word if len(rows) >= 2 * MIN_TEXTS])))
+    return sorted(results, reverse=True), false_discovery_control([p for _, p, *_ in results])
 
 
 def report(sample):

@@ -89,8 +89,15 @@ class Sample:
     @cached_property
     def to_label(self):
         """A copy of the store, made of hard links, so that labelling it leaves the store as it was."""
-        shutil.rmtree(copy := self.folder / "labelled.store", ignore_errors=True)
-        return shutil.copytree(self.store, copy, copy_function=os.link)
+        return self._link("labelled.store")
+
+    @cached_property
+    def dated(self):
+        """A copy of the store in which the sentences take turns between two periods."""
+        records = range(len(self.sentences))
+        table = {"record": records, "period": [record % 2 for record in records]}
+        layertap.label(copy := self._link("dated.store"), table, on="record", quiet=True)
+        return copy
 
     def output(self, name):
         """Return a path to write to. Its folder is emptied before each timing."""
@@ -99,6 +106,10 @@ class Sample:
     def _write(self, name, text):
         (path := self.folder / name).write_text(text + "\n", "utf-8")
         return path
+
+    def _link(self, name):
+        shutil.rmtree(copy := self.folder / name, ignore_errors=True)
+        return shutil.copytree(self.store, copy, copy_function=os.link)
 
     def _extract(self, name, **flags):
         return layertap.extract(self.conll, self.folder / name, model=self.model, quiet=True, **flags).path
@@ -161,6 +172,7 @@ def vectorize_by_hand(sample):
 
 
 PROBED = {"layers": "1,2", "folds": 1}
+CHANGED = {"match": "exact", "min_count": by_hand.MIN_TEXTS, "permutations": by_hand.PERMUTATIONS}
 COMMANDS = [
     (
         "extract",
@@ -183,6 +195,7 @@ COMMANDS = [
         "SciPy",
         by_hand.senses,
     ),
+    ("change", STUDIED, lambda s: (s.dated, {"by": "period", **CHANGED}), "NumPy", by_hand.change),
     ("search", STUDIED, lambda s: (s.store, {"row": 0}), "FAISS", by_hand.search),
     ("compare", STUDIED, lambda s: (s.store, s.ablated, {}), "NumPy", by_hand.compare),
     ("position", (100, 300), lambda s: (s.store, PROBED), "scikit-learn", by_hand.position),

@@ -20,6 +20,13 @@ from .studies.attention.results import (
     HeadSimilarity as HeadSimilarity,
     ModelAttention as ModelAttention,
 )
+from .studies.change.change import change as change
+from .studies.change.results import (
+    Baseline as Baseline,
+    WordChange as WordChange,
+    WordChanges as WordChanges,
+    WordPeriod as WordPeriod,
+)
 from .studies.finetune.finetune import finetune as finetune
 from .studies.finetune.results import Epoch as Epoch, FileScores as FileScores, Finetuned as Finetuned
 from .studies.geometry.compare import compare as compare

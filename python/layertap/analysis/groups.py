@@ -32,9 +32,7 @@ class Groups:
         distinct = distinct.filter(pc.not_equal(distinct.cast(pa.large_string()), ""))
         if not len(distinct):
             raise InputError(f"{view.name} has no {column} for any of these rows. Check --{flag}.")
-        distinct = distinct.sort()
-        with suppress(pa.ArrowException):  # the values may not be numbers
-            distinct = distinct.take(pc.sort_indices(distinct.cast(pa.float64())))
+        distinct = in_order(distinct)
         numbers = np.asarray(pc.index_in(values, distinct).fill_null(-1), np.int64)
         return cls(distinct.cast(pa.large_string()).to_pylist(), numbers)
 
@@ -43,3 +41,11 @@ class Groups:
         counts = np.bincount(self.numbers[rows] + 1, minlength=len(self.names) + 1)[1:]
         commonest_first = np.argsort(-counts, kind="stable")
         return {self.names[group]: int(counts[group]) for group in commonest_first if counts[group]}
+
+
+def in_order(values: pa.Array) -> pa.Array:
+    """Sort some values. Numbers that are stored as text are sorted as numbers."""
+    values = values.sort()
+    with suppress(pa.ArrowException):  # the values may not be numbers
+        values = values.take(pc.sort_indices(values.cast(pa.float64())))
+    return values

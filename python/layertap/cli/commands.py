@@ -25,6 +25,7 @@ FLAGS: dict[str, type[Flags]] = {
     "probe": studies.ProbeFlags,
     "geometry": studies.GeometryFlags,
     "senses": studies.SensesFlags,
+    "change": studies.ChangeFlags,
     "search": studies.SearchFlags,
     "compare": studies.CompareFlags,
     "position": studies.PositionFlags,

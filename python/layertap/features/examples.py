@@ -155,21 +155,26 @@ def column_of(view: View, target: str, flag: str, others: Iterable[str] = ()) ->
 
     Errors name the `flag` that asked for the column, and list `others` among the choices.
     """
-    shadowed = find_name(f"input_{target}", [*view.row_columns, *view.records.column_names])
-    if shadowed:
+    name, of_records = find_labels(view, target, flag, others)
+    if of_records:
+        return view.records[name].combine_chunks().take(np.searchsorted(view.records["record"], view.places[0]))
+    if name not in view.row_columns and (feature := split_feature(name, view.row_columns)):
+        return feature_values(view.table(feature[:1])[0].combine_chunks(), feature[1])
+    return view.table([name])[name].combine_chunks()
+
+
+def find_labels(view: View, target: str, flag: str, others: Iterable[str] = ()) -> tuple[str, bool]:
+    """Return the exact name of the column that a `flag` asked for, and whether it is a column of the records."""
+    columns = [*view.row_columns, *view.record_columns]
+    if shadowed := find_name(f"input_{target}", columns):
         raise InputError(
             f'{view.name} has two columns that "{target}" could mean. Give --{flag} {shadowed} for that of the input, '
             f"or --{flag} {OWN}{target} for layertap's own."
         )
     target = target.removeprefix(OWN)
-    if name := find_name(target, view.row_columns):
-        return view.table([name])[name].combine_chunks()
-    if name := find_name(target, view.records.column_names):
-        return view.records[name].combine_chunks().take(np.searchsorted(view.records["record"], view.places[0]))
-    if feature := split_feature(target, view.row_columns):
-        view.find_column(target)  # it refuses a feature that no row has
-        return feature_values(view.table(feature[:1])[0].combine_chunks(), feature[1])
-    known = ", ".join(dict.fromkeys([*others, *view.row_columns, *view.records.column_names]))
+    if find_name(target, columns) or split_feature(target, view.row_columns):
+        return view.find_column(target)  # it refuses a feature that no row has
+    known = ", ".join(dict.fromkeys([*others, *columns]))
     raise InputError(f'{view.name} has no column named "{target}". Choose a --{flag} from: {known}.')
 
 

@@ -22,7 +22,7 @@ from layertap_engine.config.flags import (
     SpacingFlag,
     StartTokenFlag,
 )
-from layertap_engine.config.layers import Sites
+from layertap_engine.config.layers import Layers, Sites
 from .shared import TRANSFORMS, CombineFlag, SpaceFlags, StoreArgument, StoreOrPath, StudyFlags, WorkFlags
 
 ProbeName = Literal["linear", "mlp", "structural"]
@@ -33,6 +33,7 @@ TaskFlag = Literal["auto", "classify", "tag", "answer", "choose", "coreference",
 # These are the defaults of flags that only some uses of a command take, and that are None until they are given.
 TRIALS, RANK = 10, 128
 EXAMPLES, EPOCHS, NEIGHBOURS, POSITIONS = 10_000, 5, 5, 512
+MIN_TEXTS, MIN_TEXTS_IF_NAMED = 20, 5
 
 _MinCountFlag = Annotated[int, Flag("How often a word must occur to be measured.")]
 _OptionalStore = Annotated[StoreOrPath | None, Argument("A store, or its path.")]
@@ -203,6 +204,57 @@ class SensesFlags(SpaceFlags, StudyFlags):
     ] = None
     top: Annotated[int, Flag("The number of sentences to quote in each list.")] = 3
     seed: Annotated[int, Flag("The seed for the clustering.", minimum=0)] = 0
+
+
+class ChangeFlags(SpaceFlags, StudyFlags):
+    """Rank words by how much their meaning changes between periods.
+
+    \b
+    layertap change corpus.store --by period
+    layertap change corpus.store --by year --bin 10 --words mouse,cell --group-by article
+
+    The score is the mean cosine distance between periods, less that within them, so it is near 0 without a change. p is
+    from a permutation test, and q corrects it for the number of words.
+    """
+
+    store: StoreArgument = field(kw_only=False)
+    by: Annotated[str, Flag("The column that has the periods, or any other groups to compare.", "COLUMN")] = field()
+    bin: Annotated[int | None, Flag("Put years or dates into periods of this many years.", "YEARS")] = None
+    cuts: Annotated[
+        str | int | Iterable[str | int] | None,
+        Flag("Begin a new period at each of these numbers or dates.", "1900,1950-07-01"),
+    ] = None
+    words: Annotated[
+        PathLike | Iterable[str] | None,
+        Flag("The words to rank, or @FILE with one on each line. By default, all that are common enough.", "A,B"),
+    ] = None
+    match: MatchFlag = "casefold"
+    group_by: Annotated[
+        str | None, Flag("Count the records that share a value, such as an article, as one text.", "COLUMN")
+    ] = None
+    min_count: Annotated[
+        int | None,
+        Flag(
+            f"The fewest texts for a word in a period. By default {MIN_TEXTS}, or with --words {MIN_TEXTS_IF_NAMED}.",
+            minimum=2,
+        ),
+    ] = None
+    sample: Annotated[
+        int | None,
+        Flag("The most texts for a word in each period. By default the periods share 1,000.", minimum=2),
+    ] = None
+    permutations: Annotated[
+        int | None, Flag("The most permutations for a word. By default 50 times the words, from 10,000 to 100,000.")
+    ] = None
+    remove_shift: Annotated[bool, Flag("First take off the shift that the commonest words have in common.")] = False
+    layers: Annotated[
+        Layers | None,
+        Flag(
+            "The layers to score, as in 8 or 9-12. The highest ranks the words. By default, only the highest.", "LAYERS"
+        ),
+    ] = None  # type: ignore[assignment]
+    top: Annotated[int, Flag("The number of words to print. The JSON has all of them.")] = 20
+    seed: Annotated[int, Flag("The seed for the samples and the permutations.", minimum=0)] = 0
 
 
 class SearchFlags(SpaceFlags, WorkFlags):

@@ -11,6 +11,7 @@ import msgspec
 from layertap.output.results import RESULT_FORMAT, SavedResult, to_json
 from layertap.output.sheet import Sheet
 from layertap.studies.attention.results import Attention
+from layertap.studies.change.results import WordChanges
 from layertap.studies.finetune.results import Finetuned, ablation_sheet
 from layertap.studies.geometry.results import Comparison, Geometry
 from layertap.studies.position.results import PositionEmbeddings, PositionProbe, Reordering
@@ -29,6 +30,7 @@ RESULT_CLASSES: tuple[type[SavedResult], ...] = (
     Geometry,
     Comparison,
     Senses,
+    WordChanges,
     Search,
     PositionProbe,
     PositionEmbeddings,

@@ -10,12 +10,13 @@ from itertools import combinations, pairwise
 import numpy as np
 from scipy.linalg import orthogonal_procrustes
 from scipy.sparse.linalg import svds
-from scipy.spatial.distance import jensenshannon
 
 from layertap.analysis.clusters import Clustering, by_kmeans, by_linkage, by_substitutes
+from layertap.analysis.distances import Distances, sense_divergences
 from layertap.analysis.groups import Groups
 from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
+from layertap.analysis.usages import Usages
 from layertap.features.gather import blocks
 from layertap.views.contexts import Context
 from layertap.views.view import View
@@ -43,6 +44,8 @@ class WordStudy:
     """Each occurrence's value of --target."""
     groups: Groups | None
     """Each occurrence's value of --by."""
+    usages: Usages | None
+    """The occurrences on which the groups' scores are measured."""
     query: tuple[View, int] | None
     """A store of --sentence, and the word's row in it."""
     top: int
@@ -74,6 +77,7 @@ class Induction:
         read = space.reader().vectors
         self._clustering, plane = self._cluster_sample(read)
         self._measure_occurrences(read, plane, tick)
+        self._scores = self._score_groups(read)
 
         self._members = [np.flatnonzero(self.assigned == sense) for sense in range(len(self._clustering.centres))]
         self._typical = [members[self._top(self._centre_cosines[members])] for members in self._members]
@@ -116,6 +120,15 @@ class Induction:
                 self._group_sums.add(units, study.groups.numbers[block])
             tick(0)
         self.points -= self.points.mean(axis=0)
+
+    def _score_groups(self, read: Callable[[Ints], Floats]) -> Doubles:
+        """Return the score of `change` between every two groups, or NaN where one of them has under two texts."""
+        groups, usages = self._study.groups, self._study.usages
+        scores = np.full((len(groups.names) if groups else 0,) * 2, np.nan)
+        if usages:
+            distances = Distances.of(usages.text_means(unit_rows(read(usages.rows))), usages.text_periods)
+            scores[np.ix_(distances.periods, distances.periods)] = distances.scores
+        return scores
 
     def _top(self, scores: Floats) -> Ints:
         """Return the positions of the --top highest scores."""
@@ -186,12 +199,18 @@ class Induction:
 
         numbers = range(len(names))
         pairs = combinations(numbers, 2) if len(names) <= _MAX_GROUPS_FOR_ALL_PAIRS else pairwise(numbers)
-        changes = []
-        for first, second in pairs:
-            # SciPy gives the divergence's square root, which is NaN if rounding has left it just below zero.
-            divergence = np.nan_to_num(jensenshannon(shares[first], shares[second], base=2)) ** 2
-            changes.append(Change(names[first], names[second], float(divergence), 1 - sums.between(first, second)))
-        return described, tuple(changes)
+        divergences = sense_divergences(shares)
+        changes = tuple(
+            Change(
+                first=names[first],
+                second=names[second],
+                jsd=float(divergences[first, second]),
+                distance=1 - sums.between(first, second),
+                score=finite(self._scores[first, second]),
+            )
+            for first, second in pairs
+        )
+        return described, changes
 
 
 def agreement(clusters: Ints, gold: Ints) -> tuple[float, float]:

@@ -64,7 +64,11 @@ class Change:
     jsd: float
     """The Jensen-Shannon divergence between the two groups' shares of the senses, in bits: from 0 to 1."""
     distance: float
-    """The mean cosine distance between an occurrence in one group and an occurrence in the other."""
+    """The mean cosine distance between an occurrence in one group and one in the other. It is high for any word whose
+    contexts vary, so compare words by `score`."""
+    score: float | None = None
+    """The distance between the groups less that within them, as `change` gives it. It is None if a group has under two
+    different texts."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,8 @@ def _scores_table(layers: Sequence[LayerSenses]) -> Table:
             row["B-cubed"] = decimal(layer.b_cubed)
         if layer.accuracy is not None:
             row["accuracy"] = decimal(layer.accuracy, 4)
+        if scores := [change.score for change in layer.changes if change.score is not None]:
+            row["largest change"] = decimal(max(scores), 4)
         if layer.changes:
             row["largest JSD"] = decimal(max(change.jsd for change in layer.changes))
         rows.append(row)
@@ -187,10 +193,16 @@ def _change_tables(layer: LayerSenses) -> list[Table]:
         return []
     senses = [f"sense {number}" for number in range(len(layer.senses))]
     groups = [[one.name, f"{one.count:,}", decimal(one.distance), *map(decimal, one.shares)] for one in layer.groups]
-    changes = [[one.first, one.second, decimal(one.jsd), decimal(one.distance)] for one in layer.changes]
+    changes = [
+        [one.first, one.second, decimal(one.score, 4), decimal(one.jsd), decimal(one.distance)] for one in layer.changes
+    ]
+    notes = [
+        "The score is the distance between two groups less that within them, so it is near 0 without a change.",
+        "The raw distance is high for any word whose contexts vary. `layertap change` tests the score.",
+    ]
     return [
         Table(["group", "count", "distance within", *senses], groups, align="<>"),
-        Table(["from", "to", "JSD", "mean pairwise distance"], changes, align="<<>"),
+        Table(["from", "to", "score", "JSD", "raw distance"], changes, align="<<>", notes=notes),
     ]
 
 
@@ -202,13 +214,16 @@ def _charts(result: Senses) -> list[Chart]:
         names.append(f"sense {number}{substitutes} ({sense.count:,})")
     charts: list[Chart] = []
     if names:
-        charts.append(Scatter(f"Layer {place_name(last)}", result.points, result.assigned, names))
+        note = "Each dot is an occurrence, coloured by its sense. Dots that lie close together are used alike."
+        charts.append(Scatter(f"Layer {place_name(last)}", result.points, result.assigned, names, note=note))
     scores = _scores_chart(result)
     if scores.lines and (len(result.layers) > 1 or not charts):
         charts.append(scores)
     if last.groups:
         shares = [Line(name, [group.shares[number] for group in last.groups]) for number, name in enumerate(names)]
-        charts.append(LineChart("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
+        note = "A line is the share of each group's occurrences that have one sense. It is high where that is common."
+        ticks = [group.name for group in last.groups]
+        charts.append(LineChart("Share of each sense", ticks, shares, note=note, x_label="group"))
     return charts
 
 
@@ -227,4 +242,5 @@ def _scores_chart(result: Senses) -> LineChart:
     ticks = [place_name(layer) + ("*" if layer.method == "substitutes" else "") for layer in layers]
     has_stars = any(layer.method == "substitutes" for layer in layers)
     x_label = "layer (* clustered by substitutes)" if has_stars else "layer"
-    return LineChart("By layer", ticks, without_empty(lines), levels=levels, x_label=x_label, y_label="Score")
+    note = "The lines show how well each layer tells the senses apart. A high value means that it does so clearly."
+    return LineChart("By layer", ticks, without_empty(lines), note, levels, x_label=x_label, y_label="Score")

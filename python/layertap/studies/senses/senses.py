@@ -7,9 +7,11 @@ from functools import partial
 import numpy as np
 
 from layertap.analysis.groups import Groups
+from layertap.analysis.periods import Periods
 from layertap.analysis.raw_text import encode_word
 from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
+from layertap.analysis.usages import Sampling, Usages, sample_usages
 from layertap.analysis.workers import workers
 from layertap.flags.studies import SensesFlags
 from layertap.stores.store import view_of
@@ -136,12 +138,13 @@ def _prepare_word_study(vocabulary: Vocabulary, spaces: Sequence[Space], flags: 
     rows = vocabulary.all_occurrences()[0]
     gold = Groups.of(view, rows, flags.target, "target") if flags.target else None
     groups = _groups(view, rows, flags.by) if flags.by else None
+    usages = _usages(vocabulary, rows, flags.by, flags.seed) if flags.by else None
     query = None
     if flags.sentence is not None:
         # A new sentence has no lemmas, so there the word is any spelling that it has in the store.
         spellings = view.only(rows).table(["text"])["text"].unique().to_pylist()
         query = encode_word(view, flags.sentence, [flags.word, *spellings], flags.match, flags.model)
-    study = WordStudy(rows, flags.clusters, gold, groups, query, flags.top, flags.seed)
+    study = WordStudy(rows, flags.clusters, gold, groups, usages, query, flags.top, flags.seed)
     return replace(study, substitutes=_find_substitutes(study, spaces, flags))
 
 
@@ -154,6 +157,12 @@ def _groups(view: View, rows: Ints, by: str) -> Groups:
     if missing := np.count_nonzero(groups.numbers < 0):
         log.warning("%d occurrences have no %s. They are clustered, but are in no group.", missing, by)
     return groups
+
+
+def _usages(vocabulary: Vocabulary, rows: Ints, by: str, seed: int) -> Usages | None:
+    """Sample the word's texts in each group, as `change` does. Return None unless two groups have two texts each."""
+    periods = Periods.of(vocabulary.view.only(rows), by)
+    return sample_usages(vocabulary, np.array([0]), periods, Sampling(min_texts=2, seed=seed)).usages.get(0)
 
 
 def _find_substitutes(study: WordStudy, spaces: Sequence[Space], flags: SensesFlags) -> Substitutes | None:
