@@ -6,10 +6,10 @@ docs/senses.md explains the thresholds.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.cluster.hierarchy import ClusterNode, linkage, to_tree
+from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
 from layertap_kernels.arrays import Doubles, Floats, Ints
@@ -150,6 +150,28 @@ def _cut_tree(units: Floats, count: int | None) -> tuple[Ints, float | None]:
     return _choose_split(units, [])
 
 
+class _Branch(NamedTuple):
+    """A node of SciPy's linkage matrix. SciPy's own `to_tree` takes longer than the linkage does."""
+
+    tree: Doubles
+    """A row for each merge: its two nodes, their distance and its size. Nodes number the leaves first."""
+    node: int
+    rows: Ints
+    """The rows under this node, from left to right."""
+
+    @property
+    def width(self) -> float:
+        return float(self._merge(self.node)[2]) if len(self.rows) > 1 else 0.0
+
+    def children(self) -> list["_Branch"]:
+        left, right = map(int, self._merge(self.node)[:2])
+        size = int(self._merge(left)[3]) if left > len(self.tree) else 1
+        return [_Branch(self.tree, left, self.rows[:size]), _Branch(self.tree, right, self.rows[size:])]
+
+    def _merge(self, node: int) -> Doubles:
+        return np.asarray(self.tree[node - len(self.tree) - 1])
+
+
 def _linkage_splits(units: Floats, max_clusters: int, min_size: float) -> Iterator[Ints]:
     """Yield splits into 2, 3, ... `max_clusters` clusters, by going down the tree from its top.
 
@@ -159,18 +181,19 @@ def _linkage_splits(units: Floats, max_clusters: int, min_size: float) -> Iterat
     if len(units) < 2:
         return
     distances = squareform(np.maximum(1 - units @ units.T, 0), checks=False)
-    branches = [to_tree(linkage(distances, "average"))]
-    indivisible: list[ClusterNode] = []
+    tree = linkage(distances, "average")
+    branches = [_Branch(tree, 2 * len(tree), leaves_list(tree))]
+    indivisible: list[_Branch] = []
     while branches and len(branches) + len(indivisible) < max_clusters:
-        branches.sort(key=lambda branch: branch.dist)
+        branches.sort(key=lambda branch: branch.width)
         widest = branches.pop()
-        children = [widest.left, widest.right] if widest.dist > _ROUNDING_ERROR else []
-        large_children = [child for child in children if child.count >= min_size]
+        children = widest.children() if widest.width > _ROUNDING_ERROR else []
+        large_children = [child for child in children if len(child.rows) >= min_size]
         branches += large_children
         if not large_children:
             indivisible.append(widest)
         elif len(large_children) == 2:
-            sums = [units[cluster.pre_order()].sum(axis=0) for cluster in branches + indivisible]
+            sums = [units[cluster.rows].sum(axis=0) for cluster in branches + indivisible]
             centres = unit_rows(np.array(sums))
             labels = (units @ centres.T).argmax(axis=1)
             if len(np.unique(labels)) == len(centres):
