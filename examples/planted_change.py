@@ -1,9 +1,9 @@
-"""Make a corpus of two periods, between which "crane" gains a sense and the other words stay as they are.
+"""Make a corpus of two periods, between which "crane" changes its sense and the other words stay as they are.
 
     python examples/planted_change.py valid.txt crane.train.jsonl > planted.jsonl
 
 valid.txt is from WikiText-2, and crane.train.jsonl from CoarseWSD-20. Every sentence is put in 1900 or 2000 at random.
-In 1900 the machine is called a derrick, so a crane is only a bird.
+The machine is called a derrick in 1900, and the bird a heron in 2000. So a crane is first a bird, and then a machine.
 """
 
 import json
@@ -12,14 +12,15 @@ import re
 import sys
 from pathlib import Path
 
+OTHER_NAMES = {(1900, "crane_(machine)"): "derrick", (2000, "crane_(bird)"): "heron"}
+
 wikitext, cranes = (Path(path).read_text("utf-8").splitlines() for path in sys.argv[1:3])
 rng = random.Random(0)
 
 
-def write(words: list[str], article: str, *, is_machine: bool = False) -> None:
+def write(words: list[str], article: str, sense: str = "") -> None:
     year = rng.choice([1900, 2000])
-    if is_machine and year == 1900:
-        words = ["derrick" if word == "crane" else word for word in words]
+    words = [OTHER_NAMES.get((year, sense), word) if word == "crane" else word for word in words]
     print(json.dumps({"words": words, "year": year, "article": article}))
 
 
@@ -33,4 +34,4 @@ for line in wikitext:
             write(sentence.split(), article)
 
 for number, record in enumerate(map(json.loads, cranes)):
-    write(record["words"], f"crane {number}", is_machine="crane_(machine)" in record["sense"])
+    write(record["words"], f"crane {number}", next(filter(None, record["sense"])))

@@ -174,7 +174,7 @@ class _Scanner:
 
 def hash_text(text: str, seed: int) -> int:
     """Return a hash of 62 bits, so that two can be added."""
-    return xxhash.xxh3_64_intdigest(text.encode(), seed % 2**64) >> 2
+    return xxhash.xxh3_64_intdigest(text.encode(), seed) >> 2
 
 
 def _integers(view: View, column: str) -> Iterator[Ints]:
