@@ -31,6 +31,14 @@ def test_each_store_gets_what_it_would_get_alone(stores, caplog):
         assert (run.classes, run.examples.test) == (2, len(store.select(upos="NOUN")))
 
 
+def test_a_store_that_is_named_after_itself_is_named_once(stores, bert, cli, tmp_path):
+    other = layertap.extract(stores[0].path.parent / "a.conllu", tmp_path / "last.store", model=bert, pool="last")
+    out = cli(
+        "probe", stores[0].path, other.path, "--target", "upos", "--layers", 1, "--name", f"{other.path}=Last"
+    ).out
+    assert ("Last, which is" in out, out.count("which is")) == (True, 1)
+
+
 def test_models_of_different_depths_share_one_chart_and_one_table(stores, cli, tmp_path):
     names = "--name", f"{stores[0].path}=Deep"
     saved = "--table", tmp_path / "a.csv", "--plot", tmp_path / "a.png", "-o", tmp_path / "a.json"

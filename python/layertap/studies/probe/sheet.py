@@ -199,11 +199,12 @@ def _split_facts(run: Run) -> dict[str, str]:
 
 
 def _model_facts(models: Mapping[str, Sequence[Run]]) -> dict[str, str]:
-    return {
-        f"store {number}": f"{name}, which is {_store_names(run)['train']}, of {run.model}. "
-        f"{run.examples.test:,} examples are tested"
-        for number, (name, (run, *_)) in enumerate(models.items(), 1)
-    }
+    facts = {}
+    for number, (name, (run, *_)) in enumerate(models.items(), 1):
+        store = _store_names(run)["train"]
+        named = name if name == store else f"{name}, which is {store}"
+        facts[f"store {number}"] = f"{named}, of {run.model}. {run.examples.test:,} examples are tested"
+    return facts
 
 
 def _describe_covariates(run: Regression) -> str:
