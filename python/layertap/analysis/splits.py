@@ -157,12 +157,6 @@ class SplitPlan:
         train, dev = np.mean([(len(splits.train), len(splits.dev)) for splits in rounds], axis=0)
         return Sizes(round(train), round(dev), len(self.test_indices))
 
-    @property
-    def sizes_for_ridge(self) -> Sizes:
-        """The `sizes`, but with the dev examples counted as training where ridge fits on all that is `untested`."""
-        sizes = self.sizes
-        return Sizes(sizes.train + sizes.dev, 0, sizes.test) if self.untested(self.folds[0]) else sizes
-
 
 def plan_splits(
     views: Mapping[str, View],

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from layertap.analysis.results import Sizes
 from layertap.analysis.splits import MAX_CLASSES, SplitPlan, TrainDevTest
 from layertap.features.features import class_numbers
 from layertap.views.compatibility import record_texts
@@ -53,6 +54,10 @@ class ProbeTask:
         self.text_ids: Ints = text_ids.reshape(-1, plan.given[0].examples.rows.shape[1])
         """(examples, sides): indices in `texts`."""
         self._check_for_missing_text()
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.plan.sizes
 
     @cached_property
     def words_of_texts(self) -> tuple[list[str], Ints, Ints]:
@@ -167,6 +172,12 @@ class RegressionProbeTask(ProbeTask):
                     "Write it without thousands separators, leave it out with --exclude, or give --task classify."
                 )
         self._require_two_labels(self.labels[0])
+
+    @property
+    def sizes(self) -> Sizes:
+        """The dev examples count as training where ridge is fitted on all that is `untested`."""
+        sizes = self.plan.sizes
+        return Sizes(sizes.train + sizes.dev, 0, sizes.test) if self.plan.untested(self.plan.folds[0]) else sizes
 
 
 def make_task(plan: SplitPlan, target: str, task_flag: str, covariates: Doubles | None = None) -> ProbeTask:

@@ -107,7 +107,7 @@ def _heading(probes: Sequence[ProbeSpec], trials: int | None, device: str) -> st
         models = f"{len(probes) * trials} MLPs"
     else:
         models = "1 linear probe" if len(probes) == 1 else f"{len(probes)} linear probes"
-    examples = max(probe.task.plan.sizes.train for probe in probes)
+    examples = max(probe.task.sizes.train for probe in probes)
     folds = max(len(probe.task.plan.folds) for probe in probes)
     in_folds = f" in each of {folds} folds" if folds > 1 else ""
     return f"Training {models} on {examples:,} examples{in_folds} ({device})"

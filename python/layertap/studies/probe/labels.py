@@ -165,6 +165,7 @@ class LabelStudy:
             "kind": self._kind,
             "join": flags.join,
             "seed": flags.seed,
+            "examples": task.sizes,
             "held_out": self._describe_held_out(),
             "series": self._model.name or "probe",
             "depth": train.model.depth,
@@ -175,7 +176,6 @@ class LabelStudy:
             return self._regression(RegressionScorer(outcomes, flags.seed), common)
         return Probe(
             **common,
-            examples=task.plan.sizes,
             probe=flags.probe,
             trials=trials,
             classes=len(task.classes),
@@ -199,7 +199,6 @@ class LabelStudy:
             layers.append(scorer.layer(space, probe, controls, self._conditional_probes.get(space)))
         return Regression(
             **common,
-            examples=self.task.plan.sizes_for_ridge,
             layers=tuple(layers),
             targets=self._target_names,
             covariates=tuple(as_list(self._flags.covariates)),
