@@ -214,16 +214,13 @@ def _charts(result: Senses) -> list[Chart]:
         names.append(f"sense {number}{substitutes} ({sense.count:,})")
     charts: list[Chart] = []
     if names:
-        note = "Each dot is an occurrence, coloured by its sense. Dots that lie close together are used alike."
-        charts.append(Scatter(f"Layer {place_name(last)}", result.points, result.assigned, names, note=note))
+        charts.append(Scatter(f"Layer {place_name(last)}", result.points, result.assigned, names))
     scores = _scores_chart(result)
     if scores.lines and (len(result.layers) > 1 or not charts):
         charts.append(scores)
     if last.groups:
         shares = [Line(name, [group.shares[number] for group in last.groups]) for number, name in enumerate(names)]
-        note = "A line is the share of each group's occurrences that have one sense. It is high where that is common."
-        ticks = [group.name for group in last.groups]
-        charts.append(LineChart("Share of each sense", ticks, shares, note=note, x_label="group"))
+        charts.append(LineChart("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
     return charts
 
 
@@ -242,5 +239,4 @@ def _scores_chart(result: Senses) -> LineChart:
     ticks = [place_name(layer) + ("*" if layer.method == "substitutes" else "") for layer in layers]
     has_stars = any(layer.method == "substitutes" for layer in layers)
     x_label = "layer (* clustered by substitutes)" if has_stars else "layer"
-    note = "The lines show how well each layer tells the senses apart. A high value means that it does so clearly."
-    return LineChart("By layer", ticks, without_empty(lines), note, levels, x_label=x_label, y_label="Score")
+    return LineChart("By layer", ticks, without_empty(lines), levels=levels, x_label=x_label, y_label="Score")
