@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     Run = Probe | Regression
 
 _MEASURES = {
-    "accuracy": ("Accuracy", "The share of test examples that get the right label."),
+    "accuracy": ("Accuracy", "The share of test examples that get the right label. Higher is better."),
     "h_t_given_r": ("H(T|R) in bits", "What is still unknown about the label T, given the vector R. Lower is better."),
-    "r2": ("R²", "The share of the test split's variance that is explained."),
-    "spearman": ("Spearman's ρ", "The rank correlation between the true and the predicted values."),  # noqa: RUF001
+    "r2": ("R²", "The share of the test split's variance that is explained. Higher is better."),
+    "spearman": ("Spearman's ρ", "The rank correlation of true and predicted values. Higher is better."),  # noqa: RUF001
 }
 """The label and the explanation of each measure that has a chart."""
 _HEADERS = {"accuracy": "accuracy", "h_t_given_r": "H(T|R)", "mi": "MI", "r2": "R²", "spearman": "Spearman"}
@@ -146,9 +146,11 @@ def structure_sheet(result: StructuralProbe) -> Sheet:
     uuas = Line("probe", [one.uuas for one in layers], [one.uuas_interval for one in layers])
     spearman = Line("probe", [one.spearman for one in layers])
     levels = {"each word joined to the next": result.chain_uuas}
+    uuas_note = f"The share of the true tree's arcs that are found. Higher is better. {_bands_note(seeds=1)}"
+    spearman_note = "The rank correlation with the distances in the true tree. Higher is better."
     charts = [
-        LineChart("UUAS", ticks, [uuas], "The share of arcs recovered.", levels),
-        LineChart("Distance Spearman", ticks, [spearman], "The rank correlation with the distances in the true tree."),
+        LineChart("UUAS", ticks, [uuas], uuas_note, levels),
+        LineChart("Distance Spearman", ticks, [spearman], spearman_note),
     ]
     return Sheet("Structural probe", facts, [table], charts, caption=f"{result.model}, rank {result.rank}")
 
