@@ -21,7 +21,17 @@ if not gpu_count():
 
 SLOW_FILES = {
     *("convert", "defaults", "extract", "families", "finetune", "folds", "gpu", "probe", "probe_runs", "released"),
-    *("released_docs", "remote", "report", "rows", "scale_out", "scores", "writers", "conversations"),
+    *(
+        "released_docs",
+        "remote",
+        "report",
+        "report_contents",
+        "rows",
+        "scale_out",
+        "scores",
+        "writers",
+        "conversations",
+    ),
 }
 """`make quick` leaves out these files of tests, and any test that downloads a model."""
 
@@ -123,21 +133,30 @@ def write(tmp_path):
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """What each figure held when it was saved: by each chart's title, its lines, image, dots, ticks and legend."""
+    """What each figure held when it was saved: by each chart's title, its lines, image, dots, text and so on.
+
+    A chart's legend is its own or, if it has none, that of the figure.
+    """
     from matplotlib.figure import Figure
 
+    def unwrapped(texts):
+        return [text.get_text().replace("\n", " ") for text in texts]
+
     def describe(axes):
+        legends = [axes.legend_] if axes.legend_ else axes.figure.legends
         return SimpleNamespace(
             lines=[[None if y != y else y for y in np.array(line.get_ydata(), float).tolist()] for line in axes.lines],
             image=axes.images[0].get_array().tolist() if axes.images else None,
             dots=[group.get_offsets().tolist() for group in axes.collections],
-            ticks=[tick.get_text() for tick in axes.get_xticklabels()],
-            legend=[text.get_text() for text in axes.legend_.texts] if axes.legend_ else [],
+            ticks=unwrapped(axes.get_xticklabels()),
+            legend=[name for legend in legends for name in unwrapped(legend.texts)],
+            text=" ".join(unwrapped([*axes.figure.texts, *axes.texts])),
+            axes=axes,
         )
 
     def save(figure, *arguments, **keywords):
         savefig(figure, *arguments, **keywords)
-        figures.append({axes.get_title("left"): describe(axes) for axes in figure.axes if axes.get_title("left")})
+        figures.append({axes.get_title("left").replace("\n", " "): describe(axes) for axes in figure.axes})
 
     figures, savefig = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", save)

@@ -1,4 +1,4 @@
-"""`--plot` draws the figures that the result holds."""
+"""`--plot` draws the figures that the result holds, each under its note."""
 
 import pytest
 
@@ -9,7 +9,11 @@ from reference import random_lines
 @pytest.fixture
 def plot(drawn, tmp_path):
     def plot(study, *arguments, **flags):
-        return study(*arguments, **flags, plot=tmp_path / "a.png", quiet=True), drawn[-1]
+        result = study(*arguments, **flags, plot=tmp_path / "a.png", quiet=True)
+        for chart in result.sheet().charts:
+            assert chart.note.endswith(".")
+            assert "".join(chart.note.split()) in "".join(drawn[-1][chart.title].text.split())
+        return result, drawn[-1]
 
     return plot
 
@@ -73,7 +77,7 @@ def test_position(plot, treebank):
 
 def test_position_embeddings(plot, bert):
     result, charts = plot(layertap.position, model=bert, max_length=10)
-    assert charts[str(bert)].image == list(map(list, result.models[0].similarity))
+    assert charts[bert.name].image == list(map(list, result.models[0].similarity))
 
 
 def test_reordering(plot, bert):
@@ -85,8 +89,16 @@ def test_reordering(plot, bert):
 
 def test_attention(plot, bert):
     result, charts = plot(layertap.attention, random_lines(5), model=bert, layers="2-3")
-    entropies = [head.entropy for head in result.models[0].heads]
-    assert charts["Entropy in bits"].image == [entropies[:4], entropies[4:]]
+    heads = result.models[0].heads
+    for title, field in {
+        "Entropy in bits": "entropy",
+        "Attention to the previous token": "previous",
+        "Attention to the next token": "following",
+    }.items():
+        values = [getattr(head, field) for head in heads]
+        assert charts[title].image == [values[:4], values[4:]]
+        best = heads[values.index(max(values))]
+        assert f"Highest: layer {best.layer}, head {best.head}, at {max(values):.2f}." in charts[title].text
 
 
 def test_finetune(plot, bert, tmp_path):

@@ -19,6 +19,7 @@ from layertap_engine.config.flags import (
     WordFlag,
 )
 from .shared import TRANSFORMS, OverwriteFlag, SpaceFlags, StoreArgument, StoreOrPath, WorkFlags
+from .studies import Method
 
 KeyMatch = Literal["exact", "casefold"]
 Export = Literal["arrow", "parquet", "npz", "neurox", "bert-jsonl", "projector", "saelens"]
@@ -94,6 +95,11 @@ class ReportFlags(SpaceFlags, WorkFlags):
     word: WordFlag = ()
     match: MatchFlag = "casefold"
     by: Annotated[str | None, Flag("Colour the dots by this column, instead of by their clusters.", "COLUMN")] = None
+    method: Annotated[Method, Flag("How to cluster, as in `senses`. linkage does not run the model.")] = "auto"
+    model: Annotated[
+        PathLike | None,
+        Flag("For the clusters' substitutes: where the store's model is, if it has moved.", "ID|FOLDER"),
+    ] = None
     results: Annotated[object, Flag("Add a result that another command saved with -o.", "FILE")] = ()
     transform: Annotated[Any, Flag(f"The transform to show beside the raw vectors: {TRANSFORMS}", "NAME")] = "zscore"
     figures: Annotated[PathLike | None, Flag("Also save every figure in this folder, as PNG and SVG.", "FOLDER")] = None

@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from layertap_engine.system.errors import counted, printable
-from .sheet import Cell, Sheet, Table
-from .text import cell_text, to_text
+from .sheet import Cell, Chart, Sheet, Table
+from .text import cell_text, cut, to_text
+from .values import values_table
 
 _MAX_TABLES = 12
+_MAX_CHARTS = 20
 _MAX_ROWS = 30
 _MAX_COLUMNS = 16
 _MAX_CHARACTERS = 200
@@ -24,19 +26,28 @@ def to_mimebundle(sheet: Sheet) -> dict[str, str]:
 
 
 def to_html(sheet: Sheet) -> str:
-    """Return the sheet's title, facts and tables as HTML, without shortening them."""
+    """Return the sheet's title, facts and tables as HTML, and the values of each chart under a fold."""
     parts = [f"<p><b>{_escape(sheet.title)}</b></p>"]
     if sheet.facts:
         rows = [_html_row(fact, "<<", "td") for fact in sheet.facts.items()]
         parts.append(f"<table>{''.join(rows)}</table>")
-    for table in sheet.tables:
-        if table.title:
-            parts.append(f"<p>{_escape(table.title)}</p>")
-        if table.rows:
-            rows = [_html_row(row, table.align, "td") for row in table.rows]
-            parts.append(f"<table>{_html_row(table.headers, table.align, 'th')}{''.join(rows)}</table>")
-        parts += [f"<p><small>{_escape(note)}</small></p>" for note in table.notes]
+    parts += map(_table_html, sheet.tables)
+    parts += map(_chart_html, sheet.charts)
     return f"<div class='tex2jax_ignore'>{''.join(parts)}</div>"
+
+
+def _table_html(table: Table) -> str:
+    parts = [f"<p>{_escape(table.title)}</p>"] if table.title else []
+    if table.rows:
+        rows = [_html_row(row, table.align, "td") for row in table.rows]
+        parts.append(f"<table>{_html_row(table.headers, table.align, 'th')}{''.join(rows)}</table>")
+    parts += [f"<p><small>{_escape(note)}</small></p>" for note in table.notes]
+    return "".join(parts)
+
+
+def _chart_html(chart: Chart) -> str:
+    table = replace(_shorten_table(values_table(chart)), title=chart.note)
+    return f"<details><summary>{_escape(chart.title)}</summary>{_table_html(table)}</details>"
 
 
 def preview_table(rows: Sequence[Mapping[str, Any]], total: int) -> Table:
@@ -53,27 +64,25 @@ def _preview_cell(value: object) -> str:
         return ""
     if isinstance(value, float):
         return f"{value:.4g}"
-    return _cut(" ".join(str(value).split()), _MAX_PREVIEW_CHARACTERS)
+    return cut(" ".join(str(value).split()), _MAX_PREVIEW_CHARACTERS)
 
 
 def _shorten(sheet: Sheet) -> Sheet:
     tables = [_shorten_table(table) for table in sheet.tables[:_MAX_TABLES]]
     if hidden := len(sheet.tables) - len(tables):
         tables.append(Table([], [], notes=[f"… and {counted(hidden, 'more table')}"]))
-    facts = {name: _cut(value, _MAX_CHARACTERS) for name, value in sheet.facts.items()}
-    return replace(sheet, facts=facts, tables=tables)
+    if hidden := len(sheet.charts[_MAX_CHARTS:]):
+        tables.append(Table([], [], notes=[f"… and the values of {counted(hidden, 'more chart')}"]))
+    facts = {name: cut(cell_text(value), _MAX_CHARACTERS) for name, value in sheet.facts.items()}
+    return replace(sheet, facts=facts, tables=tables, charts=sheet.charts[:_MAX_CHARTS])
 
 
 def _shorten_table(table: Table) -> Table:
     headers = table.headers[:_MAX_COLUMNS]
-    rows = [[_cut(cell_text(cell), _MAX_CHARACTERS) for cell in row[:_MAX_COLUMNS]] for row in table.rows[:_MAX_ROWS]]
+    rows = [[cut(cell_text(cell), _MAX_CHARACTERS) for cell in row[:_MAX_COLUMNS]] for row in table.rows[:_MAX_ROWS]]
     hidden = {"more row": len(table.rows) - len(rows), "more column": len(table.headers) - len(headers)}
     notes = [f"… and {counted(count, noun)}" for noun, count in hidden.items() if count]
     return replace(table, headers=headers, rows=rows, notes=[*notes, *table.notes])
-
-
-def _cut(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def _html_row(cells: Sequence[Cell], align: str, tag: str) -> str:

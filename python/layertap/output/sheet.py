@@ -5,19 +5,20 @@ knows any particular result:
 
     renderer                  title  facts  tables  charts
     text.py (the terminal)           yes    yes
-    notebook.py               yes    yes    yes
+    notebook.py               yes    yes    yes     as tables
     drawing.py (a figure)     yes                   yes
-    reporting/ (the page)     yes    yes    yes     yes
+    reporting/ (the page)     yes    yes    yes     yes, and as tables
+
+The renderers take a chart's looks from styles.py, its axes from axes.py, and its table from values.py.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Literal
 
 from layertap_engine.config.layers import HasSiteAndLayer, place_name
-
-PALETTE = ("#2a6fdb", "#e8710a", "#1a9c6b", "#c2378f", "#7d55c7", "#a88400", "#0e9bb5", "#d23c3c", "#6b7a2a", "#7a6a5f")
 
 
 @dataclass(frozen=True)
@@ -26,20 +27,23 @@ class Line:
 
     name: str
     values: Sequence[float | None]
-    intervals: Sequence[tuple[float, float]] = ()
-    """The lower and upper edge of a band around the line, for each tick."""
+    intervals: Sequence[tuple[float, float] | None] = ()
+    """The lower and upper edge of a band around the line, for each tick. It is None where there is no value."""
     dashed: bool = False
     colour: int | None = None
-    """An index into `PALETTE`. The default is the line's index in its chart."""
+    """An index into the palette. By default, each name in a sheet gets a colour of its own."""
+    bridges_gaps: bool = False
+    """Whether to join the line's points across the ticks where it has no value. By default it breaks off there."""
 
 
 @dataclass(frozen=True)
 class LineChart:
     title: str
     ticks: Sequence[str]
+    """Rising numbers, such as "0.25" or "12", are drawn to scale. Any other ticks are spaced evenly."""
     lines: Sequence[Line]
     note: str = ""
-    """An explanation, which only the page has room for."""
+    """A sentence or two that say what the chart shows, and what a high value means. Every chart needs them."""
     levels: Mapping[str, float] = field(default_factory=dict)
     """Horizontal reference lines, such as the accuracy of guessing, by name."""
     x_label: str = "layer"
@@ -62,6 +66,7 @@ class Heatmap:
     y_label: str
     y_ticks: Sequence[str]
     note: str = ""
+    """See `LineChart.note`."""
     limits: tuple[float, float] | None = None
     """The ends of the colour scale. The default is the range of the values."""
     kind: Literal["heatmap"] = "heatmap"
@@ -77,10 +82,11 @@ class Scatter:
     """The group of each point, as an index into `names`."""
     names: Sequence[str]
     note: str = ""
+    """See `LineChart.note`."""
     ranges: Sequence[tuple[float, float]] | None = None
     """The ranges of the x and y axes, for charts that must share a scale."""
     colours: Sequence[int] | None = None
-    """An index into `PALETTE` for each group. The default is the group's own index."""
+    """An index into the palette for each group. The default is the group's own index."""
     x_label: str = "first principal component"
     y_label: str = "second principal component"
     kind: Literal["scatter"] = "scatter"
@@ -91,7 +97,7 @@ Chart = LineChart | Heatmap | Scatter
 
 @dataclass(frozen=True)
 class Quote:
-    """A table cell that holds a word in its context. The page shows all of the context, and the terminal a part."""
+    """A cell or a fact that holds a word in its context. The page shows all of the context, and the terminal a part."""
 
     before: str
     text: str
@@ -127,7 +133,7 @@ class Sheet:
     """Everything that is shown of one result."""
 
     title: str
-    facts: Mapping[str, str] = field(default_factory=dict)
+    facts: Mapping[str, Cell] = field(default_factory=dict)
     """Single values by name, such as the model and the number of rows. Empty ones are left out."""
     tables: Sequence[Table] = ()
     charts: Sequence[Chart] = ()
@@ -141,6 +147,27 @@ class Sheet:
 def layer_names(layers: Iterable[HasSiteAndLayer]) -> list[str]:
     """Return the name of each layer for an axis or a table, such as `3` or `neurons 3`."""
     return [place_name(layer) for layer in layers]
+
+
+def short_names(*namings: Sequence[str]) -> list[str]:
+    """Return names that tell some models or stores apart in a chart, without their folders if possible.
+
+    Each of the `namings` has a name for every one of them. The first in which they all differ is used. If there is
+    none, they are numbered.
+    """
+    shortened = [[PurePath(name).name or name for name in names] for names in namings]
+    for names in (*shortened, namings[0]):
+        if len(set(names)) == len(names):
+            return list(names)
+    return distinct(shortened[0])
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Number the names that occur more than once, as in `store (1)` and `store (2)`."""
+    return [
+        f"{name} ({names[: index + 1].count(name)})" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    ]
 
 
 def without_empty(lines: Iterable[Line]) -> list[Line]:

@@ -30,6 +30,10 @@ def cell_text(cell: Cell) -> str:
     return printable(f"{before}[{cell.text}]{after}")
 
 
+def cut(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
 def _table_lines(table: Table) -> list[str]:
     lines = [printable(table.title)] if table.title else []
     if table.rows:

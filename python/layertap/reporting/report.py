@@ -1,26 +1,22 @@
 """`layertap.report`, which puts sense maps, geometry and saved results into one HTML file."""
 
-import base64
-import hashlib
 import os
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from importlib import resources
 from pathlib import Path
-from string import Template
 
 from layertap.analysis.groups import Groups
 from layertap.analysis.spaces import Space, layers_of, raw_spaces, transformed
 from layertap.analysis.workers import workers
 from layertap.flags.tools import ReportFlags
 from layertap.output.drawing import draw, require_matplotlib
-from layertap.output.files import check_output, writing
-from layertap.output.results import SavedResult, to_json
-from layertap.output.sheet import PALETTE, Sheet, layer_names
+from layertap.output.files import check_output
+from layertap.output.results import SavedResult
+from layertap.output.sheet import Sheet, layer_names
 from layertap.stores.store import Store, view_of
 from layertap.studies.geometry.geometry import fingerprint_of, geometry
 from layertap.studies.geometry.results import Geometry
+from layertap.studies.senses.results import MAP_NOTE
 from layertap.views.choices import transform_name, transform_or_none
 from layertap.views.selection import words_in_order
 from layertap.views.transforms import TransformSpec
@@ -29,35 +25,36 @@ from layertap_engine.config.choices import as_list
 from layertap_engine.config.declare import takes
 from layertap_engine.config.layers import place_name
 from layertap_engine.storage.locations import Location, locate_output
-from layertap_engine.system.errors import InputError, require
+from layertap_engine.system.errors import InputError
+from .headings import file_stem, with_distinct_titles
+from .page import plotly_script, write_page
 from .saved import RESULT_CLASSES, load_result, sheets_of
 
 _FIGURE_FORMATS = (".png", ".svg")
-_SCRIPTS = ("charts.js", "sense_map.js", "page.js")
 
 
 @takes(ReportFlags)
 def report(flags: ReportFlags) -> Path | str:
     """Write one HTML page that works offline, and return its path. `results` also takes what functions returned."""
     path = check_output(flags.output, "-o", [".html", ".htm"], overwrite=flags.overwrite)
-    _plotly_script()  # Fail before any work if Plotly is missing.
+    plotly_script()  # Fail before any work if Plotly is missing.
     results = [_as_result(given) for given in as_list(flags.results)]
     transforms = [TransformSpec.parse(flags.transform).name] if transform_or_none(flags.transform) else []
     if flags.store is not None:
         _report_on_store(path, results, transforms, flags)
         return path
-    if not results or flags.words or flags.word or flags.by or flags.where or flags.fit_on is not None:
+    if not results or flags.changed(["words", "word", "by", "where", "fit_on", "method", "model"]):
         raise InputError("Give a STORE, or else only --results.")
     sheets = sheets_of(results)
     figure_files = _figure_files(flags, [sheet.title for sheet in sheets if sheet.charts])
-    _write_page(path, {"title": "Results", "facts": [], "maps": [], "sheets": sheets})
+    write_page(path, "Results", [], sheets)
     _draw_figures(sheets, figure_files)
     return path
 
 
 def _report_on_store(path: Location, results: list[SavedResult], transforms: list[str], flags: ReportFlags) -> None:
     """Write a page with the store's sense maps and geometry, followed by the results."""
-    from . import sense_maps  # It imports SciPy, which a page of results alone does not need.
+    from . import colouring, sense_maps  # They import SciPy, which a page of results alone does not need.
 
     # Check every flag before the slow work starts.
     assert flags.store is not None
@@ -69,41 +66,37 @@ def _report_on_store(path: Location, results: list[SavedResult], transforms: lis
     words = sense_maps.choose_words(vocabulary, wanted, raw[-1], flags.seed)
     if flags.by:
         Groups.of(view, view.numbers, flags.by, "by")  # This raises if the column cannot be used.
+        if unused := flags.changed(["method", "model"]):
+            raise InputError(f"--{unused[0]} is for clustering, and --by colours the dots instead. Leave one out.")
     measured = _reusable_geometry(results, fingerprint_of(view, flags.fit_on), transforms, raw)
     result_sheets = sheets_of([result for result in results if result is not measured])
     titles = [f"senses of {word}" for word in words]
     titles += ["geometry", *(sheet.title for sheet in result_sheets if sheet.charts)]
     figure_files = _figure_files(flags, titles)
 
+    colourings = colouring.colourings_of(words, vocabulary, raw[-1], flags)
     variants = [raw, *(transformed(raw, name, flags.fit_on) for name in transforms)]
     if measured is None:
         shared = {name: getattr(flags, name) for name in ("combine", "fit_on", "match", "seed", "threads", "quiet")}
         sites = [space.site for space in raw]
         measured = geometry(Store(view), layers=layers_of(raw), sites=sites, transform=transforms, **shared)
     with workers(f"Mapping {', '.join(words) or 'no word'}", len(variants) * len(raw) * len(words), flags) as pool:
-        maps = pool.run(
-            [
-                partial(sense_maps.sense_map, word, vocabulary, variants, flags.by, flags.seed, pool.ticker("maps"))
-                for word in words
-            ]
-        )
-    maps = sense_maps.with_shared_colours(maps)
+        tick = pool.ticker("maps")
+        maps = pool.run([partial(sense_maps.sense_map, one, vocabulary, variants, tick) for one in colourings])
 
-    sheets = [measured.sheet(), *result_sheets]
+    sheets = with_distinct_titles([measured.sheet(), *result_sheets])
     layers = layer_names(raw)
     variant_names = ["raw", *map(transform_name, transforms)]
-    colours = f"Colours show {flags.by}." if flags.by else f"Colours are the clusters of raw layer {layers[-1]}."
-    data = {
-        "title": view.contents.path.name if view.contents.path else "A store in memory",
-        "facts": [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"],
+    senses = {
+        "note": MAP_NOTE,
         "layers": layers,
         "variants": variant_names,
         "anisotropy": _anisotropy(measured, transforms, raw),
-        "colours_note": colours,
-        "maps": maps,
-        "sheets": sheets,
+        "maps": [sense_maps.map_data(one, number) for number, one in enumerate(maps, 1)],
     }
-    _write_page(path, data)
+    title = view.contents.path.name if view.contents.path else "A store in memory"
+    facts = [view.model.name, f"{len(view):,} {view.options.unit} rows", f"width {view.width}"]
+    write_page(path, title, facts, sheets, senses if maps else None)
     map_sheets = [sense_maps.map_sheet(one, layers, variant_names, view.model.name) for one in maps]
     _draw_figures([*map_sheets, *sheets], figure_files)
 
@@ -137,30 +130,6 @@ def _anisotropy(measured: Geometry, transforms: Sequence[str], spaces: Sequence[
     return [[variant[space.name] for space in spaces] for variant in by_layer]
 
 
-def _plotly_script() -> str:
-    script: str = require("plotly.offline", "The report draws with Plotly", "plot").get_plotlyjs()
-    return script
-
-
-def _write_page(path: Location, data: Mapping[str, object]) -> None:
-    """Put the data, our scripts and plotly.js into one HTML file.
-
-    Users' text reaches the page only as JSON, which the scripts insert as text. The page's content security policy
-    lets only the two scripts run, by their hashes, and lets nothing load.
-    """
-    assets = resources.files(__package__) / "assets"
-    scripts = {"plotly": _plotly_script(), "script": "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)}
-    digests = (base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts.values())
-    page = Template((assets / "page.html").read_text("utf-8")).substitute(
-        scripts,
-        allowed=" ".join(f"'sha256-{digest}'" for digest in digests),
-        style=(assets / "page.css").read_text("utf-8"),
-        data=to_json({"palette": PALETTE, **data}).replace("<", "\\u003c"),
-    )
-    with writing(path) as draft:
-        draft.write_bytes(page.encode())
-
-
 def _figure_files(flags: ReportFlags, titles: Sequence[str]) -> list[list[Location]]:
     """Return the files that `--figures` will write for each title, after checking that they can be written."""
     if flags.figures is None:
@@ -169,8 +138,7 @@ def _figure_files(flags: ReportFlags, titles: Sequence[str]) -> list[list[Locati
     folder = locate_output(flags.figures)
     files = []
     for number, title in enumerate(titles, 1):
-        stem = "-".join([f"{number:02}", *re.findall(r"\w+", title.lower()[:50])])
-        paths = [folder / (stem + suffix) for suffix in _FIGURE_FORMATS]
+        paths = [folder / (file_stem(number, title) + suffix) for suffix in _FIGURE_FORMATS]
         files.append([check_output(path, "--figures", overwrite=flags.overwrite) for path in paths])
     return files
 

@@ -10,6 +10,7 @@ import msgspec
 
 from layertap.output.results import RESULT_FORMAT, SavedResult, to_json
 from layertap.output.sheet import Sheet
+from layertap.output.values import values_table
 from layertap.studies.attention.results import Attention
 from layertap.studies.finetune.results import Finetuned, ablation_sheet
 from layertap.studies.geometry.results import Comparison, Geometry
@@ -20,6 +21,7 @@ from layertap.studies.senses.results import Senses
 from layertap_engine.storage.locations import locate_output
 from layertap_engine.storage.storage import storage_at
 from layertap_engine.system.errors import InputError, first_line
+from .headings import with_distinct_titles
 
 RESULT_CLASSES: tuple[type[SavedResult], ...] = (
     Probe,
@@ -44,7 +46,7 @@ def sheets_of(results: Sequence[SavedResult]) -> list[Sheet]:
     sheets = [result.sheet() for result in results]
     if comparison := ablation_sheet([result for result in results if isinstance(result, Finetuned)]):
         sheets.append(comparison)
-    return sheets
+    return with_distinct_titles(sheets)
 
 
 def load_result(name: str) -> SavedResult:
@@ -60,7 +62,9 @@ def load_result(name: str) -> SavedResult:
         raise InputError(f"{name} is not a whole result that the report can draw. {_REMEDY}")
     try:
         result = msgspec.convert(fields, result_class)
-        to_json(result.sheet())  # This fails if its lists do not agree in length, or its numbers are not finite.
+        sheet = result.sheet()
+        # This fails if the result's lists do not agree in length, or its numbers are not finite.
+        to_json([sheet, *map(values_table, sheet.charts)])
     except (msgspec.ValidationError, ValueError, LookupError, OverflowError) as error:
         problem = first_line(error)
         raise InputError(f"{name} is not a whole {result_class.__name__}: {problem}. Save it again.") from error

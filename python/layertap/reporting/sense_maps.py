@@ -1,25 +1,27 @@
 """Compute the report's sense maps. A map has a dot for each occurrence of a word, and a frame for each layer."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from layertap.analysis.groups import Groups
 from layertap.analysis.results import finite
 from layertap.analysis.spaces import Space
-from layertap.output.sheet import PALETTE, Scatter, Sheet
+from layertap.output.sheet import Scatter, Sheet
+from layertap.output.styles import style_of
 from layertap.studies.senses.clusters import by_linkage
 from layertap.studies.senses.induction import principal_plane, rotate_towards
+from layertap.studies.senses.results import MAP_NOTE
 from layertap.views.contexts import contexts_of
 from layertap.views.sampling import sample_groups
 from layertap.views.vocabulary import Vocabulary
 from layertap_engine.system.errors import InputError
-from layertap_kernels.arrays import Doubles, Floats, Ints
+from layertap_kernels.arrays import Doubles, Floats
 from layertap_kernels.cosines import UnitSums, unit_rows
+from .colouring import Colouring
+from .headings import file_stem
 
 _MAX_WORDS = 40
-_MAX_DOTS = 1000
 _QUOTES = 4
 """How many sentences the legend quotes, shared among its colours."""
 
@@ -43,13 +45,13 @@ class Frame:
 
 @dataclass(frozen=True)
 class Colour:
-    """One entry of a map's legend: a cluster, or a value of the column `by`."""
+    """One entry of a map's legend: a sense, or a value of the column `by`."""
 
     name: str
     count: int
     typical: list[int]
     """The dots that are nearest to the mean of those with this colour."""
-    palette_index: int = 0
+    palette_index: int
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class SenseMap:
     colours: list[Colour]
     frames: list[list[Frame]]
     """A frame for each layer: first a list for the raw vectors, and then one for each transform."""
+    colours_note: str
 
 
 def choose_words(vocabulary: Vocabulary, wanted: Sequence[str], last: Space, seed: int) -> list[str]:
@@ -90,27 +93,16 @@ def _suggest_words(vocabulary: Vocabulary, space: Space, seed: int) -> list[str]
 
 
 def sense_map(
-    word: str,
-    vocabulary: Vocabulary,
-    variants: Sequence[Sequence[Space]],
-    by: str | None,
-    seed: int,
-    tick: Callable[[float], None],
+    colouring: Colouring, vocabulary: Vocabulary, variants: Sequence[Sequence[Space]], tick: Callable[[float], None]
 ) -> SenseMap:
-    """Map one word in every layer. `variants` holds the raw spaces, and then those under each transform.
-
-    The colours show the column `by`, or else the clusters of the last raw layer.
-    """
-    view = vocabulary.view
-    number = vocabulary.number(word)
-    rows = sample_groups(vocabulary.occurrences(np.array([number])), _MAX_DOTS, seed)[0]
+    """Map one word in every layer. `variants` holds the raw spaces, and then those under each transform."""
+    word, rows, groups, names = colouring.word, colouring.rows, colouring.groups, colouring.names
     last = unit_rows(variants[0][-1].reader().vectors(rows))
-    groups, names = _group_by_column(Groups.of(view, rows, by, "by"), by) if by else _group_by_cluster(last)
     colours = []
-    for group, name in enumerate(names):
+    for group, (name, palette_index) in enumerate(zip(names, colouring.palette_indices, strict=True)):
         members = np.flatnonzero(groups == group)
         typical = members[np.argsort(-last[members] @ last[members].sum(axis=0), kind="stable")]
-        colours.append(Colour(name, len(members), typical[: max(1, _QUOTES // len(names))].tolist()))
+        colours.append(Colour(name, len(members), typical[: max(1, _QUOTES // len(names))].tolist(), palette_index))
 
     # From the last layer down, each frame is rotated to match the one above, so that the slider moves dots smoothly.
     frames = []
@@ -123,9 +115,10 @@ def sense_map(
             backwards.append(frame)
             tick(1)
         frames.append(backwards[::-1])
-    by_row = contexts_of(view, rows)
+    by_row = contexts_of(vocabulary.view, rows)
     contexts = [(by_row[row].before, by_row[row].text, by_row[row].after) for row in rows.tolist()]
-    return SenseMap(word, int(vocabulary.counts[number]), contexts, groups.tolist(), colours, frames)
+    count = int(vocabulary.counts[vocabulary.number(word)])
+    return SenseMap(word, count, contexts, groups.tolist(), colours, frames, colouring.note)
 
 
 def _frame(units: Floats, points_above: Doubles) -> tuple[Doubles, Frame]:
@@ -139,43 +132,10 @@ def _frame(units: Floats, points_above: Doubles) -> tuple[Doubles, Frame]:
     return points, Frame([(x, y) for x, y in points.round(4).tolist()], finite(sums.within()[0]), explained)
 
 
-def _group_by_cluster(units: Floats) -> tuple[Ints, list[str]]:
-    """Return each dot's group, and the groups' names."""
-    found = by_linkage(units, None)
-    return found.labels, [f"cluster {sense}" for sense in range(len(found.centres))]
-
-
-def _group_by_column(labels: Groups, by: str) -> tuple[Ints, list[str]]:
-    """Return each dot's group, and the groups' names. The commonest values get one each, and the rest share one."""
-    counts = np.bincount(labels.numbers + 1)[1:]
-    kept = np.sort(np.argsort(-counts, kind="stable")[: len(PALETTE) - 1])
-    is_kept = np.isin(labels.numbers, kept)
-    names = [labels.names[number] for number in kept]
-    if not is_kept.all():
-        names.append(f"another {by}, or none")
-    return np.where(is_kept, np.searchsorted(kept, labels.numbers), len(kept)), names
-
-
-def with_shared_colours(maps: Sequence[SenseMap]) -> list[SenseMap]:
-    """Give each label the same colour in every map, as far as the palette allows.
-
-    Once the palette has run out, labels that are not in the same map share a colour.
-    """
-    usual: dict[str, int] = {}  # the palette index that each label was first given
-    coloured = []
-    for one in maps:
-        chosen: dict[str, int] = {}
-        known_first = sorted((colour.name for colour in one.colours), key=lambda name: name not in usual)
-        for name in known_first:
-            free = [index for index in range(len(PALETTE)) if index not in chosen.values()]
-            if usual.get(name) in free:
-                chosen[name] = usual[name]
-            else:
-                chosen[name] = min(free, key=list(usual.values()).count)  # the least used
-                usual.setdefault(name, chosen[name])
-        colours = [replace(colour, palette_index=chosen[colour.name]) for colour in one.colours]
-        coloured.append(replace(one, colours=colours))
-    return coloured
+def map_data(word_map: SenseMap, number: int) -> dict[str, object]:
+    """Describe a map for the page's script."""
+    styles = [style_of(colour.name, colour.palette_index) for colour in word_map.colours]
+    return vars(word_map) | {"styles": styles, "file": file_stem(number, f"map of {word_map.word}")}
 
 
 def map_sheet(word_map: SenseMap, layers: Sequence[str], variants: Sequence[str], model: str) -> Sheet:
@@ -189,10 +149,11 @@ def map_sheet(word_map: SenseMap, layers: Sequence[str], variants: Sequence[str]
             frames[index].points,
             word_map.groups,
             names=[colour.name for colour in word_map.colours],
+            note=f"{MAP_NOTE} {word_map.colours_note}",
             ranges=[(-limit, limit), (-limit, limit)],
             colours=[colour.palette_index for colour in word_map.colours],
         )
         for variant, frames in zip(variants, word_map.frames, strict=True)
         for index in shown
     ]
-    return Sheet(f"Senses of “{word_map.word}”", charts=charts, caption=model)
+    return Sheet(f"Sense map of “{word_map.word}”", charts=charts, caption=model)

@@ -1,110 +1,102 @@
-// Draw the charts of output/sheet.py with Plotly. This script, sense_map.js and page.js are joined in that order.
-"use strict";
+// Draw the charts of output/sheet.py with Plotly, from what page.py has worked out for them.
 
 const GRID = "#edf0f5";
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
+const MAX_LINES_IN_A_TIP = 8;
 
 // Plotly reads some HTML tags in its labels, so users' text must be escaped.
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const colourOf = (index) => report.palette[index % report.palette.length];
-const indicesOf = (values) => values.map((_, index) => index);
+const columnOf = (rows, index) => rows.map((row) => row[index]);
 
-function layoutOf(overrides) {
-  const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5b6575" };
-  const legend = { orientation: "h", x: 0, y: 1, yanchor: "bottom", itemdoubleclick: false };
-  return { font, legend, margin: { l: 8, r: 8, t: 8, b: 8 }, ...overrides };
+// Break a text into escaped lines of up to `length` characters.
+const linesOf = (text, length) => (text.match(new RegExp(`\\S.{0,${length - 1}}(?=\\s|$)|\\S{${length}}`, "gu")) ?? []).map(escaped);
+
+// Return an element for Plotly to draw in. Plotly would take a swipe for a drag, so it gets no touches. The browser then
+// scrolls the page, and still reports a tap as a click.
+function plotElement(properties) {
+  const plot = element("div", properties);
+  plot.addEventListener("touchstart", (event) => event.stopPropagation(), { capture: true, passive: true });
+  return plot;
 }
 
-const titleOf = (label) => ({ text: escaped(label), standoff: 6 });
+// Draw a chart, or draw it again. `shows` says whether the legend shows a style.
+function drawChart(plot, chart, shows, config = {}) {
+  const [traces, layout] = { lines: lineFigure, heatmap: heatmapFigure, scatter: scatterFigure }[chart.kind](chart, shows);
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5b6575" };
+  const hoverlabel = { bgcolor: "#1c2330", bordercolor: "#1c2330", font: { ...font, color: "#fff" }, align: "left" };
+  const look = { font, hoverlabel, hovermode: "closest", showlegend: false, margin: { l: 8, r: 8, t: 8, b: 8 } };
+  return Plotly.react(plot, traces, { ...look, ...layout }, { ...CONFIG, ...config });
+}
 
-function axisOf(label, ticks) {
-  const step = Math.ceil(ticks.length / 14);
-  const tickvals = indicesOf(ticks).filter((index) => index % step === 0);
-  const ticktext = tickvals.map((index) => escaped(ticks[index].slice(-30)));
-  const look = { automargin: true, fixedrange: true, showgrid: false, zeroline: false, ticklabeloverflow: "allow" };
-  return { title: titleOf(label), tickvals, ticktext, range: [-0.5, ticks.length - 0.5], ...look };
+const titleOf = (label) => ({ text: linesOf(label, 36).join("<br>"), standoff: 6 });
+
+function axisOf(label, { labels, limits }) {
+  const ticks = { tickvals: columnOf(labels, 0), ticktext: columnOf(labels, 1).map(escaped), ticklabeloverflow: "allow" };
+  return { title: titleOf(label), range: [...limits], automargin: true, fixedrange: true, showgrid: false, zeroline: false, ...ticks };
 }
 
 // Each of the next three functions returns Plotly's traces and layout for one kind of chart.
-function drawLines(chart) {
-  const x = indicesOf(chart.ticks);
-  const traces = chart.lines.flatMap((series, index) => {
-    const color = colourOf(series.colour ?? index);
-    const line = { color, width: 2, dash: series.dashed ? "dot" : "solid" };
-    const mode = x.length < 40 ? "lines+markers" : "lines";
-    const trace = { x, y: series.values, name: escaped(series.name), mode, line, marker: { size: 5 }, legendgroup: index };
-    if (!series.intervals.length) return [trace];
-    const edge = (side) => series.intervals.map((interval) => interval[side]);
-    const outline = { x: [...x, ...[...x].reverse()], y: [...edge(0), ...edge(1).reverse()] };
-    const look = { fill: "toself", fillcolor: `${color}26`, mode: "lines", line: { color: `${color}26`, width: 1 } };
-    return [{ ...outline, ...look, legendgroup: index, showlegend: false, hoverinfo: "skip" }, trace];
+function lineFigure(chart, shows) {
+  function lookOf(style) {
+    const line = { color: style.colour, width: lineWidthOf(style), dash: dashesOf(style, lineWidthOf(style)) || "solid" };
+    return { name: escaped(style.name), visible: shows(style), line };
+  }
+  const lines = chart.lines.flatMap(({ path, bands }, index) => {
+    const style = chart.styles[index];
+    const trace = { x: columnOf(path, 0), y: columnOf(path, 1), mode: path.length < 40 ? "lines+markers" : "lines" };
+    const tips = { text: trace.x.map((position) => lineTip(chart, index, position, shows)), hoverinfo: "text" };
+    const marker = { size: 6, symbol: style.marker };
+    return [...bands.map((band) => bandTrace(band, style, shows)), { ...trace, ...tips, marker, ...lookOf(style) }];
   });
-  for (const [name, level] of Object.entries(chart.levels)) {
-    const line = { color: "#8892a0", width: 1, dash: "dash" };
-    traces.push({ x: [-0.3, x.length - 0.7], y: [level, level], name: escaped(name), mode: "lines", line, hoverinfo: "skip" });
-  }
-  const yaxis = { automargin: true, fixedrange: true, gridcolor: GRID, zerolinecolor: "#d5dae2", hoverformat: ".4f" };
-  yaxis.title = titleOf(chart.y_label);
-  const values = traces.flatMap(({ y }) => y).filter((value) => value !== null);
-  const [low, high] = [Math.min(...values), Math.max(...values)];
-  if (high - low < 0.002) yaxis.range = [low - 0.01, high + 0.01]; // Otherwise rounding error would fill the chart.
-  return [traces, { xaxis: axisOf(chart.x_label, chart.ticks), yaxis, showlegend: true, hovermode: "x unified" }];
+  const levels = chart.levels.map((level, index) => {
+    const style = chart.styles[chart.lines.length + index];
+    return { x: chart.x_axis.limits, y: [level, level], mode: "lines", hoverinfo: "skip", ...lookOf(style) };
+  });
+  const yaxis = { title: titleOf(chart.y_label), range: [...chart.y_limits], automargin: true, fixedrange: true, gridcolor: GRID, zeroline: false };
+  return [[...lines, ...levels], { xaxis: axisOf(chart.x_label, chart.x_axis), yaxis, dragmode: false, hoverdistance: 60 }];
 }
 
-function drawHeatmap(chart) {
+function heatmapFigure(chart) {
   const [zmin, zmax] = chart.limits ?? [];
-  const colorbar = { thickness: 10, outlinewidth: 0 };
-  const trace = { type: "heatmap", z: chart.values, zmin, zmax, colorscale: zmin < 0 ? "RdBu" : "Viridis", colorbar };
-  if (chart.x_ticks.length * chart.y_ticks.length <= 20000) {
-    trace.text = chart.y_ticks.map((y) => chart.x_ticks.map((x) => `${escaped(y)}, ${escaped(x)}`));
-  }
-  trace.hovertemplate = `${trace.text ? "%{text}: " : ""}%{z:.3f}<extra></extra>`;
-  return [[trace], { xaxis: axisOf(chart.x_label, chart.x_ticks), yaxis: axisOf(chart.y_label, chart.y_ticks) }];
+  const colours = { zmin, zmax, colorscale: zmin < 0 ? "RdBu" : "Viridis", colorbar: { thickness: 10, outlinewidth: 0 } };
+  const [xs, ys] = [[chart.x_label, chart.x_ticks], [chart.y_label, chart.y_ticks]].map(([label, ticks]) =>
+    ticks.map((tick) => escaped(`${label}: ${tick}`)),
+  );
+  const tips = { text: ys.map((y) => xs.map((x) => `${y}<br>${x}`)), hovertemplate: "%{text}<br><b>%{z:.3f}</b><extra></extra>" };
+  const layout = { xaxis: axisOf(chart.x_label, chart.x_axis), yaxis: axisOf(chart.y_label, chart.y_axis), dragmode: false };
+  return [[{ type: "heatmap", z: chart.values, hoverongaps: false, ...colours, ...tips }], layout];
 }
 
-function drawScatter({ points, groups, names, colours, ranges, x_label, y_label }) {
-  const size = points.length > 300 ? 7 : 12;
-  const traces = names.map((name, group) => {
+function scatterFigure({ points, groups, styles, ranges, x_label, y_label, can_zoom }, shows) {
+  const size = points.length > 300 ? 7 : 11;
+  const traces = styles.map((style, group) => {
     const dots = indicesOf(points).filter((dot) => groups[dot] === group);
     const [x, y] = [0, 1].map((side) => dots.map((dot) => points[dot][side]));
-    const marker = { color: colourOf(colours?.[group] ?? group), size, opacity: 0.85, line: { color: "#fff", width: 1 } };
-    return { x, y, customdata: dots, name: escaped(name), mode: "markers", marker, hoverinfo: "none" };
+    const marker = { color: style.colour, symbol: style.marker, size, opacity: 0.9, line: { color: "#fff", width: 1 } };
+    return { x, y, customdata: dots, name: escaped(style.name), visible: shows(style), mode: "markers", marker, hoverinfo: "none" };
   });
   const [xaxis, yaxis] = [x_label, y_label].map((label, side) => {
-    return { title: titleOf(label), range: ranges?.[side], gridcolor: GRID, zerolinecolor: GRID, automargin: true };
+    const range = ranges ? [...ranges[side]] : undefined; // Plotly changes it in place.
+    return { title: titleOf(label), range, gridcolor: GRID, zerolinecolor: GRID, automargin: true };
   });
-  return [traces, { xaxis, yaxis: { ...yaxis, scaleanchor: "x" }, showlegend: true, hovermode: "closest" }];
+  return [traces, { xaxis, yaxis: { ...yaxis, scaleanchor: "x" }, dragmode: can_zoom === false ? false : "zoom" }];
 }
 
-// Return buttons that download a plot as it looks now. `describe` returns its title and its caption.
-function saveButtons(plot, describe) {
-  function save(format) {
-    const [name, details] = describe();
-    const lines = details.match(/\S.{0,109}(?=\s|$)|\S{110}/gu) ?? [];
-    const text = [escaped(name), ...lines.map((line) => `<span style="font-size:12px">${escaped(line)}</span>`)].join("<br>");
-    const [top, font] = [56 + 21 * lines.length, { color: "#1c2330", size: 16 }];
-    const size = { width: 860, height: 440 + top, scale: format === "png" ? 2 : 1 };
-    const title = { text, font, x: 0.02, y: 1 - 28 / size.height, yanchor: "top" };
-    const legend = { orientation: "v", x: 1.02, y: 1, yanchor: "top" };
-    const layout = { ...structuredClone(plot.layout), title, legend, margin: { l: 70, r: 20, t: top, b: 55 } };
-    const data = plot.data.filter(({ visible }) => visible !== "legendonly");
-    const filename = name.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-");
-    return Plotly.downloadImage({ data, layout }, { format, filename, ...size });
-  }
-  const button = (format) =>
-    element("button", { title: "Save this figure", onclick: () => save(format) }, format.toUpperCase());
-  return element("span", { className: "save" }, button("png"), button("svg"));
+function bandTrace(band, style, shows) {
+  const back = [...band].reverse();
+  const outline = { x: columnOf([...band, ...back], 0), y: [...columnOf(band, 1), ...columnOf(back, 2)] };
+  const line = band.length > 1 ? { width: 0 } : { color: style.colour, width: 1.5 }; // A single interval is a bar.
+  const look = { fill: "toself", fillcolor: `${style.colour}26`, mode: "lines", line };
+  return { ...outline, ...look, visible: shows(style), showlegend: false, hoverinfo: "skip" };
 }
 
-// Return the chart's card, and a function that draws the chart once the card is on the page.
-function cardOf(chart, sheet) {
-  const plot = element("div", { className: "plot" });
-  const save = saveButtons(plot, () => [chart.title, `${sheet.title}. ${sheet.caption}`]);
-  const heading = element("div", { className: "heading" }, element("h3", {}, chart.title), save);
-  const card = element("div", { className: "card" }, heading, element("p", { className: "note" }, chart.note), plot);
-  function draw() {
-    const [traces, layout] = { lines: drawLines, heatmap: drawHeatmap, scatter: drawScatter }[chart.kind](chart);
-    return Plotly.newPlot(plot, traces, layoutOf(layout), CONFIG);
-  }
-  return { card, draw };
+// A point's tip quotes its row of the chart's table: every line's value if there are few, and otherwise its own.
+function lineTip({ x_label, x_axis, styles, table }, own, position, shows) {
+  const [tick, ...cells] = table.rows[x_axis.positions.indexOf(position)];
+  const shown = cells.length > MAX_LINES_IN_A_TIP ? [own] : indicesOf(cells).filter((line) => cells[line] && shows(styles[line]));
+  const entries = shown.map((line) => {
+    const entry = linesOf(`${styles[line].name}: ${cells[line]}`, 44).join("<br>");
+    return line === own ? `<b>${entry}</b>` : entry;
+  });
+  return [escaped(`${x_label}: ${tick}`), ...entries].join("<br>");
 }

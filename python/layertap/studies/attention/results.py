@@ -1,23 +1,38 @@
 """What `layertap.attention` returns, and how it is shown."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import attrgetter
 from statistics import fmean
+from typing import Literal
 
 from layertap.output.results import SavedResult
-from layertap.output.sheet import Chart, Heatmap, Line, LineChart, Sheet, Table, decimal
+from layertap.output.sheet import Chart, Heatmap, Line, LineChart, Sheet, Table, decimal, short_names
+from layertap.output.values import values_table
 from layertap_engine.config.ablations import ablated_name
 from layertap_engine.system.errors import counted
 
 PATTERNS = ("vertical", "diagonal", "both", "block", "heterogeneous")
 
-_MASS_TITLES = {
-    "special": "Mass on special tokens",
-    "first": "Mass on the first token",
-    "itself": "Mass on itself",
-    "neighbours": "Mass on its neighbours",
-    "segment": "Mass on its own segment",
+_MEASURES = {
+    "special": ("Attention to special tokens", "The share of a token's attention that goes to special tokens."),
+    "first": ("Attention to the first token", "The share of a token's attention that goes to the input's first token."),
+    "itself": ("Attention to itself", "The share of a token's attention that stays on that token."),
+    "previous": ("Attention to the previous token", "The share of a token's attention that goes one token back."),
+    "following": ("Attention to the next token", "The share of a token's attention that goes one token ahead."),
+    "segment": ("Attention to its own segment", "The share of a token's attention that stays in its text of the pair."),
+    "entropy": ("Entropy in bits", "How widely a token spreads its attention. It is 0 if all goes to one token."),
+    "distance": ("Mean distance in tokens", "How far from a token its attention goes, on average."),
 }
+"""The title and the explanation of each field of `Head` that has a heat map."""
+_PATTERNS_NOTE = (
+    "The share of a layer's attention maps that have each pattern. Vertical maps attend to special tokens or the first "
+    "token, diagonal ones to a token itself and its neighbours, and some do both. Block maps stay in one text of a "
+    "pair, and heterogeneous ones fit none of these."
+)
+_HEADS_NOTE = (
+    "A head is named LAYER.HEAD. The columns before the entropy give the share of a token's attention that goes there."
+)
 
 
 @dataclass(frozen=True)
@@ -81,13 +96,12 @@ class Attention(SavedResult):
         tables = [_heads_table(model, self.paired) for model in self.models]
         charts: list[Chart] = []
         if self.similarity:
-            cosines = _heatmap("Cosine between the two models' maps", self.similarity, "cosine")
+            note = "The cosine between a head's attention maps in the two models. It is 1 if they attend alike."
+            note += _extreme_head(self.similarity, "cosine", "Lowest")
+            cosines = _heatmap("Cosine between the two models' maps", note, self.similarity, "cosine")
             charts.append(cosines)
-            rows = [[layer, *map(decimal, row)] for layer, row in zip(cosines.y_ticks, cosines.values, strict=True)]
-            tables.append(Table(["", *cosines.x_ticks], rows, title=f"{cosines.title}: layers down, heads across"))
-        suffixes = [", first model", ", second model"] if len(self.models) > 1 else [""]
-        for model, suffix in zip(self.models, suffixes, strict=False):
-            charts += _model_charts(model, self.paired, suffix)
+            tables.append(replace(values_table(cosines), title=cosines.title))
+        charts += _charts(self.models, self.paired)
         names = " against ".join(ablated_name(model.model, model.ablate) for model in self.models)
         records = counted(self.records, "record")
         facts = {"model": names, "corpus": f"{records}, {self.tokens:,} tokens"}
@@ -115,34 +129,54 @@ def _heads_table(model: ModelAttention, paired: bool) -> Table:
     numeric = ["head", *masses, "entropy", "distance"]
     shares = ", ".join(f"{pattern} {share:.0%}" for pattern, share in model.patterns.items())
     title = f"{ablated_name(model.model, model.ablate)}: {shares}"
-    return Table([*numeric, "commonest pattern"], rows, align=">" * len(numeric) + "<", title=title)
+    return Table(
+        [*numeric, "commonest pattern"], rows, align=">" * len(numeric) + "<", title=title, notes=[_HEADS_NOTE]
+    )
 
 
-def _model_charts(model: ModelAttention, paired: bool, suffix: str) -> list[Chart]:
-    """Return a heatmap for each measure, and a chart of the patterns by layer. Each title ends in `suffix`."""
-    has_special_tokens = any(head.special for head in model.heads)
-    masses = ["special" if has_special_tokens else "first", "itself", "neighbours"]
+def _charts(models: Sequence[ModelAttention], paired: bool) -> list[Chart]:
+    """Return a heat map for each measure, and a chart of the patterns. Two models' charts alternate."""
+    all_heads = [head for model in models for head in model.heads]
+    masses = ["special" if any(head.special for head in all_heads) else "first", "itself", "previous", "following"]
     if paired:
         masses.append("segment")
+    names = short_names([model.model for model in models])
+    suffixes = [f", {name}" for name in names] if len(models) > 1 else [""]
+
+    charts: list[Chart] = []
+    for field in (*masses, "entropy", "distance"):
+        title, note = _MEASURES[field]
+        limits = (0, 1 if field in masses else max(map(attrgetter(field), all_heads)) or 1)  # the same for both models
+        for model, suffix in zip(models, suffixes, strict=True):
+            own_note = note + _extreme_head(model.heads, field, "Highest")
+            charts.append(_heatmap(title + suffix, own_note, model.heads, field, limits))
+    return charts + [_patterns_chart(model, suffix) for model, suffix in zip(models, suffixes, strict=True)]
+
+
+def _patterns_chart(model: ModelAttention, suffix: str) -> LineChart:
     layers = sorted({head.layer for head in model.heads})
     lines = [
         Line(pattern, [fmean(head.patterns[pattern] for head in model.heads if head.layer == one) for one in layers])
         for pattern in PATTERNS
     ]
-    return [
-        *(_heatmap(_MASS_TITLES[mass] + suffix, model.heads, mass, limits=(0, 1)) for mass in masses),
-        _heatmap(f"Entropy in bits{suffix}", model.heads, "entropy"),
-        _heatmap(f"Mean distance in tokens{suffix}", model.heads, "distance"),
-        LineChart(f"Patterns{suffix}", [str(layer) for layer in layers], lines),
-    ]
+    return LineChart(f"Patterns{suffix}", list(map(str, layers)), lines, _PATTERNS_NOTE, y_label="Share of the maps")
+
+
+def _extreme_head(heads: Sequence[Head | HeadSimilarity], field: str, extreme: Literal["Highest", "Lowest"]) -> str:
+    """Return a sentence for the end of a note, which names the head with the highest or the lowest value."""
+    value_of = attrgetter(field)
+    if len(set(map(value_of, heads))) == 1:
+        return f" It is {decimal(value_of(heads[0]), 2)} for every head."
+    head = (max if extreme == "Highest" else min)(heads, key=value_of)
+    return f" {extreme}: layer {head.layer}, head {head.head}, at {decimal(value_of(head), 2)}."
 
 
 def _heatmap(
-    title: str, heads: Sequence[Head | HeadSimilarity], field: str, limits: tuple[float, float] | None = None
+    title: str, note: str, heads: Sequence[Head | HeadSimilarity], field: str, limits: tuple[float, float] | None = None
 ) -> Heatmap:
     """Show one field of the heads, with a row for each layer."""
     by_layer: dict[str, list[float]] = {}
     for head in heads:
         by_layer.setdefault(str(head.layer), []).append(getattr(head, field))
     numbers = list(dict.fromkeys(str(head.head) for head in heads))
-    return Heatmap(title, list(by_layer.values()), "head", numbers, "layer", list(by_layer), limits=limits)
+    return Heatmap(title, list(by_layer.values()), "head", numbers, "layer", list(by_layer), note, limits)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from layertap.analysis.results import Sizes, describe_splits
 from layertap.output.results import SavedResult
-from layertap.output.sheet import Line, LineChart, Sheet, Table, decimal
+from layertap.output.sheet import Line, LineChart, Sheet, Table, decimal, distinct
 from layertap_engine.config.ablations import ablated_name
 from layertap_engine.system.errors import counted
 
@@ -76,6 +76,7 @@ class Finetuned(SavedResult):
             "task": _task_name(self),
             "model": f"{model}, without position embeddings" if self.ablate else model,
             "examples": describe_splits(self.examples),
+            "training": f"learning rate {self.learning_rate:g}, batches of {self.batch_size}, seed {self.seed}",
             "saved": f"epoch {self.best_epoch}, in {PurePath(self.output).name}",
         }
 
@@ -91,12 +92,31 @@ class Finetuned(SavedResult):
 
         ticks = [str(number) for number, _ in enumerate(self.epochs, 1)]
         dev_lines = [Line(metric, [epoch.dev[metric] for epoch in self.epochs]) for metric in self.test]
+        loss = Line("training loss", [epoch.loss for epoch in self.epochs])
+        dev_note = f"The scores on the dev split, from 0 to 1. Higher is better. Epoch {self.best_epoch} was kept."
+        loss_note = "The mean loss over each epoch's training steps. Lower means a closer fit to the training examples."
         charts = [
-            LineChart("Dev scores", ticks, dev_lines, x_label="epoch"),
-            LineChart("Training loss", ticks, [Line("loss", [epoch.loss for epoch in self.epochs])], x_label="epoch"),
+            LineChart("Dev scores", ticks, dev_lines, dev_note, x_label="epoch"),
+            LineChart("Training loss", ticks, [loss], loss_note, x_label="epoch"),
         ]
         caption = f"{ablated_name(model, self.ablate)}, {self.examples.train:,} training examples"
-        return Sheet(f"Fine-tuning for {self.target or self.task}", facts, [table], charts, caption)
+        title = f"Fine-tuning for {self.target or self.task}{', without position' if self.ablate else ''}"
+        return Sheet(title, facts, [table], charts, caption)
+
+
+class _Effect(NamedTuple):
+    """One test score, with and without position embeddings."""
+
+    task: str
+    model: str
+    metric: str
+    with_position: float
+    without: float
+    baseline: float | None
+
+    def row(self) -> list[str]:
+        figures = self.with_position, self.without, self.without - self.with_position, self.baseline
+        return [self.task, self.model, self.metric, *map(decimal, figures)]
 
 
 def ablation_sheet(results: Sequence[Finetuned]) -> Sheet | None:
@@ -106,41 +126,40 @@ def ablation_sheet(results: Sequence[Finetuned]) -> Sheet | None:
         test_files = tuple(file.name for file in run.tests)
         key = run.task, run.target, _model_name(run), run.examples, run.data, test_files
         experiments.setdefault(key, []).append(run)
-    rows: list[list[str]] = []
-    for runs in experiments.values():
-        if len({run.ablate for run in runs}) == 2:
-            rows += _ablation_rows(runs)
-    if not rows:
+    pairs = [runs for runs in experiments.values() if len({run.ablate for run in runs}) == 2]
+    effects = [effect for runs in pairs for effect in _effects(runs)]
+    if not effects:
         return None
-    table = Table(
-        ["task", "model", "score", "with position", "without", "change", "baseline"],
-        rows,
-        align="<<<>",
-        title="Test scores after fine-tuning",
-        notes=["Each side has its best settings by dev score, and the mean over their seeds."],
-    )
-    return Sheet("With and without position", tables=[table])
+    title = "Test scores after fine-tuning"
+    method = "Each side has its best settings by dev score, and the mean over their seeds."
+    headers = ["task", "model", "score", "with position", "without", "change", "baseline"]
+    table = Table(headers, [effect.row() for effect in effects], align="<<<>", title=title, notes=[method])
+
+    names = distinct([f"{effect.task} ({effect.metric}), {effect.model}" for effect in effects])
+    lines = [Line(name, [one.with_position, one.without]) for name, one in zip(names, effects, strict=True)]
+    note = "Scores run from 0 to 1, and higher is better. The further a line falls, the more its task needs position."
+    chart = LineChart(title, ["with", "without"], lines, note, x_label="position embeddings", y_label="Test score")
+    return Sheet("With and without position", tables=[table], charts=[chart], caption=method)
 
 
-def _ablation_rows(runs: Sequence[Finetuned]) -> Iterator[list[str]]:
-    """Yield a row for each test file of one experiment."""
+def _effects(runs: Sequence[Finetuned]) -> Iterator[_Effect]:
+    """Yield the effect of position on each test file of one experiment."""
     first = runs[0]
     metric = first.metric
     intact = _best_settings([run for run in runs if not run.ablate])
     ablated = _best_settings([run for run in runs if run.ablate])
 
-    def row(name: str, intact_scores: list[Scores], ablated_scores: list[Scores], baseline: Scores) -> list[str]:
+    def effect(name: str, intact_scores: list[Scores], ablated_scores: list[Scores], baseline: Scores) -> _Effect:
         with_position = fmean(scores[metric] for scores in intact_scores)
         without = fmean(scores[metric] for scores in ablated_scores)
-        figures = with_position, without, without - with_position, baseline.get(metric)
-        return [name, _model_name(first), metric, *map(decimal, figures)]
+        return _Effect(name, _model_name(first), metric, with_position, without, baseline.get(metric))
 
     if not first.tests:
-        yield row(
+        yield effect(
             _task_name(first), [run.test for run in intact], [run.test for run in ablated], _baseline_scores(first)
         )
     for index, file in enumerate(first.tests):
-        yield row(
+        yield effect(
             f"{_task_name(first)}, on {PurePath(file.name).name}",
             [run.tests[index].scores for run in intact],
             [run.tests[index].scores for run in ablated],

@@ -4,15 +4,53 @@ A figure is None where the rows cannot give it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from layertap.analysis.anisotropy import Dimension
 from layertap.analysis.results import NEAR_ISOTROPIC
 from layertap.output.results import SavedResult
-from layertap.output.sheet import Chart, Heatmap, Line, LineChart, Sheet, Table, decimal, layer_names, without_empty
+from layertap.output.sheet import (
+    Chart,
+    Heatmap,
+    Line,
+    LineChart,
+    Sheet,
+    Table,
+    decimal,
+    layer_names,
+    short_names,
+    without_empty,
+)
+from layertap.output.values import values_table
 from layertap.views.choices import transform_name
 from layertap_engine.config.layers import Layer, Site, place_name
+
+_NOTES = {
+    "Anisotropy": "The mean cosine between two rows taken at random. High means that all vectors point the same way.",
+    "r² without the top dimension": (
+        "How much of the cosines survives without the worst rogue dimension. High means that it does not decide them."
+    ),
+    "IsoScore": "How evenly the variance is spread. It is 1 if it is even in all directions, and 0 if it is on a line.",
+    "Self-similarity": (
+        "The mean cosine between two occurrences of one word. High means that context changes a word little. "
+        "The adjusted line has the anisotropy subtracted."
+    ),
+    "Intra-sentence similarity": (
+        "The mean cosine between a word and its sentence's mean. High means that a sentence's words are alike. "
+        "The adjusted line has the anisotropy subtracted."
+    ),
+    "Maximum explainable variance": (
+        "How much of a word's vectors one direction explains. High means that a static vector could stand for them. "
+        "The adjusted line has the share for all rows together subtracted."
+    ),
+}
+"""What each chart of the geometry shows, by its title."""
+_CKA_NOTE = (
+    "CKA (centred kernel alignment) is 1 if two layers arrange the same rows alike, apart from rotation and scale, "
+    "and near 0 if they are unrelated."
+)
+_COSINE_NOTE = "The cosine is between a row's two vectors, and means something only if one model came from the other."
 
 
 @dataclass(frozen=True)
@@ -81,6 +119,7 @@ class Geometry(SavedResult):
         variants = {"raw": self.layers} | {transform_name(name): layers for name, layers in self.transformed.items()}
         facts = {
             "model": self.model,
+            "store": PurePath(self.store).name,
             "rows": f"{self.rows:,}",
             "words": f"{self.words:,} seen {self.min_count} times or more",
         }
@@ -89,9 +128,10 @@ class Geometry(SavedResult):
         if self.words:
             rows = [[place_name(one), _words(one.most_contextual), _words(one.least_contextual)] for one in self.layers]
             tables.append(Table(["layer", "most context-dependent (raw self-similarity)", "least"], rows, align="><"))
-        tables += [_wordsim_table(file, variants) for file in self.wordsim]
+        files = dict(zip(short_names([file.file for file in self.wordsim]), self.wordsim, strict=True))
+        tables += [_wordsim_table(name, file, variants) for name, file in files.items()]
         caption = f"{self.model}, {self.rows:,} rows. Words seen {self.min_count} times or more: {self.words:,}"
-        return Sheet("Geometry", facts, tables, _geometry_charts(variants, self.wordsim), caption)
+        return Sheet("Geometry", facts, tables, _geometry_charts(variants, files), caption)
 
 
 _Variants = Mapping[str, Sequence[LayerGeometry]]
@@ -133,16 +173,16 @@ def _rogue_dimensions_table(layers: Sequence[LayerGeometry]) -> Table:
     return Table(["layer", "rogue dimensions (share of the raw anisotropy)"], rows, align="><")
 
 
-def _wordsim_table(file: Coverage, variants: _Variants) -> Table:
+def _wordsim_table(name: str, file: Coverage, variants: _Variants) -> Table:
     rows = [
         [place_name(same_layer[0]), *(decimal(one.wordsim.get(file.file)) for one in same_layer)]
         for same_layer in zip(*variants.values(), strict=True)
     ]
     note = f"Of the file's {file.pairs:,} pairs {file.covered:,} occur in the store, and only those are scored."
-    return Table(["layer", *variants], rows, title=f"Spearman's rho on {file.file}", notes=[note])
+    return Table(["layer", *variants], rows, title=f"Spearman's rho on {name}", notes=[note])
 
 
-def _geometry_charts(variants: _Variants, files: Sequence[Coverage]) -> list[LineChart]:
+def _geometry_charts(variants: _Variants, files: Mapping[str, Coverage]) -> list[LineChart]:
     """Return a chart for each measure that has any values, with a line for each variant."""
     raw = variants["raw"]
 
@@ -155,22 +195,23 @@ def _geometry_charts(variants: _Variants, files: Sequence[Coverage]) -> list[Lin
 
     r2 = [Line(name, [one.r2[0] for one in layers]) for name, layers in variants.items()]
     measures = [
-        ("Anisotropy", lines("anisotropy"), "The cosine between two rows taken at random."),
-        ("r² without the top dimension", r2, "How much of the cosines survives when the worst rogue dimension goes."),
-        ("IsoScore", lines("isoscore"), "1 if the variance is even in all directions, 0 if on a line."),
-        ("Self-similarity", with_adjusted("self_similarity"), "The cosine between two occurrences of one word."),
-        (
-            "Intra-sentence similarity",
-            with_adjusted("intra_similarity"),
-            "The cosine between a word and its sentence's mean.",
-        ),
-        ("Maximum explainable variance", with_adjusted("mev"), "How much of a word one static vector could stand for."),
+        ("Anisotropy", lines("anisotropy")),
+        ("r² without the top dimension", r2),
+        ("IsoScore", lines("isoscore")),
+        ("Self-similarity", with_adjusted("self_similarity")),
+        ("Intra-sentence similarity", with_adjusted("intra_similarity")),
+        ("Maximum explainable variance", with_adjusted("mev")),
     ]
-    for file in files:
+    ticks = layer_names(raw)
+    charts = [LineChart(title, ticks, own, _NOTES[title]) for title, own in measures]
+    for file_name, file in files.items():
         rho = [Line(name, [one.wordsim.get(file.file) for one in layers]) for name, layers in variants.items()]
-        note = f"Spearman's rho against the ratings, on {file.covered:,} of {file.pairs:,} pairs."
-        measures.append((f"Word similarity: {file.file}", rho, note))
-    return [LineChart(title, layer_names(raw), own, note) for title, own, note in measures if without_empty(own)]
+        note = (
+            f"The rank correlation of the cosines with the ratings, on {file.covered:,} of {file.pairs:,} pairs. "
+            "Higher is closer to the ratings."
+        )
+        charts.append(LineChart(f"Word similarity: {file_name}", ticks, rho, note, y_label="Spearman's rho"))
+    return [chart for chart in charts if without_empty(chart.lines)]
 
 
 def _words(words: Iterable[WordCosine]) -> str:
@@ -208,43 +249,40 @@ class Comparison(SavedResult):
 
     def sheet(self) -> Sheet:
         transform = transform_name(self.transform)
-        stores = [PurePath(store).name for store in self.stores]
-        facts = {
-            "first": f"{stores[0]} ({self.models[0]})",
-            "second": f"{stores[1]} ({self.models[1]})",
-            "rows": f"{self.rows:,}, {transform}",
-        }
-        by_layer = []
-        for one in self.layers:
-            name = place_name(one) if one.layer == one.second_layer else f"{place_name(one)} and {one.second_layer}"
-            by_layer.append([name, decimal(one.cka, 4), decimal(one.cosine, 4), _words(one.most_changed)])
-        across = [
-            [name, *(decimal(value, 2) for value in row)] for name, row in zip(self.first_layers, self.cka, strict=True)
-        ]
-        across_title = f"CKA on {self.cka_rows:,} rows: the first's layers down, the second's across"
-        tables = [
-            Table(["layer", "CKA", "cosine", "changed most (cosine)"], by_layer, align=">>><"),
-            Table(["", *self.second_layers], across, title=across_title),
+        first, second = short_names(self.models, self.stores)
+        sides = [f"{PurePath(store).name} ({model})" for store, model in zip(self.stores, self.models, strict=True)]
+        facts = {"stores": " against ".join(sides), "rows": f"{self.rows:,}, {transform}"}
+
+        lines = without_empty(
+            [
+                Line("linear CKA", [one.cka for one in self.layers]),
+                Line("mean cosine by row", [one.cosine for one in self.layers]),
+            ]
+        )
+        has_cosines = any(one.cosine is not None for one in self.layers)
+        note = f"How alike {first} and {second} are in each layer. {_CKA_NOTE}"
+        note += f" {_COSINE_NOTE}" if has_cosines else ""
+        across = Heatmap(
+            "Linear CKA across layers",
+            self.cka,
+            x_label=f"layer of {second}",
+            x_ticks=self.second_layers,
+            y_label=f"layer of {first}",
+            y_ticks=self.first_layers,
+            note=f"How alike every two layers are, on {self.cka_rows:,} rows. {_CKA_NOTE}",
+            limits=(0, 1),
+        )
+        charts: list[Chart] = [
+            LineChart("By layer", layer_names(self.layers), lines, note, y_label="Similarity"),
+            across,
         ]
 
-        lines = [
-            Line("linear CKA", [one.cka for one in self.layers]),
-            Line("mean cosine by row", [one.cosine for one in self.layers]),
+        rows = []
+        for one in self.layers:
+            name = place_name(one) if one.layer == one.second_layer else f"{place_name(one)} and {one.second_layer}"
+            rows.append([name, decimal(one.cka, 4), decimal(one.cosine, 4), _words(one.most_changed)])
+        tables = [
+            Table(["layer", "CKA", "cosine", "changed most (cosine)"], rows, align=">>><", notes=[_CKA_NOTE]),
+            replace(values_table(across), title=f"CKA across layers, on {self.cka_rows:,} rows"),
         ]
-        charts: list[Chart] = [
-            LineChart("By layer", layer_names(self.layers), without_empty(lines), y_label="Similarity"),
-            Heatmap(
-                "Linear CKA across layers",
-                self.cka,
-                x_label="layer of the second",
-                x_ticks=self.second_layers,
-                y_label="layer of the first",
-                y_ticks=self.first_layers,
-                note=f"Measured on {self.cka_rows:,} rows.",
-                limits=(0, 1),
-            ),
-        ]
-        first, second = self.models
-        if first == second:
-            first, second = stores
-        return Sheet("Comparison", facts, tables, charts, caption=f"{first} against {second}, {transform}")
+        return Sheet("Comparison", facts, tables, charts, caption=f"{facts['stores']}, {transform}")

@@ -4,9 +4,33 @@ from dataclasses import dataclass
 
 from layertap.analysis.results import Interval, Sizes, describe_splits
 from layertap.output.results import SavedResult
-from layertap.output.sheet import Heatmap, Line, LineChart, Sheet, Table, decimal, layer_names, with_interval
+from layertap.output.sheet import (
+    Heatmap,
+    Line,
+    LineChart,
+    Sheet,
+    Table,
+    decimal,
+    layer_names,
+    short_names,
+    with_interval,
+)
 from layertap_engine.config.ablations import ablated_name
 from layertap_engine.config.layers import Layer, Site, place_name
+
+_EMBEDDING_NOTES = (
+    "The MAE is how many places a linear regression misses a held-out position by. Lower is better.",
+    "Pair order is how often a linear classifier says rightly which of two positions comes first.",
+    "Tightness is the mean cosine between any two positions. It is 1 if they all point the same way.",
+    "The adjacent cosine is the mean cosine between a position and the next.",
+    "The neighbour gap is how many places away a position's nearest neighbours by cosine are, on average.",
+)
+_OVERLAP_NOTE = "This is the share of a position's nearest neighbours that it has in both models."
+_REORDERING_ANSWERS = {
+    "insert": "where it is now",
+    "original": "where it came from",
+    "both": "both where it is now and where it came from",
+}
 
 
 @dataclass(frozen=True)
@@ -53,13 +77,18 @@ class PositionProbe(SavedResult):
             by_site: dict[str, dict[str, float]] = {}
             for layer in self.layers:
                 by_site.setdefault(layer.site, {})[str(layer.layer)] = getattr(layer, field)
-            return [Line(site, [values.get(tick) for tick in ticks]) for site, values in by_site.items()]
+            if list(by_site) == ["layer"]:
+                by_site = {"probe": by_site["layer"]}
+            return [Line(name, [values.get(tick) for tick in ticks]) for name, values in by_site.items()]
 
         levels = {"chance": self.chance}
         if self.majority > 1.1 * self.chance:  # Otherwise the two lines would lie on each other.
             levels["majority"] = self.majority
-        accuracy_note = f"A linear probe chooses among {self.positions} positions."
-        bits_note = "A lower bound on what a vector says about its position."
+        accuracy_note = (
+            f"How often a linear probe finds a vector's position, among {self.positions}. "
+            "Higher means that the position is easier to read."
+        )
+        bits_note = "A lower bound on what a vector says about its position. Higher means that it says more."
         charts = [
             LineChart("Accuracy", ticks, line_per_site("accuracy"), accuracy_note, levels),
             LineChart("Information in bits", ticks, line_per_site("mi"), bits_note),
@@ -124,16 +153,19 @@ class PositionEmbeddings(SavedResult):
             for one in self.models
         ]
         headers = ["model", "MAE of the index", "pair order", "tightness", "adjacent cosine", "neighbour gap"]
-        tables = [Table(headers, rows, align="<>")]
+        tables = [Table(headers, rows, align="<>", notes=_EMBEDDING_NOTES)]
         if overlaps := [[one.first, one.second, decimal(one.overlap)] for one in self.overlaps]:
-            tables.append(Table(["first", "second", "neighbours in common"], overlaps, align="<<>"))
+            tables.append(
+                Table(["model", "other model", "neighbours in common"], overlaps, align="<<>", notes=[_OVERLAP_NOTE])
+            )
 
         ticks = [str(position) for position in range(0, self.positions, self.step)]
-        averaged = f", averaged over {self.step} by {self.step}" if self.step > 1 else ""
-        note = f"Cosines between positions{averaged}."
+        averaged = f", averaged over blocks of {self.step} by {self.step}" if self.step > 1 else ""
+        note = f"The cosine between two positions' embeddings{averaged}. Red is alike, and blue is opposite."
+        names = short_names([one.model for one in self.models])
         charts = [
-            Heatmap(one.model, one.similarity, "position", ticks, "position", ticks, note, limits=(-1, 1))
-            for one in self.models
+            Heatmap(name, one.similarity, "position", ticks, "position", ticks, note, limits=(-1, 1))
+            for name, one in zip(names, self.models, strict=True)
         ]
         return Sheet("Position embeddings", facts, tables, charts, caption=f"The first {self.positions} positions")
 
@@ -176,13 +208,14 @@ class Reordering(SavedResult):
         rows = [[name, decimal(own.insert), decimal(own.original), decimal(own.both)] for name, own in scores.items()]
         table = Table(["", "Insert", "Original", "Both"], rows, align="<>")
 
-        notes = {"insert": "Where the moved word is now.", "original": "Where it came from.", "both": "Both at once."}
+        ticks = layer_names(self.layers)
         charts = []
-        for field, note in notes.items():
+        for field, answer in _REORDERING_ANSWERS.items():
+            note = f"One word of a sentence was moved. This is how often a pointer finds {answer}. Higher is better."
             lines = [Line("frozen layer", [getattr(layer.scores, field) for layer in self.layers])]
             for encoder, own in self.scratch.items():
                 lines.append(Line(encoder, [getattr(own, field)] * len(self.layers), dashed=True))
             levels = {"chance": getattr(self.chance, field)}
-            charts.append(LineChart(field.capitalize(), layer_names(self.layers), lines, note, levels))
+            charts.append(LineChart(field.capitalize(), ticks, lines, note, levels, y_label="Accuracy"))
         caption = f"{model}, beside two small encoders trained from scratch"
         return Sheet("Word reordering", facts, [table], charts, caption)

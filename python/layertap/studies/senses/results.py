@@ -20,6 +20,13 @@ from layertap.views.choices import transform_name
 from layertap_engine.config.layers import Layer, Site, place_name
 from layertap_engine.system.errors import counted
 
+MAP_NOTE = "Each dot is one occurrence, on the plane where they differ most. Dots that lie close have similar vectors."
+_SCORE_NOTES = {
+    "silhouette": "The silhouette says how well the clusters are separated.",
+    "adjusted Rand index": "The adjusted Rand index says how well they match the gold senses, and is 0 by chance.",
+    "accuracy": "The accuracy is the share of test occurrences that get the right sense.",
+}
+
 
 @dataclass(frozen=True)
 class Occurrence:
@@ -194,21 +201,25 @@ def _change_tables(layer: LayerSenses) -> list[Table]:
     ]
 
 
+def sense_name(number: int, sense: Sense) -> str:
+    """Name a sense for a legend, as in `sense 0: rat, rodent`."""
+    return f"sense {number}: {', '.join(sense.substitutes[:2])}" if sense.substitutes else f"sense {number}"
+
+
 def _charts(result: Senses) -> list[Chart]:
     last = result.layers[-1]
-    names = []
-    for number, sense in enumerate(last.senses):
-        substitutes = f": {', '.join(sense.substitutes[:2])}" if sense.substitutes else ""
-        names.append(f"sense {number}{substitutes} ({sense.count:,})")
+    names = [f"{sense_name(number, sense)} ({sense.count:,})" for number, sense in enumerate(last.senses)]
     charts: list[Chart] = []
     if names:
-        charts.append(Scatter(f"Layer {place_name(last)}", result.points, result.assigned, names))
+        charts.append(Scatter(f"Layer {place_name(last)}", result.points, result.assigned, names, MAP_NOTE))
     scores = _scores_chart(result)
     if scores.lines and (len(result.layers) > 1 or not charts):
         charts.append(scores)
     if last.groups:
         shares = [Line(name, [group.shares[number] for group in last.groups]) for number, name in enumerate(names)]
-        charts.append(LineChart("Share of each sense", [group.name for group in last.groups], shares, x_label="group"))
+        note = "The share of a group's occurrences that has each sense. A high share means that the sense prevails."
+        ticks = [group.name for group in last.groups]
+        charts.append(LineChart("Share of each sense", ticks, shares, note, x_label="group"))
     return charts
 
 
@@ -227,4 +238,6 @@ def _scores_chart(result: Senses) -> LineChart:
     ticks = [place_name(layer) + ("*" if layer.method == "substitutes" else "") for layer in layers]
     has_stars = any(layer.method == "substitutes" for layer in layers)
     x_label = "layer (* clustered by substitutes)" if has_stars else "layer"
-    return LineChart("By layer", ticks, without_empty(lines), levels=levels, x_label=x_label, y_label="Score")
+    lines = without_empty(lines)
+    note = " ".join([*(_SCORE_NOTES[line.name] for line in lines), "Higher is better, up to 1."])
+    return LineChart("By layer", ticks, lines, note, levels=levels, x_label=x_label, y_label="Score")
