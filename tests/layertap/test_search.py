@@ -1,10 +1,13 @@
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
 import layertap
+from layertap.output.sheet import Quote
 from layertap_kernels.cosines import TopScores
 from reference import TREEBANK
 
@@ -65,6 +68,36 @@ def test_a_word_in_a_new_sentence(treebank, cli):
     assert found["query"] == text.replace(word, f"[{word}]", 1)
     assert f" {first['row']}  " in cli("search", store.path, "--sentence", text, "--word", word).out
     assert layertap.search(treebank(unit="sentence"), sentence=text).layers[-1].hits[0].text == text
+
+
+def test_under_a_recipe_the_embedding_is_searched_by_default(cli, bert, write, tmp_path):
+    model = shutil.copytree(bert, tmp_path / "model")
+    steps = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in steps]
+    write("model/modules.json", json.dumps(modules))
+    (model / "1_Pooling").mkdir()
+    write("model/1_Pooling/config.json", json.dumps({"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True}))
+
+    def searched(store, *flags):
+        return [
+            one["layer"] for one in json.loads(cli("search", store.path, "--row", 0, *flags, "--json").out)["layers"]
+        ]
+
+    def store(name, **flags):
+        return layertap.extract(["the cat", "a fish"], tmp_path / name, model=model, unit="sentence", **flags)
+
+    embedded = store("embedded")
+    assert searched(embedded) == [3]
+    assert searched(embedded, "--layers", "all") == searched(store("pooled", pool="mean")) == [0, 1, 2, 3]
+    assert searched(embedded, "--combine", "sum") == ["sum(0-3)"]
+    assert searched(store("lower", layers="1-2")) == [1, 2]
+
+
+def test_the_query_is_marked_also_in_the_result_of_an_earlier_release(bert, tmp_path):
+    store = layertap.extract([{"words": ["[a]", "cat", "ran"]}], tmp_path / "s", model=bert)
+    found = layertap.search(store, row=1, layers=1)
+    assert (found.sheet().title, found.sheet().facts["query"]) == ("Search for “cat”", Quote("[a] ", "cat", " ran"))
+    assert replace(found, query="a [cat] ran", text=None).sheet().facts["query"] == Quote("a ", "cat", " ran")
 
 
 @pytest.mark.parametrize(

@@ -212,6 +212,8 @@ class SearchFlags(SpaceFlags, WorkFlags):
     layertap search dev.store --sentence "Click the mouse." --word mouse --layers 8
     layertap search dev.store --row 1234 --transform zscore --where upos=VERB
     layertap search dev.store --sites neurons --layers 6 --dim 2021
+
+    In a store that follows a sentence encoder's recipe, --layers is by default the last, which is the embedding.
     """
 
     store: StoreArgument = field(kw_only=False)

@@ -43,7 +43,7 @@ def search(flags: SearchFlags) -> Search:
     store.require_vectors()
     conditions = parse_where(flags.where)
     searched = store.select(conditions) if conditions else store
-    spaces = raw_spaces(searched, flags)
+    spaces = raw_spaces(searched, _with_default_layers(flags, store))
     query = _find_query(store, flags)
     width = min(space.width for space in spaces)
     if flags.dim is not None and flags.dim >= width:
@@ -60,11 +60,13 @@ def search(flags: SearchFlags) -> Search:
         LayerSearch(space.layer, space.site, _hits(store, rows, scores, contexts))
         for space, (rows, scores) in zip(spaces, found, strict=True)
     )
+    sought = contexts_of(query.view, np.array([query.row]))[query.row] if query else None
     return Search(
         model=searched.model.name,
-        query=_describe_query(query) if query else f"dimension {flags.dim}",
+        query=_bracketed(sought) if sought else f"dimension {flags.dim}",
         transform=transform_or_none(flags.transform),
         layers=layers,
+        text=sought.text if sought else None,
     )
 
 
@@ -74,6 +76,15 @@ def _check_flags(flags: SearchFlags) -> None:
         raise InputError("Say what to look for with one of --row N, --sentence TEXT --word WORD, and --dim D.")
     if flags.sentence is None and (unused := flags.changed(["word", "model"])):
         raise InputError(f"--{unused[0]} goes with --sentence. Add that, or leave this out.")
+
+
+def _with_default_layers(flags: SearchFlags, store: View) -> SearchFlags:
+    """Under a recipe, the last layer is the model's sentence embedding. Search only that, unless the flags choose."""
+    depth = store.model.depth
+    has_embedding = store.options.recipe and store.site == "layer" and depth in store.layers
+    if has_embedding and not any(map(flags.is_given, ["layers", "sites", "combine"])):
+        return flags.but(layers=depth)
+    return flags
 
 
 def _find_query(store: View, flags: SearchFlags) -> _Query | None:
@@ -143,10 +154,6 @@ def _hits(store: View, rows: Ints, scores: Floats, contexts: dict[int, Context])
         context = contexts[row]
         hits.append(Hit(number, context.record, context.text, _bracketed(context), score))
     return tuple(hits)
-
-
-def _describe_query(query: _Query) -> str:
-    return _bracketed(contexts_of(query.view, np.array([query.row]))[query.row])
 
 
 def _bracketed(context: Context) -> str:
