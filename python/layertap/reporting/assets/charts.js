@@ -10,6 +10,7 @@ const columnOf = (rows, index) => rows.map((row) => row[index]);
 
 // Break a text into escaped lines of up to `length` characters.
 const linesOf = (text, length) => (text.match(new RegExp(`\\S.{0,${length - 1}}(?=\\s|$)|\\S{${length}}`, "gu")) ?? []).map(escaped);
+const wrapped = (text) => linesOf(text, 36).join("<br>");
 
 // Return an element for Plotly to draw in. Plotly would take a swipe for a drag, so it gets no touches. The browser then
 // scrolls the page, and still reports a tap as a click.
@@ -28,7 +29,7 @@ function drawChart(plot, chart, shows, config = {}) {
   return Plotly.react(plot, traces, { ...look, ...layout }, { ...CONFIG, ...config });
 }
 
-const titleOf = (label) => ({ text: linesOf(label, 36).join("<br>"), standoff: 6 });
+const titleOf = (label) => ({ text: wrapped(label), standoff: 6 });
 
 function axisOf(label, { labels, limits }) {
   const ticks = { tickvals: columnOf(labels, 0), ticktext: columnOf(labels, 1).map(escaped), ticklabeloverflow: "allow" };
@@ -39,7 +40,7 @@ function axisOf(label, { labels, limits }) {
 function lineFigure(chart, shows) {
   function lookOf(style) {
     const line = { color: style.colour, width: lineWidthOf(style), dash: dashesOf(style, lineWidthOf(style)) || "solid" };
-    return { name: escaped(style.name), visible: shows(style), line };
+    return { name: wrapped(style.name), visible: shows(style), line };
   }
   const lines = chart.lines.flatMap(({ path, bands }, index) => {
     const style = chart.styles[index];
@@ -73,7 +74,7 @@ function scatterFigure({ points, groups, styles, ranges, x_label, y_label, can_z
     const dots = indicesOf(points).filter((dot) => groups[dot] === group);
     const [x, y] = [0, 1].map((side) => dots.map((dot) => points[dot][side]));
     const marker = { color: style.colour, symbol: style.marker, size, opacity: 0.9, line: { color: "#fff", width: 1 } };
-    return { x, y, customdata: dots, name: escaped(style.name), visible: shows(style), mode: "markers", marker, hoverinfo: "none" };
+    return { x, y, customdata: dots, name: wrapped(style.name), visible: shows(style), mode: "markers", marker, hoverinfo: "none" };
   });
   const [xaxis, yaxis] = [x_label, y_label].map((label, side) => {
     const range = ranges ? [...ranges[side]] : undefined; // Plotly changes it in place.
@@ -90,12 +91,12 @@ function bandTrace(band, style, shows) {
   return { ...outline, ...look, visible: shows(style), showlegend: false, hoverinfo: "skip" };
 }
 
-// A point's tip quotes its row of the chart's table: every line's value if there are few, and otherwise its own.
+// A point's tip quotes its row of the chart's table, less the intervals: every line's value if there are few, and otherwise its own.
 function lineTip({ x_label, x_axis, styles, table }, own, position, shows) {
   const [tick, ...cells] = table.rows[x_axis.positions.indexOf(position)];
   const shown = cells.length > MAX_LINES_IN_A_TIP ? [own] : indicesOf(cells).filter((line) => cells[line] && shows(styles[line]));
   const entries = shown.map((line) => {
-    const entry = linesOf(`${styles[line].name}: ${cells[line]}`, 44).join("<br>");
+    const entry = wrapped(`${styles[line].name}: ${cells[line].split(" ")[0]}`);
     return line === own ? `<b>${entry}</b>` : entry;
   });
   return [escaped(`${x_label}: ${tick}`), ...entries].join("<br>");
