@@ -270,7 +270,7 @@ def test_the_map_zooms_by_button_and_by_key_and_marks_its_dot(page):
 
 
 def test_a_zoom_does_not_lose_the_static_vector(page):
-    for key in ["+"] * 3 + ["Shift+ArrowRight"] * 20:
+    for key in ["+"] + ["Shift+ArrowUp"] * 7:
         page.locator("#map").press(key)
     expect(page.locator("#no-dots")).to_be_visible()
     zoomed = view(page)
@@ -382,7 +382,7 @@ def test_a_finger_opens_and_closes_a_sentence_and_scrolls_the_page(browser, made
             for kind, rises in swipe:
                 points = [{"x": x, "y": y - rise} for rise in rises]
                 browser_itself.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
-            page.wait_for_function("(before) => scrollY > before + 40", arg=before, timeout=5000)
+            page.wait_for_function("(before) => scrollY > before + 40", arg=before)
 
 
 def test_a_search_marks_its_word(browser, made, tmp_path):

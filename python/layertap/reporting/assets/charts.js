@@ -3,6 +3,7 @@
 const GRID = "#edf0f5";
 const CONFIG = { displayModeBar: false, responsive: true, showTips: false, typesetMath: false };
 const MAX_LINES_IN_A_TIP = 8;
+const DOT_REACH = 14; // How many pixels from a dot's edge the pointer still finds it.
 
 // Plotly reads some HTML tags in its labels, so users' text must be escaped.
 const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -80,7 +81,7 @@ function scatterFigure({ points, groups, styles, ranges, x_label, y_label, can_z
     const range = ranges ? [...ranges[side]] : undefined; // Plotly changes it in place.
     return { title: titleOf(label), range, gridcolor: GRID, zerolinecolor: GRID, automargin: true };
   });
-  return [traces, { xaxis, yaxis: { ...yaxis, scaleanchor: "x" }, dragmode: can_zoom === false ? false : "zoom" }];
+  return [traces, { xaxis, yaxis: { ...yaxis, scaleanchor: "x" }, dragmode: can_zoom === false ? false : "zoom", hoverdistance: DOT_REACH }];
 }
 
 function bandTrace(band, style, shows) {

@@ -1,5 +1,7 @@
 // The ring around the sense map's current dot, and the tip with its sentence.
 
+const TIP_GAP = DOT_REACH + 8; // A tip must not open under the pointer, where it would catch a double click.
+
 // `describe` returns a dot's `point`, `style`, `context` and `label`, or null if the legend hides it.
 function mapTip(plot, describe) {
   let chosen = null; // the dot that was last clicked, tapped or reached by the keyboard
@@ -25,7 +27,7 @@ function mapTip(plot, describe) {
     text.replaceChildren(sentenceOf(found.context), noteOf(found.label));
     tip.style.left = 0; // Its width depends on the room to its right.
     tip.style.left = `${Math.max(4, Math.min(x - tip.offsetWidth / 2, plot.offsetWidth - tip.offsetWidth))}px`;
-    tip.style.top = `${y > tip.offsetHeight + 20 ? y - tip.offsetHeight - 16 : y + 16}px`;
+    tip.style.top = `${y > tip.offsetHeight + TIP_GAP ? y - tip.offsetHeight - TIP_GAP : y + TIP_GAP}px`;
   }
 
   function choose(dot) {
