@@ -151,7 +151,7 @@ def test_a_comparison_equals_numpy(treebank, other_model):
     )
 
 
-def test_models_of_other_sizes_get_cka_alone(cli, treebank, tmp_path):
+def test_models_of_other_sizes_get_cka_alone(bert, cli, treebank, tmp_path):
     small = treebank(60, model=save_tiny_bert(tmp_path, hidden_size=16, num_hidden_layers=2))
     command = "compare", treebank(60).path, small.path, "--where", "upos=NOUN"
     result = json.loads(cli(*command, "--layers", -1, "--sample", 20, "--json").out)
@@ -159,7 +159,7 @@ def test_models_of_other_sizes_get_cka_alone(cli, treebank, tmp_path):
     expected = cka(*(valid_rows(store.select(upos="NOUN"), -1)[0] for store in (treebank(60), small)))
     assert (layer["layer"], layer["second_layer"], layer["cosine"], result["cka_rows"]) == (3, 2, None, 20)
     assert layer["cka"] == pytest.approx(expected, abs=1e-5)
-    assert "first's layers down" in cli(*command).out
+    assert f"Down: layer of {bert.name}." in cli(*command).out
 
 
 def test_stores_with_other_rows_are_not_compared(cli, treebank):

@@ -98,7 +98,7 @@ def test_attention(plot, bert):
         values = [getattr(head, field) for head in heads]
         assert charts[title].image == [values[:4], values[4:]]
         best = heads[values.index(max(values))]
-        assert f"Highest: layer {best.layer}, head {best.head}, at {max(values):.2f}." in charts[title].text
+        assert f"Highest: layer {best.layer}, head {best.head}, at {max(values):.3f}." in charts[title].text
 
 
 def test_finetune(plot, bert, tmp_path):

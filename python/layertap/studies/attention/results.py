@@ -166,9 +166,9 @@ def _extreme_head(heads: Sequence[Head | HeadSimilarity], field: str, extreme: L
     """Return a sentence for the end of a note, which names the head with the highest or the lowest value."""
     value_of = attrgetter(field)
     if len(set(map(value_of, heads))) == 1:
-        return f" It is {decimal(value_of(heads[0]), 2)} for every head."
+        return f" It is {decimal(value_of(heads[0]))} for every head."
     head = (max if extreme == "Highest" else min)(heads, key=value_of)
-    return f" {extreme}: layer {head.layer}, head {head.head}, at {decimal(value_of(head), 2)}."
+    return f" {extreme}: layer {head.layer}, head {head.head}, at {decimal(value_of(head))}."
 
 
 def _heatmap(
