@@ -60,3 +60,19 @@ def test_a_fasta_file_gives_a_row_for_each_residue(pretrained, write, tmp_path, 
     expected = [hidden_states(model, ids)[:, 1:-1] for ids in load(model)[0](["MKTVRQER", "GAQ"]).input_ids]
     assert "".join(store.rows["text"].to_pylist()) == "MKTVRQERGAQ"
     assert worst_error(all_layers(store), np.concatenate(expected, axis=1)) < 2e-5
+
+
+def pseudo_surprisals(module, tokenizer, text):
+    ids = torch.tensor(tokenizer(text).input_ids)
+    places = torch.arange(1, len(ids) - 1)
+    masked = ids.repeat(len(places), 1)
+    masked[places - 1, places] = tokenizer.mask_token_id
+    with torch.no_grad():
+        return -module(masked).logits.log_softmax(2)[places - 1, places, ids[places]].numpy() / math.log(2)
+
+
+def test_alberts_scores_equal_transformers_although_its_checkpoint_has_two_biases(pretrained):
+    model, text = pretrained(ALBERT), TEXTS[1]
+    expected = pseudo_surprisals(transformers.AutoModelForMaskedLM.from_pretrained(model), load(model)[0], text)
+    store = layertap.Encoder(model, backend="onnx", unit="token", score="pll", layers=0).encode(text)
+    np.testing.assert_allclose(store.rows["surprisal"], expected, atol=1e-3)

@@ -196,6 +196,17 @@ def test_the_difference_of_means_equals_numpy(labelled, tmp_path):
         assert (file.metadata()["from"], file.metadata()["to"]) == ("no", "yes")
 
 
+@pytest.mark.parametrize("kind", ["means", "probe"])
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (2, 10), (-2, -1)])
+def test_a_direction_between_two_numbers_points_to_the_higher(labelled, tmp_path, kind, low, high):
+    store = labelled[0].with_labels(rating=np.where(np.asarray(labelled[0].rows["side"]) == "yes", high, low))
+    found, _ = found_direction(store, tmp_path, target="rating", direction=kind)
+    yes, no = (store.select(side=side, split="train").vectors(2).mean(axis=0) for side in ("yes", "no"))
+    assert (yes - no) @ found == pytest.approx(found @ found, rel=1e-4)
+    with safetensors.safe_open(tmp_path / "d.safetensors", "np") as file:
+        assert (file.metadata()["from"], file.metadata()["to"]) == (str(low), str(high))
+
+
 def test_a_classifiers_direction_sorts_the_raw_vectors_as_the_probe_does(labelled, tmp_path):
     store = labelled[0]
     found, result = found_direction(store, tmp_path, target="side")
@@ -227,3 +238,11 @@ def test_a_regressions_direction_equals_scikit_learn(labelled, tmp_path):
 def test_a_probe_without_one_direction_is_refused(labelled, tmp_path, flags, message):
     with pytest.raises(layertap.InputError, match=message):
         found_direction(labelled[0], tmp_path, **flags)
+
+
+def test_directions_from_another_model_get_a_warning(bert, tmp_path, caplog):
+    vectors = {"layer_1": np.ones(transformers.AutoConfig.from_pretrained(bert).hidden_size, np.float32)}
+    for source in (str(bert), "someone/other"):
+        safetensors.numpy.save_file(vectors, tmp_path / "d.safetensors", {"model": source})
+        layertap.Encoder(bert, steer=tmp_path / "d.safetensors")
+        assert ("were found in" in caplog.text) == (source == "someone/other")

@@ -102,6 +102,7 @@ class Options(Recorded, frozen=True):
     prompt: str | None = None
     chat: bool = False
     generation_prompt: bool = False
+    context: Count | None = None
     # No flag sets the rest. They follow from the model and its recipe.
     causal: bool = False
     """If true, a pair is fed as one text, and each token of a long record comes from the first window that has it."""
@@ -139,6 +140,14 @@ class Options(Recorded, frozen=True):
             flag = "--mask" if self.mask else "--score"
             raise InputError(
                 f"{flag} needs the words in their context, and --ablate {moved[0]} moves them. Drop one of the two."
+            )
+        if self.context is not None and self.unit == "sentence":
+            raise InputError(
+                "--context limits what comes before a row, and nothing precedes a whole record. Choose another --unit."
+            )
+        if self.context is not None and moved:
+            raise InputError(
+                f"--context keeps the tokens before a row, and --ablate {moved[0]} moves them. Drop one of the two."
             )
         if self.frame and "context" in self.ablate:
             raise InputError("--ablate context runs each word alone, and a prompt is context. Drop one of the two.")
@@ -182,6 +191,10 @@ class Options(Recorded, frozen=True):
     def keeps_single_rows(self) -> bool:
         """Whether the back end's vectors or scores are kept for each row, and not only as statistics."""
         return self.is_scoring or not self.no_vectors
+
+    def without_scores(self) -> "Options":
+        """Return the options that give the same vectors, and no scores."""
+        return msgspec.structs.replace(self, score=None, lens=False, boundary="none")
 
     def for_scoring(self, depth: int) -> "Options":
         """Return the options for the second back end that `--score` needs, which runs the language-model head."""

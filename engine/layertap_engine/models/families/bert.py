@@ -113,9 +113,7 @@ def read_bert(
         )
 
     decoders = [f"{names.decoder}.weight"]
-    biases = [names.bias, f"{names.decoder}.bias"]
-    if not config["tie_word_embeddings"]:
-        biases.reverse()  # the two may then differ, and the decoder's own is the one that is used
+    biases = [f"{names.decoder}.bias", names.bias]  # if the two differ, transformers uses the decoder's own
     words = read_words(checkpoint, config, "embeddings.word_embeddings.weight", decoders, size)
     return Network(
         Embeddings(
