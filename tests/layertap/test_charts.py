@@ -36,6 +36,7 @@ def released(name):
 def test_every_chart_of_every_kind_of_result_has_a_note_and_a_table(treebank):
     results = [load_result(path) for path in sorted(RELEASED.glob("*/results/*.json"))]
     results += [layertap.search(treebank(), layers=1, **query) for query in ({"row": 0}, {"dim": 0})]
+    results.append(layertap.change(treebank(), by="transitive", words="fish,cat", permutations=99, quiet=True))
     results.append(replace(released("finetune"), ablate=("position",)))
     assert set(map(type, results)) == set(RESULT_CLASSES), "Add a result of the new kind to this test."
     sheets = sheets_of(results)

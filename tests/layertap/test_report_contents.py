@@ -13,7 +13,7 @@ import layertap
 from layertap.reporting.saved import load_result, sheets_of
 from layertap.stores.store import view_of
 from layertap.views.contexts import contexts_of
-from reference import random_lines
+from reference import random_lines, save_tiny_bert
 
 RELEASED = Path(__file__).parents[1] / "released/cb9e66e/results"
 TEXTS = [f"{line.replace('mouse', 'cat')[:20]} mouse and otter" for line in random_lines(20, seed=0)]
@@ -60,9 +60,11 @@ def test_runs_are_headed_by_the_facts_that_differ_or_else_by_a_number():
 
 
 @pytest.mark.parametrize("flags", [{}, {"method": "kmeans", "layers": "1-2", "combine": "sum", "where": "upos=NOUN"}])
-def test_the_maps_clusters_are_those_of_senses(treebank, tiny, tmp_path, monkeypatch, flags):
+def test_the_maps_clusters_are_those_of_senses(treebank, tmp_path, monkeypatch, flags):
+    """In a random model all substitutes are alike, so the test for a single sense is switched off."""
+    monkeypatch.setattr("layertap.analysis.clusters._SIMILAR_SUBSTITUTES", 2)
     monkeypatch.setattr("layertap.reporting.colouring._MAX_DOTS", 10**6 if flags else 25)
-    store = treebank(model=tiny("distilbert"))
+    store = treebank(model=save_tiny_bert(tmp_path / "model", head=True))
     found = layertap.senses(store, word="fish", quiet=True, **flags)
     (shown,) = page_data(layertap.report(store, tmp_path / "a.html", words="fish", quiet=True, **flags))["senses"][
         "maps"
