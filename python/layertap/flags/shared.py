@@ -28,14 +28,19 @@ OverwriteFlag = Annotated[bool, Flag("Replace files that are already there.")]
 class SpaceFlags(Flags, group="Choosing the vectors"):
     layers: LayersFlag = "all"
     sites: Annotated[
-        Sites | None, Flag(f"The sites: all, or some of {SITE_NAMES}. By default, the store's first.", "SITES")
+        Sites | None,
+        Flag(
+            f"Which vectors of each layer to read: all, or some of {SITE_NAMES}. "
+            "By default, the first of these that the store has.",
+            "SITES",
+        ),
     ] = None
     combine: CombineFlag = None
     where: WhereFlag = ()
     transform: Annotated[Any, Flag(f"Transform each layer first: {TRANSFORMS}", "NAME")] = None
     fit_on: Annotated[
         Any,
-        Flag("Fit the transform on this store. By default it is fitted on all rows of the one that is read.", "STORE"),
+        Flag("Fit the transform on this store. By default it is fitted on all rows of the store being read.", "STORE"),
     ] = None
 
 

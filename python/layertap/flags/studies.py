@@ -42,11 +42,12 @@ _OptionalStore = Annotated[StoreOrPath | None, Argument("A store, or its path.")
 class StatsFlags(SpaceFlags, WorkFlags):
     """Show each layer's anisotropy and rogue dimensions.
 
-    Anisotropy is the mean cosine over all pairs of rows. A dimension's share is its part of that mean.
+    Anisotropy is the mean cosine over all pairs of rows. Rogue dimensions are those that contribute the largest
+    shares of that mean.
     """
 
     store: StoreArgument = field(kw_only=False)
-    top: Annotated[int | None, Flag("The number of dimensions to list.")] = 3
+    top: Annotated[int | None, Flag("The number of rogue dimensions to list.")] = 3
 
 
 class ProbeFlags(SpaceFlags, StudyFlags):
@@ -58,8 +59,8 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     layertap probe bert.store gpt2.store --target feats.Number --plot number.png
     layertap probe stories.store --target rt --folds 5 --group-by story --covariates length,frequency
 
-    A STORE is split by record. Several are probed alike, and shown side by side. Features are always standardised, on
-    the training split alone.
+    The records of a STORE are split into train, dev and test. If you give several stores, each is probed in the same
+    way, and the results are shown side by side. Features are always standardised, with the training split's statistics.
     """
 
     store: Annotated[
@@ -81,7 +82,9 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     )
     folds: Annotated[
         int | None,
-        Flag("Cross-validate in this many folds. By default 5 if a tenth would be a small test set, and otherwise 1."),
+        Flag(
+            "Cross-validate in this many folds. By default, a small store gets 5 folds and a large one a single split."
+        ),
     ] = None
     group_by: Annotated[
         str | None,
@@ -90,8 +93,8 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     target: Annotated[
         str | Iterable[str] | None,
         Flag(
-            "The label to predict: upos, deprel, feats.Number, or any column of the rows, records or pairs. A column "
-            "of lists, or a pattern such as 'voxel_*', gives ridge many targets at once.",
+            "The label to predict: upos, deprel, feats.Number, or any column of the rows, records or pairs. To "
+            "regress on many targets at once, give a column of lists or a pattern such as 'voxel_*'.",
             "COLUMN",
             several=True,
         ),
@@ -99,23 +102,38 @@ class ProbeFlags(SpaceFlags, StudyFlags):
     covariates: Annotated[
         Names,
         Flag(
-            "For a regression: the columns of a baseline that each layer must improve on. If the store has no length "
-            "or frequency, they are counted.",
+            "For a regression: the columns of a baseline that each layer must improve on. If the store has no column "
+            "named length or frequency, layertap computes it.",
             "A,B",
         ),
     ] = ()
     spillover: Annotated[
-        int, Flag("Also take the --covariates of this many earlier rows of the record.", minimum=0)
+        int, Flag("Also use the --covariates of this many preceding rows in the same record.", minimum=0)
     ] = 0
-    task: Annotated[ProbeTaskFlag, Flag("auto regresses on measurements, and otherwise classifies.")] = "auto"
+    task: Annotated[
+        ProbeTaskFlag,
+        Flag("Whether to classify or to regress. auto regresses if the target's values look like measurements."),
+    ] = "auto"
     exclude: Annotated[Exclude, Flag("Leave out the examples that have this label.", "LABEL")] = ()
-    kind: Annotated[Kind | None, Flag("What an example is. By default a row, or for deprel a word and its head.")] = (
-        None
-    )
-    pairs: Annotated[Any, Flag("For each store, a table of pairs with record, first, second and labels.", "FILE")] = ()
+    kind: Annotated[
+        Kind | None,
+        Flag("What one example is. By default it is a row. For `--target deprel` it is an arc: a word and its head."),
+    ] = None
+    pairs: Annotated[
+        Any,
+        Flag(
+            "A table of pairs of rows to probe, with the columns record, first, second and the labels. Give one table "
+            "for each store.",
+            "FILE",
+        ),
+    ] = ()
     join: Annotated[Join, Flag("How the two vectors of an arc or a pair become one.")] = "concat"
     probe: Annotated[
-        ProbeName, Flag("mlp gives the tightest bound. structural recovers the dependency tree, and takes no --target.")
+        ProbeName,
+        Flag(
+            "The type of probe. mlp gives the tightest bound on the information. structural recovers the dependency "
+            "tree, and takes no --target."
+        ),
     ] = "linear"
     trials: Annotated[int | None, Flag(f"The number of MLPs to try. By default {TRIALS}.")] = None
     rank: Annotated[int | None, Flag(f"The rank of the structural probe. By default {RANK}.")] = None
@@ -124,19 +142,26 @@ class ProbeFlags(SpaceFlags, StudyFlags):
         Flag("A control to compare with: identity, task, vectors:FILE or store:PATH[@LAYER].", "NAME"),
     ] = ()
     conditional: Annotated[bool, Flag("Also measure what each layer adds to layer 0.")] = False
-    mdl: Annotated[bool, Flag("Also measure the online code length.")] = False
+    mdl: Annotated[bool, Flag("Also measure the minimum description length, with an online code.")] = False
     predictions: Annotated[
         PathLike | None, Flag("Save the test predictions, as Parquet, Arrow, CSV or JSONL.", "FILE")
     ] = None
     directions: Annotated[
         PathLike | None,
-        Flag("Save each layer's direction for two classes or for numbers, to --ablate or to --steer with.", "FILE"),
+        Flag(
+            "Save the direction in which the target grows in each layer, for --ablate or --steer in `extract`. The "
+            "target must have two classes or be numeric.",
+            "FILE",
+        ),
     ] = None
     direction: Annotated[
-        Literal["probe", "means"], Flag("Which direction to save: the probe's, or the difference of the means.")
+        Literal["probe", "means"],
+        Flag("Which direction to save: the probe's weights, or the difference between the class means."),
     ] = "probe"
     seed: Annotated[int, Flag("The seed for the split, the training and the intervals.", minimum=0)] = 0
-    seeds: Annotated[int, Flag("Run with this many seeds, from --seed on, and give the mean and the spread.")] = 1
+    seeds: Annotated[
+        int, Flag("Run with this many seeds, starting at --seed, and give the mean and the standard deviation.")
+    ] = 1
     table: Annotated[
         PathLike | None, Flag("Save every score in a tidy table: CSV, Parquet, Arrow or JSONL.", "FILE")
     ] = None
@@ -155,8 +180,8 @@ class GeometryFlags(SpaceFlags, StudyFlags):
     layertap geometry dev.store --transform zscore --transform abtt:3 --wordsim SimLex-999.txt
 
     "r² without top K" is the squared correlation between cosines with and without the top K dimensions. "explainable"
-    is the share of a word's occurrences that their first singular value explains, on a sample. A figure in brackets is
-    adjusted, by subtracting the figure for all rows together.
+    is the share of the variance in a word's vectors that their first singular value explains, measured on a sample.
+    A figure in brackets is adjusted: the same measure for all rows together has been subtracted from it.
     """
 
     store: StoreArgument = field(kw_only=False)
@@ -165,7 +190,7 @@ class GeometryFlags(SpaceFlags, StudyFlags):
     )
     wordsim: Annotated[
         PathLike | Iterable[PathLike],
-        Flag("Score a word similarity table, with two words and a rating a line.", "FILE"),
+        Flag("Score each layer on a word similarity data set, which has two words and a rating on each line.", "FILE"),
     ] = ()
     match: MatchFlag = "casefold"
     min_count: _MinCountFlag = 5
@@ -177,14 +202,14 @@ class CompareFlags(SpaceFlags, StudyFlags):
     """Compare two models on one corpus, layer by layer.
 
     Give two stores, such as those from before and after fine-tuning. The result has linear CKA by layer and across
-    layers, the mean cosine between each row's two vectors, and the words that changed most. The cosines mean something
-    only if one model was made from the other.
+    layers, the mean cosine between each row's two vectors, and the words that changed most. The cosines are meaningful
+    only if one model was derived from the other.
     """
 
     first: StoreArgument = field(kw_only=False)
     second: Annotated[StoreOrPath, Argument("Another store, with the same rows.")] = field(kw_only=False)
     fit_on: Annotated[
-        Any, Flag("Fit the transform on this store. Give one for both stores, or one each.", "STORE")
+        Any, Flag("Fit the transform on this store. Give it once for both stores, or once for each.", "STORE")
     ] = ()
     match: MatchFlag = "casefold"
     min_count: _MinCountFlag = 5
@@ -194,7 +219,7 @@ class CompareFlags(SpaceFlags, StudyFlags):
 
 
 class SensesFlags(SpaceFlags, StudyFlags):
-    """Find a word's senses, tell them apart, and see them change.
+    """Cluster, disambiguate and compare the senses of a word.
 
     \b
     layertap senses corpus.store --word mouse
@@ -206,26 +231,44 @@ class SensesFlags(SpaceFlags, StudyFlags):
 
     store: StoreArgument = field(kw_only=False)
     word: Annotated[str | None, Flag("The word to study. With --test, leave it out to test every word.", "WORD")] = None
-    words: Annotated[PathLike | Iterable[str] | None, Flag("The same as --word. It takes one word.", "WORD")] = None
+    words: Annotated[
+        PathLike | Iterable[str] | None, Flag("Another name for --word. It takes only one word.", "WORD")
+    ] = None
     match: MatchFlag = "casefold"
-    clusters: Annotated[int | None, Flag("The number of senses. By default, the silhouette picks 1 to 8.")] = None
+    clusters: Annotated[
+        int | None, Flag("The number of senses. By default, the silhouette score chooses a number from 1 to 8.")
+    ] = None
     method: Annotated[
-        Method, Flag("How to cluster. auto uses substitutes for a masked model's last layer, and linkage otherwise.")
+        Method,
+        Flag(
+            "How to cluster. substitutes clusters the words that a masked model predicts in the word's place. linkage "
+            "and `kmeans` cluster the vectors. auto uses `substitutes` for a masked model's last layer, and `linkage` "
+            "otherwise."
+        ),
     ] = "auto"
     target: Annotated[
-        str | None, Flag("The column of gold sense labels, to score the clusters with or to train on.", "COLUMN")
+        str | None,
+        Flag(
+            "The column of gold sense labels. They score the clusters, and with --test they are the training labels.",
+            "COLUMN",
+        ),
     ] = None
     test: Annotated[
         Any,
         Flag(
-            "Disambiguate this store's occurrences by nearest centroid. --where applies to it.", "STORE", several=True
+            "Predict the senses in this store by nearest centroid. --where filters this store too.",
+            "STORE",
+            several=True,
         ),
     ] = None
-    by: Annotated[str | None, Flag("Measure the change between groups, such as years or sources.", "COLUMN")] = None
+    by: Annotated[
+        str | None,
+        Flag("Group the occurrences by this column, such as year or source, and measure the change.", "COLUMN"),
+    ] = None
     sentence: Annotated[str | None, Flag("Find the occurrences nearest to the word in this sentence.", "TEXT")] = None
     model: Annotated[
         PathLike | None,
-        Flag("For --sentence and substitutes: where the store's model is, if it has moved.", "ID|FOLDER"),
+        Flag("The store's model, if it has moved. It is run for --sentence and for substitutes.", "ID|FOLDER"),
     ] = None
     top: Annotated[int, Flag("The number of sentences to quote in each list.")] = 3
     seed: Annotated[int, Flag("The seed for the clustering.", minimum=0)] = 0
@@ -238,12 +281,12 @@ class ChangeFlags(SpaceFlags, StudyFlags):
     layertap change corpus.store --by period
     layertap change corpus.store --by year --bin 10 --words mouse,cell --group-by article
 
-    The score is the mean cosine distance between periods, less that within them, so it is near 0 without a change. p is
-    from a permutation test, and q corrects it for the number of words.
+    A word's score is its mean cosine distance between periods, minus its mean distance within them. The score is near 0
+    if nothing changed. p comes from a permutation test. q is p corrected for the number of words tested.
     """
 
     store: StoreArgument = field(kw_only=False)
-    by: Annotated[str, Flag("The column that has the periods, or any other groups to compare.", "COLUMN")] = field()
+    by: Annotated[str, Flag("The column that holds the periods, or any other groups to compare.", "COLUMN")] = field()
     bin: Annotated[int | None, Flag("Put years or dates into periods of this many years.", "YEARS")] = None
     cuts: Annotated[
         str | int | Iterable[str | int] | None,
@@ -255,27 +298,41 @@ class ChangeFlags(SpaceFlags, StudyFlags):
     ] = None
     match: MatchFlag = "casefold"
     group_by: Annotated[
-        str | None, Flag("Count the records that share a value, such as an article, as one text.", "COLUMN")
+        str | None,
+        Flag("Treat all records with the same value in this column, such as an article, as one text.", "COLUMN"),
     ] = None
     min_count: Annotated[
         int | None,
         Flag(
-            f"The fewest texts for a word in a period. By default {MIN_TEXTS}, or with --words {MIN_TEXTS_IF_NAMED}.",
+            "Measure a word only in periods where at least this many texts have it. "
+            f"By default {MIN_TEXTS}, or {MIN_TEXTS_IF_NAMED} with --words.",
             minimum=2,
         ),
     ] = None
     sample: Annotated[
         int | None,
-        Flag("The most texts for a word in each period. By default the periods share 1,000.", minimum=2),
+        Flag(
+            "The most texts to sample for a word in each period. By default, 1,000 divided by the number of periods, "
+            "but at least 40 and at least twice --min-count.",
+            minimum=2,
+        ),
     ] = None
     permutations: Annotated[
-        int | None, Flag("The most permutations for a word. By default 50 times the words, from 10,000 to 100,000.")
+        int | None,
+        Flag(
+            "The most permutations to try for a word. By default, 50 times the number of words, but at least 10,000 "
+            "and at most 100,000."
+        ),
     ] = None
-    remove_shift: Annotated[bool, Flag("First take off the shift that the commonest words have in common.")] = False
+    remove_shift: Annotated[
+        bool, Flag("Before measuring, subtract the shift between periods that the commonest words share.")
+    ] = False
     layers: Annotated[
         Layers | None,
         Flag(
-            "The layers to score, as in 8 or 9-12. The highest ranks the words. By default, only the highest.", "LAYERS"
+            "The layers to score, such as 8 or 9-12. The highest of them ranks the words. By default, only the "
+            "store's highest layer is scored.",
+            "LAYERS",
         ),
     ] = None  # type: ignore[assignment]
     top: Annotated[int, Flag("The number of words to print. The JSON has all of them.")] = 20
@@ -283,14 +340,15 @@ class ChangeFlags(SpaceFlags, StudyFlags):
 
 
 class SearchFlags(SpaceFlags, WorkFlags):
-    """Find the nearest rows, or the highest in one dimension.
+    """Find the rows nearest to a query, or highest in a dimension.
 
     \b
     layertap search dev.store --sentence "Click the mouse." --word mouse --layers 8
     layertap search dev.store --row 1234 --transform zscore --where upos=VERB
     layertap search dev.store --sites neurons --layers 6 --dim 2021
 
-    In a store that follows a sentence encoder's recipe, --layers is by default the last, which is the embedding.
+    If the store was made with a sentence-transformers recipe, only the last layer is searched by default, because that
+    layer is the sentence embedding.
     """
 
     store: StoreArgument = field(kw_only=False)
@@ -301,7 +359,7 @@ class SearchFlags(SpaceFlags, WorkFlags):
         Flag("The word whose first occurrence in --sentence is the query. A store of sentences needs none.", "WORD"),
     ] = None
     dim: Annotated[
-        int | None, Flag("Find the rows where this dimension or neuron is highest. They count from 0.", minimum=0)
+        int | None, Flag("Find the rows where this dimension or neuron is highest. Dimensions count from 0.", minimum=0)
     ] = None
     top: Annotated[int, Flag("The number of rows to find in each layer.")] = 10
     model: Annotated[
@@ -319,11 +377,16 @@ class _AnyPositionFlags(StudyFlags):
 _PositionModelFlag = Annotated[
     Any,
     Flag(
-        "A model whose position embeddings to compare. For --reordering, the one to run: by default BERT.", "ID|FOLDER"
+        "A model whose position embeddings are compared. With --reordering, it is the model to run, and the "
+        "default is BERT.",
+        "ID|FOLDER",
     ),
 ]
 _AllSitesFlag = Annotated[
-    Sites | None, Flag(f"The sites: all, or some of {SITE_NAMES}. By default, all that a STORE has.", "SITES")
+    Sites | None,
+    Flag(
+        f"Which vectors of each layer to read: all, or some of {SITE_NAMES}. By default, all that a STORE has.", "SITES"
+    ),
 ]
 
 
@@ -337,9 +400,11 @@ class EmbeddingFlags(_AnyPositionFlags):
     model: _PositionModelFlag = ()
     revision: RevisionFlag = None
     max_length: Annotated[
-        int | None, Flag(f"For --model: the number of positions. By default {POSITIONS} at most.")
+        int | None, Flag(f"For --model: the number of positions to compare. By default, up to {POSITIONS}.")
     ] = None
-    top: Annotated[int | None, Flag(f"For --model: the number of neighbours. By default {NEIGHBOURS}.")] = None
+    top: Annotated[
+        int | None, Flag(f"For --model: the number of nearest positions to list. By default {NEIGHBOURS}.")
+    ] = None
 
 
 class ReorderingFlags(CorpusFlags, _AnyPositionFlags):
@@ -353,7 +418,10 @@ class ReorderingFlags(CorpusFlags, _AnyPositionFlags):
     examples: Annotated[int | None, Flag(f"For --reordering: the number of examples. By default {EXAMPLES:,}.")] = None
     epochs: Annotated[
         int | None,
-        Flag(f"For --reordering: the number of epochs. By default {EPOCHS}, and three times as many from scratch."),
+        Flag(
+            f"For --reordering: the number of epochs. By default {EPOCHS}. "
+            "The baselines that are trained from scratch get three times as many."
+        ),
     ] = None
     pair_column: None = field(default=None, init=False)  # it reads single sentences, so it does not take this flag
 
@@ -375,13 +443,14 @@ class AttentionFlags(CorpusFlags, StudyFlags):
     layertap attention corpus.txt --plot heads.png
     layertap attention pairs.csv --pair-column second --model bert-base-uncased --model tuned
 
-    INPUT is as for extract. A head is named L.H, with blocks from 1 and heads from 0. Long records are truncated.
+    INPUT may be anything that `extract` reads. Long records are truncated. The name L.H means head H of block L. Blocks
+    count from 1, and heads from 0.
     """
 
     inputs: InputsArgument = field(kw_only=False)
     model: Annotated[
         PathLike | Iterable[PathLike],
-        Flag("A Hugging Face id, or a folder. Give two to compare them head by head.", "ID|FOLDER"),
+        Flag("The model, as a Hugging Face id or a folder. Give two to compare them head by head.", "ID|FOLDER"),
     ] = (DEFAULT_MODEL,)
     revision: RevisionFlag = None
     layers: LayersFlag = "all"
@@ -393,7 +462,8 @@ class AttentionFlags(CorpusFlags, StudyFlags):
     control_tokens: ControlTokensFlag = "auto"
     spacing: SpacingFlag = "auto"
     records: Annotated[
-        str | int | Iterable[int] | None, Flag("Save these records' full maps. Records count from 0.", "0,5,9-12")
+        str | int | Iterable[int] | None,
+        Flag("Save the full attention maps of these records. Records count from 0.", "0,5,9-12"),
     ] = None
     maps: Annotated[PathLike | None, Flag("The .npz file for the maps of --records.", "FILE")] = None
     seed: Annotated[int, Flag("The seed for --ablate order and weights.", minimum=0)] = 0
@@ -408,8 +478,8 @@ class FinetuneFlags(CorpusFlags, StudyFlags):
     layertap finetune squad.json --ablate position -o tuned                        # extract answers
     layertap finetune gap.tsv --task coreference -o tuned                          # and the other tasks
 
-    INPUT is as for extract. The checkpoint works as a --model. Its finetune.json is for `report --results`.
-    After an interruption, the same command goes on where it stopped.
+    INPUT may be anything that `extract` reads. You can give the saved checkpoint to other commands as --model, and its
+    finetune.json to `report --results`. After an interruption, run the same command again to resume.
     """
 
     inputs: Annotated[Inputs | None, Argument("One corpus, as for `extract`, to be split by text.", "[INPUT]")] = field(
@@ -426,12 +496,20 @@ class FinetuneFlags(CorpusFlags, StudyFlags):
             "The corpus to test on. Several files are also scored one by one. By default, a tenth of --train.", "INPUT"
         ),
     ] = None
-    task: Annotated[TaskFlag, Flag("auto classifies or tags a --target, and without one answers questions.")] = "auto"
+    task: Annotated[
+        TaskFlag,
+        Flag(
+            "The task to train for. With a --target, `auto` classifies texts or tags words. Without one, it answers "
+            "questions."
+        ),
+    ] = "auto"
     target: Annotated[str | None, Flag("The column of the labels, or of the summaries.", "COLUMN")] = None
     model: ModelFlag = DEFAULT_MODEL
     revision: RevisionFlag = None
-    ablate: Annotated[Ablate, Flag("Train and save the encoder without its position embeddings.", "position")] = ()
-    depth: Annotated[int | None, Flag("Train this many new blocks on the model's frozen word embeddings.")] = None
+    ablate: Annotated[Ablate, Flag("Train and save the model without its position embeddings.", "position")] = ()
+    depth: Annotated[
+        int | None, Flag("Keep only the model's word embeddings, frozen, and train this many new blocks on them.")
+    ] = None
     heads: Annotated[
         int | None, Flag("For --depth: the number of attention heads in a block. By default, as many as the model has.")
     ] = None

@@ -28,8 +28,8 @@ Export = Literal["arrow", "parquet", "npz", "neurox", "bert-jsonl", "projector",
 class InfoFlags(WorkFlags):
     """Show what a store holds, and how it was made.
 
-    With --verify, the exit code is 1 if anything is damaged or missing. With --audit, it is 1 if a layer, a row or a
-    score is over its limit of error.
+    With --verify, the exit code is 1 if anything is damaged or missing. With --audit, it is 1 if the error of a layer,
+    a row or a score is over the limit that the store's --precision sets.
     """
 
     store: Annotated[StoreOrPath, Argument("A store, or its path. For a selection, the whole store is described.")] = (
@@ -61,8 +61,9 @@ class LabelFlags(WorkFlags):
     on: Annotated[
         Names | None,
         Flag(
-            "The keys to join on: row, text, or any columns of the rows or records. Write OURS=THEIRS if the table has "
-            "another name for one. By default the key is record, and index too if the table has it.",
+            "The keys to join on: row, text, or any columns of the rows or records. If the table names a key "
+            "differently, write STORE_NAME=TABLE_NAME. By default the keys are record and, if the table has it, "
+            "index.",
             "COLUMNS",
         ),
     ] = None
@@ -80,8 +81,8 @@ class ReportFlags(SpaceFlags, WorkFlags):
     layertap report corpus.store -o report.html --words mouse,bank --results upos.json
     layertap report -o report.html --results heads.json --results tuned/finetune.json
 
-    The page works offline. It quotes the sentences of the words that it maps, and those in any results of senses
-    and search.
+    The page works offline. It quotes your corpus: the sentences of the mapped words, and those in any results from
+    `senses` and `search`.
     """
 
     store: Annotated[StoreOrPath | None, Argument("A store or its path, or None for a page of `results` alone.")] = (
@@ -90,7 +91,9 @@ class ReportFlags(SpaceFlags, WorkFlags):
     output: Annotated[PathLike, Flag("The page to write, such as report.html.", "FILE")] = field(kw_only=False)
     words: Annotated[
         PathLike | Iterable[str] | None,
-        Flag("Map these words' senses. By default, some words that seem to have several.", "A,B|@FILE"),
+        Flag(
+            "The words whose senses are mapped. By default, some words that seem to have several senses.", "A,B|@FILE"
+        ),
     ] = None
     word: WordFlag = ()
     match: MatchFlag = "casefold"
@@ -98,7 +101,7 @@ class ReportFlags(SpaceFlags, WorkFlags):
     method: Annotated[Method, Flag("How to cluster, as in `senses`. linkage does not run the model.")] = "auto"
     model: Annotated[
         PathLike | None,
-        Flag("For the clusters' substitutes: where the store's model is, if it has moved.", "ID|FOLDER"),
+        Flag("The store's model, if it has moved. It is run only to find substitutes for clustering.", "ID|FOLDER"),
     ] = None
     results: Annotated[object, Flag("Add a result that another command saved with -o.", "FILE")] = ()
     transform: Annotated[Any, Flag(f"The transform to show beside the raw vectors: {TRANSFORMS}", "NAME")] = "zscore"
@@ -110,27 +113,27 @@ class ReportFlags(SpaceFlags, WorkFlags):
 class ConvertFlags(SpaceFlags, WorkFlags):
     """Write a store in the format that another tool reads.
 
-    arrow, parquet and npz are one file with every column. neurox is the HDF5 of NeuroX and of Hewitt's probes.
-    bert-jsonl is the output of Google's extract_features.py. projector is for TensorBoard, and saelens is SAELens's
-    cache of activations.
+    The formats arrow, parquet and npz write one file with every column. neurox is the HDF5 file that NeuroX and
+    Hewitt's probes read. `bert-jsonl` matches the output of Google's extract_features.py. projector is for TensorBoard.
+    `saelens` is SAELens's cache of activations.
     """
 
     store: StoreArgument = field(kw_only=False)
-    output: Annotated[PathLike, Flag("The file to write, or for projector and saelens the folder.", "PATH")] = field(
+    output: Annotated[PathLike, Flag("The file to write. For projector and saelens, it is a folder.", "PATH")] = field(
         kw_only=False
     )
     to: Annotated[Export, Flag("The format to write.")]
     dtype: Annotated[
         DType | None,
         Flag(
-            "The vectors' type in arrow, parquet, npz and saelens. By default it is the stored type, or float32 after "
-            "a transform, sum or mean."
+            "The number type of the vectors in arrow, parquet, npz and saelens. By default it is the stored type, or "
+            "float32 after a transform, a sum or a mean."
         ),
     ] = None
     context_size: Annotated[int | None, Flag("For saelens: the number of rows in each sequence. By default 128.")] = (
         None
     )
-    seed: Annotated[int, Flag("The seed for the projector's sample, if there are over 100,000 rows.", minimum=0)] = 0
+    seed: Annotated[int, Flag("For projector: the seed for sampling a store of over 100,000 rows.", minimum=0)] = 0
     overwrite: OverwriteFlag = False
 
 
@@ -145,13 +148,13 @@ class ExportOnnxFlags(WorkFlags):
 
 
 class BenchFlags(WorkFlags):
-    """Measure extraction speed, beside the hardware's limits.
+    """Measure extraction speed against the hardware's limits.
 
-    --model random needs no network. TMPDIR says which disk is measured.
+    With `--model random`, no network is needed. The disk that is measured is the one that holds TMPDIR.
     """
 
     model: Annotated[
-        PathLike, Flag("A Hugging Face id, a folder, or random for BERT-base with random weights.", "ID|FOLDER")
+        PathLike, Flag("A Hugging Face id or a folder. random is BERT-base with random weights.", "ID|FOLDER")
     ] = DEFAULT_MODEL
     revision: RevisionFlag = None
     layers: LayersFlag = "all"
@@ -165,10 +168,14 @@ class BenchFlags(WorkFlags):
 class CacheFlags(Flags):
     """Show or prune the cache of weights and compiled kernels.
 
-    LAYERTAP_CACHE names its folder, and LAYERTAP_CACHE_GB its limit.
+    The environment variable LAYERTAP_CACHE sets the cache's folder, and LAYERTAP_CACHE_GB sets its size limit.
     """
 
     prune: Annotated[
-        bool, Flag("Remove what this release cannot use, and then the least recently used entries over the limit.")
+        bool,
+        Flag(
+            "Remove the entries that this release cannot use. Then remove the least recently used ones, until the "
+            "cache is within its limit."
+        ),
     ] = False
     clear: Annotated[bool, Flag("Remove everything that no running job is using.")] = False
