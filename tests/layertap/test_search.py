@@ -117,3 +117,8 @@ def test_mistakes(cli, bert, write, tmp_path, arguments, names):
     store = layertap.extract(write("a.conllu", TREEBANK), tmp_path / "s", model=bert, backend="onnx")
     result = cli("search", store.path, *arguments.format(empty=store.valid.argmin()).split())
     assert (result.code, names in result.err) == (2, True), result.err
+
+
+def test_the_hits_can_be_saved_for_the_report(treebank, cli, tmp_path):
+    printed = cli("search", treebank().path, "--row", 0, "--layers", 1, "-o", tmp_path / "hits.json", "--json")
+    assert json.loads((tmp_path / "hits.json").read_text()) == json.loads(printed.out)

@@ -67,7 +67,7 @@ def _parameter(declared: Declaration) -> click.Parameter:
     if declared.choices:
         settings["type"] = click.Choice(get_args(declared.choices), case_sensitive=False)
     elif declared.is_whole_number:
-        settings |= {"type": int, "metavar": "N"}
+        settings |= {"type": int, "metavar": flag.metavar or "N"}
     elif declared.types == (float,):
         settings["type"] = float
     return _Once(spellings, **settings)

@@ -339,7 +339,7 @@ class ChangeFlags(SpaceFlags, StudyFlags):
     seed: Annotated[int, Flag("The seed for the samples and the permutations.", minimum=0)] = 0
 
 
-class SearchFlags(SpaceFlags, WorkFlags):
+class SearchFlags(SpaceFlags, StudyFlags):
     """Find the rows nearest to a query, or highest in a dimension.
 
     \b

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layertap.analysis.raw_text import encode_word
+from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
 from layertap.flags.studies import SearchFlags
 from layertap.stores.store import view_of
@@ -39,6 +40,7 @@ def search(flags: SearchFlags) -> Search:
     The search is exact, and streams the store. `where` limits which rows can be found, and does not renumber them.
     """
     _check_flags(flags)
+    saver = Saver(flags)
     store = view_of(flags.store)
     store.require_vectors()
     conditions = parse_where(flags.where)
@@ -61,13 +63,14 @@ def search(flags: SearchFlags) -> Search:
         for space, (rows, scores) in zip(spaces, found, strict=True)
     )
     sought = contexts_of(query.view, np.array([query.row]))[query.row] if query else None
-    return Search(
+    result = Search(
         model=searched.model.name,
         query=_bracketed(sought) if sought else f"dimension {flags.dim}",
         transform=transform_or_none(flags.transform),
         layers=layers,
         text=sought.text if sought else None,
     )
+    return saver.save(result)
 
 
 def _check_flags(flags: SearchFlags) -> None:
