@@ -1,10 +1,13 @@
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
 import layertap
+from layertap.output.sheet import Quote
 from layertap_kernels.cosines import TopScores
 from reference import TREEBANK
 
@@ -67,6 +70,36 @@ def test_a_word_in_a_new_sentence(treebank, cli):
     assert layertap.search(treebank(unit="sentence"), sentence=text).layers[-1].hits[0].text == text
 
 
+def test_under_a_recipe_the_embedding_is_searched_by_default(cli, bert, write, tmp_path):
+    model = shutil.copytree(bert, tmp_path / "model")
+    steps = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in steps]
+    write("model/modules.json", json.dumps(modules))
+    (model / "1_Pooling").mkdir()
+    write("model/1_Pooling/config.json", json.dumps({"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True}))
+
+    def searched(store, *flags):
+        return [
+            one["layer"] for one in json.loads(cli("search", store.path, "--row", 0, *flags, "--json").out)["layers"]
+        ]
+
+    def store(name, **flags):
+        return layertap.extract(["the cat", "a fish"], tmp_path / name, model=model, unit="sentence", **flags)
+
+    embedded = store("embedded")
+    assert searched(embedded) == [3]
+    assert searched(embedded, "--layers", "all") == searched(store("pooled", pool="mean")) == [0, 1, 2, 3]
+    assert searched(embedded, "--combine", "sum") == ["sum(0-3)"]
+    assert searched(store("lower", layers="1-2")) == [1, 2]
+
+
+def test_the_query_is_marked_also_in_the_result_of_an_earlier_release(bert, tmp_path):
+    store = layertap.extract([{"words": ["[a]", "cat", "ran"]}], tmp_path / "s", model=bert)
+    found = layertap.search(store, row=1, layers=1)
+    assert (found.sheet().title, found.sheet().facts["query"]) == ("Search for “cat”", Quote("[a] ", "cat", " ran"))
+    assert replace(found, query="a [cat] ran", text=None).sheet().facts["query"] == Quote("a ", "cat", " ran")
+
+
 @pytest.mark.parametrize(
     ("arguments", "names"),
     [
@@ -84,3 +117,8 @@ def test_mistakes(cli, bert, write, tmp_path, arguments, names):
     store = layertap.extract(write("a.conllu", TREEBANK), tmp_path / "s", model=bert, backend="onnx")
     result = cli("search", store.path, *arguments.format(empty=store.valid.argmin()).split())
     assert (result.code, names in result.err) == (2, True), result.err
+
+
+def test_the_hits_can_be_saved_for_the_report(treebank, cli, tmp_path):
+    printed = cli("search", treebank().path, "--row", 0, "--layers", 1, "-o", tmp_path / "hits.json", "--json")
+    assert json.loads((tmp_path / "hits.json").read_text()) == json.loads(printed.out)
