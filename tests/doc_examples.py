@@ -182,7 +182,7 @@ def commands_in(script, variables):
         line = re.sub(r"\$(\w+)", lambda found: variables.get(found[1], found[1]), line)
         if assigned := re.match(r'\s*(\w+)=(?:"(.*?)"|(\S+)$)', line):
             variables[assigned[1]] = assigned[2] or assigned[3]
-        elif line.split()[:1] == ["layertap"]:
+        elif line.split()[:1] == ["layertap"] and not {"--help", "--version"} & set(line.split()):
             yield shlex.split(line, comments=True)[1:]
 
 
