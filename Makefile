@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The packages are installed without byte code. Unless Python may save it, each process that a test starts compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lint quick test format bench-setup gpu-check
+.PHONY: demo lint quick test test-wheel test-arm format bench-setup gpu-check
 
 demo: .venv/demo.stamp
 	$(BIN)/layertap extract examples/mouse.txt -o demo.store --overwrite
@@ -23,6 +23,19 @@ quick: lint
 
 test: lint
 	$(BIN)/pytest -n 2
+
+# The oldest and the newest Python in pyproject.toml, with the dependencies that a user gets today.
+CLAIMED := $(shell sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
+PYTHONS ?= $(firstword $(CLAIMED)) $(lastword $(CLAIMED))
+
+test-wheel: $(PYTHONS:%=test-wheel-%)
+
+test-wheel-%: build/python%/bin/python
+	$< tests/platforms/check_wheel.py
+
+test-arm: build/arm/ready.stamp
+	build/arm/python tests/platforms/smoke.py
+	build/arm/python -m pytest tests/kernels
 
 format: .venv/test.stamp
 	$(BIN)/ruff check --fix-only .
@@ -48,4 +61,13 @@ $(BIN)/pip:
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[all]" concept-erasure datasets duckdb hypothesis import-linter mypy peft playwright polars pytest pytest-xdist ruff sae-lens sentence-transformers tensorboard "moto[s3]" flask flask-cors "triton; sys_platform == 'linux'" types-openpyxl types-regex
 	$(BIN)/pip install -q -c constraints.txt --no-deps neurox  # it pins old packages that it runs without
 	micromamba create -qy -p $(CURDIR)/.venv/minio -c conda-forge minio-server || echo "Without MinIO, the tests will use moto."
+	touch $@
+
+# The machine's own Python of that version, or else conda-forge's.
+.PRECIOUS: build/python%/bin/python
+build/python%/bin/python:
+	python$* -m venv build/python$* 2>/dev/null || micromamba create -qy -p $(CURDIR)/build/python$* -c conda-forge python=$* pip
+
+build/arm/ready.stamp: tests/platforms/arm_setup.sh pyproject.toml constraints.txt
+	PYTHON=$(PYTHON) tests/platforms/arm_setup.sh build/arm
 	touch $@
