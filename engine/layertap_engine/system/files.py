@@ -172,7 +172,8 @@ def checksum(path: Path) -> str:
 
 
 def _sync(path: Path, mode: int) -> None:
-    descriptor = os.open(path, mode)
+    # Windows opens a file as text by default, and then deletes its last byte if that is 0x1A, the old end-of-file mark.
+    descriptor = os.open(path, mode | getattr(os, "O_BINARY", 0))
     try:
         os.fsync(descriptor)
     finally:

@@ -1,5 +1,6 @@
 """`layertap.bench`, which times whole extractions and compares them with what the hardware can do."""
 
+import gc
 import random
 import statistics
 import tempfile
@@ -132,22 +133,29 @@ def bench(flags: BenchFlags) -> Bench:
     Rounds alternate with bare matrix products, and the medians are reported. The model "random" is BERT-base with
     random weights, which also stands in for the default model if that cannot be downloaded. It uses one GPU at most.
     """
-    model, revision = flags.model, flags.revision
     if not 0 < flags.seconds < 1e6:
         raise InputError(f"--seconds cannot be {flags.seconds}. Give a number above 0.")
     if parse_device(flags.device) and flags.backend != "native":
         require_cuda_torch("bench measures a GPU's own rates through torch (or give --device cpu)")
-    with tempfile.TemporaryDirectory(prefix="layertap-") as folder:
-        is_random = model == RANDOM or (model == DEFAULT_MODEL and not _default_model_is_available(revision))
-        if is_random:
-            model, revision = save_random_bert(Path(folder), english_texts()), None
-        start = time.perf_counter()
-        extractor = Extractor.of(ExtractorFlags.of(flags, model=model, revision=revision))
-        extractor.load()
-        startup = time.perf_counter() - start
-        # The arithmetic is counted from a network's weights, which a torch module hides.
-        network = extractor.model.weights or load_model(model, revision).network_for("bench")
-        return _measure(extractor, network, RANDOM if is_random else extractor.model.card.name, startup, flags.seconds)
+    with tempfile.TemporaryDirectory(prefix="layertap-", ignore_cleanup_errors=True) as folder:
+        result = _load_and_measure(flags, Path(folder))
+        gc.collect()  # This unmaps the random weights. Windows cannot delete them before that.
+    return result
+
+
+def _load_and_measure(flags: BenchFlags, folder: Path) -> Bench:
+    """Measure the model that the flags name. If it has random weights, they are saved in `folder`."""
+    model, revision = flags.model, flags.revision
+    is_random = model == RANDOM or (model == DEFAULT_MODEL and not _default_model_is_available(revision))
+    if is_random:
+        model, revision = save_random_bert(folder, english_texts()), None
+    start = time.perf_counter()
+    extractor = Extractor.of(ExtractorFlags.of(flags, model=model, revision=revision))
+    extractor.load()
+    startup = time.perf_counter() - start
+    # The arithmetic is counted from a network's weights, which a torch module hides.
+    network = extractor.model.weights or load_model(model, revision).network_for("bench")
+    return _measure(extractor, network, RANDOM if is_random else extractor.model.card.name, startup, flags.seconds)
 
 
 def _default_model_is_available(revision: str | None) -> bool:

@@ -48,7 +48,11 @@ def write_saelens(selected: Selected, place: Location, context_size: int) -> Non
     schema, features = _describe(selected, context_size)
     try:
         with local_folder(place, last=_STATE) as folder:
-            with publishing(folder / _DATA) as draft, pa.ipc.new_stream(str(draft), schema) as writer:
+            with (
+                publishing(folder / _DATA) as draft,
+                pa.OSFile(str(draft), "wb") as file,  # Windows cannot rename it until it is closed
+                pa.ipc.new_stream(file, schema) as writer,
+            ):
                 for columns in _sequences(selected, context_size):
                     writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
                 (folder / _STATE).unlink(missing_ok=True)  # so that an old description is never beside new vectors

@@ -4,7 +4,6 @@ import functools
 import glob
 import hashlib
 import json
-import os
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -30,6 +29,8 @@ SENTENCEPIECE_FILES = ("sentencepiece.bpe.model", "spiece.model", "spm.model", "
 CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 """The weights' file names, in order of preference. Either may be split into shards, which an index lists."""
+_LOOKS_LIKE_PATH = re.compile(r"^[.~/]|^[A-Za-z]:|\\|/.*/")
+"""A hub id has no leading dot, tilde or slash, no drive or backslash of Windows, and at most one slash."""
 _SETTLED_NANOSECONDS = 3 * 10**9  # a file this new could change again within one tick of a coarse clock
 
 
@@ -39,7 +40,7 @@ def locate(name: str, revision: str | None) -> tuple[Path, str | None]:
         if revision is not None:
             raise InputError(f"{name} is a folder, and only hub models have revisions. Leave out --revision.")
         return folder, None
-    if folder.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
+    if folder.exists() or _LOOKS_LIKE_PATH.search(name):
         raise InputError(f"The model {name} is not a folder. Give the folder that holds config.json, or a hub id.")
     for weights in WEIGHT_FILES:
         folder = fetch(name, revision, [*TOKENIZER_FILES, weights, f"{weights}.index.json", ADAPTER])
