@@ -200,3 +200,14 @@ def test_damaged_labels_are_found_and_the_remedies_work(path, frame, cli, tmp_pa
     assert layertap.info(path, verify=True).complete
     layertap.extract(["the cat"], path, model=layertap.info(path).model, overwrite=True)
     assert "size" not in layertap.open(path).rows.column_names
+
+
+def test_a_table_that_is_keyed_by_story_and_place_must_have_the_same_words(bert):
+    words = pd.DataFrame(
+        {"item": [1, 1, 1, 2, 2], "zone": [1, 2, 3, 1, 2], "word": ["the", "cat", "ran.", "a", "fish"]}
+    )
+    store = layertap.Encoder(bert, layers=0).encode(words, group_by="item")
+    times = words.assign(word=["The", "cat", "ran", "a", "fish"], rt=[5, 4, 3, 2, 1])
+    assert store.with_labels(times, on="item,zone").rows["rt"].to_pylist() == [5, 4, 3, 2, 1]
+    with pytest.raises(layertap.InputError, match="cat"):
+        store.with_labels(times.assign(zone=times.zone - 1), on="item,zone")

@@ -136,6 +136,8 @@ class Info(Result):
             "words": f"{counts.words:,} ({counts.unknown:,} unknown, {counts.dropped:,} dropped)",
             "tokens": f"{counts.tokens:,}{typed}",
         }
+        if len(self.missing_parts) == self.parts:  # these are counted as the parts are computed
+            facts |= dict.fromkeys(["records", "words", "tokens"], "")
         if counts.scored:
             facts["surprisal"] = f"{counts.microbits / counts.scored / 1e6:.3f} bits a row, over {counts.scored:,} rows"
         if (audit := self.audit) and audit.error is not None:

@@ -122,6 +122,9 @@ class TableJoin:
                 # The column may hold a word's subwords, as in "ot.ter". So it is added, and only its letters checked.
                 cells = pa.array(map(_join_subwords, table.columns[table_name].to_pylist()), pa.string())
                 self._checked.append(_SharedColumn("text", False, table_name, _Codebook(cells, _letters)))
+        elif self._keys_name_places and not in_rows and find_name(table_name, _WORD_COLUMNS):
+            cells = table.columns[table_name].combine_chunks().cast(pa.string())
+            self._checked.append(_SharedColumn("text", False, table_name, _Codebook(cells, _letters)))
         keys_name_records = self.keys == ("record",) or self._keys[0].of_records
         of_records = bool(in_records) and (not in_rows or keys_name_records)
         store_name = in_records if of_records else in_rows
@@ -129,6 +132,13 @@ class TableJoin:
             self._checked.append(self._share(store_name, of_records, table_name))
         else:
             self.added.append(table_name)
+
+    @property
+    def _keys_name_places(self) -> bool:
+        """Whether the keys are a text and a place in it, such as a story and a word's number, and not a word type."""
+        of_rows = [key.store_name for key in self._keys if not key.of_records]
+        has_types = any(find_name(name, ["text", "lemma"]) for name in of_rows)
+        return 0 < len(of_rows) < len(self._keys) and not has_types
 
     def _index_table(self) -> None:
         """Give each of the table's rows one code for all its keys, and refuse rows that lack a key or repeat one.

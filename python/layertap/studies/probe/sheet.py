@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from layertap.analysis.results import describe_splits
+from layertap.analysis.results import Interval, describe_splits
 from layertap.output.sheet import Line, LineChart, Sheet, Table, decimal, layer_names, with_interval
 from layertap_engine.config.choices import as_list
 from layertap_engine.config.layers import place_name
@@ -121,6 +121,7 @@ def probes_sheet(result: Probes) -> Sheet:
         **(_split_facts(first) if is_split_alike else {}),
         **(_store_facts(first) if len(models) == 1 else _model_facts(models)),
         "seeds": f"{seeds}, shown as mean ± standard deviation" if seeds > 1 else "",
+        "brackets": "95% intervals" if seeds == 1 else "",
     }
     tables, charts = [], []
     for target, name in names.items():
@@ -135,7 +136,7 @@ def probes_sheet(result: Probes) -> Sheet:
             regressions = [run for run in result.regressions if run.target == target]
             charts += regression_charts(regressions, prefix)
             notes = _regression_notes(regressions)
-        tables.append(_summary_table(target, result.summary, notes))
+        tables.append(_summary_table(target, result.summary, notes, _intervals(runs, target)))
     return Sheet(f"Probe for {' and '.join(names.values())}", facts, tables, charts, _caption(runs, kind))
 
 
@@ -274,14 +275,29 @@ def _controls_table(run: Probe) -> Table:
     return Table(headers, rows, align="<>", notes=_control_notes(run))
 
 
-def _summary_table(target: str, summary: Sequence[Spread], notes: Sequence[str]) -> Table:
-    """Show one target's means over the seeds, with a row for each series and layer."""
+def _intervals(runs: Sequence[Run], target: str) -> dict[tuple[str, str, str], Interval]:
+    """Return the probes' confidence intervals for one target, by series, layer and measure."""
+    return {
+        (run.series, place_name(layer), measure): interval
+        for run in runs
+        for layer in run.layers
+        for measure in _HEADERS
+        if run.target == target and (interval := getattr(layer, f"{measure}_interval", None))
+    }
+
+
+def _summary_table(
+    target: str, summary: Sequence[Spread], notes: Sequence[str], intervals: Mapping[tuple[str, str, str], Interval]
+) -> Table:
+    """Show one target's means over the seeds, with a row for each series and layer. One seed gets its intervals."""
     series_cells: dict[str, dict[str, dict[str, str]]] = {}
     headers = []
     for one in summary:
         if one.target == target and (header := _HEADERS.get(one.measure)):
             cells = series_cells.setdefault(one.series, {}).setdefault(place_name(one), {})
             cells[header] = decimal(one.mean, 4) if one.std is None else f"{one.mean:z.4f} ± {one.std:.4f}"
+            if one.std is None and (interval := intervals.get((one.series, place_name(one), one.measure))):
+                cells[header] = with_interval(one.mean, interval)
             if header not in headers:
                 headers.append(header)
     rows = [
