@@ -154,6 +154,26 @@ def test_a_layer_adds_nothing_to_a_covariate_that_explains_it_all(stories):
     assert result.layers[0].beyond_covariates == pytest.approx(0, abs=0.005)
 
 
+@pytest.mark.parametrize("kind", [int, str])
+def test_a_covariate_that_is_constant_in_training_changes_no_prediction(two_long, tmp_path, kind):
+    store = two_long.with_labels(session=[kind(story) if kind is int else f"s{story}" for story in story_of(two_long)])
+    store = store.with_labels(y=np.array(store.rows["rt"]) + np.linspace(0, 9, len(store)))
+    (plain, expected), (result, said) = (
+        predictions(store, tmp_path, target="y", group_by="story", covariates=names)
+        for names in ("length", "length,session")
+    )
+    assert result.baseline.r2 == pytest.approx(plain.baseline.r2, abs=1e-4)
+    np.testing.assert_allclose(said.predicted, expected.predicted, atol=2e-3)
+
+
+def test_a_label_that_training_lacks_is_predicted_as_the_average_label(stories):
+    groups = story_of(stories)
+    y = np.unique(groups, return_inverse=True)[1] + np.random.default_rng(0).normal(size=len(groups))
+    flags = {"target": "y", "layers": 2, "folds": 6, "group_by": "story", "covariates": "story"}
+    means = [y[groups != group].mean() for group in groups]
+    assert layertap.probe(stories.with_labels(y=y), **flags).baseline.r2 == pytest.approx(r2_score(y, means), abs=0.01)
+
+
 @pytest.mark.parametrize(("target", "folds", "count"), [("rt", 3, 3), ("rt", None, 5), ("text", 2, 2)])
 def test_whole_groups_are_held_out(stories, tmp_path, target, folds, count):
     result, said = predictions(stories, tmp_path, target=target, folds=folds, group_by="story")

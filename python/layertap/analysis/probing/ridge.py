@@ -155,7 +155,7 @@ class _Solver:
 
     def __init__(self, sums: _Sums, fixed: int) -> None:
         self.fixed, self._cross = fixed, sums.cross
-        self._inverse = np.linalg.pinv(sums.gram[:fixed, :fixed], _COLLINEAR, hermitian=True)
+        self._inverse = _inverse_of_covariates(sums.gram[:fixed, :fixed])
         explained = self._inverse @ sums.gram[:fixed, fixed:]
         eigenvalues, vectors = np.linalg.eigh(sums.gram[fixed:, fixed:] - sums.gram[fixed:, :fixed] @ explained)
         self.eigenvalues = np.maximum(eigenvalues, 0).astype(np.float32)[:, None]
@@ -173,6 +173,20 @@ class _Solver:
         weights = self.basis @ (self.projections() / (self.eigenvalues + alphas.astype(np.float32)))
         weights[: self.fixed] += self.baseline()
         return np.asarray(weights)
+
+
+def _inverse_of_covariates(gram: Doubles) -> Doubles:
+    """Invert the products of the 1 and the covariates, giving no weight to a covariate that is constant here.
+
+    The covariates are centred first. A plain pseudo-inverse would divide the intercept between the 1 and a constant
+    covariate, and so would mispredict every test example in which that covariate has another value.
+    """
+    centring = np.eye(len(gram))
+    centring[0, 1:] = -gram[0, 1:] / gram[0, 0]
+    eigenvalues, vectors = np.linalg.eigh(centring.T @ gram @ centring)
+    varies = eigenvalues > _COLLINEAR * np.linalg.norm(gram, 2)
+    basis = centring @ vectors[:, varies]
+    return np.asarray(basis / eigenvalues[varies] @ basis.T)
 
 
 _Errors = Callable[[Doubles], Doubles]
