@@ -224,6 +224,22 @@ def test_lists_from_a_file_through_the_command_line(bert, cli, write, tmp_path):
     assert cli("report", "-o", tmp_path / "a.html", "--results", tmp_path / "a.json").code == 0
 
 
+def test_a_thousand_targets_from_a_csv_file_or_an_array(bert, write, tmp_path):
+    corpus = write("a.txt", "\n".join(random_lines(60)))
+    path = layertap.extract(corpus, tmp_path / "store", model=bert, unit="sentence", layers=2).path
+    voxels = np.random.default_rng(0).normal(size=(60, 1000))
+    voxels[3, 5] = np.nan
+    pd.DataFrame(voxels).add_prefix("voxel_").to_csv(tmp_path / "a.csv", index_label="record", na_rep="NA")
+    np.save(tmp_path / "a.npy", voxels)
+    with pytest.raises(layertap.InputError, match="is a NumPy file"):
+        layertap.label(path, tmp_path / "a.npy")
+    layertap.label(path, {"row": range(60), "bold": voxels}, on="row")
+    layertap.label(path, tmp_path / "a.csv")
+    listed, matched = (layertap.probe(path, target=target) for target in ("bold", "voxel_*"))
+    assert (len(matched.targets), matched.examples.test) == (1000, 59)
+    assert matched.layers[0].by_target.r2 == pytest.approx(listed.layers[0].by_target.r2)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

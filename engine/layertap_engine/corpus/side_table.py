@@ -25,6 +25,8 @@ from .record import Fault, Row
 from .values import common_type, convert, fits, to_array
 
 _ROWS_AT_ONCE = 1 << 16
+_MAX_COLUMNS = 20_000
+"""A table of labels may be much wider than a corpus, since it can have a column for each voxel or electrode."""
 _UNTYPED_FORMATS = ("csv", "tsv", "xlsx")
 
 
@@ -59,7 +61,8 @@ class SideTable:
         """
         if not isinstance(given, str | os.PathLike):
             return cls(name, "item", *_to_table(read_objects(given), f"{name}, item"), is_typed=True)
-        source, columns = Source.named(given, encoding, sheet), Columns(key, flag=flag, by_shape=key is None)
+        source = Source.named(given, encoding, sheet)
+        columns = Columns(key, flag=flag, by_shape=key is None, max_columns=_MAX_COLUMNS)
         file_format = detect_format(source, columns)
         word = "row" if file_format in COUNTED_IN_ROWS else "line"
         if file_format not in WITH_FIELDS:

@@ -1,5 +1,6 @@
 """Make new columns of labels for a view, from a table or from arrays."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -63,6 +64,11 @@ def read_labels(
     given: Inputs, on: Names | None, encoding: str | None = None, sheet: str | None = None, as_text: Names = ()
 ) -> SideTable:
     """Read a table of labels from a file, a data frame, a dictionary of columns, or a list of dictionaries."""
+    if isinstance(given, str | os.PathLike) and str(given).lower().endswith((".npy", ".npz")):
+        raise InputError(
+            f"{given} is a NumPy file, which has no keys to join on. Load it in Python, and call "
+            'layertap.label(store, {"row": range(len(array)), "NAME": array}, on="row").'
+        )
     if isinstance(given, Mapping):
         columns = {str(name): _to_array(name, values) for name, values in given.items()}
         if len({*map(len, columns.values())}) > 1:

@@ -28,6 +28,8 @@ class Columns:
     """The columns that the words of one record share. Empty for --group-by none, and None if it is not given."""
     by_shape: bool = False
     """Whether the header is found by the numbers under it, and not by a name. It may then be missing."""
+    max_columns: int = MAX_COLUMNS
+    """The most columns that a header may name."""
 
     def __post_init__(self) -> None:
         if self.text is not None and self.text == self.pair:

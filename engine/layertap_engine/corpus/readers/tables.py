@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from layertap_engine.config.choices import find_name
-from layertap_engine.corpus.record import MAX_COLUMNS, Blank, Fault, Row
+from layertap_engine.corpus.record import Blank, Fault, Row
 from layertap_engine.system.errors import InputError, log
 from .columns import SKIP, TEXT_NAMES, Columns, no_such_column, repeated
 
@@ -233,7 +233,7 @@ def name_cells(rows: Iterator[Cells], header: SplitLine, source: str, columns: C
 
 
 def _named_rows(rows: Iterator[Cells], header: SplitLine, source: str, columns: Columns) -> Iterator[Row]:
-    names = list(columns.names) or _header_names(header, source)
+    names = list(columns.names) or _header_names(header, source, columns.max_columns)
     texts = {find_name(name, names) for name in (columns.text or "", columns.pair or "", *TEXT_NAMES) if name}
     kept = [(place, name) for place, name in enumerate(names) if name != SKIP or not columns.names]
     needed = max((place + 1 for place, _ in kept), default=0)
@@ -274,10 +274,10 @@ def _wrong_width(cells: int, names: int, header: SplitLine, columns: Columns) ->
     return f"has more cells than the header's {names}. {quote if header.separator else 'Give each column a name.'}"
 
 
-def _header_names(header: SplitLine, source: str) -> list[str]:
+def _header_names(header: SplitLine, source: str, limit: int) -> list[str]:
     """Return the columns' names. An unnamed column, such as pandas' index, gets one if a named column follows it."""
-    if len(header.cells) > MAX_COLUMNS:
-        raise InputError(f"{source} has over {MAX_COLUMNS:,} columns. Keep those that you need.")
+    if len(header.cells) > limit:
+        raise InputError(f"{source} has over {limit:,} columns. Keep those that you need.")
     last = max(number for number, cell in enumerate(header.cells) if cell)
     names = [cell or f"column_{number + 1}" for number, cell in enumerate(header.cells[: last + 1])]
     if twice := repeated(names):
