@@ -118,6 +118,23 @@ def test_constant_targets_and_missing_values_are_left_out(stories, caplog):
     assert "leaving out 7 examples that lack a number" in caplog.text
 
 
+def test_a_target_with_no_numbers_costs_no_examples(stories, caplog):
+    result = layertap.probe(stories.with_labels(voxel_4=[None] * len(stories)), target="voxel_*", layers=2)
+    (expected,) = layertap.probe(stories, target="voxel_*", layers=2).layers
+    assert (result.examples.test, result.layers[0].by_target.r2[4]) == (len(stories), None)
+    assert (result.layers[0].r2, result.layers[0].r) == pytest.approx((expected.r2, expected.r), abs=1e-5)
+    assert "1 target will have no scores" in caplog.text
+
+
+@pytest.mark.parametrize("spell", [str, lambda row: str(row.tolist()), lambda row: json.dumps(row.tolist())])
+def test_lists_that_a_csv_file_has_as_text_are_many_targets(stories, spell):
+    voxels = np.array(stories.rows["bold"].to_pylist()).round(3)
+    voxels[:3, 1] = np.nan
+    store = stories.with_labels(y=voxels, spelt=["NA", None, *map(spell, voxels[2:])])
+    expected, result = (layertap.probe(store, target=target, layers=2) for target in ("y", "spelt"))
+    assert result.layers[0].by_target == expected.layers[0].by_target
+
+
 def test_covariates_are_not_penalised_and_form_the_baseline(stories, tmp_path):
     flags = {"folds": 6, "group_by": "story", "covariates": "length,frequency", "spillover": 1}
     result, said = predictions(stories, tmp_path, **flags)
@@ -246,6 +263,7 @@ def test_a_thousand_targets_from_a_csv_file_or_an_array(bert, write, tmp_path):
         ({"target": "nothing_*"}, 'No column of .* matches "nothing_\\*"'),
         ({"target": "te?t"}, "text holds .* which is not plainly a number"),
         ({"target": "ragged"}, "lists of 1 and of 2 values"),
+        ({"target": "shortened"}, "not a whole, flat list of numbers"),
         ({"target": "sparse"}, r"have every target, and sparse\[1\] has 10"),
         ({"target": "bold", "control": "identity"}, "take no --task classify"),
         ({"target": "bold", "predictions": "a.csv"}, "--predictions holds those of one target"),
@@ -261,6 +279,7 @@ def test_what_cannot_be_fitted_is_refused(stories, flags, message, tmp_path, mon
     numbers = np.arange(len(stories))
     store = stories.with_labels(
         ragged=[[0.5] * (1 + number % 2) for number in numbers],
+        shortened=[str(np.full(2000, 0.5))] * len(numbers),
         sparse=np.column_stack([numbers, np.where(numbers < 10, 1, np.nan)]),
         gappy=np.where(numbers < 10, np.nan, numbers // 100),
     )

@@ -16,7 +16,7 @@ from layertap.features.examples import check_labels, column_of
 from layertap.features.features import class_numbers
 from layertap.views.view import View
 from layertap_engine.config.choices import find_name
-from layertap_engine.corpus.cells import numbers_in, trimmed_texts
+from layertap_engine.corpus.cells import all_match, numbers_in, parse_list, trimmed_texts
 from layertap_engine.corpus.readers.tables import MISSING
 from layertap_engine.system.errors import InputError
 from layertap_kernels.arrays import Doubles
@@ -31,11 +31,13 @@ class ManyTargets(NamedTuple):
     values: NDArray[np.floating[Any]]
 
 
-def many_targets(view: View, target: str) -> ManyTargets | None:
+def many_targets(view: View, target: str, task_flag: str) -> ManyTargets | None:
     """Return the targets of a list column, or of a pattern such as `voxel_*`. Returns None for a plain column."""
     columns = [*view.row_columns, *view.record_columns]
     if find_name(target, columns) or not set(target) & set("*?["):
         column = column_of(view, target, "target")
+        if _spells_measurements(column, task_flag):
+            column = _parsed_lists(view, target, column)
         return _from_lists(view, target, column) if pa.types.is_nested(column.type) else None
     names = [name for name in dict.fromkeys(columns) if fnmatchcase(name.casefold(), target.casefold())]
     if not names:
@@ -48,6 +50,35 @@ def many_targets(view: View, target: str) -> ManyTargets | None:
         check_labels(column, name, "target")
         row[:] = _numbers(view, name, column)
     return ManyTargets(tuple(names), values.T)
+
+
+def _spells_measurements(column: pa.Array, task_flag: str) -> bool:
+    """Return whether a column's texts are lists of measurements, as a CSV file has them.
+
+    Lists of whole numbers may be sets of classes, so they count only under --task regress.
+    """
+    if column.type != pa.string() or task_flag == "classify":
+        return False
+    texts = trimmed_texts([column.unique().drop_null()])
+    texts = texts.filter(~_is_missing(texts))
+    if not len(texts) or not all_match(texts, r"""\[[^'"]*\]"""):
+        return False
+    return task_flag == "regress" or bool(pc.any(pc.match_substring_regex(texts, r"\d\.")).as_py())
+
+
+def _parsed_lists(view: View, target: str, column: pa.Array) -> pa.Array:
+    def parsed(text: str) -> list[Any] | None:
+        values = parse_list(text)
+        if values is None or not all(value is None or isinstance(value, int | float) for value in values):
+            raise InputError(
+                f"In {view.name}, {target} holds {text!r:.40}, which is not a whole, flat list of numbers. "
+                "Write each list in full, or save the table as Parquet."
+            )
+        return values
+
+    coded = trimmed_texts([column]).dictionary_encode()
+    lists = [None if text.lower() in MISSING else parsed(text) for text in coded.dictionary.to_pylist()]
+    return pa.array(lists, pa.list_(pa.float64())).take(coded.indices)
 
 
 def _from_lists(view: View, target: str, column: pa.Array) -> ManyTargets:

@@ -15,7 +15,7 @@ from layertap.features.examples import Examples
 from layertap.flags.studies import ProbeFlags
 from layertap.views.view import View
 from layertap_engine.config.choices import as_list, find_name
-from layertap_engine.system.errors import InputError, log
+from layertap_engine.system.errors import InputError, counted, log
 from layertap_kernels.arrays import Doubles
 from .measurements import covariates, many_targets
 from .results import ByTarget, LayerRegression, RegressionControl, RegressionScores
@@ -26,7 +26,9 @@ class Numbers:
 
     def __init__(self, views: Mapping[str, View], target: str, flags: ProbeFlags, *, has_pairs: bool) -> None:
         self._views, self._target, self._flags = views, target, flags
-        found = {split: None if has_pairs else many_targets(view.whole, target) for split, view in views.items()}
+        found = {
+            split: None if has_pairs else many_targets(view.whole, target, flags.task) for split, view in views.items()
+        }
         if len({many and many.names for many in found.values()}) > 1:
             raise InputError(f"The stores do not have the same targets in {target}. Label them alike.")
         self.target_names = found["train"].names if found["train"] else ()
@@ -53,11 +55,29 @@ class Numbers:
     def complete(self, examples: Mapping[str, Examples]) -> dict[str, Examples]:
         """Leave out the examples that lack any of the many targets, or any covariate."""
         kept = dict(examples)
+        if self._targets:
+            self._make_empty_targets_constant(examples)
         for split in self._targets:
             kept[split] = self._with_every_target(split, kept[split])
         for split in self._covariates:
             kept[split] = self._with_every_covariate(split, kept[split])
         return kept
+
+    def _make_empty_targets_constant(self, examples: Mapping[str, Examples]) -> None:
+        """A target that no example has, such as a masked voxel, then gets no scores and costs no examples."""
+        by_split = [
+            np.isfinite(values)[examples[split].rows[:, 0]].any(axis=0) for split, values in self._targets.items()
+        ]
+        is_empty = ~np.any(by_split, axis=0)
+        if is_empty.any() and not is_empty.all():
+            first = self.target_names[is_empty.argmax()]
+            log.warning(
+                "%s will have no scores, for lack of any number. The first is %s.",
+                counted(int(is_empty.sum()), "target"),
+                first,
+            )
+            for values in self._targets.values():
+                values[:, is_empty] = 0
 
     def _with_every_target(self, split: str, examples: Examples) -> Examples:
         name, is_given = self._views[split].name, np.isfinite(self._targets[split])[examples.rows[:, 0]]
