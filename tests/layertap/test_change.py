@@ -276,6 +276,20 @@ def test_rows_without_a_period_are_left_out(dated, caplog):
     assert "Leaving out 1,200 rows with no era" in caplog.text
 
 
+@pytest.mark.parametrize("flags", [{}, {"bin": 10}, {"cuts": "1950"}], ids=str)
+def test_na_among_years_is_not_a_period(dated, flags, caplog):
+    thirds = np.asarray(dated.rows["record"]) % 3
+    spelt, null = (dated.with_labels(era=np.array(["1900", "2000", last])[thirds]) for last in ("NA", ""))
+    assert change(spelt, "era", words="cat", **flags).words == change(null, "era", words="cat", **flags).words
+    assert caplog.text.count("Leaving out 1,200 rows with no era") == 2
+
+
+def test_na_among_names_is_a_period_with_a_warning(dated, caplog):
+    store = dated.with_labels(region=np.array(["EU", "NA"])[np.asarray(dated.rows["record"]) % 2])
+    assert change(store, "region", words="cat").periods == ("EU", "NA")
+    assert '"NA" counts as a value of region' in caplog.text
+
+
 def test_match_decides_which_spellings_are_one_word(dated):
     counts = {
         match: [

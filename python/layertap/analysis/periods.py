@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from layertap.features.examples import check_labels, find_labels
 from layertap.views.view import View
-from layertap_engine.system.errors import InputError
+from layertap_engine.corpus.readers.tables import MISSING
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from .groups import in_order
 
@@ -36,13 +37,25 @@ class Periods:
 
     @classmethod
     def of(cls, view: View, column: str) -> Self:
-        """Make a period of each value that the view's rows have in the column."""
+        """Make a period of each value that the view's rows have in the column.
+
+        Among numbers or dates, a text such as NA is a missing value. Among names, it may be a name.
+        """
         codes: dict[str, int] = {}
         in_view: set[int] = set()
         by_part = encode_column(view, column, "by", lambda value: codes.setdefault(value, len(codes)))
         for part, found in enumerate(by_part):
             in_view.update(np.unique(found[view.mask_of(part)]).tolist())
         values = [value for value, code in codes.items() if code in in_view]
+        present = [value for value in values if value.strip().lower() not in MISSING]
+        if all(map(_parse_time, present)):
+            values = present
+        elif doubtful := sorted(set(values) - set(present)):
+            log.warning(
+                '"%s" counts as a value of %s. If it means that there is none, leave it out with --where.',
+                doubtful[0],
+                column,
+            )
         if not values:
             raise InputError(f"{view.name} has no {column} for any of these rows. Check --by and --where.")
         names = in_order(pa.array(values, pa.large_string())).to_pylist()
