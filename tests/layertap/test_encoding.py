@@ -118,6 +118,20 @@ def test_constant_targets_and_missing_values_are_left_out(stories, caplog):
     assert "leaving out 7 examples that lack a number" in caplog.text
 
 
+@pytest.mark.parametrize("share", [0.1, 0.7])
+def test_na_in_a_single_measurement_is_left_out(stories, share, caplog):
+    rt = np.where(np.random.default_rng(0).random(len(stories)) < share, np.nan, stories.rows["rt"])
+    store = stories.with_labels(y=rt, spelt=[str(one).replace("nan", "NA") for one in rt])
+    expected, result = (layertap.probe(store, target=target, layers=2) for target in ("y", "spelt"))
+    assert (result.examples, result.layers) == (expected.examples, expected.layers)
+    assert "with no number for spelt" in caplog.text
+
+
+def test_na_among_classes_is_a_class(stories):
+    kinds = np.array(["1", "2", "NA"])[np.arange(len(stories)) % 3]
+    assert layertap.probe(stories.with_labels(kind=kinds), target="kind", layers=2, folds=1).classes == 3
+
+
 def test_a_target_with_no_numbers_costs_no_examples(stories, caplog):
     result = layertap.probe(stories.with_labels(voxel_4=[None] * len(stories)), target="voxel_*", layers=2)
     (expected,) = layertap.probe(stories, target="voxel_*", layers=2).layers

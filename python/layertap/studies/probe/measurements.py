@@ -60,7 +60,7 @@ def _spells_measurements(column: pa.Array, task_flag: str) -> bool:
     if column.type != pa.string() or task_flag == "classify":
         return False
     texts = trimmed_texts([column.unique().drop_null()])
-    texts = texts.filter(~_is_missing(texts))
+    texts = texts.filter(~is_missing(texts))
     if not len(texts) or not all_match(texts, r"""\[[^'"]*\]"""):
         return False
     return task_flag == "regress" or bool(pc.any(pc.match_substring_regex(texts, r"\d\.")).as_py())
@@ -105,7 +105,7 @@ def _numbers(view: View, name: str, column: pa.Array) -> Doubles:
         return numbers_in([column])
     texts = trimmed_texts([column]).fill_null("")
     numbers = numbers_in([texts])
-    if (is_bad := np.isnan(numbers) & ~_is_missing(texts)).any():
+    if (is_bad := np.isnan(numbers) & ~is_missing(texts)).any():
         value = texts[int(is_bad.argmax())].as_py()
         raise InputError(
             f"In {view.name}, {name} holds {value!r:.40}, which is not plainly a number. "
@@ -114,7 +114,8 @@ def _numbers(view: View, name: str, column: pa.Array) -> Doubles:
     return numbers
 
 
-def _is_missing(texts: pa.Array) -> NDArray[np.bool_]:
+def is_missing(texts: pa.Array) -> NDArray[np.bool_]:
+    """Mark the texts that stand in for a number, such as NA."""
     return np.asarray(pc.is_in(pc.utf8_lower(texts), pa.array(MISSING, texts.type)))
 
 
@@ -141,7 +142,7 @@ def _covariate(views: Sequence[View], name: str) -> Doubles:
     for column in columns:
         check_labels(column, name, "covariates")
     texts = trimmed_texts(columns).fill_null("")
-    if np.isfinite(numbers_in([texts])).sum() >= np.count_nonzero(~_is_missing(texts)) / 2:
+    if np.isfinite(numbers_in([texts])).sum() >= np.count_nonzero(~is_missing(texts)) / 2:
         return np.concatenate([_numbers(view, name, column) for view, column in zip(views, columns, strict=True)])
     levels, codes = class_numbers(texts)
     if len(levels) > _MAX_LEVELS:

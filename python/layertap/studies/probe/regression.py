@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from layertap.analysis.probing.scores import Residuals, bootstrap_interval, tested_variances
-from layertap.analysis.probing.task import Labels, ProbeTask, RegressionProbeTask, make_task
+from layertap.analysis.probing.task import Labels, ProbeTask, RegressionProbeTask, are_measurements, make_task
 from layertap.analysis.probing.train import ProbeSpec, RidgeOutcome
 from layertap.analysis.results import Interval, finite
 from layertap.analysis.spaces import Space
@@ -15,9 +16,10 @@ from layertap.features.examples import Examples
 from layertap.flags.studies import ProbeFlags
 from layertap.views.view import View
 from layertap_engine.config.choices import as_list, find_name
+from layertap_engine.corpus.cells import trimmed_texts
 from layertap_engine.system.errors import InputError, counted, log
 from layertap_kernels.arrays import Doubles
-from .measurements import covariates, many_targets
+from .measurements import covariates, is_missing, many_targets
 from .results import ByTarget, LayerRegression, RegressionControl, RegressionScores
 
 
@@ -53,14 +55,33 @@ class Numbers:
             raise InputError("--control identity takes no --covariates. Use --conditional, or --control vectors:FILE.")
 
     def complete(self, examples: Mapping[str, Examples]) -> dict[str, Examples]:
-        """Leave out the examples that lack any of the many targets, or any covariate."""
+        """Leave out the examples that lack a measurement, any of the many targets, or any covariate."""
         kept = dict(examples)
         if self._targets:
             self._make_empty_targets_constant(examples)
+        elif self._flags.task != "classify":
+            kept = self._without_missing_measurements(kept)
         for split in self._targets:
             kept[split] = self._with_every_target(split, kept[split])
         for split in self._covariates:
             kept[split] = self._with_every_covariate(split, kept[split])
+        return kept
+
+    def _without_missing_measurements(self, examples: dict[str, Examples]) -> dict[str, Examples]:
+        """Leave out the examples whose target is a text such as NA, unless the others' labels are classes."""
+        present = {
+            split: own.take(~is_missing(trimmed_texts([own.labels])))
+            for split, own in examples.items()
+            if own.labels is not None and own.labels.type == pa.string()
+        }
+        kept, view = examples | present, self._views["train"]
+        lacking = sum(map(len, examples.values())) - sum(map(len, kept.values()))
+        if not lacking or not len(kept["train"]):
+            return examples
+        labels, columns = [own.labels for own in kept.values()], [*view.row_columns, *view.record_columns]
+        if self._flags.task == "auto" and not are_measurements(labels, self._target, columns):
+            return examples
+        log.warning("Leaving out %s with no number for %s.", counted(lacking, "example"), self._target)
         return kept
 
     def _make_empty_targets_constant(self, examples: Mapping[str, Examples]) -> None:
