@@ -284,6 +284,17 @@ def test_na_among_years_is_not_a_period(dated, flags, caplog):
     assert caplog.text.count("Leaving out 1,200 rows with no era") == 2
 
 
+def test_senses_gives_each_pair_of_groups_its_own_score_beside_na(dated):
+    eras = np.array(["999", "2000", "NA"])[np.asarray(dated.rows["record"]) % 3]
+    store = dated.with_labels(era=eras)
+    (layer,) = layertap.senses(store, word="cat", by="era", method="linkage", layers=3).layers
+    scores = {frozenset([one.first, one.second]): one.score for one in layer.changes}
+    assert None not in scores.values()
+    assert scores[frozenset(["999", "2000"])] == pytest.approx(
+        change(store, "era", words="cat").words[0].score, abs=1e-6
+    )
+
+
 def test_na_among_names_is_a_period_with_a_warning(dated, caplog):
     store = dated.with_labels(region=np.array(["EU", "NA"])[np.asarray(dated.rows["record"]) % 2])
     assert change(store, "region", words="cat").periods == ("EU", "NA")

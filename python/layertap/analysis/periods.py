@@ -37,29 +37,35 @@ class Periods:
 
     @classmethod
     def of(cls, view: View, column: str) -> Self:
-        """Make a period of each value that the view's rows have in the column.
-
-        Among numbers or dates, a text such as NA is a missing value. Among names, it may be a name.
-        """
+        """Make a period of each value that the view's rows have in the column."""
         codes: dict[str, int] = {}
         in_view: set[int] = set()
         by_part = encode_column(view, column, "by", lambda value: codes.setdefault(value, len(codes)))
         for part, found in enumerate(by_part):
             in_view.update(np.unique(found[view.mask_of(part)]).tolist())
         values = [value for value, code in codes.items() if code in in_view]
-        present = [value for value in values if value.strip().lower() not in MISSING]
-        if all(map(_parse_time, present)):
-            values = present
-        elif doubtful := sorted(set(values) - set(present)):
-            log.warning(
-                '"%s" counts as a value of %s. If it means that there is none, leave it out with --where.',
-                doubtful[0],
-                column,
-            )
         if not values:
             raise InputError(f"{view.name} has no {column} for any of these rows. Check --by and --where.")
+        return cls._of_values(view, column, values)
+
+    @classmethod
+    def _of_values(cls, view: View, column: str, values: Sequence[str]) -> Self:
         names = in_order(pa.array(values, pa.large_string())).to_pylist()
         return cls(view, column, names, {name: number for number, name in enumerate(names)})
+
+    def without_missing(self) -> Self:
+        """Leave out a text such as NA if the other values are numbers or dates. Among names, it may be a name."""
+        missing = [name for name in self.names if name.strip().lower() in MISSING]
+        present = [name for name in self.names if name not in missing]
+        if present and all(map(_parse_time, present)):
+            return self._of_values(self.view, self.column, present)
+        if missing:
+            log.warning(
+                '"%s" counts as a value of %s. If it marks a missing one, leave it out with --where.',
+                missing[0],
+                self.column,
+            )
+        return self
 
     def binned(self, years: int) -> Self:
         """Merge the periods into spans of so many `years`, each of which begins at a multiple of that number."""

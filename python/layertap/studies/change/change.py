@@ -103,7 +103,7 @@ def _spaces(view: View, flags: ChangeFlags) -> list[Space]:
 def _periods(view: View, flags: ChangeFlags) -> Periods:
     if flags.bin and flags.cuts is not None:
         raise InputError("--bin and --cuts both make the periods. Give one of them.")
-    periods = Periods.of(view, flags.by)
+    periods = Periods.of(view, flags.by).without_missing()
     if flags.bin:
         periods = periods.binned(flags.bin)
     elif flags.cuts is not None:
