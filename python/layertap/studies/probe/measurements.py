@@ -72,7 +72,7 @@ def _parsed_lists(view: View, target: str, column: pa.Array) -> pa.Array:
         if values is None or not all(value is None or isinstance(value, int | float) for value in values):
             raise InputError(
                 f"In {view.name}, {target} holds {text!r:.40}, which is not a whole, flat list of numbers. "
-                "Write each list in full, or save the table as Parquet."
+                "Give each row one list, with all its numbers written out."
             )
         return values
 
