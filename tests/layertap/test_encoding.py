@@ -118,6 +118,37 @@ def test_constant_targets_and_missing_values_are_left_out(stories, caplog):
     assert "leaving out 7 examples that lack a number" in caplog.text
 
 
+@pytest.mark.parametrize("share", [0.1, 0.7])
+def test_na_in_a_single_measurement_is_left_out(stories, share, caplog):
+    rt = np.where(np.random.default_rng(0).random(len(stories)) < share, np.nan, stories.rows["rt"])
+    store = stories.with_labels(y=rt, spelt=[str(one).replace("nan", "NA") for one in rt])
+    expected, result = (layertap.probe(store, target=target, layers=2) for target in ("y", "spelt"))
+    assert (result.examples, result.layers) == (expected.examples, expected.layers)
+    assert "with no number for spelt" in caplog.text
+
+
+def test_na_among_classes_is_a_class(stories):
+    kinds = np.array(["1", "2", "NA"])[np.arange(len(stories)) % 3]
+    assert layertap.probe(stories.with_labels(kind=kinds), target="kind", layers=2, folds=1).classes == 3
+
+
+def test_a_target_with_no_numbers_costs_no_examples(stories, caplog):
+    result = layertap.probe(stories.with_labels(voxel_4=[None] * len(stories)), target="voxel_*", layers=2)
+    (expected,) = layertap.probe(stories, target="voxel_*", layers=2).layers
+    assert (result.examples.test, result.layers[0].by_target.r2[4]) == (len(stories), None)
+    assert (result.layers[0].r2, result.layers[0].r) == pytest.approx((expected.r2, expected.r), abs=1e-5)
+    assert "1 target will have no scores" in caplog.text
+
+
+@pytest.mark.parametrize("spell", [str, lambda row: str(row.tolist()), lambda row: json.dumps(row.tolist())])
+def test_lists_that_a_csv_file_has_as_text_are_many_targets(stories, spell):
+    voxels = np.array(stories.rows["bold"].to_pylist()).round(3)
+    voxels[:3, 1] = np.nan
+    store = stories.with_labels(y=voxels, spelt=["NA", None, *map(spell, voxels[2:])])
+    expected, result = (layertap.probe(store, target=target, layers=2) for target in ("y", "spelt"))
+    assert result.layers[0].by_target == expected.layers[0].by_target
+
+
 def test_covariates_are_not_penalised_and_form_the_baseline(stories, tmp_path):
     flags = {"folds": 6, "group_by": "story", "covariates": "length,frequency", "spillover": 1}
     result, said = predictions(stories, tmp_path, **flags)
@@ -152,6 +183,26 @@ def test_a_layer_adds_nothing_to_a_covariate_that_explains_it_all(stories):
     result = layertap.probe(stories.with_labels(y=y, kind=kinds), target="y", covariates="kind", layers=2)
     assert result.baseline.r2 > 0.8
     assert result.layers[0].beyond_covariates == pytest.approx(0, abs=0.005)
+
+
+@pytest.mark.parametrize("kind", [int, str])
+def test_a_covariate_that_is_constant_in_training_changes_no_prediction(two_long, tmp_path, kind):
+    store = two_long.with_labels(session=[kind(story) if kind is int else f"s{story}" for story in story_of(two_long)])
+    store = store.with_labels(y=np.array(store.rows["rt"]) + np.linspace(0, 9, len(store)))
+    (plain, expected), (result, said) = (
+        predictions(store, tmp_path, target="y", group_by="story", covariates=names)
+        for names in ("length", "length,session")
+    )
+    assert result.baseline.r2 == pytest.approx(plain.baseline.r2, abs=1e-4)
+    np.testing.assert_allclose(said.predicted, expected.predicted, atol=2e-3)
+
+
+def test_a_label_that_training_lacks_is_predicted_as_the_average_label(stories):
+    groups = story_of(stories)
+    y = np.unique(groups, return_inverse=True)[1] + np.random.default_rng(0).normal(size=len(groups))
+    flags = {"target": "y", "layers": 2, "folds": 6, "group_by": "story", "covariates": "story"}
+    means = [y[groups != group].mean() for group in groups]
+    assert layertap.probe(stories.with_labels(y=y), **flags).baseline.r2 == pytest.approx(r2_score(y, means), abs=0.01)
 
 
 @pytest.mark.parametrize(("target", "folds", "count"), [("rt", 3, 3), ("rt", None, 5), ("text", 2, 2)])
@@ -204,12 +255,29 @@ def test_lists_from_a_file_through_the_command_line(bert, cli, write, tmp_path):
     assert cli("report", "-o", tmp_path / "a.html", "--results", tmp_path / "a.json").code == 0
 
 
+def test_a_thousand_targets_from_a_csv_file_or_an_array(bert, write, tmp_path):
+    corpus = write("a.txt", "\n".join(random_lines(60)))
+    path = layertap.extract(corpus, tmp_path / "store", model=bert, unit="sentence", layers=2).path
+    voxels = np.random.default_rng(0).normal(size=(60, 1000))
+    voxels[3, 5] = np.nan
+    pd.DataFrame(voxels).add_prefix("voxel_").to_csv(tmp_path / "a.csv", index_label="record", na_rep="NA")
+    np.save(tmp_path / "a.npy", voxels)
+    with pytest.raises(layertap.InputError, match="is a NumPy file"):
+        layertap.label(path, tmp_path / "a.npy")
+    layertap.label(path, {"row": range(60), "bold": voxels}, on="row")
+    layertap.label(path, tmp_path / "a.csv")
+    listed, matched = (layertap.probe(path, target=target) for target in ("bold", "voxel_*"))
+    assert (len(matched.targets), matched.examples.test) == (1000, 59)
+    assert matched.layers[0].by_target.r2 == pytest.approx(listed.layers[0].by_target.r2)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"target": "nothing_*"}, 'No column of .* matches "nothing_\\*"'),
         ({"target": "te?t"}, "text holds .* which is not plainly a number"),
         ({"target": "ragged"}, "lists of 1 and of 2 values"),
+        ({"target": "shortened"}, "not a whole, flat list of numbers"),
         ({"target": "sparse"}, r"have every target, and sparse\[1\] has 10"),
         ({"target": "bold", "control": "identity"}, "take no --task classify"),
         ({"target": "bold", "predictions": "a.csv"}, "--predictions holds those of one target"),
@@ -225,6 +293,7 @@ def test_what_cannot_be_fitted_is_refused(stories, flags, message, tmp_path, mon
     numbers = np.arange(len(stories))
     store = stories.with_labels(
         ragged=[[0.5] * (1 + number % 2) for number in numbers],
+        shortened=[str(np.full(2000, 0.5))] * len(numbers),
         sparse=np.column_stack([numbers, np.where(numbers < 10, 1, np.nan)]),
         gappy=np.where(numbers < 10, np.nan, numbers // 100),
     )

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from layertap.features.examples import check_labels, find_labels
 from layertap.views.view import View
-from layertap_engine.system.errors import InputError
+from layertap_engine.corpus.readers.tables import MISSING
+from layertap_engine.system.errors import InputError, log
 from layertap_kernels.arrays import Ints
 from .groups import in_order
 
@@ -45,8 +46,26 @@ class Periods:
         values = [value for value, code in codes.items() if code in in_view]
         if not values:
             raise InputError(f"{view.name} has no {column} for any of these rows. Check --by and --where.")
+        return cls._of_values(view, column, values)
+
+    @classmethod
+    def _of_values(cls, view: View, column: str, values: Sequence[str]) -> Self:
         names = in_order(pa.array(values, pa.large_string())).to_pylist()
         return cls(view, column, names, {name: number for number, name in enumerate(names)})
+
+    def without_missing(self) -> Self:
+        """Leave out a text such as NA if the other values are numbers or dates. Among names, it may be a name."""
+        missing = [name for name in self.names if name.strip().lower() in MISSING]
+        present = [name for name in self.names if name not in missing]
+        if present and all(map(_parse_time, present)):
+            return self._of_values(self.view, self.column, present)
+        if missing:
+            log.warning(
+                '"%s" counts as a value of %s. If it marks a missing one, leave it out with --where.',
+                missing[0],
+                self.column,
+            )
+        return self
 
     def binned(self, years: int) -> Self:
         """Merge the periods into spans of so many `years`, each of which begins at a multiple of that number."""

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from layertap.analysis.probing.scores import Residuals, bootstrap_interval, tested_variances
-from layertap.analysis.probing.task import Labels, ProbeTask, RegressionProbeTask, make_task
+from layertap.analysis.probing.task import Labels, ProbeTask, RegressionProbeTask, are_measurements, make_task
 from layertap.analysis.probing.train import ProbeSpec, RidgeOutcome
 from layertap.analysis.results import Interval, finite
 from layertap.analysis.spaces import Space
@@ -15,9 +16,10 @@ from layertap.features.examples import Examples
 from layertap.flags.studies import ProbeFlags
 from layertap.views.view import View
 from layertap_engine.config.choices import as_list, find_name
-from layertap_engine.system.errors import InputError, log
+from layertap_engine.corpus.cells import trimmed_texts
+from layertap_engine.system.errors import InputError, counted, log
 from layertap_kernels.arrays import Doubles
-from .measurements import covariates, many_targets
+from .measurements import covariates, is_missing, many_targets
 from .results import ByTarget, LayerRegression, RegressionControl, RegressionScores
 
 
@@ -26,7 +28,9 @@ class Numbers:
 
     def __init__(self, views: Mapping[str, View], target: str, flags: ProbeFlags, *, has_pairs: bool) -> None:
         self._views, self._target, self._flags = views, target, flags
-        found = {split: None if has_pairs else many_targets(view.whole, target) for split, view in views.items()}
+        found = {
+            split: None if has_pairs else many_targets(view.whole, target, flags.task) for split, view in views.items()
+        }
         if len({many and many.names for many in found.values()}) > 1:
             raise InputError(f"The stores do not have the same targets in {target}. Label them alike.")
         self.target_names = found["train"].names if found["train"] else ()
@@ -51,13 +55,50 @@ class Numbers:
             raise InputError("--control identity takes no --covariates. Use --conditional, or --control vectors:FILE.")
 
     def complete(self, examples: Mapping[str, Examples]) -> dict[str, Examples]:
-        """Leave out the examples that lack any of the many targets, or any covariate."""
+        """Leave out the examples that lack a measurement, any of the many targets, or any covariate."""
         kept = dict(examples)
+        if self._targets:
+            self._make_empty_targets_constant(examples)
+        elif self._flags.task != "classify":
+            kept = self._without_missing_measurements(kept)
         for split in self._targets:
             kept[split] = self._with_every_target(split, kept[split])
         for split in self._covariates:
             kept[split] = self._with_every_covariate(split, kept[split])
         return kept
+
+    def _without_missing_measurements(self, examples: dict[str, Examples]) -> dict[str, Examples]:
+        """Leave out the examples whose target is a text such as NA, unless the others' labels are classes."""
+        present = {
+            split: own.take(~is_missing(trimmed_texts([own.labels])))
+            for split, own in examples.items()
+            if own.labels is not None and own.labels.type == pa.string()
+        }
+        kept, view = examples | present, self._views["train"]
+        lacking = sum(map(len, examples.values())) - sum(map(len, kept.values()))
+        if not lacking or not len(kept["train"]):
+            return examples
+        labels, columns = [own.labels for own in kept.values()], [*view.row_columns, *view.record_columns]
+        if self._flags.task == "auto" and not are_measurements(labels, self._target, columns):
+            return examples
+        log.warning("Leaving out %s with no number for %s.", counted(lacking, "example"), self._target)
+        return kept
+
+    def _make_empty_targets_constant(self, examples: Mapping[str, Examples]) -> None:
+        """A target that no example has, such as a masked voxel, then gets no scores and costs no examples."""
+        by_split = [
+            np.isfinite(values)[examples[split].rows[:, 0]].any(axis=0) for split, values in self._targets.items()
+        ]
+        is_empty = ~np.any(by_split, axis=0)
+        if is_empty.any() and not is_empty.all():
+            first = self.target_names[is_empty.argmax()]
+            log.warning(
+                "%s will have no scores, for lack of any number. The first is %s.",
+                counted(int(is_empty.sum()), "target"),
+                first,
+            )
+            for values in self._targets.values():
+                values[:, is_empty] = 0
 
     def _with_every_target(self, split: str, examples: Examples) -> Examples:
         name, is_given = self._views[split].name, np.isfinite(self._targets[split])[examples.rows[:, 0]]
