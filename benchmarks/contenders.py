@@ -67,8 +67,11 @@ class Loop:
 
     def word_vectors(self, lines):
         """Return an array of (layers, words, width), and the seconds spent inside the model."""
-        encodings = self.tokenizer(lines, return_offsets_mapping=True)
+        encodings = self.tokenizer(lines, return_offsets_mapping=self.tokenizer.is_fast)
         states, seconds = self.compute(lines, encodings.input_ids)
+        if not self.tokenizer.is_fast:  # ESM's gives no offsets, but each of its residues is one token
+            residues = [np.stack(states[number])[:, 1 : len(ids) - 1] for number, ids in enumerate(encodings.input_ids)]
+            return np.concatenate(residues, axis=1), seconds
         pooled = []
         for number, line in enumerate(lines):
             sizes = np.array([len(word) for word in line.split(" ")])[:, None]
