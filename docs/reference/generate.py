@@ -60,13 +60,17 @@ def paragraphs(docstring):
 
 
 def flag_row(declared, option):
+    """Return a flag as it is typed, and its help together with its choices and its default."""
+    value = "" if option.is_flag or declared.choices else f" {option.make_metavar(click.Context(commands))}"
+    parts = [prose(option.help)]
     if declared.choices:
-        value = " " + "|".join(get_args(declared.choices))
-    else:
-        value = "" if option.is_flag else f" {option.make_metavar(click.Context(commands))}"
+        parts.append(f"Choices: {', '.join(f'`{one}`' for one in get_args(declared.choices))}.")
     defaults = declared.default if isinstance(declared.default, tuple) else [declared.default]
-    shown = ", ".join(f"`{one}`" for one in defaults if one is not None and one is not False)
-    return f"`{', '.join(option.opts)}{value}`", "Required" if declared.is_required else shown, prose(option.help)
+    if declared.is_required:
+        parts.append("Required.")
+    elif shown := ", ".join(f"`{one}`" for one in defaults if one is not None and one is not False):
+        parts.append(f"Default: {shown}.")
+    return f"`{', '.join(option.opts)}{value}`", " ".join(parts)
 
 
 def flag_rows(function):
@@ -90,9 +94,7 @@ def command_section(function, listed):
     for group in groups if has_sections else [None] * bool(own):
         if group:
             yield f"**{group}**"
-        yield table(
-            ["Flag", "Default", "Meaning"], [rows[name] for name in own if group in (None, declared[name].group)]
-        )
+        yield table(["Flag", "Meaning"], [rows[name] for name in own if group in (None, declared[name].group)])
     if elsewhere := dict.fromkeys(home for home in homes.values() if home != command.name):
         yield "It also takes these flags, which mean the same as in another command:"
         flags = {home: [f"`--{dashed(name)}`" for name in rows if homes[name] == home] for home in elsewhere}
