@@ -284,12 +284,12 @@ def test_na_among_years_is_not_a_period(dated, flags, caplog):
     assert caplog.text.count("Leaving out 1,200 rows with no era") == 2
 
 
-def test_senses_gives_each_pair_of_groups_its_own_score_beside_na(dated):
+def test_senses_leaves_out_na_as_change_does(dated):
     eras = np.array(["999", "2000", "NA"])[np.asarray(dated.rows["record"]) % 3]
     store = dated.with_labels(era=eras)
     (layer,) = layertap.senses(store, word="cat", by="era", method="linkage", layers=3).layers
     scores = {frozenset([one.first, one.second]): one.score for one in layer.changes}
-    assert None not in scores.values()
+    assert [group.name for group in layer.groups] == ["999", "2000"]
     assert scores[frozenset(["999", "2000"])] == pytest.approx(
         change(store, "era", words="cat").words[0].score, abs=1e-6
     )

@@ -1,5 +1,6 @@
 """Group rows by their value in a column, such as a sense label or a year."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
@@ -35,6 +36,11 @@ class Groups:
         distinct = in_order(distinct)
         numbers = np.asarray(pc.index_in(values, distinct).fill_null(-1), np.int64)
         return cls(distinct.cast(pa.large_string()).to_pylist(), numbers)
+
+    def only(self, names: Sequence[str]) -> Self:
+        """Keep these groups, in this order. The rows of any other group then have no value."""
+        new_numbers = np.array([*(names.index(name) if name in names else -1 for name in self.names), -1])
+        return type(self)(list(names), new_numbers[self.numbers])
 
     def tally(self, rows: Ints) -> dict[str, int]:
         """Count how often each value occurs in these rows, and put the commonest first."""

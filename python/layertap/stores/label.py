@@ -20,6 +20,8 @@ from layertap_engine.store.labels import (
 from layertap_engine.system.errors import InputError, log
 from .store import view_of
 
+_MOST_LISTED = 20
+
 
 @dataclass(frozen=True)
 class Labelled(Result):
@@ -34,8 +36,11 @@ class Labelled(Result):
     """The number of the table's rows that matched no row of the store."""
 
     def sheet(self) -> Sheet:
+        added = [f"{name} ({kind})" for name, kind in self.columns.items()]
+        if len(added) > _MOST_LISTED:
+            added[_MOST_LISTED:] = [f"and {len(added) - _MOST_LISTED:,} more"]
         facts = {
-            "added": ", ".join(f"{name} ({kind})" for name, kind in self.columns.items()) or "nothing",
+            "added": ", ".join(added) or "nothing",
             "on": ", ".join(self.on),
             "rows": f"{self.rows:,} matched, {self.unmatched_rows:,} did not",
             "unused": f"{self.unmatched_keys:,} of the table's rows",

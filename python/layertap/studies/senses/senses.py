@@ -11,7 +11,7 @@ from layertap.analysis.periods import Periods
 from layertap.analysis.raw_text import encode_word
 from layertap.analysis.saving import Saver
 from layertap.analysis.spaces import Space, raw_spaces, transformed
-from layertap.analysis.usages import Sampling, Usages, sample_usages
+from layertap.analysis.usages import Sampling, sample_usages
 from layertap.analysis.workers import workers
 from layertap.flags.studies import SensesFlags
 from layertap.stores.store import view_of
@@ -137,8 +137,12 @@ def _prepare_word_study(vocabulary: Vocabulary, spaces: Sequence[Space], flags: 
     view = vocabulary.view
     rows = vocabulary.all_occurrences()[0]
     gold = Groups.of(view, rows, flags.target, "target") if flags.target else None
-    groups = _groups(view, rows, flags.by) if flags.by else None
-    usages = _usages(vocabulary, rows, flags.by, flags.seed) if flags.by else None
+    groups = usages = None
+    if flags.by:
+        periods = Periods.of(vocabulary.view.only(rows), flags.by).without_missing()
+        groups = _groups(view, rows, periods)
+        sampling = Sampling(min_texts=2, seed=flags.seed)  # as in `change`, but any two groups of two texts will do
+        usages = sample_usages(vocabulary, np.array([0]), periods, sampling).usages.get(0)
     query = None
     if flags.sentence is not None:
         # A new sentence has no lemmas, so there the word is any spelling that it has in the store.
@@ -148,8 +152,9 @@ def _prepare_word_study(vocabulary: Vocabulary, spaces: Sequence[Space], flags: 
     return replace(study, substitutes=_find_substitutes(study, spaces, flags))
 
 
-def _groups(view: View, rows: Ints, by: str) -> Groups:
-    groups = Groups.of(view, rows, by, "by")
+def _groups(view: View, rows: Ints, periods: Periods) -> Groups:
+    by = periods.column
+    groups = Groups.of(view, rows, by, "by").only(periods.names)
     count = len(groups.names)
     if not 2 <= count <= _MAX_GROUPS:
         values = "1 value" if count == 1 else f"{count} values"
@@ -157,12 +162,6 @@ def _groups(view: View, rows: Ints, by: str) -> Groups:
     if missing := np.count_nonzero(groups.numbers < 0):
         log.warning("%d occurrences have no %s. They are clustered, but are in no group.", missing, by)
     return groups
-
-
-def _usages(vocabulary: Vocabulary, rows: Ints, by: str, seed: int) -> Usages | None:
-    """Sample the word's texts in each group, as `change` does. Return None unless two groups have two texts each."""
-    periods = Periods.of(vocabulary.view.only(rows), by)
-    return sample_usages(vocabulary, np.array([0]), periods, Sampling(min_texts=2, seed=seed)).usages.get(0)
 
 
 def _find_substitutes(study: WordStudy, spaces: Sequence[Space], flags: SensesFlags) -> Substitutes | None:
