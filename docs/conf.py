@@ -24,6 +24,8 @@ def menus_of(index):
 
 def prepare(app, name, source):
     """Add the sidebar, and bring in the changelog, which lies outside this folder."""
+    if name == "search":
+        raise ValueError("Sphinx writes its own search.html over such a page. Give search.md another name.")
     text = source[0].replace("../CHANGELOG.md", "changelog.md")
     if name == "index":
         text += "".join(menus_of(text))

@@ -31,7 +31,7 @@ REPRODUCTIONS = "results"
 WALKTHROUGHS = re.compile(r"tutorial|guides/.*|reference/coming-from")
 """The pages that a reader follows from top to bottom. Each step works on the files that the earlier ones left."""
 
-DEEP = {"README", "ablations", "exports", "search", "senses", "statistics"}
+DEEP = {"README", "ablations", "exports", "search", "searching", "senses", "statistics"}
 """The pages that name a high layer. For the others, two blocks stand in for BERT's twelve."""
 STORES_ASSUMED = {
     "ablations": ["dev"],
@@ -42,6 +42,7 @@ STORES_ASSUMED = {
     "probing": ["dev", "test"],
     "report": ["dev"],
     "search": ["dev"],
+    "searching": ["dev"],
     "statistics": ["dev", "train", "test"],
     "store": ["dev"],
     "design/store": ["dev"],
@@ -49,7 +50,9 @@ STORES_ASSUMED = {
 """The stores that a page takes to be there already."""
 COMMANDS_ASSUMED = {
     "exports": ["convert dev.store --to npz -o dev.npz", "convert dev.store --to neurox -o dev.hdf5"],
-    "search": ["extract few.conllu -o inside.store --sites neurons --layers 6 --model wide"],
+    **dict.fromkeys(
+        ["search", "searching"], ("extract few.conllu -o inside.store --sites neurons --layers 6 --model wide",)
+    ),
     "senses": ["extract crane.train.jsonl -o test.store --where sense --precision exact"],
 }
 """What else a page's prose asks the reader to run first."""

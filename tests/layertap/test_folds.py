@@ -30,6 +30,7 @@ def test_a_small_store_is_cross_validated(few, tmp_path):
     assert result.layers[0].accuracy == (said.label == said.predicted).mean() > 0.95
     assert result.layers[0].h_t_given_r == pytest.approx(said.bits.mean())
     assert said.groupby("text").fold.nunique().max() == 1
+    assert ("H(T|word)" in result.sheet().facts, result.sheet().charts[0].levels) == (False, {})
     assert np.ptp(said.drop_duplicates("text").groupby("fold").label.sum()) <= 1
 
 

@@ -238,7 +238,7 @@ class _Run:
             log.warning("The input is already in %s, so nothing changes.", path)
         elif self._flags.plan:
             where = "GPUs" if store.manifest.device == "cuda" else "CPUs (for GPUs, plan with --device cuda)"
-            log.info("%s is planned for %s. It has %d parts, so as many shards have work.", path, where, len(parts))
+            log.info("%s is planned for %s. It has %d parts, and each part can go to a shard.", path, where, len(parts))
         elif self._shard:
             if taken := store.missing_parts(share):
                 raise LayertapError(

@@ -48,8 +48,9 @@ def classification_charts(runs: Sequence[Probe], prefix: str = "") -> list[LineC
     if len(set(by_store)) > 1:
         return [_chart(runs, "h_t_given_r", prefix), _chart(runs, "accuracy", prefix)]
     h_t, majority, h_t_given_word = by_store[0]
+    levels = {"H(T|word), by counting": h_t_given_word} if has_words(runs[0]) else {}
     return [
-        _chart(runs, "h_t_given_r", prefix, f", where H(T) = {h_t:.2f}", {"H(T|word), by counting": h_t_given_word}),
+        _chart(runs, "h_t_given_r", prefix, f", where H(T) = {h_t:.2f}", levels),
         _chart(runs, "accuracy", prefix, f", where the majority gets {majority:.2f}"),
     ]
 
@@ -71,6 +72,11 @@ def regression_charts(runs: Sequence[Regression], prefix: str = "") -> list[Line
 def correlation_of(run: Regression) -> str:
     """Return the correlation to show. Many targets have no Spearman's, and older results have no Pearson's."""
     return "r" if run.targets or run.baseline else "spearman"
+
+
+def has_words(run: Probe) -> bool:
+    """Return whether H(T|word) says anything. A whole text seldom occurs twice, so for texts it is nearly always 0."""
+    return run.unit not in ("sentence", "turn")
 
 
 def tested_entropy(run: Probe) -> float:

@@ -21,6 +21,7 @@ from .charts import (
     by_series,
     classification_charts,
     correlation_of,
+    has_words,
     lines_of,
     regression_charts,
     series_names,
@@ -68,7 +69,7 @@ def probe_sheet(run: Probe) -> Sheet:
         **_store_facts(run),
         "H(T)": f"{tested_entropy(run):.4f} bits; the majority label has accuracy {run.majority:.4f}",
         "H(T), pooled": "" if run.h_t_test is None else f"{run.h_t:.4f} bits",
-        "H(T|word)": f"{run.h_t_given_word:.4f} bits",
+        "H(T|word)": f"{run.h_t_given_word:.4f} bits" if has_words(run) else "",
     }
     notes = _best_layer_notes([run], ["h_t_given_r", "accuracy"]) + _caveats([run])
     tables = [Table.from_dicts([_layer_cells(layer) for layer in run.layers], notes)]
