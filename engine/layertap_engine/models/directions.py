@@ -25,13 +25,12 @@ def serialised(directions: Mapping[int, Floats], notes: dict[str, str]) -> bytes
 
 def hashes_of(ablations: Iterable[str], steer: str | None) -> tuple[str, ...]:
     """Return the SHA-256 of the file that is ablated, and then of the one that steers, as far as there are any."""
-    files = direction_file(ablations), steer and parse_steer(steer)[0]
-    return tuple(hashlib.sha256(_contents(file)).hexdigest() for file in files if file)
+    return tuple(hashlib.sha256(_contents(file)).hexdigest() for file in _files(ablations, steer))
 
 
 def warn_of_other_model(name: str, ablations: Iterable[str], steer: str | None) -> None:
     """Warn if a file's metadata names another model. That is no error, since one may be a fine-tuned copy."""
-    for file in filter(None, [direction_file(ablations), steer and parse_steer(steer)[0]]):
+    for file in _files(ablations, steer):
         with safetensors.safe_open(file, "numpy") as opened:
             source = (opened.metadata() or {}).get("model", name)
         if Path(source).name != Path(name).name:
@@ -51,6 +50,10 @@ def edits_for(network: Network, ablations: Iterable[str], steer: str | None) -> 
         added = {layer: vector * np.float32(scale) for layer, vector in _read(file, network).items()}
     zeros = np.zeros(network.width, np.float32)
     return {layer: Edit(removed.get(layer, zeros), added.get(layer, zeros)) for layer in sorted({*removed, *added})}
+
+
+def _files(ablations: Iterable[str], steer: str | None) -> list[str]:
+    return [file for file in (direction_file(ablations), steer and parse_steer(steer)[0]) if file]
 
 
 def _contents(file: str) -> bytes:

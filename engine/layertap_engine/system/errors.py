@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -49,6 +51,16 @@ def first_line(error: BaseException) -> str:
         return os.strerror(error.errno)
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+@contextmanager
+def log_filtered(keep: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    """Drop the messages that `keep` refuses, for as long as the block lasts."""
+    log.addFilter(keep)
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)
 
 
 def counted(count: int, noun: str) -> str:

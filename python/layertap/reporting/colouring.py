@@ -1,8 +1,7 @@
 """Choose the dots of each sense map and their colours: by the clusters of `senses`, or by a column."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from layertap.studies.senses.results import sense_name
 from layertap.studies.senses.senses import senses
 from layertap.views.sampling import sample_groups
 from layertap.views.vocabulary import Vocabulary
-from layertap_engine.system.errors import log
+from layertap_engine.system.errors import log_filtered
 from layertap_kernels.arrays import Ints
 
 _MAX_DOTS = 1000
@@ -44,7 +43,7 @@ def colourings_of(words: Sequence[str], vocabulary: Vocabulary, last: Space, fla
     if flags.by:
         labels = {word: Groups.of(vocabulary.view, rows, flags.by, "by") for word, rows in samples.items()}
         return _with_shared_colours([_by_column(word, samples[word], labels[word], flags.by) for word in words])
-    with _each_message_once():
+    with log_filtered(_each_message_once()):
         return [_by_sense(word, samples[word], last, flags) for word in words]
 
 
@@ -61,9 +60,8 @@ def _by_sense(word: str, rows: Ints, space: Space, flags: ReportFlags) -> Colour
     return Colouring(word, rows, groups, names, range(len(names)), note)
 
 
-@contextmanager
-def _each_message_once() -> Iterator[None]:
-    """Drop repeated log messages. Otherwise a model that cannot be loaded would be reported for every word."""
+def _each_message_once() -> Callable[[logging.LogRecord], bool]:
+    """Return a filter for repeated messages. Without it, a missing model would be reported for every word."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -71,11 +69,7 @@ def _each_message_once() -> Iterator[None]:
         seen.add(record.getMessage())
         return not was_seen
 
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
+    return is_new
 
 
 def _by_column(word: str, rows: Ints, labels: Groups, by: str) -> Colouring:

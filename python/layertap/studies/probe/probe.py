@@ -1,8 +1,7 @@
 """`layertap.probe`: check the flags, open the stores, train the probes, and save the result."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from layertap.analysis.probing.inputs import Featurizer
@@ -14,7 +13,7 @@ from layertap.output.files import check_output
 from layertap_engine.config.choices import Inputs, as_list, column_names
 from layertap_engine.config.declare import takes
 from layertap_engine.storage.locations import Location
-from layertap_engine.system.errors import InputError, log, require
+from layertap_engine.system.errors import InputError, log_filtered, require
 from .controls import parse_controls
 from .directions import check_directions, save_directions
 from .labels import LabelStudy, over_seeds
@@ -162,19 +161,7 @@ def _plan_studies(model: Probed, targets: list[str], flags: ProbeFlags) -> list[
     studies = []
     for target in targets:
         studies.append(LabelStudy(model, target, flags, featurizer))
-        with _log_silenced():  # the other seeds would repeat the first one's warnings
+        with log_filtered(lambda _: False):  # the other seeds would repeat the first one's warnings
             for seed in range(flags.seed + 1, flags.seed + flags.seeds):
                 studies.append(LabelStudy(model, target, flags.but(seed=seed), featurizer))
     return studies
-
-
-@contextmanager
-def _log_silenced() -> Iterator[None]:
-    def drop(record: object) -> bool:
-        return False
-
-    log.addFilter(drop)
-    try:
-        yield
-    finally:
-        log.removeFilter(drop)

@@ -147,6 +147,7 @@ class RegressionScorer:
     def __init__(self, outcomes: Mapping[ProbeSpec, RidgeOutcome], seed: int) -> None:
         self._outcomes, self._seed = outcomes, seed
         self._spreads: dict[int, Doubles] = {}
+        self._scored: dict[ProbeSpec, RegressionScores] = {}
 
     def layer(
         self,
@@ -182,7 +183,11 @@ class RegressionScorer:
         return self._scores_of(probe, residuals, None) if residuals else None
 
     def _scores(self, probe: ProbeSpec) -> RegressionScores:
-        return self._scores_of(probe, self._outcomes[probe].residuals, self._outcomes[probe].predicted)
+        """A probe that every layer is compared with, such as that of layer 0, is scored only once."""
+        if probe not in self._scored:
+            outcome = self._outcomes[probe]
+            self._scored[probe] = self._scores_of(probe, outcome.residuals, outcome.predicted)
+        return self._scored[probe]
 
     def _scores_of(self, probe: ProbeSpec, residuals: Residuals, predicted: Doubles | None) -> RegressionScores:
         spearman = None

@@ -8,6 +8,7 @@ import numpy as np
 
 from layertap.analysis.splits import open_stores, split_by_column
 from layertap.flags.studies import ProbeFlags
+from layertap.output.sheet import short_names
 from layertap.views.compatibility import row_difference
 from layertap.views.view import View
 from layertap_engine.system.errors import InputError, log
@@ -63,7 +64,5 @@ def _have_same_rows(views: Sequence[View]) -> bool:
 
 def _distinct_names(views: Sequence[View]) -> list[str]:
     """Name the stores after their models. If those are not all different, use the stores' own names, or numbers."""
-    of_models = [PurePath(view.model.name).name for view in views]
-    of_stores = [PurePath(view.name).name for view in views]
-    numbered = [f"{name} ({number})" for number, name in enumerate(of_stores, 1)]
-    return next(names for names in (of_models, of_stores, numbered) if len(set(names)) == len(names))
+    numbered = [f"{PurePath(view.name).name} ({number})" for number, view in enumerate(views, 1)]
+    return short_names([view.model.name for view in views], [view.name for view in views], numbered)
